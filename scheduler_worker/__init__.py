@@ -1,0 +1,1 @@
+"""A scheduler for compute clouds. Only `client` and `plugin` are public."""

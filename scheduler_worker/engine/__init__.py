@@ -1,0 +1,1 @@
+"""Turns a request and the hosts into a decision. No I/O."""

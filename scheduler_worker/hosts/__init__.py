@@ -1,0 +1,1 @@
+"""The host cache: columns, aggregates, domains and the claims in force."""

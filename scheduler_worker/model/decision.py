@@ -1,0 +1,49 @@
+"""What the engine answers."""
+
+from typing import Any
+
+from scheduler_worker.model.hardware import NumaLimits
+from scheduler_worker.model.value import NodeKey, Value
+
+
+class Step(Value, frozen=True):
+    """How many nodes one check or filter was given, and how many it left."""
+
+    name: str
+    before: int
+    after: int
+
+
+class Limits(Value, frozen=True):
+    """The capacities that the compute host should check its own claim against."""
+
+    vcpu: float | None = None
+    memory_mb: float | None = None
+    disk_gb: float | None = None
+    numa_topology: NumaLimits | None = None
+
+
+class Selection(Value, frozen=True):
+    host: str
+    node: str
+    availability_zone: str
+    node_uuid: str | None = None
+    cell_uuid: str | None = None
+    limits: Limits = Limits()
+    # What the instance takes from this node. None if nothing is claimed.
+    resources: dict[str, int] | None = None
+    # Placement's form of it, where that is more than `resources` on the node itself.
+    allocation_request: dict[str, Any] | None = None
+
+    @property
+    def node_key(self) -> NodeKey:
+        return self.host, self.node
+
+
+class Decision(Value, frozen=True):
+    # For each instance, the chosen node and then its alternates. Empty if refused.
+    selections: tuple[tuple[Selection, ...], ...] = ()
+    # The funnel of the first instance or, if refused, of the one that found no node.
+    steps: tuple[Step, ...] = ()
+    # Why the request was refused, in words that a tenant may read.
+    refusal: str | None = None

@@ -1,0 +1,43 @@
+"""The failures that callers and operators see."""
+
+
+class SchedulerError(Exception):
+    """A failure whose text is fit to send to a caller."""
+
+
+class NoValidHost(SchedulerError):
+    """The request cannot be placed. Tenants read the reason, so it names no host."""
+
+    PREFIX = "No valid host was found. "
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(self.PREFIX + reason)
+        self.reason = reason
+
+
+class InvalidRequest(SchedulerError):
+    """A message is malformed or past a limit."""
+
+
+class UnsupportedPolicyException(SchedulerError):
+    """No enabled plug-in enforces the policy of the request's server group."""
+
+
+class SchedulerHostFilterNotFound(SchedulerError):
+    """A request's own filter list names filters that do not exist."""
+
+
+class PluginFailed(SchedulerError):
+    """A filter or weigher raised an exception."""
+
+
+class SchedulerUnavailable(SchedulerError):
+    """No decision could be made just now. The same request may succeed later."""
+
+
+class ConfigError(Exception):
+    """The settings cannot be used. Holds every fault that was found."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__("; ".join(faults))
+        self.faults = faults

@@ -1,0 +1,135 @@
+"""What a caller asks for."""
+
+from typing import Any
+
+from scheduler_worker.model.hardware import HardwareDemand
+from scheduler_worker.model.value import Count, NodeKey, Value
+
+
+class Flavor(Value, frozen=True):
+    vcpus: Count
+    memory_mb: Count
+    root_gb: Count = 0
+    ephemeral_gb: Count = 0
+    swap: Count = 0
+    id: str | None = None
+    name: str | None = None
+    extra_specs: dict[str, str] = {}
+
+
+class Image(Value, frozen=True):
+    id: str | None = None
+    disk_format: str | None = None
+    properties: dict[str, Any] = {}
+
+
+class ServerGroup(Value, frozen=True):
+    id: str
+    policy: str
+    members: frozenset[str] = frozenset()
+    hosts: frozenset[str] = frozenset()
+    nodes: frozenset[str] = frozenset()
+    max_server_per_host: int = 1
+    # The metadata key that widens the policy from hosts, if any.
+    scope: str | None = None
+
+
+class Destination(Value, frozen=True):
+    host: str | None = None
+    node: str | None = None
+    cell_uuid: str | None = None
+    allow_cross_cell_move: bool = False
+
+
+class ResourceGroup(Value, frozen=True):
+    """Resources and traits that one Placement request group asks for."""
+
+    suffix: str = ""
+    resources: dict[str, int] = {}
+    required_traits: frozenset[str] = frozenset()
+    forbidden_traits: frozenset[str] = frozenset()
+    # Aggregate UUIDs: the provider must be in at least one of each set.
+    member_of: tuple[frozenset[str], ...] = ()
+    not_member_of: frozenset[str] = frozenset()
+    in_tree: str | None = None
+
+
+class Demand(Value, frozen=True):
+    """What the always-on checks ask of a node, for each instance."""
+
+    resources: dict[str, int] = {}
+    # Asked in place of `resources` of a node that has no PCPU inventory.
+    resources_without_pcpu: dict[str, int] | None = None
+    required_traits: frozenset[str] = frozenset()
+    forbidden_traits: frozenset[str] = frozenset()
+    # Aggregate UUIDs: the host must be in at least one of each set.
+    member_of: tuple[frozenset[str], ...] = ()
+    not_member_of: frozenset[str] = frozenset()
+
+
+class GranularDemand(Value, frozen=True):
+    """The same demand, kept apart by request group as Placement wants it."""
+
+    # The first is the unsuffixed group.
+    groups: tuple[ResourceGroup, ...] = ()
+    group_policy: str | None = None
+    root_required: frozenset[str] = frozenset()
+    root_forbidden: frozenset[str] = frozenset()
+    same_subtree: tuple[tuple[str, ...], ...] = ()
+
+
+class Network(Value, frozen=True):
+    network_id: str | None = None
+    port_id: str | None = None
+
+
+class Request(Value, frozen=True):
+    """One or more identical instances, to be placed all or not at all."""
+
+    instance_uuids: tuple[str, ...]
+    flavor: Flavor
+    demand: Demand
+    granular: GranularDemand = GranularDemand()
+    hardware: HardwareDemand | None = None
+    image: Image = Image()
+    project_id: str | None = None
+    user_id: str | None = None
+    availability_zone: str | None = None
+    hints: dict[str, tuple[str, ...]] = {}
+    group: ServerGroup | None = None
+    networks: tuple[Network, ...] = ()
+    is_bfv: bool = False
+    is_rebuild: bool = False
+    metadata: dict[str, str] = {}
+    system_metadata: dict[str, str] = {}
+
+    destination: Destination = Destination()
+    ignore_hosts: frozenset[str] = frozenset()
+    force_hosts: frozenset[str] = frozenset()
+    force_nodes: frozenset[str] = frozenset()
+    # Where earlier attempts failed. No node stands for every node of the host.
+    tried: frozenset[tuple[str, str | None]] = frozenset()
+    attempt: int = 1
+    # Replaces the configured filters, if not empty.
+    filter_names: tuple[str, ...] = ()
+
+    # From Placement: nodes that refused a claim, and the only node UUIDs that it offers.
+    refused_nodes: frozenset[NodeKey] = frozenset()
+    offered_nodes: frozenset[str] | None = None
+
+    wants_alternates: bool = False
+    # The caller named no instances, so `instance_uuids` were made up.
+    is_anonymous: bool = False
+    request_id: str | None = None
+    # The RequestSpec as Nova sent it, without the cell's URLs.
+    nova_spec: dict[str, Any] | None = None
+
+    def hint(self, name: str) -> str | None:
+        """The first value of a scheduler hint."""
+        values = self.hints.get(name)
+        return values[0] if values else None
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether the caller has chosen the host, so that filters are skipped."""
+        return bool(self.force_hosts or self.force_nodes) and "_nova_check_type" not in self.hints

@@ -1,0 +1,1 @@
+"""The oslo.messaging server and its endpoints."""

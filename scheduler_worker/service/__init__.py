@@ -1,0 +1,1 @@
+"""The running worker: cache, ledger and engine put together."""

@@ -1,0 +1,1 @@
+"""Every message version, to and from the model."""
