@@ -1,0 +1,202 @@
+"""All that differs between SQLite, PostgreSQL and MariaDB."""
+
+import fcntl
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+
+from scheduler_worker.ledger.schema import records
+from scheduler_worker.model.errors import ConfigError
+
+_KEY = ("kind", "id")
+_REPLACED = ("sequence", "body", "written_at")
+
+
+class Database(ABC):
+    """One database, set up so that no wait on it is much longer than `timeout` seconds."""
+
+    DRIVER: ClassVar[str]
+
+    def __init__(self, url: sa.URL, timeout: float) -> None:
+        self.url = url.set(drivername=self.DRIVER)
+        self.timeout = timeout
+        self.engine = sa.create_engine(self.url, hide_parameters=True, **self.engine_options())
+
+    @abstractmethod
+    def engine_options(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def session_settings(self) -> list[str]:
+        """Statements for each new connection."""
+
+    @abstractmethod
+    def upsert(self) -> sa.Insert:
+        """A statement that adds or replaces a record."""
+
+    @abstractmethod
+    def is_conflict(self, error: Any) -> bool:
+        """Whether the driver's error means only that another transaction came first."""
+
+    def connect(self) -> sa.Connection:
+        connection = self.engine.connect()
+        try:
+            for statement in self.session_settings():
+                connection.exec_driver_sql(statement)
+            connection.commit()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def migration(self) -> Iterator[sa.Connection]:
+        with self.connect() as connection, connection.begin():
+            yield connection
+
+
+class SQLite(Database):
+    DRIVER = "sqlite+pysqlite"
+
+    @property
+    def path(self) -> Path | None:
+        name = self.url.database
+        return Path(name) if name and name != ":memory:" else None
+
+    def engine_options(self) -> dict[str, Any]:
+        return {
+            # A database in memory lives only as long as its one connection.
+            "poolclass": sa.NullPool if self.path else sa.StaticPool,
+            "connect_args": {"timeout": self.timeout, "check_same_thread": False},
+        }
+
+    def session_settings(self) -> list[str]:
+        return ["PRAGMA journal_mode = WAL", "PRAGMA synchronous = NORMAL"]
+
+    def upsert(self) -> sa.Insert:
+        return _on_conflict_replace(sqlite.insert(records))
+
+    def is_conflict(self, error: Any) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+    @contextmanager
+    def migration(self) -> Iterator[sa.Connection]:
+        with self._sole_migrator(), super().migration() as connection:
+            # The driver opens no transaction for DDL, so a crash would leave half the tables.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextmanager
+    def _sole_migrator(self) -> Iterator[None]:
+        """Queue workers that start together: the switch to WAL does not wait for a lock."""
+        if self.path is None:
+            yield
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        directory = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(directory)
+
+
+class Server(Database):
+    """A database across the network."""
+
+    @property
+    def seconds(self) -> int:
+        return math.ceil(self.timeout)
+
+    @abstractmethod
+    def socket_options(self) -> dict[str, int]:
+        """Driver arguments that end the wait for a dead server."""
+
+    def engine_options(self) -> dict[str, Any]:
+        return {
+            "poolclass": sa.NullPool,
+            # Having waited for the head row, a turn must see what its last holder wrote.
+            "isolation_level": "READ COMMITTED",
+            "connect_args": {"connect_timeout": self.seconds, **self.socket_options()},
+        }
+
+
+class PostgreSQL(Server):
+    DRIVER = "postgresql+psycopg"
+    # Serialisation failure, deadlock, lock time-out.
+    CONFLICTS = ("40001", "40P01", "55P03")
+
+    def socket_options(self) -> dict[str, int]:
+        return {
+            "tcp_user_timeout": self.seconds * 1000,
+            "keepalives_idle": self.seconds,
+            "keepalives_interval": 1,
+        }
+
+    def session_settings(self) -> list[str]:
+        return [
+            f"SET idle_in_transaction_session_timeout = '{self.seconds}s'",
+            f"SET lock_timeout = '{self.seconds}s'",
+            f"SET statement_timeout = '{2 * self.seconds}s'",
+        ]
+
+    def upsert(self) -> sa.Insert:
+        return _on_conflict_replace(postgresql.insert(records))
+
+    def is_conflict(self, error: Any) -> bool:
+        return getattr(error, "sqlstate", None) in self.CONFLICTS
+
+
+class MariaDB(Server):
+    DRIVER = "mysql+pymysql"
+    # Record changed, Galera node not ready, lock time-out, deadlock or failed certification.
+    CONFLICTS = (1020, 1047, 1205, 1213)
+
+    def socket_options(self) -> dict[str, int]:
+        # Longer than the wait for a lock, which the server ends itself.
+        return {"read_timeout": 2 * self.seconds, "write_timeout": 2 * self.seconds}
+
+    def session_settings(self) -> list[str]:
+        # MySQL lacks the second setting, and skips a comment that MariaDB runs.
+        return [
+            f"SET SESSION innodb_lock_wait_timeout = {self.seconds}"
+            f" /*M! , idle_transaction_timeout = {self.seconds} */"
+        ]
+
+    def upsert(self) -> sa.Insert:
+        insert = mysql.insert(records)
+        return insert.on_duplicate_key_update({name: insert.inserted[name] for name in _REPLACED})
+
+    def is_conflict(self, error: Any) -> bool:
+        return bool(error.args) and error.args[0] in self.CONFLICTS
+
+
+def _on_conflict_replace(insert: sqlite.Insert | postgresql.Insert) -> sa.Insert:
+    replaced = {name: insert.excluded[name] for name in _REPLACED}
+    return insert.on_conflict_do_update(index_elements=_KEY, set_=replaced)
+
+
+_DATABASES: dict[str, type[Database]] = {
+    "sqlite": SQLite,
+    "postgresql": PostgreSQL,
+    "mysql": MariaDB,
+    "mariadb": MariaDB,
+}
+
+
+def database_at(url: str, timeout: float) -> Database:
+    """Errors never quote the URL, which may hold a password."""
+    try:
+        parsed = sa.make_url(url)
+        return _DATABASES[parsed.get_backend_name()](parsed, timeout)
+    except (KeyError, ValueError, sa.exc.ArgumentError):
+        fault = "is not a URL of SQLite (sqlite:///PATH), PostgreSQL or MariaDB"
+    except ImportError as error:
+        fault = f"needs the Python package {error.name or 'of its driver'}, which is not installed"
+    raise ConfigError(f"[ledger] connection {fault}")

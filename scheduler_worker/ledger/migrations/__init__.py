@@ -1,0 +1,1 @@
+"""Alembic scripts that build the tables."""
