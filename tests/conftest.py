@@ -1,0 +1,113 @@
+"""Fixtures for private servers and the project's daemons, and the rules of a test run."""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+
+import hypothesis
+import pytest
+
+from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.processes import Daemon
+from tests.support.rabbitmq import RabbitMQ
+from tests.support.servers import NotInstalled
+
+collect_ignore = [] if importlib.util.find_spec("nova") else ["nova"]
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _forbid_skip_in_ci(report):
+    """CI installs everything, so a skip there is a test that has silently stopped running."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"With CI=true no test may be skipped. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(NotInstalled):
+        path, line, _ = report.location
+        report.outcome = "skipped"
+        report.longrepr = (path, line + 1, f"Skipped: {call.excinfo.value}")
+    return _forbid_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    """The session's one server of a class: started on first use, and again if a test ended it."""
+    servers = {}
+    with contextlib.ExitStack() as stack:
+
+        def running(server_class):
+            if server_class not in servers:
+                servers[server_class] = stack.enter_context(server_class())
+            return servers[server_class].start()
+
+        yield running
+
+
+@pytest.fixture
+def rabbitmq(shared_server):
+    return shared_server(RabbitMQ)
+
+
+@pytest.fixture
+def postgresql(shared_server):
+    return shared_server(PostgreSQL)
+
+
+@pytest.fixture
+def mariadb(shared_server):
+    return shared_server(MariaDB)
+
+
+@pytest.fixture
+def transport_url(rabbitmq):
+    """A virtual host for this test alone, so the default topics and exchange are safe to use."""
+    with rabbitmq.virtual_host() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'test.sqlite'}"
+    return request.getfixturevalue(request.param).create_database()
+
+
+@pytest.fixture
+def start_daemon(transport_url, tmp_path):
+    """Start a command on the test's virtual host. Its log is shown if the test fails."""
+    numbers = itertools.count(1)
+    with contextlib.ExitStack() as stack:
+
+        def start(command, config=None, *, wait=True, **options):
+            directory = tmp_path / f"{command}-{next(numbers)}"
+            daemon = Daemon(command, directory, transport_url, config, **options)
+            stack.callback(lambda: print(f"--- {directory.name}\n{daemon.log}"))
+            stack.callback(daemon.close)
+            return daemon.start(wait=wait)
+
+        yield start
+
+
+@pytest.fixture
+def start_worker(start_daemon):
+    return lambda config=None, **options: start_daemon("scheduler-worker", config, **options)

@@ -1,0 +1,104 @@
+"""A private RabbitMQ node, which shares nothing with one that the machine may run."""
+
+import contextlib
+import secrets
+import subprocess
+
+from tests.support.processes import Process
+from tests.support.servers import LOOPBACK, Server, find_program, free_port, is_listening
+from tests.support.waiting import DEADLINE, wait_until
+
+_ERLANG_FOLDERS = ("/usr/lib*/erlang/bin", "/usr/lib*/erlang/erts-*/bin")
+_ERLANG_FLAGS = (
+    "-kernel inet_dist_use_interface {127,0,0,1}"
+    # Idle schedulers sleep rather than spin.
+    " +sbwt none +sbwtdcpu none +sbwtdio none"
+)
+
+
+class RabbitMQ(Server):
+    def install(self):
+        # The command on Debian's PATH is a wrapper that insists on the system's node.
+        server = find_program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
+        self._erl_call = find_program("erl_call", *_ERLANG_FOLDERS)
+        self._erlang_port, self._mapper_port = free_port(), free_port()
+        self._mapper = Process(
+            [find_program("epmd"), "-address", LOOPBACK, "-port", self._mapper_port],
+            self.directory / "epmd.log",
+        )
+        self._cookie = secrets.token_hex()
+        files = {
+            ".erlang.cookie": self._cookie,
+            "enabled_plugins": "[].",
+            "env.conf": "",
+            "rabbitmq.conf": f"listeners.tcp.1 = {LOOPBACK}:{self.port}\n",
+        }
+        for name, text in files.items():
+            (self.directory / name).touch(0o600)
+            (self.directory / name).write_text(text)
+        return [server], {"env": self._environment()}
+
+    @property
+    def url(self):
+        return f"rabbit://guest:guest@{LOOPBACK}:{self.port}/"
+
+    def is_ready(self):
+        return is_listening(self.port)
+
+    @contextlib.contextmanager
+    def virtual_host(self):
+        """The URL of an empty virtual host, with queues and exchanges of its own."""
+        name = f"test-{secrets.token_hex(4)}"
+        self.evaluate(
+            f'ok = rabbit_vhost:add(<<"{name}">>, <<"test">>),'
+            "ok = rabbit_auth_backend_internal:set_permissions("
+            f'<<"guest">>, <<"{name}">>, <<".*">>, <<".*">>, <<".*">>, <<"test">>).'
+        )
+        try:
+            yield self.url + name
+        finally:
+            if self.is_running and self.is_ready():
+                self.evaluate(f'rabbit_vhost:delete(<<"{name}">>, <<"test">>).')
+
+    def evaluate(self, expression):
+        """Run Erlang inside the node. Unlike rabbitmqctl, this starts no virtual machine."""
+        address = f"{LOOPBACK}:{self._erlang_port}"
+        answer = subprocess.run(
+            [self._erl_call, "-address", address, "-c", self._cookie, "-R", "-e"],
+            input=expression + "\n",
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+        if not answer.stdout.startswith("{ok"):
+            raise RuntimeError(f"RabbitMQ refused {expression}: {answer.stdout}{answer.stderr}")
+        return answer.stdout
+
+    def close(self):
+        super().close()
+        self._mapper.close()
+
+    def _spawn(self):
+        # Left to itself the node would start a port mapper that outlives it.
+        self._mapper.start()
+        wait_until(lambda: is_listening(self._mapper_port), "Erlang's port mapper")
+        super()._spawn()
+
+    def _environment(self):
+        return {
+            "HOME": self.directory,
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": self._mapper_port,
+            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": LOOPBACK,
+            "RABBITMQ_NODE_PORT": self.port,
+            "RABBITMQ_DIST_PORT": self._erlang_port,
+            "RABBITMQ_MNESIA_BASE": self.directory / "mnesia",
+            "RABBITMQ_LOG_BASE": self.directory / "log",
+            "RABBITMQ_PID_FILE": self.directory / "pid",
+            "RABBITMQ_CONFIG_FILE": self.directory / "rabbitmq.conf",
+            "RABBITMQ_CONF_ENV_FILE": self.directory / "env.conf",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": self.directory / "advanced.config",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": self.directory / "enabled_plugins",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": _ERLANG_FLAGS,
+        }

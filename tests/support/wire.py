@@ -1,0 +1,32 @@
+"""The messages in tests/data/wire, recorded from a real Nova cloud."""
+
+import json
+from pathlib import Path
+
+DIRECTORY = Path(__file__).parents[1] / "data" / "wire"
+
+
+def load(name):
+    """A fresh copy of one recording."""
+    return json.loads((DIRECTORY / f"{name}.json").read_text())
+
+
+def arguments(name):
+    """The keyword arguments of a recorded call or cast."""
+    return load(name)["request"]["args"]
+
+
+def context(name):
+    """The request context of a recorded call or cast, as an endpoint receives it."""
+    prefix = "_context_"
+    message = load(name)["request"]
+    return {key.removeprefix(prefix): message[key] for key in message if key.startswith(prefix)}
+
+
+def result(name):
+    """What nova-scheduler answered to a recorded call."""
+    return load(name)["reply"]["result"]
+
+
+def fields(nova_object):
+    return nova_object["nova_object.data"]
