@@ -1,0 +1,119 @@
+"""Fits a whole guest to a host, choosing the cells and devices that Nova would."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from scheduler_worker.hardware.affinity import device_quotas, network_quotas
+from scheduler_worker.hardware.cores import choose_pins, threads_per_core
+from scheduler_worker.hardware.pci import take_devices
+from scheduler_worker.hardware.room import KIB_PER_MIB, Need, Room, needs, room_of, usable_pages
+from scheduler_worker.hardware.search import first_assignment
+from scheduler_worker.model.hardware import (
+    FitRules,
+    GuestCell,
+    GuestTopology,
+    HardwareDemand,
+    HostHardware,
+    NumaCell,
+    PciRequest,
+)
+
+
+def consume(host: HostHardware, demand: HardwareDemand, rules: FitRules) -> HostHardware | None:
+    """The host after one more guest, or None if the guest does not fit."""
+    guests: dict[int, GuestCell] = {}
+    if demand.topology:
+        cell_ids = choose_cells(host, demand.topology, demand.pci, rules)
+        if cell_ids is None:
+            return None
+        guests = dict(zip(cell_ids, demand.topology.cells, strict=True))
+    pools = take_devices(host, demand.pci, guests) if demand.pci else host.pools
+    if pools is None:
+        return None
+    cells = (_occupy(cell, guests[cell.id]) if cell.id in guests else cell for cell in host.cells)
+    return HostHardware(tuple(cells), pools)
+
+
+def count_guests(host: HostHardware, demand: HardwareDemand, rules: FitRules, limit: int) -> int:
+    """How many such guests fit one after the other, up to `limit`."""
+    for count in range(limit):
+        after = consume(host, demand, rules)
+        if after is None:
+            return count
+        host = after
+    return limit
+
+
+def choose_cells(
+    host: HostHardware, topology: GuestTopology, pci: tuple[PciRequest, ...], rules: FitRules
+) -> tuple[int, ...] | None:
+    """The id of the host cell for each guest cell, or None if they do not all fit."""
+    if len(host.cells) < len(topology.cells) or (topology.needs_threads and not has_threads(host)):
+        return None
+    rooms = {cell.id: room_of(cell) for cell in host.cells}
+    order = _by_preference(host, rooms, topology, bool(pci), rules.pack_cells)
+    fitting = {
+        guest: [id for id in order if shortage(rooms[id], guest, rules) is None]
+        for guest in set(topology.cells)
+    }
+    options = [fitting[guest] for guest in topology.cells]
+    quotas = network_quotas(host, topology.networks)
+    if not pci:
+        return first_assignment(options, quotas)
+    quotas += device_quotas(host, pci)
+    return first_assignment(options, quotas, lambda ids: take_devices(host, pci, ids) is not None)
+
+
+def shortage(room: Room, guest: GuestCell, rules: FitRules) -> Need | None:
+    """The first need of the guest cell that the host cell does not meet."""
+    for need in needs(room, guest, rules.cpu_allocation_ratio, rules.ram_allocation_ratio):
+        if not need.is_met():
+            return need
+    return None
+
+
+def has_threads(host: HostHardware) -> bool:
+    return any(threads_per_core(cell) > 1 for cell in host.cells)
+
+
+def _by_preference(
+    host: HostHardware, rooms: dict[int, Room], topology: GuestTopology, wants_pci: bool, pack: bool
+) -> list[int]:
+    """Cells with devices are kept for guests that want some. Then CPUs count, then memory."""
+    if len(rooms) == len(topology.cells):
+        return list(rooms)
+    devices: Counter[int | None] = Counter()
+    for pool in host.pools:
+        devices[pool.numa_node] += pool.count
+    is_shared = topology.cells[0].cpu_policy == "shared"
+    sign = 1 if pack else -1
+
+    def rank(id: int) -> tuple[int, int, int]:
+        room = rooms[id]
+        return (
+            -devices[id] if wants_pci else devices[id],
+            sign * (-room.cpu_usage if is_shared else room.free_cpus),
+            sign * (room.memory - room.memory_usage),
+        )
+
+    return sorted(rooms, key=rank)
+
+
+def _occupy(cell: NumaCell, guest: GuestCell) -> NumaCell:
+    kib = guest.memory * KIB_PER_MIB
+    if guest.page_size is None:
+        size = min((pages.size_kb for pages in cell.mempages), default=None)
+    else:
+        size = max(size for size, free in usable_pages(room_of(cell), guest).items() if free >= kib)
+    pins = [] if guest.cpu_policy == "shared" else choose_pins(cell, guest)
+    return replace(
+        cell,
+        memory_usage=cell.memory_usage + guest.memory,
+        cpu_usage=cell.cpu_usage + guest.shared_cpus,
+        pinned_cpus=tuple(sorted([*cell.pinned_cpus, *pins])),
+        mempages=tuple(
+            replace(pages, used=pages.used + kib // size) if pages.size_kb == size else pages
+            for pages in cell.mempages
+        ),
+    )

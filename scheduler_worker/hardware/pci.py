@@ -1,0 +1,80 @@
+"""Which of a host's PCI devices a guest gets."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from scheduler_worker.model.hardware import (
+    HostHardware,
+    PciPool,
+    PciProperties,
+    PciRequest,
+)
+
+# Kinds of device that go only to a request which names the kind.
+ON_REQUEST_ONLY = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
+
+
+@lru_cache(maxsize=16384)
+def matches(properties: PciProperties, specs: tuple[PciProperties, ...]) -> bool:
+    device = dict(properties)
+    return any(all(device.get(name) == value for name, value in spec) for spec in specs)
+
+
+@lru_cache(maxsize=16384)
+def serves(properties: PciProperties, specs: tuple[PciProperties, ...]) -> bool:
+    """Whether such a device may be given to a request with these specs."""
+    unasked = (kind for kind in ON_REQUEST_ONLY if not any(kind in spec for spec in specs))
+    return matches(properties, specs) and not any(kind in properties for kind in unasked)
+
+
+def take_devices(
+    host: HostHardware, requests: Sequence[PciRequest], cell_ids: Collection[int] = ()
+) -> tuple[PciPool, ...] | None:
+    """The pools after serving a guest in the given cells, if any. None if they fall short."""
+    pools = list(host.pools)
+    for request in requests:
+        missing = request.count
+        for index in _pools_in_reach(host, pools, request, cell_ids):
+            pool = pools[index]
+            if missing and pool.count and serves(pool.properties, request.specs):
+                taken = min(missing, pool.count)
+                pools[index] = replace(pool, count=pool.count - taken)
+                missing -= taken
+        if missing:
+            return None
+    return tuple(pools)
+
+
+def on_same_sockets(host: HostHardware, cell_ids: Collection[int]) -> set[int]:
+    """The cells that share a socket with the given ones. Empty if any socket is unknown."""
+    if any(cell.socket is None for cell in host.cells):
+        return set()
+    sockets = {cell.socket for cell in host.cells if cell.id in cell_ids}
+    return {cell.id for cell in host.cells if cell.socket in sockets}
+
+
+def _pools_in_reach(
+    host: HostHardware, pools: list[PciPool], request: PciRequest, cell_ids: Collection[int]
+) -> list[int]:
+    """Indexes of matching pools, from no further away than is needed and the policy allows."""
+    matching = [i for i, pool in enumerate(pools) if matches(pool.properties, request.specs)]
+    if not cell_ids:
+        return matching
+
+    def within(nodes: Collection[int | None]) -> list[int]:
+        return [index for index in matching if pools[index].numa_node in nodes]
+
+    def suffice(indexes: list[int]) -> bool:
+        return sum(pools[index].count for index in indexes) >= request.count
+
+    local = within(cell_ids)
+    if request.numa_policy == "required" or suffice(local):
+        return local
+    if request.numa_policy == "socket":
+        return within(on_same_sockets(host, cell_ids))
+    not_remote = within({*cell_ids, None})
+    if request.numa_policy == "legacy" or suffice(not_remote):
+        return not_remote
+    return not_remote + [index for index in matching if index not in not_remote]

@@ -1,0 +1,131 @@
+"""Whether one guest cell fits one host cell.
+
+A host cell is boiled down to a few figures, and the rules are plain arithmetic on those. So the
+same rules judge one cell, given numbers, and every cell of the fleet, given columns.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from scheduler_worker.hardware.cores import free_cores, threads_per_core
+from scheduler_worker.model.hardware import GuestCell, NumaCell
+
+# One number, or an array with a number for each cell.
+Figures = Any
+
+KIB_PER_MIB = 1024
+
+
+class Room(NamedTuple):
+    """What a host cell has to offer."""
+
+    memory: Figures
+    memory_usage: Figures
+    shared_cpus: Figures
+    cpu_usage: Figures
+    free_cpus: Figures
+    # The most CPUs that can be had by taking two or more threads, equally many, of each core.
+    sibling_cpus: Figures
+    # Cores that a guest can have to itself, and cores with any thread free.
+    whole_cores: Figures
+    open_cores: Figures
+    # The smallest pages, or all memory if the cell reports none.
+    small_page_kb: Figures
+    small_total_kb: Figures
+    small_free_kb: Figures
+    free_kb_by_page_size: Mapping[int, Figures]
+
+
+class Need(NamedTuple):
+    """An amount that has to come out of a single one of `stocks`."""
+
+    what: str
+    amount: Figures
+    stocks: tuple[Figures, ...]
+    # If not, the stock only limits a guest's size, and is there for the next one too.
+    uses_up: bool = True
+
+    def is_met(self) -> Figures:
+        met: Figures = False
+        for stock in self.stocks:
+            met = met | (stock >= self.amount)
+        return met
+
+
+def room_of(cell: NumaCell) -> Room:
+    free_threads = sorted(map(len, free_cores(cell)), reverse=True)
+    threads = threads_per_core(cell)
+    # With SMT, only a host that keeps no separate set of shared CPUs gives out whole cores.
+    can_isolate = threads == 1 or cell.cpuset == cell.pcpuset
+    if cell.mempages:
+        small = min(cell.mempages, key=lambda pages: pages.size_kb)
+        small_pages = small.size_kb, small.total * small.size_kb, small.free_kb
+    else:
+        small_pages = 1, cell.memory * KIB_PER_MIB, (cell.memory - cell.memory_usage) * KIB_PER_MIB
+    return Room(
+        cell.memory,
+        cell.memory_usage,
+        len(cell.cpuset),
+        cell.cpu_usage,
+        sum(free_threads),
+        max([free * cores for cores, free in enumerate(free_threads, 1) if free > 1], default=0),
+        free_threads.count(threads) if can_isolate else 0,
+        len(free_threads),
+        *small_pages,
+        {pages.size_kb: pages.free_kb for pages in cell.mempages},
+    )
+
+
+def needs(room: Room, guest: GuestCell, cpu_ratio: Figures, ram_ratio: Figures) -> Iterator[Need]:
+    """All that the guest cell asks of the host cell."""
+    yield from _memory_needs(room, guest)
+    if guest.cpu_policy != "shared":
+        yield from _pinning_needs(room, guest)
+    if guest.cpu_policy != "dedicated":
+        spare_cpus = room.shared_cpus * cpu_ratio - room.cpu_usage
+        spare_memory = room.memory * ram_ratio - room.memory_usage
+        yield Need("shared CPUs", guest.shared_cpus, (room.shared_cpus,), uses_up=False)
+        yield Need("vCPUs within the allocation ratio", guest.shared_cpus, (spare_cpus,))
+        yield Need("MiB within the allocation ratio", guest.memory, (spare_memory,))
+
+
+def usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
+    """Free KiB by page size, or 0 where the guest cannot use that size."""
+    usable = {}
+    for size, free in room.free_kb_by_page_size.items():
+        if guest.memory * KIB_PER_MIB % size:
+            continue
+        if guest.page_size in (size, "any"):
+            usable[size] = free
+        elif guest.page_size == "small":
+            usable[size] = free * (size == room.small_page_kb)
+        elif guest.page_size == "large":
+            usable[size] = free * (size > room.small_page_kb)
+    return usable
+
+
+def _memory_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
+    kib = max(guest.memory * KIB_PER_MIB, 1)
+    if guest.page_size is not None:
+        yield Need("KiB of free pages of that size", kib, (0, *usable_pages(room, guest).values()))
+        return
+    # Page sizes are powers of two, so the memory's lowest bit is the largest that divides it.
+    alignment = kib & -kib if guest.memory else room.small_page_kb
+    yield Need("KiB as the unit of its memory", room.small_page_kb, (alignment,), uses_up=False)
+    if guest.cpu_policy == "shared":
+        yield Need("KiB of ordinary memory", kib, (room.small_total_kb,), uses_up=False)
+    else:
+        yield Need("KiB of free ordinary memory", kib, (room.small_free_kb,))
+
+
+def _pinning_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
+    pins = guest.dedicated_cpus
+    yield Need("free dedicated CPUs", pins + guest.emulator_cpus, (room.free_cpus,))
+    if guest.thread_policy == "require":
+        yield Need("free sibling threads", max(pins, 1), (room.sibling_cpus,))
+    elif guest.thread_policy == "isolate":
+        yield Need("whole free cores", pins, (room.whole_cores,))
+        yield Need("cores with a free thread", pins + guest.emulator_cpus, (room.open_cores,))
+    if guest.emulator_cpus or guest.thread_policy == "isolate":
+        # The compute host refuses to isolate anything in a cell that pins no vCPU.
+        yield Need("dedicated vCPU of its own to isolate", 1, (pins,), uses_up=False)
