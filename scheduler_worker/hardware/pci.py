@@ -47,6 +47,27 @@ def take_devices(
     return tuple(pools)
 
 
+def count_served(pools: tuple[PciPool, ...], requests: Sequence[PciRequest], limit: int) -> int:
+    """How many guests can be served one after the other, up to `limit`, wherever devices sit."""
+    for count in range(limit):
+        left = take_devices(HostHardware(pools=pools), requests)
+        if left is None:
+            return count
+        pools = left
+    return limit
+
+
+def relevant_pools(pools: Sequence[PciPool], requests: Sequence[PciRequest]) -> tuple[PciPool, ...]:
+    """As much of the pools as has a bearing on whether one guest can be served."""
+    wanted = sum(request.count for request in requests)
+    specs = tuple(spec for request in requests for spec in request.specs)
+    return tuple(
+        replace(pool, count=wanted) if pool.count > wanted else pool
+        for pool in pools
+        if pool.count and matches(pool.properties, specs)
+    )
+
+
 def on_same_sockets(host: HostHardware, cell_ids: Collection[int]) -> set[int]:
     """The cells that share a socket with the given ones. Empty if any socket is unknown."""
     if any(cell.socket is None for cell in host.cells):

@@ -5,6 +5,7 @@ same rules judge one cell, given numbers, and every cell of the fleet, given col
 """
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from scheduler_worker.hardware.cores import free_cores, threads_per_core
@@ -40,7 +41,7 @@ class Need(NamedTuple):
     """An amount that has to come out of a single one of `stocks`."""
 
     what: str
-    amount: Figures
+    amount: int
     stocks: tuple[Figures, ...]
     # If not, the stock only limits a guest's size, and is there for the next one too.
     uses_up: bool = True
@@ -52,6 +53,7 @@ class Need(NamedTuple):
         return met
 
 
+@lru_cache(maxsize=1024)
 def room_of(cell: NumaCell) -> Room:
     free_threads = sorted(map(len, free_cores(cell)), reverse=True)
     threads = threads_per_core(cell)
@@ -107,15 +109,17 @@ def usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
 def _memory_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
     kib = max(guest.memory * KIB_PER_MIB, 1)
     if guest.page_size is not None:
-        yield Need("KiB of free pages of that size", kib, (0, *usable_pages(room, guest).values()))
+        yield Need(
+            "KiB of free pages that it can use", kib, (0, *usable_pages(room, guest).values())
+        )
         return
-    # Page sizes are powers of two, so the memory's lowest bit is the largest that divides it.
-    alignment = kib & -kib if guest.memory else room.small_page_kb
-    yield Need("KiB as the unit of its memory", room.small_page_kb, (alignment,), uses_up=False)
+    is_whole_pages = guest.memory * KIB_PER_MIB % room.small_page_kb == 0
     if guest.cpu_policy == "shared":
-        yield Need("KiB of ordinary memory", kib, (room.small_total_kb,), uses_up=False)
+        yield Need(
+            "KiB of small pages", kib, (room.small_total_kb * is_whole_pages,), uses_up=False
+        )
     else:
-        yield Need("KiB of free ordinary memory", kib, (room.small_free_kb,))
+        yield Need("KiB of free small pages", kib, (room.small_free_kb * is_whole_pages,))
 
 
 def _pinning_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
@@ -128,4 +132,4 @@ def _pinning_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
         yield Need("cores with a free thread", pins + guest.emulator_cpus, (room.open_cores,))
     if guest.emulator_cpus or guest.thread_policy == "isolate":
         # The compute host refuses to isolate anything in a cell that pins no vCPU.
-        yield Need("dedicated vCPU of its own to isolate", 1, (pins,), uses_up=False)
+        yield Need("pinned vCPUs in a guest cell that isolates threads", 1, (pins,), uses_up=False)

@@ -99,6 +99,8 @@ def requests_from_aliases(
         name, _, count = map(str.strip, entry.partition(":"))
         if name not in aliases:
             raise InvalidRequest(f"{_ALIAS_SPEC}: [pci] alias does not define {name!r}")
+        if not count.isdecimal():
+            raise InvalidRequest(f"{_ALIAS_SPEC}: {name} needs a count, like {name}:1")
         alias = aliases[name]
         policy = by_flavor or by_image or alias.numa_policy
         requests.append(PciRequest(parse(count, Count, _ALIAS_SPEC), alias.specs, policy))

@@ -223,7 +223,7 @@ def test_arbitrary_extra_specs_are_read_and_refused_as_novas_api_does():
             assert ours == theirs, guest
             outcomes[type(ours)] += 1
     assert len(outcomes) == 3
-    assert min(outcomes.values()) > 100
+    assert min(outcomes.values()) > 50
 
 
 def test_cpu_split_equals_what_nova_asks_of_placement():

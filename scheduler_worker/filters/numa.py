@@ -1,0 +1,34 @@
+"""Guests with NUMA cells of their own: pinned CPUs, huge pages, nearby devices and networks."""
+
+from scheduler_worker.hardware import reasons
+from scheduler_worker.hosts.numa_fit import NumaFit
+from scheduler_worker.model.hardware import GuestTopology, PciRequest
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+
+
+class NUMATopologyFilter(Filter):
+    """Passes hosts that have a cell with room for each of the guest's NUMA cells."""
+
+    def applies(self, request: Request) -> bool:
+        return request.hardware is not None and request.hardware.topology is not None
+
+    def mask(self, search: Search) -> Mask:
+        return NumaFit.of(search.fleet, *_shape(search.request)).mask()
+
+    def capacity(self, search: Search) -> Column:
+        fit = NumaFit.of(search.fleet, *_shape(search.request))
+        return fit.capacity(search.candidates, len(search.request.instance_uuids))
+
+    def requirement(self, request: Request) -> str:
+        topology, _ = _shape(request)
+        return reasons.describe_topology(topology)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        if host.hardware_overbooked:
+            return reasons.OVERBOOKED
+        return reasons.why_no_cells(host.hardware, *_shape(search.request), host.fit_rules)
+
+
+def _shape(request: Request) -> tuple[GuestTopology, tuple[PciRequest, ...]]:
+    assert request.hardware and request.hardware.topology
+    return request.hardware.topology, request.hardware.pci

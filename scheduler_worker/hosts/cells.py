@@ -1,0 +1,92 @@
+"""The NUMA cells of the whole fleet, as columns with one entry per cell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler_worker.hardware.fit import has_threads
+from scheduler_worker.hardware.room import Figures, Room, room_of
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.hosts.table import Column, Mask, Rows, Table
+
+# Each figure of a room but its pages, then the node's CPU and RAM ratios.
+_CELL_WIDTH = len(Room._fields) - 1 + 2
+
+
+class Cells(NamedTuple):
+    """The cells of some nodes, one node after the other."""
+
+    # For each cell:
+    room: Room
+    cpu_ratio: Column
+    ram_ratio: Column
+    owner: Rows
+    # For each node:
+    first: Rows
+    counts: Rows
+    has_threads: Mask
+    has_networks: Mask
+
+    def sum_by_node(self, figures: Figures) -> Column:
+        return np.bincount(self.owner, figures, len(self.counts)).astype(np.float64, copy=False)
+
+
+class CellColumns:
+    """Each node has a span of slots for its cells, so one large node does not widen the rest."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._seen = -1
+        self._spans: dict[int, range] = {}
+        self._slots_in_use = 0
+        self._by_node = Table(4, np.intp)
+        self._by_cell = Table(_CELL_WIDTH)
+        self._free_pages: dict[int, Table] = {}
+
+    def select(self, rows: Rows) -> Cells:
+        self._catch_up()
+        starts, counts, threads, networks = self._by_node.cells[:, rows]
+        owner = np.repeat(np.arange(len(rows)), counts)
+        first = np.cumsum(counts) - counts
+        slots = np.arange(len(owner)) + (starts - first)[owner]
+        *figures, cpu_ratio, ram_ratio = self._by_cell.cells.take(slots, axis=1)
+        pages = {size: table.cells[0].take(slots) for size, table in self._free_pages.items()}
+        room = Room._make([*figures, pages])
+        return Cells(room, cpu_ratio, ram_ratio, owner, first, counts, threads > 0, networks > 0)
+
+    def _catch_up(self) -> None:
+        fleet = self._fleet
+        rows = fleet.changes.rows_since(self._seen, Change.HARDWARE, len(fleet))
+        self._by_node.reserve(len(fleet))
+        for row in rows.tolist():
+            self._write(fleet.nodes[row])
+        self._seen = fleet.changes.latest[Change.HARDWARE]
+
+    def _write(self, node: HostState) -> None:
+        # To the filter, a node whose claims no longer fit is one without cells.
+        cells = () if node.hardware_overbooked else node.hardware.cells
+        span = self._span(node.row, len(cells))
+        has_networks = any(cell.network_metadata for cell in cells)
+        self._by_node.write(
+            node.row, (span.start, len(cells), has_threads(node.hardware), has_networks)
+        )
+        ratios = node.cpu_allocation_ratio, node.ram_allocation_ratio
+        for slot, cell in zip(span, cells, strict=False):
+            *figures, free_pages = room_of(cell)
+            self._by_cell.write(slot, (*figures, *ratios))
+            for size in free_pages.keys() - self._free_pages.keys():
+                self._free_pages[size] = Table(1)
+                self._free_pages[size].reserve(self._slots_in_use)
+            for size, table in self._free_pages.items():
+                table.cells[0, slot] = free_pages.get(size, 0)
+
+    def _span(self, row: int, count: int) -> range:
+        span = self._spans.get(row, range(0))
+        if len(span) < count:
+            span = self._spans[row] = range(self._slots_in_use, self._slots_in_use + count)
+            self._slots_in_use = span.stop
+            for table in (self._by_cell, *self._free_pages.values()):
+                table.reserve(span.stop)
+        return span
