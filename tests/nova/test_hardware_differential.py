@@ -5,17 +5,26 @@ import json
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from nova import exception, objects
 from nova.conf import CONF
-from nova.scheduler.filters.numa_topology_filter import NUMATopologyFilter
+from nova.scheduler.filters import numa_topology_filter
 from nova.scheduler.utils import ResourceRequest
 from nova.virt import hardware as nova_hardware
 
+from scheduler_worker.filters.numa import NUMATopologyFilter
+from scheduler_worker.filters.pci import PciPassthroughFilter
 from scheduler_worker.hardware import consume
+from scheduler_worker.hardware.fit import count_guests
+from scheduler_worker.hosts.cache import HostCache
+from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.hardware import FitRules, Networks, NumaLimits
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.hardware import FitRules, HardwareDemand, Networks, NumaLimits
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.report import HostReport, Usage
+from scheduler_worker.model.request import Demand, Flavor, Image, Request
+from scheduler_worker.plugin import Search
 from scheduler_worker.wire.hardware import (
     cpu_split,
     numa_limits_primitive,
@@ -76,7 +85,7 @@ class NovaHost:
 
     def fit(self, guest, asked):
         specs = guest.extra_specs, guest.image_properties
-        if not NUMATopologyFilter()._satisfies_cpu_policy(self, *specs):
+        if not numa_topology_filter.NUMATopologyFilter()._satisfies_cpu_policy(self, *specs):
             return None
         limits = objects.NUMATopologyLimits(
             cpu_allocation_ratio=self.rules.cpu_allocation_ratio,
@@ -152,6 +161,58 @@ def test_single_cell_guests_equal_nova_as_shipped(pack):
 
     seen = compare_sequences(f"one cell {pack}", 80, pack, leaves_novas_search_sound)
     assert min(seen["1 cells", True], seen["1 cells", False]) > 50
+
+
+def report_random_hardware(rng, cache, host):
+    usage = Usage(cpu_allocation_ratio=rng.choice([1, 1.5, 4]), ram_allocation_ratio=1.1)
+    hardware = parse_host_hardware(**random_hardware(rng))
+    cache.apply_report(HostReport(host, host, usage=usage, hardware=hardware), now=0)
+
+
+def stir(rng, cache, demands):
+    """Changes a few nodes or many: reports, claims that may not fit, removals, new nodes."""
+    for _ in range(rng.choice([0, 1, 2, 10])):
+        node, event = rng.choice(cache.fleet.nodes), rng.randrange(4)
+        name = f"{rng.getrandbits(64):x}"
+        if event == 0:
+            cache.claims.hold(Claim(name, name, *node.key, 0, 9, hardware=rng.choice(demands)))
+        elif event == 1:
+            cache.remove_nodes([node.key])
+        else:
+            report_random_hardware(rng, cache, node.host if event == 2 else name)
+
+
+def test_the_filters_columns_equal_fitting_host_by_host(pack):
+    rng = random.Random(f"columns {pack}")
+    cache = HostCache(CacheSettings(pack_numa_cells=pack))
+    for index in range(60):
+        report_random_hardware(rng, cache, f"host{index}")
+    demands, seen = [], Counter()
+    for _ in range(250):
+        if not demands or rng.random() < 0.5:
+            demands.append(demand_as_nova_sends_it(random_guest(rng)))
+        demand, limit = rng.choice(demands[-2:]), rng.choice([1, 3, 100])
+        stir(rng, cache, demands)
+        request = Request(tuple(map(str, range(limit))), Flavor(1, 1), Demand(), hardware=demand)
+        search = Search(request, cache.fleet, cache.claims, 0, np.ones(len(cache.fleet), bool))
+        for plugin, judged in [
+            (NUMATopologyFilter(CONF), demand),
+            (PciPassthroughFilter(CONF), HardwareDemand(pci=demand.pci)),
+        ]:
+            if not plugin.applies(request):
+                continue
+            expected = [
+                count_guests(node.hardware, judged, node.fit_rules, limit)
+                * (not node.hardware_overbooked)
+                for node in cache.fleet.nodes
+            ]
+            assert plugin.mask(search).tolist() == [count > 0 for count in expected], demand
+            assert np.minimum(plugin.capacity(search), limit).tolist() == expected, demand
+            for node, count in zip(cache.fleet.nodes, expected, strict=True):
+                assert count or plugin.why_not(node, search)
+                seen[plugin.name, "overbooked" if node.hardware_overbooked else min(count, 2)] += 1
+    assert len(seen) == 8
+    assert min(seen.values()) > 50
 
 
 def plain_cell(id, cpus, pages):
