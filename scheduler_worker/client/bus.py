@@ -1,0 +1,155 @@
+"""A connection to the broker on which nothing blocks for ever and every failure is ours."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import amqp.exceptions
+import kombu.exceptions
+import oslo_messaging
+from oslo_config import cfg
+
+from scheduler_worker.model.errors import (
+    ConfigError,
+    NoValidHost,
+    SchedulerError,
+    SchedulerUnavailable,
+)
+
+# An idle listener takes up to five seconds to notice that it should stop.
+_CLOSE_SECONDS = 6
+
+
+class Bus:
+    def __init__(self, transport: str | cfg.ConfigOpts) -> None:
+        self._conf = _empty_conf() if isinstance(transport, str) else transport
+        self._transport, brokers = _open(self._conf, transport)
+        self._exchange = _control_exchange(self._conf)
+        # One more try for each broker, after the one that finds the old connection dead.
+        self._retries = brokers + 1
+        self._rpc = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target())
+        self._servers: list[Any] = []
+        self._has_connected = False
+
+    def setting(self, group: str | None, option: cfg.Opt) -> Any:
+        """Read an option, which the caller's ConfigOpts may or may not know already."""
+        with contextlib.suppress(cfg.DuplicateOptError):
+            self._conf.register_opt(option, group)
+        return (self._conf[group] if group else self._conf)[option.dest]
+
+    def call(
+        self, method: str, arguments: dict[str, Any], context: dict[str, Any], **target: Any
+    ) -> Any:
+        self._check_connection(target["topic"])
+        with _translated_errors():
+            return self._prepare(target).call(context, method, **arguments)
+
+    def fanout(self, method: str, arguments: dict[str, Any], **target: Any) -> None:
+        with _translated_errors():
+            self._prepare(target | {"fanout": True}).cast({}, method, **arguments)
+
+    def listen(self, topic: str, name: str, endpoints: list[Any]) -> None:
+        self._has_connected = False
+        self._check_connection(topic)
+        server = oslo_messaging.get_rpc_server(
+            self._transport,
+            oslo_messaging.Target(exchange=self._exchange, topic=topic, server=name),
+            endpoints,
+        )
+        server.start(override_pool_size=1)
+        self._servers.append(server)
+
+    def close(self) -> None:
+        # The library cannot stop while it is reconnecting, so it gets a thread and a deadline.
+        closer = threading.Thread(target=self._release, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_SECONDS)
+
+    def _release(self) -> None:
+        with contextlib.suppress(SchedulerUnavailable), _translated_errors():
+            while self._servers:
+                server = self._servers.pop()
+                server.stop()
+                server.wait()
+            self._transport.cleanup()
+
+    def _prepare(self, target: dict[str, Any]) -> Any:
+        return self._rpc.prepare(exchange=self._exchange, retry=self._retries, **target)
+
+    def _check_connection(self, topic: str) -> None:
+        """The library opens its listening connections with endless retries, but a cast gives up.
+
+        This one goes to a server that does not exist, so the broker drops it.
+        """
+        if not self._has_connected:
+            with _translated_errors():
+                self._prepare({"topic": topic, "server": "connection-check"}).cast({}, "ping")
+            self._has_connected = True
+
+
+class BusUser:
+    """Owns a `Bus`, and closes it at the end of a `with` block."""
+
+    def __init__(self, transport: str | cfg.ConfigOpts) -> None:
+        self._bus = Bus(transport)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._bus.close()
+
+
+def _empty_conf() -> cfg.ConfigOpts:
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[], default_config_dirs=[])
+    return conf
+
+
+def _open(conf: cfg.ConfigOpts, source: str | cfg.ConfigOpts) -> tuple[Any, int]:
+    """The transport, and how many brokers it names."""
+    fault = "transport_url must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
+    if source == "":
+        raise ConfigError(fault)
+    try:
+        url = oslo_messaging.TransportURL.parse(conf, source if isinstance(source, str) else None)
+        return oslo_messaging.get_rpc_transport(conf, url), len(url.hosts)
+    except (oslo_messaging.MessagingException, RuntimeError, ValueError):
+        # The library's own words may quote the password.
+        raise ConfigError(fault) from None
+
+
+def _control_exchange(conf: cfg.ConfigOpts) -> str:
+    location = conf.get_location("control_exchange")
+    is_unset = location is None or location.location is cfg.Locations.opt_default
+    return "nova" if is_unset else str(conf.control_exchange)
+
+
+@contextlib.contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except oslo_messaging.RemoteError as error:
+        raise _rebuild(str(error.exc_type), str(error.value)) from None
+    except oslo_messaging.MessagingTimeout:
+        raise SchedulerUnavailable("No worker answered in time.") from None
+    except (
+        oslo_messaging.MessagingException,
+        kombu.exceptions.KombuError,
+        amqp.exceptions.AMQPError,
+        OSError,
+    ) as error:
+        raise SchedulerUnavailable(f"Cannot use the message broker: {error}") from error
+
+
+def _rebuild(name: str, text: str) -> SchedulerError:
+    if name == NoValidHost.__name__:
+        return NoValidHost(text.removeprefix(NoValidHost.PREFIX))
+    for known in SchedulerError.__subclasses__():
+        if known.__name__ == name:
+            return known(text)
+    return SchedulerError(f"{name}: {text}")
