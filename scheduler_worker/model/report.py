@@ -34,6 +34,8 @@ class HostFacts(Value, frozen=True):
 
     uuid: str | None = None
     cell_uuid: str | None = None
+    # A disabled cell takes only instances that move within it.
+    cell_disabled: bool = False
     host_ip: str | None = None
     hypervisor_type: str | None = None
     hypervisor_version: Count | None = None

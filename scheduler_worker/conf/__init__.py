@@ -1,0 +1,59 @@
+"""The options, and the loading of config files."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+
+from oslo_config import cfg
+from oslo_log import log
+
+from scheduler_worker.model.errors import ConfigError
+
+PROJECT = "scheduler-worker"
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """The `OPTIONS` of this package's modules, by section, as oslo-config-generator wants them."""
+    sections: dict[str, list[cfg.Opt]] = {}
+    for found in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
+        for section, options in getattr(importlib.import_module(found.name), "OPTIONS", {}).items():
+            sections.setdefault(section, []).extend(options)
+    return list(sections.items())
+
+
+def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
+    """Read the command line and the files that it names.
+
+    Raises one ConfigError for all the bad values and for whatever the `checks` raise.
+    """
+    conf = cfg.ConfigOpts()
+    log.register_options(conf)
+    for section, options in list_opts():
+        conf.register_opts(options, group=None if section == "DEFAULT" else section)
+    try:
+        conf(list(argv), project=PROJECT)
+    except (cfg.Error, UnicodeError, OSError) as error:
+        raise ConfigError(str(error)) from None
+
+    faults = list(_bad_values(conf))
+    for check in checks:
+        try:
+            check(conf)
+        except ConfigError as error:
+            faults.extend(error.faults)
+    if faults:
+        raise ConfigError(*faults)
+    return conf
+
+
+def _bad_values(conf: cfg.ConfigOpts) -> Iterator[str]:
+    for section, options in list_opts():
+        group = None if section == "DEFAULT" else section
+        for option in options:
+            try:
+                (conf[group] if group else conf)[option.dest]
+            except (cfg.Error, ValueError) as error:
+                detail = "cannot be read" if option.secret else str(error).split(": ", 1)[-1]
+                yield f"[{section}] {option.name}: {detail}"
+                # With the default in its place, the remaining checks can still run.
+                conf.set_override(option.dest, option.default, group)

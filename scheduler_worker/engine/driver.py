@@ -1,0 +1,166 @@
+"""What all the ways of choosing hosts have in common."""
+
+import abc
+import random
+from collections.abc import Sequence
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.engine.catalogue import Adapter, Catalogue, entry_points, last_part, unknown
+from scheduler_worker.engine.funnel import Funnel
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.hosts.trial import Trial, resources_on
+from scheduler_worker.model.decision import Decision, Selection
+from scheduler_worker.model.errors import (
+    ConfigError,
+    NoValidHost,
+    SchedulerHostFilterNotFound,
+    UnsupportedPolicyException,
+)
+from scheduler_worker.plugin import Filter, HostState, Plugin, Request, Search, Weigher
+
+DRIVERS = "scheduler_worker.drivers"
+
+ENFORCERS = {
+    "affinity": "ServerGroupAffinityFilter",
+    "anti-affinity": "ServerGroupAntiAffinityFilter",
+    "soft-affinity": "ServerGroupSoftAffinityWeigher",
+    "soft-anti-affinity": "ServerGroupSoftAntiAffinityWeigher",
+    "aggregate-affinity": "ServerGroupAggregateAffinityFilter",
+    "aggregate-anti-affinity": "ServerGroupAggregateAntiAffinityFilter",
+    "aggregate-soft-affinity": "ServerGroupAggregateSoftAffinityWeigher",
+    "aggregate-soft-anti-affinity": "ServerGroupAggregateSoftAntiAffinityWeigher",
+}
+
+
+def load_driver(
+    conf: cfg.ConfigOpts, rng: random.Random | None = None, adapt: Adapter | None = None
+) -> "Driver":
+    """Build the configured driver and its plug-ins, or raise ConfigError naming every fault."""
+    catalogue = Catalogue(conf, adapt)
+    drivers, name = entry_points(DRIVERS), last_part(conf.scheduler.driver)
+    if name not in drivers:
+        catalogue.faults.append(unknown("[scheduler] driver", name, drivers))
+        name = "filter_scheduler"  # to find the faults of the plug-ins too
+    driver: Driver = drivers[name].load()(catalogue, rng or random.Random())
+    catalogue.raise_faults()
+    return driver
+
+
+class Driver(abc.ABC):
+    """A constructor adds its faults to `catalogue.faults` and does not raise."""
+
+    filters: Sequence[Filter] = ()
+    weighers: Sequence[Weigher] = ()
+
+    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+        self._catalogue = catalogue
+        self._rng = rng
+        self._max_attempts: int = catalogue.conf.scheduler.max_attempts
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [*self.filters, *self.weighers]
+
+    def decide(self, trial: Trial) -> Decision:
+        """Place the trial's request. The picks stay in the trial, for the caller to keep."""
+        request = trial.request
+        self._check_policy(request)
+        try:
+            self._check_attempts(request)
+            return self._place(trial, self.funnel(request), self.search(trial))
+        except NoValidHost as refusal:
+            return Decision(refusal=refusal.reason)
+
+    @abc.abstractmethod
+    def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision: ...
+
+    def funnel(self, request: Request) -> Funnel:
+        return Funnel(request, self._filters_for(request))
+
+    @staticmethod
+    def search(trial: Trial) -> Search:
+        cache = trial.cache
+        everything = np.ones(len(cache.fleet), np.bool_)
+        return Search(trial.request, cache.fleet, cache.claims, trial.now, everything)
+
+    def _filters_for(self, request: Request) -> Sequence[Filter]:
+        names = request.filter_names
+        if not names:
+            return self.filters
+        # Callers choose among known filters; they do not get to name a module to import.
+        if missing := [name for name in names if not self._catalogue.has_filter(name)]:
+            raise SchedulerHostFilterNotFound(
+                f"Scheduler Host Filter {', '.join(missing)} could not be found."
+            )
+        filters = self._catalogue.filters([last_part(name) for name in names])
+        try:
+            self._catalogue.raise_faults()
+        except ConfigError as error:
+            raise SchedulerHostFilterNotFound(str(error)) from None
+        return filters
+
+    def _check_policy(self, request: Request) -> None:
+        if request.group is None or request.group.policy == "legacy":
+            return
+        policy = request.group.policy
+        plugins = [*self._filters_for(request), *self.plugins[len(self.filters) :]]
+        if not any(policy in plugin.policies for plugin in plugins):
+            enforcer = ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
+            raise UnsupportedPolicyException(
+                f"ServerGroup policy is not supported: {enforcer} not configured"
+            )
+
+    def _check_attempts(self, request: Request) -> None:
+        is_pinned = request.force_hosts or request.force_nodes
+        if request.attempt > self._max_attempts > 1 and not is_pinned:
+            raise NoValidHost(f"Exceeded max scheduling attempts {self._max_attempts}.")
+
+    # Pieces for `_place`
+
+    def _pick(self, node: HostState, trial: Trial, funnel: Funnel, search: Search) -> Selection:
+        """Give the next instance to the node."""
+        selection = self._selection(node, funnel, search)
+        if not trial.request.is_rebuild:
+            trial.place(funnel.amend(trial.draft(search.instance_uuid, node), node, search))
+        search.picks.append(node)
+        return selection
+
+    def _wants_alternates(self, funnel: Funnel, search: Search) -> bool:
+        wanted = search.request.wants_alternates and self._max_attempts > 1
+        return wanted and funnel.allows_alternates(search)
+
+    def _with_alternates(
+        self, chosen: Sequence[Selection], ranking: Ranking | None, funnel: Funnel, search: Search
+    ) -> tuple[tuple[Selection, ...], ...]:
+        """Follow each choice with the best nodes of its cell that no instance was given."""
+        if ranking is None:
+            return tuple((selection,) for selection in chosen)
+        fleet = search.fleet
+        cells = fleet.categories("cell_uuid", lambda node: node.report.facts.cell_uuid)
+        unpicked = ~fleet.mask_of(search.picks)
+        alternates = {
+            cell: [
+                self._selection(node, funnel, search)
+                for node in ranking.best(self._max_attempts - 1, unpicked & cells.among([cell]))
+            ]
+            for cell in {node.report.facts.cell_uuid for node in search.picks}
+        }
+        return tuple(
+            (selection, *alternates[node.report.facts.cell_uuid])
+            for selection, node in zip(chosen, search.picks, strict=True)
+        )
+
+    def _selection(self, node: HostState, funnel: Funnel, search: Search) -> Selection:
+        request, facts, zones = search.request, node.report.facts, node.zones
+        zone = request.availability_zone
+        return Selection(
+            host=node.host,
+            node=node.nodename,
+            availability_zone=zone if zone is not None and zone in zones else min(zones),
+            node_uuid=facts.uuid,
+            cell_uuid=facts.cell_uuid or request.destination.cell_uuid,
+            limits=funnel.limits(node, search),
+            resources=None if request.is_rebuild else resources_on(node, request),
+        )

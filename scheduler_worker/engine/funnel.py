@@ -1,0 +1,142 @@
+"""The steps that narrow the fleet for one request: always-on checks, then filters."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from scheduler_worker.engine.blame import blame
+from scheduler_worker.filters import destination, inventory
+from scheduler_worker.filters.base import Check, SteeringFilter
+from scheduler_worker.model.decision import Limits, Step
+from scheduler_worker.model.records import Claim
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Plugin, Request, Search
+
+P = TypeVar("P", bound=Plugin)
+
+_CHECKS: tuple[Check, ...] = (
+    destination.RequestedHostCheck(),
+    destination.IgnoredHostsCheck(),
+    destination.ForcedHostsCheck(),
+    destination.CellCheck(),
+    destination.ZoneCheck(),
+    destination.AggregateCheck(),
+    destination.PlacementCheck(),
+    inventory.TraitCheck(),
+    inventory.VacancyCheck(),
+)
+_NO_LIMITS = Limits()
+
+
+def applicable(plugins: Iterable[P], request: Request) -> list[P]:
+    found = []
+    for plugin in plugins:
+        with blame(plugin):
+            if plugin.applies(request):
+                found.append(plugin)
+    return found
+
+
+class Funnel:
+    def __init__(self, request: Request, filters: Sequence[Filter], forcing_skips: bool = True):
+        checks = [check for check in _CHECKS if check.applies(request)]
+        checks += _resource_checks(request, filters)
+        if request.is_rebuild:
+            checks = [check for check in checks if check.run_on_rebuild]
+            filters = [each for each in filters if each.run_on_rebuild]
+        active = applicable(filters, request)
+        self._amenders = [each for each in active if isinstance(each, SteeringFilter)]
+        if request.is_forced and forcing_skips:
+            filters, active = [], []
+
+        # The steps that have a say, in order.
+        self.steps: list[Filter] = [*checks, *active]
+        # These and the enabled filters that have none, which the record shows all the same.
+        self._listed: list[Filter] = [*checks, *filters]
+        self._repeated = [step for step in self.steps if not step.once_per_request]
+        self._steering = [each for each in active if isinstance(each, SteeringFilter)]
+
+    def narrow(self, search: Search) -> list[Step]:
+        """Cut `search.candidates` down, up to the step that leaves none. Returns the counts."""
+        is_first = not search.picks
+        counts = []
+        left = int(np.count_nonzero(search.candidates))
+        for step in self._listed if is_first else self._repeated:
+            if not left:
+                break
+            before = left
+            if not is_first or step in self.steps:
+                with blame(step):
+                    search.candidates = search.candidates & step.mask(search)
+                left = int(np.count_nonzero(search.candidates))
+            counts.append(Step(step.name, before, left))
+        return counts
+
+    def room(self, search: Search) -> Column:
+        """How many instances each candidate can take, by the tightest step."""
+        room = np.where(search.candidates, np.inf, 0.0)
+        for step in self._repeated:
+            with blame(step):
+                np.minimum(room, step.capacity(search), out=room)
+        return room
+
+    def refusal(self, counts: Sequence[Step], search: Search) -> str:
+        """Why no node is left, for the tenant. The cause comes first, as Nova cuts long faults."""
+        opening = "There are not enough hosts available."
+        if not counts:
+            return f"{opening} No host has reported to the scheduler."
+        last = counts[-1]
+        culprit = next(step for step in self.steps if step.name == last.name)
+        with blame(culprit):
+            requirement = culprit.requirement(search.request)
+        total = len(search.request.instance_uuids)
+        narrowing = [f"{step.name} {step.after}" for step in counts if step.after < step.before]
+        return "".join(
+            [
+                f"{opening} {last.name} removed the last ",
+                "host" if last.before == 1 else f"{last.before} hosts",
+                f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
+                f" (needs {requirement})" if requirement else "",
+                f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
+            ]
+        )
+
+    # What the steering filters add
+
+    def limits(self, host: HostState, search: Search) -> Limits:
+        fields: dict[str, Any] = {}
+        for step in self._steering:
+            with blame(step):
+                fields |= step.limits(host, search)
+        return Limits(**fields) if fields else _NO_LIMITS
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        for step in self._amenders:
+            with blame(step):
+                claim = step.amend(claim, host, search)
+        return claim
+
+    def allows_alternates(self, search: Search) -> bool:
+        return all(step.allows_alternates(search) for step in self._amenders)
+
+    def dead_ends(self, search: Search) -> Mask | None:
+        """Where a new start is pointless. None if the first pick did not cause the shortfall."""
+        steering = [s for s in self._steering if type(s).dead_ends is not SteeringFilter.dead_ends]
+        if not steering:
+            return None
+        picks, search.picks = search.picks, []
+        room = self.room(search)
+        search.picks = picks
+        masks = [mask for step in steering if (mask := step.dead_ends(search, room)) is not None]
+        return np.logical_or.reduce(masks) if masks else None
+
+
+def _resource_checks(request: Request, filters: Sequence[Filter]) -> list[Check]:
+    demand = request.demand
+    ratio_sources = {
+        each.sets_ratio_of: each for each in filters if isinstance(each, SteeringFilter)
+    }
+    return [
+        inventory.ResourceCheck(resource, ratio_sources.get(resource))
+        for resource in demand.resources | (demand.resources_without_pcpu or {})
+    ]

@@ -1,0 +1,147 @@
+"""Always-on checks: the hosts, cells and zones that a request names."""
+
+from collections.abc import Iterable
+
+from scheduler_worker.filters.base import Check
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+
+
+class RequestedHostCheck(Check):
+    name = "requested host"
+    run_on_rebuild = True
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.destination.host or request.destination.node)
+
+    def mask(self, search: Search) -> Mask:
+        host, nodename = search.request.destination.host, search.request.destination.node
+        nodes = [
+            node
+            for node in search.fleet.named(host or nodename or "")
+            if host in (None, node.host) and nodename in (None, node.nodename)
+        ]
+        if not nodes:
+            raise NoValidHost(f"No such host - host: {host} node: {nodename} ")
+        return search.fleet.mask_of(nodes)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "is not the requested host"
+
+
+class IgnoredHostsCheck(Check):
+    name = "ignored hosts"
+    run_on_rebuild = True
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.ignore_hosts)
+
+    def mask(self, search: Search) -> Mask:
+        return ~_on_hosts(search.fleet, search.request.ignore_hosts)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "is among the hosts that the request ignores"
+
+
+class ForcedHostsCheck(Check):
+    name = "forced hosts"
+    run_on_rebuild = True
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.force_hosts or request.force_nodes)
+
+    def mask(self, search: Search) -> Mask:
+        fleet, hosts, nodes = search.fleet, search.request.force_hosts, search.request.force_nodes
+        mask = _on_hosts(fleet, hosts) if hosts else search.candidates
+        if nodes:
+            named = (node for name in nodes for node in fleet.named(name) if node.nodename == name)
+            mask = mask & fleet.mask_of(named)
+        return mask
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "is not among the hosts that the request forces"
+
+
+def _on_hosts(fleet: Fleet, hosts: Iterable[str]) -> Mask:
+    """The nodes of these hosts, in any letter case."""
+    return fleet.mask_of(
+        node for name in hosts for node in fleet.named(name) if node.host.lower() == name.lower()
+    )
+
+
+class CellCheck(Check):
+    name = "cell"
+    run_on_rebuild = True
+
+    def mask(self, search: Search) -> Mask:
+        destination = search.request.destination
+        wanted = None if destination.allow_cross_cell_move else destination.cell_uuid
+
+        def admits(cell: tuple[str | None, bool]) -> bool:
+            cell_uuid, is_disabled = cell
+            return cell_uuid in (None, wanted) if wanted else not is_disabled
+
+        cells = search.fleet.categories(
+            "cell", lambda node: (node.report.facts.cell_uuid, node.report.facts.cell_disabled)
+        )
+        return cells.judge(wanted, admits)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "is in a disabled cell" if host.report.facts.cell_disabled else "is in another cell"
+
+
+class ZoneCheck(Check):
+    name = "zone"
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.availability_zone)
+
+    def mask(self, search: Search) -> Mask:
+        zone = search.request.availability_zone
+        zones = search.fleet.categories("zones", lambda node: node.zones)
+        return zones.judge(zone, lambda names: zone in names)
+
+    def requirement(self, request: Request) -> str:
+        return f"availability zone {request.availability_zone}"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        zones = ", ".join(sorted(host.zones))
+        return f"is in zone {zones}, not {search.request.availability_zone}"
+
+
+class AggregateCheck(Check):
+    name = "aggregates"
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.demand.member_of or request.demand.not_member_of)
+
+    def mask(self, search: Search) -> Mask:
+        wanted, unwanted = search.request.demand.member_of, search.request.demand.not_member_of
+        memberships = search.fleet.categories(
+            "aggregate uuids",
+            lambda node: frozenset(each.uuid or each.id for each in node.aggregates),
+        )
+        return memberships.judge(
+            (wanted, unwanted),
+            lambda uuids: uuids.isdisjoint(unwanted) and all(uuids & some for some in wanted),
+        )
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "is outside the aggregates that the request may use"
+
+
+class PlacementCheck(Check):
+    name = "Placement"
+
+    def applies(self, request: Request) -> bool:
+        return request.offered_nodes is not None or bool(request.refused_nodes)
+
+    def mask(self, search: Search) -> Mask:
+        fleet, offered = search.fleet, search.request.offered_nodes
+        mask = ~fleet.mask_of(filter(None, map(fleet.get, search.request.refused_nodes)))
+        if offered is not None:
+            mask &= fleet.categories("uuid", lambda node: node.report.facts.uuid).among(offered)
+        return mask
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return "has no room for the request in Placement"

@@ -1,0 +1,120 @@
+"""The aggregates, and which nodes they hold."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.index import Index
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.model.records import Aggregate, RecordKey
+
+LOG = logging.getLogger(__name__)
+
+
+class AggregateBook:
+    """Versions arrive by fanout, in snapshots and from the ledger; the latest wins."""
+
+    def __init__(self, fleet: Fleet, unsaved: set[RecordKey]) -> None:
+        self._fleet = fleet
+        self._unsaved = unsaved
+        self._by_id: dict[str, Aggregate] = {}
+        self._by_member: Index[str, Aggregate] = Index()
+        self._deleted_at: dict[str, float] = {}
+        self._synced_at = -math.inf
+
+    def __iter__(self) -> Iterator[Aggregate]:
+        return iter(self._by_id.values())
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def get(self, aggregate_id: str) -> Aggregate | None:
+        return self._by_id.get(aggregate_id)
+
+    def listing(self, *names: str) -> tuple[Aggregate, ...]:
+        """The aggregates that list any of these host or node names, exactly."""
+        found = {
+            aggregate.id: aggregate
+            for name in names
+            for aggregate in self._by_member[name.lower()]
+            if name in aggregate.hosts
+        }
+        return tuple(found.values())
+
+    def enrol(self, node: HostState) -> None:
+        """Tell a new node its aggregates."""
+        node.aggregates = self.listing(*node.key)
+        for aggregate in self._by_member[node.host.lower()]:
+            _warn_of_near_miss(aggregate, node)
+
+    def update(self, aggregate: Aggregate, now: float) -> None:
+        self._set(aggregate.id, msgspec.structs.replace(aggregate, as_of=now))
+        self._unsaved.add((Aggregate, aggregate.id))
+
+    def delete(self, aggregate_id: str, now: float) -> None:
+        self._set(aggregate_id, None)
+        self._deleted_at[aggregate_id] = now
+        self._unsaved.add((Aggregate, aggregate_id))
+
+    def replace_all(self, aggregates: Iterable[Aggregate], taken_at: float, now: float) -> None:
+        """Apply a snapshot, except where a fanout has told us more since it was taken."""
+        taken_at = min(taken_at, now)
+        if taken_at < self._synced_at:
+            return
+        self._synced_at = taken_at
+        self._deleted_at = {key: at for key, at in self._deleted_at.items() if at > taken_at}
+        snapshot = {aggregate.id: aggregate for aggregate in aggregates}
+        for aggregate_id in (snapshot.keys() | self._by_id.keys()) - self._deleted_at.keys():
+            ours, theirs = self.get(aggregate_id), snapshot.get(aggregate_id)
+            if ours and ours.as_of > taken_at:
+                continue
+            if theirs is None:
+                self.delete(aggregate_id, taken_at)
+            elif ours is None or ours != msgspec.structs.replace(theirs, as_of=ours.as_of):
+                self.update(theirs, taken_at)
+
+    def absorb(self, aggregate_id: str, theirs: Aggregate | None) -> None:
+        """Take in what another worker wrote."""
+        ours, key = self.get(aggregate_id), (Aggregate, aggregate_id)
+        known_at = ours.as_of if ours else self._deleted_at.get(aggregate_id, -math.inf)
+        if theirs is None:
+            if key not in self._unsaved:
+                self._set(aggregate_id, None)
+        elif theirs.as_of >= known_at:
+            self._set(aggregate_id, theirs)
+            self._unsaved.discard(key)
+        else:
+            self._unsaved.add(key)  # an older version has overwritten ours
+
+    def _set(self, aggregate_id: str, new: Aggregate | None) -> None:
+        old = self._by_id.pop(aggregate_id, None)
+        self._deleted_at.pop(aggregate_id, None)
+        old_names = {name.lower() for name in old.hosts} if old else set()
+        new_names = {name.lower() for name in new.hosts} if new else set()
+        if old:
+            for name in old_names:
+                self._by_member.remove(name, old)
+        if new:
+            self._by_id[aggregate_id] = new
+            for name in new_names:
+                self._by_member.add(name, new)
+
+        for name in old_names | new_names:
+            for node in self._fleet.named(name):
+                node.aggregates = self.listing(*node.key)
+                self._fleet.changes.record(node.row, Change.FACTS)
+                if new and name not in old_names:
+                    _warn_of_near_miss(new, node)
+
+
+def _warn_of_near_miss(aggregate: Aggregate, node: HostState) -> None:
+    if aggregate.hosts.isdisjoint(node.key):
+        LOG.warning(
+            "Aggregate %r lists host %r in another letter case, so the host is not a member",
+            aggregate.name,
+            node.host,
+        )

@@ -1,0 +1,14 @@
+"""The few options that the cache itself reads."""
+
+from scheduler_worker.model.value import Value
+
+
+class CacheSettings(Value, frozen=True):
+    stale_after: float = 180
+    forget_after: float = 86400
+    claim_ttl: float = 300
+    cpu_allocation_ratio: float = 4.0
+    ram_allocation_ratio: float = 1.0
+    disk_allocation_ratio: float = 1.0
+    default_zone: str = "nova"
+    pack_numa_cells: bool = False

@@ -1,0 +1,148 @@
+"""The public interface for filters and weighers.
+
+Subclass `HostFilter` or `HostWeigher` to look at one host at a time, or `Filter` or `Weigher`
+to compute on whole columns. A plug-in is built at start and on each reload. It must not change
+what it is given, nor keep anything of one request for the next.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.hosts.claims import ClaimBook
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.hosts.table import Column, Mask
+from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.model.request import Request
+
+__all__ = [
+    "Column",
+    "Filter",
+    "HostFilter",
+    "HostState",
+    "HostWeigher",
+    "Mask",
+    "NoValidHost",
+    "Request",
+    "Search",
+    "Weigher",
+]
+
+
+@dataclasses.dataclass(slots=True)
+class Search:
+    """Where a decision stands. The fleet includes the request's earlier picks."""
+
+    request: Request
+    fleet: Fleet
+    claims: ClaimBook
+    now: float
+    # The nodes that have passed every step so far.
+    candidates: Mask
+    # The nodes picked for the request's earlier instances.
+    picks: list[HostState] = dataclasses.field(default_factory=list)
+    # Scratch space that lasts as long as the request. Key it by the plug-in.
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def instance_uuid(self) -> str:
+        """The instance being placed."""
+        uuids = self.request.instance_uuids
+        return uuids[min(len(self.picks), len(uuids) - 1)]
+
+    def candidate_hosts(self) -> Iterator[HostState]:
+        return (self.fleet.nodes[row] for row in np.flatnonzero(self.candidates).tolist())
+
+
+class Plugin:
+    # The scheduler hints that it reads, so that a hint which nothing reads can be reported.
+    hints: ClassVar[tuple[str, ...]] = ()
+    # The server group policies that it enforces.
+    policies: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        """Read options here, not for each request."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def applies(self, request: Request) -> bool:
+        """Whether it has anything to say about this request. Asked once per request."""
+        return True
+
+
+class Filter(Plugin, abc.ABC):
+    # Its verdict cannot change between the instances of a request.
+    once_per_request: ClassVar[bool] = False
+    # A rebuild changes only the image, so most filters have no say in one.
+    run_on_rebuild: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def mask(self, search: Search) -> Mask:
+        """Which nodes may take the next instance. Only the candidates' entries are read.
+
+        Raise NoValidHost if the request itself is at fault.
+        """
+
+    def capacity(self, search: Search) -> Column:
+        """How many more instances each node may take. Infinity for no limit."""
+        return np.where(self.mask(search), np.inf, 0.0)
+
+    def requirement(self, request: Request) -> str:
+        """What it asks of a host, for the tenant's error message. Must name no host."""
+        return ""
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        """Why the host fails, for the operator. Called only for a host that does."""
+        requirement = self.requirement(search.request)
+        return f"lacks {requirement}" if requirement else f"refused by {self.name}"
+
+
+class HostFilter(Filter):
+    @abc.abstractmethod
+    def host_passes(self, host: HostState, request: Request) -> bool:
+        """Whether the host may take the next instance."""
+
+    def mask(self, search: Search) -> Mask:
+        return search.fleet.mask_of(
+            host for host in search.candidate_hosts() if self.host_passes(host, search.request)
+        )
+
+
+class Weigher(Plugin, abc.ABC):
+    """Values are scaled to 0..1 over the candidates, times the multiplier. Highest sum wins."""
+
+    multiplier: float = 1.0
+    # The key of aggregate metadata that overrides the multiplier for a host.
+    multiplier_key: ClassVar[str | None] = None
+    # Fixed ends for the scale, in place of the candidates' lowest and highest values.
+    minval: float | None = None
+    maxval: float | None = None
+
+    @abc.abstractmethod
+    def weigh(self, search: Search) -> Column:
+        """A value for each node. Only the candidates' entries are read."""
+
+    def multipliers(self, search: Search) -> Column | float:
+        """Each node's multiplier, or one number for all."""
+        if self.multiplier_key is None:
+            return self.multiplier
+        return search.fleet.override(self.multiplier_key, self.multiplier)
+
+
+class HostWeigher(Weigher):
+    @abc.abstractmethod
+    def weigh_host(self, host: HostState, request: Request) -> float:
+        """The host's value."""
+
+    def weigh(self, search: Search) -> Column:
+        values = np.zeros(len(search.fleet))
+        for host in search.candidate_hosts():
+            values[host.row] = self.weigh_host(host, search.request)
+        return values

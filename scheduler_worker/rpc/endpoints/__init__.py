@@ -1,0 +1,1 @@
+"""The RPC methods. Each reads its arguments through `wire` and calls the scheduler."""

@@ -1,0 +1,26 @@
+"""Weighers on what a host is, and where."""
+
+import numpy as np
+
+from scheduler_worker.plugin import Column, Request, Search
+from scheduler_worker.weighers.base import ConfiguredWeigher
+
+
+class HypervisorVersionWeigher(ConfiguredWeigher):
+    multiplier_key = "hypervisor_version_weight_multiplier"
+
+    def weigh(self, search: Search) -> Column:
+        return search.fleet.figures.hypervisor_version
+
+
+class CrossCellWeigher(ConfiguredWeigher):
+    multiplier_key = "cross_cell_move_weight_multiplier"
+
+    def applies(self, request: Request) -> bool:
+        destination = request.destination
+        return destination.cell_uuid is not None and destination.allow_cross_cell_move
+
+    def weigh(self, search: Search) -> Column:
+        source = search.request.destination.cell_uuid
+        cells = search.fleet.categories("cell_uuid", lambda node: node.report.facts.cell_uuid)
+        return cells.judge(("is", source), lambda cell: 1 if cell == source else -1, np.float64)

@@ -1,0 +1,85 @@
+"""A decision, to the replies that callers expect."""
+
+import uuid
+from typing import Any
+
+import msgspec
+
+from scheduler_worker.model.decision import Decision, Limits, Selection
+from scheduler_worker.wire.hardware import numa_limits_primitive
+from scheduler_worker.wire.objects import versioned
+
+PLACEMENT_VERSION = "1.36"
+
+# Nova's Selection must have both UUIDs, so hosts that report none get stable, made-up ones.
+_NAMESPACE = uuid.UUID("6f1c3b0e-52a4-4d0b-9a57-3f6f2f1f8c11")
+_ONLY_CELL = str(uuid.uuid5(_NAMESPACE, "cell"))
+
+
+def selection_objects(decision: Decision) -> list[list[dict[str, Any]]]:
+    """Version 4.5: for each instance, a list of Selection objects."""
+    built: dict[int, dict[str, Any]] = {}  # the instances of a request share their alternates
+    for selections in decision.selections:
+        for selection in selections:
+            if id(selection) not in built:
+                built[id(selection)] = _selection_object(selection)
+    return [[built[id(each)] for each in selections] for selections in decision.selections]
+
+
+def destinations(decision: Decision) -> list[dict[str, Any]]:
+    """Earlier versions: for each instance, one plain dict."""
+    return [
+        {
+            "host": first.host,
+            "nodename": first.node,
+            "limits": {
+                name: limit for name, limit in _limits(first.limits).items() if limit is not None
+            },
+        }
+        for first, *_ in decision.selections
+    ]
+
+
+def allocation_request(selection: Selection) -> dict[str, Any] | None:
+    """The selection as a Placement candidate. None if nothing is claimed."""
+    if selection.allocation_request is not None or selection.resources is None:
+        return selection.allocation_request
+    provider = _node_uuid(selection)
+    return {
+        "allocations": {provider: {"resources": selection.resources}},
+        "mappings": {"": [provider]},
+    }
+
+
+def _selection_object(selection: Selection) -> dict[str, Any]:
+    candidate = allocation_request(selection)
+    limits = {
+        name: int(limit) if isinstance(limit, float) else limit
+        for name, limit in _limits(selection.limits).items()
+    }
+    return versioned(
+        "Selection",
+        "1.1",
+        compute_node_uuid=_node_uuid(selection),
+        service_host=selection.host,
+        nodename=selection.node,
+        cell_uuid=selection.cell_uuid or _ONLY_CELL,
+        limits=versioned("SchedulerLimits", "1.0", **limits),
+        allocation_request=msgspec.json.encode(candidate).decode(),
+        allocation_request_version=PLACEMENT_VERSION if candidate else None,
+        availability_zone=selection.availability_zone,
+    )
+
+
+def _node_uuid(selection: Selection) -> str:
+    return selection.node_uuid or str(uuid.uuid5(_NAMESPACE, repr(selection.node_key)))
+
+
+def _limits(limits: Limits) -> dict[str, Any]:
+    numa = limits.numa_topology
+    return {
+        "numa_topology": numa_limits_primitive(numa) if numa else None,
+        "vcpu": limits.vcpu,
+        "disk_gb": limits.disk_gb,
+        "memory_mb": limits.memory_mb,
+    }

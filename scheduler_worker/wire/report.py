@@ -1,0 +1,149 @@
+"""A host's capabilities, to a HostReport."""
+
+import contextlib
+import functools
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.limits import MAX_REPORT_BYTES
+from scheduler_worker.model.report import (
+    DISK_GB,
+    MEMORY_MB,
+    VCPU,
+    HostFacts,
+    HostReport,
+    Instance,
+    Inventory,
+    Usage,
+    Workload,
+)
+from scheduler_worker.model.value import LARGEST_FIGURE, Name, Value
+from scheduler_worker.wire.hardware import parse_host_hardware
+from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds
+
+_Metric = Annotated[float, msgspec.Meta(ge=-LARGEST_FIGURE, le=LARGEST_FIGURE)]
+
+# Where a report gives only an inventory, weighers and filters read that.
+_FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
+_SHARED_FACTS = ("traits", "supported_instances", "cpu_info")
+
+
+class _ListedInstance(Value, frozen=True):
+    uuid: str
+    project_id: str | None = None
+    flavor_id: int | str | None = None
+    image_properties: dict[str, Any] | None = None
+
+
+class _Report(Value, frozen=True):
+    host: Name
+    hypervisor_hostname: Name | None = None
+    timestamp: datetime | None = None
+    enabled: bool = True
+    disabled_reason: str | None = None
+    inventories: dict[str, Any] = {}
+    instances: list[str | _ListedInstance] | None = None
+    consumers: frozenset[str] | None = None
+    stats: dict[str, Any] = {}
+    metrics: dict[str, _Metric] = {}
+    labels: dict[str, str | int | float | bool | None] = {}
+    numa_cells: Any = None
+    pci_device_pools: Any = None
+
+
+_KNOWN_KEYS = frozenset(
+    (*_Report.__struct_fields__, *HostFacts.__struct_fields__, *Usage.__struct_fields__)
+)
+_UNDESCRIBED = Instance()
+
+
+def read_report(capabilities: Any, host: Any) -> HostReport:
+    """Raises InvalidRequest naming the field. The report's own `host` wins over the cast's."""
+    given = parse_object(capabilities, dict[str, Any], "capabilities")
+    given.setdefault("host", host)
+    if given.get("hypervisor_hostname") == "":
+        del given["hypervisor_hostname"]
+    _check_size(given)
+    report = parse(given, _Report, "")
+    inventories = {
+        resource: parse_object(inventory, Inventory, f"inventories.{resource}")
+        for resource, inventory in report.inventories.items()
+    }
+    for resource, flat in _FLAT_FIGURES.items():
+        if flat not in given and (inventory := inventories.get(resource)):
+            given[flat], given[f"{flat}_used"] = inventory.total, inventory.used
+    try:
+        hardware = parse_host_hardware(report.numa_cells, report.pci_device_pools)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise InvalidRequest(str(error)) from None
+    return HostReport(
+        host=report.host,
+        node=report.hypervisor_hostname or report.host,
+        timestamp=seconds(report.timestamp) if report.timestamp else None,
+        enabled=report.enabled,
+        disabled_reason=report.disabled_reason,
+        facts=_facts(given | {"labels": as_text(report.labels)}),
+        usage=parse(given, Usage, ""),
+        workload=parse_object(report.stats, Workload, "stats"),
+        inventories=inventories,
+        hardware=hardware,
+        instances=None if report.instances is None else dict(map(_listed, report.instances)),
+        consumers=report.consumers,
+        stats=report.stats,
+        metrics=report.metrics,
+        extra={key: given[key] for key in given.keys() - _KNOWN_KEYS},
+    )
+
+
+def _check_size(report: dict[str, Any]) -> None:
+    try:
+        size = len(msgspec.json.encode(report))
+    except (RecursionError, UnicodeError) as error:
+        raise InvalidRequest(f"capabilities: not plain JSON ({type(error).__name__})") from None
+    if size > MAX_REPORT_BYTES:
+        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
+
+
+def _facts(given: dict[str, Any]) -> HostFacts:
+    model = msgspec.json.encode({key: given.pop(key) for key in _SHARED_FACTS if key in given})
+    shared = _facts_of_model(model)
+    return msgspec.structs.replace(
+        parse(given, HostFacts, ""),
+        traits=shared.traits,
+        supported_instances=shared.supported_instances,
+        cpu_info=shared.cpu_info,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts_of_model(model: bytes) -> HostFacts:
+    """The bulky facts, read once and shared by all the machines of one model."""
+    given = msgspec.json.decode(model)
+    if isinstance(given.get("cpu_info"), str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # then it is a description
+            given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
+    return parse(given, HostFacts, "")
+
+
+def _listed(entry: str | _ListedInstance) -> tuple[str, Instance]:
+    if isinstance(entry, str):
+        return entry, _UNDESCRIBED
+    properties = entry.image_properties
+    return entry.uuid, describe_instance(
+        entry.project_id,
+        entry.flavor_id,
+        frozenset((key, str(value)) for key, value in properties.items()) if properties else None,
+    )
+
+
+@functools.lru_cache(maxsize=65536)
+def describe_instance(
+    project_id: str | None,
+    flavor_id: int | str | None,
+    image_properties: frozenset[tuple[str, str]] | None,
+) -> Instance:
+    flavor = None if flavor_id is None else str(flavor_id)
+    return Instance(project_id, flavor, image_properties or _UNDESCRIBED.image_properties)

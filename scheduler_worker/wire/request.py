@@ -1,0 +1,312 @@
+"""A RequestSpec, to a Request."""
+
+import uuid
+from typing import Annotated, Any
+
+import msgspec
+
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
+from scheduler_worker.model.request import (
+    Destination,
+    Flavor,
+    GranularDemand,
+    Image,
+    Network,
+    Request,
+    ResourceGroup,
+    ServerGroup,
+)
+from scheduler_worker.model.value import Count, Name, Value
+from scheduler_worker.wire import demand
+from scheduler_worker.wire.guest_pci import PciAliases
+from scheduler_worker.wire.hardware import parse_hardware_demand
+from scheduler_worker.wire.objects import (
+    DATA,
+    as_text,
+    fields,
+    parse,
+    parse_list,
+    parse_object,
+    text,
+)
+
+_InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]
+_InstanceUuids = Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_INSTANCES_PER_REQUEST)]
+
+_OLD_IMAGE_PROPERTIES = {
+    "architecture": "hw_architecture",
+    "hypervisor_type": "img_hv_type",
+    "vm_mode": "hw_vm_mode",
+    "hypervisor_version_requires": "img_hv_requested_version",
+}
+
+
+class _Spec(Value, frozen=True):
+    flavor: dict[str, Any]
+    image: Any = None
+    project_id: str | None = None
+    user_id: str | None = None
+    availability_zone: str | None = None
+    num_instances: Any = 1
+    is_bfv: bool = False
+    scheduler_hints: dict[str, Any] = {}
+    instance_group: Any = None
+    ignore_hosts: frozenset[str] = frozenset()
+    force_hosts: frozenset[str] = frozenset()
+    force_nodes: frozenset[str] = frozenset()
+    requested_destination: Any = None
+    requested_resources: list[Any] = []
+    request_level_params: Any = None
+    requested_networks: Any = None
+    retry: Any = None
+    metadata: dict[str, Any] = {}
+    system_metadata: dict[str, Any] = {}
+
+
+class _Caller(Value, frozen=True):
+    """All that is read of a call's context, which also holds the caller's token."""
+
+    request_id: str | None = None
+    project_id: str | None = None
+    user_id: str | None = None
+
+
+class _Flavor(Value, frozen=True):
+    vcpus: Count
+    memory_mb: Count
+    root_gb: Count = 0
+    ephemeral_gb: Count = 0
+    swap: Count = 0
+    id: int | str | None = None
+    name: str | None = None
+    extra_specs: dict[str, Any] = {}
+
+
+class _Image(Value, frozen=True):
+    id: str | None = None
+    disk_format: str | None = None
+    properties: dict[str, Any] = {}
+
+
+class _Group(Value, frozen=True, rename={"stored_rules": "_rules"}):
+    uuid: str | None = None
+    name: str | None = None
+    policy: str | None = None
+    policies: tuple[str, ...] = ()
+    members: frozenset[str] = frozenset()
+    hosts: frozenset[str] = frozenset()
+    nodes: frozenset[str] = frozenset()
+    rules: dict[str, Any] = {}
+    stored_rules: dict[str, Any] = {}
+
+
+class _Destination(Value, frozen=True):
+    host: str | None = None
+    node: str | None = None
+    cell: dict[str, Any] = {}
+    allow_cross_cell_move: bool = False
+    aggregates: tuple[str, ...] = ()
+    forbidden_aggregates: frozenset[str] = frozenset()
+
+
+class _RequestGroup(Value, frozen=True):
+    requester_id: Name
+    resources: dict[str, Count] = {}
+    required_traits: frozenset[str] = frozenset()
+    forbidden_traits: frozenset[str] = frozenset()
+    aggregates: tuple[frozenset[str], ...] = ()
+    forbidden_aggregates: frozenset[str] = frozenset()
+    in_tree: str | None = None
+
+
+class _LevelParams(Value, frozen=True):
+    root_required: frozenset[str] = frozenset()
+    root_forbidden: frozenset[str] = frozenset()
+    same_subtree: tuple[tuple[str, ...], ...] = ()
+
+
+class _Retry(Value, frozen=True):
+    num_attempts: Count = 1
+    hosts: Any = ()
+
+
+class RequestReader(Value, frozen=True):
+    """Reads requests under the few options that change what one means."""
+
+    pci_aliases: PciAliases | None = None
+    pcpu_fallback: bool = True
+
+    def read(
+        self,
+        spec_obj: Any,
+        instance_uuids: Any = None,
+        wants_alternates: bool = False,
+        context: Any = None,
+    ) -> Request:
+        caller = parse(context or {}, _Caller, "context")
+        spec = parse_object(spec_obj, _Spec, "spec_obj")
+        uuids = parse(instance_uuids or (), _InstanceUuids, "instance_uuids")
+        if len(set(uuids)) < len(uuids):
+            raise InvalidRequest("instance_uuids: an instance is named twice")
+        instances = uuids or tuple(
+            str(uuid.uuid4())
+            for _ in range(parse(spec.num_instances, _InstanceCount, "num_instances"))
+        )
+        flavor, image = _flavor(spec.flavor), _image(spec.image)
+        hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
+        target = parse_object(spec.requested_destination, _Destination, "requested_destination")
+        cell_uuid = parse(fields(target.cell).get("uuid", ""), str, "requested_destination.cell")
+        retry = parse_object(spec.retry, _Retry, "retry")
+        granular, unpinned = self._granular_demand(spec, flavor, image, target)
+        return Request(
+            instance_uuids=instances,
+            flavor=flavor,
+            demand=demand.flatten(granular, unpinned),
+            granular=granular,
+            hardware=parse_hardware_demand(fields(spec_obj), flavor, image, self.pci_aliases),
+            image=image,
+            project_id=spec.project_id or caller.project_id,
+            user_id=spec.user_id or caller.user_id,
+            availability_zone=spec.availability_zone or None,
+            hints=hints,
+            group=_group(spec.instance_group, hints, instances[0]),
+            networks=tuple(
+                parse_object(network, Network, "requested_networks")
+                for network in parse_list(spec.requested_networks or (), "requested_networks")
+            ),
+            is_bfv=spec.is_bfv,
+            is_rebuild=hints.get("_nova_check_type") == ("rebuild",),
+            metadata=as_text(spec.metadata),
+            system_metadata=as_text(spec.system_metadata),
+            destination=Destination(
+                target.host or None,
+                target.node or None,
+                cell_uuid or None,
+                target.allow_cross_cell_move,
+            ),
+            ignore_hosts=spec.ignore_hosts,
+            force_hosts=spec.force_hosts,
+            force_nodes=spec.force_nodes,
+            tried=frozenset(map(_tried, parse_list(retry.hosts, "retry.hosts"))),
+            attempt=retry.num_attempts,
+            wants_alternates=wants_alternates,
+            is_anonymous=not uuids,
+            request_id=caller.request_id,
+            nova_spec=_without_cell_urls(spec_obj) if target.cell else spec_obj,
+        )
+
+    def _granular_demand(
+        self, spec: _Spec, flavor: Flavor, image: Image, target: _Destination
+    ) -> tuple[GranularDemand, tuple[ResourceGroup, ...] | None]:
+        """The demand, and its groups again for hosts that do not track dedicated CPUs."""
+        others = [_resource_group(group) for group in spec.requested_resources]
+        main, *suffixed = demand.request_groups(flavor, image, spec.is_bfv, others)
+        if target.aggregates or target.forbidden_aggregates:
+            main = msgspec.structs.replace(
+                main,
+                member_of=tuple(frozenset(each.split(",")) for each in target.aggregates),
+                not_member_of=target.forbidden_aggregates,
+            )
+        policy = flavor.extra_specs.get("group_policy")
+        if policy not in ("none", "isolate"):
+            # Placement wants a policy for several groups; only the flavor's are the user's choice.
+            policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(others) else None
+        level = parse_object(spec.request_level_params, _LevelParams, "request_level_params")
+        granular = GranularDemand(
+            (main, *suffixed), policy, level.root_required, level.root_forbidden, level.same_subtree
+        )
+        if self.pcpu_fallback and demand.is_dedicated(flavor, image):
+            return granular, demand.request_groups(flavor, image, spec.is_bfv, others, False)
+        return granular, None
+
+
+def _flavor(value: Any) -> Flavor:
+    flavor = parse_object(value, _Flavor, "flavor")
+    return Flavor(
+        flavor.vcpus,
+        flavor.memory_mb,
+        flavor.root_gb,
+        flavor.ephemeral_gb,
+        flavor.swap,
+        None if flavor.id is None else str(flavor.id),
+        flavor.name,
+        as_text(flavor.extra_specs),
+    )
+
+
+def _image(value: Any) -> Image:
+    image = parse_object(value, _Image, "image")
+    given = parse(fields(image.properties), dict[str, Any], "image.properties")
+    if not given:
+        return Image(image.id, image.disk_format)
+    properties = {new: given[old] for old, new in _OLD_IMAGE_PROPERTIES.items() if old in given}
+    properties |= {key: item for key, item in given.items() if key not in _OLD_IMAGE_PROPERTIES}
+    traits = parse(given.get("traits_required") or [], list[str], "image.traits_required") + [
+        key.removeprefix("trait:")
+        for key, item in given.items()
+        if key.startswith("trait:") and item == "required"
+    ]
+    if traits:
+        properties["traits_required"] = traits
+    return Image(image.id, image.disk_format, properties)
+
+
+def _hint_values(name: str, value: Any) -> tuple[str, ...]:
+    """Nova sends a list of strings. Other callers send one value, or a query not yet encoded."""
+    if value is None:
+        return ()
+    is_query = name == "query" and isinstance(value, list) and len(value) > 1
+    return tuple(map(text, value)) if isinstance(value, list) and not is_query else (text(value),)
+
+
+def _group(
+    value: Any, hints: dict[str, tuple[str, ...]], first_instance: str
+) -> ServerGroup | None:
+    if not value:
+        return None
+    group = parse_object(value, _Group, "instance_group")
+    per_host = (group.stored_rules or group.rules).get("max_server_per_host", 1)
+    return ServerGroup(
+        # With no name at all, the group binds only the instances of this request.
+        id=group.uuid or next(iter(hints.get("group", ())), None) or group.name or first_instance,
+        policy=group.policy or next(iter(group.policies), "legacy"),
+        members=group.members,
+        hosts=group.hosts,
+        nodes=group.nodes,
+        max_server_per_host=parse(per_host, Count, "instance_group.max_server_per_host"),
+        scope=next(iter(hints.get("group_scope", ())), None) or None,
+    )
+
+
+def _resource_group(value: Any) -> ResourceGroup:
+    group = parse_object(value, _RequestGroup, "requested_resources")
+    return ResourceGroup(
+        group.requester_id,
+        {name: amount for name, amount in group.resources.items() if amount},
+        group.required_traits,
+        group.forbidden_traits,
+        group.aggregates,
+        group.forbidden_aggregates,
+        group.in_tree,
+    )
+
+
+def _tried(entry: Any) -> tuple[str, str | None]:
+    """A failed attempt is a ComputeNode, a [host, node] pair or, in 2012.2, a host name."""
+    data = fields(entry)
+    if isinstance(data, dict):
+        data = data.get("host"), data.get("hypervisor_hostname")
+    elif isinstance(data, str):
+        data = data, None
+    return parse(data, tuple[str, str | None], "retry.hosts")
+
+
+def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:
+    def changed(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
+        data = fields(obj) | changes
+        return obj | {DATA: data} if DATA in obj else data
+
+    destination = fields(spec_obj)["requested_destination"]
+    cell = changed(fields(destination)["cell"], transport_url="", database_connection="")
+    return changed(spec_obj, requested_destination=changed(destination, cell=cell))

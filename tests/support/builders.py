@@ -1,0 +1,154 @@
+"""Small builders of messages, and a scheduler to send them to with no broker between."""
+
+import itertools
+import json
+import random
+import tempfile
+from pathlib import Path
+
+from scheduler_worker import conf as options
+from scheduler_worker.engine.driver import load_driver
+from scheduler_worker.engine.funnel import applicable
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.ledger import Ledger
+from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.service import assembly
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.wire.fanouts import read_aggregate
+from scheduler_worker.wire.report import read_report
+from tests.support.processes import write_config
+
+_serial = itertools.count(1)
+
+
+def new_uuids(count):
+    return [f"00000000-0000-4000-8000-{next(_serial):012x}" for _ in range(count)]
+
+
+def report(host, **fields):
+    """An empty host with 16 vCPUs, 16 GB of RAM and 1,000 GB of disk."""
+    return {
+        "host": host,
+        "vcpus": 16,
+        "memory_mb": 16384,
+        "local_gb": 1000,
+        "instances": [],
+        **fields,
+    }
+
+
+def spec(vcpus=1, memory_mb=1024, root_gb=10, extra_specs=None, flavor=None, image=None, **fields):
+    """A RequestSpec in plain dicts. `image` is its properties."""
+    sizes = {"vcpus": vcpus, "memory_mb": memory_mb, "root_gb": root_gb}
+    return {
+        "flavor": {"id": 1, **sizes, "extra_specs": extra_specs or {}, **(flavor or {})},
+        "image": {"properties": image or {}},
+        "project_id": "project",
+        **fields,
+    }
+
+
+def group(policy, uuid="group", **fields):
+    return {"uuid": uuid, "policy": policy, **fields}
+
+
+def load_conf(sections=None, *checks):
+    """Options as read from a config file with these sections."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "test.conf")
+        write_config(path, sections or {})
+        return options.load(["--config-file", str(path)], *checks)
+
+
+class Clock:
+    def __init__(self, now=1_800_000_000.0):
+        self.now = now
+
+    def __call__(self):
+        return self.now
+
+
+class Cloud:
+    """A real scheduler on a clock that stands still.
+
+    Keyword arguments are options of `[filter_scheduler]`; `config` holds any other sections.
+    """
+
+    def __init__(self, *reports, config=None, ledger_url="sqlite://", clock=None, **filter_options):
+        sections = dict(config or {})
+        sections["filter_scheduler"] = sections.get("filter_scheduler", {}) | filter_options
+        self.conf = load_conf(sections)
+        self.clock = clock or Clock()
+        self.reader = assembly.request_reader(self.conf)
+        ledger = Ledger(ledger_url)
+        ledger.migrate()
+        self.scheduler = Scheduler(
+            load_driver(self.conf, random.Random(0)),
+            assembly.cache_settings(self.conf),
+            ledger,
+            clock=self.clock,
+        )
+        with self.scheduler.reading() as self.cache:
+            pass
+        self.report(*reports)
+
+    def report(self, *reports):
+        for each in reports:
+            self.cache.apply_report(read_report(json.loads(json.dumps(each)), None), self.clock())
+
+    def aggregate(self, name, hosts, **metadata):
+        value = {"name": name, "uuid": name, "hosts": list(hosts), "metadata": metadata}
+        self.cache.aggregates.update(read_aggregate(value), self.clock())
+
+    def wait(self, seconds):
+        self.clock.now += seconds
+        self.scheduler.sync()
+
+    def node(self, name):
+        (node,) = self.cache.fleet.named(name)
+        return node
+
+    def request(self, count=1, uuids=None, alternates=False, **fields):
+        """Other keyword arguments are those of `spec`."""
+        return self.reader.read(spec(**fields), uuids or new_uuids(count), alternates)
+
+    def decide(self, *args, **fields):
+        return self.scheduler.select(self.request(*args, **fields))
+
+    def select(self, *args, **fields):
+        """Claims, and returns the node name of each instance."""
+        return [first.node for first, *_ in self.decide(*args, **fields).selections]
+
+    def refusal(self, *args, **fields):
+        try:
+            placed = self.select(*args, **fields)
+        except NoValidHost as error:
+            return error.reason
+        raise AssertionError(f"placed on {placed}")
+
+    def passing(self, **fields):
+        """The names of the nodes that pass every step, sorted. Claims nothing."""
+        return sorted(self.weights(**fields))
+
+    def weights(self, **fields):
+        """The score of each node that passes. Claims nothing."""
+        request, driver = self.request(**fields), self.scheduler.driver
+        with Trial(self.cache, request, self.clock()) as trial:
+            search = driver.search(trial)
+            driver.funnel(request).narrow(search)
+            ranking = Ranking(applicable(driver.weighers, request), search)
+        names = [self.cache.fleet.nodes[row].nodename for row in ranking.rows]
+        return dict(zip(names, ranking.scores.tolist(), strict=True))
+
+    def why_not(self, name, **fields):
+        """The first step that refuses the node, and its reason."""
+        request, driver, node = self.request(**fields), self.scheduler.driver, self.node(name)
+        with Trial(self.cache, request, self.clock()) as trial:
+            search = driver.search(trial)
+            for step in driver.funnel(request).steps:
+                mask = step.mask(search)
+                if not mask[node.row]:
+                    return f"{step.name}: {step.why_not(node, search)}"
+                search.candidates = search.candidates & mask
+        raise AssertionError(f"{name} passes")
