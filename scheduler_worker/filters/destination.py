@@ -117,17 +117,25 @@ class AggregateCheck(Check):
 
     def mask(self, search: Search) -> Mask:
         wanted, unwanted = search.request.demand.member_of, search.request.demand.not_member_of
-        memberships = search.fleet.categories(
-            "aggregate uuids",
-            lambda node: frozenset(each.uuid or each.id for each in node.aggregates),
-        )
-        return memberships.judge(
+        return search.fleet.categories("memberships", _memberships).judge(
             (wanted, unwanted),
             lambda uuids: uuids.isdisjoint(unwanted) and all(uuids & some for some in wanted),
         )
 
     def why_not(self, host: HostState, search: Search) -> str:
         return "is outside the aggregates that the request may use"
+
+
+def _memberships(node: HostState) -> frozenset[str]:
+    """The node's aggregates. A label that none of them overrides is one too, named `key=value`."""
+    overridden = {key for aggregate in node.aggregates for key in aggregate.metadata}
+    labels = node.report.facts.labels
+    return frozenset(
+        [
+            *(aggregate.uuid or aggregate.id for aggregate in node.aggregates),
+            *(f"{key}={labels[key]}" for key in labels.keys() - overridden),
+        ]
+    )
 
 
 class PlacementCheck(Check):

@@ -27,6 +27,10 @@ class SchedulerHostFilterNotFound(SchedulerError):
     """A request's own filter list names filters that do not exist."""
 
 
+class AllocationUpdateFailed(SchedulerError):
+    """Something else changed the instance's allocations in Placement during the claim."""
+
+
 class PluginFailed(SchedulerError):
     """A filter or weigher raised an exception."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from oslo_config import cfg
 
+from scheduler_worker import openstack
 from scheduler_worker.conf.worker import DEFAULT_RATIOS, ledger_url
 from scheduler_worker.engine.driver import Driver, load_driver
 from scheduler_worker.hosts.settings import CacheSettings
@@ -44,7 +45,7 @@ def build_driver(conf: cfg.ConfigOpts) -> Driver:
 
 
 # Pass these to `conf.load`, so that one message names every fault.
-CONFIG_CHECKS = (cache_settings, request_reader, build_driver)
+CONFIG_CHECKS = (cache_settings, request_reader, build_driver, openstack.check_config)
 
 
 class Assembly:
@@ -76,7 +77,7 @@ class Assembly:
 
     def _endpoints(self, conf: cfg.ConfigOpts) -> list[object]:
         scheduler, reader = self.scheduler, request_reader(conf)
-        select = scheduler.select
+        select = openstack.wrap(conf, scheduler)
         return [
             SchedulerApi(scheduler, select, reader, conf.filter_scheduler.track_instance_changes),
             OperationsApi(scheduler, reader),
