@@ -1,12 +1,15 @@
 """Guests with NUMA cells of their own: pinned CPUs, huge pages, nearby devices and networks."""
 
+from typing import Any
+
+from scheduler_worker.filters.base import SteeringFilter
 from scheduler_worker.hardware import reasons
 from scheduler_worker.hosts.numa_fit import NumaFit
-from scheduler_worker.model.hardware import GuestTopology, PciRequest
-from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+from scheduler_worker.model.hardware import GuestTopology, NumaLimits, PciRequest
+from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 
 
-class NUMATopologyFilter(Filter):
+class NUMATopologyFilter(SteeringFilter):
     """Passes hosts that have a cell with room for each of the guest's NUMA cells."""
 
     def applies(self, request: Request) -> bool:
@@ -18,6 +21,11 @@ class NUMATopologyFilter(Filter):
     def capacity(self, search: Search) -> Column:
         fit = NumaFit.of(search.fleet, *_shape(search.request))
         return fit.capacity(search.candidates, len(search.request.instance_uuids))
+
+    def limits(self, host: HostState, search: Search) -> dict[str, Any]:
+        topology, _ = _shape(search.request)
+        ratios = host.cpu_allocation_ratio, host.ram_allocation_ratio
+        return {"numa_topology": NumaLimits(*ratios, topology.networks)}
 
     def requirement(self, request: Request) -> str:
         topology, _ = _shape(request)

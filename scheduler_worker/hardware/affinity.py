@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from scheduler_worker.hardware.pci import on_same_sockets, serves
+from scheduler_worker.hardware.pci import devices_by_cell, on_same_sockets, serves
 from scheduler_worker.hardware.search import Quota
 from scheduler_worker.model.hardware import HostHardware, Networks, PciRequest
 
@@ -25,10 +25,7 @@ def device_quotas(host: HostHardware, requests: Sequence[PciRequest]) -> Iterato
     for request in requests:
         totals[PciRequest(1, request.specs, request.numa_policy)] += request.count
     for kind, count in totals.items():
-        free: Counter[int | None] = Counter()
-        for pool in host.pools:
-            if serves(pool.properties, kind.specs):
-                free[pool.numa_node] += pool.count
+        free = devices_by_cell([pool for pool in host.pools if serves(pool.properties, kind.specs)])
         near = {cell.id: free[cell.id] for cell in host.cells}
         if kind.numa_policy == "preferred" or free.total() < count:
             yield Quota(count - free.total(), {})

@@ -1,13 +1,19 @@
 """Fits a whole guest to a host, choosing the cells and devices that Nova would."""
 
-from collections import Counter
-
 from msgspec.structs import replace
 
 from scheduler_worker.hardware.affinity import device_quotas, network_quotas
 from scheduler_worker.hardware.cores import choose_pins, threads_per_core
-from scheduler_worker.hardware.pci import take_devices
-from scheduler_worker.hardware.room import KIB_PER_MIB, Need, Room, needs, room_of, usable_pages
+from scheduler_worker.hardware.pci import devices_by_cell, take_devices
+from scheduler_worker.hardware.room import (
+    KIB_PER_MIB,
+    Figures,
+    Need,
+    Room,
+    needs,
+    room_of,
+    usable_pages,
+)
 from scheduler_worker.hardware.search import first_assignment
 from scheduler_worker.model.hardware import (
     FitRules,
@@ -15,6 +21,7 @@ from scheduler_worker.model.hardware import (
     GuestTopology,
     HardwareDemand,
     HostHardware,
+    Networks,
     NumaCell,
     PciRequest,
 )
@@ -52,13 +59,39 @@ def choose_cells(
     if len(host.cells) < len(topology.cells) or (topology.needs_threads and not has_threads(host)):
         return None
     rooms = {cell.id: room_of(cell) for cell in host.cells}
-    order = _by_preference(host, rooms, topology, bool(pci), rules.pack_cells)
+    order = list(rooms)
+    if len(host.cells) > len(topology.cells):
+        devices = devices_by_cell(host.pools)
+        order.sort(
+            key=lambda id: preference(rooms[id], devices[id], topology, bool(pci), rules.pack_cells)
+        )
     fitting = {
         guest: [id for id in order if shortage(rooms[id], guest, rules) is None]
         for guest in set(topology.cells)
     }
-    options = [fitting[guest] for guest in topology.cells]
-    quotas = network_quotas(host, topology.networks)
+    return assign_cells(host, [fitting[guest] for guest in topology.cells], topology.networks, pci)
+
+
+def preference(
+    room: Room, devices: Figures, topology: GuestTopology, wants_pci: bool, pack: bool
+) -> tuple[Figures, ...]:
+    """A sort key. Cells with devices are kept for guests that want some; then CPUs, then memory."""
+    sign = 1 if pack else -1
+    return (
+        -devices if wants_pci else devices,
+        sign * (-room.cpu_usage if topology.cells[0].cpu_policy == "shared" else room.free_cpus),
+        sign * (room.memory - room.memory_usage),
+    )
+
+
+def assign_cells(
+    host: HostHardware,
+    options: list[list[int]],
+    networks: Networks | None,
+    pci: tuple[PciRequest, ...],
+) -> tuple[int, ...] | None:
+    """The first choice among each guest cell's options that reaches the networks and devices."""
+    quotas = network_quotas(host, networks)
     if not pci:
         return first_assignment(options, quotas)
     quotas += device_quotas(host, pci)
@@ -75,29 +108,6 @@ def shortage(room: Room, guest: GuestCell, rules: FitRules) -> Need | None:
 
 def has_threads(host: HostHardware) -> bool:
     return any(threads_per_core(cell) > 1 for cell in host.cells)
-
-
-def _by_preference(
-    host: HostHardware, rooms: dict[int, Room], topology: GuestTopology, wants_pci: bool, pack: bool
-) -> list[int]:
-    """Cells with devices are kept for guests that want some. Then CPUs count, then memory."""
-    if len(rooms) == len(topology.cells):
-        return list(rooms)
-    devices: Counter[int | None] = Counter()
-    for pool in host.pools:
-        devices[pool.numa_node] += pool.count
-    is_shared = topology.cells[0].cpu_policy == "shared"
-    sign = 1 if pack else -1
-
-    def rank(id: int) -> tuple[int, int, int]:
-        room = rooms[id]
-        return (
-            -devices[id] if wants_pci else devices[id],
-            sign * (-room.cpu_usage if is_shared else room.free_cpus),
-            sign * (room.memory - room.memory_usage),
-        )
-
-    return sorted(rooms, key=rank)
 
 
 def _occupy(cell: NumaCell, guest: GuestCell) -> NumaCell:

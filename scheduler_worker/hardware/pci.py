@@ -1,5 +1,6 @@
 """Which of a host's PCI devices a guest gets."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
@@ -57,9 +58,19 @@ def count_served(pools: tuple[PciPool, ...], requests: Sequence[PciRequest], lim
     return limit
 
 
-def relevant_pools(pools: Sequence[PciPool], requests: Sequence[PciRequest]) -> tuple[PciPool, ...]:
-    """As much of the pools as has a bearing on whether one guest can be served."""
-    wanted = sum(request.count for request in requests)
+def devices_by_cell(pools: Sequence[PciPool]) -> Counter[int | None]:
+    """Devices that are in no cell count under None."""
+    devices: Counter[int | None] = Counter()
+    for pool in pools:
+        devices[pool.numa_node] += pool.count
+    return devices
+
+
+def relevant_pools(
+    pools: Sequence[PciPool], requests: Sequence[PciRequest], guests: int
+) -> tuple[PciPool, ...]:
+    """As much of the pools as has a bearing on serving that many guests."""
+    wanted = guests * sum(request.count for request in requests)
     specs = tuple(spec for request in requests for spec in request.specs)
     return tuple(
         replace(pool, count=wanted) if pool.count > wanted else pool

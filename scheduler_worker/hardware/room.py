@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from scheduler_worker.hardware.cores import free_cores, threads_per_core
+from scheduler_worker.hardware.cores import pinnable_cpus, threads_of
 from scheduler_worker.model.hardware import GuestCell, NumaCell
 
 # One number, or an array with a number for each cell.
@@ -24,10 +24,9 @@ class Room(NamedTuple):
     memory_usage: Figures
     shared_cpus: Figures
     cpu_usage: Figures
+    # As in PinnableCpus.
     free_cpus: Figures
-    # The most CPUs that can be had by taking two or more threads, equally many, of each core.
     sibling_cpus: Figures
-    # Cores that a guest can have to itself, and cores with any thread free.
     whole_cores: Figures
     open_cores: Figures
     # The smallest pages, or all memory if the cell reports none.
@@ -55,10 +54,6 @@ class Need(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def room_of(cell: NumaCell) -> Room:
-    free_threads = sorted(map(len, free_cores(cell)), reverse=True)
-    threads = threads_per_core(cell)
-    # With SMT, only a host that keeps no separate set of shared CPUs gives out whole cores.
-    can_isolate = threads == 1 or cell.cpuset == cell.pcpuset
     if cell.mempages:
         small = min(cell.mempages, key=lambda pages: pages.size_kb)
         small_pages = small.size_kb, small.total * small.size_kb, small.free_kb
@@ -69,10 +64,7 @@ def room_of(cell: NumaCell) -> Room:
         cell.memory_usage,
         len(cell.cpuset),
         cell.cpu_usage,
-        sum(free_threads),
-        max([free * cores for cores, free in enumerate(free_threads, 1) if free > 1], default=0),
-        free_threads.count(threads) if can_isolate else 0,
-        len(free_threads),
+        *pinnable_cpus(threads_of(cell)),
         *small_pages,
         {pages.size_kb: pages.free_kb for pages in cell.mempages},
     )

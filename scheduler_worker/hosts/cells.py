@@ -5,14 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler_worker.hardware.fit import has_threads
-from scheduler_worker.hardware.room import Figures, Room, room_of
+from scheduler_worker.hardware.pci import devices_by_cell
+from scheduler_worker.hardware.room import Figures, Room, needs, room_of
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.hosts.table import Column, Mask, Rows, Table
+from scheduler_worker.model.hardware import GuestCell
 
-# Each figure of a room but its pages, then the node's CPU and RAM ratios.
-_CELL_WIDTH = len(Room._fields) - 1 + 2
+# Each figure of a room but its pages, then the node's CPU and RAM ratios and the cell's devices.
+_CELL_WIDTH = len(Room._fields) - 1 + 3
 
 
 class Cells(NamedTuple):
@@ -22,12 +24,29 @@ class Cells(NamedTuple):
     room: Room
     cpu_ratio: Column
     ram_ratio: Column
+    devices: Column
     owner: Rows
     # For each node:
     first: Rows
     counts: Rows
     has_threads: Mask
     has_networks: Mask
+
+    def fit(self, guest: GuestCell) -> Mask:
+        """Which cells have room for the guest cell."""
+        fits = np.ones(len(self.owner), np.bool_)
+        for need in needs(self.room, guest, self.cpu_ratio, self.ram_ratio):
+            fits &= need.is_met()
+        return fits
+
+    def copies(self, guest: GuestCell) -> Column:
+        """How many times over each cell has what the guest cell uses up."""
+        copies = np.where(self.fit(guest), np.inf, 0.0)
+        for need in needs(self.room, guest, self.cpu_ratio, self.ram_ratio):
+            if need.uses_up and need.amount:
+                times = sum(np.floor(np.maximum(stock, 0) / need.amount) for stock in need.stocks)
+                np.minimum(copies, times, out=copies)
+        return copies
 
     def sum_by_node(self, figures: Figures) -> Column:
         return np.bincount(self.owner, figures, len(self.counts)).astype(np.float64, copy=False)
@@ -46,15 +65,23 @@ class CellColumns:
         self._free_pages: dict[int, Table] = {}
 
     def select(self, rows: Rows) -> Cells:
+        """A copy of these nodes' cells."""
         self._catch_up()
         starts, counts, threads, networks = self._by_node.cells[:, rows]
         owner = np.repeat(np.arange(len(rows)), counts)
         first = np.cumsum(counts) - counts
         slots = np.arange(len(owner)) + (starts - first)[owner]
-        *figures, cpu_ratio, ram_ratio = self._by_cell.cells.take(slots, axis=1)
+        *figures, cpu_ratio, ram_ratio, devices = self._by_cell.cells.take(slots, axis=1)
         pages = {size: table.cells[0].take(slots) for size, table in self._free_pages.items()}
         room = Room._make([*figures, pages])
-        return Cells(room, cpu_ratio, ram_ratio, owner, first, counts, threads > 0, networks > 0)
+        return Cells(
+            room, cpu_ratio, ram_ratio, devices, owner, first, counts, threads > 0, networks > 0
+        )
+
+    def cell_counts(self, rows: Rows) -> Rows:
+        self._catch_up()
+        counts: Rows = self._by_node.cells[1, rows]
+        return counts
 
     def _catch_up(self) -> None:
         fleet = self._fleet
@@ -73,9 +100,10 @@ class CellColumns:
             node.row, (span.start, len(cells), has_threads(node.hardware), has_networks)
         )
         ratios = node.cpu_allocation_ratio, node.ram_allocation_ratio
+        devices = devices_by_cell(node.hardware.pools)
         for slot, cell in zip(span, cells, strict=False):
             *figures, free_pages = room_of(cell)
-            self._by_cell.write(slot, (*figures, *ratios))
+            self._by_cell.write(slot, (*figures, *ratios, devices[cell.id]))
             for size in free_pages.keys() - self._free_pages.keys():
                 self._free_pages[size] = Table(1)
                 self._free_pages[size].reserve(self._slots_in_use)

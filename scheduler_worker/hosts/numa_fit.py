@@ -1,29 +1,24 @@
 """How many guests with a NUMA topology each node can take.
 
-The columns settle most shapes of guest. What they leave open is fitted host by host, but once
-for all hosts that are alike in what matters. Answers are kept until a node's hardware changes.
+Counting on the columns settles most shapes of guest, and `Rounds` the rest. Answers are kept
+until a node's hardware changes.
 """
 
 from collections import Counter
-from collections.abc import Hashable
-from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_worker.hardware.fit import choose_cells, count_guests
-from scheduler_worker.hardware.pci import relevant_pools
-from scheduler_worker.hardware.room import needs
+from scheduler_worker.hardware.fit import count_guests
 from scheduler_worker.hosts.cells import CellColumns, Cells
 from scheduler_worker.hosts.derived import Change, Memo
 from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.numa_rounds import Rounds
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.hosts.table import Column, Mask, Rows
 from scheduler_worker.model.hardware import (
-    GuestCell,
     GuestTopology,
     HardwareDemand,
-    PciPool,
     PciRequest,
 )
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
@@ -65,11 +60,8 @@ class NumaFit:
         """For the candidates, the exact number of guests if it is below `limit`."""
         self._catch_up()
         limit = min(limit, MAX_INSTANCES_PER_REQUEST)
-        count = cache(partial(count_guests, demand=HardwareDemand(self._topology, self._pci)))
-        for row in np.flatnonzero(candidates & ~self._is_final & (self._guests < limit)).tolist():
-            node = self._fleet.nodes[row]
-            self._guests[row] = guests = count(node.hardware, rules=node.fit_rules, limit=limit)
-            self._is_final[row] = guests < limit
+        rows = np.flatnonzero(candidates & ~self._is_final & (self._guests < limit))
+        self._try_guests(rows, limit)
         return self._guests.astype(np.float64)
 
     def _catch_up(self) -> None:
@@ -83,86 +75,57 @@ class NumaFit:
         if len(rows) > FEW_NODES:
             self._judge_on_columns(rows)
         else:
-            for row in rows.tolist():
-                self._guests[row] = fits = self._fits(fleet.nodes[row])
-                self._is_final[row] = not fits
+            self._try_guests(rows, limit=1)
         self._seen = fleet.changes.latest[Change.HARDWARE]
-
-    def _fits(self, node: HostState) -> bool:
-        if node.hardware_overbooked:
-            return False
-        return choose_cells(node.hardware, self._topology, self._pci, node.fit_rules) is not None
 
     def _judge_on_columns(self, rows: Rows) -> None:
         topology, cells = self._topology, self._columns.select(rows)
-        kinds = Counter(topology.cells)
-        copies = np.array([_copies(cells, kind) for kind in kinds])
-        pairs = copies > 0
-
-        # Hall's condition for a matching. With up to two kinds of guest cell, this is all of it.
-        fits = cells.sum_by_node(pairs.any(axis=0)) >= len(topology.cells)
-        for fitting, number in zip(pairs, kinds.values(), strict=True):
-            fits &= cells.sum_by_node(fitting) >= number
-        if topology.needs_threads:
-            fits &= cells.has_threads
-        is_open = (cells.has_networks & bool(topology.networks)) | bool(self._pci or len(kinds) > 2)
-        if (doubtful := np.flatnonzero(fits & is_open)).size:
-            fits[doubtful] = self._settle(rows, cells, pairs, doubtful)
-
-        guests, is_exact = _count_on_columns(topology, cells, copies[0])
-        is_exact &= fits & ~is_open
+        fits = _can_match(topology, cells)
+        is_plain = not self._pci and len(set(topology.cells)) <= 2
+        is_settled = is_plain & ~(cells.has_networks & bool(topology.networks))
+        guests, is_exact = _count_by_division(topology, cells)
+        is_exact &= fits & is_settled
         self._guests[rows] = np.where(is_exact, guests.clip(0, MAX_INSTANCES_PER_REQUEST), fits)
         self._is_final[rows] = is_exact | ~fits
+        self._try_guests(rows[fits & ~is_settled], limit=1)
 
-    def _settle(self, rows: Rows, cells: Cells, pairs: Mask, which: Rows) -> list[bool]:
-        """Searches one node of each sort: the same cells fit, and they are wired alike."""
-        wirings = self._fleet.categories("wiring", _wiring, Change.HARDWARE)
-        sorts: dict[Hashable, int] = {}
-
-        @cache
-        def sort_of(code: int) -> int:
-            layout, pools = wirings.values[code]
-            return sorts.setdefault((layout, relevant_pools(pools, self._pci)), len(sorts))
-
-        pattern = pairs.T.tobytes()
-        starts = cells.first[which] * len(pairs)
-        ends = starts + cells.counts[which] * len(pairs)
-        table = np.column_stack([rows[which], wirings.codes[rows[which]], starts, ends])
-        known: dict[tuple[int, bytes], bool] = {}
-        verdicts = []
-        for row, code, start, end in table.tolist():
-            key = sort_of(code), pattern[start:end]
-            if key not in known:
-                known[key] = self._fits(self._fleet.nodes[row])
-            verdicts.append(known[key])
-        return verdicts
-
-
-def _wiring(node: HostState) -> tuple[Hashable, tuple[PciPool, ...]]:
-    layout = tuple((cell.id, cell.socket, cell.network_metadata) for cell in node.hardware.cells)
-    return layout, node.hardware.pools
-
-
-def _copies(cells: Cells, guest: GuestCell) -> Column:
-    """How many times each host cell has what the guest cell needs."""
-    copies = np.full(len(cells.owner), np.inf)
-    for need in needs(cells.room, guest, cells.cpu_ratio, cells.ram_ratio):
-        if need.uses_up and need.amount:
-            times = sum(np.floor(np.maximum(stock, 0) / need.amount) for stock in need.stocks)
-            np.minimum(copies, times, out=copies)
+    def _try_guests(self, rows: Rows, limit: int) -> None:
+        """Adds guests to a copy of each node until one does not fit, or `limit` have."""
+        fleet = self._fleet
+        if len(rows) <= FEW_NODES:
+            self._guests[rows] = [self._count(fleet.nodes[row], limit) for row in rows.tolist()]
         else:
-            copies[np.broadcast_to(np.logical_not(need.is_met()), copies.shape)] = 0
-    return copies
+            widths = self._columns.cell_counts(rows)
+            for width in np.unique(widths):
+                alike = rows[widths == width]
+                rounds = Rounds(
+                    fleet, alike, self._columns.select(alike), self._topology, self._pci
+                )
+                self._guests[alike] = rounds.count(limit)
+        self._is_final[rows] = self._guests[rows] < limit
+
+    def _count(self, node: HostState, limit: int) -> int:
+        if node.hardware_overbooked:
+            return 0
+        demand = HardwareDemand(self._topology, self._pci)
+        return count_guests(node.hardware, demand, node.fit_rules, limit)
 
 
-def _count_on_columns(topology: GuestTopology, cells: Cells, copies: Column) -> tuple[Column, Mask]:
+def _can_match(topology: GuestTopology, cells: Cells) -> Mask:
+    """Hall's condition for a matching. With up to two kinds of guest cell, this is all of it."""
+    kinds = Counter(topology.cells)
+    fitting = [cells.fit(kind) for kind in kinds]
+    fits = cells.sum_by_node(np.any(fitting, axis=0)) >= len(topology.cells)
+    for each, number in zip(fitting, kinds.values(), strict=True):
+        fits &= cells.sum_by_node(each) >= number
+    return fits & cells.has_threads if topology.needs_threads else fits
+
+
+def _count_by_division(topology: GuestTopology, cells: Cells) -> tuple[Column, Mask]:
     """Guests per node, and where that holds whichever cells and threads each guest is given."""
     first, size = topology.cells[0], len(topology.cells)
-    # These guests leave threads behind that the next one cannot use.
-    splits_cores = first.thread_policy == "require" or (
-        first.thread_policy == "isolate" and first.emulator_cpus > 0
-    )
-    is_even = not splits_cores and len(set(topology.cells)) == 1
+    is_even = first.thread_policy == "prefer" and len(set(topology.cells)) == 1
+    copies = cells.copies(first)
     if size == 1:
         return cells.sum_by_node(copies), np.full(len(cells.counts), is_even)
     fewest = np.full(len(cells.counts), np.inf)
