@@ -1,0 +1,50 @@
+"""The cost functions that Nova had before weighers. The host of least cost wins."""
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.plugin import Column, Search, Weigher
+
+
+class NoopCost(Weigher):
+    name = "noop_cost_fn"
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self.multiplier = -conf.noop_cost_fn_weight
+
+    def weigh(self, search: Search) -> Column:
+        return np.ones(len(search.fleet))
+
+
+class FillFirstCost(Weigher):
+    """A host costs its free RAM."""
+
+    name = "compute_fill_first_cost_fn"
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        weight = conf.compute_fill_first_cost_fn_weight
+        if weight is None:
+            weight = 1.0 if _is_of_2011(conf) else -1.0
+        self.multiplier = -weight
+
+    def weigh(self, search: Search) -> Column:
+        return search.fleet.figures.free_ram_mb
+
+
+def weigher_names(conf: cfg.ConfigOpts) -> list[str]:
+    """The configured weighers: `weight_classes`, unless only least-cost options are set."""
+    names: list[str] = conf.filter_scheduler.weight_classes
+    if conf.get_location("weight_classes", "filter_scheduler").location.is_user_controlled:
+        return names
+    if _is_of_2011(conf):
+        return conf.least_cost_scheduler_cost_functions or [NoopCost.name]
+    if conf.least_cost_functions or conf.compute_fill_first_cost_fn_weight is not None:
+        return conf.least_cost_functions or [FillFirstCost.name]
+    return names
+
+
+def _is_of_2011(conf: cfg.ConfigOpts) -> bool:
+    return not conf.least_cost_functions and bool(
+        conf.least_cost_scheduler_cost_functions
+        or conf.scheduler.driver.endswith("LeastCostScheduler")
+    )
