@@ -1,0 +1,119 @@
+"""When to read which node's providers again."""
+
+import time
+from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.openstack.bridge.backlog import Backlog
+from scheduler_worker.openstack.bridge.providers import Providers, Tree
+
+NODES_PER_UPDATE = 50
+READERS = 4
+# Listing the providers is the one cost that grows with the cloud. It gets this share of the time.
+SCAN_SHARE = 0.05
+LONGEST_PAUSE = 30.0
+
+
+@dataclass
+class _Followed:
+    instances: Set[str] = frozenset()
+    changed_at: float = 0.0
+    tree: Tree | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class Trees:
+    """Placement's part of each node's report, by the node's UUID."""
+
+    def __init__(self, providers: Providers, interval: float, audit_interval: float) -> None:
+        self._providers = providers
+        self._interval = interval
+        self._audit_interval = audit_interval
+        self._readers = ThreadPoolExecutor(READERS)
+        self._followed: dict[str, _Followed] = {}
+        self._backlog = Backlog()
+        self._unsettled: dict[str, float] = {}
+        self._next_scan = 0.0
+        self._next_audit = time.time() + audit_interval
+        self._is_failing = False
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog) and not self._is_failing
+
+    def follow(self, uuid: str, instances: Set[str]) -> None:
+        """The node is new, or its usage has changed."""
+        followed = self._followed.setdefault(uuid, _Followed())
+        followed.instances, followed.changed_at = instances, time.time()
+        self._backlog.add([uuid], urgent=followed.tree is not None)
+
+    def forget(self, uuid: str) -> None:
+        self._followed.pop(uuid, None)
+        self._unsettled.pop(uuid, None)
+        self._backlog.discard(uuid)
+
+    def describe(self, uuid: str) -> tuple[dict[str, Any], float] | None:
+        """The fields, and the time at which they were known to be true. None until first read."""
+        followed = self._followed[uuid]
+        if followed.tree is None:
+            return None
+        checked_at = 0.0 if self._backlog.is_urgent(uuid) else self._providers.scanned_at
+        return followed.fields, max(followed.tree.read_at, checked_at)
+
+    def update(self) -> set[str]:
+        """Do a portion of the reading. Returns the nodes that have news."""
+        changed: set[str] = set()
+        if self._is_failing and time.time() < self._next_scan:
+            return changed
+        try:
+            self._plan(time.time())
+            uuids = self._backlog.peek(NODES_PER_UPDATE)
+            for uuid, tree in zip(uuids, self._readers.map(self._read, uuids), strict=True):
+                if self._take(uuid, tree):
+                    changed.add(uuid)
+            self._is_failing = False
+        except SchedulerUnavailable:
+            self._is_failing = True
+            self._next_scan = time.time() + self._interval
+            self._backlog.postpone_first()
+        return changed
+
+    def _plan(self, now: float) -> None:
+        if now >= self._next_scan:
+            for uuid in self._providers.scan() & self._followed.keys():
+                self.follow(uuid, self._followed[uuid].instances)
+            pause = min((time.time() - now) / SCAN_SHARE, LONGEST_PAUSE)
+            self._next_scan = now + max(pause, self._interval)
+        self._backlog.add(
+            [uuid for uuid, due in self._unsettled.items() if due <= now], urgent=False
+        )
+        if now >= self._next_audit:
+            self._backlog.add(self._followed, urgent=False)
+            self._next_audit = now + self._audit_interval
+
+    def _read(self, uuid: str) -> Tree:
+        return self._providers.read(uuid, self._followed[uuid].tree)
+
+    def _take(self, uuid: str, tree: Tree) -> bool:
+        followed = self._followed[uuid]
+        inventories, traits = self._providers.describe(tree)
+        consumers = tree.consumers
+        fields = {
+            "inventories": inventories,
+            "traits": sorted(traits),
+            "consumers": sorted(consumers),
+        }
+        has_news = fields != followed.fields
+        followed.tree, followed.fields = tree, fields
+        self._backlog.discard(uuid)
+
+        # A claim, a migration or a leftover may be deleted at any time, and that leaves no trace
+        # in Placement or in the cell. Look again, less often the longer it has been there.
+        self._unsettled.pop(uuid, None)
+        if not consumers <= followed.instances:
+            pause = min((tree.read_at - followed.changed_at) / 4, LONGEST_PAUSE)
+            self._unsettled[uuid] = tree.read_at + max(pause, self._interval)
+        return has_news

@@ -1,0 +1,29 @@
+"""Traits by which the bridge tells the worker what no host could say about itself.
+
+Placement accepts only standard and CUSTOM_ traits, so these cannot clash with real ones.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_worker.hosts.fleet import Fleet
+
+# The node's nova-compute is recent enough to put OWNER_NOVA on its providers.
+DECLARES_OWNER = "NOVA_DECLARES_OWNER"
+# Not a trait but a key of the report: the NUMA cell of each PCI device, by its provider.
+PCI_PROVIDER_CELLS = "pci_provider_cells"
+
+
+def indirect(resource_class: str) -> str:
+    """The node gets this resource from a child provider or a sharing one."""
+    return f"NOVA_INDIRECT_{resource_class}"
+
+
+def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:
+    by_traits = fleet.categories("traits", lambda node: node.traits)
+    return by_traits.judge(("has", trait), lambda traits: trait in traits)
+
+
+def owner_is_declared(fleet: Fleet) -> bool:
+    """Whether OWNER_NOVA can be required without losing hosts that are yet to be upgraded."""
+    return len(fleet) > 0 and bool(nodes_with(fleet, DECLARES_OWNER).all())

@@ -1,0 +1,153 @@
+"""Nova's request filters: what a request implies about its host, beyond what it asks for."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import os_traits
+from msgspec.structs import replace
+from oslo_config import cfg
+from oslo_utils.strutils import bool_from_string
+
+from scheduler_worker.hosts.cache import HostCache
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.model.request import Request
+from scheduler_worker.openstack import marks
+from scheduler_worker.wire.demand import setting as demand_setting
+
+_STANDARD_TRAITS = frozenset(os_traits.get_traits())
+_TRAIT_PREFIXES = {
+    "hw_architecture": "HW_ARCH",
+    "hw_cdrom_bus": "COMPUTE_STORAGE_BUS",
+    "hw_disk_bus": "COMPUTE_STORAGE_BUS",
+    "hw_emulation_architecture": "COMPUTE_ARCH",
+    "hw_video_model": "COMPUTE_GRAPHICS_MODEL",
+    "hw_vif_model": "COMPUTE_NET_VIF_MODEL",
+    "hw_viommu_model": "COMPUTE_VIOMMU",
+}
+_TENANT_KEY = "filter_tenant_id"
+_TRAIT_KEY = "trait:"
+
+
+def prefilter(conf: cfg.ConfigOpts, request: Request, cache: HostCache) -> Request:
+    """Apply those that need no other service. Raises NoValidHost."""
+    if request.is_rebuild:
+        return request
+    options = conf.scheduler
+    if options.enable_isolated_aggregate_filtering:
+        request = constrain(request, not_member_of=_isolated_from(request, cache))
+    if options.limit_tenants_to_placement_aggregate:
+        if aggregates := _reserved_for(request.project_id, cache):
+            request = constrain(request, member_of=[aggregates])
+        elif options.placement_aggregate_required_for_tenants:
+            raise NoValidHost("Scheduling failed: No hosts available for tenant")
+
+    required = set(_feature_traits(request))
+    if options.query_placement_for_image_type_support and not request.is_bfv:
+        required |= _if_all_known([_trait("COMPUTE_IMAGE_TYPE", request.image.disk_format)])
+    if options.image_metadata_prefilter:
+        required |= _device_traits(request)
+    if marks.owner_is_declared(cache.fleet):
+        required.add(os_traits.OWNER_NOVA)
+    return constrain(request, required=required)
+
+
+def constrain(
+    request: Request,
+    required: Iterable[str] = (),
+    member_of: Iterable[frozenset[str]] = (),
+    not_member_of: Iterable[str] = (),
+) -> Request:
+    """Ask more of the host. The cache checks all of it, so Placement hears only of the traits."""
+    if not (required or member_of or not_member_of):
+        return request
+    demand, granular = request.demand, request.granular
+    return replace(
+        request,
+        demand=replace(
+            demand,
+            required_traits=demand.required_traits.union(required),
+            member_of=(*demand.member_of, *member_of),
+            not_member_of=demand.not_member_of.union(not_member_of),
+        ),
+        granular=replace(granular, root_required=granular.root_required.union(required)),
+    )
+
+
+def _feature_traits(request: Request) -> Iterator[str]:
+    """Features that a flavor or an image turns on. nova-api has refused any conflict of the two."""
+    setting = functools.partial(demand_setting, flavor=request.flavor, image=request.image)
+    if request.flavor.extra_specs.get("accel:device_profile"):
+        yield os_traits.COMPUTE_ACCELERATORS
+    if bool_from_string(setting("hw:virtio_packed_ring")):
+        yield os_traits.COMPUTE_NET_VIRTIO_PACKED
+    if setting("hw:sound_model") == "virtio":
+        yield os_traits.COMPUTE_SOUND_MODEL_VIRTIO
+    if bool_from_string(setting("hw:ephemeral_encryption")):
+        yield os_traits.COMPUTE_EPHEMERAL_ENCRYPTION
+        if cipher_format := setting("hw:ephemeral_encryption_format"):
+            yield _trait("COMPUTE_EPHEMERAL_ENCRYPTION", cipher_format)
+    if setting("hw:tpm_version"):
+        security = request.flavor.extra_specs.get("hw:tpm_secret_security") or "user"
+        trait = _trait("COMPUTE_SECURITY_TPM_SECRET_SECURITY", security)
+        if trait not in _STANDARD_TRAITS:
+            raise NoValidHost(f"Scheduling failed: unknown hw:tpm_secret_security {security!r}")
+        yield trait
+
+
+def _device_traits(request: Request) -> set[str]:
+    properties = request.image.properties
+    return _if_all_known(
+        _trait(prefix, properties[name])
+        for name, prefix in _TRAIT_PREFIXES.items()
+        if name in properties
+    )
+
+
+def _trait(prefix: str, value: Any) -> str:
+    return f"{prefix}_{value}".replace("-", "_").upper()
+
+
+def _if_all_known(traits: Iterable[str]) -> set[str]:
+    wanted = set(traits)
+    return wanted if wanted <= _STANDARD_TRAITS else set()
+
+
+def _reserved_for(project_id: str | None, cache: HostCache) -> frozenset[str]:
+    return frozenset(
+        aggregate
+        for aggregate, key, value in _metadata(cache)
+        if value == project_id and key.startswith(_TENANT_KEY)
+    )
+
+
+def _isolated_from(request: Request, cache: HostCache) -> set[str]:
+    """The aggregates that insist on a trait which the request does not ask for."""
+    asked = request.demand.required_traits.union(
+        *(group.required_traits for group in request.granular.groups)
+    )
+    return {
+        aggregate
+        for aggregate, key, value in _metadata(cache)
+        if value == "required"
+        and key.startswith(_TRAIT_KEY)
+        and key.removeprefix(_TRAIT_KEY) not in asked
+    }
+
+
+def _metadata(cache: HostCache) -> Iterator[tuple[str, str, str]]:
+    """Every key and value, after the name by which a demand refers to the hosts that have it."""
+    for aggregate in cache.aggregates:
+        for key, value in aggregate.metadata.items():
+            yield aggregate.uuid or aggregate.id, key, value
+    by_labels = cache.fleet.categories("restricting labels", _restricting_labels)
+    for code in np.unique(by_labels.codes).tolist():
+        for key, value in by_labels.values[code]:
+            yield f"{key}={value}", key, value
+
+
+def _restricting_labels(node: HostState) -> frozenset[tuple[str, str]]:
+    labels = node.report.facts.labels.items()
+    return frozenset(label for label in labels if label[0].startswith((_TENANT_KEY, _TRAIT_KEY)))
