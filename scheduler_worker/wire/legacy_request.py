@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from scheduler_worker.model.request import Request
-from scheduler_worker.model.value import Value
-from scheduler_worker.wire.objects import fields, parse_object
+from scheduler_worker.model.value import Count, Value
+from scheduler_worker.wire.objects import fields, parse, parse_object
 from scheduler_worker.wire.request import RequestReader
 
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb")
@@ -14,11 +14,10 @@ _FROM_INSTANCE = (
     "project_id",
     "user_id",
     "availability_zone",
-    "metadata",
-    "system_metadata",
     "numa_topology",
     "pci_requests",
 )
+_METADATA = ("metadata", "system_metadata")
 _FROM_FILTER_PROPERTIES = (
     "scheduler_hints",
     "ignore_hosts",
@@ -38,6 +37,15 @@ class _RequestSpec(Value, frozen=True):
     image: Any = None
     instance_group: Any = None
     filter: str | tuple[str, ...] = ()
+
+
+class _MetadataRow(Value, frozen=True):
+    key: str
+    value: Any = None
+
+
+class _Retry(Value, frozen=True):
+    num_attempts: Count = 0
 
 
 class _GroupProperties(Value, frozen=True):
@@ -65,6 +73,7 @@ def read_legacy_request(
     with_nulls = fields(old.instance_properties)
     spec = {
         **{key: with_nulls[key] for key in _FROM_INSTANCE if key in with_nulls},
+        **{key: _metadata(instance.get(key), key) for key in _METADATA},
         **{key: properties[key] for key in _FROM_FILTER_PROPERTIES if key in properties},
         "flavor": _flavor(
             parse_object(old.instance_type, dict[str, Any], "instance_type"), instance
@@ -75,7 +84,21 @@ def read_legacy_request(
     }
     request = reader.read(spec, instance_uuids or old.instance_uuids, context=context)
     names = (old.filter,) if isinstance(old.filter, str) else old.filter
-    return msgspec.structs.replace(request, filter_names=tuple(filter(None, names)))
+    return msgspec.structs.replace(request, filter_names=tuple(filter(None, map(str.strip, names))))
+
+
+def count_attempt(request: Request, filter_properties: Any) -> Request:
+    """Before version 3.0, `num_attempts` leaves out the attempt that is being made."""
+    properties = parse_object(filter_properties, dict[str, Any], "filter_properties")
+    retry = parse_object(properties.get("retry"), _Retry, "retry")
+    return msgspec.structs.replace(request, attempt=retry.num_attempts + 1)
+
+
+def _metadata(value: Any, field_name: str) -> Any:
+    """An instance that was read from the database has its metadata as rows."""
+    if not isinstance(value, list):
+        return value
+    return {row.key: row.value for row in parse(value, list[_MetadataRow], field_name)}
 
 
 def _flavor(flavor: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:
