@@ -1,5 +1,6 @@
 """The steps that narrow the fleet for one request: always-on checks, then filters."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -71,6 +72,13 @@ class Funnel:
                 left = int(np.count_nonzero(search.candidates))
             counts.append(Step(step.name, before, left))
         return counts
+
+    def without(self, dropped: Filter) -> "Funnel":
+        """The same funnel less one step, to ask what would happen if it were not there."""
+        funnel = copy.copy(self)
+        for name, steps in vars(self).items():
+            setattr(funnel, name, [step for step in steps if step is not dropped])
+        return funnel
 
     def room(self, search: Search) -> Column:
         """How many instances each candidate can take, by the tightest step."""

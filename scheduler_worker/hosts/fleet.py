@@ -89,6 +89,8 @@ class Fleet:
         self._stocks: dict[str, Table] = {}
         # Slices and the name order hold until a node comes or goes.
         self._views: dict[Hashable, Any] = {}
+        # When each overriding key was last seen on no node, which is the usual case.
+        self._absent_keys: dict[str, int] = {}
         self._columns = Memo(KEPT_COLUMNS)
         self._verdicts = Memo(KEPT_VERDICTS)
 
@@ -190,8 +192,11 @@ class Fleet:
                 return default
             return min(numbers, default=default) if all(map(math.isfinite, numbers)) else default
 
+        if self._absent_keys.get(key) == self.changes.latest[Change.FACTS]:
+            return default
         found = self.metadata(key)
         if not any(found.values):
+            self._absent_keys[key] = self.changes.latest[Change.FACTS]
             return default
         return found.judge((default, number), smallest, np.float64)
 
