@@ -19,8 +19,7 @@ class NUMATopologyFilter(SteeringFilter):
         return NumaFit.of(search.fleet, *_shape(search.request)).mask()
 
     def capacity(self, search: Search) -> Column:
-        fit = NumaFit.of(search.fleet, *_shape(search.request))
-        return fit.capacity(search.candidates, len(search.request.instance_uuids))
+        return NumaFit.of(search.fleet, *_shape(search.request)).capacity(search.candidates)
 
     def limits(self, host: HostState, search: Search) -> dict[str, Any]:
         topology, _ = _shape(search.request)

@@ -56,10 +56,10 @@ class NumaFit:
         self._catch_up()
         return self._guests > 0
 
-    def capacity(self, candidates: Mask, limit: int) -> Column:
-        """For the candidates, the exact number of guests if it is below `limit`."""
+    def capacity(self, candidates: Mask) -> Column:
+        """How many guests each candidate takes, up to the most that a request can have."""
         self._catch_up()
-        limit = min(limit, MAX_INSTANCES_PER_REQUEST)
+        limit = MAX_INSTANCES_PER_REQUEST
         rows = np.flatnonzero(candidates & ~self._is_final & (self._guests < limit))
         self._try_guests(rows, limit)
         return self._guests.astype(np.float64)

@@ -1,21 +1,17 @@
 """Keeps hosts with PCI devices free for the guests that need them."""
 
-from oslo_config import cfg
-
 from scheduler_worker.hosts.derived import Change
-from scheduler_worker.plugin import Column, HostState, Search, Weigher
+from scheduler_worker.plugin import Column, HostState, Search
+from scheduler_worker.weighers.base import ConfiguredWeigher
 
 # Hosts with this many free devices or more all count the same.
 PLENTY = 99
 
 
-class PCIWeigher(Weigher):
+class PCIWeigher(ConfiguredWeigher):
     """Prefers hosts with few free PCI devices, whether or not the request asks for any."""
 
     multiplier_key = "pci_weight_multiplier"
-
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self.multiplier = conf.filter_scheduler.pci_weight_multiplier
 
     def weigh(self, search: Search) -> Column:
         return search.fleet.derive(_scarcity, _scarcity, Change.HARDWARE)

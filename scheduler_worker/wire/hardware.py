@@ -16,7 +16,7 @@ from scheduler_worker.wire.guest_pci import (
 )
 from scheduler_worker.wire.host_hardware import parse_host_hardware
 from scheduler_worker.wire.numa_specs import cpu_split, needs_threads, topology_from_specs
-from scheduler_worker.wire.objects import parse, versioned
+from scheduler_worker.wire.objects import parse_object, versioned
 
 __all__ = [
     "PciAliases",
@@ -49,7 +49,7 @@ def parse_hardware_demand(
     networks = unpack(spec.get("network_metadata"), "network_metadata")
     topology = replace(
         topology,
-        networks=parse(networks, Networks, "network_metadata") if networks else None,
+        networks=parse_object(networks, Networks, "network_metadata") if networks else None,
         needs_threads=needs_threads(flavor, image),
     )
     return HardwareDemand(topology, pci)

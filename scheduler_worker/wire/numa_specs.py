@@ -154,13 +154,13 @@ def _mixed_pins(flavor: Flavor, image: Image) -> set[int]:
         name = "hw:cpu_realtime_mask"
         by_flavor, by_image = setting(flavor, image, "cpu_realtime_mask", str)
         mask = by_image or by_flavor or every_vcpu
-    pinned = _cpu_set(f"{every_vcpu},{mask}" if mask.lstrip().startswith("^") else mask, name)
+    pinned = parse_cpu_set(f"{every_vcpu},{mask}" if mask.lstrip().startswith("^") else mask, name)
     if not pinned or max(pinned) >= flavor.vcpus:
         raise InvalidRequest(f"{name} must name some of the vCPUs {every_vcpu}, and no others")
     return pinned
 
 
-def _cpu_set(text: str, name: str) -> set[int]:
+def parse_cpu_set(text: str, name: str) -> set[int]:
     """Reads a list like `0-7,^2,12`."""
     included = excluded = 0
     for entry in filter(None, map(str.strip, text.split(","))):
@@ -206,7 +206,7 @@ def _layout(flavor: Flavor, image: Image, nodes: int) -> list[tuple[set[int], in
     if not len(cpu_lists) == len(memories) == nodes:
         raise InvalidRequest(f"hw:numa_cpus and hw:numa_mem must each describe {nodes} cells")
     vcpus = [
-        _cpu_set(cpus, "hw:numa_cpus")
+        parse_cpu_set(cpus, "hw:numa_cpus")
         if isinstance(cpus, str)
         else parse(cpus, set[int], "hw_numa_cpus")
         for cpus in cpu_lists

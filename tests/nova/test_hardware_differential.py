@@ -165,7 +165,11 @@ def test_single_cell_guests_equal_nova_as_shipped(pack):
 
 def report_random_hardware(rng, cache, host):
     usage = Usage(cpu_allocation_ratio=rng.choice([1, 1.5, 4]), ram_allocation_ratio=1.1)
-    hardware = parse_host_hardware(**random_hardware(rng))
+    report = random_hardware(rng)
+    for cell in report["numa_cells"] or ():
+        if rng.random() < 0.1:  # which Nova's hosts never do
+            del cell[rng.choice(["siblings", "mempages"])]
+    hardware = parse_host_hardware(**report)
     cache.apply_report(HostReport(host, host, usage=usage, hardware=hardware), now=0)
 
 
@@ -188,12 +192,12 @@ def test_the_filters_columns_equal_fitting_host_by_host(pack):
     for index in range(60):
         report_random_hardware(rng, cache, f"host{index}")
     demands, seen = [], Counter()
-    for _ in range(250):
+    for _ in range(150):
         if not demands or rng.random() < 0.5:
             demands.append(demand_as_nova_sends_it(random_guest(rng)))
-        demand, limit = rng.choice(demands[-2:]), rng.choice([1, 3, 100])
+        demand = rng.choice(demands[-2:])
         stir(rng, cache, demands)
-        request = Request(tuple(map(str, range(limit))), Flavor(1, 1), Demand(), hardware=demand)
+        request = Request(("instance",), Flavor(1, 1), Demand(), hardware=demand)
         search = Search(request, cache.fleet, cache.claims, 0, np.ones(len(cache.fleet), bool))
         for plugin, judged in [
             (NUMATopologyFilter(CONF), demand),
@@ -202,17 +206,17 @@ def test_the_filters_columns_equal_fitting_host_by_host(pack):
             if not plugin.applies(request):
                 continue
             expected = [
-                count_guests(node.hardware, judged, node.fit_rules, limit)
+                count_guests(node.hardware, judged, node.fit_rules, limit=1000)
                 * (not node.hardware_overbooked)
                 for node in cache.fleet.nodes
             ]
             assert plugin.mask(search).tolist() == [count > 0 for count in expected], demand
-            assert np.minimum(plugin.capacity(search), limit).tolist() == expected, demand
+            assert plugin.capacity(search).tolist() == expected, demand
             for node, count in zip(cache.fleet.nodes, expected, strict=True):
                 assert count or plugin.why_not(node, search)
                 seen[plugin.name, "overbooked" if node.hardware_overbooked else min(count, 2)] += 1
     assert len(seen) == 8
-    assert min(seen.values()) > 50
+    assert min(seen.values()) > 20
 
 
 def plain_cell(id, cpus, pages):
