@@ -9,6 +9,7 @@ from scheduler_worker.conf.worker import DEFAULT_RATIOS, ledger_url
 from scheduler_worker.engine.driver import Driver, load_driver
 from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.ledger import Ledger
+from scheduler_worker.rpc.endpoints.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.rpc.endpoints.nova_api import BaseApi, SchedulerApi
 from scheduler_worker.rpc.endpoints.operations import OperationsApi
 from scheduler_worker.rpc.endpoints.reports import FleetApi, ReportApi
@@ -80,6 +81,8 @@ class Assembly:
         select = openstack.wrap(conf, scheduler)
         return [
             SchedulerApi(scheduler, select, reader, conf.filter_scheduler.track_instance_changes),
+            SchedulerApi3(select, reader),
+            SchedulerApi2(select, reader),
             OperationsApi(scheduler, reader),
             BaseApi(),
             *self.report_endpoints,

@@ -21,6 +21,7 @@ from scheduler_worker.model.report import (
     Workload,
 )
 from scheduler_worker.model.value import LARGEST_FIGURE, Name, Value
+from scheduler_worker.wire.dialects import modernise
 from scheduler_worker.wire.hardware import parse_host_hardware
 from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds
 
@@ -67,6 +68,7 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
     if given.get("hypervisor_hostname") == "":
         del given["hypervisor_hostname"]
     _check_size(given)
+    given = modernise(given)
     report = parse(given, _Report, "")
     inventories = {
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")

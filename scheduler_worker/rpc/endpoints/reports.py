@@ -10,6 +10,7 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.rpc.endpoints.nova_api import Context
 from scheduler_worker.rpc.warnings import Throttle
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.wire.dialects import missing_figures
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.objects import parse, parse_list, seconds
 from scheduler_worker.wire.report import read_report
@@ -32,6 +33,10 @@ class ReportApi:
                 report = read_report(entry, host)
                 with self._scheduler.reading() as cache:
                     cache.apply_report(report, self._scheduler.clock())
+                if missing := missing_figures(report):
+                    self._throttle.warn(
+                        report.key, "Kept a report of host %r, but %s", report.host, missing
+                    )
             except InvalidRequest as fault:
                 sender = entry.get("host", host) if isinstance(entry, dict) else host
                 self._throttle.warn(
