@@ -8,8 +8,10 @@ import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.engine.catalogue import Adapter, Catalogue, entry_points, last_part, unknown
-from scheduler_worker.engine.funnel import Funnel
-from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.engine.funnel import Funnel, applicable
+from scheduler_worker.engine.ranking import Ranking, share
+from scheduler_worker.hosts.derived import Memo
+from scheduler_worker.hosts.table import Rows
 from scheduler_worker.hosts.trial import Trial, resources_on
 from scheduler_worker.model.decision import Decision, Selection
 from scheduler_worker.model.errors import (
@@ -18,9 +20,10 @@ from scheduler_worker.model.errors import (
     SchedulerHostFilterNotFound,
     UnsupportedPolicyException,
 )
-from scheduler_worker.plugin import Filter, HostState, Plugin, Request, Search, Weigher
+from scheduler_worker.plugin import Column, Filter, HostState, Plugin, Request, Search, Weigher
 
 DRIVERS = "scheduler_worker.drivers"
+KEPT_FILTER_LISTS = 32
 
 ENFORCERS = {
     "affinity": "ServerGroupAffinityFilter",
@@ -58,18 +61,19 @@ class Driver(abc.ABC):
         self._catalogue = catalogue
         self._rng = rng
         self._max_attempts: int = catalogue.conf.scheduler.max_attempts
+        self._requested_filters = Memo(KEPT_FILTER_LISTS)
 
     @property
     def plugins(self) -> list[Plugin]:
         return [*self.filters, *self.weighers]
 
-    def decide(self, trial: Trial) -> Decision:
+    def decide(self, trial: Trial, funnel: Funnel | None = None) -> Decision:
         """Place the trial's request. The picks stay in the trial, for the caller to keep."""
         request = trial.request
         self._check_policy(request)
         try:
             self._check_attempts(request)
-            return self._place(trial, self.funnel(request), self.search(trial))
+            return self._place(trial, funnel or self.funnel(request), self.search(trial))
         except NoValidHost as refusal:
             return Decision(refusal=refusal.reason)
 
@@ -85,10 +89,19 @@ class Driver(abc.ABC):
         everything = np.ones(len(cache.fleet), np.bool_)
         return Search(trial.request, cache.fleet, cache.claims, trial.now, everything)
 
+    def shares(self, search: Search, rows: Rows) -> dict[str, Column]:
+        """What each weigher adds to the scores of these candidates. Higher is better."""
+        weighers = applicable(self.weighers, search.request)
+        parts = {weigher.name: share(weigher, search, rows) for weigher in weighers}
+        return {name: np.zeros(len(rows)) if part is None else part for name, part in parts.items()}
+
     def _filters_for(self, request: Request) -> Sequence[Filter]:
         names = request.filter_names
         if not names:
             return self.filters
+        return self._requested_filters.get(names, lambda: self._build_requested(names))
+
+    def _build_requested(self, names: Sequence[str]) -> Sequence[Filter]:
         # Callers choose among known filters; they do not get to name a module to import.
         if missing := [name for name in names if not self._catalogue.has_filter(name)]:
             raise SchedulerHostFilterNotFound(
@@ -107,10 +120,12 @@ class Driver(abc.ABC):
         policy = request.group.policy
         plugins = [*self._filters_for(request), *self.plugins[len(self.filters) :]]
         if not any(policy in plugin.policies for plugin in plugins):
-            enforcer = ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
             raise UnsupportedPolicyException(
-                f"ServerGroup policy is not supported: {enforcer} not configured"
+                f"ServerGroup policy is not supported: {self._enforcer(policy)} not configured"
             )
+
+    def _enforcer(self, policy: str) -> str:
+        return ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
 
     def _check_attempts(self, request: Request) -> None:
         is_pinned = request.force_hosts or request.force_nodes
