@@ -2,9 +2,27 @@
 
 from typing import Any
 
-from oslo_config import cfg
+from oslo_config import cfg, types
 
-from scheduler_worker.conf.kinds import formerly, number
+from scheduler_worker.conf.kinds import FiniteFloat, formerly, number
+
+DEFAULT_FILTERS = [
+    "ComputeFilter",
+    "ComputeCapabilitiesFilter",
+    "ImagePropertiesFilter",
+    "ServerGroupAntiAffinityFilter",
+    "ServerGroupAffinityFilter",
+]
+
+
+class _Weighted(types.String):
+    """`name=number`, read as a pair."""
+
+    def __call__(self, value: Any) -> Any:
+        name, equals, weight = value.partition("=")
+        if not (name.strip() and equals and weight.strip()):
+            raise ValueError(f"{value!r} is not of the form name=number")
+        return name.strip(), FiniteFloat()(weight)
 
 
 def _multiplier(name: str, default: float, prefers: str, **details: Any) -> cfg.Opt:
@@ -19,13 +37,7 @@ def _multiplier(name: str, default: float, prefers: str, **details: Any) -> cfg.
 _SELECTION = [
     cfg.ListOpt(
         "enabled_filters",
-        default=[
-            "ComputeFilter",
-            "ComputeCapabilitiesFilter",
-            "ImagePropertiesFilter",
-            "ServerGroupAntiAffinityFilter",
-            "ServerGroupAffinityFilter",
-        ],
+        default=DEFAULT_FILTERS,
         deprecated_opts=formerly("scheduler_default_filters", "default_host_filters"),
         help="The filters that a host must pass, in order.",
     ),
@@ -33,8 +45,8 @@ _SELECTION = [
         "available_filters",
         default=["nova.scheduler.filters.all_filters"],
         deprecated_opts=formerly("scheduler_available_filters"),
-        help="The dotted path of a filter class that has no entry point. May be repeated. "
-        "Built-in filters are always available.",
+        help="The dotted path of a filter class that has no entry point, or of a function that "
+        "returns such classes. May be repeated. Built-in filters are always available.",
     ),
     cfg.ListOpt(
         "weight_classes",
@@ -125,6 +137,7 @@ _WEIGHERS = [
     _multiplier("aggregate_soft_anti_affinity", 1.0, "aggregates without members of the group"),
     cfg.ListOpt(
         "image_props_weight_setting",
+        item_type=_Weighted(),
         default=[],
         help="`property=weight` pairs for ImagePropertiesWeigher. Empty, every property counts 1.",
     ),
@@ -148,6 +161,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
     "metrics": [
         cfg.ListOpt(
             "weight_setting",
+            item_type=_Weighted(),
             default=[],
             help="`metric=ratio` pairs. MetricsWeigher adds them up; MetricsFilter requires them.",
         ),

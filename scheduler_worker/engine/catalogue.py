@@ -1,9 +1,12 @@
 """Finds filters and weighers by the names that a config file gives them."""
 
+import contextlib
 import difflib
 import functools
+import importlib.util
+import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -27,14 +30,18 @@ STANDARD_WEIGHERS = (
     "HypervisorVersionWeigher",
     "BuildFailureWeigher",
     "CrossCellWeigher",
+    "PCIWeigher",
+    "MetricsWeigher",
+    "ImagePropertiesWeigher",
     "ServerGroupSoftAffinityWeigher",
     "ServerGroupSoftAntiAffinityWeigher",
 )
 
 _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and require it"}
 
-# Wraps a foreign class, such as one of Nova's filters, as a plug-in. None if it cannot.
-Adapter = Callable[[type], type | None]
+# Imports what a dotted path names. It may wrap a class written for Nova as a plug-in.
+Resolver = Callable[[str], Any]
+Adapter = Resolver
 
 
 class _Listing(extension.ExtensionManager[Any]):
@@ -64,23 +71,20 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 class Catalogue:
     """Builds plug-ins, and gathers the faults of all of them before it gives up."""
 
-    def __init__(self, conf: cfg.ConfigOpts, adapt: Adapter | None = None) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, resolve: Resolver | None = None) -> None:
         self.conf = conf
         self.faults: list[str] = []
-        self._adapt = adapt
-        self._filter_paths = {
-            last_part(path): path for path in conf.filter_scheduler.available_filters
-        }
+        self._resolve = resolve or pkgutil.resolve_name
+        self._available = [
+            path for path in conf.filter_scheduler.available_filters if not _is_novas(path)
+        ]
 
     def has_filter(self, name: str) -> bool:
         name = last_part(name)
-        return name != "all_filters" and (
-            name in entry_points(FILTERS) or name in self._filter_paths
-        )
+        return name in entry_points(FILTERS) or name in self._offered
 
     def filters(self, names: Sequence[str]) -> list[Filter]:
-        paths = [self._filter_paths.get(name, name) for name in names]
-        return self.build(paths, FILTERS, Filter, "filter")
+        return self.build(list(map(self._filter_path, names)), FILTERS, Filter, "filter")
 
     def weighers(self, names: Sequence[str]) -> list[Weigher]:
         paths = [
@@ -91,17 +95,15 @@ class Catalogue:
         return self.build(paths, WEIGHERS, Weigher, "weigher")
 
     def build(self, paths: Sequence[str], namespace: str, base: Any, kind: str) -> list[Any]:
-        """One plug-in for each distinct name, leaving out those that add to `faults`."""
+        """One plug-in for each distinct class, leaving out those that add to `faults`."""
         plugins: dict[type, Plugin] = {}
         for path in dict.fromkeys(filter(None, paths)):
-            try:
-                plugin_class = self._find(path, namespace, base, kind)
-                if plugin_class not in plugins:
-                    plugins[plugin_class] = plugin_class(self.conf)
-            except ConfigError as error:
-                self.faults.extend(error.faults)
-            except Exception as error:  # other people's code, at import or construction
-                self.faults.append(f"{kind} {path!r} failed to load: {error!r}")
+            with self._noting_faults(kind, path):
+                for plugin_class in self._classes(self._find(path, namespace, kind)):
+                    if not (isinstance(plugin_class, type) and issubclass(plugin_class, base)):
+                        raise ConfigError(f"{path!r} is not a {kind} class")
+                    if plugin_class not in plugins:
+                        plugins[plugin_class] = plugin_class(self.conf)
         return list(plugins.values())
 
     def raise_faults(self) -> None:
@@ -109,18 +111,54 @@ class Catalogue:
         if faults:
             raise ConfigError(*dict.fromkeys(faults))
 
-    def _find(self, path: str, namespace: str, base: type, kind: str) -> type:
-        known = entry_points(namespace)
-        name = last_part(path)
-        if name in known:
-            found = known[name].load()
-        elif "." in path and not path.startswith("nova."):
-            found = pkgutil.resolve_name(path)
-        else:
-            raise ConfigError(unknown(kind, name, known))
+    @contextlib.contextmanager
+    def _noting_faults(self, kind: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.faults.extend(error.faults)
+        except Exception as error:  # other people's code, at import or construction
+            self.faults.append(f"{kind} {path!r} failed to load: {error!r}")
 
-        if isinstance(found, type) and not issubclass(found, Plugin) and self._adapt:
-            found = self._adapt(found)
-        if not (isinstance(found, type) and issubclass(found, base)):
-            raise ConfigError(f"{path!r} is not a {kind} class")
-        return found
+    def _filter_path(self, name: str) -> str:
+        """Imports `available_filters` only for a name that is not to be found otherwise."""
+        for path in self._available:
+            if last_part(path) == name:
+                return path
+        is_found = "." in name or name in entry_points(FILTERS)
+        return name if is_found else self._offered.get(name, name)
+
+    @functools.cached_property
+    def _offered(self) -> dict[str, str]:
+        """The path of each class that `available_filters` offers, by its name."""
+        offered = {}
+        for path in self._available:
+            with self._noting_faults("available_filters entry", path):
+                found = self._find(path, FILTERS, "filter")
+                paths = _paths_from(found) if inspect.isfunction(found) else [path]
+                offered |= {last_part(each): each for each in paths}
+        return offered
+
+    def _find(self, path: str, namespace: str, kind: str) -> Any:
+        known, name = entry_points(namespace), last_part(path)
+        is_foreign = "." in path and not _is_novas(path)
+        # A site's own class wins over ours of the same name, if its package is installed.
+        if is_foreign and (name not in known or importlib.util.find_spec(path.partition(".")[0])):
+            return self._resolve(path)
+        if name not in known:
+            raise ConfigError(unknown(kind, name, known))
+        return known[name].load()
+
+    def _classes(self, found: Any) -> list[Any]:
+        return (
+            list(map(self._resolve, _paths_from(found))) if inspect.isfunction(found) else [found]
+        )
+
+
+def _is_novas(path: str) -> bool:
+    return path.startswith("nova.") or path in ("", "all_filters")
+
+
+def _paths_from(function: Callable[[], Iterable[type]]) -> list[str]:
+    """A path may name a function that returns classes, as Nova's own `all_filters` does."""
+    return [f"{each.__module__}.{each.__qualname__}" for each in function()]

@@ -1,9 +1,11 @@
 """The comparisons that an extra spec may make, such as `>= 4` or `<or> a <or> b`."""
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-_NUMERIC: dict[str, Callable[[float, float], bool]] = {
+_NUMERIC: dict[str, Callable[[Any, float], Any]] = {
     "=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
@@ -21,19 +23,37 @@ _TEXTUAL: dict[str, Callable[[str, str], bool]] = {
 }
 
 
-def matches(value: str, spec: str) -> bool:
+def matcher(spec: str) -> Callable[[str], bool]:
     """A spec that starts with no operator must equal the value. What cannot be compared fails."""
+    if compare := numeric_test(spec):
+        return lambda value: not math.isnan(number := _number(value)) and compare(number)
     match spec.split():
         case ["<or>", *choices]:
-            return value in choices[::2]
+            return frozenset(choices[::2]).__contains__
         case ["<all-in>", *parts]:
-            return bool(parts) and all(part in value for part in parts)
-        case [sign, *operands] if sign in _TEXTUAL:
-            return bool(operands) and _TEXTUAL[sign](value, operands[0])
-        case [sign, *operands] if sign in _NUMERIC:
-            try:
-                return bool(operands) and _NUMERIC[sign](float(value), float(operands[0]))
-            except ValueError:
-                return False
+            return lambda value: bool(parts) and all(part in value for part in parts)
+        case [sign, operand, *_] if sign in _TEXTUAL:
+            return lambda value: _TEXTUAL[sign](value, operand)
+        case [sign, *_] if sign in _TEXTUAL or sign in _NUMERIC:
+            return lambda value: False
         case _:
-            return value == spec
+            return lambda value: value == spec
+
+
+def numeric_test(spec: str) -> Callable[[Any], Any] | None:
+    """The spec as a test of a number or of a whole column, if that is what it is."""
+    match spec.split():
+        case [sign, operand, *_] if sign in _NUMERIC and not math.isnan(bound := _number(operand)):
+            return lambda numbers: _NUMERIC[sign](numbers, bound)
+    return None
+
+
+def describe(specs: Mapping[str, str]) -> str:
+    return ", ".join(f"{key} {spec!r}" for key, spec in specs.items())
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

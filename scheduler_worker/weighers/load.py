@@ -1,8 +1,10 @@
 """Weighers on how busy a host is, and how well its builds go."""
 
+import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.plugin import Column, Search
+from scheduler_worker.hosts.capabilities import metric
+from scheduler_worker.plugin import Column, NoValidHost, Request, Search, Weigher
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
 
@@ -37,3 +39,29 @@ class BuildFailureWeigher(ConfiguredWeigher):
         if not self._expiry:
             return figures.failed_builds
         return figures.failed_builds * (figures.failed_at > search.now - self._expiry)
+
+
+class MetricsWeigher(Weigher):
+    multiplier_key = "metrics_weight_multiplier"
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        options = conf.metrics
+        self.multiplier = options.weight_multiplier
+        self._ratios: list[tuple[str, float]] = options.weight_setting
+        self._required: bool = options.required
+        self._unavailable: float = options.weight_of_unavailable
+
+    def applies(self, request: Request) -> bool:
+        return bool(self._ratios)
+
+    def weigh(self, search: Search) -> Column:
+        total, incomplete = np.zeros(len(search.fleet)), search.fleet.mask_of([])
+        for name, ratio in self._ratios:
+            values = metric(search.fleet, name)
+            missing = np.isnan(values)
+            if self._required and (missing & search.candidates).any():
+                raise NoValidHost(f"A host does not report {name}, which MetricsWeigher requires.")
+            if ratio:
+                total += np.where(missing, 0, values * ratio)
+                incomplete |= missing
+        return np.where(incomplete & (self.multipliers(search) != 0), self._unavailable, total)

@@ -1,0 +1,176 @@
+"""The RAM, core and disk filters that Nova had before Placement."""
+
+import abc
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from scheduler_worker.filters.base import CountingFilter, SteeringFilter
+from scheduler_worker.filters.inventory import ResourceCheck
+from scheduler_worker.hosts.fleet import Figures, Fleet
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
+
+# For each resource: its field in `Limits`, and the report's figure of its total.
+_LIMITS = {
+    MEMORY_MB: ("memory_mb", "memory_mb"),
+    VCPU: ("vcpu", "vcpus"),
+    DISK_GB: ("disk_gb", "local_gb"),
+}
+
+
+class _LimitingFilter(SteeringFilter):
+    """Tells the compute host how far it may fill one resource."""
+
+    resource: ClassVar[str]
+
+    def limits(self, host: HostState, search: Search) -> dict[str, Any]:
+        field, figure = _LIMITS[self.resource]
+        total, ratio = getattr(host.report.usage, figure), self.ratio(search.fleet)
+        if not total:
+            return {}
+        return {field: total * float(ratio[host.row] if isinstance(ratio, np.ndarray) else ratio)}
+
+
+class _OvercommitFilter(_LimitingFilter):
+    """The always-on check of its resource, under its own ratio."""
+
+    # The metadata key that replaces a host's own ratio.
+    ratio_key: ClassVar[str | None] = None
+
+    @property
+    def _check(self) -> ResourceCheck:
+        return ResourceCheck(self.resource, self if self.ratio_key else None)
+
+    def ratio(self, fleet: Fleet) -> Column | float:
+        own = fleet.stocks(self.resource).ratio
+        if self.ratio_key is None:
+            return own
+        override = fleet.override(self.ratio_key, math.nan)
+        return np.where(np.isnan(override), own, override)
+
+    def mask(self, search: Search) -> Mask:
+        return self._check.mask(search)
+
+    def capacity(self, search: Search) -> Column:
+        return self._check.capacity(search)
+
+    def requirement(self, request: Request) -> str:
+        return self._check.requirement(request)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return self._check.why_not(host, search)
+
+
+class RamFilter(_OvercommitFilter):
+    resource = MEMORY_MB
+
+
+class CoreFilter(_OvercommitFilter):
+    resource = VCPU
+
+
+class DiskFilter(_OvercommitFilter):
+    resource = DISK_GB
+
+
+class AggregateRamFilter(RamFilter):
+    sets_ratio_of = MEMORY_MB
+    ratio_key = "ram_allocation_ratio"
+
+
+class AggregateCoreFilter(CoreFilter):
+    sets_ratio_of = VCPU
+    ratio_key = "cpu_allocation_ratio"
+
+
+class AggregateDiskFilter(DiskFilter):
+    sets_ratio_of = DISK_GB
+    ratio_key = "disk_allocation_ratio"
+
+
+class _ExactFilter(_LimitingFilter, CountingFilter):
+    """The instance must use up all that is free, as on bare metal."""
+
+    unit: ClassVar[str]
+
+    @abc.abstractmethod
+    def free(self, figures: Figures) -> Column: ...
+
+    @abc.abstractmethod
+    def demand(self, request: Request) -> int: ...
+
+    def capacity(self, search: Search) -> Column:
+        demand = self.demand(search.request)
+        if not demand:
+            return np.full(len(search.fleet), np.inf)
+        return np.where(self.free(search.fleet.figures) == demand, 1.0, 0.0)
+
+    def requirement(self, request: Request) -> str:
+        return f"exactly {self.demand(request)} {self.unit} free"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        free = self.free(search.fleet.figures)[host.row]
+        return f"needs {self.requirement(search.request)}, has {free:.0f}"
+
+
+class ExactRamFilter(_ExactFilter):
+    resource = MEMORY_MB
+    unit = "MB of RAM"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.free_ram_mb
+
+    def demand(self, request: Request) -> int:
+        return request.flavor.memory_mb
+
+
+class ExactCoreFilter(_ExactFilter):
+    resource = VCPU
+    unit = "vCPUs"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.vcpus_total - figures.vcpus_used
+
+    def demand(self, request: Request) -> int:
+        return request.flavor.vcpus
+
+
+class ExactDiskFilter(_ExactFilter):
+    resource = DISK_GB
+    unit = "MB of disk"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.free_disk_mb
+
+    def demand(self, request: Request) -> int:
+        return disk_mb(request)
+
+
+def disk_mb(request: Request) -> int:
+    flavor = request.flavor
+    return 1024 * (flavor.ephemeral_gb + (0 if request.is_bfv else flavor.root_gb)) + flavor.swap
+
+
+def flavor_room(search: Search) -> Column:
+    """How many instances the free RAM and disk of each node cover, with no overcommit."""
+    figures, request = search.fleet.figures, search.request
+    room = np.full(len(search.fleet), np.inf)
+    for free, demand in (
+        (figures.free_ram_mb, request.flavor.memory_mb),
+        (figures.free_disk_mb, disk_mb(request)),
+    ):
+        if demand:
+            np.minimum(room, np.floor(free / demand), out=room)
+    return np.maximum(room, 0)
+
+
+def describe_flavor(request: Request) -> str:
+    return f"{request.flavor.memory_mb} MB of RAM and {disk_mb(request)} MB of disk free"
+
+
+def why_no_flavor_room(host: HostState, request: Request) -> str:
+    return (
+        f"needs {describe_flavor(request)}, has {host.free_ram_mb:.0f} and {host.free_disk_mb:.0f}"
+    )

@@ -1,0 +1,141 @@
+"""What a node says of itself, looked up by the names that extra specs and queries use."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.hosts.table import Column
+from scheduler_worker.hosts.tally import Vocabulary
+from scheduler_worker.model.report import Usage
+
+Path = tuple[str, ...]
+_Source = tuple[Callable[[HostState], Any], Change]
+
+# Each has a column of its name in `Fleet.figures`.
+_FIGURES = (
+    "total_usable_ram_mb",
+    "free_ram_mb",
+    "total_usable_disk_gb",
+    "free_disk_mb",
+    "vcpus_total",
+    "vcpus_used",
+    "num_instances",
+    "num_io_ops",
+    "failed_builds",
+)
+# These differ from node to node and have no parts, so a path into one need ask no node.
+_NAMES = ("host", "nodename", "hypervisor_hostname", "uuid", "host_ip")
+_FACTS = ("cell_uuid", "hypervisor_type", "hypervisor_version", "cpu_info", "supported_instances")
+_RATIOS = ("cpu_allocation_ratio", "ram_allocation_ratio", "disk_allocation_ratio")
+_MAPS = ("stats", "metrics")
+
+
+def _service(node: HostState) -> dict[str, Any]:
+    return {"disabled": not node.report.enabled, "disabled_reason": node.report.disabled_reason}
+
+
+# The attributes that Nova's HostState has too, and what can change each.
+ATTRIBUTES: dict[str, _Source] = {
+    **{name: (attrgetter(name), Change.FACTS) for name in (*_NAMES, *_FACTS)},
+    **{name: (attrgetter(name), Change.HARDWARE) for name in _RATIOS},
+    **{name: (attrgetter(name), Change.USAGE) for name in (*_FIGURES, *_MAPS, "disk_mb_used")},
+    "service": (_service, Change.USAGE),
+}
+_SOURCES: dict[str, _Source] = {
+    **{key: (attrgetter(f"report.usage.{key}"), Change.USAGE) for key in Usage.__struct_fields__},
+    "enabled": (attrgetter("report.enabled"), Change.USAGE),
+    "labels": (attrgetter("report.facts.labels"), Change.FACTS),
+    "traits": (lambda node: sorted(node.traits), Change.FACTS),
+    **ATTRIBUTES,
+}
+# The keys of a report that Nova has no attribute for.
+REPORT_KEYS = _SOURCES.keys() - ATTRIBUTES.keys()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Capability:
+    """A value that each node may have, such as `("cpu_info", "vendor")`. None where it has not.
+
+    The first part is an attribute, a key of the report, or a key of its `stats`.
+    """
+
+    path: Path
+
+    def of(self, node: HostState) -> Any:
+        first, *rest = self.path
+        value_of, _ = _SOURCES.get(first) or _free_key(first)
+        return _descend(_thaw(_freeze(value_of(node))), rest)
+
+    def figure(self, fleet: Fleet) -> Column | None:
+        """Its column, if it is one of the numbers that change with every instance."""
+        name = self.path[0]
+        return getattr(fleet.figures, name) if name in _FIGURES and len(self.path) == 1 else None
+
+    def judge(
+        self, fleet: Fleet, question: Hashable, verdict_on: Callable[[Any], Any], dtype: Any = bool
+    ) -> NDArray[Any]:
+        """Each node's verdict, asked once per distinct value, as in `Categories.judge`."""
+        if self._is_nowhere(fleet):
+            return np.full(len(fleet), verdict_on(None), dtype)
+        # The nodes are sorted by as little of the path as gives few distinct values.
+        depth = 2 if self.path[0] in _MAPS else 1
+        stem, rest = self.path[:depth], self.path[depth:]
+        value_of, on = _SOURCES.get(stem[0]) or _free_key(stem[0])
+        values = fleet.categories(
+            (Capability, stem), lambda node: _freeze(_descend(value_of(node), stem[1:])), on
+        )
+        return values.judge(
+            (rest, question), lambda value: verdict_on(_descend(_thaw(value), rest)), dtype
+        )
+
+    def _is_nowhere(self, fleet: Fleet) -> bool:
+        first, *rest = self.path
+        if first in _SOURCES and not (rest and first in _MAPS):
+            return bool(rest) and first in (*_NAMES, *_FIGURES)
+        key = rest[0] if first in _MAPS else first
+        return key not in Vocabulary.of(fleet, _free_keys, Change.USAGE)
+
+
+def metric(fleet: Fleet, name: str) -> Column:
+    """Not a number where a node does not report it."""
+    return fleet.derive(
+        (metric, name), lambda node: node.report.metrics.get(name, math.nan), Change.USAGE
+    )
+
+
+def _free_key(key: str) -> _Source:
+    return lambda node: node.stats.get(key, node.capabilities.get(key)), Change.USAGE
+
+
+def _free_keys(node: HostState) -> Iterable[str]:
+    report = node.report
+    return *report.stats, *report.metrics, *report.extra
+
+
+def _descend(value: Any, path: Iterable[str]) -> Any:
+    for part in path:
+        if isinstance(value, str):  # Nova's `stats` hold anything nested as JSON text
+            try:
+                value = msgspec.json.decode(value)
+            except (msgspec.DecodeError, RecursionError):
+                return None
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _freeze(value: Any) -> str | bytes:
+    """Hashable, and keeping apart what Python holds equal, such as 1, 1.0 and True."""
+    return value if isinstance(value, str) else msgspec.json.encode(value)
+
+
+def _thaw(value: str | bytes) -> Any:
+    return value if isinstance(value, str) else msgspec.json.decode(value)
