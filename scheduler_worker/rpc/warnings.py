@@ -20,14 +20,17 @@ class Throttle:
         self._subjects: set[Hashable] = set()
         self._withheld = 0
 
-    def warn(self, subject: Hashable, message: str, *args: object) -> None:
+    def warn(
+        self, subject: Hashable, message: str, *args: object, cause: BaseException | None = None
+    ) -> None:
+        """With a `cause`, the fault is ours or a plug-in's: log an error and its traceback."""
         with self._lock:
             if (now := time.monotonic()) >= self._window_ends:
                 if self._withheld:
-                    LOG.warning("Withheld %d more warnings about bad messages", self._withheld)
+                    LOG.warning("Withheld %d more warnings like those above", self._withheld)
                 self._window_ends, self._subjects, self._withheld = now + WINDOW_SECONDS, set(), 0
             if subject in self._subjects or len(self._subjects) >= WARNINGS_PER_WINDOW:
                 self._withheld += 1
                 return
             self._subjects.add(subject)
-        LOG.warning(message, *args)
+        LOG.log(logging.ERROR if cause else logging.WARNING, message, *args, exc_info=cause)

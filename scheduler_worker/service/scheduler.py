@@ -44,6 +44,8 @@ class Scheduler:
         self.driver = driver
         self.ledger = ledger
         self.clock = clock
+        # How many turns had to be tried again.
+        self.conflicts = 0
         self._timeout = timeout
         self._cache = HostCache(settings)
         self._cache_lock = threading.Lock()
@@ -111,6 +113,7 @@ class Scheduler:
                 try:
                     return self._try_turn(work)
                 except LedgerConflict:
+                    self.conflicts += 1
                     if time.monotonic() > deadline:
                         raise
         finally:

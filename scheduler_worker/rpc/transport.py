@@ -1,0 +1,80 @@
+"""oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
+
+from typing import Any
+
+import oslo_messaging
+from oslo_config import cfg
+from oslo_messaging import server, transport
+from oslo_messaging._drivers import amqp, impl_rabbit
+
+from scheduler_worker.model.errors import ConfigError
+
+RABBIT = "oslo_messaging_rabbit"
+
+_OPTIONS = {
+    None: transport._transport_opts + server._pool_opts,
+    RABBIT: impl_rabbit.rabbit_opts + amqp.amqp_opts,
+}
+_BAD_URL = "[DEFAULT] transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
+_MEMORY_POLL_SECONDS = 0.003
+
+
+class Connection(impl_rabbit.Connection):  # type: ignore[misc]
+    """The library's connection, mended for the in-process broker and for unheard fanouts."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.is_in_process = self._url.startswith("memory://")
+        if self.is_in_process:
+            # The library sets this to 0, which spins.
+            self.connection.transport.polling_interval = _MEMORY_POLL_SECONDS
+
+    def fanout_send(self, topic: str, msg: Any, retry: int | None = None) -> None:
+        # The exchange goes with its last listener, yet the library would not declare it again.
+        self._declared_exchanges.discard(f"{topic}_fanout")
+        super().fanout_send(topic, msg, retry)
+
+
+def check_config(conf: cfg.ConfigOpts) -> None:
+    """Register the transport's options, and raise ConfigError for those that cannot work."""
+    faults = []
+    for group, options in _OPTIONS.items():
+        conf.register_opts(options, group)
+        for option in options:
+            try:
+                (conf[group] if group else conf)[option.dest]
+            except (cfg.Error, ValueError):
+                faults.append(f"[{group or 'DEFAULT'}] {option.name}: is not a valid value")
+    if faults:
+        raise ConfigError(*faults)
+    _set_defaults(conf)
+    try:
+        url = oslo_messaging.TransportURL.parse(conf)
+    except (oslo_messaging.MessagingException, ValueError):
+        # The library's own words quote the password.
+        raise ConfigError(_BAD_URL) from None
+    if url.transport.partition("+")[0] not in ("rabbit", "kombu"):
+        raise ConfigError(_BAD_URL)
+
+
+def open_transport(conf: cfg.ConfigOpts) -> Any:
+    """A transport that has not connected yet."""
+    check_config(conf)
+    try:
+        opened = oslo_messaging.get_rpc_transport(conf)
+    except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
+        raise ConfigError(f"[{RABBIT}] {error}") from None
+    opened._driver._connection_pool.connection_cls = Connection
+    return opened
+
+
+def _set_defaults(conf: cfg.ConfigOpts) -> None:
+    conf.set_default("control_exchange", "nova")
+    # A backlog stays in the broker, and only this many casts can stand before a call.
+    conf.set_default("rabbit_qos_prefetch_count", 32, RABBIT)
+    # How long a reply to a caller that has gone holds a thread.
+    conf.set_default("kombu_missing_consumer_retry_timeout", 10, RABBIT)
+    # How long the fanout queues of a killed worker go on filling. Queues with fixed names
+    # may exist already, and the broker refuses to declare them with another figure.
+    if not (conf[RABBIT].rabbit_stream_fanout or conf[RABBIT].use_queue_manager):
+        conf.set_default("rabbit_transient_queues_ttl", 120, RABBIT)
