@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.engine.catalogue import Adapter, Catalogue, entry_points, last_part, unknown
+from scheduler_worker.engine.catalogue import Catalogue, Resolver, entry_points, last_part, unknown
 from scheduler_worker.engine.funnel import Funnel, applicable
 from scheduler_worker.engine.ranking import Ranking, share
 from scheduler_worker.hosts.derived import Memo
@@ -38,10 +38,10 @@ ENFORCERS = {
 
 
 def load_driver(
-    conf: cfg.ConfigOpts, rng: random.Random | None = None, adapt: Adapter | None = None
+    conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
 ) -> "Driver":
     """Build the configured driver and its plug-ins, or raise ConfigError naming every fault."""
-    catalogue = Catalogue(conf, adapt)
+    catalogue = Catalogue(conf, resolve)
     drivers, name = entry_points(DRIVERS), last_part(conf.scheduler.driver)
     if name not in drivers:
         catalogue.faults.append(unknown("[scheduler] driver", name, drivers))
