@@ -85,9 +85,10 @@ def _take_from_fewest_cores(free: list[int], count: int) -> None:
             count -= taken
 
 
-def _free_cores(cell: NumaCell) -> list[Core]:
+@lru_cache(maxsize=64)
+def _free_cores(cell: NumaCell) -> tuple[Core, ...]:
     pinned = frozenset(cell.pinned_cpus)
-    return [core - pinned for core in _pinnable_cores(cell.pcpuset, cell.siblings)]
+    return tuple([core - pinned for core in _pinnable_cores(cell.pcpuset, cell.siblings)])
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_worker.hardware.fit import count_guests
+from scheduler_worker.hardware.fit import choose_cells, count_guests
 from scheduler_worker.hosts.cells import CellColumns, Cells
 from scheduler_worker.hosts.derived import Change, Memo
 from scheduler_worker.hosts.fleet import Fleet
@@ -107,6 +107,9 @@ class NumaFit:
     def _count(self, node: HostState, limit: int) -> int:
         if node.hardware_overbooked:
             return 0
+        if limit == 1:  # the usual case, in which nothing need be taken from the host
+            cells = choose_cells(node.hardware, self._topology, self._pci, node.fit_rules)
+            return int(cells is not None)
         demand = HardwareDemand(self._topology, self._pci)
         return count_guests(node.hardware, demand, node.fit_rules, limit)
 

@@ -38,7 +38,7 @@ class MemoryPages(Value, frozen=True):
         return max(self.total - self.used - self.reserved, 0) * self.size_kb
 
 
-class NumaCell(Value, frozen=True):
+class NumaCell(Value, frozen=True, cache_hash=True):
     """One cell of a host. Memory is in MiB."""
 
     id: Count
