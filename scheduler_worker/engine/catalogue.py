@@ -3,15 +3,14 @@
 import contextlib
 import difflib
 import functools
+import importlib.metadata
 import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib.metadata import EntryPoint
 from typing import Any
 
 from oslo_config import cfg
-from stevedore import extension
 
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.plugin import Filter, Plugin, Weigher
@@ -41,19 +40,12 @@ _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and
 
 # Imports what a dotted path names. It may wrap a class written for Nova as a plug-in.
 Resolver = Callable[[str], Any]
-Adapter = Resolver
-
-
-class _Listing(extension.ExtensionManager[Any]):
-    """Lists a namespace without importing it, so that an unused plug-in cannot break start-up."""
-
-    def _load_plugins(self, *args: Any, **kwargs: Any) -> list[extension.Extension[Any]]:
-        return []
 
 
 @functools.cache
-def entry_points(namespace: str) -> Mapping[str, EntryPoint]:
-    return {each.name: each for each in _Listing(namespace).list_entry_points()}
+def entry_points(namespace: str) -> Mapping[str, importlib.metadata.EntryPoint]:
+    """Nothing is imported, so that an unused plug-in cannot break start-up."""
+    return {each.name: each for each in importlib.metadata.entry_points(group=namespace)}
 
 
 def last_part(dotted_path: str) -> str:
@@ -75,7 +67,7 @@ class Catalogue:
         self.conf = conf
         self.faults: list[str] = []
         self._resolve = resolve or pkgutil.resolve_name
-        self._available = [
+        self._available: list[str] = [
             path for path in conf.filter_scheduler.available_filters if not _is_novas(path)
         ]
 
@@ -131,7 +123,7 @@ class Catalogue:
     @functools.cached_property
     def _offered(self) -> dict[str, str]:
         """The path of each class that `available_filters` offers, by its name."""
-        offered = {}
+        offered: dict[str, str] = {}
         for path in self._available:
             with self._noting_faults("available_filters entry", path):
                 found = self._find(path, FILTERS, "filter")

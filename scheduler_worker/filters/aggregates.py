@@ -9,7 +9,6 @@ from oslo_config import cfg
 from scheduler_worker.filters import operators
 from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.hosts.state import split_values
-from scheduler_worker.hosts.tally import has_metadata_key, metadata_keys
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 
 _SCOPE = "aggregate_instance_extra_specs:"
@@ -49,7 +48,7 @@ class _MetadataFilter(Filter):
 
     def _passing(self, fleet: Fleet, key: str, wanted: str) -> Mask:
         passes = self.test(wanted)
-        if not has_metadata_key(fleet, key):
+        if not fleet.has_metadata_key(key):
             return np.full(len(fleet), passes(frozenset()))
         offers = fleet.categories(
             (split_values, key), lambda node: split_values(node.metadata_values(key))
@@ -117,8 +116,8 @@ class AggregateMultiTenancyIsolation(Filter):
 
 
 def _tenants(node: HostState) -> frozenset[str]:
-    keys = (key for key in metadata_keys(node) if key.startswith(_TENANT_PREFIX))
-    return split_values(value for key in keys for value in node.metadata_values(key))
+    listings = (values for key, values in node.metadata.items() if key.startswith(_TENANT_PREFIX))
+    return frozenset().union(*listings)
 
 
 def _listed(values: Iterable[str]) -> str:

@@ -163,7 +163,7 @@ def flavor_room(search: Search) -> Column:
     ):
         if demand:
             np.minimum(room, np.floor(free / demand), out=room)
-    return np.maximum(room, 0)
+    return room.clip(min=0)
 
 
 def describe_flavor(request: Request) -> str:

@@ -41,7 +41,7 @@ class Vocabulary(_Follower):
     def of(
         cls, fleet: Fleet, names_of: Callable[[HostState], Iterable[str]], on: Change
     ) -> set[str]:
-        self = fleet.memo((cls, names_of), cls)
+        self = fleet.memo(("vocabulary", names_of), cls)
         starts_afresh = len(self._names) > self._room
         if starts_afresh:
             self._names, self._seen = set(), -1
@@ -50,17 +50,6 @@ class Vocabulary(_Follower):
         if starts_afresh:
             self._room = 2 * len(self._names) + SPARE_NAMES
         return self._names
-
-
-def metadata_keys(node: HostState) -> Iterator[str]:
-    yield from node.report.facts.labels
-    for aggregate in node.aggregates:
-        yield from aggregate.metadata
-
-
-def has_metadata_key(fleet: Fleet, key: str) -> bool:
-    """False only if no node has the key, in an aggregate or as a label."""
-    return key in Vocabulary.of(fleet, metadata_keys, Change.FACTS)
 
 
 class Tally(_Follower):
@@ -76,7 +65,7 @@ class Tally(_Follower):
     @classmethod
     def of(cls, fleet: Fleet, tags_of: Callable[[Instance], Iterable[Hashable]]) -> Self:
         """`tags_of` also names the tally, so it must not be a lambda made for each call."""
-        self = fleet.memo((cls, tags_of), lambda: cls(tags_of))
+        self = fleet.memo(("tally", tags_of), lambda: cls(tags_of))
         self._resize(len(fleet))
         for node in self._changed(fleet, Change.USAGE):
             self._recount(node.row, node.instances)
@@ -118,3 +107,6 @@ class Tally(_Follower):
             del self._by_tag[tag]
         if tag in self._columns:
             self._columns[tag][row] = total
+
+
+has_metadata_key = Fleet.has_metadata_key
