@@ -3,14 +3,15 @@
 import contextlib
 import difflib
 import functools
-import importlib.metadata
 import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from oslo_config import cfg
+from stevedore import extension
 
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.plugin import Filter, Plugin, Weigher
@@ -42,10 +43,16 @@ _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and
 Resolver = Callable[[str], Any]
 
 
+class _Listing(extension.ExtensionManager[Any]):
+    """Lists a namespace without importing it, so that an unused plug-in cannot break start-up."""
+
+    def _load_plugins(self, *args: Any, **kwargs: Any) -> list[extension.Extension[Any]]:
+        return []
+
+
 @functools.cache
-def entry_points(namespace: str) -> Mapping[str, importlib.metadata.EntryPoint]:
-    """Nothing is imported, so that an unused plug-in cannot break start-up."""
-    return {each.name: each for each in importlib.metadata.entry_points(group=namespace)}
+def entry_points(namespace: str) -> Mapping[str, EntryPoint]:
+    return {each.name: each for each in _Listing(namespace).list_entry_points()}
 
 
 def last_part(dotted_path: str) -> str:
