@@ -1,0 +1,98 @@
+"""scheduler-manage: the operator's command line."""
+
+import argparse
+import functools
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cliff.app import App
+from cliff.commandmanager import CommandManager
+from oslo_config import cfg
+
+from scheduler_worker import conf as config
+from scheduler_worker.model.text import printable
+
+# Each is imported only when it is run, as most need neither numpy nor SQLAlchemy.
+_COMMANDS = {
+    "aggregate delete": "aggregates:DeleteAggregate",
+    "aggregate list": "aggregates:ListAggregates",
+    "aggregate set": "aggregates:SetAggregate",
+    "capacity": "placing:Capacity",
+    "claim list": "claims:ListClaims",
+    "claim release": "claims:ReleaseClaims",
+    "config check": "config_check:CheckConfig",
+    "db sync": "database:SyncDatabase",
+    "demo": "demo:Demo",
+    "explain": "placing:Explain",
+    "host export": "hosts:ExportHosts",
+    "host list": "hosts:ListHosts",
+    "host show": "hosts:ShowHost",
+    "select": "placing:Select",
+    "simulate": "simulate:Simulate",
+    "status": "status:Status",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+
+
+class Manage(App):
+    NAME = "scheduler-manage"
+    LOG = logging.getLogger(NAME)
+
+    def __init__(self) -> None:
+        commands = CommandManager()
+        for name, target in _COMMANDS.items():
+            commands.commands[name] = importlib.metadata.EntryPoint(
+                name, f"{__name__}.{target}", group=self.NAME
+            )
+        version = importlib.metadata.version(config.PROJECT)
+        super().__init__("Look into and manage a scheduler.", version, commands, deferred_help=True)
+
+    def build_option_parser(
+        self, description: str | None, version: str | None, argparse_kwargs: Any = None
+    ) -> argparse.ArgumentParser:
+        parser = super().build_option_parser(description, version, {"allow_abbrev": False})
+        for flag, metavar, text in (
+            ("--config-file", "FILE", "A config file of the workers. Later ones win."),
+            ("--config-dir", "DIR", "A directory of such files."),
+        ):
+            parser.add_argument(
+                flag,
+                metavar=metavar,
+                help=text,
+                dest="config_arguments",
+                action="append",
+                default=[],
+                type=functools.partial("{}={}".format, flag),
+            )
+        parser.add_argument(
+            "--timeout", metavar="SECONDS", type=float, help="How long to wait for a worker."
+        )
+        return parser
+
+    def load_config(self, *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
+        return config.load(self.options.config_arguments, *checks)
+
+    def configure_logging(self) -> None:
+        super().configure_logging()
+        if not self.options.debug:
+            logging.root.setLevel(
+                logging.INFO if self.options.verbose_level > 1 else logging.WARNING
+            )
+            logging.root.handlers[-1].setFormatter(_PrintableFormatter())
+            # It logs each try to connect, and then the command fails with one clear line.
+            for library in ("kombu", "oslo.messaging", "oslo_messaging"):
+                logging.getLogger(library).setLevel(logging.CRITICAL)
+
+    def interact(self) -> None:
+        self.parser.error("name a command; --help lists them")
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(record.getMessage())

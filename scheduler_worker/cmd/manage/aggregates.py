@@ -1,0 +1,80 @@
+"""scheduler-manage aggregate ..."""
+
+import argparse
+from typing import Any
+
+from scheduler_worker.client import InvalidRequest
+from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, key_value
+from scheduler_worker.cmd.manage.workers import Workers, connect
+
+
+class ListAggregates(Listing):
+    """List the aggregates."""
+
+    columns = ("id", "name", "hosts", "metadata")
+
+    def rows(self, args: Arguments) -> list[Row]:
+        with connect(self.app) as workers:
+            return list(workers.list_aggregates())
+
+
+class SetAggregate(Command):
+    """Create an aggregate, or change the one with this name or id.
+
+    Beside Nova, use `openstack aggregate` instead: the bridge publishes Nova's whole set.
+    """
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("name", help="The aggregate's name or id.")
+        parser.add_argument("--zone", help="Make it this availability zone.")
+        for flag, metavar, kind, text in (
+            ("--host", "HOST", str, "Add a host."),
+            ("--remove-host", "HOST", str, "Remove a host."),
+            ("--property", "KEY=VALUE", key_value, "Set metadata."),
+            ("--remove-property", "KEY", str, "Remove metadata."),
+        ):
+            parser.add_argument(
+                flag, metavar=metavar, type=kind, action="append", default=[], help=text
+            )
+
+    def take_action(self, parsed_args: Arguments) -> None:
+        args = parsed_args
+        with connect(self.app) as workers:
+            old = _find(workers, args.name) or {"name": args.name, "hosts": [], "metadata": {}}
+            metadata = old["metadata"] | dict(args.property)
+            if args.zone:
+                metadata["availability_zone"] = args.zone
+            hosts = {*old["hosts"], *args.host}
+            if absent := ({*args.remove_host} - hosts) | ({*args.remove_property} - {*metadata}):
+                raise InvalidRequest(f"Aggregate {args.name} has no {', '.join(sorted(absent))}.")
+            workers.set_aggregate(
+                old["name"],
+                id=old.get("id"),
+                uuid=old.get("uuid"),
+                hosts=sorted(hosts.difference(args.remove_host)),
+                metadata={key: metadata[key] for key in metadata.keys() - {*args.remove_property}},
+            )
+
+
+class DeleteAggregate(Command):
+    """Delete an aggregate."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("name", help="The aggregate's name or id.")
+
+    def take_action(self, parsed_args: Arguments) -> None:
+        with connect(self.app) as workers:
+            aggregate = _find(workers, parsed_args.name)
+            if aggregate is None:
+                raise InvalidRequest(f"No aggregate has the name or id {parsed_args.name!r}.")
+            workers.delete_aggregate(aggregate["name"], id=aggregate["id"])
+
+
+def _find(workers: Workers, name: str) -> dict[str, Any] | None:
+    aggregates = workers.list_aggregates()
+    found = [each for each in aggregates if name in (each["id"], each["uuid"])] or [
+        each for each in aggregates if name == each["name"]
+    ]
+    if len(found) > 1:
+        raise InvalidRequest(f"Several aggregates are named {name!r}: use an id.")
+    return found[0] if found else None

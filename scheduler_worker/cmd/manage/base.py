@@ -1,0 +1,101 @@
+"""What the commands share: their arguments, and output in which users' text stays text."""
+
+import abc
+import argparse
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from cliff import command, lister, show
+
+from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.model.text import printable
+
+Arguments = argparse.Namespace
+Row = Mapping[str, Any]
+
+_STRUCTURED_FORMATS = ("json", "yaml")
+
+
+class Command(command.Command):
+    app: Manage
+    # Set by a command that has printed its result and yet has bad news.
+    exit_status = 0
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        pass
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        self.add_arguments(parser)
+        return parser
+
+    def get_epilog(self) -> str:
+        return ""  # cliff would read every installed package's file list to write one
+
+    def run(self, parsed_args: Arguments) -> int:
+        return super().run(parsed_args) or self.exit_status
+
+    def say(self, *lines: str) -> None:
+        print(*map(printable, lines), sep="\n", file=self.app.stdout, flush=True)
+
+
+class Listing(Command, lister.Lister):
+    columns: ClassVar[Sequence[str]]
+
+    @abc.abstractmethod
+    def rows(self, args: Arguments) -> Iterable[Row]: ...
+
+    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
+        return tabulate(self.columns, self.rows(parsed_args), parsed_args.formatter)
+
+
+class Showing(Command, show.ShowOne):
+    @abc.abstractmethod
+    def fields(self, args: Arguments) -> Row: ...
+
+    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
+        fields = self.fields(parsed_args)
+        return list(fields), [cell(value, parsed_args.formatter) for value in fields.values()]
+
+
+def tabulate(
+    columns: Sequence[str], rows: Iterable[Row], formatter: str
+) -> tuple[Sequence[str], list[list[Any]]]:
+    return columns, [[cell(row.get(name), formatter) for name in columns] for row in rows]
+
+
+def cell(value: Any, formatter: str) -> Any:
+    """The value, in a form that whatever reads this format will not act on."""
+    if formatter in _STRUCTURED_FORMATS or isinstance(value, int | float):
+        return value
+    if formatter == "table":
+        return "\n".join(map(printable, _lines(value)))
+    text = printable(_flat(value))
+    if formatter == "csv" and text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    # cliff puts a shell value in double quotes, and escapes only those.
+    return re.sub(r"([$`\\])", r"\\\1", text) if formatter == "shell" else text
+
+
+def key_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _lines(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{key}: {_flat(item)}" for key, item in value.items()]
+    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        return [_flat(item) for item in value]
+    return [_flat(value)]
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={_flat(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_flat, value))
+    return "" if value is None else str(value)

@@ -1,0 +1,98 @@
+"""scheduler-manage host ..."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from scheduler_worker.client import InvalidRequest
+from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
+from scheduler_worker.cmd.manage.workers import connect
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+
+_PREFIXES = {VCPU: "vcpus", MEMORY_MB: "ram", DISK_GB: "disk"}
+
+
+class ListHosts(Listing):
+    """List the nodes in the cache. Used figures include claims, and limits include overcommit."""
+
+    columns = (
+        "host",
+        "nodename",
+        "state",
+        "zones",
+        "instances",
+        *(f"{prefix}_{figure}" for prefix in _PREFIXES.values() for figure in ("used", "limit")),
+        "report_age",
+    )
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--state", choices=("up", "stale", "disabled"), help="Only these.")
+        parser.add_argument("--availability-zone", metavar="ZONE", help="Only this zone.")
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        with connect(self.app) as workers:
+            nodes = workers.list_hosts()
+        for node in nodes:
+            if args.state in (None, node["state"]) and (
+                args.availability_zone in (None, *node["zones"])
+            ):
+                yield node | {
+                    f"{prefix}_{figure}": None if amount is None else round(amount)
+                    for resource, prefix in _PREFIXES.items()
+                    for figure, amount in node["resources"][resource].items()
+                }
+
+
+class ShowHost(Showing):
+    """Show one node: its last report, its aggregates and the claims on it."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("host", help="The name of a host, or of one of its nodes.")
+
+    def fields(self, args: Arguments) -> Row:
+        with connect(self.app) as workers:
+            nodes = workers.show_host(args.host)
+        exact = [node for node in nodes if node["nodename"] == args.host]
+        if len(exact or nodes) > 1:
+            names = ", ".join(node["nodename"] for node in nodes)
+            raise InvalidRequest(f"{args.host} has several nodes; name one of: {names}")
+        (node,) = exact or nodes
+        if args.formatter == "table":
+            node["report"] = _in_brief(node["report"])
+            node["claims"] = [
+                {name: claim.get(name) for name in ("instance_uuid", "resources")}
+                for claim in node["claims"]
+            ]
+        return node
+
+
+def _in_brief(report: dict[str, Any]) -> dict[str, Any]:
+    """Without what is empty, and with a count in place of lists that would fill the screen."""
+    bulky = ("instances", "consumers", "numa_cells", "pci_device_pools", "cpu_info")
+    return {
+        name: f"{len(value)} (see -f json)" if name in bulky else value
+        for name, value in report.items()
+        if value not in ([], {})
+    }
+
+
+class ExportHosts(Command):
+    """Print the whole cache as JSON, which `simulate` takes as a fleet."""
+
+    def take_action(self, parsed_args: Arguments) -> None:
+        taken_at = time.time()
+        with connect(self.app) as workers:
+            nodes, aggregates = workers.list_hosts_in_detail(), workers.list_aggregates()
+        stale = {"enabled": False, "disabled_reason": "stale when exported"}
+        export = {
+            "taken_at": taken_at,
+            "hosts": [
+                node["report"] | (stale if node["state"] == "stale" else {}) for node in nodes
+            ],
+            "aggregates": aggregates,
+            "claims": [claim for node in nodes for claim in node["claims"]],
+            "host_types": [node["host_type"] for node in nodes if node["host_type"]],
+        }
+        print(json.dumps(export), file=self.app.stdout)

@@ -1,0 +1,1 @@
+"""The files that operators write: requests and fleets, as CSV or JSON."""

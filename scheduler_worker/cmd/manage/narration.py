@@ -1,0 +1,118 @@
+"""An explanation, in lines for people to read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+Json = Mapping[str, Any]
+
+_NAMED_HOSTS = 10
+
+
+def narrate(explanation: Json) -> list[str]:
+    sections = [
+        _outcome(explanation),
+        _funnel(explanation["steps"]),
+        _ranking(explanation["ranking"]),
+        _nearest_misses(explanation["nearest_misses"]),
+        _remedies(explanation),
+        *(_fate(node, explanation["ranking"]) for node in explanation["named"]),
+        (f"No enabled plug-in is known to read the hint {h}." for h in explanation["unread_hints"]),
+    ]
+    paragraphs = [lines for section in sections if (lines := list(section))]
+    return [line for lines in paragraphs for line in ("", *lines)][1:]
+
+
+def columns(rows: Sequence[Sequence[Any]], alignment: str) -> Iterator[str]:
+    """Indented lines of padded cells. `alignment` has a < or > for each column."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignment, widths, strict=True)
+        yield "  " + "  ".join(f"{cell!s:{side}{width}}" for cell, side, width in cells).rstrip()
+
+
+def _outcome(explanation: Json) -> Iterator[str]:
+    if explanation["refusal"] is None:
+        hosts = explanation["selected"]
+        more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
+        yield f"The request would be placed on {', '.join(hosts[:_NAMED_HOSTS])}{more}."
+    elif fitting := explanation["fitting"]:
+        yield f"The request would be refused: there is room for only {fitting} of its instances."
+        yield "The misses below are those of the next."
+    elif explanation["steps"]:
+        yield "The request would be refused."
+    else:
+        yield f"The request would be refused: {explanation['refusal']}"
+
+
+def _funnel(steps: Sequence[Json]) -> Iterator[str]:
+    if not steps:
+        return
+    rows = [("all", steps[0]["before"], "")]
+    for step in steps:
+        if removed := step["before"] - step["after"]:
+            rows.append((step["name"], step["after"], f"-{removed}"))
+    yield "Hosts left after each step that removed any:"
+    yield from columns(rows, "<>>")
+
+
+def _ranking(ranking: Sequence[Json]) -> Iterator[str]:
+    if not ranking:
+        return
+    weighers = [
+        name for name in ranking[0]["weights"] if any(node["weights"][name] for node in ranking)
+    ]
+    rows = [
+        (_name(node), *(f"{x:.3f}" for x in (node["weight"], *map(node["weights"].get, weighers))))
+        for node in ranking
+    ]
+    yield "Best hosts, with each weigher's share:"
+    yield from columns([("host", "weight", *weighers), *rows], "<>" + ">" * len(weighers))
+
+
+def _nearest_misses(misses: Sequence[Json]) -> Iterator[str]:
+    if misses:
+        yield "Nearest misses:"
+        yield from (f"  {_miss(miss)}" for miss in misses)
+
+
+def _remedies(explanation: Json) -> Iterator[str]:
+    rows = [
+        (each["step"], _miss(each["nearest"]) if each["nearest"] else each["requirement"])
+        for each in explanation["relaxations"]
+    ]
+    if rows:
+        yield "It would fit but for any one of these:"
+        yield from columns(rows, "<<")
+    elif explanation["nearest_misses"]:
+        yield "Dropping a single constraint would not be enough."
+
+
+def _fate(node: Json, ranking: Sequence[Json]) -> Iterator[str]:
+    if "reasons" in node:
+        yield f"{_name(node)} is refused:"
+        yield from (f"  {each['step']}: {each['reason']}" for each in node["reasons"])
+        return
+    yield f"{_name(node)} passes, and ranks {node['rank']} with weight {node['weight']:.3f}."
+    if ranking and node["rank"] > 1:
+        best = ranking[0]
+        gaps = {name: best["weights"][name] - share for name, share in node["weights"].items()}
+        losses = [f"{name} by {gap:.3f}" for name, gap in _largest_first(gaps) if gap > 0]
+        how = f"on {', '.join(losses)}" if losses else "only in the tie-break"
+        yield f"  It loses to {_name(best)} {how}."
+
+
+def _largest_first(figures: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(figures.items(), key=lambda item: -item[1])
+
+
+def _miss(miss: Json) -> str:
+    return f"{_name(miss)}: {'; '.join(each['reason'] for each in miss['reasons'])}"
+
+
+def _name(node: Json) -> str:
+    host, nodename = node["host"], node["nodename"]
+    return (
+        str(host)
+        if nodename.partition(".")[0] == host or nodename == host
+        else f"{host} ({nodename})"
+    )

@@ -1,0 +1,51 @@
+"""The connection to the running workers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from oslo_config import cfg
+
+from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
+from scheduler_worker.cmd.manage import Manage
+
+LOOKUP_SECONDS = 10
+# Placing thousands of instances takes a while.
+DECISION_SECONDS = 120
+# The broker deals calls out in turn, so this many for each worker all but surely reach every one.
+_CALLS_PER_WORKER = 10
+
+
+class Workers(Client):
+    """The client, and the calls that only these commands make."""
+
+    def __init__(self, conf: cfg.ConfigOpts, timeout: float) -> None:
+        super().__init__(conf, timeout=timeout)
+        if conf.get_location("transport_url").location is cfg.Locations.opt_default:  # type: ignore[union-attr]
+            raise ConfigError("[DEFAULT] transport_url is not set: pass a worker's --config-file")
+        self.queue_depth, self.count = self._bus.queue_state(self._topic)
+
+    def check_running(self) -> None:
+        """Without this, a call would wait out its time, and still be run by the next worker."""
+        if not self.count:
+            raise SchedulerUnavailable(
+                f"No worker is taking calls on topic {self._topic!r}. "
+                f"Calls waiting in its queue: {self.queue_depth}."
+            )
+
+    def list_hosts_in_detail(self) -> list[dict[str, Any]]:
+        return self._all_pages("list_hosts", detail=True)
+
+    def explain_refusal(self, name: str, host: str | None) -> dict[str, Any] | None:
+        """Only the worker that refused the request remembers it."""
+        for _ in range(1 if self.count == 1 else _CALLS_PER_WORKER * self.count):
+            if explanation := self._call("explain_refusal", {"name": name, "host": host}):
+                return dict(explanation)
+        return None
+
+
+@contextlib.contextmanager
+def connect(app: Manage, timeout: float = LOOKUP_SECONDS) -> Iterator[Workers]:
+    with Workers(app.load_config(), app.options.timeout or timeout) as workers:
+        workers.check_running()
+        yield workers

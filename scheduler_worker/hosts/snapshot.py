@@ -1,0 +1,42 @@
+"""A cache's contents as plain values, from which slow work can build a cache of its own."""
+
+from typing import Self
+
+from scheduler_worker.hosts.cache import HostCache
+from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.model.records import News, Record
+from scheduler_worker.model.report import HostReport, Instance
+from scheduler_worker.model.value import Value
+
+
+class NodeSnapshot(Value, frozen=True):
+    report: HostReport
+    reported_at: float
+    announced: dict[str, Instance] = {}
+
+
+class Snapshot(Value, frozen=True):
+    nodes: list[NodeSnapshot]
+    records: list[Record]
+    taken_at: float
+
+    @classmethod
+    def of(cls, cache: HostCache, now: float) -> Self:
+        """Quick, as reports and records are immutable and need no copying."""
+        nodes = [
+            NodeSnapshot(node.report, node.reported_at, dict(node.announced))
+            for node in cache.fleet.nodes
+        ]
+        return cls(nodes, [*cache.claims, *cache.aggregates], now)
+
+    def restore(self, settings: CacheSettings) -> HostCache:
+        cache = HostCache(settings)
+        for node in self.nodes:
+            report = node.report
+            cache.apply_report(report, node.reported_at)
+            if node.announced:
+                instances = {uuid: (each, report.node) for uuid, each in node.announced.items()}
+                cache.announcements.update(report.host, instances)
+        changes = {(type(record), record.id): record for record in self.records}
+        cache.absorb(News({**changes}), self.taken_at)
+        return cache

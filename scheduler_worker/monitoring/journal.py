@@ -1,0 +1,109 @@
+"""A log line and a measurement for every decision, and a memory of the latest refusals."""
+
+import collections
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from scheduler_worker.engine.explain import unread_hints
+from scheduler_worker.model.decision import Decision, Step
+from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.text import printable
+from scheduler_worker.monitoring.metrics import Metrics
+from scheduler_worker.rpc.warnings import Throttle
+from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.scheduler import Refusal, Scheduler
+
+LOG = logging.getLogger(__name__)
+
+KEPT_REFUSALS = 200
+_LISTED_INSTANCES = 5
+
+Select = Callable[[Request], Decision]
+
+
+class Journal:
+    """Lasts as long as the worker, whereas what it wraps is replaced on each reload."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.metrics = Metrics(scheduler)
+        self._scheduler = scheduler
+        self._refused: collections.deque[Request] = collections.deque(maxlen=KEPT_REFUSALS)
+        self._throttle = Throttle()
+
+    def wrap(self, select: Select, inspector: Inspector) -> Select:
+        def recorded(request: Request) -> Decision:
+            started = time.perf_counter()
+            try:
+                if request.hints:
+                    self._warn_of_unread_hints(request)
+                decision = select(request)
+            except NoValidHost as refusal:
+                steps = refusal.decision.steps if isinstance(refusal, Refusal) else ()
+                self.metrics.refused(request, steps, time.perf_counter() - started)
+                self._refused.append(request)
+                _log(request, _refusal(request, refusal, steps, inspector))
+                raise
+            except Exception as error:  # which the RPC server logs
+                result = "unavailable" if isinstance(error, SchedulerUnavailable) else "error"
+                self.metrics.decided(result, time.perf_counter() - started)
+                raise
+            seconds = time.perf_counter() - started
+            self.metrics.decided("placed", seconds)
+            if LOG.isEnabledFor(logging.INFO):
+                _log(request, _placement(request, decision, seconds))
+            return decision
+
+        return recorded
+
+    def refused_request(self, name: str) -> Request | None:
+        """The latest refused request with this request id or instance UUID."""
+        for request in reversed(self._refused.copy()):
+            if name == request.request_id or name in request.instance_uuids:
+                return request
+        return None
+
+    def _warn_of_unread_hints(self, request: Request) -> None:
+        for hint in unread_hints(self._scheduler.driver, request):
+            self._throttle.warn(
+                hint,
+                "Request %s: no enabled plug-in is known to read the scheduler hint %.100r",
+                _request_id(request),
+                hint,
+            )
+
+
+def _log(request: Request, text: str) -> None:
+    LOG.info("Request %s: %s", _request_id(request), printable(text))
+
+
+def _request_id(request: Request) -> str:
+    return printable(request.request_id or "without an id")[:100]
+
+
+def _placement(request: Request, decision: Decision, seconds: float) -> str:
+    shown = zip(request.instance_uuids[:_LISTED_INSTANCES], decision.selections, strict=False)
+    places = ", ".join(f"{uuid} on {choices[0].host}" for uuid, choices in shown)
+    return f"placed {places}{_others(request)} in {seconds * 1000:.1f} ms"
+
+
+def _refusal(
+    request: Request, refusal: NoValidHost, steps: tuple[Step, ...], inspector: Inspector
+) -> str:
+    instances = ", ".join(request.instance_uuids[:_LISTED_INSTANCES]) + _others(request)
+    demand = " ".join(f"{name}={amount}" for name, amount in request.demand.resources.items())
+    text = f"refused {instances} ({demand}) of project {request.project_id}: {refusal.reason}"
+    if steps:
+        with contextlib.suppress(SchedulerError):  # the caller is owed the refusal itself
+            misses = [
+                f"{miss.host}: {miss.reasons[0].reason}" for miss in inspector.last_to_go(request)
+            ]
+            text += f" Nearest: {'; '.join(misses)}." if misses else ""
+    return text
+
+
+def _others(request: Request) -> str:
+    unlisted = len(request.instance_uuids) - _LISTED_INSTANCES
+    return f" and {unlisted} more" if unlisted > 0 else ""

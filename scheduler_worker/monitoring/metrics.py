@@ -1,0 +1,88 @@
+"""The Prometheus metrics. No label takes its value from a request or a host."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from scheduler_worker.model.decision import Step
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
+from scheduler_worker.model.request import Request
+from scheduler_worker.service.scheduler import Scheduler
+
+PREFIX = "scheduler_worker"
+
+_RESULTS = ("placed", "refused", "unavailable", "error")
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60)
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._seconds = Histogram(
+            f"{PREFIX}_decision_seconds",
+            "Time to decide and claim, waiting for the ledger and Placement included.",
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        decisions = Counter(
+            f"{PREFIX}_decisions", "Requests by their result.", ["result"], registry=registry
+        )
+        self._decisions = {result: decisions.labels(result) for result in _RESULTS}
+        self._refusals = Counter(
+            f"{PREFIX}_refusals",
+            "Refused requests by the step that removed the last hosts.",
+            ["step"],
+            registry=registry,
+        )
+        registry.register(_SchedulerState(scheduler))
+        ProcessCollector(registry=registry)
+
+    def decided(self, result: str, seconds: float) -> None:
+        self._seconds.observe(seconds)
+        self._decisions[result].inc()
+
+    def refused(self, request: Request, steps: Sequence[Step], seconds: float) -> None:
+        self.decided("refused", seconds)
+        step = steps[-1].name if steps else "none"
+        # A check is named after its resource class, and a flavor may make one up.
+        if step in request.demand.resources and step not in (VCPU, PCPU, MEMORY_MB, DISK_GB):
+            step = "other resource"
+        self._refusals.labels(step).inc()
+
+
+class _SchedulerState(Collector):
+    """Read when Prometheus asks, so that it costs a decision nothing."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._scheduler
+        with scheduler.reading() as cache:
+            ages = scheduler.clock() - cache.fleet.figures.alive_at
+            stale_after = cache.fleet.settings.stale_after
+        is_up, is_disabled = ages <= stale_after, np.isinf(ages)
+        hosts = GaugeMetricFamily(f"{PREFIX}_hosts", "Nodes in the cache.", labels=["state"])
+        hosts.add_metric(["up"], int(is_up.sum()))
+        hosts.add_metric(["stale"], int((~is_up & ~is_disabled).sum()))
+        hosts.add_metric(["disabled"], int(is_disabled.sum()))
+        yield hosts
+
+        age = GaugeMetricFamily(
+            f"{PREFIX}_report_age_seconds",
+            "Time since the last report, over the enabled nodes.",
+            labels=["of"],
+        )
+        if (known := ages[~is_disabled]).size:
+            for name, pick in ("newest", np.min), ("median", np.median), ("oldest", np.max):
+                age.add_metric([name], float(pick(known)))
+        yield age
+
+        claims = scheduler.status()["claims"]
+        yield GaugeMetricFamily(f"{PREFIX}_claims", "Claims that no report has confirmed.", claims)
+        yield CounterMetricFamily(
+            f"{PREFIX}_conflicts", "Ledger turns that were lost and retried.", scheduler.conflicts
+        )
