@@ -92,8 +92,7 @@ class Driver(abc.ABC):
     def shares(self, search: Search, rows: Rows) -> dict[str, Column]:
         """What each weigher adds to the scores of these candidates. Higher is better."""
         weighers = applicable(self.weighers, search.request)
-        parts = {weigher.name: share(weigher, search, rows) for weigher in weighers}
-        return {name: np.zeros(len(rows)) if part is None else part for name, part in parts.items()}
+        return {weigher.name: share(weigher, search, rows) for weigher in weighers}
 
     def _filters_for(self, request: Request) -> Sequence[Filter]:
         names = request.filter_names

@@ -1,0 +1,121 @@
+"""Finds the solver's constraints, costs and algorithm by the names in the config file."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from scheduler_worker.engine.blame import blame
+from scheduler_worker.engine.catalogue import Catalogue, entry_points, last_part, unknown
+from scheduler_worker.engine.funnel import applicable
+from scheduler_worker.engine.shapes import checked_column
+from scheduler_worker.plugin import Column, Filter, Search, Weigher
+from scheduler_worker.solver.costs import Cost, Line, SoftPolicyCost
+from scheduler_worker.solver.exact import fill_optimally
+from scheduler_worker.solver.fast import fill_cheapest
+from scheduler_worker.solver.problem import DECIMALS, Ints, Problem
+from scheduler_worker.solver.racks import TenantRackConstraint
+from scheduler_worker.solver.solve import solve
+
+LOG = logging.getLogger(__name__)
+
+CONSTRAINTS = "scheduler_worker.constraints"
+COSTS = "scheduler_worker.costs"
+
+_SOFT_POLICIES = {
+    "soft-affinity": "ServerGroupSoftAffinityWeigher",
+    "soft-anti-affinity": "ServerGroupSoftAntiAffinityWeigher",
+    "aggregate-soft-affinity": "ServerGroupAggregateSoftAffinityWeigher",
+    "aggregate-soft-anti-affinity": "ServerGroupAggregateSoftAntiAffinityWeigher",
+}
+_IS_EXACT = {"FastSolver": False, "ExactSolver": True, "PulpSolver": True}
+
+
+class Algorithm:
+    def __init__(self, catalogue: Catalogue) -> None:
+        conf = catalogue.conf
+        name = last_part(conf.solver_scheduler.scheduler_host_solver)
+        if name not in _IS_EXACT:
+            catalogue.faults.append(unknown("solver", name, _IS_EXACT))
+        self._is_exact = _IS_EXACT.get(name)
+        # Every other call, to any worker, waits for this one's turn at the ledger to end.
+        self._time_limit: float = min(
+            conf.solver_scheduler.pulp_solver_timeout_seconds, conf.ledger.timeout / 2
+        )
+
+    def solve(self, problem: Problem) -> Ints:
+        if not self._is_exact:
+            return solve(problem, fill_cheapest)
+        deadline = time.monotonic() + self._time_limit
+        return solve(
+            problem, lambda part: fill_optimally(part, lambda: time.monotonic() >= deadline)
+        )
+
+
+class TotalCost(Weigher):
+    """The sum of the costs. As a weigher, it prefers the node where one more is cheapest."""
+
+    policies = tuple(_SOFT_POLICIES)
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        names = catalogue.conf.solver_scheduler.scheduler_solver_costs
+        self.costs: list[Cost] = catalogue.build(names, COSTS, Cost, "cost")
+        self.costs += map(SoftPolicyCost, catalogue.weighers(list(_SOFT_POLICIES.values())))
+
+    def lines(self, search: Search) -> dict[str, Line]:
+        lines = {}
+        for cost in applicable(self.costs, search.request):
+            with blame(cost):
+                base, slope = cost.line(search)
+                lines[cost.name] = Line(checked_column(base, search), slope)
+        return lines
+
+    def line(self, search: Search) -> Line:
+        lines = self.lines(search).values()
+        base = sum((line.base for line in lines), np.zeros(len(search.fleet)))
+        return Line(base, sum(line.slope for line in lines))
+
+    def weigh(self, search: Search) -> Column:
+        prices = self.line(search).first
+        return np.round(prices / -(np.abs(prices).max(initial=0) or 1), DECIMALS)
+
+
+def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) -> list[Filter]:
+    """The listed constraints. A config file that lists only filters keeps those in force."""
+    conf, constraints = catalogue.conf, []
+    for name in conf.solver_scheduler.scheduler_solver_constraints:
+        if last_part(name) not in entry_points(CONSTRAINTS) and catalogue.has_filter(name):
+            constraints += catalogue.filters([name])
+        else:
+            constraints += catalogue.build([name], CONSTRAINTS, Filter, "constraint")
+    constraints = list({type(each): each for each in constraints}.values())
+
+    def is_set(section: str, option: str) -> bool:
+        return bool(conf.get_location(option, section).location.is_user_controlled)
+
+    if is_set("filter_scheduler", "enabled_filters"):
+        left_out = [
+            each
+            for each in enabled_filters
+            if not any(isinstance(constraint, type(each)) for constraint in constraints)
+        ]
+        if is_set("solver_scheduler", "scheduler_solver_constraints"):
+            _object_to(left_out, catalogue)
+        else:
+            constraints += left_out
+    return sorted(constraints, key=lambda each: isinstance(each, TenantRackConstraint))
+
+
+def _object_to(left_out: Sequence[Filter], catalogue: Catalogue) -> None:
+    """Leaving out a filter that has a constraint may be meant. Any other rule would just lapse."""
+    offered = {each.load().__base__ for each in entry_points(CONSTRAINTS).values()}
+    for each in left_out:
+        complaint = (
+            f"{each.name} is in [filter_scheduler] enabled_filters, but the solver runs only "
+            "[solver_scheduler] scheduler_solver_constraints: add it there, or remove it"
+        )
+        if type(each) in offered:
+            LOG.warning("%s", complaint)
+        else:
+            catalogue.faults.append(complaint)

@@ -1,0 +1,52 @@
+"""Drops the rows that no best answer uses, before anything is done row by row."""
+
+import dataclasses
+
+import numpy as np
+
+from scheduler_worker.solver.problem import DECIMALS, Ints, Problem, Quotas
+
+
+def prune(problem: Problem) -> tuple[Ints, Problem]:
+    """The rows worth considering, and the problem on those alone."""
+    caps = _useful_caps(problem)
+    rows = np.flatnonzero(caps)
+    problem = dataclasses.replace(problem, caps=caps).only(rows)
+    of_row, room = problem.quotas
+    wanted = np.minimum(np.bincount(of_row, problem.caps, len(room)), problem.count)
+    if len(room) == 1 or (wanted > room).any():
+        return rows, problem
+
+    # What is left cannot exhaust a quota, so rows of different quotas compete as well.
+    unlimited = Quotas.unlimited(len(rows), problem.count)
+    fewer, problem = prune(dataclasses.replace(problem, quotas=unlimited))
+    return rows[fewer], problem
+
+
+def _useful_caps(problem: Problem) -> Ints:
+    """The most that a best answer could give each row.
+
+    If a row gets n, so does every cheaper row of the same quota that could take n: otherwise
+    the two could swap to advantage. So the r-th cheapest of them gets at most 1/r of what there
+    is to give. Of any number of rows, that leaves about `count * ln(count)` for each quota.
+    """
+    quota = problem.quotas.of_row
+    to_give = np.minimum(problem.quotas.room, problem.count)[quota]
+    caps = np.minimum(problem.caps, to_give)
+    order = np.lexsort((problem.base.round(DECIMALS), quota))
+
+    useful = np.zeros(len(problem), np.intp)
+    previous = 0
+    for level in (np.flatnonzero(np.bincount(caps)[1:]) + 1).tolist():
+        order = order[caps[order] >= level]
+        most = np.minimum(level, to_give[order] // _ranks_in_runs(quota[order]))
+        useful[order[most > previous]] = most[most > previous]
+        previous = level
+    return useful
+
+
+def _ranks_in_runs(codes: Ints) -> Ints:
+    """1, 2, 3 and so on, starting again wherever the code changes."""
+    places = np.arange(len(codes))
+    starts = np.where(np.diff(codes, prepend=-1), places, 0)
+    return places - np.maximum.accumulate(starts) + 1
