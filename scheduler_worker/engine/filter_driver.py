@@ -1,14 +1,25 @@
 """Nova's way to choose: filter, weigh, pick and charge, one instance at a time."""
 
 import random
+from collections.abc import Sequence
 
+from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.catalogue import Catalogue
 from scheduler_worker.engine.driver import Driver
 from scheduler_worker.engine.funnel import Funnel, applicable
 from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.engine.shortlist import Shortlist
+from scheduler_worker.filters.base import SteeringFilter
+from scheduler_worker.filters.rule_filter import common_route
+from scheduler_worker.hosts.pool import untyped
 from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.model.decision import Decision, Selection, Step
-from scheduler_worker.plugin import HostState, Search
+from scheduler_worker.plugin import HostState, Mask, Search
+from scheduler_worker.weighers.least_cost import weigher_names
+
+# Under one rule the look-ahead needs one new start. Under several it may have to try many, and
+# gives up once their picks, all undone, come to this number.
+MAX_WASTED_PICKS = 500
 
 
 class FilterDriver(Driver):
@@ -16,57 +27,99 @@ class FilterDriver(Driver):
         super().__init__(catalogue, rng)
         options = catalogue.conf.filter_scheduler
         self.filters = catalogue.filters(options.enabled_filters)
-        self.weighers = catalogue.weighers(options.weight_classes)
+        self.weighers = catalogue.weighers(weigher_names(catalogue.conf))
         self._subset_size: int = options.host_subset_size
         self._shuffle_ties: bool = options.shuffle_best_same_weighed_hosts
 
     def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
-        first_try = self._place_in_turn(trial, funnel, search)
-        decision, ruled_out = first_try, search.fleet.mask_of([])
-        # A "together" rule ties the instances to the first pick, so another start may succeed.
-        while decision.refusal and search.picks:
-            start, picks = search.picks[0], search.picks
-            trial.start_over()
-            search = self.search(trial)
-            funnel.narrow(search)
-            search.picks = picks
-            dead_ends = funnel.dead_ends(search)
-            if dead_ends is None:
-                break
-            ruled_out |= dead_ends
-            ruled_out[start.row] = True
-            search = self.search(trial)
-            search.candidates = ~ruled_out
-            decision = self._place_in_turn(trial, funnel, search)
-        return first_try if decision.refusal else decision
+        everywhere = search.candidates
+        if _first_pick_binds(funnel, search) and (spares := untyped(search.fleet)).any():
+            # Or the best-weighed rack might spend a spare while another has typed hosts enough.
+            search.candidates = everywhere & ~spares
+            decision = self._look_ahead(trial, funnel, search)
+            if not decision.refusal:
+                return decision
+            search = self._start_over(trial, everywhere)
+        return self._look_ahead(trial, funnel, search)
 
-    def _place_in_turn(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
-        request = trial.request
-        weighers = applicable(self.weighers, request)
+    def _look_ahead(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
+        """Pick as Nova would. Only if that leads to a dead end, ask the rules for a way round."""
+        allowed = search.candidates
+        first_try = self._place_in_turn(trial, funnel, search)
+        if not (first_try.refusal and search.picks):
+            return first_try
+
+        route = _route(funnel, self._start_over(trial, allowed))
+        wasted = 0
+        while route and wasted < MAX_WASTED_PICKS:
+            search = self._start_over(trial, allowed)
+            decision = self._place_in_turn(trial, funnel, search, route)
+            if not decision.refusal:
+                return decision
+            if not search.picks:
+                break
+            wasted += len(search.picks)
+            route[0] = route[0] & ~search.fleet.mask_of(search.picks[:1])
+        return first_try
+
+    def _start_over(self, trial: Trial, allowed: Mask) -> Search:
+        trial.start_over()
+        search = self.search(trial)
+        search.candidates = allowed
+        return search
+
+    def _place_in_turn(
+        self, trial: Trial, funnel: Funnel, search: Search, route: Sequence[Mask] = ()
+    ) -> Decision:
+        weighers = applicable(self.weighers, trial.request)
+        shortlist = Shortlist(funnel)
+        # A ranking can follow from pick to pick only while the candidates do nothing but shrink.
+        is_steered = bool(route or shortlist.steps)
         chosen: list[Selection] = []
         first_counts: list[Step] = []
-        for _ in request.instance_uuids:
+        ranking = None
+        for turn in range(len(trial.request.instance_uuids)):
             counts = funnel.narrow(search)
-            if not search.candidates.any():
-                if chosen:
-                    filled = Step("earlier instances", first_counts[-1].after, counts[0].before)
-                    counts = [*first_counts, filled, *counts]
-                return Decision(steps=tuple(counts), refusal=funnel.refusal(counts, search))
-            if not chosen:
-                first_counts = counts
-            ranking = Ranking(weighers, search)
-            node = self._earlier_node(trial, search) or self._choose(ranking, search)
-            chosen.append(self._pick(node, trial, funnel, search))
+            if not (counts and counts[-1].after):
+                return _refused(first_counts, counts, funnel, search)
+            passing = search.candidates
+            if turn < len(route):
+                search.candidates = passing & route[turn]
+                if not search.candidates.any():
+                    return Decision(refusal="The look-ahead has no start left.")
+            earlier = self._earlier_node(trial, search)
+            counts += shortlist.narrow(search)
+            first_counts = first_counts or counts
+            if ranking is None or is_steered:
+                ranking = Ranking(weighers, search)
+            else:
+                ranking.update()
+            chosen.append(
+                self._give(earlier or self._choose(ranking, search), trial, funnel, search)
+            )
+            search.candidates = passing
 
+        assert ranking
         runners_up = None
         if self._wants_alternates(funnel, search):
+            runners_up = ranking
             if len(chosen) > 1:
                 funnel.narrow(search)
-                ranking = Ranking(weighers, search)
-            runners_up = ranking
+            if is_steered:
+                search.candidates = search.candidates & ~untyped(search.fleet)
+                shortlist.narrow(search)
+                runners_up = Ranking(weighers, search)
+            elif len(chosen) > 1:
+                ranking.update()
         return Decision(
             self._with_alternates(chosen, runners_up, funnel, search), tuple(first_counts)
         )
+
+    def _give(self, node: HostState, trial: Trial, funnel: Funnel, search: Search) -> Selection:
+        type_before = node.host_type
+        selection = self._pick(node, trial, funnel, search)
+        # The limits of a spare are those of the type that it has just been given.
+        return selection if node.host_type == type_before else self._selection(node, funnel, search)
 
     @staticmethod
     def _earlier_node(trial: Trial, search: Search) -> HostState | None:
@@ -79,3 +132,32 @@ class FilterDriver(Driver):
             return search.fleet.nodes[int(tied[self._rng.randrange(len(tied))])]
         best = ranking.best(self._subset_size)
         return best[0] if len(best) == 1 else self._rng.choice(best)
+
+
+def _refused(first: list[Step], counts: list[Step], funnel: Funnel, search: Search) -> Decision:
+    if first:
+        counts = [*first, Step("earlier instances", first[-1].after, counts[0].before), *counts]
+    return Decision(steps=tuple(counts), refusal=funnel.refusal(counts, search))
+
+
+def _steering(funnel: Funnel) -> list[SteeringFilter]:
+    return [step for step in funnel.steps if isinstance(step, SteeringFilter)]
+
+
+def _first_pick_binds(funnel: Funnel, search: Search) -> bool:
+    if len(search.request.instance_uuids) == 1:
+        return False
+    return any(bond.free is None for step in _steering(funnel) for bond in step.bonds(search))
+
+
+def _route(funnel: Funnel, search: Search) -> list[Mask] | None:
+    guides = [step for step in _steering(funnel) if step.couples_nodes(search)]
+    if not guides:
+        return None
+    funnel.narrow(search)
+    room = funnel.room(search)
+    routes = []
+    for step in guides:
+        with blame(step):
+            routes.append(step.route(search, room))
+    return common_route(routes)

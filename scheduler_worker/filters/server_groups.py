@@ -1,50 +1,98 @@
-"""The hard policies of Nova's server groups."""
+"""The hard policies of server groups: over hosts, over a scope, and over aggregates."""
 
-import numpy as np
+import abc
+from collections.abc import Iterable
+from typing import ClassVar
 
-from scheduler_worker.filters.base import CountingFilter, SteeringFilter
+from oslo_config import cfg
+
+from scheduler_worker.filters.group_scope import scope_of
+from scheduler_worker.filters.rule_filter import RuleFilter
+from scheduler_worker.filters.rules import (
+    Apart,
+    Census,
+    CensusAsNamed,
+    Division,
+    Rule,
+    Together,
+    division,
+)
 from scheduler_worker.hosts.domains import Domains
-from scheduler_worker.hosts.occupancy import members_by_host
-from scheduler_worker.plugin import Column, Filter, Mask, Request, Search
+from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.plugin import Request, Search
 
 
-class _GroupFilter(Filter):
+def by_aggregate(conf: cfg.ConfigOpts) -> Division:
+    key = conf.filter_scheduler.aggregate_affinity_metadata_key
+    return lambda fleet: Domains.aggregates(fleet, key)
+
+
+class _PolicyFilter(RuleFilter):
+    @abc.abstractmethod
+    def rule(self, search: Search, group: ServerGroup) -> Rule: ...
+
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.policy in self.policies
 
+    def make_rules(self, search: Search) -> Iterable[Rule]:
+        assert search.request.group
+        return [self.rule(search, search.request.group)]
+
+    def allows_alternates(self, search: Search) -> bool:
+        # The compute host checks a group again, but knows only of hosts.
+        return not scope_of(search)
+
     def requirement(self, request: Request) -> str:
-        assert request.group
-        return f"the {request.group.policy} of server group {request.group.id}"
-
-
-class ServerGroupAntiAffinityFilter(_GroupFilter, CountingFilter):
-    policies = ("anti-affinity",)
-
-    def capacity(self, search: Search) -> Column:
-        group = search.request.group
+        group = request.group
         assert group
-        members = members_by_host(search.fleet, search.claims, group)
-        room = np.maximum(
-            group.max_server_per_host - Domains.hosts(search.fleet).spread(members), 0
-        )
-        # An instance never stands in its own way, as in a resize in place.
-        for node in search.fleet.holding(search.instance_uuid):
-            room[node.row] = max(room[node.row], 1)
-        return room
+        scope = f" by {group.scope}" if group.scope else ""
+        return f"the {group.policy}{scope} of server group {group.id}"
 
 
-class ServerGroupAffinityFilter(_GroupFilter, SteeringFilter):
-    policies = ("affinity",)
+class ServerGroupAffinityFilter(_PolicyFilter):
+    policies: ClassVar[tuple[str, ...]] = ("affinity",)
 
-    def mask(self, search: Search) -> Mask:
-        assert search.request.group
-        members = members_by_host(search.fleet, search.claims, search.request.group)
-        return Domains.hosts(search.fleet).spread(members) > 0 if members else search.candidates
+    def rule(self, search: Search, group: ServerGroup) -> Rule:
+        scope = scope_of(search)
+        return Together((Census if scope else CensusAsNamed)(search, group, division(scope)))
 
-    def dead_ends(self, search: Search, room: Column) -> Mask | None:
-        assert search.request.group
-        if members_by_host(search.fleet, search.claims, search.request.group):
-            return None
-        hosts = Domains.hosts(search.fleet)
-        too_small = hosts.pool(room) < len(search.request.instance_uuids)
-        return too_small | (hosts.spread({search.picks[0].host: 1}) > 0)
+
+class ServerGroupAntiAffinityFilter(_PolicyFilter):
+    policies: ClassVar[tuple[str, ...]] = ("anti-affinity",)
+
+    def rule(self, search: Search, group: ServerGroup) -> Rule:
+        return Apart(Census(search, group, division(scope_of(search))), group.max_server_per_host)
+
+
+class GroupAffinityFilter(ServerGroupAffinityFilter):
+    """For the `group` hint as it was before groups had policies."""
+
+    policies = ("legacy",)
+
+
+class GroupAntiAffinityFilter(ServerGroupAntiAffinityFilter):
+    """For the `group` hint as it was before groups had policies."""
+
+    policies = ("legacy",)
+
+
+class _AggregatePolicyFilter(_PolicyFilter):
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._divide = by_aggregate(conf)
+
+    def allows_alternates(self, search: Search) -> bool:
+        return False
+
+
+class ServerGroupAggregateAffinityFilter(_AggregatePolicyFilter):
+    policies = ("aggregate-affinity",)
+
+    def rule(self, search: Search, group: ServerGroup) -> Rule:
+        return Together(Census(search, group, self._divide))
+
+
+class ServerGroupAggregateAntiAffinityFilter(_AggregatePolicyFilter):
+    policies = ("aggregate-anti-affinity",)
+
+    def rule(self, search: Search, group: ServerGroup) -> Rule:
+        return Apart(Census(search, group, self._divide), needs_domain=False)

@@ -9,11 +9,20 @@ from scheduler_worker.hosts.announcements import Announcements
 from scheduler_worker.hosts.claims import ClaimBook
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.pool import Pool
 from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.records import Aggregate, Changes, Claim, News, Record, RecordKey
+from scheduler_worker.model.records import (
+    Aggregate,
+    Changes,
+    Claim,
+    HostType,
+    News,
+    Record,
+    RecordKey,
+)
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.value import NodeKey
 
@@ -28,12 +37,16 @@ class HostCache:
         self.claims = ClaimBook(self.fleet, self.unsaved)
         self.aggregates = AggregateBook(self.fleet, self.unsaved)
         self.announcements = Announcements(self.fleet, self.claims)
+        self.pool = Pool(self.fleet, self.claims, self.aggregates, self.unsaved)
+        self.fleet.aggregates_listing = self.aggregates.listing
 
     def configure(self, settings: CacheSettings) -> None:
         if settings != self.fleet.settings:
             self.fleet.settings = settings
             for node in self.fleet.nodes:
                 node.settings = settings
+                report = node.own_report
+                self.pool.enrol(node, report, self.pool.profiles_for(report, node))
                 self.claims.recount(node, Change.FACTS)
 
     # What hosts tell us
@@ -44,14 +57,16 @@ class HostCache:
         if node and self._is_outdated(report, node, now):
             return False
         self._check_limits(report, is_new=node is None)
+        profiles = self.pool.profiles_for(report, node)
         if node is None:
             node = self.fleet.add(report)
             self.aggregates.enrol(node)
             old, change = HostReport(*report.key), Change.FACTS
         else:
-            old, change = node.report, _change_between(node.report, report)
+            old = node.own_report
+            change = _change_between(old, report)
 
-        node.report = _sharing_with(old, report)
+        self.pool.enrol(node, _sharing_with(old, report), profiles)
         node.reported_at = now
         if report.workload.failed_builds > old.workload.failed_builds:
             node.failed_at = now
@@ -60,6 +75,8 @@ class HostCache:
         self.claims.review(node, now, change)
         if report.instances and node.report.instances is not old.instances:
             self.claims.follow(report.instances.keys() - (old.instances or ()), node, now)
+        if node.spare:
+            self.pool.review(node)
         return True
 
     def delete_instance(self, host: str, instance_uuid: str) -> None:
@@ -108,21 +125,29 @@ class HostCache:
         """Catch up with the other workers, then let claims expire."""
         changes = news.changes
         if news.is_complete:
-            ours: list[Record] = [*self.claims, *self.aggregates]
-            changes = dict.fromkeys((type(record), record.id) for record in ours) | changes
+            changes = dict.fromkeys((type(each), each.id) for each in self.records()) | changes
         for (kind, record_id), record in changes.items():
             if kind is Claim and isinstance(record, Claim | None):
                 self.claims.absorb(record_id, record, now)
             elif kind is Aggregate and isinstance(record, Aggregate | None):
                 self.aggregates.absorb(record_id, record)
+            elif kind is HostType and isinstance(record, HostType | None):
+                self.pool.absorb(record_id, record)
         self.claims.expire(now)
+        self.pool.follow_aggregates()
+
+    def records(self) -> list[Record]:
+        """All that the ledger should hold."""
+        return [*self.claims, *self.aggregates, *self.pool]
 
     def take_unsaved(self) -> Changes:
         """What the ledger must be told. Put the keys back in `unsaved` if that fails."""
-        changes: Changes = {
-            (kind, record_id): (self.claims if kind is Claim else self.aggregates).get(record_id)
-            for kind, record_id in self.unsaved
+        books: dict[type, ClaimBook | AggregateBook | Pool] = {
+            Claim: self.claims,
+            Aggregate: self.aggregates,
+            HostType: self.pool,
         }
+        changes: Changes = {(kind, id): books[kind].get(id) for kind, id in self.unsaved}
         self.unsaved.clear()
         return changes
 

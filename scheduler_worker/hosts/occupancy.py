@@ -1,17 +1,76 @@
-"""Where the members of a group are."""
+"""Where the members of a group are, and how many of them each domain holds."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from scheduler_worker.hosts.claims import ClaimBook
+from scheduler_worker.hosts.domains import Domains
 from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.state import HostState
+from scheduler_worker.hosts.table import Column
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.report import HostFacts, HostReport
 from scheduler_worker.model.request import ServerGroup
 
+# The nodes that one member is on: two while it moves.
+Place = list[HostState]
 
-def members_by_host(fleet: Fleet, claims: ClaimBook, group: ServerGroup) -> Counter[str]:
-    """Counts reported members and claimed places, each instance once on a host."""
-    places = {(claim.host, claim.instance_uuid) for claim in claims.of_group(group.id)}
-    places.update((node.host, uuid) for uuid in group.members for node in fleet.holding(uuid))
-    members = Counter(host for host, _ in places)
-    # The caller may know of a host before we know who is on it.
-    members.update(group.hosts - members.keys())
-    return members
+
+class Occupancy:
+    def __init__(self, domains: Domains, places: Iterable[Place] = ()) -> None:
+        self.domains = domains
+        self.by_domain: Column = np.zeros(domains.size)
+        # Including those that are in no domain.
+        self.members = 0
+        for place in places:
+            self.add(place)
+
+    def add(self, place: Place) -> None:
+        self.members += 1
+        for id in self.domains.ids({name for node in place for name in self.domains.of(node)}):
+            self.by_domain[id] += 1
+
+
+class Locator:
+    """Finds places. A node that has not reported gets a stand-in, with what is known of it."""
+
+    def __init__(self, fleet: Fleet, claims: ClaimBook) -> None:
+        self._fleet = fleet
+        self._claims = claims
+
+    def node_of(self, claim: Claim) -> HostState:
+        return self._fleet.get(claim.node_key) or self._stand_in(*claim.node_key, claim.labels)
+
+    def members(self, group: ServerGroup) -> dict[str, Place]:
+        """By instance: those that nodes report, and those that hold a place by a claim."""
+        places = defaultdict(list)
+        for claim in self._claims.of_group(group.id):
+            places[claim.instance_uuid].append(self.node_of(claim))
+        for instance_uuid in group.members:
+            if nodes := self._fleet.holding(instance_uuid):
+                places[instance_uuid].extend(nodes)
+        return places
+
+    def named(self, group: ServerGroup, known: Iterable[Place]) -> Iterator[Place]:
+        """One member for each node or host that the caller names and no known member is on."""
+        if not (group.hosts or group.nodes):
+            return
+        occupied = [node for place in known for node in place]
+        for name in sorted(group.nodes - {node.nodename for node in occupied}):
+            nodes = [node for node in self._fleet.named(name) if node.nodename == name]
+            occupied += nodes
+            yield nodes or [self._stand_in("", name, {})]
+        for name in group.hosts - {node.host for node in occupied}:
+            # The name of a bare-metal compute host does not say which of its nodes is meant.
+            nodes = [node for node in self._fleet.nodes_of(name) if not node.is_bare_metal]
+            yield nodes or [self._stand_in(name, "", {})]
+
+    def _stand_in(self, host: str, nodename: str, labels: dict[str, str]) -> HostState:
+        siblings = self._fleet.named(host)
+        hypervisor = siblings[0].hypervisor_type if siblings else None
+        facts = HostFacts(hypervisor_type=hypervisor, labels=labels)
+        node = HostState(HostReport(host, nodename, facts=facts), -1, self._fleet.settings)
+        node.aggregates = self._fleet.aggregates_listing(host, nodename)
+        return node

@@ -1,5 +1,6 @@
 """The few options that the cache itself reads."""
 
+from scheduler_worker.model.host_types import Profiles
 from scheduler_worker.model.value import Value
 
 
@@ -12,3 +13,6 @@ class CacheSettings(Value, frozen=True):
     disk_allocation_ratio: float = 1.0
     default_zone: str = "nova"
     pack_numa_cells: bool = False
+    # The profiles of spares whose reports give none, by host name.
+    host_types: dict[str, Profiles] = {}
+    release_when_empty: bool = True

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from scheduler_worker import hardware
 from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.hosts.spare import Spare
 from scheduler_worker.model.hardware import FitRules
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport, Instance
@@ -57,6 +58,7 @@ class HostState:
         "reported_at",
         "row",
         "settings",
+        "spare",
     )
 
     def __init__(self, report: HostReport, row: int, settings: CacheSettings) -> None:
@@ -69,9 +71,18 @@ class HostState:
         self.reported_at = 0.0
         self.failed_at = 0.0
         self.aggregates: tuple[Aggregate, ...] = ()
+        # Set if the node is of the spare pool. `report` then has the figures of its type.
+        self.spare: Spare | None = None
         # The instances that Nova's fanouts name, read only if the report has no list.
         self.announced: Mapping[str, Instance] = _NONE
         self.drop_claims()
+
+    def settle_type(self, claims: Iterable[Claim]) -> bool:
+        """Give a spare the figures of the type that it has now. Says whether its facts changed."""
+        assert self.spare
+        before = self.report.facts, self.spare.is_untyped
+        self.report = self.spare.settle(claims, self.announced)
+        return before != (self.report.facts, self.spare.is_untyped)
 
     def drop_claims(self) -> None:
         """Go back to what the node itself says."""
@@ -143,11 +154,29 @@ class HostState:
         return self.report.facts.hypervisor_type in BARE_METAL_HYPERVISORS
 
     @property
+    def own_report(self) -> HostReport:
+        """The report as the node sent it."""
+        return self.spare.report if self.spare else self.report
+
+    @property
+    def host_type(self) -> str | None:
+        """The type that a spare has been given."""
+        return self.spare.type if self.spare else None
+
+    @property
     def vacancies(self) -> float:
         """How many more instances the node could take, whatever their size."""
-        if self.report.usage.memory_mb is None:
+        if self.report.usage.memory_mb is None or (self.spare and not self.spare.has_profile):
             return 0
         return max(1 - self.num_instances, 0) if self.is_bare_metal else math.inf
+
+    @property
+    def why_no_vacancy(self) -> str:
+        if self.spare and not self.spare.has_profile:
+            return self.spare.why_closed
+        if self.report.usage.memory_mb is None:
+            return "reports no RAM"
+        return "is a bare-metal node that is in use"
 
     @property
     def cpu_allocation_ratio(self) -> float:
@@ -189,6 +218,10 @@ class HostState:
         return 1024 * (free_gb - self.claimed_disk_gb)
 
     @property
+    def disk_mb_used(self) -> float:
+        return 1024 * (self.report.usage.local_gb_used + self.claimed_disk_gb)
+
+    @property
     def vcpus_total(self) -> float:
         return self.report.usage.vcpus or 0
 
@@ -210,6 +243,51 @@ class HostState:
         return self.report.workload.failed_builds
 
     @property
+    def uuid(self) -> str | None:
+        return self.report.facts.uuid
+
+    @property
+    def cell_uuid(self) -> str | None:
+        return self.report.facts.cell_uuid
+
+    @property
+    def host_ip(self) -> str | None:
+        return self.report.facts.host_ip
+
+    @property
+    def hypervisor_hostname(self) -> str:
+        return self.report.node
+
+    @property
+    def hypervisor_type(self) -> str | None:
+        return self.report.facts.hypervisor_type
+
+    @property
+    def hypervisor_version(self) -> int | None:
+        return self.report.facts.hypervisor_version
+
+    @property
+    def cpu_info(self) -> dict[str, Any] | str | None:
+        return self.report.facts.cpu_info
+
+    @property
+    def supported_instances(self) -> tuple[tuple[str, str, str], ...]:
+        return self.report.facts.supported_instances
+
+    @property
+    def stats(self) -> Mapping[str, Any]:
+        return self.report.stats
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        return self.report.metrics
+
+    @property
+    def capabilities(self) -> Mapping[str, Any]:
+        """The keys of the report that the scheduler does not know."""
+        return self.report.extra
+
+    @property
     def traits(self) -> frozenset[str]:
         return self.report.facts.traits
 
@@ -228,6 +306,8 @@ class HostState:
         """The key's value in each of the node's aggregates or, if none has it, its label."""
         values = [each.metadata[key] for each in self.aggregates if key in each.metadata]
         labels = self.report.facts.labels
+        if self.spare and key.lower() == self.spare.type:  # type names ignore case
+            key = key.lower()
         return frozenset([labels[key]] if not values and key in labels else values)
 
     def __repr__(self) -> str:

@@ -23,7 +23,9 @@ class Claim(Value, frozen=True, omit_defaults=True):
     flavor_id: str | None = None
     # The scope of each group that it belongs to, by group id. Empty for a host's scope.
     groups: dict[str, str] = {}
-    # The type that this claim gives to a spare host.
+    # The node's labels that put it in those scopes, for a worker that has no report of it.
+    labels: dict[str, str] = {}
+    # The type that a spare host has for as long as this claim is on it.
     host_type: str | None = None
     # Hosts, in lower case, that the instance may be leaving: seeing it there is no news.
     origins: frozenset[str] = frozenset()

@@ -1,30 +1,71 @@
-"""The soft policies of Nova's server groups."""
+"""The soft policies of server groups: over hosts, over a scope, and over aggregates."""
 
-from scheduler_worker.hosts.domains import Domains
-from scheduler_worker.hosts.occupancy import members_by_host
+import logging
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from scheduler_worker.filters.group_scope import scope_of
+from scheduler_worker.filters.rules import Census, CensusWithMover, closeness, division
+from scheduler_worker.filters.server_groups import by_aggregate
+from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.plugin import Column, Request, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
+LOG = logging.getLogger(__name__)
 
-class _SoftPolicyWeigher(ConfiguredWeigher):
-    sign: int
+
+class _PolicyWeigher(ConfiguredWeigher):
+    sign: ClassVar[int]
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.policy in self.policies
 
     def weigh(self, search: Search) -> Column:
-        assert search.request.group
-        members = members_by_host(search.fleet, search.claims, search.request.group)
-        return self.sign * Domains.hosts(search.fleet).spread(members)
+        if self not in search.memo:
+            assert search.request.group
+            search.memo[self] = self._census(search, search.request.group)
+        return self.sign * closeness(search.memo[self])
+
+    def _census(self, search: Search, group: ServerGroup) -> Census:
+        scope = scope_of(search)
+        # A host outside every domain would otherwise look empty however many it took.
+        return (Census if scope else CensusWithMover)(search, group, division(scope, or_host=True))
 
 
-class ServerGroupSoftAffinityWeigher(_SoftPolicyWeigher):
+class ServerGroupSoftAffinityWeigher(_PolicyWeigher):
     policies = ("soft-affinity",)
     multiplier_key = "soft_affinity_weight_multiplier"
     sign = 1
 
 
-class ServerGroupSoftAntiAffinityWeigher(_SoftPolicyWeigher):
+class ServerGroupSoftAntiAffinityWeigher(_PolicyWeigher):
     policies = ("soft-anti-affinity",)
     multiplier_key = "soft_anti_affinity_weight_multiplier"
+    sign = -1
+
+
+class _AggregatePolicyWeigher(_PolicyWeigher):
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        super().__init__(conf)
+        self._divide = by_aggregate(conf)
+        if self.multiplier < 0:
+            LOG.warning(
+                "[filter_scheduler] %s is negative, which turns the policy into its opposite",
+                self.multiplier_key,
+            )
+
+    def _census(self, search: Search, group: ServerGroup) -> Census:
+        return Census(search, group, self._divide)
+
+
+class ServerGroupAggregateSoftAffinityWeigher(_AggregatePolicyWeigher):
+    policies = ("aggregate-soft-affinity",)
+    multiplier_key = "aggregate_soft_affinity_weight_multiplier"
+    sign = 1
+
+
+class ServerGroupAggregateSoftAntiAffinityWeigher(_AggregatePolicyWeigher):
+    policies = ("aggregate-soft-anti-affinity",)
+    multiplier_key = "aggregate_soft_anti_affinity_weight_multiplier"
     sign = -1

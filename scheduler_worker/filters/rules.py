@@ -1,0 +1,256 @@
+"""The one mechanism for "together" and "apart": a group, a way to divide the fleet, and a rule.
+
+A rule lasts for one search, and counts each new pick without looking at the others again.
+"""
+
+import abc
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from scheduler_worker.filters.base import Bond
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.domains import Domains
+from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.occupancy import Locator, Occupancy, Place
+from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.plugin import Column, HostState, Mask, Search
+
+# Packing instances into domains that overlap is a hard problem, so the search for it is cut off.
+MAX_PACKING_STEPS = 50_000
+
+Division = Callable[[Fleet], Domains]
+
+
+def division(key: str, or_host: bool = False) -> Division:
+    """By the values of a metadata key, or by host if the key is empty."""
+    return (lambda fleet: Domains.by_metadata(fleet, key, or_host)) if key else Domains.hosts
+
+
+class Census:
+    """A group's members by domain, leaving out the instance being placed so that it can move."""
+
+    def __init__(
+        self, search: Search, group: ServerGroup, divide: Division, zone: str | None = None
+    ) -> None:
+        self.search = search
+        self.group = group
+        self._divide = divide
+        # If set, members in other zones do not count.
+        self._zone = zone
+        self._taken_for: tuple[int, str | None] | None = None
+
+    @property
+    def occupancy(self) -> Occupancy:
+        search = self.search
+        situation = search.fleet.changes.latest[Change.FACTS], self._mover()
+        if situation != self._taken_for:
+            self._taken_for = situation
+            self._occupancy = Occupancy(self._divide(search.fleet), self._places(situation[1]))
+        else:
+            for node in search.picks[self._picks_counted :]:
+                self._occupancy.add([node])
+        self._picks_counted: int = len(search.picks)
+        return self._occupancy
+
+    def _mover(self) -> str | None:
+        """The instance being placed, if it has a place already."""
+        search, uuid = self.search, self.search.instance_uuid
+        if len(search.picks) == len(search.request.instance_uuids):
+            return None
+        return uuid if search.fleet.holding(uuid) or search.claims.of_instance(uuid) else None
+
+    def _places(self, mover: str | None) -> Iterator[Place]:
+        places = self._locate(Locator(self.search.fleet, self.search.claims), mover)
+        return (p for p in places if not self._zone or any(self._zone in n.zones for n in p))
+
+    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
+        members = finder.members(self.group)
+        own = members.pop(mover or "", [])
+        own += self.search.fleet.holding(mover or "")
+        return [*members.values(), *finder.named(self.group, [*members.values(), own])]
+
+
+class CensusWithMover(Census):
+    """Counts the instance being placed as well, as Nova's weighers do."""
+
+    def _mover(self) -> None:
+        return None
+
+
+class CensusAsNamed(Census):
+    """Counts every host that the caller names, as Nova's affinity does, even the mover's own."""
+
+    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
+        members = finder.members(self.group)
+        members.pop(mover or "", None)
+        return [*members.values(), *finder.named(self.group, members.values())]
+
+
+class Rule(abc.ABC):
+    """A hard rule. The methods are those of `SteeringFilter`, for one group."""
+
+    def __init__(self, census: Census) -> None:
+        self._census = census
+        self._search = census.search
+
+    @property
+    def _wanted(self) -> int:
+        return len(self._search.request.instance_uuids)
+
+    @abc.abstractmethod
+    def capacity(self) -> Column: ...
+
+    @abc.abstractmethod
+    def bond(self) -> Bond | None: ...
+
+    @abc.abstractmethod
+    def total(self, room: Column) -> float | None: ...
+
+    @abc.abstractmethod
+    def route(self, room: Column) -> list[Mask] | None: ...
+
+    @abc.abstractmethod
+    def _objection(self, counts: dict[str, int]) -> str: ...
+
+    def unoccupied(self) -> Mask:
+        """The nodes whose domains hold no member."""
+        occupancy = self._census.occupancy
+        mask: Mask = occupancy.domains.gather(occupancy.by_domain) == 0
+        return mask
+
+    def why_not(self, host: HostState) -> str:
+        occupancy = self._census.occupancy
+        domains = occupancy.domains
+        names = domains.of(host)
+        if not names:
+            return f"is in no {domains.noun}"
+        counts = occupancy.by_domain[domains.ids(names)].astype(int).tolist()
+        titles = {each.id: each.name for each in host.aggregates if domains.noun == "aggregate"}
+        described = (f"{domains.noun} {titles.get(name) or name}" for name in names)
+        return self._objection(dict(zip(described, counts, strict=True)))
+
+
+class Together(Rule):
+    """A node passes if it is in a domain, and in none but those that the group is in."""
+
+    def capacity(self) -> Column:
+        occupancy = self._census.occupancy
+        domains = occupancy.domains
+        mask = domains.within(occupancy.by_domain > 0) if occupancy.members else domains.has_any
+        return np.where(mask, np.inf, 0.0)
+
+    def bond(self) -> Bond | None:
+        occupancy = self._census.occupancy
+        return None if occupancy.members else Bond(occupancy.domains)
+
+    def total(self, room: Column) -> float:
+        return float(self._census.occupancy.domains.within_reach(room).max(initial=0))
+
+    def route(self, room: Column) -> list[Mask] | None:
+        """The first member decides for all, so it must start where all have room."""
+        occupancy = self._census.occupancy
+        return None if occupancy.members else [occupancy.domains.within_reach(room) >= self._wanted]
+
+    def _objection(self, counts: dict[str, int]) -> str:
+        return f"the group is not in {min(counts, key=counts.__getitem__)}"
+
+
+class Apart(Rule):
+    """No domain takes more than `limit` members."""
+
+    def __init__(self, census: Census, limit: int = 1, needs_domain: bool = True) -> None:
+        super().__init__(census)
+        self.limit = limit
+        self._needs_domain = needs_domain
+
+    def capacity(self) -> Column:
+        capacity = self._census.occupancy.domains.gather(self._free(), np.minimum)
+        # Staying where it is, as in a resize, an instance makes nothing worse.
+        for node in self._search.fleet.holding(self._search.instance_uuid):
+            capacity[node.row] = max(capacity[node.row], 1)
+        return capacity
+
+    def bond(self) -> Bond | None:
+        domains = self._census.occupancy.domains
+        is_shared = domains.totals(np.ones(len(self._search.fleet))).max() > 1
+        return Bond(domains, self._free()) if is_shared else None
+
+    def total(self, room: Column) -> float | None:
+        domains = self._census.occupancy.domains
+        if domains.overlap:
+            return None
+        inside = np.minimum(domains.totals(room), self._free())
+        return float(inside.sum() + room[~domains.has_any].sum())
+
+    def route(self, room: Column) -> list[Mask] | None:
+        """A node in several domains uses them all up, which may be one too many."""
+        domains = self._census.occupancy.domains
+        if not domains.overlap:
+            return None
+        kinds = _pack(domains, domains.totals_by_kind(room), self._free(), self._wanted)
+        masks = {kind: domains.kind_of_node == kind for kind in set(kinds)}
+        return [masks[kind] for kind in kinds] or None
+
+    def _free(self) -> Column:
+        free = np.maximum(self.limit - self._census.occupancy.by_domain, 0)
+        free[0] = 0 if self._needs_domain else np.inf
+        return free
+
+    def _objection(self, counts: dict[str, int]) -> str:
+        fullest = max(counts, key=counts.__getitem__)
+        return f"{fullest} holds {counts[fullest]} of the group, and may hold {self.limit}"
+
+
+class Quorum(Apart):
+    """No domain takes so many members that its loss would cost the majority."""
+
+    def __init__(self, census: Census) -> None:
+        search = census.search
+        to_come = len(search.request.instance_uuids) - len(search.picks)
+        super().__init__(census, max((census.occupancy.members + to_come - 1) // 2, 1))
+
+    def bond(self) -> Bond:
+        return Bond(self._census.occupancy.domains, self._free())
+
+    def total(self, room: Column) -> None:
+        """The limit rises with the size of the request."""
+
+
+def closeness(census: Census) -> Column:
+    """What the soft policies weigh: the mean number of members in a node's domains."""
+    occupancy = census.occupancy
+    domains = occupancy.domains
+    members = domains.gather(occupancy.by_domain)
+    return members / np.maximum(domains.per_node, 1) if domains.overlap else members
+
+
+def _pack(domains: Domains, room: Column, free: Column, wanted: int) -> list[int]:
+    """A kind of node for each instance, within `room` by kind and `free` by domain, or nothing."""
+    ids = {kind: domains.ids_of_kind(kind) for kind in np.flatnonzero(room >= 1).tolist()}
+    kinds = sorted(ids, key=lambda kind: len(ids[kind]))
+    left_of_kind, left_in_domain = room.tolist(), free.tolist()
+
+    def take(kind: int, amount: int) -> None:
+        left_of_kind[kind] -= amount
+        for id in ids[kind]:
+            left_in_domain[id] -= amount
+
+    chosen: list[int] = []
+    position = 0
+    for _ in range(MAX_PACKING_STEPS):
+        if len(chosen) == wanted:
+            return [kinds[each] for each in chosen]
+        if position == len(kinds):
+            if not chosen:
+                break
+            position = chosen.pop()
+            take(kinds[position], -1)
+        elif left_of_kind[kind := kinds[position]] >= 1 and all(
+            left_in_domain[id] >= 1 for id in ids[kind]
+        ):
+            take(kind, 1)
+            chosen.append(position)
+            continue
+        position += 1
+    return []

@@ -1,0 +1,153 @@
+"""DynamicAggregateFilter: a spare takes a host type only when the hosts of that type are full."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from oslo_config import cfg
+
+from scheduler_worker.filters.base import SteeringFilter
+from scheduler_worker.hosts.pool import untyped
+from scheduler_worker.hosts.preview import Preview
+from scheduler_worker.model.host_types import MOCKUP
+from scheduler_worker.model.records import Claim
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, NoValidHost, Request, Search
+
+_TYPE_SPEC = "aggregate_instance_extra_specs:"
+
+
+class DynamicAggregateFilter(SteeringFilter):
+    """An untyped spare has no vacancy, so without this filter nothing is placed on it.
+
+    With it, every step judges the spare as it would be with the flavor's type. Spares that pass
+    are chosen among only if no other host does, and the claim of the pick is what converts one.
+    """
+
+    looks_across_nodes = True
+    preference_rank = 2
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._types = {name.lower() for name in conf.dynamic_aggregates.flavor_types} - {MOCKUP}
+
+    def _wanted(self, request: Request) -> list[str]:
+        asked = {
+            key.removeprefix(_TYPE_SPEC).lower()
+            for key, value in request.flavor.extra_specs.items()
+            if key.startswith(_TYPE_SPEC) and value == "true"
+        }
+        return sorted(asked & self._types)
+
+    def applies(self, request: Request) -> bool:
+        return bool(self._wanted(request))
+
+    def oversee(self, step: Filter, request: Request) -> Filter:
+        host_type, *others = self._wanted(request)
+        if isinstance(step, SteeringFilter) and step.looks_across_nodes:
+            return step
+        if not others:
+            return _AsTyped(step, host_type)
+        # Let spares get as far as this filter, which says what is wrong. Forcing would skip it.
+        return step if request.is_forced else _Waived(step)
+
+    def mask(self, search: Search) -> Mask:
+        wanted = self._wanted(search.request)
+        types = search.fleet.categories("host type", lambda node: node.host_type)
+        mask = types.among([None, *wanted])
+        return mask if len(wanted) == 1 else mask & ~untyped(search.fleet)
+
+    def preference(self, search: Search) -> Mask:
+        return ~untyped(search.fleet)
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        if not (host.spare and host.spare.is_untyped):
+            return claim
+        search.memo[self] = "has converted a spare"
+        return replace(claim, host_type=self._wanted(search.request)[0])
+
+    def allows_alternates(self, search: Search) -> bool:
+        return self not in search.memo and not search.request.is_forced
+
+    def couples_nodes(self, search: Search) -> bool:
+        return bool(untyped(search.fleet).any())
+
+    def requirement(self, request: Request) -> str:
+        wanted = self._wanted(request)
+        if len(wanted) == 1:
+            return f"a host of type {wanted[0]}"
+        return f"one type for a spare, but has more than one flavor type: {', '.join(wanted)}"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        if host.host_type:
+            return f"has type {host.host_type}"
+        return "is a spare, and the request has more than one flavor type"
+
+
+class _Overseen(Filter):
+    """Another step, under its own name."""
+
+    def __init__(self, step: Filter) -> None:
+        self._step = step
+        # A class variable everywhere else.
+        vars(self)["once_per_request"] = step.once_per_request
+
+    @property
+    def name(self) -> str:
+        return self._step.name
+
+    def requirement(self, request: Request) -> str:
+        return self._step.requirement(request)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return self._step.why_not(host, search)
+
+
+class _Waived(_Overseen):
+    def mask(self, search: Search) -> Mask:
+        return self._step.mask(search) | untyped(search.fleet)
+
+    def capacity(self, search: Search) -> Column:
+        return self._step.capacity(search)
+
+
+class _AsTyped(_Overseen):
+    """Its verdict on a spare that offers the type is that on the spare's preview."""
+
+    def __init__(self, step: Filter, host_type: str) -> None:
+        super().__init__(step)
+        self._type = host_type
+
+    def mask(self, search: Search) -> Mask:
+        return self._judge(self._step.mask, search)
+
+    def capacity(self, search: Search) -> Column:
+        return self._judge(self._step.capacity, search)
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        preview = Preview.of(search.fleet, self._type)
+        copy = preview.fleet.get(host.key)
+        if copy is None:
+            return super().why_not(host, search)
+        return f"as type {self._type}, {self._step.why_not(copy, _on(preview, search))}"
+
+    def _judge(self, ask: Callable[[Search], NDArray[Any]], search: Search) -> NDArray[Any]:
+        verdicts = ask(search)
+        preview = Preview.of(search.fleet, self._type)
+        if preview.rows.size:
+            verdicts = np.array(verdicts)
+            try:
+                verdicts[preview.rows] = ask(_on(preview, search))
+            except NoValidHost:  # the request names a host, and it is not among the spares
+                verdicts[preview.rows] = 0
+        return verdicts
+
+
+def _on(preview: Preview, search: Search) -> Search:
+    return dataclasses.replace(
+        search,
+        fleet=preview.fleet,
+        candidates=search.candidates[preview.rows],
+        memo=search.memo.setdefault(Preview, {}),
+    )
