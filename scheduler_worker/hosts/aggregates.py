@@ -1,5 +1,6 @@
 """The aggregates, and which nodes they hold."""
 
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -10,9 +11,14 @@ from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.hosts.index import Index
 from scheduler_worker.hosts.state import HostState
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Aggregate, RecordKey
 
 LOG = logging.getLogger(__name__)
+
+MAX_ID_LENGTH = 255
+# Within what MariaDB takes in one statement.
+MAX_AGGREGATE_BYTES = 12 << 20
 
 
 class AggregateBook:
@@ -52,22 +58,27 @@ class AggregateBook:
             _warn_of_near_miss(aggregate, node)
 
     def update(self, aggregate: Aggregate, now: float) -> None:
+        _check_limits(aggregate)
+        ours = self.get(aggregate.id)
+        if ours and ours.as_of > now:  # dated by a worker whose clock is ahead
+            now = math.nextafter(ours.as_of, math.inf)
         self._set(aggregate.id, msgspec.structs.replace(aggregate, as_of=now))
         self._unsaved.add((Aggregate, aggregate.id))
 
     def delete(self, aggregate_id: str, now: float) -> None:
+        _check_limits(Aggregate(aggregate_id))
         self._set(aggregate_id, None)
         self._deleted_at[aggregate_id] = now
         self._unsaved.add((Aggregate, aggregate_id))
 
     def replace_all(self, aggregates: Iterable[Aggregate], taken_at: float, now: float) -> None:
         """Apply a snapshot, except where a fanout has told us more since it was taken."""
+        snapshot = {aggregate.id: _check_limits(aggregate) for aggregate in aggregates}
         taken_at = min(taken_at, now)
         if taken_at < self._synced_at:
             return
         self._synced_at = taken_at
         self._deleted_at = {key: at for key, at in self._deleted_at.items() if at > taken_at}
-        snapshot = {aggregate.id: aggregate for aggregate in aggregates}
         for aggregate_id in (snapshot.keys() | self._by_id.keys()) - self._deleted_at.keys():
             ours, theirs = self.get(aggregate_id), snapshot.get(aggregate_id)
             if ours and ours.as_of > taken_at:
@@ -109,6 +120,15 @@ class AggregateBook:
                 self._fleet.changes.record(node.row, Change.FACTS)
                 if new and name not in old_names:
                     _warn_of_near_miss(new, node)
+
+
+def _check_limits(aggregate: Aggregate) -> Aggregate:
+    """A record that the database refused would fail every turn from then on."""
+    if len(aggregate.id) > MAX_ID_LENGTH:
+        raise InvalidRequest(f"aggregate: its id is longer than {MAX_ID_LENGTH} characters")
+    if len(json.dumps([list(aggregate.hosts), aggregate.metadata])) > MAX_AGGREGATE_BYTES:
+        raise InvalidRequest(f"aggregate: it is over the limit of {MAX_AGGREGATE_BYTES} bytes")
+    return aggregate
 
 
 def _warn_of_near_miss(aggregate: Aggregate, node: HostState) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.fleet import Fleet
-from scheduler_worker.hosts.holding import Holding
+from scheduler_worker.hosts.holding import Holding, may_be_an_earlier_stay
 from scheduler_worker.hosts.index import Index
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.model.records import Claim, RecordKey
@@ -24,12 +24,18 @@ class ClaimBook:
         self._by_node: Index[NodeKey, Holding] = Index()
         self._by_instance: Index[str, Holding] = Index()
         self._by_group: Index[str, Holding] = Index()
+        self._open_ids: set[str] = set()
         self._expiries: list[tuple[float, str]] = []
 
     # Look-ups
 
     def __iter__(self) -> Iterator[Claim]:
         return (holding.claim for holding in self._by_id.values())
+
+    @property
+    def open_count(self) -> int:
+        """How many claims no report has confirmed yet."""
+        return len(self._open_ids)
 
     def get(self, claim_id: str) -> Claim | None:
         holding = self._by_id.get(claim_id)
@@ -59,6 +65,9 @@ class ClaimBook:
         """Charge a new claim on top of its node's others."""
         self._file(Holding(claim))
         if node := self._fleet.get(claim.node_key):
+            if claim.host_type != node.host_type:  # the claim converts a spare
+                self.recount(node)
+                return
             instances_before = node.instances
             node.charge_resources(claim)
             node.charge_instance(claim)
@@ -85,15 +94,21 @@ class ClaimBook:
         self.save(claims)
 
     def review(self, node: HostState, now: float, change: Change = Change.USAGE) -> None:
-        """Confirm or end the node's claims by its report, and charge the rest."""
+        """Confirm or end the node's claims by its new report, and charge the rest."""
+        for holding in self._by_node[node.key]:
+            if not holding.hear(node.report, now):
+                self.save([self._unfile(holding.claim.id).claim])
+        self.confirm(node, now, change)
+
+    def confirm(self, node: HostState, now: float, change: Change = Change.USAGE) -> None:
+        """Confirm the claims that the node's cached report includes, and charge the rest."""
         # Other workers may hold an older report for as long as it is live, and hear it late.
         keep_until = now + 2 * self._fleet.settings.stale_after
         for holding in self._by_node[node.key]:
-            claim = holding.claim
-            if not holding.review(node.report, keep_until):
-                self._unfile(claim.id)
-                self.save([claim])
-            elif holding.claim is not claim:
+            before = holding.claim
+            holding.confirm(node.report, keep_until)
+            if holding.claim is not before:
+                self._note_state(holding.claim)
                 self.save([holding.claim])
         self.recount(node, change)
 
@@ -103,31 +118,39 @@ class ClaimBook:
         The move frees the first choice, and takes the instance's group places along.
         """
         for claim in self.unconfirmed(instance_uuids):
-            if claim.node_key != node.key and node.host.lower() not in claim.origins:
+            is_news = node.host.lower() not in claim.origins and not may_be_an_earlier_stay(
+                claim, node.report.timestamp
+            )
+            if is_news and claim.node_key != node.key:
                 self.drop([claim])
                 moved = msgspec.structs.replace(
                     claim,
                     host=node.host,
                     node=node.nodename,
+                    labels={},
                     host_type=None,
                     in_place=False,
                     resources_seen_at=None,
                 )
                 self._file(Holding(moved))
                 self.save([moved])
-                self.review(node, now)
+                self.confirm(node, now)
 
     def expire(self, now: float) -> None:
         while self._expiries and self._expiries[0][0] <= now:
             holding = self._by_id.get(heapq.heappop(self._expiries)[1])
             if holding is None or holding.claim.expires_at > now:
                 continue
-            if holding.claim.is_confirmed and holding.claim.groups:
-                holding.has_lapsed = True
-                if node := self._fleet.get(holding.claim.node_key):
-                    self.review(node, now)
-            else:
-                self.end([holding.claim])
+            claim = holding.claim
+            is_group_place = claim.is_confirmed and claim.groups
+            if is_group_place and self._fleet.get(claim.node_key):
+                continue  # it ends when a report leaves the instance out, or the node is forgotten
+            if is_group_place and holding.forget_at is None:
+                settings = self._fleet.settings
+                holding.forget_at = now + max(settings.forget_after, settings.stale_after)
+                heapq.heappush(self._expiries, (holding.forget_at, claim.id))
+            if now >= (holding.forget_at or now):
+                self.end([claim])
 
     def absorb(self, claim_id: str, claim: Claim | None, now: float) -> None:
         """Take in what another worker wrote."""
@@ -140,20 +163,24 @@ class ClaimBook:
 
         if ours and ours.claim.node_key == claim.node_key:
             ours.claim = claim
+            self._note_state(claim)
         else:
             self.drop([ours.claim] if ours else [])
             self._file(Holding(claim))
         heapq.heappush(self._expiries, (claim.expires_at, claim.id))
         if node := self._fleet.get(claim.node_key):
-            self.review(node, now)
+            self.confirm(node, now)
         for other in self._fleet.holding(claim.instance_uuid):
-            if claim.instance_uuid in (other.report.instances or ()):
+            is_listed = claim.instance_uuid in (other.report.instances or ())
+            if is_listed and other.reported_at >= claim.created_at:
                 self.follow([claim.instance_uuid], other, now)
 
     def recount(self, node: HostState, change: Change = Change.USAGE) -> None:
         """Charge the node's claims afresh on top of its report."""
         instances_before = node.instances
         hardware_before = node.hardware, node.hardware_overbooked
+        if node.spare and node.settle_type(self.on_node(node.key)):
+            change = Change.FACTS
         node.drop_claims()
         # Oldest first, so that every worker fits NUMA guests in the same order.
         for holding in sorted(self._by_node[node.key], key=lambda each: each.claim.created_at):
@@ -165,8 +192,15 @@ class ClaimBook:
             change = min(change, Change.HARDWARE)
         self._fleet.write(node, change, instances_before)
 
+    def _note_state(self, claim: Claim) -> None:
+        if claim.is_confirmed:
+            self._open_ids.discard(claim.id)
+        else:
+            self._open_ids.add(claim.id)
+
     def _file(self, holding: Holding) -> None:
         claim = holding.claim
+        self._note_state(claim)
         self._by_id[claim.id] = holding
         self._by_node.add(claim.node_key, holding)
         self._by_instance.add(claim.instance_uuid, holding)
@@ -175,6 +209,7 @@ class ClaimBook:
 
     def _unfile(self, claim_id: str) -> Holding:
         holding = self._by_id.pop(claim_id)
+        self._open_ids.discard(claim_id)
         claim = holding.claim
         self._by_node.remove(claim.node_key, holding)
         self._by_instance.remove(claim.instance_uuid, holding)

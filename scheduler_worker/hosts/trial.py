@@ -63,6 +63,7 @@ class Trial:
             project_id=request.project_id,
             flavor_id=flavor.id,
             groups={group.id: group.scope or ""} if group else {},
+            host_type=node.host_type,
             origins=frozenset(origins),
             in_place=node in holders,
         )
@@ -80,7 +81,7 @@ class Trial:
         self._is_kept = True
         self.cache.claims.save([*self._replaced, *self.claims])
         # The node may show the flavor already, as when a finished build is selected again.
-        self._review([claim for claim in self.claims if claim.in_place])
+        self._confirm([claim for claim in self.claims if claim.in_place])
 
     def revert(self) -> None:
         """Take back `keep` after a failed commit, which may yet have reached the ledger."""
@@ -94,12 +95,12 @@ class Trial:
         self.start_over()
         for claim in self._replaced:
             self.cache.claims.hold(claim)
-        self._review(self._replaced)
+        self._confirm(self._replaced)
 
-    def _review(self, claims: list[Claim]) -> None:
+    def _confirm(self, claims: list[Claim]) -> None:
         for key in {claim.node_key for claim in claims}:
             if node := self.cache.fleet.get(key):
-                self.cache.claims.review(node, self.now)
+                self.cache.claims.confirm(node, self.now)
 
 
 def resources_on(node: HostState, request: Request) -> dict[str, int]:

@@ -42,8 +42,10 @@ class _Head(NamedTuple):
 class Turn:
     """One worker's sole use of the ledger. What it writes is stored when the turn ends."""
 
-    def __init__(self, news: News) -> None:
+    def __init__(self, news: News, is_rewound: bool) -> None:
         self.news = news
+        # The ledger was replaced or set back, so a record that it lacks may never have ended.
+        self.is_rewound = is_rewound
         self.written: Changes = {}
 
     def write(self, changes: Changes) -> None:
@@ -58,8 +60,9 @@ class Ledger:
         self._database = database_at(url, timeout)
         self._upsert = self._database.upsert()
         self._connection: sa.Connection | None = None
-        # The sequence up to which this worker has seen everything, if there is one.
-        self._position: int | None = None
+        # The sequence up to which this worker has seen everything.
+        self._position = 0
+        self._must_read_all = True
         # The position at the last purge: the next one removes the tombstones up to it.
         self._purge_to = 0
         self._purge_at = 0.0
@@ -87,7 +90,7 @@ class Ledger:
         try:
             connection = self._connection or self._connect()
             current = self._advance(connection)
-            turn = Turn(self._news(connection, current))
+            turn = Turn(self._news(connection, current), self._is_rewound(current))
             yield turn
             self._finish(connection, current, turn.written)
         except sa.exc.SQLAlchemyError as error:
@@ -112,7 +115,7 @@ class Ledger:
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         # The next connection may find a replica or a backup, with another history.
-        self._position = None
+        self._must_read_all = True
         if connection is not None:
             with suppress(sa.exc.SQLAlchemyError):
                 connection.close()
@@ -140,13 +143,16 @@ class Ledger:
         return _Head(*connection.execute(_READ_HEAD).one())
 
     def _news(self, connection: sa.Connection, current: _Head) -> News:
-        position = self._position if current.ledger_id == self.id else None
+        position = self._position
+        if self._must_read_all or self._is_rewound(current) or position < current.purged_to:
+            self._purge_to = 0
+            return News(_decode(connection.execute(_READ_ALL)), is_complete=True)
         if position == current.sequence - 1:
             return _NO_NEWS
-        if position is not None and current.purged_to <= position < current.sequence:
-            return News(_decode(connection.execute(_READ_SINCE, {"position": position})))
-        self._purge_to = 0
-        return News(_decode(connection.execute(_READ_ALL)), is_complete=True)
+        return News(_decode(connection.execute(_READ_SINCE, {"position": position})))
+
+    def _is_rewound(self, current: _Head) -> bool:
+        return self.id not in (None, current.ledger_id) or current.sequence <= self._position
 
     def _finish(self, connection: sa.Connection, current: _Head, written: Changes) -> None:
         if written:
@@ -158,7 +164,7 @@ class Ledger:
             # Leaving the sequence as it was spares the disk a write and other workers a read.
             connection.rollback()
             self._position = current.sequence - 1
-        self.id = current.ledger_id
+        self.id, self._must_read_all = current.ledger_id, False
 
     def _purge(self, connection: sa.Connection, current: _Head) -> bool:
         """Now and then, delete the tombstones that were already there the time before."""

@@ -137,7 +137,7 @@ class Listener:
         if "PRECONDITION_FAILED" in reason or "Configuration Error" in reason:
             self.refusal = reason.rpartition("PRECONDITION_FAILED - ")[2]
         self._throttle.warn(
-            type(error), "Cannot listen on topic %s, and will keep trying: %s", self.topic, reason
+            reason, "Cannot listen on topic %s, and will keep trying: %s", self.topic, reason
         )
         if self._link is not None:
             # Closing a dead channel politely would wait for an answer.

@@ -70,10 +70,10 @@ def read_message(body: bytes | str, expiration_ms: str | None = None) -> Message
     except (ValueError, TypeError, AttributeError, RecursionError, common.RPCException) as error:
         # The error's own words could quote the message.
         raise InvalidRequest(f"not an RPC message ({type(error).__name__})") from None
+    message = Message(*msgspec.structs.astuple(header))
     start = len(_CONTEXT_PREFIX)
-    return Message(
-        *msgspec.structs.astuple(header),
-        context={key[start:]: fields[key] for key in fields if key[:start] == _CONTEXT_PREFIX},
-        arrived_at=time.monotonic(),
-        patience=patience if 0 < patience < math.inf else _USUAL_PATIENCE,
-    )
+    message.context = {key[start:]: fields[key] for key in fields if key[:start] == _CONTEXT_PREFIX}
+    message.arrived_at = time.monotonic()
+    if 0 < patience < math.inf:
+        message.patience = patience
+    return message

@@ -96,7 +96,7 @@ class Server:
     def _log_failure(self, message: Message, error: Exception) -> None:
         is_explained = failures.is_expected(error) and error.__cause__ is None
         self._throttle.warn(
-            (repr(message), type(error), str(error)[:40]),
+            (repr(message), type(error).__name__, str(error)[:40]),
             "Could not serve %r: %s: %.500r",
             message,
             type(error).__name__,

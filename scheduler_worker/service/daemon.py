@@ -108,8 +108,10 @@ class Worker:
 
     def start(self, *, wait: bool = True) -> Self:
         """With `wait`, return when calls are taken, however long the broker is away."""
-        for part in (*self._servers, *self._chores):
-            part.start()
+        for server in self._servers:
+            server.start()
+        for chore in self._chores:
+            chore.start()
         while wait and not self.wait_until_ready(_CHORE_SECONDS):
             pass
         return self

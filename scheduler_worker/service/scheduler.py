@@ -1,6 +1,7 @@
 """The cache, the engine and the ledger, and the locks that make them one scheduler."""
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,10 +14,13 @@ from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.ledger import Ledger, LedgerConflict
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
-from scheduler_worker.model.records import Changes
+from scheduler_worker.model.records import Changes, News
 from scheduler_worker.model.request import Request
 
 T = TypeVar("T")
+
+# Workers whose turns collided should not try again in step.
+_BACK_OFF_SECONDS = 0.01
 
 # Work on the cache, in a turn of the ledger. It lists how to undo itself if the turn fails.
 Undo = list[Callable[[], None]]
@@ -101,7 +105,7 @@ class Scheduler:
                 "hosts": len(cache.fleet),
                 "hosts_up": int(cache.fleet.is_up(self.clock()).sum()),
                 "aggregates": len(cache.aggregates),
-                "claims": sum(not claim.is_confirmed for claim in cache.claims),
+                "claims": cache.claims.open_count,
             }
 
     def _in_turn(self, work: Callable[[float, Undo], T]) -> T:
@@ -116,6 +120,7 @@ class Scheduler:
                     self.conflicts += 1
                     if time.monotonic() > deadline:
                         raise
+                    time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
         finally:
             self._ledger_lock.release()
 
@@ -126,6 +131,8 @@ class Scheduler:
             with self.ledger.turn() as turn:
                 with self._cache_lock:
                     now = self.clock()
+                    if turn.is_rewound:
+                        self._restore(turn.news)
                     self._cache.absorb(turn.news, now)
                     result = work(now, undo)
                     changes = self._cache.take_unsaved()
@@ -137,3 +144,8 @@ class Scheduler:
                     step()
             raise
         return result
+
+    def _restore(self, news: News) -> None:
+        """Give back to the ledger what it has lost. A claim too many errs on the safe side."""
+        keys = {(type(record), record.id) for record in self._cache.records()}
+        self._cache.unsaved.update(keys - news.changes.keys())
