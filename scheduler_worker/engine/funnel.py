@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from scheduler_worker.engine.blame import blame
+from scheduler_worker.engine.shapes import checked_column, checked_mask
 from scheduler_worker.filters import destination, inventory
 from scheduler_worker.filters.base import Check, SteeringFilter
 from scheduler_worker.model.decision import Limits, Step
@@ -68,7 +69,7 @@ class Funnel:
             before = left
             if not is_first or step in self.steps:
                 with blame(step):
-                    search.candidates = search.candidates & step.mask(search)
+                    search.candidates = search.candidates & checked_mask(step.mask(search), search)
                 left = int(np.count_nonzero(search.candidates))
             counts.append(Step(step.name, before, left))
         return counts
@@ -85,7 +86,7 @@ class Funnel:
         room = np.where(search.candidates, np.inf, 0.0)
         for step in self._repeated:
             with blame(step):
-                np.minimum(room, step.capacity(search), out=room)
+                np.minimum(room, checked_column(step.capacity(search), search), out=room)
         return room
 
     def refusal(self, counts: Sequence[Step], search: Search) -> str:

@@ -130,8 +130,11 @@ class Categories(Generic[V]):
 
     def among(self, wanted: Iterable[V]) -> Mask:
         """Which nodes have one of these values. Costs no more for having many distinct ones."""
+        codes = [self._code_of[value] for value in wanted if value in self._code_of]
+        if len(codes) == 1:
+            return np.equal(self.codes, codes[0])
         by_code = np.zeros(len(self.values), np.bool_)
-        by_code[[self._code_of[value] for value in wanted if value in self._code_of]] = True
+        by_code[codes] = True
         return by_code[self.codes]
 
     def judge(

@@ -64,6 +64,10 @@ def _figures_of(node: HostState) -> tuple[float, ...]:
     )
 
 
+def _metadata_keys(node: HostState) -> frozenset[str]:
+    return frozenset(node.report.facts.labels).union(*(each.metadata for each in node.aggregates))
+
+
 class Stocks(NamedTuple):
     """One resource class of every node, as in `Stock`. All zero where a node has none."""
 
@@ -89,8 +93,7 @@ class Fleet:
         self._stocks: dict[str, Table] = {}
         # Slices and the name order hold until a node comes or goes.
         self._views: dict[Hashable, Any] = {}
-        # When each overriding key was last seen on no node, which is the usual case.
-        self._absent_keys: dict[str, int] = {}
+        self._metadata_keys: tuple[int, frozenset[str]] = (0, frozenset())
         self._columns = Memo(KEPT_COLUMNS)
         self._verdicts = Memo(KEPT_VERDICTS)
 
@@ -177,6 +180,14 @@ class Fleet:
         """The nodes by their values for one key of aggregate metadata or labels."""
         return self.categories(("metadata", key), lambda node: node.metadata_values(key))
 
+    def has_metadata_key(self, key: str) -> bool:
+        """False only if no node has the key. Far cheaper than `metadata` for a new key."""
+        tick, keys = self._metadata_keys
+        if tick != self.changes.latest[Change.FACTS]:
+            keys = frozenset().union(*self.categories("metadata keys", _metadata_keys).values)
+            self._metadata_keys = self.changes.latest[Change.FACTS], keys
+        return key in keys
+
     def override(
         self, key: str, default: float, number: Callable[[str], float] = float
     ) -> Column | float:
@@ -192,13 +203,9 @@ class Fleet:
                 return default
             return min(numbers, default=default) if all(map(math.isfinite, numbers)) else default
 
-        if self._absent_keys.get(key) == self.changes.latest[Change.FACTS]:
+        if not self.has_metadata_key(key):
             return default
-        found = self.metadata(key)
-        if not any(found.values):
-            self._absent_keys[key] = self.changes.latest[Change.FACTS]
-            return default
-        return found.judge((default, number), smallest, np.float64)
+        return self.metadata(key).judge((default, number), smallest, np.float64)
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         """Keep a structure that follows `changes` by itself, for as long as it is in use."""

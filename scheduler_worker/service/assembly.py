@@ -1,5 +1,6 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
+import functools
 from typing import Any
 
 from oslo_config import cfg
@@ -42,7 +43,7 @@ def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
 
 
 def build_driver(conf: cfg.ConfigOpts) -> Driver:
-    return load_driver(conf)
+    return load_driver(conf, resolve=functools.partial(openstack.import_plugin, conf))
 
 
 # Pass these to `conf.load`, so that one message names every fault.

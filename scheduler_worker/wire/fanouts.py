@@ -6,7 +6,7 @@ from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import Instance
 from scheduler_worker.model.value import Name, Value
-from scheduler_worker.wire.objects import as_text, fields, parse_list, parse_object
+from scheduler_worker.wire.objects import as_text, fields, parse_list, parse_object, size_as_json
 from scheduler_worker.wire.report import describe_instance
 
 _IMAGE_PREFIX = "image_"
@@ -29,6 +29,7 @@ class _Instance(Value, frozen=True):
 
 
 def read_aggregate(value: Any) -> Aggregate:
+    size_as_json(value, "aggregate")
     given = parse_object(value, _Aggregate, "aggregate")
     key = given.uuid or given.name if given.id is None else str(given.id)
     if key is None:

@@ -36,9 +36,19 @@ def parse(value: Any, kind: type[T], field_name: str) -> T:
     """Check and convert a value, naming the field at fault if it does not fit."""
     try:
         return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         problem, _, path = str(error).partition(" - at `$")
         raise InvalidRequest(f"{field_name}{path.rstrip('`')}: {problem}".lstrip(".: ")) from None
+
+
+def size_as_json(value: Any, field_name: str) -> int:
+    """Also refuses what Python's JSON reader lets in but no store or log can hold."""
+    try:
+        return len(msgspec.json.encode(value))
+    except UnicodeError:
+        raise InvalidRequest(f"{field_name}: holds text that is not valid Unicode") from None
+    except RecursionError:
+        raise InvalidRequest(f"{field_name}: is nested too deeply") from None
 
 
 def parse_object(value: Any, kind: type[T], field_name: str) -> T:

@@ -23,7 +23,7 @@ from scheduler_worker.model.report import (
 from scheduler_worker.model.value import LARGEST_FIGURE, Name, Value
 from scheduler_worker.wire.dialects import modernise
 from scheduler_worker.wire.hardware import parse_host_hardware
-from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds
+from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds, size_as_json
 
 _Metric = Annotated[float, msgspec.Meta(ge=-LARGEST_FIGURE, le=LARGEST_FIGURE)]
 
@@ -67,7 +67,8 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
     given.setdefault("host", host)
     if given.get("hypervisor_hostname") == "":
         del given["hypervisor_hostname"]
-    _check_size(given)
+    if (size := size_as_json(given, "capabilities")) > MAX_REPORT_BYTES:
+        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
     given = modernise(given)
     report = parse(given, _Report, "")
     inventories = {
@@ -98,15 +99,6 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         metrics=report.metrics,
         extra={key: given[key] for key in given.keys() - _KNOWN_KEYS},
     )
-
-
-def _check_size(report: dict[str, Any]) -> None:
-    try:
-        size = len(msgspec.json.encode(report))
-    except (RecursionError, UnicodeError) as error:
-        raise InvalidRequest(f"capabilities: not plain JSON ({type(error).__name__})") from None
-    if size > MAX_REPORT_BYTES:
-        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
 
 
 def _facts(given: dict[str, Any]) -> HostFacts:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
+from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST, MAX_REQUEST_BYTES
 from scheduler_worker.model.request import (
     Destination,
     Flavor,
@@ -28,6 +28,7 @@ from scheduler_worker.wire.objects import (
     parse,
     parse_list,
     parse_object,
+    size_as_json,
     text,
 )
 
@@ -145,6 +146,8 @@ class RequestReader(Value, frozen=True):
         context: Any = None,
     ) -> Request:
         caller = parse(context or {}, _Caller, "context")
+        if size_as_json((spec_obj, instance_uuids, caller), "request") > MAX_REQUEST_BYTES:
+            raise InvalidRequest(f"request: is over the limit of {MAX_REQUEST_BYTES} bytes")
         spec = parse_object(spec_obj, _Spec, "spec_obj")
         uuids = parse(instance_uuids or (), _InstanceUuids, "instance_uuids")
         if len(set(uuids)) < len(uuids):

@@ -1,0 +1,126 @@
+"""Reports, staleness, instance fanouts, and the columns that follow them."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scheduler_worker.hosts.cache import HostCache
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.model.report import Instance
+from scheduler_worker.wire.report import read_report
+from tests.support.builders import Cloud, report
+
+
+def at(second, **fields):
+    return report("a", timestamp=f"2026-01-01T00:00:{second:02d}Z", **fields)
+
+
+def test_an_older_report_is_dropped_unless_the_node_is_stale():
+    cloud = Cloud(at(10, vcpus_used=1), at(9, vcpus_used=2))
+    assert cloud.node("a").vcpus_used == 1
+    cloud.wait(181)
+    cloud.report(at(9, vcpus_used=2))
+    assert cloud.node("a").vcpus_used == 2
+
+
+def test_a_silent_host_goes_down_and_is_later_forgotten():
+    cloud = Cloud(report("a"), report("b"), report("off", enabled=False))
+    cloud.wait(180)
+    assert cloud.passing() == ["a", "b"]
+    cloud.report(report("b"))
+    cloud.wait(1)
+    assert cloud.why_not("a") == "ComputeFilter: last reported 181 s ago"
+    assert cloud.scheduler.status() == {"hosts": 3, "hosts_up": 1, "aggregates": 0, "claims": 0}
+
+    cloud.clock.now += 86400
+    cloud.report(report("b"), report("off", enabled=False))
+    cloud.wait(1)
+    assert sorted(node.host for node in cloud.cache.fleet.nodes) == ["b", "off"]
+
+
+def test_an_aggregate_outranks_a_label_and_may_come_before_its_host():
+    cloud = Cloud()
+    cloud.aggregate("r1", ["a"], rack="r1")
+    cloud.report(report("a", labels={"rack": "r7", "row": 3}))
+    assert cloud.node("a").metadata == {"rack": {"r1"}, "row": {"3"}}
+    cloud.cache.aggregates.delete("r1", cloud.clock())
+    assert cloud.node("a").metadata == {"rack": {"r7"}, "row": {"3"}}
+
+
+def test_a_reports_instance_list_outranks_the_fanouts():
+    cloud = Cloud(report("lists", instances=["x"]))
+    for host in ("lists", "silent"):
+        cloud.cache.announcements.update(host, {"y": (Instance(), None), "z": (Instance(), None)})
+    cloud.report(report("silent", instances=None))
+    cloud.cache.delete_instance("silent", "z")
+    assert list(cloud.node("lists").instances) == ["x"]
+    assert list(cloud.node("silent").instances) == ["y"]
+    cloud.cache.announcements.sync("silent", ["w"])
+    assert cloud.cache.fleet.holding("w") == (cloud.node("silent"),)
+    assert cloud.cache.fleet.holding("y") == ()
+
+
+def test_a_usage_report_does_not_have_static_facts_judged_again():
+    cloud = Cloud(*(report(name, traits=["CUSTOM_A"]) for name in "abc"))
+    looked_at, judged = [], []
+
+    def ask():
+        traits = cloud.cache.fleet.categories(
+            "probe", lambda node: looked_at.append(node.host) or node.traits
+        )
+        return traits.judge("any", lambda value: judged.append(value) or bool(value)).tolist()
+
+    assert ask() == [True] * 3
+    cloud.report(report("b", traits=["CUSTOM_A"], vcpus_used=3))
+    cloud.select()
+    cloud.report(report("c"))
+    assert ask() == [True, True, False]
+    assert looked_at == ["a", "b", "c", "c"]
+    assert judged == [{"CUSTOM_A"}, set()]
+
+
+EVENTS = st.lists(
+    st.tuples(
+        st.sampled_from(["report", "report", "remove", "look"]),
+        st.integers(0, 20),
+        st.integers(0, 3),
+    ),
+    max_size=120,
+)
+
+
+@given(EVENTS)
+def test_columns_follow_nodes_as_they_come_change_and_go(events):
+    cache, expected = HostCache(CacheSettings()), {}
+    fleet = cache.fleet
+
+    def look():
+        sizes = [expected[node.host] for node in fleet.nodes]
+        assert len(sizes) == len(expected)
+        assert fleet.figures.vcpus_used.tolist() == sizes
+        assert fleet.stocks("VGPU").largest.tolist() == sizes
+        assert fleet.derive("used", lambda node: node.vcpus_used, Change.USAGE).tolist() == sizes
+        assert fleet.metadata("size").among([frozenset("1")]).tolist() == [s == 1 for s in sizes]
+        assert np.broadcast_to(fleet.override("size", -1), len(sizes)).tolist() == sizes
+        assert [fleet.nodes[row].host for row in fleet.name_rank.argsort()] == sorted(expected)
+        for node in fleet.nodes:
+            assert fleet.holding(f"{node.host}/{expected[node.host]}") == (node,)
+
+    for event, number, size in events:
+        host = f"h{number}"
+        if event == "report":
+            fields = {
+                "vcpus_used": size,
+                "labels": {"size": size},
+                "inventories": {"VGPU": {"total": size}} if size else {},
+                "instances": [f"{host}/{size}"],
+            }
+            cache.apply_report(read_report(report(host, **fields), None), 0)
+            expected[host] = size
+        elif event == "remove":
+            cache.remove_nodes([(host, host)])
+            assert fleet.holding(f"{host}/{expected.pop(host, 0)}") == ()
+        else:
+            look()
+    look()

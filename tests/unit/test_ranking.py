@@ -1,0 +1,112 @@
+"""The ranking's short cuts give exactly what plain arithmetic gives."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from scheduler_worker.engine.funnel import applicable
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.hosts.trial import Trial
+from tests.support.builders import Cloud, group, report
+
+
+def random_cloud(rng, size):
+    names = [f"h{number}" for number in rng.sample(range(1000), size)]
+    cloud = Cloud(
+        *(
+            report(
+                name,
+                memory_mb=rng.choice([4096, 8192, 16384]),
+                memory_mb_used=rng.choice([0, 0, 2048, 9000]),
+                ram_allocation_ratio=1.5,
+                vcpus_used=rng.choice([0, 0, 7]),
+                hypervisor_version=rng.choice([8002000, 9000000]),
+                stats={
+                    "io_workload": rng.choice([0, 0, 3]),
+                    "failed_builds": rng.choice([0, 0, 1]),
+                },
+                enabled=rng.random() < 0.8,
+            )
+            for name in names
+        ),
+        ram_weight_multiplier=rng.choice([1, -1]),
+        num_instances_weight_multiplier=rng.choice([0, 2]),
+    )
+    if rng.random() < 0.5:
+        cloud.aggregate("heavy", names[::3], cpu_weight_multiplier="3")
+    return cloud
+
+
+def plain_scores(weighers, search):
+    nodes = list(search.candidate_hosts())
+    scores = dict.fromkeys(nodes, 0.0)
+    for weigher in weighers if len(nodes) > 1 else ():
+        column, multipliers = weigher.weigh(search), weigher.multipliers(search)
+        values = [column[node.row] for node in nodes]
+        low = min(values) if weigher.minval is None else weigher.minval
+        for node, value in zip(nodes, values, strict=True):
+            if max(values) > low:
+                multiplier = (
+                    multipliers if isinstance(multipliers, float) else multipliers[node.row]
+                )
+                scores[node] += multiplier * (max(value, low) - low) / (max(values) - low)
+    return scores
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
+    rng = random.Random(seed)
+    cloud = random_cloud(rng, rng.choice([5, 20, 150]))
+    policy = rng.choice([None, "anti-affinity", "soft-affinity", "soft-anti-affinity"])
+    request = cloud.request(25, memory_mb=2048, instance_group=policy and group(policy))
+    driver = cloud.scheduler.driver
+    with Trial(cloud.cache, request, cloud.clock()) as trial:
+        search, funnel = driver.search(trial), driver.funnel(request)
+        weighers = applicable(driver.weighers, request)
+        funnel.narrow(search)
+        running = Ranking(weighers, search)
+        while search.candidates.any() and len(search.picks) < 25:
+            fresh = Ranking(weighers, search)
+            assert running.scores.tolist() == fresh.scores.tolist()
+            expected = plain_scores(weighers, search)
+            assert fresh.scores.tolist() == pytest.approx(list(expected.values()), abs=1e-8)
+
+            scores = dict(zip(expected, fresh.scores.tolist(), strict=True))
+            order = sorted(scores, key=lambda node, scores=scores: (-scores[node], node.key))
+            assert running.best(1) == order[:1]
+            assert running.best(3) == order[:3]
+            assert running.best(2, ~search.fleet.mask_of(order[::2])) == order[1::2][:2]
+
+            node = rng.choice(order[:2])
+            trial.place(trial.draft(search.instance_uuid, node))
+            search.picks.append(node)
+            funnel.narrow(search)
+            running.update()
+    assert search.picks
+
+
+def first_choices(cloud, times):
+    picks = Counter()
+    for _ in range(times):
+        picks.update(cloud.select(uuids=["vm"]))
+        cloud.scheduler.release(["vm"])
+    return picks
+
+
+EQUAL_THEN_SMALLER = [report("c"), report("a"), report("b"), report("d", memory_mb=8192)]
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({}, "a"),
+        ({"host_subset_size": 2}, "ab"),
+        ({"host_subset_size": 9}, "abcd"),
+        ({"shuffle_best_same_weighed_hosts": True}, "abc"),
+        ({"shuffle_best_same_weighed_hosts": True, "host_subset_size": 2}, "abc"),
+        ({"shuffle_best_same_weighed_hosts": True, "host_subset_size": 4}, "abcd"),
+    ],
+)
+def test_who_may_be_chosen(options, chosen):
+    assert sorted(first_choices(Cloud(*EQUAL_THEN_SMALLER, **options), 60)) == list(chosen)
