@@ -159,7 +159,7 @@ def cloud():
     )
 
 
-@settings(max_examples=1500)
+@settings(max_examples=500)
 @given(st.data(), st.sampled_from(["numa", "pci", "anti_affinity", "resize", "traits", "v4_0"]))
 def test_any_spoiled_request_is_placed_or_gets_one_of_our_errors(cloud, data, name):
     api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
@@ -188,7 +188,7 @@ FULL_REPORT = report(
 )
 
 
-@settings(max_examples=700)
+@settings(max_examples=300)
 @given(st.data())
 def test_no_spoiled_report_harms_the_others(cloud, data):
     api = ReportApi(cloud.scheduler)

@@ -1,0 +1,41 @@
+"""Runs the benchmarks, prints each figure beside its target, and exits 1 if one is missed."""
+
+import argparse
+import sys
+
+from benchmarks import in_the_engine, over_the_bus
+from tests.support.rabbitmq import RabbitMQ
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        over_the_bus.one_instance,
+        over_the_bus.large_fleet,
+        over_the_bus.pinned,
+        over_the_bus.batch,
+        over_the_bus.throughput,
+        over_the_bus.growth,
+        in_the_engine.against_nova,
+        in_the_engine.racks,
+        in_the_engine.solvers,
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    missed = False
+    with RabbitMQ() as broker:
+        for name in names:
+            for result in BENCHMARKS[name](broker):
+                print(result, flush=True)
+                missed |= not result.is_met
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""A real worker and a no-op server on one broker, with callers and reporting hosts."""
+
+import contextlib
+import json
+import multiprocessing
+import tempfile
+import threading
+import time
+import uuid
+
+import kombu
+import oslo_messaging
+import psutil
+from oslo_config import cfg
+
+from benchmarks import workload
+from benchmarks.measure import timed
+from tests.support import wire
+from tests.support.processes import Daemon
+from tests.support.waiting import wait_until
+
+NO_OP_TOPIC = "no-op"
+REPORT_TOPIC = "scheduler-reports"
+
+# Children start clean, with none of the benchmark's connections or fleets.
+processes = multiprocessing.get_context("spawn")
+
+
+def open_transport(url):
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[], default_config_dirs=[])
+    return oslo_messaging.get_rpc_transport(conf, url)
+
+
+class Caller:
+    def __init__(self, url):
+        self._transport = open_transport(url)
+        target = oslo_messaging.Target(exchange="nova", topic="scheduler", version="4.5")
+        self._worker = oslo_messaging.get_rpc_client(self._transport, target, timeout=120)
+        self._no_op = self._worker.prepare(topic=NO_OP_TOPIC)
+        self._operations = self._worker.prepare(namespace="worker", version="1.0")
+        self._context = wire.context("boot")
+
+    def select(self, arguments):
+        return self._worker.call(self._context, "select_destinations", **arguments)
+
+    def no_op(self, arguments):
+        return self._no_op.call(self._context, "select_destinations", **arguments)
+
+    def size_no_op_reply(self, reply):
+        self._no_op.call({}, "set_reply", reply=reply)
+
+    def operate(self, method, **arguments):
+        return self._operations.call({}, method, **arguments)
+
+    def set_aggregates(self, aggregates):
+        self._operations.prepare(fanout=True).cast({}, "sync_aggregates", aggregates=aggregates)
+        wait_until(lambda: self.operate("status")["aggregates"] == len(aggregates))
+
+    def time_select(self, arguments):
+        return timed(self.select, arguments)
+
+    def time_no_op(self, arguments):
+        return timed(self.no_op, arguments)
+
+    def close(self):
+        self._transport.cleanup()
+
+
+class _NoOp:
+    target = oslo_messaging.Target(version="4.5")
+    reply = None
+
+    def set_reply(self, context, reply):
+        self.reply = reply
+
+    def select_destinations(self, context, **arguments):
+        return self.reply
+
+
+def _serve_no_op(url, ready):
+    target = oslo_messaging.Target(exchange="nova", topic=NO_OP_TOPIC, server="no-op")
+    oslo_messaging.get_rpc_server(open_transport(url), target, [_NoOp()]).start()
+    ready.set()
+    threading.Event().wait()
+
+
+@contextlib.contextmanager
+def child(target, *args):
+    """Run `target(*args, ready)` in a process for the length of the block, once it is ready."""
+    ready = processes.Event()
+    process = processes.Process(target=target, args=(*args, ready), daemon=True)
+    process.start()
+    try:
+        if not ready.wait(300):
+            raise RuntimeError(f"{target.__name__} did not start")
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+@contextlib.contextmanager
+def no_op_server(url):
+    """A stock oslo.messaging server that does nothing, and a caller."""
+    with child(_serve_no_op, url), contextlib.closing(Caller(url)) as caller:
+        yield caller
+
+
+def _casts(indexes, minute, per_cast):
+    for start in range(0, len(indexes), per_cast):
+        reports = [workload.report(index, minute) for index in indexes[start : start + per_cast]]
+        arguments = {"service_name": "compute", "host": reports[0]["host"], "capabilities": reports}
+        message = {
+            "method": "update_service_capabilities",
+            "version": "2.4",
+            "args": arguments,
+            "_unique_id": uuid.uuid4().hex,
+        }
+        yield json.dumps({"oslo.version": "2.0", "oslo.message": json.dumps(message)}).encode()
+
+
+def _publish(url, casts, interval=0.0):
+    """With kombu, which costs the shared cores far less than oslo.messaging would."""
+    with kombu.Connection(url.replace("rabbit://", "amqp://")) as connection:
+        producer = connection.Producer(exchange=f"{REPORT_TOPIC}_fanout", auto_declare=False)
+        start = time.monotonic()
+        for sent, body in enumerate(casts):
+            time.sleep(max(start + sent * interval - time.monotonic(), 0))
+            producer.publish(body, content_type="application/json", content_encoding="utf-8")
+
+
+def _report(url, hosts, per_cast, seconds, first_minute, ready):
+    """Every host once a minute. All casts are made beforehand, to keep that out of the way."""
+    casts = [
+        cast
+        for start in range(0, seconds, 60)
+        for cast in _casts(
+            range(hosts * min(seconds - start, 60) // 60), first_minute + start // 60, per_cast
+        )
+    ]
+    ready.set()
+    _publish(url, casts, 60 * per_cast / hosts)
+
+
+class Rig:
+    """A worker on its durable SQLite ledger, with a full cache."""
+
+    def __init__(self, url, worker, caller, hosts):
+        self.url, self.caller, self.hosts = url, caller, hosts
+        self.process = psutil.Process(worker.pid)
+        self._minute = 1
+
+    def reports_arriving(self, per_cast, seconds):
+        first_minute, self._minute = self._minute, self._minute + 1 + seconds // 60
+        return child(_report, self.url, self.hosts, per_cast, seconds, first_minute)
+
+    def cpu_seconds(self):
+        return sum(self.process.cpu_times()[:2])
+
+
+@contextlib.contextmanager
+def rig(broker, hosts, config=None):
+    # Only some of the hosts report again while a row is measured.
+    patient = {"host_cache": {"stale_after": 3600}, "ledger": {"claim_ttl": 3600}}
+    with (
+        broker.virtual_host() as url,
+        tempfile.TemporaryDirectory() as directory,
+        Daemon("scheduler-worker", directory, url, patient | (config or {})) as worker,
+        no_op_server(url) as caller,
+    ):
+        caller.set_aggregates(workload.racks(hosts))
+        _publish(url, _casts(range(hosts), 0, 100))
+        wait_until(lambda: caller.operate("status")["hosts"] == hosts)
+        yield Rig(url, worker, caller, hosts)
