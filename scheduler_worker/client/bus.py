@@ -60,6 +60,20 @@ class Bus:
         server.start(override_pool_size=1)
         self._servers.append(server)
 
+    def queue_state(self, topic: str) -> tuple[int, int]:
+        """How many calls wait in the topic's queue, and how many servers read it."""
+        # The library has no such query, but its connection has the credentials and TLS set up.
+        with (
+            _translated_errors(),
+            contextlib.suppress(amqp.exceptions.NotFound),
+            self._transport._driver._get_connection(retry=self._retries) as pooled,
+            # A channel of its own, as the broker closes one that asks after a missing queue.
+            pooled.connection.connection.channel() as channel,
+        ):
+            _, waiting, consumers = channel.queue_declare(topic, passive=True)
+            return waiting, consumers
+        return 0, 0
+
     def close(self) -> None:
         # The library cannot stop while it is reconnecting, so it gets a thread and a deadline.
         closer = threading.Thread(target=self._release, daemon=True)

@@ -80,8 +80,9 @@ class Client(BusUser):
     def list_hosts(self) -> list[dict[str, Any]]:
         return self._all_pages("list_hosts")
 
-    def show_host(self, host: str) -> Any:
-        return self._call("show_host", {"host": host})
+    def show_host(self, host: str) -> list[dict[str, Any]]:
+        """One entry for each of the host's nodes."""
+        return list(self._call("show_host", {"host": host}))
 
     def list_claims(self) -> list[dict[str, Any]]:
         return self._all_pages("list_claims")
@@ -129,10 +130,10 @@ class Client(BusUser):
     def _fanout(self, method: str, arguments: dict[str, Any]) -> None:
         self._bus.fanout(method, arguments, topic=self._topic, version="4.1")
 
-    def _all_pages(self, method: str) -> list[dict[str, Any]]:
+    def _all_pages(self, method: str, **arguments: Any) -> list[dict[str, Any]]:
         items: list[dict[str, Any]] = []
         marker = None
-        while page := self._call(method, {"marker": marker, "limit": _PAGE_SIZE}):
+        while page := self._call(method, {"marker": marker, "limit": _PAGE_SIZE, **arguments}):
             for item in page:
                 marker = item.pop("marker")
                 items.append(item)

@@ -19,7 +19,7 @@ from scheduler_worker.client.bus import Bus
 from scheduler_worker.client.publisher import BATCH_BYTES
 from tests.support.processes import write_config
 from tests.support.servers import free_port
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, wait_until
 
 
 class ReportEndpoint:
@@ -89,6 +89,14 @@ def test_the_callers_own_config_gives_exchange_and_topic(transport_url, tmp_path
     with on_novas_exchange, pytest.raises(SchedulerUnavailable, match="No worker answered"):
         on_novas_exchange.status()
     listener.close()
+
+
+def test_a_queues_readers_are_counted(transport_url):
+    bus = Bus(transport_url)
+    assert bus.queue_state("scheduler") == (0, 0)
+    bus.listen("scheduler", "test", [StatusEndpoint()])
+    wait_until(lambda: bus.queue_state("scheduler") == (0, 1), "the listener")
+    bus.close()
 
 
 @pytest.mark.parametrize(
