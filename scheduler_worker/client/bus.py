@@ -63,12 +63,13 @@ class Bus:
     def queue_state(self, topic: str) -> tuple[int, int]:
         """How many calls wait in the topic's queue, and how many servers read it."""
         # The library has no such query, but its connection has the credentials and TLS set up.
+        # A listening one, as those for sending have a heartbeat thread that would take the answer.
         with (
             _translated_errors(),
             contextlib.suppress(amqp.exceptions.NotFound),
-            self._transport._driver._get_connection(retry=self._retries) as pooled,
+            self._transport._driver._get_connection("listen", self._retries) as listening,
             # A channel of its own, as the broker closes one that asks after a missing queue.
-            pooled.connection.connection.channel() as channel,
+            listening.connection.connection.channel() as channel,
         ):
             _, waiting, consumers = channel.queue_declare(topic, passive=True)
             return waiting, consumers
