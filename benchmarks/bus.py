@@ -123,11 +123,16 @@ def _casts(indexes, minute, per_cast):
 def _publish(url, casts, interval=0.0):
     """With kombu, which costs the shared cores far less than oslo.messaging would."""
     with kombu.Connection(url.replace("rabbit://", "amqp://")) as connection:
-        producer = connection.Producer(exchange=f"{REPORT_TOPIC}_fanout", auto_declare=False)
+        producer = connection.Producer(auto_declare=False)
         start = time.monotonic()
         for sent, body in enumerate(casts):
             time.sleep(max(start + sent * interval - time.monotonic(), 0))
-            producer.publish(body, content_type="application/json", content_encoding="utf-8")
+            producer.publish(
+                body,
+                exchange=f"{REPORT_TOPIC}_fanout",
+                content_type="application/json",
+                content_encoding="utf-8",
+            )
 
 
 def _report(url, hosts, per_cast, seconds, first_minute, ready):

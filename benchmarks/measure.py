@@ -45,7 +45,7 @@ def timed(action, *args):
 
 
 def in_turns(rounds, *contenders):
-    """Each contender is (a function that times one run, runs per round). The first round warms up."""
+    """A contender is a function that times one run, and its runs per round. One round warms up."""
     times = [Times() for _ in contenders]
     for turn in range(rounds + 1):
         for record, (run, repeats) in zip(times, contenders, strict=True):

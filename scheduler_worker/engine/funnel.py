@@ -10,13 +10,15 @@ from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.shapes import checked_column, checked_mask
 from scheduler_worker.filters import destination, inventory
 from scheduler_worker.filters.base import Check, SteeringFilter
+from scheduler_worker.filters.group_scope import GroupScopeCheck
 from scheduler_worker.model.decision import Limits, Step
 from scheduler_worker.model.records import Claim
-from scheduler_worker.plugin import Column, Filter, HostState, Mask, Plugin, Request, Search
+from scheduler_worker.plugin import Column, Filter, HostState, Plugin, Request, Search
 
 P = TypeVar("P", bound=Plugin)
 
 _CHECKS: tuple[Check, ...] = (
+    GroupScopeCheck(),
     destination.RequestedHostCheck(),
     destination.IgnoredHostsCheck(),
     destination.ForcedHostsCheck(),
@@ -47,14 +49,18 @@ class Funnel:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
         active = applicable(filters, request)
-        self._amenders = [each for each in active if isinstance(each, SteeringFilter)]
+        self._amenders = [each for each in (*checks, *active) if isinstance(each, SteeringFilter)]
         if request.is_forced and forcing_skips:
             filters, active = [], []
 
+        judges: dict[Filter, Filter] = {step: step for step in (*checks, *active)}
+        for overseer in self._amenders:
+            judges = {step: overseer.oversee(judge, request) for step, judge in judges.items()}
+
         # The steps that have a say, in order.
-        self.steps: list[Filter] = [*checks, *active]
+        self.steps: list[Filter] = list(judges.values())
         # These and the enabled filters that have none, which the record shows all the same.
-        self._listed: list[Filter] = [*checks, *filters]
+        self._listed = [judges.get(step, step) for step in (*checks, *filters)]
         self._repeated = [step for step in self.steps if not step.once_per_request]
         self._steering = [each for each in active if isinstance(each, SteeringFilter)]
 
@@ -127,17 +133,6 @@ class Funnel:
 
     def allows_alternates(self, search: Search) -> bool:
         return all(step.allows_alternates(search) for step in self._amenders)
-
-    def dead_ends(self, search: Search) -> Mask | None:
-        """Where a new start is pointless. None if the first pick did not cause the shortfall."""
-        steering = [s for s in self._steering if type(s).dead_ends is not SteeringFilter.dead_ends]
-        if not steering:
-            return None
-        picks, search.picks = search.picks, []
-        room = self.room(search)
-        search.picks = picks
-        masks = [mask for step in steering if (mask := step.dead_ends(search, room)) is not None]
-        return np.logical_or.reduce(masks) if masks else None
 
 
 def _resource_checks(request: Request, filters: Sequence[Filter]) -> list[Check]:

@@ -52,9 +52,7 @@ class VacancyCheck(Check):
         return search.fleet.figures.vacancies > 0
 
     def why_not(self, host: HostState, search: Search) -> str:
-        if host.report.usage.memory_mb is None:
-            return "reports no RAM"
-        return "is a bare-metal node that is in use"
+        return host.why_no_vacancy
 
 
 class ResourceCheck(Check):

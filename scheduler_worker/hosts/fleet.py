@@ -12,6 +12,7 @@ from scheduler_worker.hosts.index import Index
 from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.hosts.table import Column, Mask, Rows, Table
+from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.value import NodeKey
 
@@ -86,6 +87,8 @@ class Fleet:
         self.settings = settings
         self.nodes: list[HostState] = []
         self.changes = ChangeLog()
+        # The aggregates that list any of these names, be they of a known node or not.
+        self.aggregates_listing: Callable[..., tuple[Aggregate, ...]] = lambda *names: ()
         self._by_key: dict[NodeKey, HostState] = {}
         self._by_name: Index[str, HostState] = Index()
         self._by_instance: Index[str, HostState] = Index()

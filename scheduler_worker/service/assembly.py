@@ -1,6 +1,7 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
@@ -8,12 +9,17 @@ from oslo_config import cfg
 from scheduler_worker import openstack
 from scheduler_worker.conf.worker import DEFAULT_RATIOS, ledger_url
 from scheduler_worker.engine.driver import Driver, load_driver
+from scheduler_worker.filters.pool_files import read_host_types
 from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.ledger import Ledger
+from scheduler_worker.monitoring.http import listen_address
+from scheduler_worker.monitoring.journal import Journal
 from scheduler_worker.rpc.endpoints.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.rpc.endpoints.nova_api import BaseApi, SchedulerApi
 from scheduler_worker.rpc.endpoints.operations import OperationsApi
 from scheduler_worker.rpc.endpoints.reports import FleetApi, ReportApi
+from scheduler_worker.service.config_check import log_findings
+from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.hardware import parse_pci_aliases
 from scheduler_worker.wire.request import RequestReader
@@ -33,6 +39,8 @@ def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
         disk_allocation_ratio=disk,
         default_zone=conf.default_availability_zone,
         pack_numa_cells=conf.compute.packing_host_numa_cells_allocation_strategy,
+        host_types=read_host_types(conf.dynamic_aggregates.host_types_file),
+        release_when_empty=conf.dynamic_aggregates.release_when_empty,
     )
 
 
@@ -47,18 +55,28 @@ def build_driver(conf: cfg.ConfigOpts) -> Driver:
 
 
 # Pass these to `conf.load`, so that one message names every fault.
-CONFIG_CHECKS = (cache_settings, request_reader, build_driver, openstack.check_config)
+CONFIG_CHECKS = (
+    cache_settings,
+    request_reader,
+    build_driver,
+    openstack.check_config,
+    listen_address,
+)
 
 
 class Assembly:
     """The endpoint lists keep their identity across a reload, which replaces their contents."""
 
-    def __init__(self, conf: cfg.ConfigOpts, transport: Any) -> None:
-        self._transport = transport
+    def __init__(
+        self, conf: cfg.ConfigOpts, transport: Any, describe: Callable[[], dict[str, Any]] = dict
+    ) -> None:
+        self._describe = describe
         ledger = Ledger(ledger_url(conf), conf.ledger.timeout)
         self.scheduler = Scheduler(
             build_driver(conf), cache_settings(conf), ledger, conf.ledger.timeout
         )
+        self.journal = Journal(self.scheduler)
+        log_findings(conf, self.scheduler.driver)
         self.report_endpoints: list[object] = [ReportApi(self.scheduler), FleetApi(self.scheduler)]
         self.endpoints = self._endpoints(conf)
         if ledger.is_sqlite:
@@ -73,18 +91,22 @@ class Assembly:
         )
         self.scheduler.configure(driver, settings)
         self.endpoints[: len(endpoints)] = endpoints
+        log_findings(conf, driver)
 
     def close(self) -> None:
         self.scheduler.ledger.close()
 
     def _endpoints(self, conf: cfg.ConfigOpts) -> list[object]:
         scheduler, reader = self.scheduler, request_reader(conf)
-        select = openstack.wrap(conf, scheduler)
+        inspector = Inspector(scheduler, functools.partial(openstack.prefilter, conf))
+        select = self.journal.wrap(openstack.wrap(conf, scheduler), inspector)
         return [
             SchedulerApi(scheduler, select, reader, conf.filter_scheduler.track_instance_changes),
             SchedulerApi3(select, reader),
             SchedulerApi2(select, reader),
-            OperationsApi(scheduler, reader),
+            OperationsApi(
+                scheduler, reader, inspector, self.journal.refused_request, self._describe
+            ),
             BaseApi(),
             *self.report_endpoints,
         ]

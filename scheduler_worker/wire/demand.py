@@ -144,13 +144,8 @@ def _add_cpu_policy(group: _Group, flavor: Flavor, image: Image) -> None:
         shared, group.resources[PCPU] = split
         if shared:
             group.resources[VCPU] = shared
-    # A flavor that merely prefers sibling threads leaves the choice to the image.
-    policies = (
-        flavor.extra_specs.get("hw:cpu_thread_policy"),
-        image.properties.get("hw_cpu_thread_policy"),
-    )
-    policy = next((each for each in policies if each in ("isolate", "require")), None)
-    if policy:
+    policy = setting("hw:cpu_thread_policy", flavor, image)
+    if policy in ("isolate", "require"):
         (group.forbidden if policy == "isolate" else group.required).add(_HYPERTHREADING)
 
 

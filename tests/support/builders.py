@@ -10,6 +10,7 @@ from scheduler_worker import conf as options
 from scheduler_worker.engine.driver import load_driver
 from scheduler_worker.engine.funnel import applicable
 from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.engine.shortlist import Shortlist
 from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import NoValidHost
@@ -38,12 +39,21 @@ def report(host, **fields):
     }
 
 
-def spec(vcpus=1, memory_mb=1024, root_gb=10, extra_specs=None, flavor=None, image=None, **fields):
+def spec(
+    vcpus=1,
+    memory_mb=1024,
+    root_gb=10,
+    extra_specs=None,
+    flavor=None,
+    image=None,
+    image_id=None,
+    **fields,
+):
     """A RequestSpec in plain dicts. `image` is its properties."""
     sizes = {"vcpus": vcpus, "memory_mb": memory_mb, "root_gb": root_gb}
     return {
         "flavor": {"id": 1, **sizes, "extra_specs": extra_specs or {}, **(flavor or {})},
-        "image": {"properties": image or {}},
+        "image": {"id": image_id, "properties": image or {}},
         "project_id": "project",
         **fields,
     }
@@ -136,7 +146,9 @@ class Cloud:
         request, driver = self.request(**fields), self.scheduler.driver
         with Trial(self.cache, request, self.clock()) as trial:
             search = driver.search(trial)
-            driver.funnel(request).narrow(search)
+            funnel = driver.funnel(request)
+            funnel.narrow(search)
+            Shortlist(funnel).narrow(search)
             ranking = Ranking(applicable(driver.weighers, request), search)
         names = [self.cache.fleet.nodes[row].nodename for row in ranking.rows]
         return dict(zip(names, ranking.scores.tolist(), strict=True))
