@@ -2,19 +2,21 @@
 
 Subclass `HostFilter` or `HostWeigher` to look at one host at a time, or `Filter` or `Weigher`
 to compute on whole columns. A plug-in is built at start and on each reload. It must not change
-what it is given, nor keep anything of one request for the next.
+what it is given, nor keep anything of one request for the next. docs/plugins.rst lists the
+attributes that are public; the others may change in any release.
 """
 
 import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.hosts.claims import ClaimBook
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.hosts.derived import Change
+from scheduler_worker.hosts.fleet import Figures, Fleet
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.hosts.table import Column, Mask
 from scheduler_worker.model.errors import NoValidHost
@@ -54,6 +56,18 @@ class Search:
         """The instance being placed."""
         uuids = self.request.instance_uuids
         return uuids[min(len(self.picks), len(uuids) - 1)]
+
+    @property
+    def figures(self) -> Figures:
+        """Columns such as `free_ram_mb`, in the order of `candidates`."""
+        return self.fleet.figures
+
+    def column(self, value_of: Callable[[HostState], float]) -> Column:
+        """A number for each node, worked out again only for the nodes that have changed.
+
+        The column is kept under the function, so pass the same one each time: not a lambda.
+        """
+        return self.fleet.derive((Search, value_of), value_of, Change.USAGE)
 
     def candidate_hosts(self) -> Iterator[HostState]:
         return (self.fleet.nodes[row] for row in np.flatnonzero(self.candidates).tolist())

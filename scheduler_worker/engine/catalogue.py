@@ -35,6 +35,8 @@ STANDARD_WEIGHERS = (
     "ImagePropertiesWeigher",
     "ServerGroupSoftAffinityWeigher",
     "ServerGroupSoftAntiAffinityWeigher",
+    "ServerGroupAggregateSoftAffinityWeigher",
+    "ServerGroupAggregateSoftAntiAffinityWeigher",
 )
 
 _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and require it"}

@@ -107,6 +107,3 @@ class Tally(_Follower):
             del self._by_tag[tag]
         if tag in self._columns:
             self._columns[tag][row] = total
-
-
-has_metadata_key = Fleet.has_metadata_key
