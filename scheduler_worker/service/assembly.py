@@ -1,6 +1,7 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -50,8 +51,8 @@ def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
     )
 
 
-def build_driver(conf: cfg.ConfigOpts) -> Driver:
-    return load_driver(conf, resolve=functools.partial(openstack.import_plugin, conf))
+def build_driver(conf: cfg.ConfigOpts, rng: random.Random | None = None) -> Driver:
+    return load_driver(conf, rng, resolve=functools.partial(openstack.import_plugin, conf))
 
 
 # Pass these to `conf.load`, so that one message names every fault.
