@@ -39,5 +39,5 @@ class BaseDriver(FilterDriver):
         for first, *_ in grouped:
             node = search.fleet.get(first.node_key)
             assert node
-            self._pick(node, trial, funnel, search)
+            self._charge(node, trial, funnel, search)
         return Decision(tuple(grouped), decision.steps)

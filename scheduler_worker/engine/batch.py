@@ -19,7 +19,7 @@ def fits_the_model(funnel: Funnel, search: Search) -> bool:
         if isinstance(step, SteeringFilter):
             with blame(step):
                 own = step.bonds(search)
-                if not step.judges_batches or (not own and step.couples_nodes(search)):
+                if not own and step.couples_nodes(search):
                     return False
             bonds += own
         elif type(step).capacity is Filter.capacity:

@@ -136,10 +136,14 @@ class Driver(abc.ABC):
     def _pick(self, node: HostState, trial: Trial, funnel: Funnel, search: Search) -> Selection:
         """Give the next instance to the node."""
         selection = self._selection(node, funnel, search)
+        self._charge(node, trial, funnel, search)
+        return selection
+
+    @staticmethod
+    def _charge(node: HostState, trial: Trial, funnel: Funnel, search: Search) -> None:
         if not trial.request.is_rebuild:
             trial.place(funnel.amend(trial.draft(search.instance_uuid, node), node, search))
         search.picks.append(node)
-        return selection
 
     def _wants_alternates(self, funnel: Funnel, search: Search) -> bool:
         wanted = search.request.wants_alternates and self._max_attempts > 1

@@ -70,7 +70,10 @@ class SolverDriver(FilterDriver):
         if len(nodes) < len(trial.request.instance_uuids):
             return _shortfall(batch, steps, trial.request)
 
-        chosen = [self._pick(node, trial, funnel, search) for node in nodes]
+        selection_of = {node: self._selection(node, funnel, search) for node in set(nodes)}
+        for node in nodes:
+            self._charge(node, trial, funnel, search)
+        chosen = [selection_of[node] for node in nodes]
         runners_up = None
         if self._wants_alternates(funnel, search):
             funnel.narrow(search)

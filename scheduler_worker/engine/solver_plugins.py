@@ -17,18 +17,19 @@ from scheduler_worker.solver.fast import fill_cheapest
 from scheduler_worker.solver.problem import DECIMALS, Ints, Problem
 from scheduler_worker.solver.racks import TenantRackConstraint
 from scheduler_worker.solver.solve import solve
+from scheduler_worker.weighers import server_groups
 
 LOG = logging.getLogger(__name__)
 
 CONSTRAINTS = "scheduler_worker.constraints"
 COSTS = "scheduler_worker.costs"
 
-_SOFT_POLICIES = {
-    "soft-affinity": "ServerGroupSoftAffinityWeigher",
-    "soft-anti-affinity": "ServerGroupSoftAntiAffinityWeigher",
-    "aggregate-soft-affinity": "ServerGroupAggregateSoftAffinityWeigher",
-    "aggregate-soft-anti-affinity": "ServerGroupAggregateSoftAntiAffinityWeigher",
-}
+_SOFT_POLICY_WEIGHERS = (
+    server_groups.ServerGroupSoftAffinityWeigher,
+    server_groups.ServerGroupSoftAntiAffinityWeigher,
+    server_groups.ServerGroupAggregateSoftAffinityWeigher,
+    server_groups.ServerGroupAggregateSoftAntiAffinityWeigher,
+)
 _IS_EXACT = {"FastSolver": False, "ExactSolver": True, "PulpSolver": True}
 
 
@@ -56,12 +57,12 @@ class Algorithm:
 class TotalCost(Weigher):
     """The sum of the costs. As a weigher, it prefers the node where one more is cheapest."""
 
-    policies = tuple(_SOFT_POLICIES)
+    policies = tuple(policy for weigher in _SOFT_POLICY_WEIGHERS for policy in weigher.policies)
 
     def __init__(self, catalogue: Catalogue) -> None:
         names = catalogue.conf.solver_scheduler.scheduler_solver_costs
         self.costs: list[Cost] = catalogue.build(names, COSTS, Cost, "cost")
-        self.costs += map(SoftPolicyCost, catalogue.weighers(list(_SOFT_POLICIES.values())))
+        self.costs += (SoftPolicyCost(weigher(catalogue.conf)) for weigher in _SOFT_POLICY_WEIGHERS)
 
     def lines(self, search: Search) -> dict[str, Line]:
         lines = {}

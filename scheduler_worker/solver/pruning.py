@@ -30,17 +30,30 @@ def _useful_caps(problem: Problem) -> Ints:
     the two could swap to advantage. So the r-th cheapest of them gets at most 1/r of what there
     is to give. Of any number of rows, that leaves about `count * ln(count)` for each quota.
     """
-    quota = problem.quotas.of_row
-    to_give = np.minimum(problem.quotas.room, problem.count)[quota]
+    quota, room = problem.quotas
+    to_give = np.minimum(room, problem.count)[quota]
     caps = np.minimum(problem.caps, to_give)
-    order = np.lexsort((problem.base.round(DECIMALS), quota))
+    by_price = np.lexsort((problem.base.round(DECIMALS), quota))
+    caps_by_price = caps[by_price]
 
     useful = np.zeros(len(problem), np.intp)
+    if problem.slope >= 0:
+        # A row is then opened only after every cheaper one, whatever their caps.
+        rows = by_price[caps_by_price > 0]
+        useful[rows] = caps[rows] * (_ranks_in_runs(quota[rows]) <= to_give[rows])
+        return useful
+
     previous = 0
     for level in (np.flatnonzero(np.bincount(caps)[1:]) + 1).tolist():
-        order = order[caps[order] >= level]
-        most = np.minimum(level, to_give[order] // _ranks_in_runs(quota[order]))
-        useful[order[most > previous]] = most[most > previous]
+        places = np.flatnonzero(caps_by_price >= level)
+        if len(room) == 1:
+            rows = by_price[places[: problem.count // (previous + 1)]]
+            ranks = np.arange(1, len(rows) + 1)
+        else:
+            rows = by_price[places]
+            ranks = _ranks_in_runs(quota[rows])
+        most = np.minimum(level, to_give[rows] // ranks)
+        useful[rows[most > previous]] = most[most > previous]
         previous = level
     return useful
 

@@ -44,6 +44,7 @@ class _Racks:
 
 class _RackConstraint(SteeringFilter):
     once_per_request = True
+    looks_across_nodes = True
 
     def allows_alternates(self, search: Search) -> bool:
         return False

@@ -1,0 +1,48 @@
+"""Capability reports in the forms that Nova's drivers sent in 2013."""
+
+LIBVIRT = {
+    "hypervisor_hostname": "kvm1.example.org",
+    "hypervisor_type": "QEMU",
+    "hypervisor_version": 1000000,
+    "host_ip": "192.0.2.11",
+    "vcpus": 16,
+    "vcpus_used": 4,
+    "host_memory_total": 32768,
+    "host_memory_free": 4096,
+    "disk_total": 500,
+    "disk_used": 100,
+    "disk_available": 400,
+    "supported_instances": [["i686", "kvm", "hvm"], ["x86_64", "kvm", "hvm"]],
+    "cpu_info": {"arch": "x86_64", "model": "Westmere", "vendor": "Intel", "features": ["aes"]},
+}
+XENAPI = {
+    "enabled": "true",
+    "host_hostname": "xs1",
+    "host_ip": "192.0.2.12",
+    "host_memory_total": 64 << 30,
+    "host_memory_overhead": 512 << 20,
+    "host_memory_free": 50 << 30,
+    "host_memory_free_computed": 48 << 30,
+    "disk_total": 1024 << 30,
+    "disk_used": 256 << 30,
+    "disk_available": 768 << 30,
+    "host_cpu_info": {"cpu_count": 24},
+}
+BARE_METAL = {
+    "host": "bm1",
+    "node": "6ee27372-0000-4000-8000-000000000001",
+    "hypervisor_hostname": "6ee27372-0000-4000-8000-000000000001",
+    "hypervisor_type": "baremetal",
+    "hypervisor_version": 1,
+    "baremetal_driver": "nova.virt.baremetal.pxe.PXE",
+    "vcpus": 8,
+    "vcpus_used": 0,
+    "host_memory_total": 16384,
+    "host_memory_free": 16384,
+    "disk_total": 200,
+    "disk_used": 0,
+    "disk_available": 200,
+    "cpu_info": "baremetal cpu",
+    "cpu_arch": "x86_64",
+    "supported_instances": [["x86_64", "baremetal", "baremetal"]],
+}
