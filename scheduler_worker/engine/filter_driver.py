@@ -1,7 +1,11 @@
 """Nova's way to choose: filter, weigh, pick and charge, one instance at a time."""
 
+import functools
+import operator
 import random
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.catalogue import Catalogue
@@ -11,6 +15,7 @@ from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.shortlist import Shortlist
 from scheduler_worker.filters.base import SteeringFilter
 from scheduler_worker.filters.rule_filter import common_route
+from scheduler_worker.hosts.domains import Domains
 from scheduler_worker.hosts.pool import untyped
 from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.model.decision import Decision, Selection, Step
@@ -19,7 +24,7 @@ from scheduler_worker.weighers.least_cost import weigher_names
 
 # Under one rule the look-ahead needs one new start. Under several it may have to try many, and
 # gives up once their picks, all undone, come to this number.
-MAX_WASTED_PICKS = 500
+MAX_WASTED_PICKS = 100
 
 
 class FilterDriver(Driver):
@@ -33,7 +38,7 @@ class FilterDriver(Driver):
 
     def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
         everywhere = search.candidates
-        if _first_pick_binds(funnel, search) and (spares := untyped(search.fleet)).any():
+        if _bound_by_first_pick(funnel, search) and (spares := untyped(search.fleet)).any():
             # Or the best-weighed rack might spend a spare while another has typed hosts enough.
             search.candidates = everywhere & ~spares
             decision = self._look_ahead(trial, funnel, search)
@@ -49,7 +54,9 @@ class FilterDriver(Driver):
         if not (first_try.refusal and search.picks):
             return first_try
 
-        route = _route(funnel, self._start_over(trial, allowed))
+        search = self._start_over(trial, allowed)
+        routes, divisions = _routes(funnel, search), _bound_by_first_pick(funnel, search)
+        route = common_route(routes.values())
         wasted = 0
         while route and wasted < MAX_WASTED_PICKS:
             search = self._start_over(trial, allowed)
@@ -59,8 +66,12 @@ class FilterDriver(Driver):
             if not search.picks:
                 break
             wasted += len(search.picks)
-            route[0] = route[0] & ~search.fleet.mask_of(search.picks[:1])
-        return first_try
+            route[0] = route[0] & ~_starts_like(search.picks[0], divisions, search)
+        if not routes:
+            return first_try
+        # The step that removed the last host may be only the one that the rule ran into.
+        needs = " and ".join(step.requirement(trial.request) for step in routes)
+        return replace(first_try, refusal=f"{first_try.refusal} No other start meets {needs}.")
 
     def _start_over(self, trial: Trial, allowed: Mask) -> Search:
         trial.start_over()
@@ -144,20 +155,28 @@ def _steering(funnel: Funnel) -> list[SteeringFilter]:
     return [step for step in funnel.steps if isinstance(step, SteeringFilter)]
 
 
-def _first_pick_binds(funnel: Funnel, search: Search) -> bool:
+def _bound_by_first_pick(funnel: Funnel, search: Search) -> list[Domains]:
+    """The divisions of the fleet in which later instances must follow the first."""
     if len(search.request.instance_uuids) == 1:
-        return False
-    return any(bond.free is None for step in _steering(funnel) for bond in step.bonds(search))
+        return []
+    bonds = (bond for step in _steering(funnel) for bond in step.bonds(search))
+    return [bond.domains for bond in bonds if bond.free is None]
 
 
-def _route(funnel: Funnel, search: Search) -> list[Mask] | None:
+def _starts_like(start: HostState, divisions: list[Domains], search: Search) -> Mask:
+    alike = [domains.kind_of_node == domains.kind_of_node[start.row] for domains in divisions]
+    return functools.reduce(operator.and_, alike) if alike else search.fleet.mask_of([start])
+
+
+def _routes(funnel: Funnel, search: Search) -> dict[SteeringFilter, list[Mask]]:
     guides = [step for step in _steering(funnel) if step.couples_nodes(search)]
     if not guides:
-        return None
+        return {}
     funnel.narrow(search)
     room = funnel.room(search)
-    routes = []
+    routes = {}
     for step in guides:
         with blame(step):
-            routes.append(step.route(search, room))
-    return common_route(routes)
+            if route := step.route(search, room):
+                routes[step] = route
+    return routes

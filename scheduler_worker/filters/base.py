@@ -93,11 +93,3 @@ class SteeringFilter(Filter):
         node can take. None if no pick can stand in the way of a later one under this filter.
         """
         return None
-
-    def dead_ends(self, search: Search, room: Column) -> Mask | None:
-        """Where not to start again, now that `search.picks` left no node for the next instance.
-
-        The picks have been undone, and `room` is how many instances each node can take.
-        None if the rule did not tie the later instances to the first.
-        """
-        return None

@@ -48,7 +48,7 @@ class DynamicAggregateFilter(SteeringFilter):
         if isinstance(step, SteeringFilter) and step.looks_across_nodes:
             return step
         if not others:
-            return _AsTyped(step, host_type)
+            return _AsTyped(step, host_type, _respelled(request, host_type))
         # Let spares get as far as this filter, which says what is wrong. Forcing would skip it.
         return step if request.is_forced else _Waived(step)
 
@@ -73,6 +73,10 @@ class DynamicAggregateFilter(SteeringFilter):
     def couples_nodes(self, search: Search) -> bool:
         return bool(untyped(search.fleet).any())
 
+    def total(self, search: Search, room: Column) -> float:
+        """Spares wait for the other hosts to fill, but that changes nobody's room."""
+        return float(room.sum())
+
     def requirement(self, request: Request) -> str:
         wanted = self._wanted(request)
         if len(wanted) == 1:
@@ -89,65 +93,79 @@ class _Overseen(Filter):
     """Another step, under its own name."""
 
     def __init__(self, step: Filter) -> None:
-        self._step = step
+        self.step = step
         # A class variable everywhere else.
         vars(self)["once_per_request"] = step.once_per_request
 
     @property
     def name(self) -> str:
-        return self._step.name
+        return self.step.name
 
     def requirement(self, request: Request) -> str:
-        return self._step.requirement(request)
+        return self.step.requirement(request)
 
     def why_not(self, host: HostState, search: Search) -> str:
-        return self._step.why_not(host, search)
+        return self.step.why_not(host, search)
 
 
 class _Waived(_Overseen):
     def mask(self, search: Search) -> Mask:
-        return self._step.mask(search) | untyped(search.fleet)
+        return self.step.mask(search) | untyped(search.fleet)
 
     def capacity(self, search: Search) -> Column:
-        return self._step.capacity(search)
+        return self.step.capacity(search)
 
 
 class _AsTyped(_Overseen):
     """Its verdict on a spare that offers the type is that on the spare's preview."""
 
-    def __init__(self, step: Filter, host_type: str) -> None:
+    def __init__(self, step: Filter, host_type: str, respelled: Request | None) -> None:
         super().__init__(step)
         self._type = host_type
+        self._respelled = respelled
 
     def mask(self, search: Search) -> Mask:
-        return self._judge(self._step.mask, search)
+        return self._judge(self.step.mask, search)
 
     def capacity(self, search: Search) -> Column:
-        return self._judge(self._step.capacity, search)
+        return self._judge(self.step.capacity, search)
 
     def why_not(self, host: HostState, search: Search) -> str:
         preview = Preview.of(search.fleet, self._type)
         copy = preview.fleet.get(host.key)
         if copy is None:
             return super().why_not(host, search)
-        return f"as type {self._type}, {self._step.why_not(copy, _on(preview, search))}"
+        return f"as type {self._type}, {self.step.why_not(copy, self._on(preview, search))}"
 
     def _judge(self, ask: Callable[[Search], NDArray[Any]], search: Search) -> NDArray[Any]:
         verdicts = ask(search)
+        if self._respelled:
+            verdicts = np.maximum(
+                verdicts, ask(dataclasses.replace(search, request=self._respelled))
+            )
         preview = Preview.of(search.fleet, self._type)
         if preview.rows.size:
             verdicts = np.array(verdicts)
             try:
-                verdicts[preview.rows] = ask(_on(preview, search))
+                verdicts[preview.rows] = ask(self._on(preview, search))
             except NoValidHost:  # the request names a host, and it is not among the spares
                 verdicts[preview.rows] = 0
         return verdicts
 
+    def _on(self, preview: Preview, search: Search) -> Search:
+        return dataclasses.replace(
+            search,
+            request=self._respelled or search.request,
+            fleet=preview.fleet,
+            candidates=search.candidates[preview.rows],
+            memo=search.memo.setdefault(Preview, {}),
+        )
 
-def _on(preview: Preview, search: Search) -> Search:
-    return dataclasses.replace(
-        search,
-        fleet=preview.fleet,
-        candidates=search.candidates[preview.rows],
-        memo=search.memo.setdefault(Preview, {}),
-    )
+
+def _respelled(request: Request, host_type: str) -> Request | None:
+    """The request with its type in lower case, as spares bear it. None if it is so already."""
+    key, specs = _TYPE_SPEC + host_type, request.flavor.extra_specs
+    lowered = {key if name.lower() == key else name: value for name, value in specs.items()}
+    if lowered == specs:
+        return None
+    return replace(request, flavor=replace(request.flavor, extra_specs=lowered))

@@ -134,6 +134,7 @@ class HostCache:
             elif kind is HostType and isinstance(record, HostType | None):
                 self.pool.absorb(record_id, record)
         self.claims.expire(now)
+        self.pool.release_empty(now)
         self.pool.follow_aggregates()
 
     def records(self) -> list[Record]:

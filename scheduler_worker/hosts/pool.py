@@ -42,6 +42,8 @@ class Pool:
         self._aggregates = aggregates
         self._unsaved = unsaved
         self._by_id: dict[str, HostType] = {}
+        # Nodes with a recorded type whose last report showed no instance.
+        self._emptied: set[NodeKey] = set()
         # What each type's aggregate says, shared with every spare.
         self._metadata: dict[str, dict[str, str]] = {}
         # None until there is a spare.
@@ -52,6 +54,9 @@ class Pool:
 
     def get(self, record_id: str) -> HostType | None:
         return self._by_id.get(record_id)
+
+    def record_of(self, key: NodeKey) -> HostType | None:
+        return self.get(_record_id(key))
 
     def profiles_for(self, report: HostReport, node: HostState | None) -> Profiles | None:
         """None for an ordinary host. Raises InvalidRequest if the report's are malformed."""
@@ -75,23 +80,36 @@ class Pool:
             if self._aggregates_seen is None:
                 self._read_aggregates()
             node.spare = Spare(report, profiles, self._metadata)
-            record = self.get(_record_id(node.key))
+            record = self.record_of(node.key)
             node.spare.recorded_type = record.type if record else None
 
     def review(self, node: HostState) -> None:
-        """Bring the record in line with the report that has just arrived."""
-        spare, record_id = node.spare, _record_id(node.key)
+        """Take note of the report that has just arrived from a spare."""
+        spare = node.spare
         assert spare
-        if not spare.is_empty:
-            wanted = spare.type
-        elif self._fleet.settings.release_when_empty and not self._claims.on_node(node.key):
-            # A confirmed claim outlasts every report that is older than its instance.
-            wanted = None
-        else:
-            return
-        if wanted != spare.recorded_type:
-            self.absorb(record_id, HostType(record_id, *node.key, wanted) if wanted else None)
-            self._unsaved.add((HostType, record_id))
+        if spare.is_empty:
+            if spare.recorded_type:
+                self._emptied.add(node.key)
+        elif spare.type != spare.recorded_type:
+            self._record(node, spare.type)
+
+    def release_empty(self, now: float) -> None:
+        """Only right after the ledger's news, which may hold a claim on such a node."""
+        settings = self._fleet.settings
+        for key in list(self._emptied):
+            node = self._fleet.get(key)
+            if (
+                node
+                and node.spare
+                and node.spare.is_empty
+                and settings.release_when_empty
+                and now - node.reported_at <= settings.stale_after
+            ):
+                # A confirmed claim outlasts every live report that is older than its instance.
+                if self._claims.on_node(key):
+                    continue
+                self._record(node, None)
+            self._emptied.discard(key)
 
     def absorb(self, record_id: str, record: HostType | None) -> None:
         """Take in what another worker wrote. The next report puts right whatever is outdated."""
@@ -104,6 +122,11 @@ class Pool:
         if node and node.spare:
             node.spare.recorded_type = record.type if record else None
             self._claims.recount(node)
+
+    def _record(self, node: HostState, host_type: str | None) -> None:
+        record_id = _record_id(node.key)
+        self.absorb(record_id, HostType(record_id, *node.key, host_type) if host_type else None)
+        self._unsaved.add((HostType, record_id))
 
     def follow_aggregates(self) -> None:
         """Pass on to the spares any change in the aggregates that they join."""

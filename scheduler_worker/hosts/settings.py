@@ -13,6 +13,8 @@ class CacheSettings(Value, frozen=True):
     disk_allocation_ratio: float = 1.0
     default_zone: str = "nova"
     pack_numa_cells: bool = False
+    # A claim is a build under way, and so an I/O operation. In a simulation it has finished.
+    claims_are_builds: bool = True
     # The profiles of spares whose reports give none, by host name.
     host_types: dict[str, Profiles] = {}
     release_when_empty: bool = True

@@ -236,7 +236,8 @@ class HostState:
 
     @property
     def num_io_ops(self) -> int:
-        return self.report.workload.io_workload + self.claimed_instances
+        builds = self.claimed_instances if self.settings.claims_are_builds else 0
+        return self.report.workload.io_workload + builds
 
     @property
     def failed_builds(self) -> int:
@@ -306,8 +307,6 @@ class HostState:
         """The key's value in each of the node's aggregates or, if none has it, its label."""
         values = [each.metadata[key] for each in self.aggregates if key in each.metadata]
         labels = self.report.facts.labels
-        if self.spare and key.lower() == self.spare.type:  # type names ignore case
-            key = key.lower()
         return frozenset([labels[key]] if not values and key in labels else values)
 
     def __repr__(self) -> str:
