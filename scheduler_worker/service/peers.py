@@ -34,11 +34,6 @@ class Peer(Value, frozen=True):
         return count if isinstance(count, int) else 0
 
 
-def peer_topic(topic: str) -> str:
-    """A topic of its own, which a nova-scheduler beside these workers never sees."""
-    return f"{topic}-workers"
-
-
 class PeerApi:
     target = Target(namespace="peers", version="1.0")
 
@@ -55,7 +50,9 @@ class PeerApi:
 class Peers:
     """Written by the listener's thread alone, which swaps in a new dict; any thread may read."""
 
-    def __init__(self, own_name: str) -> None:
+    def __init__(self, own_name: str, scheduler_topic: str) -> None:
+        # A topic of its own, which a nova-scheduler beside these workers never sees.
+        self.topic = f"{scheduler_topic}-workers"
         self._own_name = own_name
         self._heard: dict[str, Peer] = {}
         # A newcomer is answered at once, so that it need not wait for the next round.

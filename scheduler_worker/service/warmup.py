@@ -4,6 +4,7 @@ import math
 
 # Reports have stopped coming when no node has come up for this long.
 QUIET_SECONDS = 1.5
+_ASK_AGAIN_SECONDS = 2 * QUIET_SECONDS
 
 
 class Warmup:
@@ -13,7 +14,7 @@ class Warmup:
         self._ends_at = now + longest
         self._hosts_up = 0
         self._progress_at = now
-        self._asked_at = -math.inf
+        self._asked_at: float | None = None
 
     def is_over(self, hosts_up: int, expected: int, now: float) -> bool:
         """`expected` is how many nodes should be up, or 0 if nobody knows."""
@@ -27,11 +28,11 @@ class Warmup:
 
     def should_ask(self, now: float) -> bool:
         """At first, and again in a silence: publishers may have reconnected after we did."""
-        is_first = self._asked_at == -math.inf
-        return is_first or now - max(self._asked_at, self._progress_at) >= 2 * QUIET_SECONDS
-
-    def asked(self, now: float) -> None:
+        asked_at = self._asked_at
+        if asked_at is not None and now - max(asked_at, self._progress_at) < _ASK_AGAIN_SECONDS:
+            return False
         self._asked_at = now
+        return True
 
 
 class StaleWatch:

@@ -1,0 +1,82 @@
+"""The hosts of a fault run, which obey every reply, and the audit of those replies."""
+
+import contextlib
+import dataclasses
+import datetime
+import threading
+from collections import Counter
+
+from scheduler_worker.model.errors import SchedulerUnavailable
+from tests.support.builders import report
+
+RACKS = {f"host-{number}": f"rack-{number % 4}" for number in range(12)}
+GIGABYTES_PER_HOST = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    uuid: str
+    host: str
+    gigabytes: int
+    group: object = None
+
+
+class Fleet:
+    def __init__(self, publisher):
+        # Each reply as (+1, placed), and each end of an instance as (-1, placed), in order.
+        self.history = []
+        self._publisher = publisher
+        self._running = {host: {} for host in RACKS}
+        self._lock = threading.Lock()
+
+    def promise(self, placements):
+        self.history.extend([(+1, placed) for placed in placements])
+
+    def build(self, placed):
+        with self._lock:
+            self._running[placed.host][placed.uuid] = placed.gigabytes
+        self.publish([placed.host])
+
+    def remove(self, placed):
+        """The history hears first, as it does last of a reply, so it never sees a false overlap."""
+        self.history.append((-1, placed))
+        with self._lock:
+            self._running[placed.host].pop(placed.uuid, None)
+        self.publish([placed.host])
+
+    def publish(self, hosts=tuple(RACKS)):
+        """Callers race to send their reports, so these arrive out of order, or are lost."""
+        with self._lock:
+            reports = [self._measure(host) for host in hosts]
+        with contextlib.suppress(SchedulerUnavailable):
+            self._publisher.publish(reports)
+
+    def free_gigabytes(self):
+        taken = sum(sign * placed.gigabytes for sign, placed in self.history)
+        return len(RACKS) * GIGABYTES_PER_HOST - taken
+
+    def _measure(self, host):
+        return report(
+            host,
+            timestamp=datetime.datetime.now(datetime.UTC).isoformat(),
+            memory_mb=1024 * GIGABYTES_PER_HOST,
+            memory_mb_used=1024 * sum(self._running[host].values()),
+            instances=list(self._running[host]),
+            labels={"rack": RACKS[host]},
+        )
+
+
+def violations(history):
+    """Replay the history, and name each reply that overbooked a host or broke a group's rule."""
+    gigabytes, members = Counter(), {}
+    for sign, placed in history:
+        gigabytes[placed.host] += sign * placed.gigabytes
+        if sign > 0 and gigabytes[placed.host] > GIGABYTES_PER_HOST:
+            yield f"{placed} overbooks its host"
+        if group := placed.group:
+            places = members.setdefault(group.id, Counter())
+            places[RACKS[placed.host] if group.scope else placed.host] += sign
+            occupied = (+places).values()
+            spread = len(occupied) if group.policy == "affinity" else max(occupied, default=0)
+            if sign > 0 and spread > 1:
+                yield f"{placed} breaks its group's rule"
