@@ -78,9 +78,9 @@ def _capability(key: str) -> Capability:
 
 def _meeting(fleet: Fleet, key: str, spec: str) -> Mask:
     capability = _capability(key)
-    figure, compare = capability.figure(fleet), operators.numeric_test(spec)
-    if figure is not None and compare:
-        return np.asarray(compare(figure))
+    compare = operators.numeric_test(spec)
+    if compare and (figure := capability.figure(fleet)) is not None:
+        return np.asarray(compare(figure) & ~np.isnan(figure))
     is_optional = ":" not in key and key not in ATTRIBUTES
     matches = operators.matcher(spec)
     return capability.judge(

@@ -1,6 +1,7 @@
 """JsonFilter: a tenant's own test of a host, such as `[">=", "$free_ram_mb", 1024]`."""
 
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -15,6 +16,9 @@ from scheduler_worker.hosts.capabilities import ATTRIBUTES, Capability
 from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.model.limits import MAX_QUERY_DEPTH, MAX_QUERY_TERMS
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, NoValidHost, Request, Search
+
+# Each may need a column of its own, and the fleet keeps only so many.
+MAX_QUERY_VARIABLES = 32
 
 _COMPARISONS = {
     "=": operator.eq,
@@ -67,9 +71,11 @@ def _parse(text: str) -> list[Any]:
         raise _refusal(f"it is not JSON ({error})") from None
     if not isinstance(query, list):
         raise _refusal('it is not a list such as [">=", "$free_ram_mb", 1024]')
-    for count, _ in enumerate(_terms(query)):
-        if count == MAX_QUERY_TERMS:
-            raise _refusal(f"it has more than {MAX_QUERY_TERMS} terms")
+    terms = list(itertools.islice(_terms(query), MAX_QUERY_TERMS + 1))
+    if len(terms) > MAX_QUERY_TERMS:
+        raise _refusal(f"it has more than {MAX_QUERY_TERMS} terms")
+    if len(set(filter(_is_variable, terms))) > MAX_QUERY_VARIABLES:
+        raise _refusal(f"it reads more than {MAX_QUERY_VARIABLES} variables")
     return query
 
 
@@ -146,7 +152,7 @@ def _operand(term: Any, fleet: Fleet) -> _Operand:
     if variable is None:
         return _operand(None, fleet)
     if (figure := variable.figure(fleet)) is not None:
-        return _Operand(figure, figure != 0)
+        return _Operand(figure, np.abs(figure) > 0)
     return _Operand._make(variable.judge(fleet, read, read, kind) for read, kind in _READINGS)
 
 

@@ -20,7 +20,6 @@ from scheduler_worker.model.report import Usage
 Path = tuple[str, ...]
 _Source = tuple[Callable[[HostState], Any], Change]
 
-# Each has a column of its name in `Fleet.figures`.
 _FIGURES = (
     "total_usable_ram_mb",
     "free_ram_mb",
@@ -31,6 +30,7 @@ _FIGURES = (
     "num_instances",
     "num_io_ops",
     "failed_builds",
+    "disk_mb_used",
 )
 # These differ from node to node and have no parts, so a path into one need ask no node.
 _NAMES = ("host", "nodename", "hypervisor_hostname", "uuid", "host_ip")
@@ -47,7 +47,7 @@ def _service(node: HostState) -> dict[str, Any]:
 ATTRIBUTES: dict[str, _Source] = {
     **{name: (attrgetter(name), Change.FACTS) for name in (*_NAMES, *_FACTS)},
     **{name: (attrgetter(name), Change.HARDWARE) for name in _RATIOS},
-    **{name: (attrgetter(name), Change.USAGE) for name in (*_FIGURES, *_MAPS, "disk_mb_used")},
+    **{name: (attrgetter(name), Change.USAGE) for name in (*_FIGURES, *_MAPS)},
     "service": (_service, Change.USAGE),
 }
 _SOURCES: dict[str, _Source] = {
@@ -76,9 +76,15 @@ class Capability:
         return _descend(_thaw(_freeze(value_of(node))), rest)
 
     def figure(self, fleet: Fleet) -> Column | None:
-        """Its column, if it is one of the numbers that change with every instance."""
-        name = self.path[0]
-        return getattr(fleet.figures, name) if name in _FIGURES and len(self.path) == 1 else None
+        """Its column, if it is a number that few nodes share. Not a number where it is missing."""
+        match self.path:
+            case ("disk_mb_used" as name,):
+                return fleet.derive((Capability, name), *ATTRIBUTES[name])
+            case (name,) if name in _FIGURES:
+                return np.asarray(getattr(fleet.figures, name))
+            case ("metrics", name) if not self._is_nowhere(fleet):
+                return metric(fleet, name)
+        return None
 
     def judge(
         self, fleet: Fleet, question: Hashable, verdict_on: Callable[[Any], Any], dtype: Any = bool
@@ -98,10 +104,16 @@ class Capability:
         )
 
     def _is_nowhere(self, fleet: Fleet) -> bool:
-        first, *rest = self.path
-        if first in _SOURCES and not (rest and first in _MAPS):
-            return bool(rest) and first in (*_NAMES, *_FIGURES)
-        key = rest[0] if first in _MAPS else first
+        """Whether no node has it, as far as can be told without asking each."""
+        match self.path:
+            case ("metrics", _, _, *_):
+                return True
+            case ("stats" | "metrics", key, *_):
+                pass
+            case (name, *rest) if name in _SOURCES:
+                return bool(rest) and name in (*_NAMES, *_FIGURES, *Usage.__struct_fields__)
+            case _:
+                key = self.path[0]
         return key not in Vocabulary.of(fleet, _free_keys, Change.USAGE)
 
 
@@ -132,10 +144,10 @@ def _descend(value: Any, path: Iterable[str]) -> Any:
     return value
 
 
-def _freeze(value: Any) -> str | bytes:
+def _freeze(value: Any) -> Hashable:
     """Hashable, and keeping apart what Python holds equal, such as 1, 1.0 and True."""
-    return value if isinstance(value, str) else msgspec.json.encode(value)
+    return value if value is None or type(value) in (str, int) else msgspec.json.encode(value)
 
 
-def _thaw(value: str | bytes) -> Any:
-    return value if isinstance(value, str) else msgspec.json.decode(value)
+def _thaw(value: Hashable) -> Any:
+    return msgspec.json.decode(value) if isinstance(value, bytes) else value

@@ -10,6 +10,7 @@ from unittest import mock
 import nova.conf
 from nova import objects
 from nova.scheduler import host_manager, manager, utils
+from oslo_serialization import jsonutils
 from oslo_utils import timeutils
 
 from tests.nova import hardware_cases
@@ -133,6 +134,11 @@ def request_spec(flavor, image=None, image_id=None, **fields):
         image=objects.ImageMeta.from_dict({**named, "properties": image or {}}),
         **defaults | fields,
     )
+
+
+def as_sent(nova_object):
+    """The object as it arrives over the bus."""
+    return json.loads(jsonutils.dumps(nova_object.obj_to_primitive()))
 
 
 class Node:

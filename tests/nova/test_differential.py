@@ -4,7 +4,6 @@ A case is one request. It reaches our scheduler as Nova would send it. Nova then
 and each round must have the same hosts, the same weights, and a pick that is one of Nova's best.
 """
 
-import json
 import logging
 import os
 import random
@@ -15,7 +14,6 @@ from unittest import mock
 import pytest
 from nova import objects
 from nova.scheduler import filters, weights
-from oslo_serialization import jsonutils
 
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from scheduler_worker.engine.catalogue import FILTERS, STANDARD_WEIGHERS, WEIGHERS, entry_points
@@ -77,10 +75,6 @@ class Round(NamedTuple):
     pick: str
 
 
-def as_sent(nova_object):
-    return json.loads(jsonutils.dumps(nova_object.obj_to_primitive()))
-
-
 class Twins:
     """One cloud, as our scheduler sees it and as Nova's does."""
 
@@ -114,7 +108,9 @@ class Twins:
     def set_aggregate(self, number):
         aggregate = objects.Aggregate(**cases.random_aggregate(self.rng, number))
         self.aggregates[number] = aggregate
-        self.cloud.cache.aggregates.update(read_aggregate(as_sent(aggregate)), self.cloud.clock())
+        self.cloud.cache.aggregates.update(
+            read_aggregate(oracle.as_sent(aggregate)), self.cloud.clock()
+        )
 
     def change_something(self):
         """What was judged for earlier requests must not outlive the facts."""
@@ -212,7 +208,7 @@ class Twins:
                 rounds.append(Round(scores, pick.host))
             return pick
 
-        request = self.cloud.reader.read(as_sent(spec), uuids)
+        request = self.cloud.reader.read(oracle.as_sent(spec), uuids)
         with mock.patch.object(FilterDriver, "_choose", choose_and_record):
             try:
                 return self.cloud.scheduler.select(request), rounds

@@ -111,6 +111,9 @@ CASES = {
         "capabilities:free_ram_mb:x", "1", "reports no free_ram_mb:x"
     ),
     "a metric": capability("capabilities:metrics:cpu.percent", "<= 20", metrics={"cpu.percent": 9}),
+    "a path into a metric": capability(
+        "capabilities:metrics:load:x", "1", "reports no metrics:load:x", metrics={"load": 1}
+    ),
     "an unknown key of the report": capability("capabilities:gpu:count", "= 2", gpu={"count": 4}),
     "a known key of the report": capability("capabilities:memory_mb", "== 16384"),
     "an unscoped key that the host lacks": capability("ssd", "true"),
@@ -374,6 +377,7 @@ def bad_image(key, value):
         (*bad_query('[["and"], 1]'), "['and'] is not one of"),
         (*bad_query('["not", ' * 33 + "1" + "]" * 33), "nested more than 32 deep"),
         (*bad_query(json.dumps(["in", *range(1001)])), "more than 1000 terms"),
+        (*bad_query(json.dumps(["or", *(f"${n}" for n in range(33))])), "more than 32 variables"),
         (*bad_image("img_hv_requested_version", "6.2"), "is '6.2', not a test such as"),
         (*bad_image("img_hv_requested_version", ">=new"), "is '>=new', not a test such as"),
         (*bad_image("hw_maxphysaddr_bits", "wide"), "is 'wide', not a whole number"),
@@ -403,6 +407,20 @@ def test_hints_see_claims_and_every_node_of_a_host():
     assert cloud.select(uuids=["first"]) == ["a1"]
     assert cloud.passing(scheduler_hints={"same_host": "first"}) == ["a1", "a2"]
     assert cloud.passing(scheduler_hints={"different_host": "first"}) == ["b1"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"extra_specs": {"capabilities:metrics:load": "!= 5"}},
+        {"scheduler_hints": {"query": '["and", "$metrics.load"]'}},
+        {"scheduler_hints": {"query": '["<", "$metrics.load", 5]'}},
+    ],
+)
+def test_a_metric_that_only_other_hosts_report_is_missing(fields):
+    hosts = report("a", metrics={"load": -1}), report("b")
+    cloud = Cloud(*hosts, enabled_filters=["ComputeCapabilitiesFilter", "JsonFilter"])
+    assert cloud.passing(**fields) == ["a"]
 
 
 def test_type_affinity_counts_claims():
