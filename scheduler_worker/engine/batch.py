@@ -12,7 +12,7 @@ from scheduler_worker.solver.problem import Ints, Problem, Quotas
 
 def fits_the_model(funnel: Funnel, search: Search) -> bool:
     """Whether a cap for each node, and one bond over disjoint domains, say all that steps ask."""
-    bonds = []
+    bonds: list[Bond] = []
     for step in funnel.steps:
         if step.once_per_request:
             continue

@@ -120,10 +120,10 @@ class Driver(abc.ABC):
         plugins = [*self._filters_for(request), *self.plugins[len(self.filters) :]]
         if not any(policy in plugin.policies for plugin in plugins):
             raise UnsupportedPolicyException(
-                f"ServerGroup policy is not supported: {self._enforcer(policy)} not configured"
+                f"ServerGroup policy is not supported: {self.enforcer(policy)} not configured"
             )
 
-    def _enforcer(self, policy: str) -> str:
+    def enforcer(self, policy: str) -> str:
         return ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
 
     def _check_attempts(self, request: Request) -> None:

@@ -56,8 +56,8 @@ class SolverDriver(FilterDriver):
     def shares(self, search: Search, rows: Rows) -> dict[str, Column]:
         return {name: -line.first[rows] for name, line in self._total_cost.lines(search).items()}
 
-    def _enforcer(self, policy: str) -> str:
-        return super()._enforcer(policy).replace("Filter", "Constraint")
+    def enforcer(self, policy: str) -> str:
+        return super().enforcer(policy).replace("Filter", "Constraint")
 
     def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
         if not self._is_for_the_solver(funnel, search):

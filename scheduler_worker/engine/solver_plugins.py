@@ -10,6 +10,7 @@ from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.catalogue import Catalogue, entry_points, last_part, unknown
 from scheduler_worker.engine.funnel import applicable
 from scheduler_worker.engine.shapes import checked_column
+from scheduler_worker.model.options import is_set
 from scheduler_worker.plugin import Column, Filter, Search, Weigher
 from scheduler_worker.solver.costs import Cost, Line, SoftPolicyCost
 from scheduler_worker.solver.exact import fill_optimally
@@ -79,7 +80,8 @@ class TotalCost(Weigher):
 
     def weigh(self, search: Search) -> Column:
         prices = self.line(search).first
-        return np.round(prices / -(np.abs(prices).max(initial=0) or 1), DECIMALS)
+        largest = float(np.abs(prices).max(initial=0))
+        return (prices / -(largest or 1)).round(DECIMALS)
 
 
 def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) -> list[Filter]:
@@ -92,16 +94,13 @@ def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) ->
             constraints += catalogue.build([name], CONSTRAINTS, Filter, "constraint")
     constraints = list({type(each): each for each in constraints}.values())
 
-    def is_set(section: str, option: str) -> bool:
-        return bool(conf.get_location(option, section).location.is_user_controlled)
-
-    if is_set("filter_scheduler", "enabled_filters"):
+    if is_set(conf, "filter_scheduler", "enabled_filters"):
         left_out = [
             each
             for each in enabled_filters
             if not any(isinstance(constraint, type(each)) for constraint in constraints)
         ]
-        if is_set("solver_scheduler", "scheduler_solver_constraints"):
+        if is_set(conf, "solver_scheduler", "scheduler_solver_constraints"):
             _object_to(left_out, catalogue)
         else:
             constraints += left_out

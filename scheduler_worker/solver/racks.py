@@ -13,7 +13,7 @@ from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.hosts.tally import Tally
 from scheduler_worker.model.report import Instance
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
-from scheduler_worker.solver.costs import ConfiguredCost, Line, considered
+from scheduler_worker.solver.costs import ConfiguredCost, Line, beside, considered
 from scheduler_worker.solver.problem import DECIMALS
 
 
@@ -59,10 +59,8 @@ class _RackHintConstraint(_RackConstraint):
     def _places(self, search: Search, racks: _Racks) -> Mask:
         """Their nodes, and those nodes of the same hosts that no rack tells apart."""
         fleet, named = search.fleet, search.request.hints[self.hints[0]]
-        nodes = [node for uuid in named for node in fleet.holding(uuid)]
-        hosts = {node.host for node in nodes}
-        siblings = fleet.mask_of(node for host in hosts for node in fleet.nodes_of(host))
-        return fleet.mask_of(nodes) | (siblings & racks.within(set()))
+        own = fleet.mask_of(node for uuid in named for node in fleet.holding(uuid))
+        return own | (beside(fleet, named) & racks.within(set()))
 
 
 class SameRackConstraint(_RackHintConstraint):

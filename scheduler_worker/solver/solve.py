@@ -64,7 +64,7 @@ def _lower_bounds(problem: Problem, team_of: Ints) -> Floats:
     def taken(rewards: Floats) -> Floats:
         if slope > 0:
             return np.minimum(np.maximum(np.floor((rewards - base) / slope), 0), caps)
-        return caps * (mean_when_full < rewards)
+        return np.where(mean_when_full < rewards, caps, 0.0)
 
     rewards = np.zeros(team_of.max(initial=-1) + 1)
     for step in 0.5 ** np.arange(_BISECTIONS):
@@ -72,4 +72,5 @@ def _lower_bounds(problem: Problem, team_of: Ints) -> Floats:
         rewards += step * (2 * is_short - 1)
     counts = taken(rewards[team_of])
     net = counts * (base + slope * (counts + 1) / 2 - rewards[team_of])
-    return np.bincount(team_of, net) + rewards * problem.count
+    bounds: Floats = np.bincount(team_of, net) + rewards * problem.count
+    return bounds

@@ -3,6 +3,7 @@
 import numpy as np
 from oslo_config import cfg
 
+from scheduler_worker.model.options import is_set
 from scheduler_worker.plugin import Column, Search, Weigher
 
 
@@ -34,7 +35,7 @@ class FillFirstCost(Weigher):
 def weigher_names(conf: cfg.ConfigOpts) -> list[str]:
     """The configured weighers: `weight_classes`, unless only least-cost options are set."""
     names: list[str] = conf.filter_scheduler.weight_classes
-    if conf.get_location("weight_classes", "filter_scheduler").location.is_user_controlled:
+    if is_set(conf, "filter_scheduler", "weight_classes"):
         return names
     if _is_of_2011(conf):
         return conf.least_cost_scheduler_cost_functions or [NoopCost.name]

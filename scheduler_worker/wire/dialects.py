@@ -55,7 +55,7 @@ def missing_figures(report: HostReport) -> str | None:
 
 def _figures(old: _OldReport) -> dict[str, Any]:
     is_xenapi = old.host_memory_free_computed is not None
-    figures = {}
+    figures: dict[str, float] = {}
     if (memory := old.host_memory_total) is not None:
         free = old.host_memory_free_computed if is_xenapi else old.host_memory_free
         figures |= _in_units("memory_mb", memory, _taken(memory, free), _MB if is_xenapi else 1)
