@@ -13,7 +13,8 @@ from tests.support.processes import Daemon
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.servers import NotInstalled
 
-collect_ignore = [] if importlib.util.find_spec("nova") else ["nova"]
+# Each of these has a tox environment of its own.
+collect_ignore = ["install"] if importlib.util.find_spec("nova") else ["install", "nova"]
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -16,6 +16,7 @@ from scheduler_worker.model.errors import (
     SchedulerError,
     SchedulerUnavailable,
 )
+from scheduler_worker.rpc.transport import Connection
 
 # An idle listener takes up to five seconds to notice that it should stop.
 _CLOSE_SECONDS = 6
@@ -132,10 +133,16 @@ def _open(conf: cfg.ConfigOpts, source: str | cfg.ConfigOpts) -> tuple[Any, int]
         raise ConfigError(fault)
     try:
         url = oslo_messaging.TransportURL.parse(conf, source if isinstance(source, str) else None)
-        return oslo_messaging.get_rpc_transport(conf, url), len(url.hosts)
+        if url.transport.partition("+")[0] not in ("rabbit", "kombu"):
+            raise ConfigError(fault)
+        transport = oslo_messaging.get_rpc_transport(conf, url)
+    except cfg.Error as error:
+        raise ConfigError(str(error)) from None
     except (oslo_messaging.MessagingException, RuntimeError, ValueError):
         # The library's own words may quote the password.
         raise ConfigError(fault) from None
+    transport._driver._connection_pool.connection_cls = Connection
+    return transport, len(url.hosts)
 
 
 def _control_exchange(conf: cfg.ConfigOpts) -> str:

@@ -1,0 +1,65 @@
+# Example alert rules for scheduler-worker. List this file under `rule_files` in prometheus.yml,
+# and scrape each worker's `[prometheus] listen` address in a job named scheduler-worker.
+groups:
+  - name: scheduler-worker
+    rules:
+      - alert: SchedulerDown
+        expr: absent(up{job="scheduler-worker"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No scheduler worker can be scraped, so probably no instance can be placed.
+
+      - alert: SchedulerWorkerUnhealthy
+        expr: scheduler_worker_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is unhealthy. Its /healthz says why."
+
+      - alert: SchedulerHasNoHosts
+        expr: scheduler_worker_hosts{state="up"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} knows of no host that is up. Check the agents or the bridge."
+
+      - alert: SchedulerHostsStale
+        expr: >-
+          sum without (state) (scheduler_worker_hosts{state="stale"})
+          / sum without (state) (scheduler_worker_hosts) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a tenth of the hosts are silent. Run scheduler-manage host list --state stale.
+
+      - alert: SchedulerCallsFailing
+        expr: sum(rate(scheduler_worker_decisions_total{result=~"unavailable|error"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests fail without a decision. The workers' logs say why.
+
+      - alert: SchedulerRefusingOften
+        expr: >-
+          sum by (step) (rate(scheduler_worker_refusals_total[15m]))
+          / scalar(sum(rate(scheduler_worker_decisions_total[15m]))) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.step }} refuses over a fifth of all requests. Run scheduler-manage explain."
+
+      - alert: SchedulerSlow
+        expr: >-
+          histogram_quantile(0.99, sum by (le) (rate(scheduler_worker_decision_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One decision in a hundred takes over a second. Check the ledger and Placement.
+
+      - alert: SchedulerLedgerContended
+        expr: sum(rate(scheduler_worker_conflicts_total[5m])) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Workers keep retrying their turns. With Galera, send them all to one node.
