@@ -61,18 +61,15 @@ class ClaimBook:
 
     # Changes that stay in this worker until `save` is called, as a trial needs
 
-    def hold(self, claim: Claim) -> None:
-        """Charge a new claim on top of its node's others."""
-        self._file(Holding(claim))
-        if node := self._fleet.get(claim.node_key):
-            if claim.host_type != node.host_type:  # the claim converts a spare
-                self.recount(node)
-                return
-            instances_before = node.instances
-            node.charge_resources(claim)
-            node.charge_instance(claim)
-            change = Change.HARDWARE if claim.hardware else Change.USAGE
-            self._fleet.write(node, change, instances_before)
+    def hold(self, *claims: Claim) -> None:
+        """Charge new claims on top of their nodes' others."""
+        by_node: dict[NodeKey, list[Claim]] = {}
+        for claim in claims:
+            self._file(Holding(claim))
+            by_node.setdefault(claim.node_key, []).append(claim)
+        for key, own in by_node.items():
+            if node := self._fleet.get(key):
+                self._charge(node, own)
 
     def drop(self, claims: Iterable[Claim]) -> None:
         dropped = [self._unfile(claim.id) for claim in claims if claim.id in self._by_id]
@@ -190,6 +187,18 @@ class ClaimBook:
                 node.charge_instance(holding.claim)
         if (node.hardware, node.hardware_overbooked) != hardware_before:
             change = min(change, Change.HARDWARE)
+        self._fleet.write(node, change, instances_before)
+
+    def _charge(self, node: HostState, claims: list[Claim]) -> None:
+        if any(claim.host_type != node.host_type for claim in claims):  # one converts a spare
+            self.recount(node)
+            return
+        instances_before, change = node.instances, Change.USAGE
+        for claim in claims:
+            node.charge_resources(claim)
+            node.charge_instance(claim)
+            if claim.hardware:
+                change = Change.HARDWARE
         self._fleet.write(node, change, instances_before)
 
     def _note_state(self, claim: Claim) -> None:

@@ -68,9 +68,9 @@ class Trial:
             in_place=node in holders,
         )
 
-    def place(self, claim: Claim) -> None:
-        self.cache.claims.hold(claim)
-        self.claims.append(claim)
+    def place(self, *claims: Claim) -> None:
+        self.cache.claims.hold(*claims)
+        self.claims += claims
 
     def start_over(self) -> None:
         self.cache.claims.drop(self.claims)
@@ -93,8 +93,7 @@ class Trial:
 
     def _undo(self) -> None:
         self.start_over()
-        for claim in self._replaced:
-            self.cache.claims.hold(claim)
+        self.cache.claims.hold(*self._replaced)
         self._confirm(self._replaced)
 
     def _confirm(self, claims: list[Claim]) -> None:
