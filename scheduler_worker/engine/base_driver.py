@@ -35,9 +35,6 @@ class BaseDriver(FilterDriver):
         # The instances change places, so their claims are made again.
         grouped = sorted(decision.selections, key=lambda selections: selections[0].node_key)
         trial.start_over()
-        search = self.search(trial)
-        for first, *_ in grouped:
-            node = search.fleet.get(first.node_key)
-            assert node
-            self._charge(node, trial, funnel, search)
+        nodes = filter(None, (search.fleet.get(first.node_key) for first, *_ in grouped))
+        self._charge(nodes, trial, funnel, self.search(trial))
         return Decision(tuple(grouped), decision.steps)

@@ -2,7 +2,7 @@
 
 import abc
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from oslo_config import cfg
@@ -136,14 +136,18 @@ class Driver(abc.ABC):
     def _pick(self, node: HostState, trial: Trial, funnel: Funnel, search: Search) -> Selection:
         """Give the next instance to the node."""
         selection = self._selection(node, funnel, search)
-        self._charge(node, trial, funnel, search)
+        self._charge([node], trial, funnel, search)
         return selection
 
     @staticmethod
-    def _charge(node: HostState, trial: Trial, funnel: Funnel, search: Search) -> None:
-        if not trial.request.is_rebuild:
-            trial.place(funnel.amend(trial.draft(search.instance_uuid, node), node, search))
-        search.picks.append(node)
+    def _charge(nodes: Iterable[HostState], trial: Trial, funnel: Funnel, search: Search) -> None:
+        """Claim these nodes for the next instances, one each."""
+        claims = []
+        for node in nodes:
+            if not trial.request.is_rebuild:
+                claims.append(funnel.amend(trial.draft(search.instance_uuid, node), node, search))
+            search.picks.append(node)
+        trial.place(*claims)
 
     def _wants_alternates(self, funnel: Funnel, search: Search) -> bool:
         wanted = search.request.wants_alternates and self._max_attempts > 1

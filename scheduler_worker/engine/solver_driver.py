@@ -71,8 +71,7 @@ class SolverDriver(FilterDriver):
             return _shortfall(batch, steps, trial.request)
 
         selection_of = {node: self._selection(node, funnel, search) for node in set(nodes)}
-        for node in nodes:
-            self._charge(node, trial, funnel, search)
+        self._charge(nodes, trial, funnel, search)
         chosen = [selection_of[node] for node in nodes]
         runners_up = None
         if self._wants_alternates(funnel, search):
