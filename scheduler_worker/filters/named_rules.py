@@ -42,6 +42,10 @@ class RuleGroup(NamedTuple):
     rule: NamedRule
 
 
+def _class_names(paths: Iterable[str]) -> set[str]:
+    return {path.rpartition(".")[2] for path in paths}
+
+
 class NamedRuleFilter(SteeringFilter):
     """Finds the request's groups under the rules of one type, and gives each pick its places."""
 
@@ -51,7 +55,9 @@ class NamedRuleFilter(SteeringFilter):
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._rules = read_rules(conf.dynamic_aggregates.rules_file)
-        self._enabled = {name.rpartition(".")[2] for name in conf.filter_scheduler.enabled_filters}
+        self._enabled = _class_names(conf.filter_scheduler.enabled_filters)
+        if "solver" in conf.scheduler.driver.lower():
+            self._enabled |= _class_names(conf.solver_scheduler.scheduler_solver_constraints)
 
     def groups(self, request: Request) -> list[RuleGroup]:
         """Raises NoValidHost if any rule that the request names, of any type, cannot be used."""
@@ -68,7 +74,7 @@ class NamedRuleFilter(SteeringFilter):
         if rule.members and request.project_id not in rule.members:
             raise NoValidHost(f"Placement rule {name!r} is not open to this project.")
         enforcer = _ENFORCERS[rule.type]
-        if enforcer not in (request.filter_names or self._enabled):
+        if enforcer not in (_class_names(request.filter_names) or self._enabled):
             raise NoValidHost(f"Placement rule {name!r} needs {enforcer}, which is not configured.")
 
         shared = {

@@ -58,6 +58,8 @@ def _load(path: str, kind: type[T]) -> T:
         return msgspec.convert(content, kind)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}: not valid JSON: {error}") from None
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}") from None
 

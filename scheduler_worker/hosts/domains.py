@@ -74,15 +74,11 @@ class Domains:
         return len(self._numbering.ids) + 1
 
     @property
-    def names(self) -> list[str]:
-        return ["", *self._numbering.ids]
-
-    @property
     def name_rank(self) -> Rows:
         """Each domain's place in the order of names."""
         numbering = self._numbering
         if len(numbering.name_rank) != self.size:
-            numbering.name_rank = np.argsort(np.argsort(np.array(self.names, object)))
+            numbering.name_rank = np.argsort(np.argsort(np.array(["", *numbering.ids], object)))
         return numbering.name_rank
 
     def ids(self, names: Iterable[str]) -> list[int]:
@@ -127,12 +123,6 @@ class Domains:
         if self.overlap:
             by_kind = combine.reduceat(by_kind, self._numbering.starts)
         return by_kind.take(self.kind_of_node)
-
-    def touching(self, nodes: Iterable[HostState]) -> Mask:
-        """The nodes that share a domain with any of these."""
-        marked = np.zeros(self.size)
-        marked[self.ids(name for node in nodes for name in self.of(node))] = 1
-        return self.gather(marked) > 0
 
     def within(self, chosen: Mask) -> Mask:
         """The nodes that are in a domain, and in none but those `chosen`, by domain."""

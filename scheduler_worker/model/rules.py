@@ -1,20 +1,15 @@
 """The placement rules that an operator defines."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
-
-from scheduler_worker.model.value import Value
+from scheduler_worker.model.value import Name, Value
 
 # Starts the id of every group that a rule makes, and of no server group.
 RULE_PREFIX = "rule:"
 
-# Requests list rules with commas between them.
-_RuleName = Annotated[str, msgspec.Meta(max_length=255, pattern=r"^[^,\s]([^,]*[^,\s])?$")]
-
 
 class NamedRule(Value, frozen=True, forbid_unknown_fields=True):
-    name: _RuleName
+    name: Name
     type: Literal["affinity", "diversity", "quorum-diversity", "exclusivity"]
     level: Literal["host", "rack"]
     # What instances must share, besides the rule, to be one group.
@@ -23,3 +18,7 @@ class NamedRule(Value, frozen=True, forbid_unknown_fields=True):
     # The projects that may use it. Empty for all.
     members: frozenset[str] = frozenset()
     description: str = ""
+
+    def __post_init__(self) -> None:
+        if "," in self.name or self.name != self.name.strip():
+            raise ValueError("`name` has a comma or an outer space, so no request could name it")

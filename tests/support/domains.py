@@ -29,7 +29,7 @@ RULES = [
 ]
 
 
-def cloud_of(*reports, rules=RULES, host_types=None, pool_options=None, **options):
+def cloud_of(*reports, rules=RULES, host_types=None, pool_options=None, config=None, **options):
     """A cloud with every filter of these topics on. With no weigher, ties go by name."""
     filters = ["ComputeFilter", *POOL_FILTERS, *GROUP_FILTERS, *RULE_FILTERS]
     with tempfile.TemporaryDirectory() as directory:
@@ -40,7 +40,7 @@ def cloud_of(*reports, rules=RULES, host_types=None, pool_options=None, **option
                 Path(section[option]).write_text(json.dumps(content))
         return Cloud(
             *reports,
-            config={"dynamic_aggregates": section},
+            config={"dynamic_aggregates": section, **(config or {})},
             **{"enabled_filters": filters, "weight_classes": []} | options,
         )
 

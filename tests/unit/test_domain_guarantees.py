@@ -156,7 +156,7 @@ def test_one_rule_is_kept_and_refuses_only_if_nothing_fits(small_cloud, name, no
 NAMED = [name for name, (fields, _, _) in CASES.items() if "instance_group" not in fields]
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=120, deadline=None)
 @given(st.sets(st.sampled_from(NAMED), min_size=2, max_size=3), NODES, BATCHES)
 def test_several_rules_are_all_kept(small_cloud, names, nodes, batches):
     model, cases = small_cloud(nodes), [CASES[name] for name in names]

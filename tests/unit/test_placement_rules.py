@@ -218,11 +218,11 @@ GOOD = {"name": "db", "type": "diversity", "level": "rack"}
         ([{"type": "diversity", "level": "rack"}], "rule 1: .*missing required field `name`"),
         ([GOOD | {"member": ["p"]}], "rule 1 .*unknown field `member`"),
         ([GOOD | {"members": "p"}], r"rule 1 .*\$.members"),
-        ([GOOD | {"name": "a,b"}], r"rule 1 .*\$.name"),
+        ([GOOD | {"name": "a,b"}], "rule 1 .*`name` has a comma"),
         ([GOOD, GOOD], "two rules have the name 'db'"),
         (GOOD, "Expected `array`, got `object`"),
         ('[{"name": "a",\n "name": "b"}]', "the key 'name' is given twice"),
-        ("[\n{},]", "line 2 column"),
+        ("[\n{},]", "not valid JSON: .*line 2 column"),
         (None, "No such file"),
     ],
 )

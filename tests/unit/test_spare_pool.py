@@ -100,6 +100,18 @@ def test_zones_and_rules_apply_to_spares():
     assert cloud.select(2, **G, **under("rack-diversity")) == ["u2", "u4"]
 
 
+def test_spares_and_rules_work_among_the_solvers_constraints():
+    constraints = ["DynamicAggregateFilter", "DiversityFilter", "RamConstraint"]
+    config = {
+        "scheduler": {"driver": "solver_scheduler"},
+        "solver_scheduler": {"scheduler_solver_constraints": constraints},
+    }
+    hosts = [U2, spare("u3", "r2", gv=LARGE), typed("z", "r2", 24)]
+    cloud = cloud_of(*hosts, config=config, enabled_filters=[])
+    assert cloud.select(2, **G, **under("rack-diversity")) == ["z", "u2"]
+    assert types(cloud) == {"u2": "gv"}
+
+
 def test_a_typed_spare_takes_no_other_type_even_without_the_extra_spec_filter():
     cloud = cloud_of(U2, enabled_filters=["DynamicAggregateFilter"])
     cloud.select(**G)
