@@ -1,6 +1,7 @@
 """All that differs between SQLite, PostgreSQL and MariaDB."""
 
 import fcntl
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -20,7 +21,7 @@ _REPLACED = ("sequence", "body", "written_at")
 
 
 class Database(ABC):
-    """One database, set up so that no wait on it is much longer than `timeout` seconds."""
+    """One database, set up so that no wait on it outlasts a few times `timeout` seconds."""
 
     DRIVER: ClassVar[str]
 
@@ -131,6 +132,14 @@ class PostgreSQL(Server):
     DRIVER = "postgresql+psycopg"
     # Serialisation failure, deadlock, lock time-out.
     CONFLICTS = ("40001", "40P01", "55P03")
+
+    def __init__(self, url: sa.URL, timeout: float) -> None:
+        super().__init__(url, timeout)
+        sa.event.listen(self.engine, "connect", self._bound_waits)
+
+    def _bound_waits(self, connection: Any, record: object) -> None:
+        """libpq has no read time-out, and the kernel of a frozen server still answers TCP."""
+        connection.wait = functools.partial(connection.wait, timeout=3 * self.seconds)
 
     def socket_options(self) -> dict[str, int]:
         return {

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import sqlalchemy
 
@@ -209,6 +210,25 @@ def test_records_outlive_a_killed_server_and_the_ledger_recovers_alone(kind, req
         assert type(failure.value) is LedgerUnavailable
         news = wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
         assert news == News(aggregates("kept"), is_complete=True)
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
+def test_a_frozen_server_does_not_hang_a_turn(kind, request):
+    server = request.getfixturevalue(kind)
+    url = server.create_database()
+    Ledger(url).migrate()
+    with contextlib.closing(Ledger(url, timeout=1)) as ledger, contextlib.ExitStack() as thaw:
+        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        for process in [psutil.Process(server.pid), *psutil.Process(server.pid).children()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                thaw.callback(process.resume)
+
+        with pytest.raises(LedgerUnavailable):
+            take_turn(ledger)
+
+        thaw.close()
+        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
 
 
 def test_processes_may_create_one_sqlite_file_together_and_be_killed(tmp_path):
