@@ -1,5 +1,6 @@
 """The solver as a driver: worked examples, groups, claims and start-up."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ from scheduler_worker.engine.explain import explain
 from scheduler_worker.model.errors import ConfigError, NoValidHost, UnsupportedPolicyException
 from scheduler_worker.plugin import HostFilter
 from tests.support.builders import group, new_uuids, report
+from tests.support.domains import RULE_FILTERS, RULES, of_type, profile, racked, spare, under
 from tests.support.solver import abc, solver_cloud
 
 GROUPS = ["ServerGroupAffinityConstraint", "ServerGroupAntiAffinityConstraint"]
@@ -193,6 +195,29 @@ def test_soft_policies_need_no_configuration(cloud_of, policy, scope, expected):
     cloud.aggregate("x", "AB", rack="x")
     hints = {"group_scope": scope}
     assert placed(cloud, 3, instance_group=group(policy), scheduler_hints=hints) == expected
+
+
+@pytest.mark.parametrize(
+    "rule, count, expected", [("rack-diversity", 2, "ac"), ("rack-quorum-diversity", 5, "acdac")]
+)
+def test_named_rules_are_kept(cloud_of, tmp_path, rule, count, expected):
+    (tmp_path / "rules.json").write_text(json.dumps(RULES))
+    cloud = cloud_of(
+        *map(racked, "abcd", "xxyz", (16, 12, 8, 4)),
+        constraints=RULE_FILTERS,
+        config={"dynamic_aggregates": {"rules_file": tmp_path / "rules.json"}},
+    )
+    assert cloud.select(count, **under(rule)) == list(expected)
+
+
+def test_a_spare_is_used_only_when_the_typed_hosts_are_full(cloud_of):
+    cloud = cloud_of(
+        spare("a", "x", gv=profile(32, 65536, 1000)),
+        racked("b", "x", slots=2, labels={"gv": "true"}),
+        constraints=["DynamicAggregateFilter", "TenantRackConstraint"],
+    )
+    assert cloud.select(3, extra_specs=of_type("gv")) == list("bba")
+    assert cloud.node("a").host_type == "gv"
 
 
 def test_a_hard_policy_needs_its_constraint():
