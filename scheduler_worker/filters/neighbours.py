@@ -4,16 +4,18 @@ import ipaddress
 
 import numpy as np
 
+from scheduler_worker.filters.base import SteeringFilter
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.plugin import Filter, HostState, Mask, NoValidHost, Request, Search
 
 _LOW_HALF = 2**64 - 1
 
 
-class _NamedInstancesFilter(Filter):
+class _NamedInstancesFilter(SteeringFilter):
     """Its one hint names instances. All the nodes of a host count as one place."""
 
     once_per_request = True
+    looks_across_nodes = True
 
     def applies(self, request: Request) -> bool:
         return any(self._named(request))

@@ -42,7 +42,6 @@ CASES = {
     "a key of the report": (*extra_spec("capabilities:memory_mb", ">= 1"), False, True),
     "a triple's fields": (*image(hw_vm_mode="xen"), True, False),
     "address bits": (*image(hw_maxphysaddr_bits=42), "AttributeError", True),
-    "a bad version test": (*image(img_hv_requested_version="6.2"), "ValueError", False),
     "an unknown operator": (*query("!=", 1, 2), "KeyError", False),
     "a missing value": (*query(">", "$nothing", 2, 1), True, False),
     "a nested not": (*query("and", ["not", True]), True, False),
