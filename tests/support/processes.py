@@ -50,7 +50,7 @@ class Process:
         self.command = [str(word) for word in command]
         self.log_path = Path(log_path)
         self.env = dict(env or {})
-        self._popen_options = popen_options
+        self._popen_options = {"stdin": subprocess.DEVNULL} | popen_options
         self._child = None
 
     def __enter__(self):
@@ -87,7 +87,7 @@ class Process:
         return self
 
     def wait_ready(self):
-        self._wait_for(self.is_ready, "readiness")
+        self._wait_for(self.is_ready, "readiness", timeout=3 * DEADLINE)
 
     def wait_for_log(self, text):
         self._wait_for(lambda: text in self.log, f"{text!r} in the log")
@@ -128,15 +128,14 @@ class Process:
             self._child = subprocess.Popen(
                 self.command,
                 env=os.environ | {name: str(value) for name, value in self.env.items()},
-                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 **self._popen_options,
             )
 
-    def _wait_for(self, condition, what):
+    def _wait_for(self, condition, what, timeout=DEADLINE):
         with contextlib.suppress(TimeoutError):
-            wait_until(lambda: condition() or not self.is_running)
+            wait_until(lambda: condition() or not self.is_running, timeout=timeout)
         if not condition():
             state = "still runs" if self.is_running else f"exited with {self._child.returncode}"
             raise RuntimeError(f"no {what}: {self.command[0]} {state}\n{self.log[-5000:]}")

@@ -1,6 +1,7 @@
 """A private RabbitMQ node, which shares nothing with one that the machine may run."""
 
 import contextlib
+import os
 import secrets
 import subprocess
 
@@ -14,6 +15,9 @@ _ERLANG_FLAGS = (
     # Idle schedulers sleep rather than spin.
     " +sbwt none +sbwtdcpu none +sbwtdio none"
 )
+# Erlang yields the CPU so readily that busy neighbours starve it, unless it has a session of its
+# own. No signal to the test run reaches it there, so it ends when its standard input closes.
+_LIFELINE = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$0" </dev/null 3<&-'
 
 
 class RabbitMQ(Server):
@@ -36,7 +40,9 @@ class RabbitMQ(Server):
         for name, text in files.items():
             (self.directory / name).touch(0o600)
             (self.directory / name).write_text(text)
-        return [server], {"env": self._environment()}
+        self._lifeline = os.pipe()
+        options = {"env": self._environment(), "stdin": self._lifeline[0]}
+        return ["sh", "-c", _LIFELINE, server], options | {"start_new_session": True}
 
     @property
     def url(self):
@@ -77,6 +83,9 @@ class RabbitMQ(Server):
     def close(self):
         super().close()
         self._mapper.close()
+        for end in self._lifeline:
+            os.close(end)
+        self._lifeline = ()
 
     def _spawn(self):
         # Left to itself the node would start a port mapper that outlives it.
