@@ -5,12 +5,13 @@ import sys
 import threading
 
 from oslo_log import log
-from oslo_service import systemd
 
 from scheduler_worker import conf as config
 from scheduler_worker.client import Publisher
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.openstack.nova_runtime import load_nova
+from scheduler_worker.rpc import transport
+from scheduler_worker.service import systemd
 
 
 def main() -> int:
@@ -23,7 +24,7 @@ def main() -> int:
 
 
 def _run() -> None:
-    conf = config.load(sys.argv[1:])
+    conf = config.load(sys.argv[1:], transport.check_config)
     load_nova(conf, needs_database=True)
     log.setup(conf, "scheduler-nova-bridge")
     from scheduler_worker.openstack.bridge.bridge import Bridge  # only now can Nova be imported
@@ -34,5 +35,5 @@ def _run() -> None:
     # Cells and hosts are followed as they change, so there is nothing to reload.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     Bridge(conf, Publisher(conf)).start()
-    systemd.notify_once()
+    systemd.notify("READY=1")
     stopping.wait()

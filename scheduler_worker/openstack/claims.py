@@ -164,9 +164,7 @@ class _Attempt:
                     # Assume that the instance holds nothing yet, which saves a round trip.
                     return self._write({uuid: selections}, {uuid: candidate})
                 except AllocationUpdateFailed:
-                    held = self._placement.consumer(uuid, self._request.request_id)
-                    held = replace(held, allocations=self._to_keep(uuid, held.allocations))
-                    return self._write({uuid: selections}, {uuid: candidate}, held)
+                    return self._write({uuid: selections}, {uuid: candidate}, self._held_by(uuid))
             except Refused as refusal:
                 LOG.info("Placement refused %s on %s: %r", uuid, first.node, str(refusal))
                 if self._candidates is None:
@@ -195,6 +193,12 @@ class _Attempt:
             self._written += writes
         for uuid, (first, *alternates) in batch.items():
             self._placed[uuid] = replace(first, allocation_request=candidates[uuid]), *alternates
+
+    def _held_by(self, instance_uuid: str) -> Consumer:
+        found = self._placement.consumer(instance_uuid, self._request.request_id)
+        kept = found.allocations and self._to_keep(instance_uuid, found.allocations)
+        # A claim on a deleted provider leaves an empty consumer, which shows no generation.
+        return Consumer(kept, found.generation or 0)
 
     def _to_keep(self, instance_uuid: str, held: Allocations) -> Allocations:
         """An evacuation keeps its source. What an earlier try of this request took is dropped."""

@@ -6,12 +6,15 @@ from typing import Any
 
 import oslo_messaging as messaging
 from oslo_config import cfg
+from oslo_messaging import opts
 
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
 
 LOG = logging.getLogger(__name__)
+
+_SECTION = "oslo_messaging_notifications"
 
 Select = Callable[[Request], Decision]
 _Channel = tuple[messaging.Notifier, Callable[[dict[str, Any]], Any]]
@@ -33,9 +36,12 @@ def notifying(conf: cfg.ConfigOpts, select: Select) -> Select:
 
 
 def _channels(conf: cfg.ConfigOpts) -> list[_Channel]:
-    bus = messaging.get_notification_transport(conf)  # registers the options, but does not connect
-    if set(conf.oslo_messaging_notifications.driver) <= {"noop", ""}:
+    for section, library_options in opts.list_opts():
+        if section == _SECTION:
+            conf.register_opts(library_options, section)
+    if set(conf[_SECTION].driver) <= {"noop", ""}:
         return []
+    bus = messaging.get_notification_transport(conf)
     options = conf.notifications
     channels: list[_Channel] = []
     if options.notification_format != "versioned":

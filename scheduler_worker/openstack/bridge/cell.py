@@ -102,21 +102,25 @@ class Cell:
     def _read(self, context: Any, hosts: Collection[str]) -> dict[str, dict[NodeKey, Report]]:
         with_images = bool(nova.conf.CONF.filter_scheduler.image_props_weight_multiplier)
         occupants = Occupants(context, hosts, with_images)
-        nodes = objects.ComputeNodeList.get_all_by_uuids(
-            context, queries.node_uuids(context, hosts)
-        )
-        unmapped = queries.unmapped_among(context, {node.host for node in nodes if not node.mapped})
+        rows = queries.nodes_of(context, hosts)
+        unmapped = queries.unmapped_among(context, {row.host for row in rows if not row.mapped})
         self._unmapped = self._unmapped.difference(hosts) | unmapped
 
         reports: dict[str, dict[NodeKey, Report]] = {}
-        for node in nodes:
-            key = node.host, node.hypervisor_hostname
+        for row in rows:
+            key = row.host, row.hypervisor_hostname
             try:
+                # One by one: Nova's list would fail as a whole on a single bad row.
+                node = objects.ComputeNode._from_db_object(
+                    context, objects.ComputeNode(), row._asdict()
+                )
                 report = self._report(node, key, occupants)
-            except Exception:
-                LOG.exception("Leaving out compute node %s, whose record is malformed", node.uuid)
+            except Exception as error:
+                LOG.error(
+                    "Leaving out compute node %s, whose record is malformed: %r", row.uuid, error
+                )
             else:
-                reports.setdefault(node.host, {})[key] = report
+                reports.setdefault(row.host, {})[key] = report
         return reports
 
     def _report(self, node: Any, key: NodeKey, occupants: Occupants) -> Report:

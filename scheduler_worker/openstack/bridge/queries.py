@@ -49,11 +49,11 @@ def nodes_deleted(context: Any, since: datetime) -> set[tuple[str, str]]:
     return set(map(tuple, deleted)) - set(map(tuple, live))
 
 
-def node_uuids(context: Any, hosts: Collection[str]) -> set[str]:
-    """The hosts' nodes. A node with no service cannot be reached, so it is left out."""
-    return _names(
+def nodes_of(context: Any, hosts: Collection[str]) -> list[Any]:
+    """A node with no service cannot be reached, so it is left out."""
+    return _rows(
         context,
-        sa.select(ComputeNode.uuid)
+        sa.select(ComputeNode.__table__)
         .join(Service, Service.host == ComputeNode.host)
         .where(ComputeNode.host.in_(hosts), ComputeNode.deleted == 0)
         .where(Service.binary == "nova-compute", Service.deleted == 0),

@@ -1,0 +1,109 @@
+"""A small, real Nova cloud on loopback, with no scheduler until one is started."""
+
+import contextlib
+import sqlite3
+import sys
+from pathlib import Path
+
+from tests.nova.cloud import settings
+from tests.nova.cloud.stub import Stub
+from tests.nova.cloud.web import Api
+from tests.support.processes import Daemon, Process, write_config
+from tests.support.servers import free_port, is_listening
+from tests.support.waiting import wait_until
+
+_PROJECT_ROOT = Path(__file__).parents[3]
+# Each of Nova's services takes seconds of CPU to import, and they all start at once.
+_START_DEADLINE = 600
+
+
+class Cloud(contextlib.ExitStack):
+    """Nothing runs until it is asked for, and everything ends with the `with` block."""
+
+    def __init__(self, directory, transport_url, config=None, database_server=None):
+        super().__init__()
+        self.directory = Path(directory)
+        self.transport_url = transport_url
+        self.services = {}
+        self.nova = Api(free_port(), "compute 2.94")
+        self.placement = Api(free_port(), "placement 1.39")
+        self.stub = self.enter_context(Stub())
+        self.databases = {
+            name: database_server.create_database() if database_server else self.new_sqlite(name)
+            for name in ("placement", "api", "cell0", "cell1")
+        }
+        self.conf = settings.nova_conf(
+            self.directory, transport_url, self.databases, self.placement.url, self.stub.url
+        )
+        self.conf_path = write_config(self.directory / "nova.conf", self.conf, config or {})
+        write_config(
+            self.directory / "placement.conf", settings.placement_conf(self.databases["placement"])
+        )
+
+    def new_sqlite(self, name, like=None):
+        path = self.directory / f"{name}.db"
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            if like:
+                with contextlib.closing(sqlite3.connect(self.directory / f"{like}.db")) as source:
+                    source.backup(database)
+            database.execute("PRAGMA journal_mode=WAL")
+        return f"sqlite:///{path}?timeout=60"
+
+    def start_placement(self):
+        self.start("placement", self.placement.port)
+        self.wait_for(lambda: is_listening(self.placement.port), "Placement")
+
+    def start_control_plane(self):
+        """Placement and Nova's databases: enough for a scheduler, but no server can boot."""
+        self.start_placement()
+        self.manage(
+            "api_db sync",
+            f"cell_v2 map_cell0 --database_connection {self.databases['cell0']}",
+            "cell_v2 create_cell --name cell1",
+            "db sync",
+        )
+
+    def start_nova(self, hosts):
+        """The conductor, the API and a nova-compute for each host. No host is mapped to a cell."""
+        self.start("conductor")
+        for host in hosts:
+            folder = self.directory / host
+            folder.mkdir()
+            (folder / "compute_id").write_text(settings.uuid_of(host))
+            own = {"DEFAULT": {"host": host, "state_path": folder}}
+            self.start("compute", write_config(folder / "host.conf", own), name=host)
+        self.placement("PUT", "/resource_classes/CUSTOM_WIDGET")
+        self.wait_for(lambda: self._count_child_providers() == 2 * len(hosts), "the compute nodes")
+        self.start("api", self.nova.port)
+        self.wait_for(lambda: is_listening(self.nova.port), "nova-api")
+
+    def start(self, service, *arguments, name=None):
+        name = name or service
+        self.services[name] = self.enter_context(self._process(name, service, arguments))
+        return self.services[name]
+
+    def manage(self, *commands):
+        with self._process("manage", "manage", commands) as process:
+            self.wait_for(lambda: not process.is_running, "nova-manage")
+            assert process.wait_exit() == 0, process.log
+
+    def daemon(self, command, name, config=None):
+        """One of the project's commands on the cloud's nova.conf. The caller starts and ends it."""
+        args = ["--config-file", self.conf_path]
+        return Daemon(command, self.directory / name, self.transport_url, config, args=args)
+
+    def wait_for(self, condition, what):
+        def holds():
+            for name, service in self.services.items():
+                assert service.is_running, f"{name} has ended:\n{service.log[-3000:]}"
+            return condition()
+
+        return wait_until(holds, what, timeout=_START_DEADLINE)
+
+    def _process(self, name, service, arguments):
+        command = [sys.executable, "-m", "tests.nova.cloud.services", service, self.directory]
+        return Process([*command, *arguments], self.directory / f"{name}.log", cwd=_PROJECT_ROOT)
+
+    def _count_child_providers(self):
+        found = self.placement("GET", "/resource_providers?resources=CUSTOM_WIDGET:1")
+        return len(found["resource_providers"])

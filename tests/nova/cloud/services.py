@@ -1,0 +1,108 @@
+"""Become one of OpenStack's real services: `python -m ... SERVICE DIRECTORY [ARGUMENT...]`.
+
+Nova's modules act on being imported, so each service imports its own, in its own order.
+"""
+
+import importlib
+import os
+import sys
+
+import sqlalchemy
+from oslo_utils import netutils
+
+from tests.nova.cloud.settings import PROJECT, USER
+from tests.nova.cloud.web import WebServer
+from tests.support.servers import LOOPBACK
+
+_KEYSTONE_HEADERS = {
+    "HTTP_X_USER_ID": USER,
+    "HTTP_X_PROJECT_ID": PROJECT,
+    "HTTP_X_ROLES": "admin,member,reader",
+}
+
+
+def _begin_at_first_write(connection, cursor, statement, parameters, context, many):
+    """A SQLite transaction that reads first fails at once if another process has written since."""
+    if connection.dialect.name == "sqlite":
+        if statement == "BEGIN":
+            return "SELECT 1", parameters
+        writes = statement.startswith(("INSERT", "UPDATE", "DELETE", "SAVEPOINT"))
+        if writes and not cursor.connection.in_transaction:
+            cursor.execute("BEGIN IMMEDIATE")
+    return statement, parameters
+
+
+def placement(port):
+    from placement import wsgi
+
+    WebServer(wsgi.init_application(), int(port)).serve_forever()
+
+
+def api(port):
+    importlib.import_module("nova.monkey_patch").patch(backend="threading")
+    from nova import config, objects
+    from oslo_log import log
+
+    objects.register_all()
+    config.parse_args(sys.argv)
+    log.setup(config.CONF, "nova")
+    from nova.api import auth, compute_req_id, openstack
+    from nova.api.openstack import compute
+
+    application = compute_req_id.ComputeReqIdMiddleware(
+        openstack.FaultWrapper(auth.NovaKeystoneContext(compute.APIRouterV21()))
+    )
+
+    def as_admin(environ, start_response):
+        return application(environ | _KEYSTONE_HEADERS | {"SCRIPT_NAME": "/v2.1"}, start_response)
+
+    WebServer(as_admin, int(port)).serve_forever()
+
+
+def manage(*commands):
+    """Run nova-manage once for each command, importing it only once."""
+    from nova.cmd import manage
+
+    for command in commands:
+        if os.fork() == 0:
+            sys.argv += command.split()
+            sys.exit(manage.main())
+        if os.wait()[1]:
+            sys.exit(f"nova-manage {command} failed")
+
+
+def compute(host_conf):
+    command = importlib.import_module("nova.cmd.compute")
+    importlib.import_module("nova.objects").register_all()
+    from nova.virt import fake
+
+    from tests.nova.cloud.hypervisor import Hypervisor
+
+    # Nova loads drivers from its own package only.
+    fake.Hypervisor = Hypervisor
+    sys.argv += ["--config-file", host_conf]
+    command.main()
+
+
+def conductor():
+    importlib.import_module("nova.cmd.conductor").main()
+
+
+def scheduler():
+    importlib.import_module("nova.cmd.scheduler").main()
+
+
+def main(service, directory, *arguments):
+    os.environ["OS_NOVA_DISABLE_EVENTLET_PATCHING"] = "true"
+    os.environ["OS_PLACEMENT_CONFIG_DIR"] = directory
+    netutils.get_my_ipv4 = netutils.get_my_ipv6 = lambda: LOOPBACK
+    sqlalchemy.event.listen(
+        sqlalchemy.Engine, "before_cursor_execute", _begin_at_first_write, retval=True
+    )
+    sys.argv = [f"nova-{service}", "--config-file", os.path.join(directory, "nova.conf")]
+    services = (placement, api, manage, compute, conductor, scheduler)
+    {run.__name__: run for run in services}[service](*arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
