@@ -23,6 +23,9 @@ from scheduler_worker.rpc.warnings import Throttle
 LOG = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+# Waking for each cast of a steady stream costs more than applying it, so they come in bursts.
+_BUSY_CASTS_PER_TICK = 50
+_REST_SECONDS = 0.005
 _RETRY_SECONDS = 1.0
 # A loop that has not come round for this long is stuck.
 _STUCK_SECONDS = 30.0
@@ -163,8 +166,10 @@ class _Session:
         self._deliver = deliver
         self._tags: list[str] = []
         self._backlog = 0
+        self._casts_in_tick = 0
         self._unacknowledged: list[int] = []
         self._batch = max(1, link.rabbit_qos_prefetch_count // 2)
+        link.read_ahead()
         for consumer in self._consumers("fanout"):
             self._subscribe(consumer)
 
@@ -176,9 +181,10 @@ class _Session:
 
     def tick(self) -> None:
         """Consume for a moment."""
+        rest = _REST_SECONDS if self._casts_in_tick >= _BUSY_CASTS_PER_TICK else 0
+        self._casts_in_tick = 0
         try:
-            while time.monotonic() < self.ticked_at + _TICK_SECONDS:
-                self._link.connection.drain_events(timeout=_TICK_SECONDS)
+            self._link.deliver_until(self.ticked_at + _TICK_SECONDS, _TICK_SECONDS, rest)
         except TimeoutError as error:
             if error.errno:  # the connection timed out, not the wait
                 raise
@@ -213,6 +219,7 @@ class _Session:
         message = self._read(delivery)
         if message is not None:
             message.was_waiting = was_waiting
+            self._casts_in_tick += not message.is_call
             self._deliver(message)
         # A call is acknowledged at once, so that no other worker runs it after this one dies.
         if len(self._unacknowledged) >= self._batch or (message and message.is_call):

@@ -1,5 +1,6 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
+import time
 from typing import Any
 
 import oslo_messaging
@@ -17,10 +18,11 @@ _OPTIONS = {
 }
 _BAD_URL = "[DEFAULT] transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
 _MEMORY_POLL_SECONDS = 0.003
+_READ_AHEAD_BYTES = 16 << 10
 
 
 class Connection(impl_rabbit.Connection):  # type: ignore[misc]
-    """The library's connection, mended for the in-process broker and for unheard fanouts."""
+    """The library's connection, with cheaper reads and two repairs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -28,6 +30,29 @@ class Connection(impl_rabbit.Connection):  # type: ignore[misc]
         if self.is_in_process:
             # The library sets this to 0, which spins.
             self.connection.transport.polling_interval = _MEMORY_POLL_SECONDS
+
+    def read_ahead(self) -> None:
+        """The AMQP library asks for each part of each frame: nine system calls a message."""
+        if not self.is_in_process:
+            wire = self.channel.connection.transport
+            receive = wire._quick_recv
+            wire._quick_recv = lambda size: receive(max(size, _READ_AHEAD_BYTES))
+
+    def deliver_until(self, moment: float, silence: float, rest: float) -> None:
+        """Run consumers' callbacks. Raises TimeoutError after `silence` seconds without any.
+
+        Whenever it has caught up, it lets messages gather for `rest` seconds.
+        """
+        if self.is_in_process:
+            self.connection.drain_events(timeout=silence)
+            return
+        amqp_connection = self.channel.connection
+        wire = amqp_connection.transport
+        with wire.having_timeout(silence):
+            while time.monotonic() < moment:
+                amqp_connection.drain_events()
+                if rest and not wire._read_buffer:
+                    time.sleep(rest)
 
     def fanout_send(self, topic: str, msg: Any, retry: int | None = None) -> None:
         # The exchange goes with its last listener, yet the library would not declare it again.
