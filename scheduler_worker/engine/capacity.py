@@ -50,7 +50,7 @@ def by_arithmetic(
     funnel.narrow(search)
     # Steps that count by fitting guests stop at the size of the request.
     search.request = _resized(request, _MOST)
-    coupling = [step for step in funnel.steps if couples_nodes(step, search)]
+    coupling = [step for step in funnel.steps if _couples_nodes(step, search)]
     room = np.minimum(funnel.room(search), _MOST)
     total = _total(coupling, search, room)
     if total is None:
@@ -97,8 +97,8 @@ def first(request: Request, count: int) -> Request:
 class _Gauge(Trial):
     most_held = 0
 
-    def place(self, claim: Claim) -> None:
-        super().place(claim)
+    def place(self, *claims: Claim) -> None:
+        super().place(*claims)
         self.most_held = max(self.most_held, len(self.claims))
 
 
@@ -114,7 +114,9 @@ def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> i
     return enough
 
 
-def couples_nodes(step: Filter, search: Search) -> bool:
+def _couples_nodes(step: Filter, search: Search) -> bool:
+    """Whether its `capacity`, which takes each node by itself, may promise too much."""
+    step = getattr(step, "step", step)  # it may be judging spares as their type
     if isinstance(step, SteeringFilter):
         with blame(step):
             return step.couples_nodes(search)

@@ -10,7 +10,8 @@ from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.capacity import first, most_that_fit
 from scheduler_worker.engine.driver import Driver
 from scheduler_worker.engine.funnel import Funnel
-from scheduler_worker.engine.misses import Miss, Verdicts
+from scheduler_worker.engine.misses import Miss, Reason, Verdicts
+from scheduler_worker.engine.shortlist import Shortlist
 from scheduler_worker.hosts.cache import HostCache
 from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.model.decision import Step
@@ -75,7 +76,17 @@ def explain(
     blocking = [step for step in suspects if _fits(funnel.without(step), driver, trial)]
     with _after(fitting if is_refused else 0, driver, trial) as search:
         verdicts = Verdicts(funnel, search)
+        passing = search.candidates
+        preferring = ", ".join(step.name for step in Shortlist(funnel).narrow(search))
         standings = _Standings(driver, search)
+
+        def fate(node: HostState) -> Ranked | Miss:
+            if search.candidates[node.row]:
+                return standings.of(node)
+            if passing[node.row]:
+                return Miss(*node.key, [Reason(preferring, "is kept back while others have room")])
+            return verdicts.miss(node)
+
         return Explanation(
             selected=[choice.host for choice, *_ in decision.selections],
             refusal=decision.refusal,
@@ -84,10 +95,7 @@ def explain(
             ranking=[] if is_refused else standings.top(SHOWN),
             nearest_misses=verdicts.nearest(SHOWN) if is_refused else [],
             relaxations=[_relaxation(step, verdicts, request) for step in blocking],
-            named=[
-                standings.of(node) if search.candidates[node.row] else verdicts.miss(node)
-                for node in named
-            ],
+            named=[fate(node) for node in named],
             unread_hints=unread_hints(driver, request),
         )
 

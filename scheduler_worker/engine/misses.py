@@ -7,7 +7,7 @@ import numpy as np
 
 from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.funnel import Funnel
-from scheduler_worker.filters.inventory import ResourceCheck
+from scheduler_worker.engine.shapes import checked_mask
 from scheduler_worker.model.errors import NoValidHost, SchedulerError
 from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Search
@@ -75,10 +75,8 @@ class Verdicts:
 
     def _shortfall(self, step: Filter) -> Column | float:
         """The part of a resource's demand that each node lacks. Other steps are all or nothing."""
-        if isinstance(step, ResourceCheck):
-            needed = self._seen_by[step].request.demand.resources.get(step.resource)
-            if needed:
-                return 1 - np.minimum(self._fleet.stocks(step.resource).largest / needed, 1)
+        if needed := self._seen_by[step].request.demand.resources.get(step.name):
+            return 1 - np.minimum(self._fleet.stocks(step.name).largest / needed, 1)
         return 1.0
 
 
@@ -87,6 +85,6 @@ def _refused_by(step: Filter, search: Search) -> Mask:
         return search.candidates.copy()
     try:
         with blame(step):
-            return search.candidates & ~step.mask(search)
+            return search.candidates & ~checked_mask(step.mask(search), search)
     except NoValidHost:  # it refuses the request itself
         return search.candidates.copy()

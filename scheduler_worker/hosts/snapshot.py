@@ -1,5 +1,6 @@
 """A cache's contents as plain values, from which slow work can build a cache of its own."""
 
+from collections.abc import Mapping
 from typing import Self
 
 from scheduler_worker.hosts.cache import HostCache
@@ -12,7 +13,8 @@ from scheduler_worker.model.value import Value
 class NodeSnapshot(Value, frozen=True):
     report: HostReport
     reported_at: float
-    announced: dict[str, Instance] = {}
+    failed_at: float = 0.0
+    announced: Mapping[str, Instance] = {}
 
 
 class Snapshot(Value, frozen=True):
@@ -24,16 +26,19 @@ class Snapshot(Value, frozen=True):
     def of(cls, cache: HostCache, now: float) -> Self:
         """Quick, as reports and records are immutable and need no copying."""
         nodes = [
-            NodeSnapshot(node.report, node.reported_at, dict(node.announced))
+            NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
             for node in cache.fleet.nodes
         ]
-        return cls(nodes, [*cache.claims, *cache.aggregates], now)
+        return cls(nodes, cache.records(), now)
 
     def restore(self, settings: CacheSettings) -> HostCache:
         cache = HostCache(settings)
         for node in self.nodes:
             report = node.report
             cache.apply_report(report, node.reported_at)
+            if node.failed_at and (restored := cache.fleet.get(report.key)):
+                restored.failed_at = node.failed_at
+                cache.claims.recount(restored)
             if node.announced:
                 instances = {uuid: (each, report.node) for uuid, each in node.announced.items()}
                 cache.announcements.update(report.host, instances)

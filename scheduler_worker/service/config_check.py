@@ -11,18 +11,22 @@ from pathlib import Path
 from oslo_config import cfg
 
 from scheduler_worker.conf import list_opts
-from scheduler_worker.engine.driver import ENFORCERS, Driver
+from scheduler_worker.engine.driver import Driver
+from scheduler_worker.filters.named_rules import NamedRuleFilter
+from scheduler_worker.filters.pool_files import read_rules
+from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import printable
 from scheduler_worker.model.value import Value
 
 LOG = logging.getLogger(__name__)
 
-# Sections in which Nova or a library has options that the scheduler does not know.
-_SHARED_SECTIONS = frozenset(
-    {"DEFAULT", "compute", "neutron", "notifications", "pci", "placement", "workarounds"}
+# In any other section, Nova or a library has options that the scheduler does not know.
+_OWN_SECTIONS = (
+    *("scheduler", "filter_scheduler", "solver_scheduler", "metrics", "dynamic_aggregates"),
+    *("host_cache", "ledger", "prometheus", "agent", "nova_bridge"),
 )
 # Names that mean something else in other sections of a nova.conf.
-_COMMON_NAMES = frozenset({"auth_type", "poll_interval", "state_path"})
+_COMMON_NAMES = frozenset({"auth_plugin", "auth_type", "poll_interval", "report_interval"})
 _HARD_POLICIES = ("affinity", "anti-affinity")
 _SOFT_POLICIES = ("soft-affinity", "soft-anti-affinity")
 
@@ -39,7 +43,7 @@ class Finding(Value, frozen=True):
 
 
 def log_findings(conf: cfg.ConfigOpts, driver: Driver) -> None:
-    for finding in (*ignored_options(conf), *unenforced_policies(driver)):
+    for finding in (*ignored_options(conf), *unenforced_groups(conf, driver)):
         LOG.warning("Config check: %s", printable(str(finding)))
 
 
@@ -55,15 +59,26 @@ def ignored_options(conf: cfg.ConfigOpts) -> Iterator[Finding]:
                     yield Finding(problem, f"[{section}] {name}", path)
 
 
-def unenforced_policies(driver: Driver) -> Iterator[Finding]:
+def unenforced_groups(conf: cfg.ConfigOpts, driver: Driver) -> Iterator[Finding]:
     enforced = {policy for plugin in driver.plugins for policy in plugin.policies}
     # A driver that uses no weighers has no way to honour a soft policy.
     for policy in _HARD_POLICIES + (_SOFT_POLICIES if driver.weighers else ()):
         if policy not in enforced:
             yield Finding(
                 f"nothing enforces server groups with the policy {policy}, so their requests "
-                f"fail: enable {ENFORCERS[policy]}"
+                f"fail: enable {driver.enforcer(policy)}"
             )
+    rules_file = conf.dynamic_aggregates.rules_file
+    types = {plugin.rule_type for plugin in driver.plugins if isinstance(plugin, NamedRuleFilter)}
+    try:
+        rules = read_rules(rules_file)
+    except ConfigError as error:  # which only an enabled filter would have raised at start
+        yield from map(Finding, error.faults)
+        return
+    for rule in rules.values():
+        if rule.status == "enabled" and rule.type not in types:
+            problem = f"nothing enforces the rule {rule.name!r}: enable a filter for {rule.type}"
+            yield Finding(problem, file=rules_file)
 
 
 def _files(conf: cfg.ConfigOpts) -> list[str]:
@@ -88,15 +103,14 @@ class _Names:
                 self._accepted.update(old)
                 for name in {option.dest, *(name for _, name in old)}:
                     self._homes.setdefault(name, []).append(f"[{section}] {option.dest}")
-        self._own_sections = self._current.keys() - _SHARED_SECTIONS
 
     def judge(self, written_section: str, name: str) -> str | None:
         """What is wrong with an option as a file has it. None if nothing, or if not ours."""
         section = "DEFAULT" if written_section == "DEFAULT" else written_section.lower()
         if (section, name) in self._accepted or self._is_registered(section, name):
             return None
-        meant_section = _closest(section, [*self._own_sections, "DEFAULT"], 0.85)
-        if meant_section in self._own_sections:
+        meant_section = _closest(section, [*_OWN_SECTIONS, "DEFAULT"], 0.85)
+        if meant_section in _OWN_SECTIONS:
             return self._judge_in_own(meant_section, name, is_misspelt=meant_section != section)
         if section != "DEFAULT" and meant_section:
             return "is ignored: the section is spelt [DEFAULT]"

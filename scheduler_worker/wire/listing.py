@@ -32,7 +32,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
         "instances": None if instances is None else list(map(_instance, instances.items())),
         "consumers": report.consumers,
-        "stats": report.stats | _given(msgspec.structs.asdict(report.workload)),
+        "stats": report.stats,
         "metrics": report.metrics,
     }
     return dict(plain(report.extra | _given(fields)))

@@ -34,6 +34,8 @@ _COMMANDS = {
     "simulate": "simulate:Simulate",
     "status": "status:Status",
 }
+# They log each try to connect, and then the command fails with one clear line.
+LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -85,8 +87,7 @@ class Manage(App):
                 logging.INFO if self.options.verbose_level > 1 else logging.WARNING
             )
             logging.root.handlers[-1].setFormatter(_PrintableFormatter())
-            # It logs each try to connect, and then the command fails with one clear line.
-            for library in ("kombu", "oslo.messaging", "oslo_messaging"):
+            for library in LIBRARY_LOGGERS:
                 logging.getLogger(library).setLevel(logging.CRITICAL)
 
     def interact(self) -> None:

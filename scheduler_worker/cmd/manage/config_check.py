@@ -11,7 +11,7 @@ from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.rpc import transport
 from scheduler_worker.service.assembly import CONFIG_CHECKS, build_driver
-from scheduler_worker.service.config_check import Finding, ignored_options, unenforced_policies
+from scheduler_worker.service.config_check import Finding, ignored_options, unenforced_groups
 
 
 class CheckConfig(Listing):
@@ -38,7 +38,7 @@ class CheckConfig(Listing):
             if not (conf.config_file or conf.config_dirs):
                 raise ConfigError("found no config file to check: pass --config-file")
             with contextlib.suppress(ConfigError):  # which an earlier check has raised
-                findings.extend(unenforced_policies(build_driver(conf)))
+                findings.extend(unenforced_groups(conf, build_driver(conf)))
             findings.extend(ignored_options(conf))
 
         try:

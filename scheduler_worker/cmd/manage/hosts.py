@@ -59,6 +59,7 @@ class ShowHost(Showing):
             names = ", ".join(node["nodename"] for node in nodes)
             raise InvalidRequest(f"{args.host} has several nodes; name one of: {names}")
         (node,) = exact or nodes
+        del node["host_type_record"]
         if args.formatter == "table":
             node["report"] = _in_brief(node["report"])
             node["claims"] = [
@@ -93,6 +94,6 @@ class ExportHosts(Command):
             ],
             "aggregates": aggregates,
             "claims": [claim for node in nodes for claim in node["claims"]],
-            "host_types": [node["host_type"] for node in nodes if node["host_type"]],
+            "host_types": [record for node in nodes if (record := node["host_type_record"])],
         }
         print(json.dumps(export), file=self.app.stdout)

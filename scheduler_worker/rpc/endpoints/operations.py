@@ -39,13 +39,13 @@ class OperationsApi:
         self,
         scheduler: Scheduler,
         reader: RequestReader,
-        inspector: Inspector | None = None,
-        recall: Callable[[str], Request | None] = lambda name: None,
-        describe: Callable[[], dict[str, Any]] = dict,
+        inspector: Inspector,
+        recall: Callable[[str], Request | None],
+        describe: Callable[[], dict[str, Any]],
     ) -> None:
         self._scheduler = scheduler
         self._reader = reader
-        self._inspector = inspector or Inspector(scheduler, lambda request, cache: request)
+        self._inspector = inspector
         self._recall = recall
         self._describe = describe
 
@@ -149,6 +149,7 @@ def _detail(node: HostState, cache: HostCache, now: float) -> dict[str, Any]:
     return _summary(node, cache, now) | {
         "aggregates": sorted(aggregate.name for aggregate in node.aggregates),
         "host_type": node.host_type,
-        "report": write_report(node.spare.report if node.spare else node.report),
+        "host_type_record": plain(cache.pool.record_of(node.key)),
+        "report": write_report(node.own_report),
         "claims": plain(cache.claims.on_node(node.key)),
     }

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     path: str
     line: int
     fields: dict[str, Any]
+    is_row: bool = False
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -134,7 +135,7 @@ def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry
         if any(cells[len(header) :]):
             raise _fault(path, line, f"has {len(cells)} cells, but the header has {len(header)}")
         named = zip(header, cells, strict=False)
-        yield Entry(path, line, {name: cell for name, cell in named if name and cell})
+        yield Entry(path, line, {name: cell for name, cell in named if name and cell}, True)
 
 
 def _find_header(

@@ -1,0 +1,164 @@
+"""scheduler-manage simulate"""
+
+import argparse
+import functools
+import importlib.util
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from oslo_config import cfg
+
+from scheduler_worker import conf as config
+from scheduler_worker import openstack
+from scheduler_worker.client.request import to_arguments
+from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
+from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
+from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
+from scheduler_worker.cmd.manage.inputs.tables import Entry
+from scheduler_worker.hosts.snapshot import Snapshot
+from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.text import printable
+from scheduler_worker.service.assembly import build_driver, cache_settings, request_reader
+from scheduler_worker.service.config_check import log_findings
+from scheduler_worker.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
+from scheduler_worker.wire.request import RequestReader
+
+_NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
+_CHART_FORMATS = (".png", ".svg", ".pdf")
+
+Draw = Callable[[dict[str, list[Sample]], str], None]
+
+
+class Simulate(Listing):
+    """Replay a file of requests on a fleet, under one config or several. Needs no broker."""
+
+    columns = (
+        "config",
+        "placed",
+        "refused",
+        "first_refused_line",
+        "hosts_in_use",
+        *(
+            f"{name}_{figure}_percent"
+            for figure in ("used", "stranded")
+            for name in _NAMES.values()
+        ),
+        "first_reason",
+    )
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("fleet", help="Hosts as CSV or JSON Lines, or a `host export`.")
+        parser.add_argument("requests", help="Requests as CSV or JSON Lines.")
+        parser.add_argument(
+            "--compare",
+            metavar="FILE",
+            nargs="+",
+            action="extend",
+            help="Config files to compare. Each is laid over those of --config-file.",
+        )
+        parser.add_argument("--chart", metavar="FILE", help="Draw the runs as PNG, SVG or PDF.")
+        parser.add_argument("--seed", type=int, default=0, help="For options that pick at random.")
+
+    def rows(self, args: Arguments) -> list[Row]:
+        draw = _drawing(args.chart) if args.chart else None
+        confs = self._confs(args.compare or [])
+        fleet, entries = read_fleet(args.fleet), read_requests(args.requests)
+        if not entries:
+            raise InvalidRequest(f"{args.requests}: has no requests")
+        rows, runs = [], {}
+        for name, conf in confs.items():
+            replay = _replay(conf, fleet, args.seed)
+            events = list(_events(entries, request_reader(conf)))
+            runs[name] = list(self._with_progress(replay.run(events), name, len(events)))
+            rows.append(_row(name, replay, runs[name][-1]))
+        if draw:
+            draw(runs, args.chart)
+        return rows
+
+    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
+        if parsed_args.formatter != "table" or parsed_args.columns or parsed_args.sort_columns:
+            return super().produce_output(parsed_args, column_names, data)
+        # For people, the configs stand side by side, and the long reasons below.
+        header, *figures, reasons = zip(column_names, *data, strict=True)
+        super().produce_output(parsed_args, ["", *header[1:]], [list(map(str, f)) for f in figures])
+        for name, reason in zip(header[1:], reasons[1:], strict=True):
+            if reason:
+                self.say(f"First refusal under {name}: {reason}")
+        return 0
+
+    def _confs(self, paths: Sequence[str]) -> dict[str, cfg.ConfigOpts]:
+        checks = cache_settings, request_reader, build_driver
+        if not paths:
+            return {"result": self.app.load_config(*checks)}
+        stems = [Path(path).stem for path in paths]
+        names = stems if len(set(stems)) == len(set(paths)) else paths
+        common = self.app.options.config_arguments
+        return {
+            name: config.load([*common, f"--config-file={path}"], *checks)
+            for name, path in zip(names, paths, strict=True)
+        }
+
+    def _with_progress(self, samples: Iterable[Sample], name: str, total: int) -> Iterator[Sample]:
+        """A terminal gets one line that changes, and a log gets one for each quarter."""
+        stream, quarters_told = self.app.stderr, 0
+        for sample in samples:
+            quarters = 4 * sample.events // total
+            if self.app.options.verbose_level and (stream.isatty() or quarters > quarters_told):
+                text = f"{printable(name)}: {sample.events} of {total}, {sample.refused} refused"
+                end = "\r" if stream.isatty() and sample.events < total else "\n"
+                print(text, end=end, file=stream, flush=True)
+                quarters_told = quarters
+            yield sample
+
+
+def _drawing(path: str) -> Draw:
+    """Fails now, not after the runs."""
+    if Path(path).suffix.lower() not in _CHART_FORMATS or not Path(path).parent.is_dir():
+        raise InvalidRequest(f"--chart: name a {', '.join(_CHART_FORMATS)} file in a directory")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--chart needs scheduler-worker[chart] installed")
+    from scheduler_worker.simulation.chart import draw
+
+    return draw
+
+
+def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int) -> Replay:
+    driver = build_driver(conf, random.Random(seed))
+    log_findings(conf, driver)
+    cache = fleet.restore(replace(cache_settings(conf), claims_are_builds=False))
+    return Replay(driver, cache, fleet.taken_at, functools.partial(openstack.prefilter, conf))
+
+
+def _events(entries: Sequence[Entry], reader: RequestReader) -> Iterator[Event]:
+    named: dict[str, Deletion] = {}
+    for entry in entries:
+        with entry.blamed():
+            fields = entry.fields
+            if "delete" in fields:
+                if fields["delete"] not in named:
+                    raise InvalidRequest(
+                        f"delete: no earlier request is named {fields['delete']!r}"
+                    )
+                yield Event(entry.line, named[fields["delete"]])
+                continue
+            request = reader.read(**to_arguments(to_keywords(fields)))
+            if "name" in fields:
+                named[fields["name"]] = Deletion(request.instance_uuids)
+            yield Event(entry.line, request)
+
+
+def _row(name: str, replay: Replay, last: Sample) -> Row:
+    line, reason = replay.first_refusal or (None, None)
+    percentages = {
+        f"{_NAMES[resource]}_{figure}_percent": round(100 * share, 1)
+        for figure, shares in (("used", last.used), ("stranded", last.stranded))
+        for resource, share in shares.items()
+    }
+    return (
+        last._asdict()
+        | percentages
+        | {"config": name, "first_refused_line": line, "first_reason": reason}
+    )

@@ -1,0 +1,17 @@
+"""`config check` is silent on a nova.conf that sets every option that Nova has."""
+
+import nova.conf.opts
+
+from scheduler_worker.service.config_check import _Names
+from tests.support.builders import load_conf
+
+
+def test_no_option_of_nova_is_taken_for_a_mistake():
+    names = _Names(load_conf())
+    options = {
+        (getattr(group, "name", group), option.dest)
+        for group, options in nova.conf.opts.list_opts()
+        for option in options
+    }
+    assert len(options) > 500
+    assert {option: problem for option in options if (problem := names.judge(*option))} == {}

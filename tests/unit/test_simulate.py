@@ -1,0 +1,133 @@
+"""`scheduler-manage simulate`, and the files that it reads."""
+
+import csv
+import json
+
+import pytest
+
+from tests.support.manage import manage
+
+FLEET = "host,vcpus,memory_mb,cpu_allocation_ratio,rack\na,8,8192,1,r1\nb,8,8192,1,r2\n"
+SMALL, LARGE = "1,2048\n", "1,8192\n"
+REQUESTS = "vcpus,memory_mb\n" + 2 * SMALL + LARGE
+PACKING = "[filter_scheduler]\nram_weight_multiplier = -1\ncpu_weight_multiplier = -1\n"
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fleet=FLEET, requests=REQUESTS, config=""):
+        for name, text in {"fleet": fleet, "requests": requests, "base.conf": config}.items():
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return manage("--config-file", "base.conf", "simulate", "fleet", "requests", *arguments)
+
+    return run
+
+
+@pytest.fixture
+def outcome(simulate):
+    def run(**files):
+        status, out, err = simulate("-f", "json", **files)
+        assert status == 0, err
+        return json.loads(out)[0]
+
+    return run
+
+
+def test_packing_keeps_room_that_spreading_fragments(simulate, tmp_path):
+    (tmp_path / "spread.conf").write_text("")
+    (tmp_path / "pack.conf").write_text(PACKING)
+    arguments = "--compare", "spread.conf", "pack.conf", "--chart", "runs.svg"
+    _, out, err = simulate(*arguments, "-f", "json")
+    spread, pack = json.loads(out)
+    assert (spread["placed"], spread["refused"], spread["first_refused_line"]) == (2, 1, 4)
+    assert "MEMORY_MB removed the last 2 hosts" in spread["first_reason"]
+    assert (pack["config"], pack["placed"], pack["first_refused_line"]) == ("pack", 3, None)
+    # The large instance leaves its host 7 of the fleet's 16 vCPUs, and no RAM.
+    assert (pack["ram_used_percent"], pack["vcpus_stranded_percent"]) == (75, 43.8)
+    assert "pack: 3 of 3, 0 refused" in err
+    assert "Hosts in use" in (tmp_path / "runs.svg").read_text()
+
+    table = simulate(*arguments[:3]).out.splitlines()
+    assert table[1].split() == ["|", "|", "spread", "|", "pack", "|"]
+    assert table[-1].startswith("First refusal under spread: ")
+
+
+def test_a_deletion_frees_room_and_a_place_in_the_group(outcome):
+    member = {"vcpus": 1, "ram": 8192, "group": "g", "policy": "anti-affinity"}
+    events = [member | {"name": "one"}, member, member, {"delete": "one"}, member]
+    result = outcome(requests="\n".join(map(json.dumps, events)))
+    assert (result["placed"], result["refused"], result["first_refused_line"]) == (3, 1, 3)
+
+
+def test_placed_instances_are_not_builds_for_ever(outcome):
+    config = "[filter_scheduler]\nenabled_filters = IoOpsFilter\nmax_io_ops_per_host = 1\n"
+    assert outcome(requests="vcpus,memory_mb\n" + 6 * SMALL, config=config)["placed"] == 6
+
+
+def test_columns_give_labels_extra_specs_and_groups(outcome):
+    fleet = "Host,RAM,Traits,Rack\na,8192,CUSTOM_X,r1\nb,8192,CUSTOM_X,r1\nc,8192,,r2\n"
+    requests = "vCPUs,RAM,Trait:custom_x,Group,Policy,Scope\n"
+    requests += 2 * "1,1024,required,g,Anti Affinity,rack\n"
+    result = outcome(fleet=fleet, requests=requests)
+    assert (result["placed"], result["refused"]) == (1, 1)
+
+
+AS_SAVED = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "BOM and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "other headers": lambda text: text.replace("memory_mb", "Memory (MB)").replace("vcp", "VCP"),
+    "blank rows and padding": lambda text: text.replace("\n", ",\n\n,,\n").replace(",", " , "),
+    "a title": lambda text: "Planning, spring\n\n" + text,
+    "decimals": lambda text: text.replace(",", ";").replace("8192;1;", "8192,00;1,0;"),
+}
+
+
+@pytest.mark.parametrize("saved", AS_SAVED.values(), ids=AS_SAVED)
+def test_files_as_people_save_them_give_the_clean_result(outcome, saved):
+    results = outcome(), outcome(fleet=saved(FLEET), requests=saved(REQUESTS))
+    clean, other = (result | {"first_refused_line": None} for result in results)
+    assert other == clean
+
+
+FAULTS = {
+    "thousands or a fraction": ("requests", "vcpus,ram\n1,16.000\n", "line 2: memory_mb: '16.000'"),
+    "a misspelt column": ("requests", "vcpus,ram,polcy\n1,1,x\n", "line 2: unknown field 'polcy'"),
+    "no size": ("requests", "vcpus,ram\n1,1\n1\n", "line 3: flavor: Object missing"),
+    "too many cells": ("requests", "vcpus,ram\n1,8,192\n", "line 2: has 3 cells"),
+    "a column twice": ("requests", "vcpus,ram,memory_mb\n", "line 1: two columns are memory_mb"),
+    "a group with no policy": ("requests", "vcpus,ram,group\n1,1,g\n", "line 2: group: needs a"),
+    "an unknown deletion": ("requests", '\n{"delete": "x"}', "line 2: delete: no earlier"),
+    "broken JSON": ("requests", '{"vcpus": 1, "ram": 1}\n{"vcpus": }', "line 2: is not JSON"),
+    "deep JSON": ("requests", "[" * 100_000, "line 1: is nested too deeply"),
+    "no header": ("fleet", "a,8192\n", "line 1: found no header with a column 'host'"),
+    "a host twice": ("fleet", "host,ram\na,1\na,2\n", "line 3: host 'a' is listed twice"),
+    "a bad report": ("fleet", '{"host": "a", "vcpus": -1}', "line 1: vcpus: Expected"),
+    "another encoding": ("fleet", b"host,ram\nk\xf6ln,1\n", "line 2: is not UTF-8"),
+}
+
+
+@pytest.mark.parametrize(("file", "text", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_named_by_file_line_and_cause(simulate, file, text, message):
+    status, out, err = simulate(**{file: text})
+    assert (status, out) == (1, "")
+    assert f"{file}, {message}" in err
+
+
+def test_an_unknown_column_of_requests_is_warned_of_once(simulate):
+    status, _, err = simulate(requests="vcpus,ram,owner\n1,1,ops\n1,1,ops\n")
+    assert (status, err.count("ignoring the field 'owner'")) == (0, 1)
+
+
+def test_a_bad_chart_name_fails_before_the_run(simulate):
+    status, _, err = simulate("--chart", "runs.txt")
+    assert status == 1
+    assert err.startswith("--chart: ")
+
+
+def test_a_name_that_looks_like_a_formula_stays_text_in_csv(simulate, tmp_path):
+    (tmp_path / "=1+1.conf").write_text("")
+    out = simulate("--compare", "=1+1.conf", "-f", "csv").out
+    assert list(csv.reader(out.splitlines()))[1][0] == "'=1+1"
