@@ -71,7 +71,10 @@ class Verdicts:
         return only
 
     def _failures(self) -> Column:
-        return sum(self.refused.values(), np.zeros(len(self._fleet)))
+        failures = np.zeros(len(self._fleet))
+        for refused in self.refused.values():
+            failures += refused
+        return failures
 
     def _shortfall(self, step: Filter) -> Column | float:
         """The part of a resource's demand that each node lacks. Other steps are all or nothing."""

@@ -5,6 +5,7 @@ A nova.conf is a valid config file, so in Nova's sections only a scheduler's nam
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -53,10 +54,12 @@ def ignored_options(conf: cfg.ConfigOpts) -> Iterator[Finding]:
     for path in _files(conf):
         sections: dict[str, dict[str, list[str]]] = {}
         cfg.ConfigParser(path, sections).parse()
-        for section, options in sections.items():
-            for name in options:
-                if problem := names.judge(section, name):
-                    yield Finding(problem, f"[{section}] {name}", path)
+        for written, options in sections.items():
+            section = written if written == "DEFAULT" else written.lower()
+            for name, values in options.items():
+                problems = names.judge(section, name), names.judge_value(section, name, values[-1])
+                for problem in filter(None, problems):
+                    yield Finding(problem, f"[{written}] {name}", path)
 
 
 def unenforced_groups(conf: cfg.ConfigOpts, driver: Driver) -> Iterator[Finding]:
@@ -104,9 +107,8 @@ class _Names:
                 for name in {option.dest, *(name for _, name in old)}:
                     self._homes.setdefault(name, []).append(f"[{section}] {option.dest}")
 
-    def judge(self, written_section: str, name: str) -> str | None:
+    def judge(self, section: str, name: str) -> str | None:
         """What is wrong with an option as a file has it. None if nothing, or if not ours."""
-        section = "DEFAULT" if written_section == "DEFAULT" else written_section.lower()
         if (section, name) in self._accepted or self._is_registered(section, name):
             return None
         meant_section = _closest(section, [*_OWN_SECTIONS, "DEFAULT"], 0.85)
@@ -119,6 +121,16 @@ class _Names:
             return self._misplaced(name)
         if meant := _closest(name, self._current.get(section, set()) - {name}, 0.92):
             return f"is ignored: did you mean {meant}?"
+        return None
+
+    def judge_value(self, section: str, name: str, value: str) -> str | None:
+        """What a value has swallowed: oslo.config reads on to the next line that is flush left."""
+        for other in re.findall(r"\n(\w+)\s*=", value):
+            if other in self._homes:
+                return f"takes the indented {other} below as part of its value: remove the indent"
+        is_ours = name in self._current.get(section, ()) or (section, name) in self._accepted
+        if is_ours and re.search(r"(^|\s)#|\s;\s", value):
+            return "takes the comment after it as part of its value: give that a line of its own"
         return None
 
     def _judge_in_own(self, section: str, name: str, is_misspelt: bool) -> str:

@@ -11,7 +11,7 @@ from tests.support.manage import manage
 def check(tmp_path):
     def run(text):
         path = tmp_path / "nova.conf"
-        path.write_text(text)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
         status, out, _ = manage("--config-file", path, "config", "check", "-f", "json")
         findings = [f"{each['option']} {each['problem']}".strip() for each in json.loads(out)]
         assert status == (1 if findings else 0)
@@ -46,6 +46,16 @@ IGNORED = {
         "move it to [filter_scheduler] enabled_filters",
     ),
     "no such option": ("[host_cache]\ncolour = red", "this scheduler has no such option"),
+    "a comment after a value": ("[scheduler]\ntopic = trial  # for now", "takes the comment"),
+    "an indented option": (
+        "[DEFAULT]\nmy_ip = ::1\n  ram_allocation_ratio = 2",
+        "[DEFAULT] my_ip takes the indented ram_allocation_ratio below",
+    ),
+    "a byte-order mark": ("\ufeff[DEFAULT]\n", "nova.conf, line 1: starts with a byte-order mark"),
+    "another encoding": (
+        b"[DEFAULT]\n" + 3000 * b"# filler\n" + b"# K\xf6ln\n",
+        "nova.conf, line 3002: is not valid in the locale's encoding",
+    ),
     "a bad value": ("[scheduler]\nmax_attempts = many", "[scheduler] max_attempts"),
     "a bad address": ("[prometheus]\nlisten = 9100", "'9100' is not host:port"),
     "an unknown weigher": (
@@ -70,7 +80,7 @@ def test_the_rest_of_a_nova_conf_draws_no_comment(check):
         "[DEFAULT]\nscheduler_max_attempts = 3\ninitial_ram_allocation_ratio = 1\nmy_ip = ::1\n"
         "[conductor]\nworkers = 4\n[database]\nconnection = x\n[placement]\nregion_name = one\n"
         "[cinder]\nauth_type = password\ntimeout = 1\n[pci]\ndevice_spec = {}\n"
-        "[SCHEDULER]\nworkers = 2\n"
+        "[SCHEDULER]\nworkers = 2\n[neutron]\npassword = a #b\n"
     )
 
 
@@ -81,6 +91,13 @@ def test_every_kind_of_finding_is_made_in_one_run_and_no_value_is_quoted(check):
     )
     assert len(findings) == 3
     assert "secret" not in str(findings)
+
+
+@pytest.mark.parametrize("before", ["", "report_interval = 5\n", "ram_allocation_ratio = 1\n"])
+def test_a_secret_on_an_indented_line_is_not_quoted(check, before):
+    findings = check(f"[DEFAULT]\n{before}  connection = mysql://user:hunter2@db/\n")
+    assert findings
+    assert "hunter2" not in str(findings)
 
 
 def test_a_placement_rule_that_nothing_enforces(check, tmp_path):

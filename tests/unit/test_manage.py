@@ -1,6 +1,7 @@
 """The parts of scheduler-manage that need no worker."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -38,6 +39,15 @@ def test_completion_covers_every_command_and_its_flags():
     status, out, _ = manage("complete")
     assert status == 0
     assert all(word in out for word in ("cmds_host='export list show'", "--refused", "--chart"))
+
+
+def test_letters_that_the_terminal_lacks_are_spelt_out(tmp_path):
+    config = write_config(tmp_path / "a.conf", {"ledger": {"größe": 1}})
+    command = [script("scheduler-manage"), "--config-file", config, "config", "check"]
+    run = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert rb"[ledger] gr\xf6\xdfe" in run.stdout
 
 
 def test_db_sync_can_be_run_again(tmp_path):

@@ -68,7 +68,7 @@ def test_placed_instances_are_not_builds_for_ever(outcome):
 
 def test_columns_give_labels_extra_specs_and_groups(outcome):
     fleet = "Host,RAM,Traits,Rack\na,8192,CUSTOM_X,r1\nb,8192,CUSTOM_X,r1\nc,8192,,r2\n"
-    requests = "vCPUs,RAM,Trait:custom_x,Group,Policy,Scope\n"
+    requests = "vCPUs,RAM,Trait:Custom X,Group,Policy,Scope\n"
     requests += 2 * "1,1024,required,g,Anti Affinity,rack\n"
     result = outcome(fleet=fleet, requests=requests)
     assert (result["placed"], result["refused"]) == (1, 1)
@@ -95,14 +95,18 @@ def test_files_as_people_save_them_give_the_clean_result(outcome, saved):
 FAULTS = {
     "thousands or a fraction": ("requests", "vcpus,ram\n1,16.000\n", "line 2: memory_mb: '16.000'"),
     "a misspelt column": ("requests", "vcpus,ram,polcy\n1,1,x\n", "line 2: unknown field 'polcy'"),
-    "no size": ("requests", "vcpus,ram\n1,1\n1\n", "line 3: flavor: Object missing"),
+    "no size": ("requests", "vcpus,ram\n1,1\n1\n", "line 3: memory_mb: is missing"),
     "too many cells": ("requests", "vcpus,ram\n1,8,192\n", "line 2: has 3 cells"),
-    "a column twice": ("requests", "vcpus,ram,memory_mb\n", "line 1: two columns are memory_mb"),
+    "a column twice": ("requests", "vcpus,ram,memory_mb\n", "line 1: memory_mb: is given twice"),
+    "a field twice": ("requests", '{"ram": 1, "Memory MB": 2}', "line 1: memory_mb: is given"),
+    "an open quote": ("requests", 'vcpus,ram,name\n1,1,"a\n1,1,b\n', "line 2: opens a quote"),
+    "a row of totals": ("fleet", "host,ram\na,1\nb,1\nTotal,2\n", "line 4: 'Total' looks like"),
+    "a member of a list": ("fleet", '[\n{"host": "a"} ,\n\n{"ram": 1}]', "line 4: host: is"),
     "a group with no policy": ("requests", "vcpus,ram,group\n1,1,g\n", "line 2: group: needs a"),
     "an unknown deletion": ("requests", '\n{"delete": "x"}', "line 2: delete: no earlier"),
     "broken JSON": ("requests", '{"vcpus": 1, "ram": 1}\n{"vcpus": }', "line 2: is not JSON"),
-    "deep JSON": ("requests", "[" * 100_000, "line 1: is nested too deeply"),
-    "no header": ("fleet", "a,8192\n", "line 1: found no header with a column 'host'"),
+    "deep JSON": ("requests", "[" * 100_000, "line 1: is not JSON: too deep"),
+    "no header": ("fleet", "a,8192\n", "line 1: is not JSON, and has no header with 'host'"),
     "a host twice": ("fleet", "host,ram\na,1\na,2\n", "line 3: host 'a' is listed twice"),
     "a bad report": ("fleet", '{"host": "a", "vcpus": -1}', "line 1: vcpus: Expected"),
     "another encoding": ("fleet", b"host,ram\nk\xf6ln,1\n", "line 2: is not UTF-8"),
@@ -119,6 +123,25 @@ def test_a_fault_is_named_by_file_line_and_cause(simulate, file, text, message):
 def test_an_unknown_column_of_requests_is_warned_of_once(simulate):
     status, _, err = simulate(requests="vcpus,ram,owner\n1,1,ops\n1,1,ops\n")
     assert (status, err.count("ignoring the field 'owner'")) == (0, 1)
+
+
+def test_a_whole_number_in_json_may_have_a_point(outcome):
+    assert outcome(requests='{"vcpus": 1.0, "ram": 512.0, "count": 3.0}')["placed"] == 3
+
+
+def test_a_label_outside_labels_is_warned_of_once(simulate):
+    fleet = '{"host": "a", "ram": 1, "rack": "r1"}\n{"host": "b", "ram": 1, "rack": "r2"}'
+    err = simulate(fleet=fleet).err
+    assert (err.count("'rack'"), err.count("fleet, line 1: 'rack' is no field")) == (1, 1)
+
+
+def test_names_that_look_alike_are_warned_of(simulate):
+    fleet = "host,ram,zone,rack\na,1,east,r1\nb,1,west,R1\n"
+    err = simulate(fleet=fleet, requests="vcpus,ram,zone\n1,1,East\n1,1,west\n").err
+    assert [line for line in err.splitlines() if "look alike" in line] == [
+        "rack: 'r1' and 'R1' look alike, but count as two",
+        "availability_zone: 'east' and 'East' look alike, but count as two",
+    ]
 
 
 def test_a_bad_chart_name_fails_before_the_run(simulate):

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.metadata
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -39,6 +40,8 @@ LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
 
 

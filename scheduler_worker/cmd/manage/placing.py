@@ -6,7 +6,12 @@ from typing import Any
 
 from scheduler_worker.client import InvalidRequest, Request
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing, key_value
-from scheduler_worker.cmd.manage.inputs.requests import POLICIES, read_request_file, to_keywords
+from scheduler_worker.cmd.manage.inputs.requests import (
+    POLICIES,
+    missing_size,
+    read_request_file,
+    to_keywords,
+)
 from scheduler_worker.cmd.manage.narration import narrate
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 
@@ -63,7 +68,7 @@ def _request(args: Arguments) -> Request:
     if "count" in flagged:
         fields.pop("instance_uuids", None)
     fields |= flagged
-    if "spec" not in fields and not fields.keys() >= {"vcpus", "memory_mb"}:
+    if missing_size(fields):
         raise InvalidRequest("Give the request's size: --vcpus and --ram, or --request FILE.")
     return to_keywords(fields)
 

@@ -3,7 +3,9 @@
 import argparse
 import functools
 import importlib.util
+import logging
 import random
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ from scheduler_worker.service.assembly import build_driver, cache_settings, requ
 from scheduler_worker.service.config_check import log_findings
 from scheduler_worker.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
 from scheduler_worker.wire.request import RequestReader
+
+LOG = logging.getLogger(__name__)
 
 _NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -68,6 +72,7 @@ class Simulate(Listing):
         fleet, entries = read_fleet(args.fleet), read_requests(args.requests)
         if not entries:
             raise InvalidRequest(f"{args.requests}: has no requests")
+        _warn_of_lookalikes(_names(fleet, entries))
         rows, runs = [], {}
         for name, conf in confs.items():
             replay = _replay(conf, fleet, args.seed)
@@ -123,6 +128,24 @@ def _drawing(path: str) -> Draw:
     from scheduler_worker.simulation.chart import draw
 
     return draw
+
+
+def _names(fleet: Snapshot, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+    """The values that tie rows together, each with its field."""
+    for node in fleet.nodes:
+        yield from node.report.facts.labels.items()
+    for entry in entries:
+        for field in entry.fields.keys() & {"availability_zone", "group"}:
+            yield field, entry.fields[field]
+
+
+def _warn_of_lookalikes(names: Iterable[tuple[str, str]]) -> None:
+    """A worker tells `east` from `East`, so a replay does too. In a typed file it is a slip."""
+    first: dict[tuple[str, str], str] = {}
+    for field, name in dict.fromkeys(names):
+        folded = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if (other := first.setdefault((field, folded), name)) != name:
+            LOG.warning("%s: %a and %a look alike, but count as two", field, other, name)
 
 
 def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int) -> Replay:

@@ -101,7 +101,8 @@ class OperationsApi:
 
     def _request(self, context: Context, arguments: dict[str, Any]) -> Request:
         """The arguments of `select_destinations`, less those that only shape its reply."""
-        return read_request(self._reader, context, *map(arguments.get, _REQUEST_ARGUMENTS))
+        given = {name: arguments[name] for name in _REQUEST_ARGUMENTS if name in arguments}
+        return read_request(self._reader, context, **given)
 
     def _explain(self, request: Request, host: Any) -> Any:
         return plain(self._inspector.explain(request, parse(host or "", str, "host")))
@@ -112,7 +113,7 @@ def _page(
 ) -> list[tuple[str, T]]:
     """Markers are sort keys, so paging goes on even if the marked item has gone."""
     after = parse(marker or "", str, "marker")
-    size = most if limit is None else min(parse(limit, _Limit, "limit"), most)  # type: ignore[call-overload]
+    size = most if limit is None else min(parse(limit, _Limit, "limit"), most)
     later = ((key, item) for item in items if (key := marker_of(item)) > after)
     return heapq.nsmallest(size, later, key=lambda pair: pair[0])
 

@@ -1,6 +1,7 @@
 """A fleet file: host reports, a table of their flat fields, or the output of `host export`."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from scheduler_worker.model.value import NodeKey, Value
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.objects import parse
 from scheduler_worker.wire.report import read_report
+
+LOG = logging.getLogger(__name__)
 
 
 def _as_given(name: str, value: Any) -> Any:
@@ -45,6 +48,7 @@ class _Export(Value, frozen=True):
 def read_fleet(path: str) -> Snapshot:
     reports: dict[NodeKey, HostReport] = {}
     records: list[Record] = []
+    unknown: dict[str, int] = {}
     now = time.time()
     for entry in tables.read_entries(path, _VOCABULARY):
         with entry.blamed():
@@ -54,8 +58,12 @@ def read_fleet(path: str) -> Snapshot:
                 report = read_report(fields, None)
                 if reports.setdefault(report.key, report) is not report:
                     raise InvalidRequest(f"host {report.host!r} is listed twice")
+                if not is_export:
+                    unknown = dict.fromkeys(report.extra, entry.line) | unknown
             records += [*map(read_aggregate, export.aggregates), *export.claims, *export.host_types]
             now = export.taken_at or now
+    for name, line in sorted(unknown.items()):
+        LOG.warning("%s, line %d: %r is no field of a report, nor in `labels`", path, line, name)
     if not reports:
         raise InvalidRequest(f"{path}: has no hosts")
     return Snapshot([NodeSnapshot(report, now) for report in reports.values()], records, now)

@@ -77,7 +77,13 @@ def read_request_file(path: str) -> dict[str, Any]:
     return entries[0].fields
 
 
+def missing_size(fields: dict[str, Any]) -> list[str]:
+    return [] if "spec" in fields else [n for n in ("vcpus", "memory_mb") if n not in fields]
+
+
 def to_keywords(fields: dict[str, Any]) -> Request:
+    if missing := missing_size(fields):
+        raise InvalidRequest(f"{missing[0]}: is missing")
     keywords = {name: fields[name] for name in fields.keys() & Request.__annotations__.keys()}
     if "policy" in fields:
         keywords["group"] = Group(
@@ -108,7 +114,7 @@ def _scoped(name: str) -> tuple[str, str]:
     scope, _, key = name.partition(":")
     scope = scope.lower()
     if scope.startswith(("trait", "resources")):
-        return "extra_specs", f"{scope}:{key.upper()}"
+        return "extra_specs", f"{scope}:{'_'.join(key.upper().split())}"
     if scope in ("hint", "image"):
         return "hints" if scope == "hint" else "image_properties", key.lower()
     return "extra_specs", f"{scope}:{key.lower() if scope == 'hw' else key}"

@@ -8,7 +8,8 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.
 _HEADER_SEARCH_ROWS = 50
 _BLANK = re.compile(r"\s*")
+# No decoded file holds a lone surrogate.
+_END = "\ud800"
+_TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -49,6 +53,13 @@ class Vocabulary:
     def field(self, name: str) -> str | None:
         return self._fields.get(_folded(name))
 
+    def spelt(self, names: Iterable[str]) -> list[str]:
+        """Known names in their own spelling. No two may mean the same."""
+        spelt = [self.field(name) or name for name in names]
+        if len(set(spelt)) < len(spelt):
+            raise InvalidRequest(f"{Counter(spelt).most_common(1)[0][0]}: is given twice")
+        return spelt
+
     def check_spelling(self, name: str) -> None:
         """For a name that is no field: it must not be a slip for one."""
         if close := difflib.get_close_matches(_folded(name), self._fields, n=1, cutoff=0.8):
@@ -66,17 +77,18 @@ def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _fault(path, line, "is not UTF-8; save the file with that encoding") from None
     is_json = text.lstrip().startswith(("{", "["))
-    entries = _json_entries(path, text) if is_json else _csv_entries(path, text, vocabulary)
-    return [
-        entry._replace(fields={vocabulary.field(k) or k: v for k, v in entry.fields.items()})
-        for entry in entries
-    ]
+    entries = []
+    for entry in _json_entries(path, text) if is_json else _csv_entries(path, text, vocabulary):
+        with entry.blamed():
+            fields = zip(vocabulary.spelt(entry.fields), entry.fields.values(), strict=True)
+        entries.append(entry._replace(fields=dict(fields)))
+    return entries
 
 
 def whole_number(name: str, value: Any) -> Any:
     """Text with a point or a comma in it might mean thousands or a fraction."""
     if not isinstance(value, str):
-        return value
+        return int(value) if isinstance(value, float) and value.is_integer() else value
     if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", value.strip()):
         return int(match[1])
     raise InvalidRequest(f"{name}: {value!r} is not a whole number; write only digits, as in 8192")
@@ -105,20 +117,35 @@ def words(name: str, value: Any) -> Any:
 
 def _json_entries(path: str, text: str) -> Iterator[Entry]:
     """One value after another, be each on a line or on many. A list stands for its members."""
-    decoder, line, counted_to = json.JSONDecoder(), 1, 0
-    position = _after_blanks(text, 0)
-    while position < len(text):
-        line, counted_to = line + text.count("\n", counted_to, position), position
-        try:
-            value, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise _fault(path, error.lineno, f"is not JSON: {error.msg}") from None
-        except (RecursionError, ValueError):
-            raise _fault(path, line, "is nested too deeply, or has a huge number") from None
-        for fields in value if isinstance(value, list) else [value]:
+    line, counted_to = 1, 0
+    try:
+        for position, fields in _json_values(text):
+            line, counted_to = line + text.count("\n", counted_to, position), position
             if not isinstance(fields, dict):
                 raise _fault(path, line, "expected a JSON object")
             yield Entry(path, line, {k: v for k, v in fields.items() if v not in (None, "")})
+    except json.JSONDecodeError as error:
+        raise _fault(path, error.lineno, f"is not JSON: {error.msg}") from None
+
+
+def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each with where it starts, so that a member of a list too is blamed on its own line."""
+    decoder = json.JSONDecoder()
+    position = _after_blanks(text, 0)
+    while position < len(text):
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError:
+            raise
+        except (RecursionError, ValueError):
+            raise json.JSONDecodeError("too deep, or a number too long", text, position) from None
+        if isinstance(value, list):
+            for member in value:
+                position = _after_blanks(text, position + 1)  # past the bracket or the comma
+                yield position, member
+                position = _after_blanks(text, decoder.raw_decode(text, position)[1])
+        else:
+            yield position, value
         position = _after_blanks(text, end)
 
 
@@ -130,10 +157,14 @@ def _after_blanks(text: str, position: int) -> int:
 def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry]:
     header, rows = _find_header(path, text, vocabulary)
     for line, cells in rows:
-        if cells == header or not any(cells):
+        if cells in (header, [_END]) or not any(cells):
             continue
+        if cells[-1].endswith(_END):
+            raise _fault(path, line, "opens a quote that is never closed")
         if any(cells[len(header) :]):
             raise _fault(path, line, f"has {len(cells)} cells, but the header has {len(header)}")
+        if _TOTALS_LABEL.fullmatch(label := next(filter(None, cells))):
+            raise _fault(path, line, f"{label!r} looks like a row of totals: delete or rename it")
         named = zip(header, cells, strict=False)
         yield Entry(path, line, {name: cell for name, cell in named if name and cell}, True)
 
@@ -145,21 +176,24 @@ def _find_header(
     for separator in _SEPARATORS:
         rows = _rows(path, text, separator)
         for line, cells in itertools.islice(rows, _HEADER_SEARCH_ROWS):
-            names = [vocabulary.field(cell) or cell for cell in cells if cell]
-            if vocabulary.key in names and len(names) > 1:
-                if twice := [name for name in names if names.count(name) > 1]:
-                    raise _fault(path, line, f"two columns are {twice[0]}")
+            names = list(filter(None, cells))
+            if vocabulary.key in map(vocabulary.field, names) and len(names) > 1:
+                with Entry(path, line, {}).blamed():
+                    vocabulary.spelt(names)
                 return cells, rows
-    raise _fault(path, 1, f"found no header with a column {vocabulary.key!r} and others")
+    raise _fault(path, 1, f"is not JSON, and has no header with {vocabulary.key!r} and others")
 
 
 def _rows(path: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    """Each with its first line. The last is `_END` alone, unless an open quote has taken that."""
+    lines = itertools.chain(io.StringIO(text, newline=""), [_END])
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise _fault(path, reader.line_num, error) from None
+        raise _fault(path, line, error) from None
 
 
 def _folded(name: str) -> str:
