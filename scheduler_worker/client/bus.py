@@ -65,12 +65,13 @@ class Bus:
         """How many calls wait in the topic's queue, and how many servers read it."""
         # The library has no such query, but its connection has the credentials and TLS set up.
         # A listening one, as those for sending have a heartbeat thread that would take the answer.
+        pool = self._transport._driver._connection_pool
         with (
             _translated_errors(),
             contextlib.suppress(amqp.exceptions.NotFound),
-            self._transport._driver._get_connection("listen", self._retries) as listening,
+            contextlib.closing(pool.create("listen", retry=self._retries)) as listening,
             # A channel of its own, as the broker closes one that asks after a missing queue.
-            listening.connection.connection.channel() as channel,
+            listening.connection.channel() as channel,
         ):
             _, waiting, consumers = channel.queue_declare(topic, passive=True)
             return waiting, consumers
