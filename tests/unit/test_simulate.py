@@ -94,6 +94,7 @@ def test_files_as_people_save_them_give_the_clean_result(outcome, saved):
 
 FAULTS = {
     "thousands or a fraction": ("requests", "vcpus,ram\n1,16.000\n", "line 2: memory_mb: '16.000'"),
+    "a fraction in JSON": ("requests", '{"vcpus": 1.5, "ram": 1}', "line 1: vcpus: 1.5 is not"),
     "a misspelt column": ("requests", "vcpus,ram,polcy\n1,1,x\n", "line 2: unknown field 'polcy'"),
     "no size": ("requests", "vcpus,ram\n1,1\n1\n", "line 3: memory_mb: is missing"),
     "too many cells": ("requests", "vcpus,ram\n1,8,192\n", "line 2: has 3 cells"),

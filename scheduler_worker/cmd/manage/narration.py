@@ -37,7 +37,7 @@ def _outcome(explanation: Json) -> Iterator[str]:
         yield f"The request would be placed on {', '.join(hosts[:_NAMED_HOSTS])}{more}."
     elif fitting := explanation["fitting"]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
-        yield "The misses below are those of the next."
+        yield f"What follows is about instance {fitting + 1}."
     elif explanation["steps"]:
         yield "The request would be refused."
     else:

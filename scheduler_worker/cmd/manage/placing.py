@@ -68,8 +68,11 @@ def _request(args: Arguments) -> Request:
     if "count" in flagged:
         fields.pop("instance_uuids", None)
     fields |= flagged
-    if missing_size(fields):
-        raise InvalidRequest("Give the request's size: --vcpus and --ram, or --request FILE.")
+    if missing := missing_size(fields):
+        raise InvalidRequest(
+            f"{args.request or 'The request'} has no {missing[0]}: "
+            "give --vcpus and --ram, or a --request file with both."
+        )
     return to_keywords(fields)
 
 

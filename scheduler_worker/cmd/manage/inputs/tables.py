@@ -85,11 +85,9 @@ def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
     return entries
 
 
-def whole_number(name: str, value: Any) -> Any:
+def whole_number(name: str, value: Any) -> int:
     """Text with a point or a comma in it might mean thousands or a fraction."""
-    if not isinstance(value, str):
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-    if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", value.strip()):
+    if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", str(value).strip()):
         return int(match[1])
     raise InvalidRequest(f"{name}: {value!r} is not a whole number; write only digits, as in 8192")
 
