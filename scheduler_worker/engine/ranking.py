@@ -22,6 +22,7 @@ class Ranking:
     def __init__(self, weighers: Sequence[Weigher], search: Search) -> None:
         self._weighers = weighers
         self._search = search
+        self._rows: Rows | None = None
         self._weigh_all()
 
     @property
@@ -93,8 +94,7 @@ class Ranking:
     def _weigh_all(self) -> None:
         search = self._search
         self._facts_seen = search.fleet.changes.latest[Change.FACTS]
-        self._candidates = search.candidates
-        self._rows: Rows | None = None
+        self._candidates, self._rows = search.candidates, None
         self._scales: list[Scale] = []
         for weigher in self._weighers if np.count_nonzero(search.candidates) > 1 else ():
             with blame(weigher):

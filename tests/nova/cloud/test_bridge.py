@@ -307,11 +307,14 @@ def test_a_malformed_node_costs_only_itself(heard, new_host, cell):
     assert not any(host.startswith("bad-") for host in heard.reports)
 
 
-def test_only_what_changes_is_read_and_published(heard, new_host, cell, proxy):
+def test_only_what_changes_is_read_and_published(heard, new_host, cell, providers, proxy):
     quiet, busy = new_host(), new_host()
-    for used in range(1, 11):
-        if used == 5:  # by now the quiet host's own arrival has been dealt with
-            del heard.published[:], proxy.calls[:]
+    # Only a listing of the providers finds this, and it deals with the quiet host's arrival too.
+    providers.set(busy, "traits", [])
+    heard.until(busy, lambda report: "OWNER_NOVA" not in report.facts.traits)
+    del heard.published[:], proxy.calls[:]
+
+    for used in range(1, 7):
         cell.update("services", {"host": quiet}, last_seen_up=utcnow())
         save_usage(cell, busy, used)
         heard.until(busy, lambda report, used=used: report.usage.vcpus_used == used)

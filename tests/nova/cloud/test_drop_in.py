@@ -302,7 +302,10 @@ def test_evacuation(admin):
     before = admin.boot()
     admin.force_down(before[HOST])
 
-    server = admin.act(before, "evacuate", {})
+    admin.act(before, "evacuate", {})
+    # Nova changes the server's host only after it has made the server active.
+    wait_until(lambda: admin.last_migration(before)["status"] == "done")
+    server = admin.show(before)
 
     assert server[HOST] != before[HOST]
     # The source's share stays until its nova-compute comes back and cleans up.
