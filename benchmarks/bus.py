@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import multiprocessing
 import tempfile
 import threading
@@ -27,6 +28,7 @@ processes = multiprocessing.get_context("spawn")
 
 
 def open_transport(url):
+    logging.getLogger("oslo.messaging").setLevel(logging.ERROR)  # its advice on queue types
     conf = cfg.ConfigOpts()
     conf([], default_config_files=[], default_config_dirs=[])
     return oslo_messaging.get_rpc_transport(conf, url)

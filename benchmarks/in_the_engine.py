@@ -6,7 +6,6 @@ import tracemalloc
 from benchmarks import workload
 from benchmarks.bus import no_op_server
 from benchmarks.measure import Result, in_turns, ratio, timed
-from benchmarks.nova_baseline import NovaBaseline
 from benchmarks.over_the_bus import WITH_NUMA
 from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.wire.fanouts import read_aggregate
@@ -43,6 +42,9 @@ class Engine:
 
 
 def against_nova(broker):
+    # Imported here, so that the other rows and their child processes run without Nova.
+    from benchmarks.nova_baseline import NovaBaseline
+
     rng = random.Random(7)
 
     def compare(work, ours, nova, make_call, target):

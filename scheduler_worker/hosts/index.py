@@ -8,20 +8,25 @@ T = TypeVar("T")
 
 
 class Index(Generic[K, T]):
-    """A multimap. Nearly every key has one entry, and a tuple is the smallest holder."""
+    """A multimap of anything but tuples.
+
+    Nearly every key has one entry, which is kept bare: a holder for each of a million instances
+    would take memory, and the garbage collector's time.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[K, tuple[T, ...]] = {}
+        self._entries: dict[K, T | tuple[T, ...]] = {}
 
     def __getitem__(self, key: K) -> tuple[T, ...]:
-        return self._entries.get(key, ())
+        found = self._entries.get(key, ())
+        return found if isinstance(found, tuple) else (found,)
 
     def add(self, key: K, entry: T) -> None:
-        self._entries[key] = (*self._entries.get(key, ()), entry)
+        self._entries[key] = (*self[key], entry) if key in self._entries else entry
 
     def remove(self, key: K, entry: T) -> None:
-        rest = tuple(other for other in self[key] if other is not entry)
-        if rest:
-            self._entries[key] = rest
+        rest = () if self._entries.get(key) is entry else self[key]
+        if rest := tuple(other for other in rest if other is not entry):
+            self._entries[key] = rest if len(rest) > 1 else rest[0]
         else:
             self._entries.pop(key, None)

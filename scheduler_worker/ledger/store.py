@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from scheduler_worker.ledger import schema
 from scheduler_worker.ledger.databases import SQLite, database_at
 from scheduler_worker.ledger.errors import LedgerConflict, LedgerUnavailable
+from scheduler_worker.ledger.prepared import Prepared
 from scheduler_worker.ledger.schema import head, records
 from scheduler_worker.model.records import Changes, News
 
@@ -25,8 +26,6 @@ LOG = logging.getLogger(__name__)
 TOMBSTONE_SECONDS = 60.0
 
 _ADVANCE = sa.update(head).values(sequence=head.c.sequence + sa.literal_column("1"))
-_ADVANCE_AND_READ = _ADVANCE.returning(*head.c)
-_READ_HEAD = sa.select(head)
 _READ = sa.select(records.c.kind, records.c.id, records.c.body)
 _READ_ALL = _READ.where(records.c.body.is_not(None))
 _READ_SINCE = _READ.where(records.c.sequence > sa.bindparam("position"))
@@ -58,7 +57,6 @@ class Ledger:
     def __init__(self, url: str, timeout: float = 10) -> None:
         self.id: str | None = None
         self._database = database_at(url, timeout)
-        self._upsert = self._database.upsert()
         self._connection: sa.Connection | None = None
         # The sequence up to which this worker has seen everything.
         self._position = 0
@@ -110,6 +108,12 @@ class Ledger:
         except BaseException:
             self._disconnect()
             raise
+        # Only now does the dialect know what the server can do.
+        dialect = connection.dialect
+        returning = [_ADVANCE.returning(*head.c)]
+        advance = returning if dialect.update_returning else [_ADVANCE, sa.select(head)]
+        self._advancing = [Prepared(statement, dialect) for statement in advance]
+        self._upsert = Prepared(self._database.upsert(), dialect)
         return connection
 
     def _disconnect(self) -> None:
@@ -137,10 +141,10 @@ class Ledger:
         return failure("The ledger is unavailable.", _detail(error))
 
     def _advance(self, connection: sa.Connection) -> _Head:
-        if connection.dialect.update_returning:
-            return _Head(*connection.execute(_ADVANCE_AND_READ).one())
-        connection.execute(_ADVANCE)
-        return _Head(*connection.execute(_READ_HEAD).one())
+        *_, row = (statement.run(connection) for statement in self._advancing)
+        if row is None:
+            raise LedgerUnavailable("The ledger has lost its head row.")
+        return _Head(*row)
 
     def _news(self, connection: sa.Connection, current: _Head) -> News:
         position = self._position
@@ -156,7 +160,7 @@ class Ledger:
 
     def _finish(self, connection: sa.Connection, current: _Head, written: Changes) -> None:
         if written:
-            connection.execute(self._upsert, _encode(written, current.sequence))
+            self._upsert.run(connection, _encode(written, current.sequence))
         if self._purge(connection, current) or written:
             connection.commit()
             self._position = current.sequence

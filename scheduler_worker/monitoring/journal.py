@@ -12,6 +12,7 @@ from scheduler_worker.model.errors import NoValidHost, SchedulerError, Scheduler
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import printable
 from scheduler_worker.monitoring.metrics import Metrics
+from scheduler_worker.rpc.afterwards import after_reply
 from scheduler_worker.rpc.warnings import Throttle
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Refusal, Scheduler
@@ -53,7 +54,7 @@ class Journal:
             seconds = time.perf_counter() - started
             self.metrics.decided("placed", seconds)
             if LOG.isEnabledFor(logging.INFO):
-                _log(request, _placement(request, decision, seconds))
+                after_reply(lambda: _log(request, _placement(request, decision, seconds)))
             return decision
 
         return recorded

@@ -78,6 +78,8 @@ def constrain(
 
 def _feature_traits(request: Request) -> Iterator[str]:
     """Features that a flavor or an image turns on. nova-api has refused any conflict of the two."""
+    if not (request.flavor.extra_specs or request.image.properties):
+        return
     setting = functools.partial(demand_setting, flavor=request.flavor, image=request.image)
     if request.flavor.extra_specs.get("accel:device_profile"):
         yield os_traits.COMPUTE_ACCELERATORS

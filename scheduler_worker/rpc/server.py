@@ -13,7 +13,7 @@ from oslo_messaging._drivers import amqpdriver
 
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
-from scheduler_worker.rpc import failures
+from scheduler_worker.rpc import afterwards, failures
 from scheduler_worker.rpc.dispatch import dispatch
 from scheduler_worker.rpc.listener import Listener
 from scheduler_worker.rpc.message import Message
@@ -22,6 +22,7 @@ from scheduler_worker.rpc.warnings import Throttle
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _HEARTBEAT_TICK_SECONDS = 0.25
+_TOO_OLD = "The call waited so long that its caller may be gone."
 
 
 class Server:
@@ -72,14 +73,15 @@ class Server:
 
     def _answer(self, message: Message, reply: Any) -> None:
         _tag_log_lines(message)
-        try:
-            if message.age() > message.patience:
-                raise SchedulerUnavailable("The call waited so long that its caller may be gone.")
-            result = dispatch(self._endpoints, message)
-        except Exception as error:
-            self._fail(message, reply, error)
-        else:
-            self._send(message, reply, result)
+        with afterwards.replying():
+            try:
+                if message.age() > message.patience:
+                    raise SchedulerUnavailable(_TOO_OLD)
+                result = dispatch(self._endpoints, message)
+            except Exception as error:
+                self._fail(message, reply, error)
+            else:
+                self._send(message, reply, result)
 
     def _fail(self, message: Message, reply: Any, error: Exception) -> None:
         if not isinstance(error, NoValidHost):

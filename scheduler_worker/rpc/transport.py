@@ -1,9 +1,12 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
+import contextlib
 import time
 from typing import Any
 
+import msgspec
 import oslo_messaging
+from amqp import AMQPError, Message
 from oslo_config import cfg
 from oslo_messaging import server, transport
 from oslo_messaging._drivers import amqp, impl_rabbit
@@ -19,10 +22,15 @@ _OPTIONS = {
 _BAD_URL = "[DEFAULT] transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
 _MEMORY_POLL_SECONDS = 0.003
 _READ_AHEAD_BYTES = 16 << 10
+_REPLY_PROPERTIES = {
+    "content_type": "application/json",
+    "content_encoding": "utf-8",
+    "delivery_mode": 2,  # persistent, as the library sends it
+}
 
 
 class Connection(impl_rabbit.Connection):  # type: ignore[misc]
-    """The library's connection, with cheaper reads and two repairs."""
+    """The library's connection, with cheaper reads and replies, and two repairs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,6 +61,17 @@ class Connection(impl_rabbit.Connection):  # type: ignore[misc]
                 amqp_connection.drain_events()
                 if rest and not wire._read_buffer:
                     time.sleep(rest)
+
+    def direct_send(self, queue: str, envelope: dict[str, str]) -> None:
+        """Send a reply. Setting up the library's retries costs as much as a decision does."""
+        if not (self.is_in_process or self.kombu_compression):
+            reply = Message(msgspec.json.encode(envelope), **_REPLY_PROPERTIES)
+            with self._connection_lock, contextlib.suppress(AMQPError, OSError):
+                if self.channel is not None:
+                    mandatory = self.direct_mandatory_flag
+                    self.channel.basic_publish(reply, routing_key=queue, mandatory=mandatory)
+                    return
+        super().direct_send(queue, envelope)
 
     def fanout_send(self, topic: str, msg: Any, retry: int | None = None) -> None:
         # The exchange goes with its last listener, yet the library would not declare it again.
