@@ -1,5 +1,6 @@
 """scheduler-worker: the RPC server, as a process that systemd can manage."""
 
+import gc
 import logging
 import signal
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from scheduler_worker.service.daemon import Worker
 LOG = logging.getLogger(__name__)
 
 _WATCHDOG_SECONDS = 0.5
+# More than a cast of a hundred reports holds. If collections began in the middle of casts, their
+# contents would be taken for lasting objects, and set off collections of the whole cache.
+_OBJECTS_PER_COLLECTION = 10_000
 
 
 def main() -> int:
@@ -26,7 +30,11 @@ def main() -> int:
 def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     conf = _load(argv)
     lifecycle.set_up_logging(conf)
-    worker = Worker(conf).start(wait=False)
+    worker = Worker(conf)
+    gc.collect()
+    gc.freeze()  # walking the imported modules would stall calls for a tenth of a second
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    worker.start(wait=False)
     is_ready, pause = False, 0.0
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):
         if received:

@@ -99,6 +99,10 @@ class Catalogue:
         """One plug-in for each distinct class, leaving out those that add to `faults`."""
         plugins: dict[type, Plugin] = {}
         for path in dict.fromkeys(filter(None, paths)):
+            if "\n" in path:  # the next line may be another option, with a password in it
+                name = path.partition("\n")[0]
+                self.faults.append(f"{kind} {name!r} runs on into an indented line, with no comma")
+                continue
             with self._noting_faults(kind, path):
                 for plugin_class in self._classes(self._find(path, namespace, kind)):
                     if not (isinstance(plugin_class, type) and issubclass(plugin_class, base)):

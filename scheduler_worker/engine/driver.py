@@ -71,11 +71,14 @@ class Driver(abc.ABC):
         """Place the trial's request. The picks stay in the trial, for the caller to keep."""
         request = trial.request
         self._check_policy(request)
+        search = self.search(trial)
         try:
             self._check_attempts(request)
-            return self._place(trial, funnel or self.funnel(request), self.search(trial))
+            return self._place(trial, funnel or self.funnel(request), search)
         except NoValidHost as refusal:
             return Decision(refusal=refusal.reason)
+        finally:
+            search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
 
     @abc.abstractmethod
     def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision: ...

@@ -84,11 +84,8 @@ class FilterDriver(Driver):
     ) -> Decision:
         weighers = applicable(self.weighers, trial.request)
         shortlist = Shortlist(funnel)
-        # A ranking can follow from pick to pick only while the candidates do nothing but shrink.
-        is_steered = bool(route or shortlist.steps)
         chosen: list[Selection] = []
         first_counts: list[Step] = []
-        ranking = None
         for turn in range(len(trial.request.instance_uuids)):
             counts = funnel.narrow(search)
             if not (counts and counts[-1].after):
@@ -101,27 +98,22 @@ class FilterDriver(Driver):
             earlier = self._earlier_node(trial, search)
             counts += shortlist.narrow(search)
             first_counts = first_counts or counts
-            if ranking is None or is_steered:
-                ranking = Ranking(weighers, search)
-            else:
-                ranking.update()
+            ranking = Ranking.of(weighers, search)
             chosen.append(
                 self._give(earlier or self._choose(ranking, search), trial, funnel, search)
             )
             search.candidates = passing
 
-        assert ranking
         runners_up = None
         if self._wants_alternates(funnel, search):
-            runners_up = ranking
+            is_steered = bool(route or shortlist.steps)
             if len(chosen) > 1:
                 funnel.narrow(search)
             if is_steered:
                 search.candidates = search.candidates & ~untyped(search.fleet)
                 shortlist.narrow(search)
-                runners_up = Ranking(weighers, search)
-            elif len(chosen) > 1:
-                ranking.update()
+            # As in Nova, a sole instance's alternates are ranked as they were before its pick.
+            runners_up = ranking.update(search) if is_steered or len(chosen) > 1 else ranking
         return Decision(
             self._with_alternates(chosen, runners_up, funnel, search), tuple(first_counts)
         )

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame
+from scheduler_worker.engine.blame import blame, raise_for
 from scheduler_worker.engine.shapes import checked_column, checked_mask
 from scheduler_worker.filters import destination, inventory
 from scheduler_worker.filters.base import Check, SteeringFilter
@@ -35,9 +35,11 @@ _NO_LIMITS = Limits()
 def applicable(plugins: Iterable[P], request: Request) -> list[P]:
     found = []
     for plugin in plugins:
-        with blame(plugin):
+        try:
             if plugin.applies(request):
                 found.append(plugin)
+        except Exception as error:
+            raise_for(plugin, error)
     return found
 
 
@@ -74,8 +76,10 @@ class Funnel:
                 break
             before = left
             if not is_first or step in self.steps:
-                with blame(step):
+                try:
                     search.candidates = search.candidates & checked_mask(step.mask(search), search)
+                except Exception as error:
+                    raise_for(step, error)
                 left = int(np.count_nonzero(search.candidates))
             counts.append(Step(step.name, before, left))
         return counts
@@ -121,8 +125,10 @@ class Funnel:
     def limits(self, host: HostState, search: Search) -> Limits:
         fields: dict[str, Any] = {}
         for step in self._steering:
-            with blame(step):
+            try:
                 fields |= step.limits(host, search)
+            except Exception as error:
+                raise_for(step, error)
         return Limits(**fields) if fields else _NO_LIMITS
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:

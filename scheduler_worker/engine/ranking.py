@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame
+from scheduler_worker.engine.blame import blame, raise_for
 from scheduler_worker.engine.scale import Scale
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.table import Rows
@@ -17,42 +18,45 @@ _STRIDE = 32
 
 
 class Ranking:
-    """The candidates, with their scores."""
+    """The candidates, with their scores.
 
-    def __init__(self, weighers: Sequence[Weigher], search: Search) -> None:
+    Between two decisions only a few nodes change, and the ends of the weighers' scales seldom
+    move. So a ranking is kept, and scores only those nodes again, with a new ranking's result.
+    """
+
+    def __init__(self, weighers: Sequence[Weigher]) -> None:
         self._weighers = weighers
-        self._search = search
-        self._rows: Rows | None = None
-        self._weigh_all()
+        self._scales: list[Scale] = []
+        # The fleet's clock of changes as of the scores. None while they are not to be built on.
+        self._seen: int | None = None
+
+    @classmethod
+    def of(cls, weighers: Sequence[Weigher], search: Search) -> "Ranking":
+        """The fleet's one ranking by these weighers. It holds until this is called again."""
+        return search.fleet.memo((cls, *weighers), lambda: cls(weighers)).update(search)
 
     @property
     def rows(self) -> Rows:
-        return self._candidate_rows()
+        return self._candidates.nonzero()[0]
 
     @property
     def scores(self) -> Column:
         """The score of each of `rows`."""
-        return self._scores[self.rows]
+        return self._scores[self._candidates]
 
-    def update(self) -> None:
-        """Catch up with one more pick, at far less cost than a new ranking and with its result."""
-        search = self._search
-        is_sole = np.count_nonzero(search.candidates) <= 1
-        if is_sole or search.fleet.changes.latest[Change.FACTS] != self._facts_seen:
-            self._weigh_all()
-            return
-        self._candidates, self._rows = search.candidates, None
-        has_moved = False
-        for scale in self._scales:
-            with blame(scale.weigher):
-                has_moved |= scale.follow(search, self._candidate_rows)
-        if has_moved:
-            self._add_up()
+    def update(self, search: Search) -> Self:
+        changes, candidates = search.fleet.changes, search.candidates
+        seen, self._seen = self._seen, None
+        if np.count_nonzero(candidates) <= 1:  # as in Nova, a sole candidate is not weighed
+            self._scores: Column = np.zeros(len(candidates))
         else:
-            row, score = search.picks[-1].row, 0.0
-            for scale in self._scales:  # not sum(), which rounds in another way than numpy
-                score += scale.share_of(row)
-            self._scores[row] = score
+            is_recent = seen is not None and seen >= changes.latest[Change.FACTS]
+            changed = changes.few_rows_since(seen or 0) if is_recent else None
+            if changed is None or not self._follow(search, changed):
+                self._weigh_all(search)
+            self._seen = changes.latest[Change.USAGE]
+        self._search, self._candidates = search, candidates
+        return self
 
     def best(self, count: int, among: Mask | None = None) -> list[HostState]:
         """The top nodes, best first. Ties go by name."""
@@ -86,34 +90,71 @@ class Ranking:
         sample.partition(-count)
         return float(sample[-count])
 
-    def _candidate_rows(self) -> Rows:
-        if self._rows is None:
-            self._rows = self._candidates.nonzero()[0]
-        return self._rows
-
-    def _weigh_all(self) -> None:
-        search = self._search
-        self._facts_seen = search.fleet.changes.latest[Change.FACTS]
-        self._candidates, self._rows = search.candidates, None
-        self._scales: list[Scale] = []
-        for weigher in self._weighers if np.count_nonzero(search.candidates) > 1 else ():
+    def _weigh_all(self, search: Search) -> None:
+        self._scales = []
+        for weigher, multipliers in self._in_play(search):
             with blame(weigher):
+                self._scales.append(Scale(weigher, search, multipliers))
+        self._add_up(len(search.fleet))
+
+    def _follow(self, search: Search, changed: Sequence[int]) -> bool:
+        """Returns False, having done nothing, if the multipliers are not those of the scores."""
+        if search is not self._search and not self._has_same_multipliers(search):
+            return False
+        has_new_candidates = bool(np.count_nonzero(search.candidates > self._candidates))
+        has_moved = False
+        try:
+            for scale in self._scales:
+                has_moved |= scale.follow(search, changed, has_new_candidates)
+        except Exception as error:
+            raise_for(scale.weigher, error)
+        if has_moved:
+            self._add_up(len(search.fleet))
+            return True
+        sloped = [scale for scale in self._scales if scale.span]
+        for row in changed:
+            score = 0.0
+            for scale in sloped:  # not sum(), which rounds in another way than numpy
+                score += scale.share_of(row)
+            self._scores[row] = score
+        return True
+
+    def _in_play(self, search: Search) -> list[tuple[Weigher, Column | float]]:
+        """The weighers that count, with their multipliers."""
+        found = []
+        try:
+            for weigher in self._weighers:
                 multipliers = weigher.multipliers(search)
                 if isinstance(multipliers, np.ndarray) or multipliers:
-                    self._scales.append(Scale(weigher, search, multipliers, self._candidate_rows))
-        self._add_up()
+                    found.append((weigher, multipliers))
+        except Exception as error:
+            raise_for(weigher, error)
+        return found
 
-    def _add_up(self) -> None:
-        """Scores every node. Those of nodes that are not candidates mean nothing."""
-        self._scores: Column = np.zeros(len(self._candidates))
-        scratch = np.empty(len(self._candidates))
+    def _has_same_multipliers(self, search: Search) -> bool:
+        in_play = self._in_play(search)
+        return len(in_play) == len(self._scales) and all(
+            weigher is scale.weigher and _are_same(multipliers, scale.multipliers)
+            for (weigher, multipliers), scale in zip(in_play, self._scales, strict=True)
+        )
+
+    def _add_up(self, size: int) -> None:
+        """Scores every node. Those of nodes that are not candidates mean nothing yet."""
+        self._scores, scratch = np.zeros(size), np.empty(size)
         for scale in self._scales:
             if scale.span:
                 self._scores += scale.shares(scratch)
+
+
+def _are_same(new: Column | float, old: Column | float) -> bool:
+    if isinstance(new, np.ndarray):
+        # A plug-in may have rewritten an array of its own, but not one of the fleet's.
+        return not new.flags.writeable if new is old else np.array_equal(new, old)
+    return not isinstance(old, np.ndarray) and new == old
 
 
 def share(weigher: Weigher, search: Search, rows: Rows) -> Column:
     """What the weigher adds to the scores, if these rows are the candidates."""
     among = search.fleet.mask_of(())
     among[rows] = True
-    return Ranking([weigher], dataclasses.replace(search, candidates=among))._scores[rows]
+    return Ranking([weigher]).update(dataclasses.replace(search, candidates=among))._scores[rows]

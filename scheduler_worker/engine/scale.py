@@ -1,16 +1,23 @@
 """One weigher's part in the scores: its values scaled to 0..1, times its multiplier."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from scheduler_worker.engine.shapes import checked_column
-from scheduler_worker.hosts.table import Rows
-from scheduler_worker.plugin import Column, Search, Weigher
+from scheduler_worker.plugin import Column, Mask, Search, Weigher
 
-# Lists the candidates' rows, which is put off as it is often not needed.
-CandidateRows = Callable[[], Rows]
+
+class _End(NamedTuple):
+    """The lowest or highest value among the candidates."""
+
+    value: float
+    # A candidate that has it.
+    row: int
+    # No node lies beyond it, so it holds whoever else becomes a candidate.
+    is_fleet_wide: bool
 
 
 class Scale:
@@ -19,68 +26,80 @@ class Scale:
     Only the ends of the scale depend on who the candidates are.
     """
 
-    def __init__(
-        self, weigher: Weigher, search: Search, multipliers: Column | float, rows: CandidateRows
-    ) -> None:
+    def __init__(self, weigher: Weigher, search: Search, multipliers: Column | float) -> None:
         self.weigher = weigher
-        self._multipliers = multipliers
+        self.multipliers = multipliers
         self._column = checked_column(weigher.weigh(search), search)
-        self._find_ends(search, rows)
+        self._find_ends(search.candidates)
 
     def shares(self, out: Column) -> Column:
         """What each candidate gains. Call it only if `span` is not 0."""
-        values, maxval = self._column, self.weigher.maxval
-        if maxval is not None or self._lowest < self._low:
-            values = np.clip(values, self._low, maxval, out=out)
+        values, minval, maxval = self._column, self.weigher.minval, self.weigher.maxval
+        if minval is not None:
+            values = np.maximum(values, minval, out=out)
+        if maxval is not None:
+            values = np.minimum(values, maxval, out=out)
         if self._low:
             values = np.subtract(values, self._low, out=out)
-        return np.multiply(values, self._multipliers / self.span, out=out)
+        return np.multiply(values, self.multipliers / self.span, out=out)
 
     def share_of(self, row: int) -> float:
-        """The same arithmetic as `shares`, to the last bit, for one candidate."""
-        if not self.span:
-            return 0.0
-        value, multiplier = max(self._column.item(row), self._low), self._multipliers
-        if self.weigher.maxval is not None:
-            value = min(value, self.weigher.maxval)
+        """The same arithmetic as `shares`, to the last bit, for one node."""
+        value, multiplier, weigher = self._column.item(row), self.multipliers, self.weigher
+        if weigher.minval is not None and value < weigher.minval:
+            value = weigher.minval
+        if weigher.maxval is not None and value > weigher.maxval:
+            value = weigher.maxval
         if isinstance(multiplier, np.ndarray):
             multiplier = multiplier.item(row)
-        return float((value - self._low) * (multiplier / self.span))
+        return (value - self._low) * (multiplier / self.span)
 
-    def follow(self, search: Search, rows: CandidateRows) -> bool:
-        """Take in the last pick. Says whether the shares of other nodes may have changed."""
-        column = self.weigher.weigh(search)
-        # The same read-only array is one of the fleet's, in which a pick changes one row.
+    def follow(self, search: Search, changed: Sequence[int], has_new_candidates: bool) -> bool:
+        """Catch up with the changed rows. Says whether the shares of others may have moved."""
+        column, candidates = self.weigher.weigh(search), search.candidates
+        # The same read-only array is one of the fleet's, which changes only with its nodes.
         if column is not self._column or column.flags.writeable:
             self._column = checked_column(column, search)
-            self._find_ends(search, rows)
+            self._find_ends(candidates)
             return True
+        if not self._ends_hold(candidates, changed, has_new_candidates):
+            before = self._low, self.span
+            self._find_ends(candidates)
+            return before != (self._low, self.span)
+        return False
 
-        if self._lowest <= column.item(search.picks[-1].row) <= self._highest and all(
-            column.item(row) == value and search.candidates[row] for row, value in self._witnesses
-        ):
-            return False
-        ends = self._low, self.span
-        self._find_ends(search, rows)
-        return ends != (self._low, self.span)
+    def _ends_hold(self, candidates: Mask, changed: Sequence[int], may_widen: bool) -> bool:
+        value_at = self._column.item
+        for value, row, is_fleet_wide in self._ends:
+            if value_at(row) != value or not candidates[row] or (may_widen and not is_fleet_wide):
+                return False
+        lowest, highest = self._lowest, self._highest
+        return all(lowest <= value_at(row) <= highest for row in changed)
 
-    def _find_ends(self, search: Search, rows: CandidateRows) -> None:
-        column, candidates = self._column, search.candidates
+    def _find_ends(self, candidates: Mask) -> None:
         minval, maxval = self.weigher.minval, self.weigher.maxval
-        # The fleet's own extremes are usually candidates, or matter only for clipping.
-        bottom, top = int(column.argmin()), int(column.argmax())
-        if not (candidates[top] and (minval is not None or candidates[bottom])):
-            # The rows are known to be in range, and not checking them halves the cost.
-            values = column.take(rows(), mode="clip")
-            bottom, top = rows().item(values.argmin()), rows().item(values.argmax())
-        self._lowest: float = column.item(bottom)
-        self._highest: float = column.item(top)
-        if not math.isfinite(self._highest if minval is not None else self._highest - self._lowest):
-            raise ValueError("a weight is not a finite number")
-
-        # While these candidates keep their values, the ends stand.
-        self._witnesses = [(top, self._highest)]
+        self._ends = [_find_end(self._column, candidates, np.maximum.reduce)]
         if minval is None:
-            self._witnesses.append((bottom, self._lowest))
+            self._ends.append(_find_end(self._column, candidates, np.minimum.reduce))
+        self._highest = self._ends[0].value
+        self._lowest = self._ends[-1].value if minval is None else -math.inf
         self._low: float = self._lowest if minval is None else minval
         self.span: float = max((self._highest if maxval is None else maxval) - self._low, 0)
+
+
+def _find_end(column: Column, candidates: Mask, extreme_of: Callable[[Column], float]) -> _End:
+    # Not argmax, which copies a read-only array, and whose first row may be no candidate.
+    value = float(extreme_of(column))
+    row = _last_row((column == value) & candidates)
+    is_fleet_wide = row >= 0
+    if not is_fleet_wide:
+        value = float(extreme_of(column.compress(candidates)))
+        row = _last_row((column == value) & candidates)
+    if not math.isfinite(value):
+        raise ValueError("a weight is not a finite number")
+    return _End(value, row, is_fleet_wide)
+
+
+def _last_row(mask: Mask) -> int:
+    """Or -1. Ties go to the first names, so the last of equal nodes stays as it is for longest."""
+    return mask.tobytes().rfind(1)

@@ -76,7 +76,7 @@ class SolverDriver(FilterDriver):
         runners_up = None
         if self._wants_alternates(funnel, search):
             funnel.narrow(search)
-            runners_up = Ranking(self.weighers, search)
+            runners_up = Ranking.of(self.weighers, search)
         return Decision(self._with_alternates(chosen, runners_up, funnel, search), tuple(steps))
 
     def _is_for_the_solver(self, funnel: Funnel, search: Search) -> bool:

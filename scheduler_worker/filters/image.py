@@ -25,7 +25,8 @@ class ImagePropertiesFilter(Filter):
 
     def applies(self, request: Request) -> bool:
         # As in Nova, the version and the address bits count only beside one of these three.
-        return any(self._kind(request))
+        may_name_any = request.image.properties or self._default_architecture
+        return bool(may_name_any) and any(self._kind(request))
 
     def mask(self, search: Search) -> Mask:
         fleet, properties = search.fleet, search.request.image.properties

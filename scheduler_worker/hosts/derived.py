@@ -5,9 +5,11 @@ changed since the last look, and judges each distinct value once.
 """
 
 import enum
-from collections import OrderedDict
+import functools
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, TypeVar, cast
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,8 @@ from scheduler_worker.hosts.table import Mask, Rows, Table
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Hashable)
+
+_FEW_CHANGES = 128
 
 
 class Change(enum.IntEnum):
@@ -33,15 +37,22 @@ class ChangeLog:
     def __init__(self) -> None:
         self.latest = [0] * len(Change)
         self._stamps = Table(len(Change), np.int64)
+        self._last_rows: deque[int] = deque(maxlen=_FEW_CHANGES)
 
     def record(self, row: int, change: Change) -> None:
         tick = self.latest[-1] + 1
+        self._last_rows.append(row)
         self._stamps.reserve(row + 1)
         for kind in range(change, len(self.latest)):
             self.latest[kind] = self._stamps.cells[kind, row] = tick
 
     def rows_since(self, tick: int, change: Change, size: int) -> Rows:
         return np.flatnonzero(self._stamps.cells[change, :size] > tick)
+
+    def few_rows_since(self, tick: int) -> list[int] | None:
+        """The row of each change since, with no look at the others. None if there were many."""
+        count = self.latest[-1] - tick
+        return list(islice(reversed(self._last_rows), count)) if count <= _FEW_CHANGES else None
 
 
 class Memo:
@@ -54,7 +65,8 @@ class Memo:
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         try:
             self._entries.move_to_end(key)
-            return cast(T, self._entries[key])
+            entry: T = self._entries[key]
+            return entry
         except KeyError:
             pass
         entry = self._entries[key] = make()
@@ -86,7 +98,8 @@ class DerivedColumn:
             fresh = [self._value_of(nodes[row]) for row in rows.tolist()]
             self._table.cells[:, rows] = np.array(fresh, self._table.cells.dtype).T
         self._seen = log.latest[self._on]
-        self.values = self._view(len(nodes))
+        if self.values.shape[-1] != len(nodes):  # a ranking follows only the same array
+            self.values = self._view(len(nodes))
         return True
 
     def _view(self, size: int) -> NDArray[Any]:
@@ -110,16 +123,11 @@ class Categories(Generic[V]):
         self.values: list[V] = []
         self.codes: Rows = np.zeros(0, np.intp)
         self._code_of: dict[V, int] = {}
-        self._column = DerivedColumn(self._encode, self._on, np.intp, None)
+        # Not a method: with no cycle to wait for, the columns are freed as soon as they are unused.
+        encode = functools.partial(_encode, self._value_of, self._code_of, self.values)
+        self._column = DerivedColumn(encode, self._on, np.intp, None)
         # Verdicts are kept by code, so they must not outlive this numbering.
         self._numbering = object()
-
-    def _encode(self, node: HostState) -> int:
-        value = self._value_of(node)
-        code = self._code_of.setdefault(value, len(self.values))
-        if code == len(self.values):
-            self.values.append(value)
-        return code
 
     def refresh(self, nodes: Sequence[HostState], log: ChangeLog) -> None:
         if len(self.values) > 2 * len(nodes) + 64:
@@ -131,6 +139,8 @@ class Categories(Generic[V]):
     def among(self, wanted: Iterable[V]) -> Mask:
         """Which nodes have one of these values. Costs no more for having many distinct ones."""
         codes = [self._code_of[value] for value in wanted if value in self._code_of]
+        if len(set(codes)) == len(self.values):
+            return np.ones(len(self.codes), np.bool_)
         if len(codes) == 1:
             return np.equal(self.codes, codes[0])
         by_code = np.zeros(len(self.values), np.bool_)
@@ -152,6 +162,16 @@ class Categories(Generic[V]):
             verdicts.by_row.flags.writeable = False
             verdicts.version = self.version
         return verdicts.by_row
+
+
+def _encode(
+    value_of: Callable[[HostState], V], code_of: dict[V, int], values: list[V], node: HostState
+) -> int:
+    value = value_of(node)
+    code = code_of.setdefault(value, len(values))
+    if code == len(values):
+        values.append(value)
+    return code
 
 
 class _Verdicts:

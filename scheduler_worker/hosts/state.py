@@ -1,5 +1,6 @@
 """One node as the scheduler sees it: its last report, plus the claims on it."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -35,6 +36,11 @@ NO_STOCK = Stock(0, 0, 1, 0)
 def split_values(values: Iterable[str]) -> frozenset[str]:
     """Metadata values may themselves be comma-separated lists."""
     return frozenset(part.strip() for value in values for part in value.split(","))
+
+
+@functools.lru_cache(maxsize=1024)
+def _zones_named(values: frozenset[str], default: str) -> frozenset[str]:
+    return split_values(values) - {""} or frozenset({default})
 
 
 class HostState:
@@ -294,8 +300,7 @@ class HostState:
 
     @property
     def zones(self) -> frozenset[str]:
-        named = split_values(self.metadata_values(ZONE_KEY)) - {""}
-        return named or frozenset({self.settings.default_zone})
+        return _zones_named(self.metadata_values(ZONE_KEY), self.settings.default_zone)
 
     @property
     def metadata(self) -> dict[str, frozenset[str]]:

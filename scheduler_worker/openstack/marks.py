@@ -26,4 +26,5 @@ def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:
 
 def owner_is_declared(fleet: Fleet) -> bool:
     """Whether OWNER_NOVA can be required without losing hosts that are yet to be upgraded."""
-    return len(fleet) > 0 and bool(nodes_with(fleet, DECLARES_OWNER).all())
+    is_possible = bool(fleet.nodes) and DECLARES_OWNER in fleet.nodes[0].traits
+    return is_possible and bool(nodes_with(fleet, DECLARES_OWNER).all())

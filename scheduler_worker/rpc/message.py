@@ -1,15 +1,15 @@
 """An RPC message, taken out of oslo.messaging's envelope."""
 
-import json
 import math
 import time
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from oslo_messaging._drivers import common
 
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.rpc.envelope import open_envelope
 
 _CONTEXT_PREFIX = "_context_"
 # oslo.messaging's default for `rpc_response_timeout`.
@@ -61,26 +61,10 @@ class Message(_Header):
         return max(age, time.time() - made.replace(tzinfo=made.tzinfo or UTC).timestamp())
 
 
-class _Envelope(msgspec.Struct, rename={"version": "oslo.version", "message": "oslo.message"}):
-    version: Literal["2.0"]
-    message: str
-
-
-_decode_envelope = msgspec.json.Decoder(_Envelope).decode
-
-
-def _opened(body: bytes | str) -> Any:
-    try:
-        return msgspec.json.decode(_decode_envelope(body).message)
-    except msgspec.DecodeError:
-        # Three times slower, but it takes old envelopes, and NaN, which must spoil only one report.
-        return common.deserialize_msg(json.loads(body))
-
-
 def read_message(body: bytes | str, expiration_ms: str | None = None) -> Message:
     """`expiration_ms` is the AMQP property, which holds the caller's whole time-out."""
     try:
-        fields = _opened(body)
+        fields = open_envelope(body)
         header = msgspec.convert(fields, _Header, strict=False)
         patience = header.monitor_timeout or float(expiration_ms or 0) / 1000
     except (ValueError, TypeError, AttributeError, RecursionError, common.RPCException) as error:

@@ -60,7 +60,10 @@ def parse_object(value: Any, kind: type[T], field_name: str) -> T:
 
 
 def parse_list(value: Any, field_name: str) -> list[Any]:
-    return parse(items(value), list[Any], field_name)
+    members = items(value)
+    if isinstance(members, list | tuple):
+        return list(members)
+    return parse(members, list[Any], field_name)
 
 
 def as_text(mapping: dict[str, Any]) -> dict[str, str]:

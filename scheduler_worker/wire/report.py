@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -59,6 +60,8 @@ _KNOWN_KEYS = frozenset(
     (*_Report.__struct_fields__, *HostFacts.__struct_fields__, *Usage.__struct_fields__)
 )
 _UNDESCRIBED = Instance()
+# A hundred thousand nodes need not each have empty dicts of their own. Reports are never changed.
+_EMPTY: dict[str, Any] = {}
 
 
 def read_report(capabilities: Any, host: Any) -> HostReport:
@@ -91,21 +94,25 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         facts=_facts(given | {"labels": as_text(report.labels)}),
         usage=parse(given, Usage, ""),
         workload=parse_object(report.stats, Workload, "stats"),
-        inventories=inventories,
+        inventories=inventories or _EMPTY,
         hardware=hardware,
         instances=None if report.instances is None else dict(map(_listed, report.instances)),
         consumers=report.consumers,
-        stats=report.stats,
-        metrics=report.metrics,
-        extra={key: given[key] for key in given.keys() - _KNOWN_KEYS},
+        stats=report.stats or _EMPTY,
+        metrics=report.metrics or _EMPTY,
+        extra={key: given[key] for key in given.keys() - _KNOWN_KEYS} or _EMPTY,
     )
 
 
 def _facts(given: dict[str, Any]) -> HostFacts:
     model = msgspec.json.encode({key: given.pop(key) for key in _SHARED_FACTS if key in given})
-    shared = _facts_of_model(model)
+    shared, own = _facts_of_model(model), parse(given, HostFacts, "")
     return msgspec.structs.replace(
-        parse(given, HostFacts, ""),
+        own,
+        cell_uuid=own.cell_uuid and sys.intern(own.cell_uuid),
+        hypervisor_type=own.hypervisor_type and sys.intern(own.hypervisor_type),
+        labels=own.labels or _EMPTY,
+        candidate_host_types=own.candidate_host_types or _EMPTY,
         traits=shared.traits,
         supported_instances=shared.supported_instances,
         cpu_info=shared.cpu_info,

@@ -33,7 +33,6 @@ from scheduler_worker.wire.objects import (
 )
 
 _InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]
-_InstanceUuids = Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_INSTANCES_PER_REQUEST)]
 
 _OLD_IMAGE_PROPERTIES = {
     "architecture": "hw_architecture",
@@ -71,6 +70,11 @@ class _Caller(Value, frozen=True):
     request_id: str | None = None
     project_id: str | None = None
     user_id: str | None = None
+
+
+class _Call(Value, frozen=True):
+    context: _Caller
+    instance_uuids: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_INSTANCES_PER_REQUEST)]
 
 
 class _Flavor(Value, frozen=True):
@@ -145,11 +149,11 @@ class RequestReader(Value, frozen=True):
         wants_alternates: bool = False,
         context: Any = None,
     ) -> Request:
-        caller = parse(context or {}, _Caller, "context")
-        if size_as_json((spec_obj, instance_uuids, caller), "request") > MAX_REQUEST_BYTES:
+        call = parse({"context": context or {}, "instance_uuids": instance_uuids or ()}, _Call, "")
+        caller, uuids = call.context, call.instance_uuids
+        if size_as_json((spec_obj, call), "request") > MAX_REQUEST_BYTES:
             raise InvalidRequest(f"request: is over the limit of {MAX_REQUEST_BYTES} bytes")
         spec = parse_object(spec_obj, _Spec, "spec_obj")
-        uuids = parse(instance_uuids or (), _InstanceUuids, "instance_uuids")
         if len(set(uuids)) < len(uuids):
             raise InvalidRequest("instance_uuids: an instance is named twice")
         instances = uuids or tuple(
@@ -240,9 +244,9 @@ def _flavor(value: Any) -> Flavor:
 
 def _image(value: Any) -> Image:
     image = parse_object(value, _Image, "image")
-    given = parse(fields(image.properties), dict[str, Any], "image.properties")
-    if not given:
+    if fields(image.properties) == {}:
         return Image(image.id, image.disk_format)
+    given = parse(fields(image.properties), dict[str, Any], "image.properties")
     properties = {new: given[old] for old, new in _OLD_IMAGE_PROPERTIES.items() if old in given}
     properties |= {key: item for key, item in given.items() if key not in _OLD_IMAGE_PROPERTIES}
     traits = parse(given.get("traits_required") or [], list[str], "image.traits_required") + [

@@ -149,7 +149,7 @@ class Cloud:
             funnel = driver.funnel(request)
             funnel.narrow(search)
             Shortlist(funnel).narrow(search)
-            ranking = Ranking(applicable(driver.weighers, request), search)
+            ranking = Ranking.of(applicable(driver.weighers, request), search)
         names = [self.cache.fleet.nodes[row].nodename for row in ranking.rows]
         return dict(zip(names, ranking.scores.tolist(), strict=True))
 

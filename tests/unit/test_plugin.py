@@ -224,3 +224,9 @@ def test_every_documented_name_exists():
     names = [f"{owner}.{name}" for owner, cell in rows for name in re.findall(r"``(\w+)", cell)]
     assert len(names) > 90
     attrgetter(*names)(public)
+
+
+def test_an_option_swallowed_by_a_list_of_plug_ins_is_not_quoted():
+    with pytest.raises(ConfigError, match="'ComputeFilter' runs on into an indented") as raised:
+        Cloud(enabled_filters="ComputeFilter\n  transport_url = rabbit://u:hunter2@a.example.org/")
+    assert "hunter2" not in str(raised.value)

@@ -65,9 +65,8 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
         search, funnel = driver.search(trial), driver.funnel(request)
         weighers = applicable(driver.weighers, request)
         funnel.narrow(search)
-        running = Ranking(weighers, search)
         while search.candidates.any() and len(search.picks) < 25:
-            fresh = Ranking(weighers, search)
+            running, fresh = Ranking.of(weighers, search), Ranking(weighers).update(search)
             assert running.scores.tolist() == fresh.scores.tolist()
             expected = plain_scores(weighers, search)
             assert fresh.scores.tolist() == pytest.approx(list(expected.values()), abs=1e-8)
@@ -82,8 +81,39 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
             trial.place(trial.draft(search.instance_uuid, node))
             search.picks.append(node)
             funnel.narrow(search)
-            running.update()
     assert search.picks
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
+    rng = random.Random(seed)
+    cloud = random_cloud(rng, rng.choice([3, 8, 40]))
+    driver, names = cloud.scheduler.driver, [node.host for node in cloud.cache.fleet.nodes]
+    versions = {name: cloud.node(name).hypervisor_version for name in names}
+    for _ in range(80):
+        for name in rng.choices(names, k=rng.choice([0, 1, 1, 3, 200] * 4 + [1] * 20)):
+            cloud.report(
+                report(
+                    name,
+                    memory_mb_used=rng.choice([0, 0, 2048, 16000, 20000]),
+                    vcpus_used=rng.choice([0, 7, 70]),
+                    hypervisor_version=versions[name],
+                    stats={"failed_builds": rng.choice([0, 0, 0, 1, 2])},
+                    pci_device_pools=[{"count": rng.choice([0, 0, 0, 4])}],
+                )
+            )
+        if rng.random() < 0.05:
+            cloud.cache.remove_nodes([(name, name) for name in rng.sample(names, 1)])
+        with Trial(cloud.cache, cloud.request(), cloud.clock()) as trial:
+            search, share = driver.search(trial), rng.choice([0.3, 0.9, 1])
+            search.candidates &= [rng.random() < share for _ in search.fleet.nodes]
+            weighers = applicable(driver.weighers, trial.request)
+
+            kept, fresh = Ranking.of(weighers, search), Ranking(weighers).update(search)
+
+            assert kept.scores.tolist() == fresh.scores.tolist()
+            expected = list(plain_scores(weighers, search).values())
+            assert kept.scores.tolist() == pytest.approx(expected, abs=1e-8)
 
 
 def first_choices(cloud, times):

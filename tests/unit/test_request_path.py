@@ -1,15 +1,18 @@
 """What keeps plug-ins off the request path: no node is looked at unless it has changed."""
 
+import gc
 import json
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from scheduler_worker.engine.catalogue import FILTERS, entry_points
 from scheduler_worker.hosts import tally
 from scheduler_worker.hosts.derived import Change
-from tests.support.builders import Cloud, report
+from scheduler_worker.plugin import Search
+from tests.support.builders import Cloud, group, report
 
 
 class Watched(list):
@@ -133,3 +136,23 @@ def test_a_vocabulary_has_every_name_in_use_and_forgets_the_rest_in_time(monkeyp
         names = tally.Vocabulary.of(cloud.cache.fleet, stat_names, Change.USAGE)
         assert {"kept", f"name{number}"} <= names
         assert len(names) <= 10
+
+
+@pytest.mark.parametrize("policy", [None, "affinity", "soft-anti-affinity"])
+def test_a_decision_leaves_nothing_for_the_garbage_collector(policy):
+    cloud = Cloud(*(report(name, labels={"rack": "r1"}) for name in "abc"))
+    fields = {
+        "instance_group": policy and group(policy),
+        "scheduler_hints": {"group_scope": "rack"},
+    }
+    cloud.select(**fields)
+    gc.collect()
+
+    with mock.patch.object(Search, "__del__", create=True) as freed:
+        gc.disable()
+        try:
+            for _ in range(3):
+                cloud.select(**fields)
+        finally:
+            gc.enable()
+        assert freed.call_count == 3

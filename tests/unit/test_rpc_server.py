@@ -15,6 +15,7 @@ from scheduler_worker.ledger import LedgerConflict
 from scheduler_worker.model import errors, limits
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.rpc import failures
+from scheduler_worker.rpc.afterwards import after_reply
 from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import open_transport
 from scheduler_worker.service.scheduler import Refusal
@@ -36,6 +37,9 @@ class Endpoint:
     def wait_at_gate(self, context):
         self.seen.append("at the gate")
         return self.gate.wait(DEADLINE)
+
+    def note_later(self, context, value):
+        after_reply(lambda: self.gate.wait(DEADLINE) and self.seen.append(value))
 
     def crash(self, context):
         raise TypeError("mysql://nova:hunter2@db")
@@ -113,6 +117,13 @@ def test_casts_run_in_order_even_while_every_thread_is_busy(rig):
         rig.client.prepare(fanout=True).cast({}, "note", value=number)
     wait_until(lambda: len(rig.endpoint.seen) == 201)
     assert rig.endpoint.seen[1:] == list(range(200))
+
+
+def test_a_caller_does_not_wait_for_work_that_was_put_off(rig):
+    rig.client.call({}, "note_later", value="logged")
+    assert rig.endpoint.seen == []
+    rig.endpoint.gate.set()
+    wait_until(lambda: rig.endpoint.seen == ["logged"])
 
 
 def test_calls_past_the_limit_are_refused_at_once_and_the_others_answered(rig):

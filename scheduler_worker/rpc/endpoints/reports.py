@@ -1,5 +1,6 @@
 """The casts that feed the cache. Both topics accept them."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -28,7 +29,7 @@ class ReportApi:
     ) -> None:
         if service_name != "compute":
             return
-        for entry in capabilities if isinstance(capabilities, list) else [capabilities]:
+        for entry in capabilities if isinstance(capabilities, list | Iterator) else [capabilities]:
             try:
                 report = read_report(entry, host)
                 with self._scheduler.reading() as cache:
