@@ -19,6 +19,7 @@ from tests.nova.cloud.seeding import Database, Providers
 from tests.support import wire
 from tests.support.databases import MariaDB
 from tests.support.rabbitmq import RabbitMQ
+from tests.support.waiting import wait_until
 
 TARGET = 30
 OUR_TOPIC = "scheduler-worker"
@@ -68,9 +69,13 @@ def seed(cloud, hosts):
 def start_nova_scheduler(cloud, hosts):
     """With its instance cache confirmed, as computes do, or it would query once for each host."""
     process, conductor = cloud.start("scheduler"), Conductor(cloud, "scheduler")
-    baseapi = conductor.rpc.prepare(namespace="baseapi", version="1.1")
-    cloud.wait_for(lambda: "Starting scheduler node" in process.log, "nova-scheduler")
-    baseapi.call({}, "ping", arg=None)
+    baseapi = conductor.rpc.prepare(namespace="baseapi", version="1.1", timeout=2)
+    # Until it has declared its queue, the broker drops the call.
+    wait_until(
+        lambda: baseapi.call({}, "ping", arg=None),
+        "nova-scheduler",
+        ignore=oslo_messaging.MessagingTimeout,
+    )
     fanout = conductor.rpc.prepare(fanout=True, version="4.2")
     # The first round makes a host known and the second confirms it. An unknown name is logged.
     for last in ("end-of-first-round", "end-of-second-round"):
