@@ -95,11 +95,14 @@ class Ranking:
         for weigher, multipliers in self._in_play(search):
             with blame(weigher):
                 self._scales.append(Scale(weigher, search, multipliers))
+        # Those in a plug-in's own array may change with each pick, or with the candidates.
+        self._are_multipliers_steady = not any(_is_own(each.multipliers) for each in self._scales)
         self._add_up(len(search.fleet))
 
     def _follow(self, search: Search, changed: Sequence[int]) -> bool:
         """Returns False, having done nothing, if the multipliers are not those of the scores."""
-        if search is not self._search and not self._has_same_multipliers(search):
+        are_known = search is self._search and self._are_multipliers_steady
+        if not (are_known or self._has_same_multipliers(search)):
             return False
         has_new_candidates = bool(np.count_nonzero(search.candidates > self._candidates))
         has_moved = False
@@ -146,10 +149,14 @@ class Ranking:
                 self._scores += scale.shares(scratch)
 
 
+def _is_own(multipliers: Column | float) -> bool:
+    """A plug-in may rewrite an array of its own, but not one of the fleet's."""
+    return isinstance(multipliers, np.ndarray) and multipliers.flags.writeable
+
+
 def _are_same(new: Column | float, old: Column | float) -> bool:
     if isinstance(new, np.ndarray):
-        # A plug-in may have rewritten an array of its own, but not one of the fleet's.
-        return not new.flags.writeable if new is old else np.array_equal(new, old)
+        return not _is_own(new) if new is old else np.array_equal(new, old)
     return not isinstance(old, np.ndarray) and new == old
 
 

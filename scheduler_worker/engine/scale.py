@@ -29,12 +29,11 @@ class Scale:
     def __init__(self, weigher: Weigher, search: Search, multipliers: Column | float) -> None:
         self.weigher = weigher
         self.multipliers = multipliers
-        self._column = checked_column(weigher.weigh(search), search)
-        self._find_ends(search.candidates)
+        self._start_from(weigher.weigh(search), search)
 
     def shares(self, out: Column) -> Column:
         """What each candidate gains. Call it only if `span` is not 0."""
-        values, minval, maxval = self._column, self.weigher.minval, self.weigher.maxval
+        values, minval, maxval = self._column, self._minval, self._maxval
         if minval is not None:
             values = np.maximum(values, minval, out=out)
         if maxval is not None:
@@ -45,28 +44,39 @@ class Scale:
 
     def share_of(self, row: int) -> float:
         """The same arithmetic as `shares`, to the last bit, for one node."""
-        value, multiplier, weigher = self._column.item(row), self.multipliers, self.weigher
-        if weigher.minval is not None and value < weigher.minval:
-            value = weigher.minval
-        if weigher.maxval is not None and value > weigher.maxval:
-            value = weigher.maxval
+        value, multiplier = self._column.item(row), self.multipliers
+        if self._minval is not None and value < self._minval:
+            value = self._minval
+        if self._maxval is not None and value > self._maxval:
+            value = self._maxval
         if isinstance(multiplier, np.ndarray):
             multiplier = multiplier.item(row)
         return (value - self._low) * (multiplier / self.span)
 
     def follow(self, search: Search, changed: Sequence[int], has_new_candidates: bool) -> bool:
         """Catch up with the changed rows. Says whether the shares of others may have moved."""
-        column, candidates = self.weigher.weigh(search), search.candidates
-        # The same read-only array is one of the fleet's, which changes only with its nodes.
-        if column is not self._column or column.flags.writeable:
-            self._column = checked_column(column, search)
-            self._find_ends(candidates)
+        weigher, candidates = self.weigher, search.candidates
+        column = weigher.weigh(search)
+        if (
+            column is not self._column
+            or self._is_writeable
+            or weigher.minval != self._minval
+            or weigher.maxval != self._maxval
+        ):
+            self._start_from(column, search)
             return True
         if not self._ends_hold(candidates, changed, has_new_candidates):
             before = self._low, self.span
             self._find_ends(candidates)
             return before != (self._low, self.span)
         return False
+
+    def _start_from(self, column: Column, search: Search) -> None:
+        self._column = checked_column(column, search)
+        # A read-only array is one of the fleet's, which changes only with its nodes.
+        self._is_writeable = self._column.flags.writeable
+        self._minval, self._maxval = self.weigher.minval, self.weigher.maxval
+        self._find_ends(search.candidates)
 
     def _ends_hold(self, candidates: Mask, changed: Sequence[int], may_widen: bool) -> bool:
         value_at = self._column.item
@@ -77,7 +87,7 @@ class Scale:
         return all(lowest <= value_at(row) <= highest for row in changed)
 
     def _find_ends(self, candidates: Mask) -> None:
-        minval, maxval = self.weigher.minval, self.weigher.maxval
+        minval, maxval = self._minval, self._maxval
         self._ends = [_find_end(self._column, candidates, np.maximum.reduce)]
         if minval is None:
             self._ends.append(_find_end(self._column, candidates, np.minimum.reduce))

@@ -3,12 +3,15 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from scheduler_worker.engine.funnel import applicable
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.plugin import Weigher
 from tests.support.builders import Cloud, group, report
+from tests.support.domains import POOL_FILTERS, of_type, profile, racked, spare
 
 
 def random_cloud(rng, size):
@@ -114,6 +117,61 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
             assert kept.scores.tolist() == fresh.scores.tolist()
             expected = list(plain_scores(weighers, search).values())
             assert kept.scores.tolist() == pytest.approx(expected, abs=1e-8)
+
+
+class EnoughRamWeigher(Weigher):
+    """The ends of its scale depend on the request."""
+
+    def weigh(self, search):
+        self.maxval = 8 * search.request.flavor.memory_mb
+        return search.figures.free_ram_mb
+
+
+class CandidatesOnlyWeigher(Weigher):
+    """Gives multipliers as a weigher written for Nova does: for the candidates, by their state."""
+
+    def weigh(self, search):
+        return search.figures.free_ram_mb
+
+    def multipliers(self, search):
+        return search.candidates * (1 + search.figures.num_instances)
+
+
+class OneBufferWeigher(Weigher):
+    buffer = np.zeros(100)
+
+    def weigh(self, search):
+        values = search.memo.setdefault(self, self.buffer[: len(search.fleet)])
+        return np.add(search.figures.vcpus_used, np.arange(len(values)) % 3, out=values)
+
+
+@pytest.mark.parametrize("plugin", [EnoughRamWeigher, CandidatesOnlyWeigher, OneBufferWeigher])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_ranking_of_real_decisions_equals_a_new_one(monkeypatch, plugin, seed):
+    rng, kept_ranking, compared = random.Random(seed), Ranking.of, []
+
+    def checked(weighers, search):
+        kept = kept_ranking(weighers, search)
+        compared.append(kept.scores.tolist() == Ranking(weighers).update(search).scores.tolist())
+        return kept
+
+    monkeypatch.setattr(Ranking, "of", checked)
+    cloud = Cloud(
+        *(racked(f"t{n}", "r1", rng.choice([6, 12]), labels={"gv": "true"}) for n in range(4)),
+        *(spare(f"u{n}", gv=profile(99, 8192 * n, 9999)) for n in range(1, 12)),
+        enabled_filters=POOL_FILTERS,
+        weight_classes=["all_weighers", f"{__name__}.{plugin.__name__}"],
+    )
+    cloud.aggregate("gv", [], gv="true", ram_weight_multiplier=rng.choice(["1", "-2"]))
+    for _ in range(20):
+        cloud.select(
+            rng.randint(1, 3), memory_mb=rng.choice([512, 2048]), extra_specs=of_type("gv")
+        )
+        if rng.random() < 0.1:
+            cloud.scheduler.release([claim.instance_uuid for claim in cloud.cache.claims][-3:])
+
+    assert any(node.host_type for node in cloud.cache.fleet.nodes)
+    assert set(compared) == {True}
 
 
 def first_choices(cloud, times):
