@@ -68,6 +68,8 @@ def explain(
     with Trial(cache, request, now) as trial:
         decision = driver.decide(trial)
     is_refused = decision.refusal is not None
+    if is_refused and not decision.steps:  # no host is to blame, and the steps would only raise
+        return Explanation(refusal=decision.refusal)
     wanted = len(request.instance_uuids)
     fitting = most_that_fit(driver, cache, request, now) if is_refused else wanted
 

@@ -8,7 +8,7 @@ import numpy as np
 from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.funnel import Funnel
 from scheduler_worker.engine.shapes import checked_mask
-from scheduler_worker.model.errors import NoValidHost, SchedulerError
+from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Search
 
@@ -86,8 +86,5 @@ class Verdicts:
 def _refused_by(step: Filter, search: Search) -> Mask:
     if not search.candidates.any():
         return search.candidates.copy()
-    try:
-        with blame(step):
-            return search.candidates & ~checked_mask(step.mask(search), search)
-    except NoValidHost:  # it refuses the request itself
-        return search.candidates.copy()
+    with blame(step):
+        return search.candidates & ~checked_mask(step.mask(search), search)

@@ -144,6 +144,27 @@ def test_refusals_with_no_funnel_give_their_reason(cloud):
     assert "No host has reported" in narrate(explain(Cloud()))[0]
 
 
+@pytest.mark.parametrize(
+    ("hints", "reason"),
+    [
+        ({"valet_groups": "typo"}, "Unknown placement rule 'typo'."),
+        ({"group_scope": "typo"}, "Unknown group_scope 'typo'"),
+        ({"query": "typo"}, "The query hint cannot be used"),
+    ],
+)
+def test_a_request_that_is_itself_at_fault_is_explained_by_its_fault(hints, reason):
+    filters = ["ServerGroupAffinityFilter", "DiversityFilter", "JsonFilter"]
+    cloud = Cloud(report("a"), enabled_filters=filters)
+    explanation = explain(cloud, "a", instance_group=group("affinity"), scheduler_hints=hints)
+    assert explanation["refusal"].startswith(reason)
+
+
+def test_a_bad_query_does_not_hide_that_no_host_has_room():
+    cloud = Cloud(report("a"), enabled_filters=["JsonFilter"])
+    explanation = explain(cloud, memory_mb=20000, scheduler_hints={"query": "typo"})
+    assert misses(explanation) == [("a", "needs 20000 MB, has 16384")]
+
+
 def test_only_hints_that_nothing_reads_are_listed():
     cloud = Cloud(report("a"), enabled_filters=["DifferentHostFilter"])
     hints = {"same_host": new_uuids(1), "different_host": new_uuids(1), "group": "g"}
