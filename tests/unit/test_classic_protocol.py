@@ -33,17 +33,21 @@ class ClassicCloud:
     def status(self):
         return self.call("status", "1.0", "worker")
 
-    def announce(self, host, capabilities):
-        """Returns when the worker has one more node for each report."""
-        is_list = isinstance(capabilities, list)
-        expected = self.status()["hosts"] + (len(capabilities) if is_list else 1)
-        self._client.prepare(fanout=True, version="2.4" if is_list else "2.0").cast(
+    def cast(self, host, capabilities, service_name="compute"):
+        version = "2.4" if isinstance(capabilities, list) else "2.0"
+        self._client.prepare(fanout=True, version=version).cast(
             {},
             "update_service_capabilities",
-            service_name="compute",
+            service_name=service_name,
             host=host,
             capabilities=capabilities,
         )
+
+    def announce(self, host, capabilities):
+        """Returns when the worker has one more node for each report."""
+        added = len(capabilities) if isinstance(capabilities, list) else 1
+        expected = self.status()["hosts"] + added
+        self.cast(host, capabilities)
         wait_until(lambda: self.status()["hosts"] == expected)
 
     def node(self, name):
@@ -204,12 +208,12 @@ def test_a_request_may_bring_its_own_filters(start):
 
 
 def test_the_filters_of_2011_read_xenapi_reports(start):
-    cloud = start()
+    cloud = start(ram_allocation_ratio=1.5)  # or the always-on check would refuse first
     cloud.announce("xen1", XENAPI)
     too_large = {"memory_mb": 50_000, "local_gb": 10}
     for name in ("InstanceTypeFilter", "JsonFilter"):
         assert cloud.hosts(filter=name, instance_type={"memory_mb": 64, "local_gb": 10}) == ["xen1"]
-        assert cloud.failure(filter=name, instance_type=too_large).startswith("NoValidHost")
+        assert f"{name} removed" in cloud.failure(filter=name, instance_type=too_large)
     query = json.dumps([">=", "$compute.host_memory_free", 50 << 30])
     hints = {"scheduler_hints": {"query": query}}
     assert cloud.hosts(filter="JsonFilter", properties=hints) == ["xen1"]
@@ -229,4 +233,30 @@ def test_a_report_in_an_unknown_dialect_is_kept_with_a_warning(start, caplog):
     cloud.announce("odd", {"ram_bytes": 1 << 34, "vcpus": 4})
     wait_until(lambda: "Kept a report of host 'odd'" in caplog.text)
     assert "RAM (memory_mb or host_memory_total), disk (local_gb or disk_total)," in caplog.text
-    assert cloud.failure().startswith("NoValidHost")
+    assert "vacancy removed" in cloud.failure()
+
+
+def test_other_services_are_ignored_and_null_is_an_empty_report(start):
+    cloud = start()
+    cloud.cast("storage", LIBVIRT, service_name="volume")
+    cloud.cast("silent", None)
+    wait_until(lambda: cloud.status()["hosts"])
+    assert (cloud.status()["hosts"], cloud.node("silent").total_usable_ram_mb) == (1, 0)
+
+
+def test_swap_is_charged(start):
+    cloud = start(report("a", local_gb=5), scheduler_default_filters="DiskFilter")
+    swapping = SMALL | {"swap": 2048}
+    assert cloud.hosts(instance_type=swapping) == ["a"]
+    assert "DISK_GB removed" in cloud.failure(instance_type=swapping)
+
+
+def test_limits_do_not_linger_into_the_next_request(start):
+    cloud = start(report("a"))
+    assert cloud.destinations(filter="RamFilter")[0]["limits"] == {"memory_mb": 16384}
+    assert cloud.destinations()[0]["limits"] == {}
+
+
+def test_the_base_scheduler_filters_a_request_with_no_flavor(start):
+    cloud = start(report("a", enabled=False), report("b"), scheduler_driver="BaseScheduler")
+    assert cloud.hosts(2, instance_type=None, instance_properties=SMALL) == ["b", "b"]

@@ -124,10 +124,16 @@ class SmallCloud:
             self.free[name] -= 1
 
 
-@pytest.fixture(scope="module")
-def small_cloud():
+STACKING_SOLVER = {
+    "scheduler": {"driver": "solver_scheduler"},
+    "solver_scheduler": {"scheduler_host_solver": "ExactSolver", "ram_cost_multiplier": -1},
+}
+
+
+@pytest.fixture(scope="module", params=[None, STACKING_SOLVER], ids=["filters", "solver"])
+def small_cloud(request):
     """Options take longer to load than a case to run, so one scheduler is emptied for each."""
-    cloud = cloud_of(weight_classes=["RAMWeigher"], ram_weight_multiplier=-1)
+    cloud = cloud_of(config=request.param, weight_classes=["RAMWeigher"], ram_weight_multiplier=-1)
 
     def build(nodes):
         cloud.cache.claims.end(list(cloud.cache.claims))

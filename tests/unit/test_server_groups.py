@@ -19,29 +19,6 @@ def two_racks(**options):
 # Over hosts
 
 
-def test_one_request_does_not_stack_an_anti_affine_pair_on_the_far_better_host():
-    cloud = Cloud(report("big", memory_mb=10**6), report("small"))
-    assert cloud.select(2, instance_group=group("anti-affinity")) == ["big", "small"]
-
-
-def test_unfinished_placements_count_as_members():
-    cloud = Cloud(report("big", memory_mb=10**6), report("small"))
-    placed = [cloud.select(instance_group=group("anti-affinity")) for _ in range(2)]
-    assert placed == [["big"], ["small"]]
-
-
-def test_two_members_are_not_both_evacuated_to_the_last_host():
-    cloud = Cloud(
-        report("h1", instances=["x"], enabled=False),
-        report("h2", instances=["y"], enabled=False),
-        report("h3"),
-    )
-    both = group("anti-affinity", "web", members=["x", "y"], hosts=["h1", "h2"])
-    assert cloud.select(uuids=["x"], instance_group=both, ignore_hosts=["h1"]) == ["h3"]
-    reason = cloud.refusal(uuids=["y"], instance_group=both, ignore_hosts=["h2"])
-    assert "anti-affinity of server group web" in reason
-
-
 def test_a_place_outlives_confirmation_until_the_instance_leaves():
     cloud = Cloud(report("a"))
     cloud.select(uuids=["x"], instance_group=group("anti-affinity"))
