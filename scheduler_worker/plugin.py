@@ -108,6 +108,10 @@ class Filter(Plugin, abc.ABC):
         """How many more instances each node may take. Infinity for no limit."""
         return np.where(self.mask(search), np.inf, 0.0)
 
+    def has_exact_capacity(self, request: Request) -> bool:
+        """False if a pick may change its mind about that node in a way `capacity` cannot tell."""
+        return self.once_per_request or type(self).capacity is not Filter.capacity
+
     def requirement(self, request: Request) -> str:
         """What it asks of a host, for the tenant's error message. Must name no host."""
         return ""

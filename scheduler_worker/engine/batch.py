@@ -16,14 +16,14 @@ def fits_the_model(funnel: Funnel, search: Search) -> bool:
     for step in funnel.steps:
         if step.once_per_request:
             continue
-        if isinstance(step, SteeringFilter):
-            with blame(step):
+        with blame(step):
+            if not step.has_exact_capacity(search.request):
+                return False
+            if isinstance(step, SteeringFilter):
                 own = step.bonds(search)
                 if not own and step.couples_nodes(search):
                     return False
-            bonds += own
-        elif type(step).capacity is Filter.capacity:
-            return False  # it gives no count, and may change its mind after any pick
+                bonds += own
     return len(bonds) <= 1 and not any(bond.domains.overlap for bond in bonds)
 
 
@@ -36,12 +36,7 @@ class Batch:
         self._count = len(search.request.instance_uuids)
         rows = np.flatnonzero(search.candidates)
         self._rows = rows[np.argsort(search.fleet.name_rank[rows])]
-        self._bonds = [
-            (step, bond)
-            for step in funnel.steps
-            if isinstance(step, SteeringFilter)
-            for bond in step.bonds(search)
-        ]
+        self._bonds = funnel.bonds(search)
 
     def problem(self, prices: Line) -> Problem:
         rows, count = self._rows, self._count

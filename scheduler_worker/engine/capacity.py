@@ -116,12 +116,10 @@ def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> i
 
 def _couples_nodes(step: Filter, search: Search) -> bool:
     """Whether its `capacity`, which takes each node by itself, may promise too much."""
-    step = getattr(step, "step", step)  # it may be judging spares as their type
-    if isinstance(step, SteeringFilter):
-        with blame(step):
-            return step.couples_nodes(search)
-    # One that is asked for each instance, and gives no count, may change its mind at any time.
-    return not step.once_per_request and type(step).capacity is Filter.capacity
+    with blame(step):
+        if isinstance(step, SteeringFilter) and step.couples_nodes(search):
+            return True
+        return not step.has_exact_capacity(search.request)
 
 
 def _total(coupling: list[Filter], search: Search, room: Column) -> int | None:

@@ -143,16 +143,11 @@ def _refused(first: list[Step], counts: list[Step], funnel: Funnel, search: Sear
     return Decision(steps=tuple(counts), refusal=funnel.refusal(counts, search))
 
 
-def _steering(funnel: Funnel) -> list[SteeringFilter]:
-    return [step for step in funnel.steps if isinstance(step, SteeringFilter)]
-
-
 def _bound_by_first_pick(funnel: Funnel, search: Search) -> list[Domains]:
     """The divisions of the fleet in which later instances must follow the first."""
     if len(search.request.instance_uuids) == 1:
         return []
-    bonds = (bond for step in _steering(funnel) for bond in step.bonds(search))
-    return [bond.domains for bond in bonds if bond.free is None]
+    return [bond.domains for _, bond in funnel.bonds(search) if bond.free is None]
 
 
 def _starts_like(start: HostState, divisions: list[Domains], search: Search) -> Mask:
@@ -161,7 +156,8 @@ def _starts_like(start: HostState, divisions: list[Domains], search: Search) -> 
 
 
 def _routes(funnel: Funnel, search: Search) -> dict[SteeringFilter, list[Mask]]:
-    guides = [step for step in _steering(funnel) if step.couples_nodes(search)]
+    steering = (step for step in funnel.steps if isinstance(step, SteeringFilter))
+    guides = [step for step in steering if step.couples_nodes(search)]
     if not guides:
         return {}
     funnel.narrow(search)

@@ -9,7 +9,7 @@ import numpy as np
 from scheduler_worker.engine.blame import blame, raise_for
 from scheduler_worker.engine.shapes import checked_column, checked_mask
 from scheduler_worker.filters import destination, inventory
-from scheduler_worker.filters.base import Check, SteeringFilter
+from scheduler_worker.filters.base import Bond, Check, SteeringFilter
 from scheduler_worker.filters.group_scope import GroupScopeCheck
 from scheduler_worker.model.decision import Limits, Step
 from scheduler_worker.model.records import Claim
@@ -121,6 +121,10 @@ class Funnel:
         )
 
     # What the steering filters add
+
+    def bonds(self, search: Search) -> list[tuple[SteeringFilter, Bond]]:
+        steering = (step for step in self.steps if isinstance(step, SteeringFilter))
+        return [(step, bond) for step in steering for bond in step.bonds(search)]
 
     def limits(self, host: HostState, search: Search) -> Limits:
         fields: dict[str, Any] = {}

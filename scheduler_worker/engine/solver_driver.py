@@ -37,7 +37,9 @@ class SolverDriver(FilterDriver):
     def funnel(self, request: Request) -> Funnel:
         def offers(search: Search) -> Offers:
             earlier = search.fleet.mask_of(search.memo[_EARLIER_NODES])
-            return Offers(funnel.room(search), self._total_cost.line(search).first, earlier)
+            return Offers(
+                _room_for_batch(funnel, search), self._total_cost.line(search).first, earlier
+            )
 
         constraints = [
             each.informed_by(offers) if isinstance(each, TenantRackConstraint) else each
@@ -89,6 +91,15 @@ class SolverDriver(FilterDriver):
             and all(cost.judges_batches for cost in applicable(self._total_cost.costs, request))
             and fits_the_model(funnel, search)
         )
+
+
+def _room_for_batch(funnel: Funnel, search: Search) -> Column:
+    """Instances that must stay together have no use for a domain that cannot hold them all."""
+    room, wanted = funnel.room(search), len(search.request.instance_uuids)
+    for _, bond in funnel.bonds(search):
+        if bond.free is None:
+            room[bond.domains.within_reach(room) < wanted] = 0
+    return room
 
 
 def _shortfall(batch: Batch, steps: Sequence[Step], request: Request) -> Decision:

@@ -84,7 +84,7 @@ class NoExclusivityFilter(_OwnershipFilter):
         exclusive_at = {rule.level for _, rule in self.groups(search.request)}
         for level in sorted(LEVEL_KEYS.keys() - exclusive_at):
             if owners := _all_owners(level, search):
-                yield level, owners.domains.gather(owners.by_domain) > 0
+                yield level, owners.domains.touching(owners.by_domain > 0)
 
     def mask(self, search: Search) -> Mask:
         mask = np.ones(len(search.fleet), np.bool_)

@@ -23,17 +23,12 @@ class _NamedInstancesFilter(SteeringFilter):
     def _named(self, request: Request) -> tuple[str, ...]:
         return request.hints.get(self.hints[0], ())
 
-    def _beside(self, search: Search) -> Mask:
-        fleet = search.fleet
-        hosts = {node.host for uuid in self._named(search.request) for node in fleet.holding(uuid)}
-        return fleet.mask_of(node for host in hosts for node in fleet.nodes_of(host))
-
 
 class SameHostFilter(_NamedInstancesFilter):
     hints = ("same_host",)
 
     def mask(self, search: Search) -> Mask:
-        return self._beside(search)
+        return search.fleet.beside(self._named(search.request))
 
     def requirement(self, request: Request) -> str:
         return "the host of an instance in the same_host hint"
@@ -46,7 +41,7 @@ class DifferentHostFilter(_NamedInstancesFilter):
     hints = ("different_host",)
 
     def mask(self, search: Search) -> Mask:
-        return ~self._beside(search)
+        return ~search.fleet.beside(self._named(search.request))
 
     def requirement(self, request: Request) -> str:
         return "a host with no instance in the different_host hint"

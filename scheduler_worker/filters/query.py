@@ -48,6 +48,11 @@ class JsonFilter(Filter):
     def capacity(self, search: Search) -> Column:
         return super().capacity(search) if search.request.hint("query") else flavor_room(search)
 
+    def has_exact_capacity(self, request: Request) -> bool:
+        terms = _terms(_parse(request.hint("query") or "[]"))
+        variables = map(_variable, filter(_is_variable, terms))
+        return self.once_per_request or not any(each and each.counts_claims for each in variables)
+
     def requirement(self, request: Request) -> str:
         return "a match for the query hint" if request.hint("query") else describe_flavor(request)
 

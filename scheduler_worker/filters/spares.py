@@ -58,6 +58,9 @@ class DynamicAggregateFilter(SteeringFilter):
         mask = types.among([None, *wanted])
         return mask if len(wanted) == 1 else mask & ~untyped(search.fleet)
 
+    def has_exact_capacity(self, request: Request) -> bool:
+        return True
+
     def preference(self, search: Search) -> Mask:
         return ~untyped(search.fleet)
 
@@ -100,6 +103,9 @@ class _Overseen(Filter):
     @property
     def name(self) -> str:
         return self.step.name
+
+    def has_exact_capacity(self, request: Request) -> bool:
+        return self.step.has_exact_capacity(request)
 
     def requirement(self, request: Request) -> str:
         return self.step.requirement(request)

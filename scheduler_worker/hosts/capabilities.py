@@ -70,6 +70,10 @@ class Capability:
 
     path: Path
 
+    @property
+    def counts_claims(self) -> bool:
+        return self.path[0] in _FIGURES
+
     def of(self, node: HostState) -> Any:
         first, *rest = self.path
         value_of, _ = _SOURCES.get(first) or _free_key(first)

@@ -27,7 +27,7 @@ class Domains:
     ) -> None:
         self.noun = noun
         self.of = of
-        self.categories = kinds = fleet.categories((Domains, key), of)
+        kinds = fleet.categories((Domains, key), of)
         self._numbering = fleet.memo((_Numbering, key), _Numbering)
         self._numbering.extend(kinds.values)
         self.kind_of_node: Rows = kinds.codes
@@ -97,6 +97,10 @@ class Domains:
         totals[0] = 0
         return totals
 
+    def holding(self, nodes: Mask) -> Mask:
+        """Which domains have one of these nodes."""
+        return self.totals(nodes.astype(np.float64)) > 0
+
     def totals_by_kind(self, by_node: Column) -> Column:
         kinds = len(self._numbering.counts)
         return np.bincount(self.kind_of_node, by_node, kinds).astype(np.float64, copy=False)
@@ -123,6 +127,10 @@ class Domains:
         if self.overlap:
             by_kind = combine.reduceat(by_kind, self._numbering.starts)
         return by_kind.take(self.kind_of_node)
+
+    def touching(self, chosen: Mask) -> Mask:
+        """The nodes that are in one of the domains `chosen`."""
+        return self.gather(chosen.astype(np.float64)) > 0
 
     def within(self, chosen: Mask) -> Mask:
         """The nodes that are in a domain, and in none but those `chosen`, by domain."""

@@ -158,6 +158,11 @@ class Fleet:
         mask[[node.row for node in nodes]] = True
         return mask
 
+    def beside(self, instance_uuids: Iterable[str]) -> Mask:
+        """All the nodes of the hosts that hold these instances."""
+        hosts = {node.host for uuid in instance_uuids for node in self.holding(uuid)}
+        return self.mask_of(node for host in hosts for node in self.nodes_of(host))
+
     def derive(
         self,
         key: Hashable,

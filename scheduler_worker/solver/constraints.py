@@ -104,7 +104,10 @@ class AggregateTypeAffinityConstraint(aggregates.AggregateTypeAffinityFilter): .
 class AggregateMultiTenancyIsolationConstraint(aggregates.AggregateMultiTenancyIsolation): ...
 
 
-class JsonConstraint(query.JsonFilter): ...
+class JsonConstraint(query.JsonFilter):
+    """Judges each node as it is before the batch."""
+
+    once_per_request = True
 
 
 class MetricsConstraint(load.MetricsFilter): ...

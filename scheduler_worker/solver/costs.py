@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from oslo_config import cfg
 
 from scheduler_worker.filters import destination
 from scheduler_worker.hosts.capabilities import metric
-from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.plugin import Column, Mask, Plugin, Request, Search, Weigher
 
 _HOST_CHOICES = (
@@ -41,12 +40,6 @@ def considered(search: Search) -> Mask:
         if check.applies(search.request):
             whole.candidates = whole.candidates & check.mask(whole)
     return whole.candidates
-
-
-def beside(fleet: Fleet, instance_uuids: Iterable[str]) -> Mask:
-    """All the nodes of the hosts that hold these instances."""
-    hosts = {node.host for uuid in instance_uuids for node in fleet.holding(uuid)}
-    return fleet.mask_of(node for host in hosts for node in fleet.nodes_of(host))
 
 
 class Cost(Plugin, abc.ABC):
@@ -156,7 +149,7 @@ class _HintCost(ConfiguredCost):
 
     def line(self, search: Search) -> Line:
         fleet, named = search.fleet, search.request.hints[self.hints[0]]
-        is_unwanted = (beside(fleet, named) != self.attracts) & any(named)
+        is_unwanted = (fleet.beside(named) != self.attracts) & any(named)
         slope = -1 if self.attracts else 1
         picked = np.bincount([node.row for node in search.picks], minlength=len(fleet))
         return Line(is_unwanted * self.multiplier + slope * picked, slope)

@@ -165,6 +165,11 @@ def test_a_filter_that_gives_no_count_is_found_out_by_placing():
     assert assert_exact(cloud) == 4
 
 
+def test_a_query_on_what_is_free_is_put_again_after_each_instance():
+    cloud = Cloud(report("a"), enabled_filters=["JsonFilter"])
+    assert assert_exact(cloud, scheduler_hints={"query": '[">=", "$free_ram_mb", 8192]'}) == 9
+
+
 def test_the_base_driver_is_counted_too():
     cloud = Cloud(report("a"), report("b"), config={"scheduler": {"driver": "base_scheduler"}})
     assert assert_exact(cloud, memory_mb=4096) == 8

@@ -85,6 +85,12 @@ def test_a_project_keeps_to_one_rack(cloud_of, on_b, expected):
     assert placed(cloud, 3) == expected
 
 
+def test_a_new_project_gets_a_rack_in_which_its_affinity_group_fits(cloud_of):
+    hosts = map(racked, "abcd", "xxxy", (2, 2, 2, 3))
+    cloud = cloud_of(*hosts, constraints=["TenantRackConstraint", *GROUPS])
+    assert cloud.select(3, instance_group=group("affinity")) == list("ddd")
+
+
 def test_chosen_hosts_are_charged_and_capacity_is_checked_by_default(cloud_of):
     cloud = cloud_of(*abc())
     assert [placed(cloud, 2) for _ in range(3)] == ["AA", "AB", "AB"]
@@ -291,9 +297,16 @@ class TwoPerHostFilter(HostFilter):
         return host.num_instances < 2
 
 
-def test_a_filter_that_gives_no_count_is_asked_for_each_instance(cloud_of):
-    cloud = cloud_of(*abc(), constraints=[f"{__name__}.TwoPerHostFilter"])
-    assert placed(cloud, 5) == "AABBC"
+@pytest.mark.parametrize("extra_specs", [{}, of_type("gv")])
+def test_a_filter_that_gives_no_count_is_asked_for_each_instance(cloud_of, extra_specs):
+    constraints = [f"{__name__}.TwoPerHostFilter", "DynamicAggregateFilter"]
+    assert placed(cloud_of(*abc(), constraints=constraints), 5, extra_specs=extra_specs) == "AABBC"
+
+
+@pytest.mark.parametrize("name, expected", [("JsonConstraint", "AAA"), ("JsonFilter", "ABC")])
+def test_only_the_filter_puts_a_query_again_after_each_pick(cloud_of, name, expected):
+    hints = {"query": '["=", "$num_instances", 0]'}
+    assert placed(cloud_of(*abc(), constraints=[name]), 3, scheduler_hints=hints) == expected
 
 
 def test_every_unknown_name_is_in_one_error():
