@@ -10,13 +10,8 @@ import kombu.exceptions
 import oslo_messaging
 from oslo_config import cfg
 
-from scheduler_worker.model.errors import (
-    ConfigError,
-    NoValidHost,
-    SchedulerError,
-    SchedulerUnavailable,
-)
-from scheduler_worker.rpc.transport import Connection
+from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
+from scheduler_worker.rpc.transport import create_transport, rpc_url
 
 # An idle listener takes up to five seconds to notice that it should stop.
 _CLOSE_SECONDS = 6
@@ -25,10 +20,11 @@ _CLOSE_SECONDS = 6
 class Bus:
     def __init__(self, transport: str | cfg.ConfigOpts) -> None:
         self._conf = _empty_conf() if isinstance(transport, str) else transport
-        self._transport, brokers = _open(self._conf, transport)
+        url = rpc_url(self._conf, transport if isinstance(transport, str) else None)
+        self._transport = create_transport(self._conf, url)
         self._exchange = _control_exchange(self._conf)
         # One more try for each broker, after the one that finds the old connection dead.
-        self._retries = brokers + 1
+        self._retries = len(url.hosts) + 1
         self._rpc = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target())
         self._servers: list[Any] = []
         self._has_connected = False
@@ -125,25 +121,6 @@ def _empty_conf() -> cfg.ConfigOpts:
     conf = cfg.ConfigOpts()
     conf([], default_config_files=[], default_config_dirs=[])
     return conf
-
-
-def _open(conf: cfg.ConfigOpts, source: str | cfg.ConfigOpts) -> tuple[Any, int]:
-    """The transport, and how many brokers it names."""
-    fault = "transport_url must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
-    if source == "":
-        raise ConfigError(fault)
-    try:
-        url = oslo_messaging.TransportURL.parse(conf, source if isinstance(source, str) else None)
-        if url.transport.partition("+")[0] not in ("rabbit", "kombu"):
-            raise ConfigError(fault)
-        transport = oslo_messaging.get_rpc_transport(conf, url)
-    except cfg.Error as error:
-        raise ConfigError(str(error)) from None
-    except (oslo_messaging.MessagingException, RuntimeError, ValueError):
-        # The library's own words may quote the password.
-        raise ConfigError(fault) from None
-    transport._driver._connection_pool.connection_cls = Connection
-    return transport, len(url.hosts)
 
 
 def _control_exchange(conf: cfg.ConfigOpts) -> str:

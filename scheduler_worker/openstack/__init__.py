@@ -13,7 +13,7 @@ from scheduler_worker.conf.openstack import claims_in_placement
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
-from scheduler_worker.openstack.notifications import Select, notifying
+from scheduler_worker.openstack.notifications import Select
 from scheduler_worker.openstack.nova_runtime import load_nova
 from scheduler_worker.openstack.prefilters import prefilter
 from scheduler_worker.service.scheduler import Scheduler
@@ -22,7 +22,7 @@ __all__ = ["check_config", "import_plugin", "prefilter", "wrap"]
 
 
 def wrap(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
-    """`scheduler.select`, inside the pre-filters, Placement claims and notifications."""
+    """`scheduler.select`, inside the pre-filters and Placement claims."""
     check_config(conf)
     select = _claiming(conf, scheduler) if claims_in_placement(conf) else scheduler.select
 
@@ -31,7 +31,7 @@ def wrap(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
             request = prefilter(conf, request, cache)
         return select(request)
 
-    return notifying(conf, filter_and_select)
+    return filter_and_select
 
 
 def check_config(conf: cfg.ConfigOpts) -> None:

@@ -9,39 +9,56 @@ from oslo_config import cfg
 from oslo_messaging import opts
 
 from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
+from scheduler_worker.rpc import transport
 
 LOG = logging.getLogger(__name__)
 
-_SECTION = "oslo_messaging_notifications"
+SECTION = "oslo_messaging_notifications"
 
 Select = Callable[[Request], Decision]
 _Channel = tuple[messaging.Notifier, Callable[[dict[str, Any]], Any]]
 
 
-def notifying(conf: cfg.ConfigOpts, select: Select) -> Select:
-    """`select` with a notification before it and, on success, after. As it is, if none are on."""
-    channels = _channels(conf)
-    if not channels:
-        return select
+class Notifications:
+    """Lasts as long as the worker, so that a reload leaves no connections behind."""
 
-    def select_and_notify(request: Request) -> Decision:
-        _notify(channels, "start", request)
-        decision = select(request)
-        _notify(channels, "end", request)
-        return decision
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        check_config(conf)
+        self._channels = _channels(conf) if _are_on(conf) else []
 
-    return select_and_notify
+    def wrap(self, select: Select) -> Select:
+        """`select` with a notification before it and, on success, after, if any are on."""
+        if not (channels := self._channels):
+            return select
+
+        def select_and_notify(request: Request) -> Decision:
+            _notify(channels, "start", request)
+            decision = select(request)
+            _notify(channels, "end", request)
+            return decision
+
+        return select_and_notify
+
+
+def check_config(conf: cfg.ConfigOpts) -> None:
+    """Raises ConfigError. Opens no connection."""
+    transport.check_options(conf, {SECTION: dict(opts.list_opts())[SECTION]})
+    if _are_on(conf) and (url := conf[SECTION].transport_url):
+        transport.parse_url(conf, url, SECTION)
+
+
+def _are_on(conf: cfg.ConfigOpts) -> bool:
+    return not set(conf[SECTION].driver) <= {"noop", ""}
 
 
 def _channels(conf: cfg.ConfigOpts) -> list[_Channel]:
-    for section, library_options in opts.list_opts():
-        if section == _SECTION:
-            conf.register_opts(library_options, section)
-    if set(conf[_SECTION].driver) <= {"noop", ""}:
-        return []
-    bus = messaging.get_notification_transport(conf)
+    try:
+        bus = messaging.get_notification_transport(conf)
+    except messaging.DriverLoadFailure as error:
+        raise ConfigError(f"[{SECTION}] transport_url: no driver for {error.driver!r}") from None
     options = conf.notifications
     channels: list[_Channel] = []
     if options.notification_format != "versioned":

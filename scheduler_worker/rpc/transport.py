@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ _OPTIONS = {
     None: transport._transport_opts + server._pool_opts,
     RABBIT: impl_rabbit.rabbit_opts + amqp.amqp_opts,
 }
-_BAD_URL = "[DEFAULT] transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
+_BAD_URL = "transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
 _MEMORY_POLL_SECONDS = 0.003
 _READ_AHEAD_BYTES = 16 << 10
 _REPLY_PROPERTIES = {
@@ -81,8 +82,15 @@ class Connection(impl_rabbit.Connection):  # type: ignore[misc]
 
 def check_config(conf: cfg.ConfigOpts) -> None:
     """Register the transport's options, and raise ConfigError for those that cannot work."""
+    check_options(conf, _OPTIONS)
+    _set_defaults(conf)
+    rpc_url(conf)
+
+
+def check_options(conf: cfg.ConfigOpts, groups: Mapping[str | None, Iterable[cfg.Opt]]) -> None:
+    """Register options of the library, and name those with bad values without quoting any."""
     faults = []
-    for group, options in _OPTIONS.items():
+    for group, options in groups.items():
         conf.register_opts(options, group)
         for option in options:
             try:
@@ -91,25 +99,40 @@ def check_config(conf: cfg.ConfigOpts) -> None:
                 faults.append(f"[{group or 'DEFAULT'}] {option.name}: is not a valid value")
     if faults:
         raise ConfigError(*faults)
-    _set_defaults(conf)
+
+
+def parse_url(conf: cfg.ConfigOpts, url: str | None, section: str) -> Any:
+    """`url`, or else the one in `[DEFAULT]`. Raises ConfigError, which blames `section`."""
     try:
-        url = oslo_messaging.TransportURL.parse(conf)
-    except (oslo_messaging.MessagingException, ValueError):
+        return oslo_messaging.TransportURL.parse(conf, url)
+    except (oslo_messaging.MessagingException, ValueError, cfg.Error):
         # The library's own words quote the password.
-        raise ConfigError(_BAD_URL) from None
-    if url.transport.partition("+")[0] not in ("rabbit", "kombu"):
-        raise ConfigError(_BAD_URL)
+        raise ConfigError(f"[{section}] {_BAD_URL}") from None
+
+
+def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
+    """Like `parse_url`, for the one driver that `Connection` works with."""
+    parsed = parse_url(conf, url, "DEFAULT")
+    # The library would take an empty URL for none.
+    if url == "" or parsed.transport.partition("+")[0] not in ("rabbit", "kombu"):
+        raise ConfigError(f"[DEFAULT] {_BAD_URL}")
+    return parsed
+
+
+def create_transport(conf: cfg.ConfigOpts, url: Any = None) -> Any:
+    """A transport that has not connected yet, under the options as they stand."""
+    try:
+        created = oslo_messaging.get_rpc_transport(conf, url)
+    except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
+        raise ConfigError(f"[{RABBIT}] {error}") from None
+    created._driver._connection_pool.connection_cls = Connection
+    return created
 
 
 def open_transport(conf: cfg.ConfigOpts) -> Any:
-    """A transport that has not connected yet."""
+    """A transport that has not connected yet, with a worker's defaults."""
     check_config(conf)
-    try:
-        opened = oslo_messaging.get_rpc_transport(conf)
-    except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
-        raise ConfigError(f"[{RABBIT}] {error}") from None
-    opened._driver._connection_pool.connection_cls = Connection
-    return opened
+    return create_transport(conf)
 
 
 def _set_defaults(conf: cfg.ConfigOpts) -> None:

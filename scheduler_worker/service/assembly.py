@@ -15,6 +15,7 @@ from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.monitoring.http import listen_address
 from scheduler_worker.monitoring.journal import Journal
+from scheduler_worker.openstack import notifications
 from scheduler_worker.rpc.endpoints.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.rpc.endpoints.nova_api import BaseApi, SchedulerApi
 from scheduler_worker.rpc.endpoints.operations import OperationsApi
@@ -61,6 +62,7 @@ CONFIG_CHECKS = (
     request_reader,
     build_driver,
     openstack.check_config,
+    notifications.check_config,
     listen_address,
 )
 
@@ -68,10 +70,9 @@ CONFIG_CHECKS = (
 class Assembly:
     """The endpoint lists keep their identity across a reload, which replaces their contents."""
 
-    def __init__(
-        self, conf: cfg.ConfigOpts, transport: Any, describe: Callable[[], dict[str, Any]] = dict
-    ) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, describe: Callable[[], dict[str, Any]]) -> None:
         self._describe = describe
+        self._notifications = notifications.Notifications(conf)
         ledger = Ledger(ledger_url(conf), conf.ledger.timeout)
         self.scheduler = Scheduler(
             build_driver(conf), cache_settings(conf), ledger, conf.ledger.timeout
@@ -100,7 +101,8 @@ class Assembly:
     def _endpoints(self, conf: cfg.ConfigOpts) -> list[object]:
         scheduler, reader = self.scheduler, request_reader(conf)
         inspector = Inspector(scheduler, functools.partial(openstack.prefilter, conf))
-        select = self.journal.wrap(openstack.wrap(conf, scheduler), inspector)
+        select = self._notifications.wrap(openstack.wrap(conf, scheduler))
+        select = self.journal.wrap(select, inspector)
         return [
             SchedulerApi(scheduler, select, reader, conf.filter_scheduler.track_instance_changes),
             SchedulerApi3(select, reader),

@@ -13,6 +13,7 @@ from oslo_messaging.rpc.dispatcher import PingEndpoint
 from scheduler_worker.ledger import LedgerUnavailable
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.monitoring import http
+from scheduler_worker.openstack import notifications
 from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import RABBIT, open_transport
 from scheduler_worker.service.assembly import Assembly
@@ -32,6 +33,9 @@ _NEED_RESTART = (
     ("ledger", "connection"),
     ("ledger", "timeout"),
     ("prometheus", "listen"),
+    ("notifications", "notification_format"),
+    ("notifications", "versioned_notifications_topics"),
+    *((notifications.SECTION, name) for name in ("driver", "topics", "transport_url")),
 )
 
 
@@ -44,7 +48,7 @@ class Worker:
         self.name = f"{conf.host[:200]}:{os.getpid()}:{secrets.token_hex(2)}"
         self.transport = transport = open_transport(conf)
         try:
-            self.assembly = assembly = Assembly(conf, transport, self._introduce)
+            self.assembly = assembly = Assembly(conf, self._introduce)
         except LedgerUnavailable as error:
             raise ConfigError(f"[ledger] connection: {error.for_operators()}") from None
         self._peers = peers = Peers(self.name, conf.scheduler.topic)

@@ -1,8 +1,10 @@
 """The worker's notifications, as a listener on the broker receives them."""
 
 import json
+import signal
 
 import kombu
+import psutil
 import pytest
 
 from scheduler_worker.client import Client, NoValidHost, Publisher
@@ -54,3 +56,23 @@ def test_notifications_equal_the_recorded_ones(start_worker, transport_url, chos
         for message in sent:
             for key in ("publisher_id", "priority", "payload"):
                 assert message[key] == recorded[key]
+
+
+def test_a_reload_keeps_notifying_and_opens_no_more_connections(start_worker, transport_url):
+    def connections_after_a_call():
+        with pytest.raises(NoValidHost):
+            client.select(vcpus=1, memory_mb=1)
+        return len(psutil.Process(worker.pid).net_connections("tcp"))
+
+    # With one connection in each pool, their number does not depend on timing.
+    pools = {"rpc_conn_pool_size": 1, "conn_pool_min_size": 1}
+    worker = start_worker(
+        {"oslo_messaging_notifications": {"driver": "messagingv2"}, "oslo_messaging_rabbit": pools}
+    )
+    with Client(transport_url) as client:
+        before = connections_after_a_call()
+        worker.send_signal(signal.SIGHUP)
+        worker.wait_for_log("Reloaded the settings")
+        assert connections_after_a_call() == before
+
+    assert [each["event_type"] for each in drain(transport_url, "notifications")] == [START] * 2

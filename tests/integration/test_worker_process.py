@@ -18,6 +18,7 @@ from tests.support.servers import LOOPBACK, free_port
 from tests.support.waiting import DEADLINE, wait_until
 
 SMALL = {"vcpus": 1, "memory_mb": 1024}
+NOTIFICATIONS = "oslo_messaging_notifications"
 
 
 @pytest.fixture
@@ -164,6 +165,21 @@ def test_no_token_or_cell_url_reaches_the_log_or_the_ledger(start_worker, transp
             },
             ["Nope", "Neither", "host_subset_size", "transport_url"],
             id="all at once",
+        ),
+        pytest.param(
+            {NOTIFICATIONS: {"driver": "messagingv2", "transport_url": "rabbit://u:hunter2/@mq"}},
+            [f"[{NOTIFICATIONS}] transport_url"],
+            id="a bad URL for notifications",
+        ),
+        pytest.param(
+            {NOTIFICATIONS: {"driver": "messagingv2", "transport_url": "owl://u:hunter2@mq"}},
+            [f"[{NOTIFICATIONS}] transport_url", "owl"],
+            id="an unknown bus for notifications",
+        ),
+        pytest.param(
+            {NOTIFICATIONS: {"retry": "often"}, "scheduler": {"max_attempts": "many"}},
+            [f"[{NOTIFICATIONS}] retry", "max_attempts"],
+            id="a bad value for notifications",
         ),
         pytest.param(
             {"ledger": {"connection": "sqlite:////dev/null/ledger.sqlite"}},
