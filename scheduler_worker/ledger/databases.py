@@ -203,7 +203,11 @@ def database_at(url: str, timeout: float) -> Database:
     """Errors never quote the URL, which may hold a password."""
     try:
         parsed = sa.make_url(url)
-        return _DATABASES[parsed.get_backend_name()](parsed, timeout)
+        kind = _DATABASES[parsed.get_backend_name()]
+        if kind is SQLite or "@" not in f"{parsed.host}{parsed.database}":
+            return kind(parsed, timeout)
+        # The rest of the password would be logged as the name of a host that cannot be reached.
+        fault = "has an @ in its password, which must be written %40"
     except (KeyError, ValueError, sa.exc.ArgumentError):
         fault = "is not a URL of SQLite (sqlite:///PATH), PostgreSQL or MariaDB"
     except ImportError as error:

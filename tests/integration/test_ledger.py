@@ -78,6 +78,26 @@ def test_a_turn_that_fails_stores_nothing_and_its_news_comes_again(open_ledger):
     assert take_turn(ours) == News(aggregates("theirs"))
 
 
+# MariaDB would take the clash for a record to replace.
+@pytest.mark.parametrize("database_url", ["sqlite", "postgresql"], indirect=True)
+def test_a_write_that_fails_half_way_stores_nothing(open_ledger, database_url):
+    ledger = open_ledger()
+    run_sql(database_url, "CREATE UNIQUE INDEX one_a_turn ON scheduler_records (sequence)")
+
+    with pytest.raises(LedgerUnavailable):
+        take_turn(ledger, aggregates("first", "second"))
+
+    take_turn(open_ledger(), aggregates("other"))
+    assert take_turn(ledger).changes == aggregates("other")
+
+
+def test_a_ledger_without_its_head_row_grants_no_turn(open_ledger, database_url):
+    run_sql(database_url, "DELETE FROM scheduler_head")
+
+    with pytest.raises(LedgerUnavailable, match="lost its head row"):
+        take_turn(open_ledger())
+
+
 def test_turns_are_serial_so_no_update_is_lost(open_ledger):
     def count_to_25(ledger):
         total = 0
@@ -270,8 +290,17 @@ def test_a_caller_learns_nothing_of_an_unreachable_database(database_url):
     assert "hunter2" not in failure.value.detail
 
 
-@pytest.mark.parametrize("url", ["hunter2", "oracle://u:hunter2@db/x", "mysql://u:hunter2@db:x/y"])
-def test_a_bad_url_is_refused_without_being_quoted(url):
-    with pytest.raises(ConfigError, match=r"\[ledger\] connection is not a URL") as failure:
+@pytest.mark.parametrize(
+    ("url", "fault"),
+    [
+        ("hunter2", "is not a URL"),
+        ("oracle://u:hunter2@db/x", "is not a URL"),
+        ("mysql://u:hunter2@db:x/y", "is not a URL"),
+        ("postgresql://u:my@hunter2@db/x", "has an @ in its password"),
+        ("mysql://u:my@hunter2/2@db/x", "has an @ in its password"),
+    ],
+)
+def test_a_bad_url_is_refused_without_being_quoted(url, fault):
+    with pytest.raises(ConfigError, match=rf"\[ledger\] connection {fault}") as failure:
         Ledger(url)
     assert "hunter2" not in str(failure.value)
