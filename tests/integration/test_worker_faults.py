@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import json
+import socket
 import threading
 
 import kombu
+import oslo_messaging
 import pytest
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client, Publisher, SchedulerUnavailable
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.rpc.transport import open_transport
 from scheduler_worker.service.daemon import Worker
 from tests.support.builders import report
 from tests.support.processes import write_config
@@ -122,6 +125,35 @@ def test_after_a_broker_outage_workers_reconnect_and_ask_for_what_they_missed(si
         assert (worker.problems(), status(worker)["claims"]) == ([], 1)
     chosen = wait_until(lambda: client.select(**SMALL), ignore=SchedulerUnavailable)
     assert chosen[0].host == "b"
+
+
+@pytest.fixture
+def replier(site):
+    """A connection of the kind that carries replies."""
+    transport = open_transport(site.conf(oslo_messaging_rabbit={"kombu_reconnect_delay": 0}))
+    with transport._driver._get_connection() as connection:
+        yield connection
+    transport.cleanup()
+
+
+@pytest.mark.parametrize("cut_by", ["broker", "network"])
+def test_a_reply_outlives_the_connection_that_was_to_carry_it(site, rabbitmq, replier, cut_by):
+    site.channel().queue_declare("caller", auto_delete=False)
+    replier.direct_send("caller", {"sent": "before"})
+
+    if cut_by == "broker":
+        rabbitmq.evaluate('rabbit_networking:close_all_connections("test").')
+    else:
+        replier.channel.connection.sock.shutdown(socket.SHUT_RDWR)
+    replier.direct_send("caller", {"sent": "after"})
+
+    queue = kombu.Queue("caller")(site.channel())
+    assert [queue.get().payload["sent"] for _ in range(2)] == ["before", "after"]
+
+
+def test_a_reply_to_a_missing_queue_fails_so_that_it_is_tried_again(replier):
+    with pytest.raises(oslo_messaging.MessageUndeliverable):
+        replier.direct_send("reconnecting", {"sent": "too soon"})
 
 
 def test_with_the_ledger_down_calls_are_refused_and_casts_kept(site, postgresql):

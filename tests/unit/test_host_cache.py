@@ -1,13 +1,17 @@
 """Reports, staleness, instance fanouts, and the columns that follow them."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduler_worker.hosts.cache import HostCache
 from scheduler_worker.hosts.derived import Change
 from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.model import limits
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import Instance
+from scheduler_worker.rpc.endpoints.nova_api import SchedulerApi
 from scheduler_worker.wire.report import read_report
 from tests.support.builders import Cloud, report
 
@@ -22,6 +26,24 @@ def test_an_older_report_is_dropped_unless_the_node_is_stale():
     cloud.wait(181)
     cloud.report(at(9, vcpus_used=2))
     assert cloud.node("a").vcpus_used == 2
+
+
+def test_a_full_cache_refuses_new_nodes_and_still_hears_its_own(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 2)
+    cloud = Cloud(report("a"), report("b"))
+    with pytest.raises(InvalidRequest, match="the cache is full"):
+        cloud.report(report("c"))
+    cloud.report(report("b", enabled=False))
+    assert cloud.passing() == ["a"]
+
+
+@pytest.mark.parametrize("is_tracking", [True, False])
+def test_instance_fanouts_count_only_while_they_are_tracked(is_tracking):
+    cloud = Cloud(report("a", instances=None))
+    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, is_tracking)
+    api.sync_instance_info({}, "a", ["old"])
+    api.update_instance_info({}, "a", [{"uuid": "new"}])
+    assert set(cloud.node("a").instances) == ({"old", "new"} if is_tracking else set())
 
 
 def test_a_silent_host_goes_down_and_is_later_forgotten():

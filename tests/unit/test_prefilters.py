@@ -66,6 +66,23 @@ TRAITS = {
         },
         {"COMPUTE_STORAGE_BUS_SCSI", "COMPUTE_NET_VIF_MODEL_SPAPR_VLAN", "HW_ARCH_X86_64"},
     ),
+    "the other devices": (
+        BY_METADATA,
+        {
+            "image": {
+                "hw_cdrom_bus": "ide",
+                "hw_emulation_architecture": "aarch64",
+                "hw_video_model": "qxl",
+            }
+        },
+        {"COMPUTE_STORAGE_BUS_IDE", "COMPUTE_ARCH_AARCH64", "COMPUTE_GRAPHICS_MODEL_QXL"},
+    ),
+    # Nova leaves MODEL out of the trait's name, and a drop-in must not refuse what Nova places.
+    "a vIOMMU cancels all": (
+        BY_METADATA,
+        {"image": {"hw_disk_bus": "scsi", "hw_viommu_model": "intel"}},
+        set(),
+    ),
     "one unknown device cancels all": (
         BY_METADATA,
         {"image": {"hw_disk_bus": "scsi", "hw_video_model": "crayon"}},
@@ -98,6 +115,14 @@ def test_the_owner_trait_is_required_once_every_host_should_have_it():
 
     cloud.report(report("other", traits=[marks.DECLARES_OWNER]))
     assert cloud.passing() == ["owned"]
+
+
+def test_a_disabled_cell_takes_only_moves_within_itself():
+    cloud = Cloud(report("a", cell_uuid="one"), report("b", cell_uuid="two", cell_disabled=True))
+    within = {"cell": {"uuid": "two"}}
+    assert cloud.passing() == ["a"]
+    assert cloud.passing(requested_destination=within) == ["b"]
+    assert cloud.passing(requested_destination=within | {"allow_cross_cell_move": True}) == ["a"]
 
 
 def tenant_cloud(**options):

@@ -80,6 +80,7 @@ def test_no_secret_is_kept_from_a_move():
         (spec(), ["a", "a"], "instance_uuids"),
         (spec(), "a", "instance_uuids"),
         (spec(), list(map(str, range(10_001))), "instance_uuids"),
+        (spec(metadata={"note": "x" * (4 << 20)}), None, "request: is over the limit"),
         (spec(force_hosts="a"), None, "force_hosts"),
         (
             spec(instance_group={"_rules": {"max_server_per_host": "x"}}),
@@ -107,6 +108,7 @@ def test_a_malformed_request_names_the_field(spec_obj, uuids, field):
         ({"instances": [{}]}, "instances"),
         ({"numa_cells": [{"id": 0, "memory": -1}]}, "numa_cells"),
         ({"notes": "x" * 2**20}, "over the limit"),
+        ({"inventories": {f"CUSTOM_{n}": {"total": 1} for n in range(501)}}, "resource classes"),
     ],
 )
 def test_a_malformed_report_is_dropped_alone_with_one_warning(fields, field, caplog):
