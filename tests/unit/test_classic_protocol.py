@@ -2,17 +2,19 @@
 
 import contextlib
 import json
+import threading
 import uuid
 
 import oslo_messaging
 import pytest
+from oslo_config import cfg
 
 from scheduler_worker.conf import load
 from scheduler_worker.service.daemon import Worker
 from tests.support.builders import new_uuids, report
 from tests.support.classic import BARE_METAL, LIBVIRT, XENAPI
 from tests.support.processes import write_config
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 FLAVOR = {"id": 5, "name": "m1.medium", "memory_mb": 8192, "vcpus": 2, "root_gb": 40}
 SMALL = {"id": 1, "memory_mb": 1024, "vcpus": 1, "root_gb": 1}
@@ -74,12 +76,13 @@ def start(tmp_path):
     """Keyword arguments are options of `[DEFAULT]`, as in an old nova.conf."""
     with contextlib.ExitStack() as stack:
 
-        def started(*reports, **options):
+        def started(*reports, host_cache=None, **options):
             topic = uuid.uuid4().hex
             bus = {"transport_url": "kombu+memory://", "scheduler_topic": topic}
             sections = {
                 "DEFAULT": {"state_path": tmp_path, **bus, **options},
-                "host_cache": {"warmup_time": 0, "report_topic": f"{topic}-reports"},
+                "host_cache": {"warmup_time": 0, "report_topic": f"{topic}-reports"}
+                | (host_cache or {}),
             }
             conf = load(["--config-file", str(write_config(tmp_path / "nova.conf", sections))])
             cloud = ClassicCloud(stack.enter_context(Worker(conf)))
@@ -260,3 +263,25 @@ def test_limits_do_not_linger_into_the_next_request(start):
 def test_the_base_scheduler_filters_a_request_with_no_flavor(start):
     cloud = start(report("a", enabled=False), report("b"), scheduler_driver="BaseScheduler")
     assert cloud.hosts(2, instance_type=None, instance_properties=SMALL) == ["b", "b"]
+
+
+class OldComputeHost:
+    target = oslo_messaging.Target(version="2.27")
+
+    def __init__(self):
+        self.was_asked = threading.Event()
+
+    def publish_service_capabilities(self, context):
+        self.was_asked.set()
+
+
+def test_a_worker_that_starts_asks_old_compute_hosts_to_report(start, request):
+    host, target = OldComputeHost(), oslo_messaging.Target("nova", "compute", server="kvm1")
+    transport = oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), "kombu+memory://")
+    server = oslo_messaging.get_rpc_server(transport, target, [host])
+    server.start()
+    for step in (transport.cleanup, server.wait, server.stop):
+        request.addfinalizer(step)
+
+    start(host_cache={"resync_topics": "compute"})
+    assert host.was_asked.wait(DEADLINE)

@@ -70,7 +70,7 @@ def examples(language):
 
 def sections(text):
     parser = configparser.ConfigParser()
-    parser.read_string(text)
+    parser.read_string(text.replace(",\n", ","))
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
