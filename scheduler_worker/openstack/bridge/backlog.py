@@ -1,7 +1,7 @@
 """Work that is done a portion at a time, so that a long job never delays fresh news."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 
 class Backlog:
@@ -14,8 +14,9 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._urgent or self._routine)
 
-    def is_urgent(self, name: str) -> bool:
-        return name in self._urgent
+    @property
+    def urgent(self) -> Set[str]:
+        return self._urgent.keys()
 
     def add(self, names: Iterable[str], *, urgent: bool) -> None:
         (self._urgent if urgent else self._routine).update(dict.fromkeys(names))

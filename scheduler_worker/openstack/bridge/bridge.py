@@ -32,6 +32,7 @@ _USAGE = ("instances", "vcpus_used", "memory_mb_used", "local_gb_used")
 class _KnownCell:
     reader: Routine
     as_of: float = 0.0
+    unread: frozenset[str] = frozenset()
     heard_at: float = field(default_factory=time.monotonic)
     is_silent: bool = False
     is_disabled: bool = False
@@ -40,6 +41,7 @@ class _KnownCell:
 @dataclass
 class _Node:
     report: Report
+    read_at: float = 0.0
     # Never goes back, or the workers would drop the report as outdated.
     timestamp: float = 0.0
 
@@ -120,11 +122,11 @@ class Bridge:
 
     def _absorb(self, news: CellNews) -> None:
         cell = self._cells[news.cell_uuid]
-        cell.as_of, cell.heard_at = news.as_of, time.monotonic()
+        cell.as_of, cell.unread, cell.heard_at = news.as_of, news.unread, time.monotonic()
         for key, report in news.nodes.items():
             known = self._nodes.get(key)
             if report is not None:
-                self._update(key, report)
+                self._update(key, report, news.as_of)
             elif known is None or known.report["cell_uuid"] == news.cell_uuid:
                 self._remove(key)
 
@@ -141,7 +143,7 @@ class Bridge:
     def _nodes_in(self, cell_uuid: str) -> list[NodeKey]:
         return [key for key, node in self._nodes.items() if node.report["cell_uuid"] == cell_uuid]
 
-    def _update(self, key: NodeKey, report: Report) -> None:
+    def _update(self, key: NodeKey, report: Report, read_at: float) -> None:
         uuid = report["uuid"]
         # A bare-metal node may move to another host, and a host may be installed anew.
         if self._key_of.get(uuid, key) != key:
@@ -152,7 +154,7 @@ class Bridge:
         node = self._nodes.setdefault(key, _Node({}))
         if not node.report or any(node.report.get(name) != report.get(name) for name in _USAGE):
             self._trees.follow(uuid, {entry["uuid"] for entry in report["instances"]})
-        node.report, self._key_of[uuid] = report, key
+        node.report, node.read_at, self._key_of[uuid] = report, read_at, key
         self._removed.discard(key)
         self._changed.add(key)
 
@@ -188,8 +190,9 @@ class Bridge:
         if cell.is_silent:
             report |= {"enabled": False, "disabled_reason": "its cell's database does not answer"}
         else:
+            cell_as_of = node.read_at if report["host"] in cell.unread else cell.as_of
             # As old as its older part, so that of two bridges the better informed one wins.
-            node.timestamp = max(node.timestamp, min(cell.as_of, placement_as_of))
+            node.timestamp = max(node.timestamp, min(cell_as_of, placement_as_of))
         return report | {"timestamp": datetime.fromtimestamp(node.timestamp, UTC).isoformat()}
 
     def _publish_aggregates(self) -> None:

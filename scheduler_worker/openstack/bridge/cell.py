@@ -30,8 +30,9 @@ Report = dict[str, Any]
 
 class CellNews(NamedTuple):
     cell_uuid: str
-    # Everything that the cell had at this time has now been told, or is in the backlog.
+    # Everything that the cell had at this time has now been told, but for the `unread` hosts.
     as_of: float
+    unread: frozenset[str]
     # Reports without Placement's part. None for a node that is gone.
     nodes: dict[NodeKey, Report | None]
 
@@ -75,7 +76,7 @@ class Cell:
             if hosts := self._backlog.peek(HOSTS_PER_POLL):
                 nodes |= self._reread(context, hosts)
         self._polled_at = now
-        return CellNews(self._mapping.uuid, now, nodes)
+        return CellNews(self._mapping.uuid, now, frozenset(self._backlog.urgent), nodes)
 
     def _find_changes(self, context: Any, now: float) -> None:
         if now - self._audited_at > self._options.audit_interval:

@@ -60,7 +60,7 @@ class Trees:
         followed = self._followed[uuid]
         if followed.tree is None:
             return None
-        checked_at = 0.0 if self._backlog.is_urgent(uuid) else self._providers.scanned_at
+        checked_at = 0.0 if uuid in self._backlog.urgent else self._providers.scanned_at
         return followed.fields, max(followed.tree.read_at, checked_at)
 
     def update(self) -> set[str]:
