@@ -1,5 +1,6 @@
 """What a running bridge publishes as Nova's databases and Placement change under it."""
 
+import contextlib
 import itertools
 import json
 import socket
@@ -398,3 +399,10 @@ def test_a_second_bridge_agrees_and_does_the_schedulers_duties(heard, new_host, 
         [record] = cell.rows("services", host=name, binary="nova-scheduler", topic="scheduler")
         assert record.report_count and record.last_seen_up and record.version >= version
     assert second.stop() == 0
+
+
+def test_a_log_that_cannot_be_written_stops_it_with_one_line(cloud):
+    config = {"DEFAULT": {"log_file": "/dev/null/bridge.log"}}
+    with contextlib.closing(cloud.daemon("scheduler-nova-bridge", "mute", config)) as bridge:
+        assert bridge.start(wait=False).wait_exit() == 1
+        assert bridge.log.splitlines()[-1].startswith("scheduler-nova-bridge: cannot set up log")
