@@ -80,7 +80,7 @@ def batch(broker):
     yield ratio("1,000 instances, against a no-op call for one", ours.median, no_op.median, 125)
 
 
-def throughput(broker, callers=8, calls=400):
+def throughput(broker, callers=8, calls=200):
     rng = random.Random(5)
     with (
         rig(broker, 10_000) as cloud,
@@ -96,7 +96,7 @@ def throughput(broker, callers=8, calls=400):
             return time.perf_counter() - start
 
         ours, no_op = in_turns(
-            6, (lambda: burst(cloud.caller.select), 1), (lambda: burst(cloud.caller.no_op), 1)
+            25, (lambda: burst(cloud.caller.select), 1), (lambda: burst(cloud.caller.no_op), 1)
         )
     detail = f"{calls / ours.median:.0f} calls a second against {calls / no_op.median:.0f}"
     return [

@@ -1,8 +1,10 @@
 """What the engine answers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from scheduler_worker.model.hardware import NumaLimits
+from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import NodeKey, Value
 
 
@@ -47,3 +49,7 @@ class Decision(Value, frozen=True):
     steps: tuple[Step, ...] = ()
     # Why the request was refused, in words that a tenant may read.
     refusal: str | None = None
+
+
+# Decides and claims, or raises NoValidHost. Each layer around the scheduler wraps one in another.
+Select = Callable[[Request], Decision]

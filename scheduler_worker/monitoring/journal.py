@@ -4,10 +4,9 @@ import collections
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 
 from scheduler_worker.engine.explain import unread_hints
-from scheduler_worker.model.decision import Decision, Step
+from scheduler_worker.model.decision import Decision, Select, Step
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import printable
@@ -21,8 +20,6 @@ LOG = logging.getLogger(__name__)
 
 KEPT_REFUSALS = 200
 _LISTED_INSTANCES = 5
-
-Select = Callable[[Request], Decision]
 
 
 class Journal:

@@ -10,10 +10,9 @@ from typing import Any
 from oslo_config import cfg
 
 from scheduler_worker.conf.openstack import claims_in_placement
-from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
-from scheduler_worker.openstack.notifications import Select
 from scheduler_worker.openstack.nova_runtime import load_nova
 from scheduler_worker.openstack.prefilters import prefilter
 from scheduler_worker.service.scheduler import Scheduler

@@ -8,7 +8,7 @@ import oslo_messaging as messaging
 from oslo_config import cfg
 from oslo_messaging import opts
 
-from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
@@ -18,7 +18,6 @@ LOG = logging.getLogger(__name__)
 
 SECTION = "oslo_messaging_notifications"
 
-Select = Callable[[Request], Decision]
 _Channel = tuple[messaging.Notifier, Callable[[dict[str, Any]], Any]]
 
 

@@ -16,7 +16,8 @@ from scheduler_worker.openstack.placement import Allocations, Consumer, Placemen
 LOG = logging.getLogger(__name__)
 
 # A write that timed out may still be waiting somewhere. These are the seconds between looks.
-PAUSES = (1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30, 60, 120, 120)
+# They outlast the request's own claim, which hides the write if it could not be released.
+PAUSES = (1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30, 60, 120, 120, 120)
 
 
 class Write(NamedTuple):

@@ -2,9 +2,9 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-Job = Callable[[], None]
+from scheduler_worker.rpc.pool import Job
 
 _jobs: contextvars.ContextVar[list[Job] | None] = contextvars.ContextVar("jobs", default=None)
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from oslo_messaging import Target
 
+from scheduler_worker.model.decision import Select
 from scheduler_worker.model.request import Request
-from scheduler_worker.rpc.endpoints.nova_api import Context, Select
+from scheduler_worker.rpc.endpoints.nova_api import Context
 from scheduler_worker.wire import reply
 from scheduler_worker.wire.legacy_request import count_attempt, read_legacy_request
 from scheduler_worker.wire.request import RequestReader

@@ -1,11 +1,10 @@
 """Nova's scheduler API, versions 4.0 to 4.5."""
 
-from collections.abc import Callable
 from typing import Any
 
 from oslo_messaging import Target
 
-from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.decision import Select
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.scheduler import Scheduler
@@ -15,7 +14,6 @@ from scheduler_worker.wire.objects import parse, parse_list
 from scheduler_worker.wire.request import RequestReader
 
 Context = dict[str, Any]
-Select = Callable[[Request], Decision]
 
 
 def read_request(

@@ -459,3 +459,12 @@ def test_a_network_fault_is_named(routed):
     assert "has no aggregate" in routed.refusal(requested_networks=[{"network_id": "broken"}])
     with pytest.raises(NoValidHost, match="port gone does not exist"):
         routed.select(requested_networks=[{"port_id": "gone"}])
+
+
+def test_the_solvers_batch_is_claimed_round_a_refusal(start, providers):
+    worker, instances = start("b", "c", driver="solver_scheduler"), builders.new_uuids(4)
+    worker.report(builders.report("a", uuid=uuid_of("a")))  # Placement has no such provider
+    hosts = worker.select(uuids=instances)
+
+    assert set(hosts) == {"b", "c"}
+    assert [providers.held_by(each) for each in instances] == [{host: SMALL} for host in hosts]
