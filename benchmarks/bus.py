@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import uuid
+from datetime import datetime
 
 import kombu
 import oslo_messaging
@@ -161,6 +162,19 @@ class Rig:
     def reports_arriving(self, per_cast, seconds):
         first_minute, self._minute = self._minute, self._minute + 1 + seconds // 60
         return child(_report, self.url, self.hosts, per_cast, seconds, first_minute)
+
+    def change_every_host(self):
+        self._minute += workload.MINUTES_PER_CHANGE
+        _publish(self.url, _casts(range(self.hosts), self._minute, 100))
+        last = workload.report(self.hosts - 1, self._minute)
+
+        def is_applied():
+            (node,) = self.caller.operate("show_host", host=last["host"])
+            return datetime.fromisoformat(node["report"]["timestamp"]) == datetime.fromisoformat(
+                last["timestamp"]
+            )
+
+        wait_until(is_applied)
 
     def cpu_seconds(self):
         return sum(self.process.cpu_times()[:2])

@@ -37,8 +37,12 @@ def large_fleet(broker):
         yield ratio("One instance, 100,000 hosts, median", ours.median, no_op.median, 2.5)
         for per_cast, target in ((100, 0.25), (1, 0.5)):
             yield _ingest(cloud, per_cast, target)
+        for _ in range(2):
+            cloud.change_every_host()
+        cloud.caller.select(workload.call(rng))
         megabytes = cloud.process.memory_info().rss / 1e6
-        yield Result("Memory, 100,000 hosts", megabytes, 700, " MB", "resident, after all of these")
+        detail = "resident, once every host has changed twice"
+        yield Result("Memory, 100,000 hosts", megabytes, 700, " MB", detail)
 
 
 def _ingest(cloud, per_cast, target, seconds=15):

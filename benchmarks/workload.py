@@ -9,6 +9,7 @@ import os_traits
 from tests.support import wire
 
 HOSTS_PER_RACK = 20
+MINUTES_PER_CHANGE = 10
 CELL = "11613325-93b1-4ff5-b2ac-b007f55d4eb3"
 EPOCH = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
 TRAITS = sorted(os_traits.get_traits("COMPUTE_STORAGE_BUS") + os_traits.get_traits("HW_CPU_X86_AV"))
@@ -37,7 +38,7 @@ def report(index, minute=0):
         "hypervisor_version": rng.choice([8002000, 9000000]),
         "traits": TRAITS[rng.randrange(4) :],
     }
-    rng = random.Random(f"{index} {(minute + index % 10) // 10}")
+    rng = random.Random(f"{index} {(minute + index % MINUTES_PER_CHANGE) // MINUTES_PER_CHANGE}")
     guests = [rng.choice(FLAVORS) for _ in range(rng.randrange(16))]
     vcpus, memory, root = (sum(guest[size] for guest in guests) for size in range(3))
     cells = [_cell(rng, id, threads, gib) for id in range(2)]

@@ -9,6 +9,9 @@ import numpy as np
 from scheduler_worker.engine.shapes import checked_column
 from scheduler_worker.plugin import Column, Mask, Search, Weigher
 
+# With one node in so many as a candidate, the fleet's own extreme is not worth looking for.
+_FEW_CANDIDATES_IN = 16
+
 
 class _End(NamedTuple):
     """The lowest or highest value among the candidates."""
@@ -98,13 +101,17 @@ class Scale:
 
 
 def _find_end(column: Column, candidates: Mask, extreme_of: Callable[[Column], float]) -> _End:
-    # Not argmax, which copies a read-only array, and whose first row may be no candidate.
-    value = float(extreme_of(column))
-    row = _last_row((column == value) & candidates)
+    row = -1
+    if np.count_nonzero(candidates) * _FEW_CANDIDATES_IN > len(column):
+        # Not argmax, which copies a read-only array, and whose first row may be no candidate.
+        value = float(extreme_of(column))
+        row = _last_row((column == value) & candidates)
     is_fleet_wide = row >= 0
     if not is_fleet_wide:
-        value = float(extreme_of(column.compress(candidates)))
-        row = _last_row((column == value) & candidates)
+        rows = candidates.nonzero()[0]
+        values = column.take(rows)
+        value = float(extreme_of(values))
+        row = rows.item(_last_row(values == value))
     if not math.isfinite(value):
         raise ValueError("a weight is not a finite number")
     return _End(value, row, is_fleet_wide)

@@ -170,7 +170,6 @@ def _change_between(old: HostReport, new: HostReport) -> Change:
 
 
 def _sharing_with(old: HostReport, new: HostReport) -> HostReport:
-    """Keep an unchanged instance list, whose strings the instance index already holds."""
-    if new.instances is not None and new.instances == old.instances:
-        return msgspec.structs.replace(new, instances=old.instances)
-    return new
+    """Keep the names, and an unchanged instance list: the indexes hold those strings already."""
+    instances = old.instances if new.instances == old.instances else new.instances
+    return msgspec.structs.replace(new, host=old.host, node=old.node, instances=instances)

@@ -65,6 +65,10 @@ def _figures_of(node: HostState) -> tuple[float, ...]:
     )
 
 
+def _lower_names(node: HostState) -> set[str]:
+    return {name if name.islower() else name.lower() for name in node.key}  # not a needless copy
+
+
 def _metadata_keys(node: HostState) -> frozenset[str]:
     return frozenset(node.report.facts.labels).union(*(each.metadata for each in node.aggregates))
 
@@ -231,7 +235,7 @@ class Fleet:
         node = self._by_key[report.key] = HostState(report, len(self), self.settings)
         node.instances = {}
         self.nodes.append(node)
-        for name in {node.host.lower(), node.nodename.lower()}:
+        for name in _lower_names(node):
             self._by_name.add(name, node)
         for table in (self._figures, *self._stocks.values()):
             table.reserve(len(self))
@@ -240,7 +244,7 @@ class Fleet:
 
     def remove(self, node: HostState) -> None:
         del self._by_key[node.key]
-        for name in {node.host.lower(), node.nodename.lower()}:
+        for name in _lower_names(node):
             self._by_name.remove(name, node)
         for instance_uuid in node.instances:
             self._by_instance.remove(instance_uuid, node)

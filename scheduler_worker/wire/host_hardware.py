@@ -91,7 +91,8 @@ def _checked_cell(cell: NumaCell) -> NumaCell:
         cpuset=_shared(cell.cpuset),
         pcpuset=_shared(cell.pcpuset),
         siblings=_checked_siblings(cell.siblings),
-        mempages=_shared(cell.mempages),
+        memory=_shared(cell.memory),
+        mempages=_shared(tuple(map(_shared, cell.mempages))),
         network_metadata=None if networks == Networks() else _shared(networks),
     )
 

@@ -59,6 +59,7 @@ class _Report(Value, frozen=True):
 _KNOWN_KEYS = frozenset(
     (*_Report.__struct_fields__, *HostFacts.__struct_fields__, *Usage.__struct_fields__)
 )
+_FEW_STATS = 8
 _UNDESCRIBED = Instance()
 # A hundred thousand nodes need not each have empty dicts of their own. Reports are never changed.
 _EMPTY: dict[str, Any] = {}
@@ -85,6 +86,7 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         hardware = parse_host_hardware(report.numa_cells, report.pci_device_pools)
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidRequest(str(error)) from None
+    stats, workload = _stats(report.stats)
     return HostReport(
         host=report.host,
         node=report.hypervisor_hostname or report.host,
@@ -93,12 +95,12 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         disabled_reason=report.disabled_reason,
         facts=_facts(given | {"labels": as_text(report.labels)}),
         usage=parse(given, Usage, ""),
-        workload=parse_object(report.stats, Workload, "stats"),
+        workload=workload,
         inventories=inventories or _EMPTY,
         hardware=hardware,
         instances=None if report.instances is None else dict(map(_listed, report.instances)),
         consumers=report.consumers,
-        stats=report.stats or _EMPTY,
+        stats=stats,
         metrics=report.metrics or _EMPTY,
         extra={key: given[key] for key in given.keys() - _KNOWN_KEYS} or _EMPTY,
     )
@@ -127,6 +129,18 @@ def _facts_of_model(model: bytes) -> HostFacts:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):  # then it is a description
             given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
     return parse(given, HostFacts, "")
+
+
+def _stats(given: dict[str, Any]) -> tuple[dict[str, Any], Workload]:
+    """Short ones are a few small counts, which many nodes have alike and can share."""
+    if len(given) <= _FEW_STATS and all(type(value) is int for value in given.values()):
+        return _shared_stats(tuple(given.items()))
+    return given, parse_object(given, Workload, "stats")
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_stats(counts: tuple[tuple[str, int], ...]) -> tuple[dict[str, Any], Workload]:
+    return dict(counts), parse(dict(counts), Workload, "stats")
 
 
 def _listed(entry: str | _ListedInstance) -> tuple[str, Instance]:

@@ -108,7 +108,7 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
         if rng.random() < 0.05:
             cloud.cache.remove_nodes([(name, name) for name in rng.sample(names, 1)])
         with Trial(cloud.cache, cloud.request(), cloud.clock()) as trial:
-            search, share = driver.search(trial), rng.choice([0.3, 0.9, 1])
+            search, share = driver.search(trial), rng.choice([0.05, 0.3, 0.9, 1])
             search.candidates &= [rng.random() < share for _ in search.fleet.nodes]
             weighers = applicable(driver.weighers, trial.request)
 
