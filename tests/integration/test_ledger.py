@@ -232,6 +232,9 @@ def test_records_outlive_a_killed_server_and_the_ledger_recovers_alone(kind, req
         assert news == News(aggregates("kept"), is_complete=True)
 
 
+HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+
+
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
 def test_a_frozen_server_does_not_hang_a_turn(kind, request):
     server = request.getfixturevalue(kind)
@@ -243,6 +246,8 @@ def test_a_frozen_server_does_not_hang_a_turn(kind, request):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
                 thaw.callback(process.resume)
+                # The signal takes a moment, in which another thread of the server could answer.
+                wait_until(lambda process=process: process.status() in HALTED, "the freeze")
 
         with pytest.raises(LedgerUnavailable):
             take_turn(ledger)
