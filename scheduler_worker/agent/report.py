@@ -12,7 +12,7 @@ from oslo_utils.units import Gi, Ki, Mi
 from scheduler_worker.agent.hypervisor import Guest, Hypervisor
 from scheduler_worker.agent.machine import Cell, Machine
 from scheduler_worker.agent.settings import AgentSettings
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
+from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, PCPU, VCPU
 
 # Measured memory moves all the time. In steps of this size, drift is not a change.
 _MEMORY_STEP_MB = 256
@@ -108,7 +108,7 @@ def _inventory(total: int, reserved: int, used: int) -> dict[str, int]:
 def _figures(inventories: dict[str, dict[str, int]]) -> dict[str, Any]:
     """Inventories decide what fits. Weighers read the flat figures, where a reserve is use."""
     figures: dict[str, Any] = {"inventories": inventories}
-    for resource, name in (VCPU, "vcpus"), (MEMORY_MB, "memory_mb"), (DISK_GB, "local_gb"):
+    for resource, name in FLAT_FIGURES.items():
         inventory = inventories[resource]
         figures[name] = inventory["total"]
         figures[f"{name}_used"] = inventory["used"] + inventory["reserved"]

@@ -12,6 +12,7 @@ from oslo_utils.strutils import string_to_bytes
 from scheduler_worker.agent.hypervisor import HAS_LIBVIRT
 from scheduler_worker.agent.machine import Machine
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.options import is_set
 from scheduler_worker.model.value import Value
 from scheduler_worker.wire.numa_specs import parse_cpu_set
 
@@ -119,11 +120,7 @@ def _reservation(line: str, machine: Machine) -> tuple[tuple[int, int], int]:
 
 def _ratios(conf: cfg.ConfigOpts) -> dict[str, float]:
     names = [f"{resource}_allocation_ratio" for resource in ("cpu", "ram", "disk")]
-    return {
-        name: conf[name]
-        for name in names
-        if conf[name] and (where := conf.get_location(name)) and where.location.is_user_controlled
-    }
+    return {name: conf[name] for name in names if conf[name] and is_set(conf, None, name)}
 
 
 def _traits(names: list[str]) -> frozenset[str]:

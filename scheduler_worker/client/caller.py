@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from scheduler_worker.client.bus import BusUser
 from scheduler_worker.client.request import Request, as_list, to_arguments
+from scheduler_worker.wire.objects import DATA
 
 _TOPIC = cfg.StrOpt("topic", default="scheduler")
 _PAGE_SIZE = 1000
@@ -146,7 +147,7 @@ def _identity(name: str, id: str | int | None, uuid: str | None) -> dict[str, An
 
 
 def _selection(instance_uuid: str, best: dict[str, Any], *others: dict[str, Any]) -> Selection:
-    fields = best["nova_object.data"]
+    fields = best[DATA]
     return Selection(
         instance_uuid=instance_uuid,
         host=fields["service_host"],

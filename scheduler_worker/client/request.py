@@ -7,9 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-
-# A versioned Nova object keeps its fields under this key.
-_DATA = "nova_object.data"
+from scheduler_worker.wire.objects import DATA
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +123,7 @@ def _group_fields(group: Group, uuids: list[str]) -> dict[str, Any]:
 
 
 def _fields(thing: object) -> Mapping[str, Any]:
-    fields = thing.get(_DATA, thing) if isinstance(thing, Mapping) else thing
+    fields = thing.get(DATA, thing) if isinstance(thing, Mapping) else thing
     if not isinstance(fields, Mapping):
         raise InvalidRequest(f"spec: expected an object, not {type(fields).__name__}")
     return fields
@@ -133,4 +131,4 @@ def _fields(thing: object) -> Mapping[str, Any]:
 
 def _overlay(thing: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     fields = {**_fields(thing), **changes}
-    return {**thing, _DATA: fields} if _DATA in thing else fields
+    return {**thing, DATA: fields} if DATA in thing else fields

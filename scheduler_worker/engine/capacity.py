@@ -135,7 +135,7 @@ def _total(coupling: list[Filter], search: Search, room: Column) -> int | None:
 
 def _zones(search: Search) -> dict[str, Mask]:
     """The nodes of each zone that the request may use."""
-    found = search.fleet.categories("zones", lambda node: node.zones)
+    found = search.fleet.by_zones
     in_use = [found.values[code] for code in np.unique(found.codes).tolist()]
     wanted = search.request.availability_zone
     return {

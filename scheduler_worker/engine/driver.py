@@ -163,7 +163,7 @@ class Driver(abc.ABC):
         if ranking is None:
             return tuple((selection,) for selection in chosen)
         fleet = search.fleet
-        cells = fleet.categories("cell_uuid", lambda node: node.report.facts.cell_uuid)
+        cells = fleet.by_cell
         unpicked = ~fleet.mask_of(search.picks)
         alternates = {
             cell: [

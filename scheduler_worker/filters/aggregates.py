@@ -11,8 +11,8 @@ from scheduler_worker.hosts.fleet import Fleet
 from scheduler_worker.hosts.state import split_values
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 
-_SCOPE = "aggregate_instance_extra_specs:"
-_TENANT_PREFIX = "filter_tenant_id"
+SPEC_SCOPE = "aggregate_instance_extra_specs:"
+TENANT_PREFIX = "filter_tenant_id"
 
 
 class _MetadataFilter(Filter):
@@ -59,9 +59,9 @@ class _MetadataFilter(Filter):
 class AggregateInstanceExtraSpecsFilter(_MetadataFilter):
     def wanted(self, request: Request) -> list[tuple[str, str]]:
         return [
-            (key.removeprefix(_SCOPE), spec)
+            (key.removeprefix(SPEC_SCOPE), spec)
             for key, spec in request.flavor.extra_specs.items()
-            if key.startswith(_SCOPE) or ":" not in key
+            if key.startswith(SPEC_SCOPE) or ":" not in key
         ]
 
     def test(self, wanted: str) -> Callable[[frozenset[str]], bool]:
@@ -116,7 +116,7 @@ class AggregateMultiTenancyIsolation(Filter):
 
 
 def _tenants(node: HostState) -> frozenset[str]:
-    listings = (values for key, values in node.metadata.items() if key.startswith(_TENANT_PREFIX))
+    listings = (values for key, values in node.metadata.items() if key.startswith(TENANT_PREFIX))
     return frozenset().union(*listings)
 
 

@@ -98,8 +98,7 @@ class ZoneCheck(Check):
 
     def mask(self, search: Search) -> Mask:
         zone = search.request.availability_zone
-        zones = search.fleet.categories("zones", lambda node: node.zones)
-        return zones.judge(zone, lambda names: zone in names)
+        return search.fleet.by_zones.judge(zone, lambda names: zone in names)
 
     def requirement(self, request: Request) -> str:
         return f"availability zone {request.availability_zone}"

@@ -19,7 +19,7 @@ class TraitCheck(Check):
     def mask(self, search: Search) -> Mask:
         demand = search.request.demand
         required, forbidden = demand.required_traits, demand.forbidden_traits | _ALWAYS_FORBIDDEN
-        return search.fleet.categories("traits", lambda node: node.traits).judge(
+        return search.fleet.by_traits.judge(
             (required, forbidden), lambda traits: required <= traits and not forbidden & traits
         )
 

@@ -9,15 +9,10 @@ import numpy as np
 from scheduler_worker.filters.base import CountingFilter, SteeringFilter
 from scheduler_worker.filters.inventory import ResourceCheck
 from scheduler_worker.hosts.fleet import Figures, Fleet
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 
-# For each resource: its field in `Limits`, and the report's figure of its total.
-_LIMITS = {
-    MEMORY_MB: ("memory_mb", "memory_mb"),
-    VCPU: ("vcpu", "vcpus"),
-    DISK_GB: ("disk_gb", "local_gb"),
-}
+_FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
 
 
 class _LimitingFilter(SteeringFilter):
@@ -26,7 +21,7 @@ class _LimitingFilter(SteeringFilter):
     resource: ClassVar[str]
 
     def limits(self, host: HostState, search: Search) -> dict[str, Any]:
-        field, figure = _LIMITS[self.resource]
+        field, figure = _FIELDS_OF_LIMITS[self.resource], FLAT_FIGURES[self.resource]
         total, ratio = getattr(host.report.usage, figure), self.ratio(search.fleet)
         if not total:
             return {}
@@ -149,8 +144,7 @@ class ExactDiskFilter(_ExactFilter):
 
 
 def disk_mb(request: Request) -> int:
-    flavor = request.flavor
-    return 1024 * (flavor.ephemeral_gb + (0 if request.is_bfv else flavor.root_gb)) + flavor.swap
+    return 1024 * request.flavor.local_gb(request.is_bfv) + request.flavor.swap
 
 
 def flavor_room(search: Search) -> Column:

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from oslo_config import cfg
 
+from scheduler_worker.filters.aggregates import SPEC_SCOPE
 from scheduler_worker.filters.base import SteeringFilter
 from scheduler_worker.hosts.pool import untyped
 from scheduler_worker.hosts.preview import Preview
 from scheduler_worker.model.host_types import MOCKUP
 from scheduler_worker.model.records import Claim
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, NoValidHost, Request, Search
-
-_TYPE_SPEC = "aggregate_instance_extra_specs:"
 
 
 class DynamicAggregateFilter(SteeringFilter):
@@ -34,9 +33,9 @@ class DynamicAggregateFilter(SteeringFilter):
 
     def _wanted(self, request: Request) -> list[str]:
         asked = {
-            key.removeprefix(_TYPE_SPEC).lower()
+            key.removeprefix(SPEC_SCOPE).lower()
             for key, value in request.flavor.extra_specs.items()
-            if key.startswith(_TYPE_SPEC) and value == "true"
+            if key.startswith(SPEC_SCOPE) and value == "true"
         }
         return sorted(asked & self._types)
 
@@ -170,7 +169,7 @@ class _AsTyped(_Overseen):
 
 def _respelled(request: Request, host_type: str) -> Request | None:
     """The request with its type in lower case, as spares bear it. None if it is so already."""
-    key, specs = _TYPE_SPEC + host_type, request.flavor.extra_specs
+    key, specs = SPEC_SCOPE + host_type, request.flavor.extra_specs
     lowered = {key if name.lower() == key else name: value for name, value in specs.items()}
     if lowered == specs:
         return None

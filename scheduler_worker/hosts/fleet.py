@@ -188,6 +188,18 @@ class Fleet:
         found.refresh(self.nodes, self.changes)
         return found
 
+    @property
+    def by_zones(self) -> Categories[frozenset[str]]:
+        return self.categories("zones", lambda node: node.zones)
+
+    @property
+    def by_traits(self) -> Categories[frozenset[str]]:
+        return self.categories("traits", lambda node: node.traits)
+
+    @property
+    def by_cell(self) -> Categories[str | None]:
+        return self.categories("cell_uuid", lambda node: node.cell_uuid)
+
     def metadata(self, key: str) -> Categories[frozenset[str]]:
         """The nodes by their values for one key of aggregate metadata or labels."""
         return self.categories(("metadata", key), lambda node: node.metadata_values(key))

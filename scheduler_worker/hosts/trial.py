@@ -58,7 +58,7 @@ class Trial:
             resources=resources_on(node, request),
             vcpus=flavor.vcpus,
             memory_mb=flavor.memory_mb,
-            disk_gb=flavor.ephemeral_gb + (0 if request.is_bfv else flavor.root_gb),
+            disk_gb=flavor.local_gb(request.is_bfv),
             hardware=request.hardware,
             project_id=request.project_id,
             flavor_id=flavor.id,

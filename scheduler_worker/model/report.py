@@ -9,6 +9,8 @@ VCPU = "VCPU"
 PCPU = "PCPU"
 MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
+# The resource classes that a report may also give as flat figures, and the names of those.
+FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
 
 
 class Inventory(Value, frozen=True):

@@ -16,6 +16,10 @@ class Flavor(Value, frozen=True):
     name: str | None = None
     extra_specs: dict[str, str] = {}
 
+    def local_gb(self, is_bfv: bool) -> int:
+        """Its disks on the host, swap aside. A root disk that is a volume is not one of them."""
+        return self.ephemeral_gb + (0 if is_bfv else self.root_gb)
+
 
 class Image(Value, frozen=True):
     id: str | None = None

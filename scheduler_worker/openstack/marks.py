@@ -20,8 +20,7 @@ def indirect(resource_class: str) -> str:
 
 
 def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:
-    by_traits = fleet.categories("traits", lambda node: node.traits)
-    return by_traits.judge(("has", trait), lambda traits: trait in traits)
+    return fleet.by_traits.judge(("has", trait), lambda traits: trait in traits)
 
 
 def owner_is_declared(fleet: Fleet) -> bool:

@@ -16,8 +16,6 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.plugin import HostState, Search
 from scheduler_worker.wire.objects import DATA, as_text
 
-_FACTS = ("uuid", "cell_uuid", "host_ip", "hypervisor_type", "hypervisor_version")
-
 
 class NovaHostState:
     """Nova's HostState. Its objects are costly, so each is built only if a plug-in reads it."""
@@ -29,18 +27,10 @@ class NovaHostState:
 
     def __getattr__(self, name: str) -> Any:
         """The names and figures, which ours has under the same names."""
-        return getattr(self.node.report.facts if name in _FACTS else self.node, name)
+        return getattr(self.node, name)
 
     def __repr__(self) -> str:
         return f"({self.node.host}, {self.node.nodename})"
-
-    @property
-    def hypervisor_hostname(self) -> str:
-        return self.node.nodename
-
-    @property
-    def disk_mb_used(self) -> float:
-        return 1024 * (self.node.report.usage.local_gb_used + self.node.claimed_disk_gb)
 
     @property
     def updated(self) -> datetime:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from oslo_config import cfg
 from oslo_utils.strutils import bool_from_string
 
+from scheduler_worker.filters.aggregates import TENANT_PREFIX
 from scheduler_worker.hosts.cache import HostCache
 from scheduler_worker.hosts.state import HostState
 from scheduler_worker.model.errors import NoValidHost
@@ -27,7 +28,6 @@ _TRAIT_PREFIXES = {
     "hw_vif_model": "COMPUTE_NET_VIF_MODEL",
     "hw_viommu_model": "COMPUTE_VIOMMU",
 }
-_TENANT_KEY = "filter_tenant_id"
 _TRAIT_KEY = "trait:"
 
 
@@ -121,7 +121,7 @@ def _reserved_for(project_id: str | None, cache: HostCache) -> frozenset[str]:
     return frozenset(
         aggregate
         for aggregate, key, value in _metadata(cache)
-        if value == project_id and key.startswith(_TENANT_KEY)
+        if value == project_id and key.startswith(TENANT_PREFIX)
     )
 
 
@@ -152,4 +152,4 @@ def _metadata(cache: HostCache) -> Iterator[tuple[str, str, str]]:
 
 def _restricting_labels(node: HostState) -> frozenset[tuple[str, str]]:
     labels = node.report.facts.labels.items()
-    return frozenset(label for label in labels if label[0].startswith((_TENANT_KEY, _TRAIT_KEY)))
+    return frozenset(label for label in labels if label[0].startswith((TENANT_PREFIX, _TRAIT_KEY)))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ from oslo_messaging._drivers import common
 
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.rpc.envelope import open_envelope
+from scheduler_worker.wire.objects import seconds
 
 _CONTEXT_PREFIX = "_context_"
 # oslo.messaging's default for `rpc_response_timeout`.
@@ -58,7 +59,7 @@ class Message(_Header):
             made = datetime.fromisoformat(self.context["timestamp"])
         except (KeyError, TypeError, ValueError):
             return age
-        return max(age, time.time() - made.replace(tzinfo=made.tzinfo or UTC).timestamp())
+        return max(age, time.time() - seconds(made))
 
 
 def read_message(body: bytes | str, expiration_ms: str | None = None) -> Message:

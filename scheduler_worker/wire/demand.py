@@ -55,7 +55,7 @@ def request_groups(
 
     named = {name for group in groups.values() for name in group.resources}
     named.update(name for group in others for name in group.resources)
-    disk = flavor.ephemeral_gb + -(-flavor.swap // 1024) + (0 if is_bfv else flavor.root_gb)
+    disk = flavor.local_gb(is_bfv) + -(-flavor.swap // 1024)
     defaults = {
         VCPU: 0 if PCPU in named else flavor.vcpus,
         MEMORY_MB: flavor.memory_mb,

@@ -11,9 +11,7 @@ import msgspec
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES
 from scheduler_worker.model.report import (
-    DISK_GB,
-    MEMORY_MB,
-    VCPU,
+    FLAT_FIGURES,
     HostFacts,
     HostReport,
     Instance,
@@ -28,8 +26,6 @@ from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds,
 
 _Metric = Annotated[float, msgspec.Meta(ge=-LARGEST_FIGURE, le=LARGEST_FIGURE)]
 
-# Where a report gives only an inventory, weighers and filters read that.
-_FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
 _SHARED_FACTS = ("traits", "supported_instances", "cpu_info")
 
 
@@ -79,7 +75,8 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")
         for resource, inventory in report.inventories.items()
     }
-    for resource, flat in _FLAT_FIGURES.items():
+    # Where a report gives only an inventory, weighers and filters read that.
+    for resource, flat in FLAT_FIGURES.items():
         if flat not in given and (inventory := inventories.get(resource)):
             given[flat], given[f"{flat}_used"] = inventory.total, inventory.used
     try:

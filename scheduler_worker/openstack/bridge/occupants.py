@@ -13,6 +13,7 @@ from nova import objects
 
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
+from scheduler_worker.wire.objects import DATA
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
 
@@ -79,5 +80,5 @@ def _image_properties(context: Any, hosts: Collection[str]) -> dict[str, dict[st
             parsed = objects.ImageMetaProps.from_dict(values)
         except ValueError:
             continue  # a value that this release of Nova no longer knows
-        properties[uuid] = parsed.obj_to_primitive()["nova_object.data"]
+        properties[uuid] = parsed.obj_to_primitive()[DATA]
     return properties

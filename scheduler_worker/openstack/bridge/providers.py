@@ -9,7 +9,7 @@ import os_traits
 
 from scheduler_worker.model.value import Value
 from scheduler_worker.openstack import marks
-from scheduler_worker.openstack.placement import Placement
+from scheduler_worker.openstack.placement import Placement, allocations_of
 
 # A node that lacks one of these has none, whatever its flat figures say.
 _BASIC_CLASSES = (orc.VCPU, orc.MEMORY_MB, orc.DISK_GB)
@@ -99,7 +99,7 @@ class Providers:
         found = self._placement.provider(uuid, "allocations")
         if found is None:
             return Provider()
-        allocations = {uuid: held["resources"] for uuid, held in found["allocations"].items()}
+        allocations = allocations_of(found)
         generation = found["resource_provider_generation"]
         if generation == known.generation:
             return Provider(generation, known.inventories, known.traits, allocations)
