@@ -3,21 +3,31 @@
 import argparse
 import sys
 
-from benchmarks import in_the_engine, over_the_bus
+from benchmarks import history, holds, in_the_engine, over_the_bus, packing, plans, working_cloud
 from tests.support.rabbitmq import RabbitMQ
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        over_the_bus.one_instance,
+        working_cloud.on_sqlite,
+        working_cloud.on_postgresql,
+        working_cloud.on_mariadb,
         over_the_bus.large_fleet,
         over_the_bus.pinned,
+        over_the_bus.nova_filter,
         over_the_bus.batch,
-        over_the_bus.throughput,
         over_the_bus.growth,
+        history.why,
+        holds.stack,
+        holds.free_slots,
         in_the_engine.against_nova,
         in_the_engine.racks,
         in_the_engine.solvers,
+        plans.drain,
+        plans.survive,
+        plans.consolidate,
+        plans.inventory,
+        packing.packing,
     )
 }
 

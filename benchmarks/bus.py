@@ -4,11 +4,13 @@ import contextlib
 import json
 import logging
 import multiprocessing
+import subprocess
 import tempfile
 import threading
 import time
 import uuid
 from datetime import datetime
+from pathlib import Path
 
 import kombu
 import oslo_messaging
@@ -17,12 +19,14 @@ from oslo_config import cfg
 
 from benchmarks import workload
 from benchmarks.measure import timed
+from scheduler_worker.client import Publisher
 from tests.support import wire
-from tests.support.processes import Daemon
+from tests.support.processes import Daemon, script, write_config
 from tests.support.waiting import wait_until
 
 NO_OP_TOPIC = "no-op"
 REPORT_TOPIC = "scheduler-reports"
+LISTENING = f"Listening on topic {REPORT_TOPIC}"
 
 # Children start clean, with none of the benchmark's connections or fleets.
 processes = multiprocessing.get_context("spawn")
@@ -46,6 +50,10 @@ class Caller:
 
     def select(self, arguments):
         return self._worker.call(self._context, "select_destinations", **arguments)
+
+    def select_at_first(self, arguments):
+        client = self._worker.prepare(server="first")
+        return client.call(self._context, "select_destinations", **arguments)
 
     def no_op(self, arguments):
         return self._no_op.call(self._context, "select_destinations", **arguments)
@@ -110,9 +118,9 @@ def no_op_server(url):
         yield caller
 
 
-def _casts(indexes, minute, per_cast):
+def _casts(indexes, minute, per_cast, report=workload.report):
     for start in range(0, len(indexes), per_cast):
-        reports = [workload.report(index, minute) for index in indexes[start : start + per_cast]]
+        reports = [report(index, minute) for index in indexes[start : start + per_cast]]
         arguments = {"service_name": "compute", "host": reports[0]["host"], "capabilities": reports}
         message = {
             "method": "update_service_capabilities",
@@ -138,13 +146,16 @@ def _publish(url, casts, interval=0.0):
             )
 
 
-def _report(url, hosts, per_cast, seconds, first_minute, ready):
+def _report(url, hosts, per_cast, seconds, first_minute, report, ready):
     """Every host once a minute. All casts are made beforehand, to keep that out of the way."""
     casts = [
         cast
         for start in range(0, seconds, 60)
         for cast in _casts(
-            range(hosts * min(seconds - start, 60) // 60), first_minute + start // 60, per_cast
+            range(hosts * min(seconds - start, 60) // 60),
+            first_minute + start // 60,
+            per_cast,
+            report,
         )
     ]
     ready.set()
@@ -154,18 +165,26 @@ def _report(url, hosts, per_cast, seconds, first_minute, ready):
 class Rig:
     """A worker on its durable SQLite ledger, with a full cache."""
 
-    def __init__(self, url, worker, caller, hosts):
+    def __init__(self, url, worker, caller, hosts, report, config):
+        self._report, self.config = report, config
         self.url, self.caller, self.hosts = url, caller, hosts
+        self.worker = worker
         self.process = psutil.Process(worker.pid)
         self._minute = 1
 
-    def reports_arriving(self, per_cast, seconds):
+    @contextlib.contextmanager
+    def reports_arriving(self, seconds, per_cast=100):
+        """By default in batches, as a bridge sends them. An agent sends one to a cast."""
         first_minute, self._minute = self._minute, self._minute + 1 + seconds // 60
-        return child(_report, self.url, self.hosts, per_cast, seconds, first_minute)
+        arguments = self.url, self.hosts, per_cast, seconds, first_minute, self._report
+        with child(_report, *arguments) as reporter:
+            yield reporter
+            if not reporter.is_alive():
+                raise RuntimeError("the reports ran out before the measuring did")
 
     def change_every_host(self):
         self._minute += workload.MINUTES_PER_CHANGE
-        _publish(self.url, _casts(range(self.hosts), self._minute, 100))
+        _publish(self.url, _casts(range(self.hosts), self._minute, 100, self._report))
         last = workload.report(self.hosts - 1, self._minute)
 
         def is_applied():
@@ -176,21 +195,57 @@ class Rig:
 
         wait_until(is_applied)
 
+    def add_workers(self, count, stack):
+        for number in range(count):
+            config = self.config | {"DEFAULT": {"host": f"other-{number}"}}
+            worker = Daemon(
+                "scheduler-worker", self.worker.directory / str(number), self.url, config
+            )
+            stack.callback(worker.close)
+            worker.start(wait=False)
+            worker.wait_for_log(LISTENING)
+        self._minute += 1
+        _publish(self.url, _casts(range(self.hosts), self._minute, 100, self._report))
+        self._minute += 1
+
+        def are_all_warm():
+            workers = self.caller.operate("status")["workers"]
+            return sum(x["is_warm"] and x["takes_calls"] for x in workers) == 1 + count
+
+        wait_until(are_all_warm)
+
     def cpu_seconds(self):
         return sum(self.process.cpu_times()[:2])
 
 
 @contextlib.contextmanager
-def rig(broker, hosts, config=None):
+def rig(broker, hosts, config=None, report=workload.report, **options):
     # Only some of the hosts report again while a row is measured.
-    patient = {"host_cache": {"stale_after": 3600}, "ledger": {"claim_ttl": 3600}}
+    patient = {
+        "DEFAULT": {"host": "first"},
+        "host_cache": {"stale_after": 3600, "warmup_time": 3600},
+        "ledger": {"claim_ttl": 3600},
+    }
+    config = patient | (config or {})
+    if connection := config["ledger"].get("connection"):
+        with tempfile.TemporaryDirectory() as directory:
+            path = write_config(Path(directory, "db.conf"), {"ledger": {"connection": connection}})
+            subprocess.run(
+                [script("scheduler-manage"), "--config-file", path, "db", "sync"], check=True
+            )
     with (
         broker.virtual_host() as url,
         tempfile.TemporaryDirectory() as directory,
-        Daemon("scheduler-worker", directory, url, patient | (config or {})) as worker,
+        contextlib.closing(Daemon("scheduler-worker", directory, url, config, **options)) as worker,
         no_op_server(url) as caller,
+        Publisher(url) as publisher,
     ):
-        caller.set_aggregates(workload.racks(hosts))
-        _publish(url, _casts(range(hosts), 0, 100))
+        # The worker warms up on these, as it would on hosts that answer its request for reports.
+        worker.start(wait=False)
+        casts = list(_casts(range(hosts), 0, 100, report))
+        worker.wait_for_log(LISTENING)
+        publisher.sync_aggregates(workload.racks(hosts))
+        _publish(url, casts)
+        worker.wait_ready()
         wait_until(lambda: caller.operate("status")["hosts"] == hosts)
-        yield Rig(url, worker, caller, hosts)
+        yield Rig(url, worker, caller, hosts, report, config)

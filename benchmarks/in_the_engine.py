@@ -7,19 +7,21 @@ from benchmarks import workload
 from benchmarks.bus import no_op_server
 from benchmarks.measure import Result, in_turns, ratio, timed
 from benchmarks.over_the_bus import WITH_NUMA
-from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.selecting import select
 from scheduler_worker.wire.fanouts import read_aggregate
 from tests.support import wire
 from tests.support.builders import Cloud, group
 
 HOSTS = 10_000
+CANDIDATES = 1000  # Nova's default for max_placement_results
 
 
 class Engine:
     """Decides and charges claims as the worker does, with no ledger and no bus."""
 
     def __init__(self, config=None):
-        self._cloud = Cloud(*map(workload.report, range(HOSTS)), config=config)
+        self._cloud = Cloud(*map(workload.working, range(HOSTS)), config=config)
         for rack in workload.racks(HOSTS):
             self._cloud.cache.aggregates.update(read_aggregate(rack), self._cloud.clock())
         self._reports = 0
@@ -28,16 +30,16 @@ class Engine:
         """One report arrives before each decision, as at the rates of the other rows."""
         cloud = self._cloud
         self._reports += 1
-        cloud.report(workload.report(self._reports % HOSTS, 1 + self._reports // HOSTS))
+        cloud.report(workload.working(self._reports % HOSTS, 1 + self._reports // HOSTS))
         request = cloud.reader.read(arguments["spec_obj"], arguments["instance_uuids"], True)
-        with Trial(cloud.cache, request, cloud.clock()) as trial:
-            seconds = timed(self._decide, trial)
+        with Draft(cloud.cache, cloud.clock()) as draft:
+            seconds = timed(self._decide, draft, request)
             if keep:
-                trial.keep()
+                draft.keep()
         return seconds
 
-    def _decide(self, trial):
-        if refusal := self._cloud.scheduler.driver.decide(trial).refusal:
+    def _decide(self, draft, request):
+        if refusal := select(self._cloud.scheduler.driver, draft, request, "timed").refusal:
             raise RuntimeError(refusal)
 
 
@@ -49,16 +51,16 @@ def against_nova(broker):
 
     def compare(work, ours, nova, make_call, target):
         we, they = in_turns(
-            3, (lambda: ours.time(make_call(rng)), 200), (lambda: nova.time(make_call(rng)), 1)
+            10, (lambda: ours.time(make_call(rng)), 200), (lambda: nova.time(make_call(rng)), 1)
         )
         return ratio(work, they.median, we.median, target, higher_is_better=True)
 
-    ours, nova = Engine(), NovaBaseline(HOSTS)
-    yield compare("Nova against the engine", ours, nova, workload.call, 2000)
-    yield compare("The same, for a shape never seen", ours, nova, workload.unseen_call, 200)
+    ours, nova = Engine(), NovaBaseline(map(workload.working, range(HOSTS)), CANDIDATES)
+    yield compare("Nova against the engine", ours, nova, workload.call, 200)
+    yield compare("The same, for a shape never seen", ours, nova, workload.unseen_call, 20)
     ours = Engine(WITH_NUMA)
     nova.config = WITH_NUMA
-    yield compare("The same, with NUMA", ours, nova, workload.unseen_pinned_call, 50)
+    yield compare("The same, with NUMA", ours, nova, workload.unseen_pinned_call, 5)
 
 
 def racks(broker):

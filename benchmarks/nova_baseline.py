@@ -13,11 +13,12 @@ from tests.nova import oracle
 
 
 class NovaBaseline:
-    def __init__(self, hosts):
-        racks = {}
-        for rack in workload.racks(hosts):
+    def __init__(self, reports, candidates=None):
+        """With `candidates`, it sees only so many hosts, as after Placement's answer."""
+        reports, racks = list(reports), {}
+        for rack in workload.racks(len(reports)):
             racks |= dict.fromkeys(rack["hosts"], (objects.Aggregate(**rack),))
-        reports = map(workload.report, range(hosts))
+        reports = reports[:candidates]
         self._hosts = [oracle.host_state(report, racks[report["host"]]) for report in reports]
         self.config = None
         # Neither side should pay for the collector walking these millions of objects.

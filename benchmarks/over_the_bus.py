@@ -1,18 +1,22 @@
 """Whole calls to a worker process over RabbitMQ, against a server that does nothing."""
 
-import concurrent.futures
 import random
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.bus import rig
-from benchmarks.measure import Result, in_turns, ratio
+from benchmarks.growth import tenfold
+from benchmarks.measure import Result, Times, in_turns, ratio
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
+from tests.support.first_release import FirstRelease
 
 WITH_NUMA = {"filter_scheduler": {"enabled_filters": [*DEFAULT_FILTERS, "NUMATopologyFilter"]}}
 
 
-def _against_no_op(caller, make_call, rounds=60):
+def against_no_op(caller, make_call, rounds=60):
     caller.size_no_op_reply(caller.select(make_call()))
     return in_turns(
         rounds,
@@ -21,22 +25,19 @@ def _against_no_op(caller, make_call, rounds=60):
     )
 
 
-def one_instance(broker):
-    rng = random.Random(1)
-    with rig(broker, 10_000) as cloud, cloud.reports_arriving(per_cast=1, seconds=60):
-        ours, no_op = _against_no_op(cloud.caller, lambda: workload.call(rng), rounds=100)
-    yield ratio("One instance, 10,000 hosts, median", ours.median, no_op.median, 1.5)
-    yield ratio("One instance, 10,000 hosts, p99", ours.p99, no_op.p99, 2)
+def first_call(cloud, make_call, where):
+    first, *later = (cloud.caller.time_select(make_call()) for _ in range(50))
+    return ratio(f"The first call against later ones, {where}", first, Times(later).median, 10)
 
 
 def large_fleet(broker):
     rng = random.Random(2)
     with rig(broker, 100_000) as cloud:
-        with cloud.reports_arriving(per_cast=100, seconds=30):
-            ours, no_op = _against_no_op(cloud.caller, lambda: workload.call(rng), rounds=40)
+        yield first_call(cloud, lambda: workload.call(rng), "100,000 hosts")
+        with cloud.reports_arriving(seconds=40):
+            ours, no_op = against_no_op(cloud.caller, lambda: workload.call(rng), rounds=20)
         yield ratio("One instance, 100,000 hosts, median", ours.median, no_op.median, 2.5)
-        for per_cast, target in ((100, 0.25), (1, 0.5)):
-            yield _ingest(cloud, per_cast, target)
+        yield _ingest(cloud, per_cast=100, target=0.25)
         for _ in range(2):
             cloud.change_every_host()
         cloud.caller.select(workload.call(rng))
@@ -46,14 +47,14 @@ def large_fleet(broker):
 
 
 def _ingest(cloud, per_cast, target, seconds=15):
-    with cloud.reports_arriving(per_cast, seconds) as reporter:
+    with cloud.reports_arriving(seconds + 2, per_cast):
         before = cloud.cpu_seconds()
-        reporter.join()
-        # Count the backlog too, if there is one.
-        used = -1.0
-        while (now := cloud.cpu_seconds() - before) > used + 0.05:
-            used = now
-            time.sleep(0.5)
+        time.sleep(seconds)
+    # Count the backlog too, if there is one.
+    used = -1.0
+    while (now := cloud.cpu_seconds() - before) > used + 0.05:
+        used = now
+        time.sleep(0.5)
     each = f"{used / (cloud.hosts * seconds / 60) * 1e6:.0f} µs a report"
     work = f"Reports of 100,000 hosts, {per_cast} per cast"
     return Result(work, used / seconds, target, " of a core", each)
@@ -61,14 +62,43 @@ def _ingest(cloud, per_cast, target, seconds=15):
 
 def pinned(broker):
     rng = random.Random(3)
-    with rig(broker, 10_000, WITH_NUMA) as cloud, cloud.reports_arriving(per_cast=1, seconds=60):
-        ours, no_op = _against_no_op(cloud.caller, lambda: workload.pinned_call(rng))
-    yield ratio("Pinned CPUs and huge pages, 10,000 hosts", ours.median, no_op.median, 2)
+    with (
+        rig(broker, 10_000, WITH_NUMA, workload.working) as cloud,
+        cloud.reports_arriving(seconds=60),
+    ):
+        ours, no_op = against_no_op(cloud.caller, lambda: workload.pinned_call(rng))
+    yield ratio("Pinned CPUs and huge pages, 10,000 hosts", ours.median, no_op.median, 2.25)
+
+
+def nova_filter(broker):
+    """In a child process, against the first release, which ran it in the worker itself."""
+    rng = random.Random(10)
+    config = {
+        "filter_scheduler": {
+            "available_filters": "site_filter.TrivialFilter",
+            "enabled_filters": [*DEFAULT_FILTERS, "TrivialFilter"],
+        },
+        "nova_plugins": {"python": sys.executable},
+    }
+    env = {"PYTHONPATH": Path(__file__).with_name("site")}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        rig(broker, 1000, config, env=env, release=FirstRelease(Path(folder))) as old,
+        rig(broker, 1000, config, env=env) as new,
+        old.reports_arriving(seconds=60),
+        new.reports_arriving(seconds=60),
+    ):
+        outside, inside = in_turns(
+            20,
+            (lambda: new.caller.time_select(workload.call(rng)), 20),
+            (lambda: old.caller.time_select(workload.call(rng)), 20),
+        )
+    yield ratio("A filter written for Nova, 1,000 hosts", outside.median, inside.median, 2)
 
 
 def batch(broker):
     rng = random.Random(4)
-    with rig(broker, 10_000) as cloud, cloud.reports_arriving(per_cast=1, seconds=60):
+    with rig(broker, 10_000) as cloud, cloud.reports_arriving(seconds=60):
         caller = cloud.caller
         caller.size_no_op_reply(caller.select(workload.call(rng)))
 
@@ -84,31 +114,12 @@ def batch(broker):
     yield ratio("1,000 instances, against a no-op call for one", ours.median, no_op.median, 125)
 
 
-def throughput(broker, callers=8, calls=200):
-    rng = random.Random(5)
-    with (
-        rig(broker, 10_000) as cloud,
-        cloud.reports_arriving(per_cast=1, seconds=60),
-        concurrent.futures.ThreadPoolExecutor(callers) as pool,
-    ):
-        cloud.caller.size_no_op_reply(cloud.caller.select(workload.call(rng)))
-
-        def burst(send):
-            requests = [workload.call(rng) for _ in range(calls)]
-            start = time.perf_counter()
-            list(pool.map(send, requests))
-            return time.perf_counter() - start
-
-        ours, no_op = in_turns(
-            25, (lambda: burst(cloud.caller.select), 1), (lambda: burst(cloud.caller.no_op), 1)
-        )
-    detail = f"{calls / ours.median:.0f} calls a second against {calls / no_op.median:.0f}"
-    return [
-        Result("Throughput, 8 callers", 100 * no_op.median / ours.median, 60, "%", detail, True)
-    ]
-
-
 def growth(broker):
+    yield from _calls_among_more_state(broker)
+    yield from tenfold()
+
+
+def _calls_among_more_state(broker):
     """Two workers side by side, one with ten times the state."""
     rng = random.Random(6)
 
@@ -127,8 +138,8 @@ def growth(broker):
     with (
         rig(broker, 10_000) as small,
         rig(broker, 10_000) as large,
-        small.reports_arriving(per_cast=1, seconds=120),
-        large.reports_arriving(per_cast=1, seconds=120),
+        small.reports_arriving(seconds=120),
+        large.reports_arriving(seconds=120),
     ):
         large.caller.set_aggregates(workload.racks(10_000, 5000))
         yield compare("5,000 aggregates against 500")

@@ -1,6 +1,7 @@
 """A mixed, partly full fleet, and varied requests in the form that Nova sends."""
 
 import datetime
+import math
 import random
 import uuid
 
@@ -10,6 +11,7 @@ from tests.support import wire
 
 HOSTS_PER_RACK = 20
 MINUTES_PER_CHANGE = 10
+GROUP_SIZE = 3
 CELL = "11613325-93b1-4ff5-b2ac-b007f55d4eb3"
 EPOCH = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
 TRAITS = sorted(os_traits.get_traits("COMPUTE_STORAGE_BUS") + os_traits.get_traits("HW_CPU_X86_AV"))
@@ -68,6 +70,52 @@ def report(index, minute=0):
         "numa_cells": cells,
         "pci_device_pools": [],
     }
+
+
+def inhabited(index, minute=0, instances=15, full=0.8):
+    """A host with about that many instances, which fill that share of its RAM, and 3/4 as much CPU.
+
+    A fifth of them are in groups: of three racks, or one in four times within one.
+    """
+    rng, fields = random.Random(index), report(index, minute)
+    changed = random.Random(f"{index} {minute // MINUTES_PER_CHANGE}")
+    rack, place = divmod(index, HOSTS_PER_RACK)
+    entries = []
+    for number in range(instances - 3 + rng.randrange(7)):
+        vcpus, memory_mb, root_gb = flavor = rng.choice(FLAVORS)
+        request = {"vcpus": vcpus, "memory_mb": memory_mb, "root_gb": root_gb, "extra_specs": {}}
+        if number % 5 == 2:
+            is_together = (number // 5 + place // GROUP_SIZE) % 4 == 0
+            across = (rack, place // GROUP_SIZE) if is_together else (rack // GROUP_SIZE, place)
+            policy = "affinity" if is_together else "anti-affinity"
+            name = some_uuid(random.Random(f"{policy} {across} {number}"))
+            request["group"] = {"id": name, "policy": policy, "scope": "rack"}
+        entries.append(
+            {
+                "uuid": some_uuid(rng if number else changed),
+                "project_id": f"{rng.randrange(500):032x}",
+                "flavor_id": FLAVORS.index(flavor),
+                "request": request,
+            }
+        )
+    used = {
+        name: sum(entry["request"][size] for entry in entries)
+        for name, size in (("vcpus", "vcpus"), ("memory_mb", "memory_mb"), ("local_gb", "root_gb"))
+    }
+    return fields | {
+        **{f"{name}_used": amount for name, amount in used.items()},
+        "vcpus": math.ceil(used["vcpus"] / full / 3),
+        "local_gb": 4000,
+        "memory_mb": 1024 * math.ceil(used["memory_mb"] / full / 1024),
+        "stats": {"num_instances": len(entries)},
+        "labels": {"rack": f"r{rack}"},
+        "instances": entries,
+    }
+
+
+def working(index, minute=0):
+    """A host of a cloud at work: 30 instances, and a change every minute."""
+    return inhabited(index, minute * MINUTES_PER_CHANGE, instances=30, full=0.6)
 
 
 def _cell(rng, id, threads, gib):

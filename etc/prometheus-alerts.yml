@@ -10,6 +10,27 @@ groups:
         annotations:
           summary: No scheduler worker can be scraped, so probably no instance can be placed.
 
+      - alert: SchedulerWorkerDown
+        expr: up{job="scheduler-worker"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped. Start it, before another fails too."
+
+      - alert: SchedulerBridgeDown
+        expr: min(scheduler_worker_bridge_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No Nova bridge is heard, so hosts are going stale. Start scheduler-nova-bridge.
+
+      - alert: SchedulerCellSilent
+        expr: max by (cell) (scheduler_worker_cell_silent) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The bridge cannot read cell {{ $labels.cell }}. Check that cell's database.
+
       - alert: SchedulerWorkerUnhealthy
         expr: scheduler_worker_healthy == 0
         for: 2m
@@ -48,6 +69,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.step }} refuses over a fifth of all requests. Run scheduler-manage explain."
+
+      - alert: SchedulerHoldShort
+        expr: max(scheduler_worker_hold_slots{state="short"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A hold has lost room, and no host has any for it. Run scheduler-manage hold list.
 
       - alert: SchedulerSlow
         expr: >-

@@ -8,17 +8,17 @@ attributes that are public; the others may change in any release.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.hosts.claims import ClaimBook
-from scheduler_worker.hosts.derived import Change
-from scheduler_worker.hosts.fleet import Figures, Fleet
-from scheduler_worker.hosts.state import HostState
-from scheduler_worker.hosts.table import Column, Mask
+from scheduler_worker.claims.book import ClaimBook
+from scheduler_worker.columns.table import Column, Mask
+from scheduler_worker.fleet.fleet import Change, Figures, Fleet
+from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.request import Request
 
@@ -35,6 +35,8 @@ __all__ = [
     "Weigher",
 ]
 
+T = TypeVar("T")
+
 
 @dataclasses.dataclass(slots=True)
 class Search:
@@ -48,6 +50,8 @@ class Search:
     candidates: Mask
     # The nodes picked for the request's earlier instances.
     picks: list[HostState] = dataclasses.field(default_factory=list)
+    # By instance, the node that an earlier call gave it, while that claim is open.
+    earlier: dict[str, HostState] = dataclasses.field(default_factory=dict)
     # Scratch space that lasts as long as the request. Key it by the plug-in.
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -69,6 +73,12 @@ class Search:
         """
         return self.fleet.derive((Search, value_of), value_of, Change.USAGE)
 
+    def prepared(self, prepare: Callable[["Search"], T]) -> T:
+        """What the function makes of this search. It is called once, so pass no lambda."""
+        if prepare not in self.memo:
+            self.memo[prepare] = prepare(self)
+        return cast(T, self.memo[prepare])
+
     def candidate_hosts(self) -> Iterator[HostState]:
         return (self.fleet.nodes[row] for row in np.flatnonzero(self.candidates).tolist())
 
@@ -82,7 +92,7 @@ class Plugin:
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         """Read options here, not for each request."""
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return type(self).__name__
 
@@ -96,6 +106,8 @@ class Filter(Plugin, abc.ABC):
     once_per_request: ClassVar[bool] = False
     # A rebuild changes only the image, so most filters have no say in one.
     run_on_rebuild: ClassVar[bool] = False
+    # Its verdict on a node depends on what other nodes hold.
+    looks_across_nodes: ClassVar[bool] = False
 
     @abc.abstractmethod
     def mask(self, search: Search) -> Mask:

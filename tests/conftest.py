@@ -8,13 +8,15 @@ import os
 import hypothesis
 import pytest
 
-from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.builders import Clock, Cloud
+from tests.support.databases import MariaDB, PgBouncer, PostgreSQL
 from tests.support.processes import Daemon
-from tests.support.rabbitmq import RabbitMQ
-from tests.support.servers import NotInstalled
+from tests.support.rabbitmq import RabbitMQ, RabbitMQ4
+from tests.support.servers import NotInstalled, NotWanted
+from tests.support.site import Site
 
 # Each of these has a tox environment of its own.
-collect_ignore = ["install"] if importlib.util.find_spec("nova") else ["install", "nova"]
+collect_ignore = ["install", "releases", *([] if importlib.util.find_spec("nova") else ["nova"])]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -41,12 +43,19 @@ def pytest_runtest_makereport(call):
         path, line, _ = report.location
         report.outcome = "skipped"
         report.longrepr = (path, line + 1, f"Skipped: {call.excinfo.value}")
+        if call.excinfo.errisinstance(NotWanted):
+            return report
     return _forbid_skip_in_ci(report)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _forbid_skip_in_ci((yield))
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("on_each_rabbitmq"):
+        metafunc.parametrize("rabbitmq", [RabbitMQ, RabbitMQ4], indirect=True)
 
 
 @pytest.fixture(scope="session")
@@ -64,13 +73,25 @@ def shared_server():
 
 
 @pytest.fixture
-def rabbitmq(shared_server):
-    return shared_server(RabbitMQ)
+def rabbitmq(request, shared_server):
+    """The system's release, unless the test has the mark `on_each_rabbitmq`."""
+    return shared_server(getattr(request, "param", RabbitMQ))
+
+
+@pytest.fixture
+def rabbitmq4(shared_server):
+    return shared_server(RabbitMQ4)
 
 
 @pytest.fixture
 def postgresql(shared_server):
     return shared_server(PostgreSQL)
+
+
+@pytest.fixture
+def pgbouncer(postgresql):
+    with PgBouncer(postgresql) as pooler:
+        yield pooler
 
 
 @pytest.fixture
@@ -85,7 +106,7 @@ def transport_url(rabbitmq):
         yield url
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+@pytest.fixture(params=["sqlite", "postgresql", "pgbouncer", "mariadb"])
 def database_url(request, tmp_path):
     """An empty database of each kind."""
     if request.param == "sqlite":
@@ -107,6 +128,19 @@ def start_daemon(transport_url, tmp_path):
             return daemon.start(wait=wait)
 
         yield start
+
+
+@pytest.fixture
+def worker(tmp_path):
+    """Makes schedulers that share a ledger and a clock, with no broker."""
+    clock = Clock()
+    return lambda *reports: Cloud(*reports, ledger_url=f"sqlite:///{tmp_path}/db", clock=clock)
+
+
+@pytest.fixture
+def site(transport_url, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Site(transport_url, tmp_path, stack)
 
 
 @pytest.fixture

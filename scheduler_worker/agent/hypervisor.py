@@ -16,6 +16,8 @@ except ImportError:
 
 HAS_LIBVIRT = libvirt is not None
 
+_LOCAL_FILE_POOLS = ("dir", "fs")
+
 
 class HypervisorUnreachable(Exception):
     pass
@@ -76,17 +78,17 @@ def _guests(connection: Any) -> Iterator[Guest]:
     for domain in connection.listAllDomains():
         try:
             if domain.ID() != 0:  # Xen's domain 0 is the host itself
-                yield _guest(domain)
+                yield _guest(connection, domain)
         except libvirt.libvirtError as error:
             if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
                 raise
 
 
-def _guest(domain: Any) -> Guest:
+def _guest(connection: Any, domain: Any) -> Guest:
     # libvirt gives every size in KiB, whatever unit the domain was defined in.
     xml = fromstring(domain.XMLDesc())
     memory_kb = int(xml.findtext("memory", "0"))
-    disks = list(_disk_sizes(domain, xml))
+    disks = list(_disk_sizes(connection, domain, xml))
     addresses = xml.findall("devices/hostdev/source/address[@slot]")
     addresses += xml.findall("devices/interface[@type='hostdev']/source/address[@slot]")
     return Guest(
@@ -105,12 +107,27 @@ def _guest(domain: Any) -> Guest:
     )
 
 
-def _disk_sizes(domain: Any, xml: Element) -> Iterator[tuple[int, int]]:
-    for target in xml.iterfind("devices/disk[@type='file'][@device='disk']/target"):
+def _disk_sizes(connection: Any, domain: Any, xml: Element) -> Iterator[tuple[int, int]]:
+    """Of the disks that are files, be they named by path or as the volume of a pool."""
+    for disk in xml.iterfind("devices/disk[@device='disk']"):
+        target, volume = disk.find("target"), disk.find("source[@pool]")
         # A missing file takes no space, and must not hide the rest of its guest.
         with contextlib.suppress(libvirt.libvirtError):
-            capacity, written, _ = domain.blockInfo(target.attrib["dev"])
-            yield capacity, written
+            if disk.get("type") == "file" and target is not None:
+                yield domain.blockInfo(target.attrib["dev"])[:2]
+            elif volume is not None and target is not None:
+                yield from _volume_size(connection, domain, volume.attrib, target.attrib["dev"])
+
+
+def _volume_size(
+    connection: Any, domain: Any, source: dict[str, str], device: str
+) -> Iterator[tuple[int, int]]:
+    pool = connection.storagePoolLookupByName(source["pool"])
+    if fromstring(pool.XMLDesc()).get("type") in _LOCAL_FILE_POOLS:
+        try:
+            yield domain.blockInfo(device)[:2]
+        except libvirt.libvirtError:  # a stopped domain may not have resolved its volumes
+            yield pool.storageVolLookupByName(source["volume"]).info()[1:]
 
 
 def _bound_memory(xml: Element, memory_kb: int) -> Iterator[BoundMemory]:

@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import os_traits
 from oslo_utils.units import Gi, Ki, Mi
 
 from scheduler_worker.agent.hypervisor import Guest, Hypervisor
-from scheduler_worker.agent.machine import Cell, Machine
+from scheduler_worker.agent.machine import SMALL_PAGE_KB, Cell, Machine
 from scheduler_worker.agent.settings import AgentSettings
+from scheduler_worker.agent.traits import cpu_traits
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, PCPU, VCPU
 
 # Measured memory moves all the time. In steps of this size, drift is not a change.
 _MEMORY_STEP_MB = 256
-# The kernel's names for CPU features, where a trait spells them differently.
-_FEATURE_NAMES = {"aes": "aesni", "fma": "fma3", "pclmulqdq": "clmul", "pni": "sse3"}
-_KNOWN_TRAITS = frozenset(os_traits.get_traits())
 
 
 def build_report(
@@ -37,7 +34,7 @@ def build_report(
         "enabled": settings.disabled_reason is None,
         "disabled_reason": settings.disabled_reason,
         "cpu_info": msgspec.to_builtins(machine.processor),
-        "traits": sorted(settings.traits | _cpu_traits(machine)),
+        "traits": sorted(settings.traits | cpu_traits(machine)),
         "labels": settings.labels,
         **settings.ratios,
         **_figures(_inventories(settings, machine, cpus, hypervisor)),
@@ -50,7 +47,7 @@ def build_report(
             "hypervisor_type": hypervisor.type,
             "hypervisor_version": hypervisor.version,
             "supported_instances": hypervisor.supported_instances,
-            "instances": sorted(guest.uuid for guest in guests),
+            "instances": [_instance(each, cpus) for each in sorted(guests, key=lambda g: g.uuid)],
             "disk_available_least": max(machine.disk.free - unwritten, 0) // Gi,
         }
     return report
@@ -68,15 +65,50 @@ class _Cpus:
         self.floating: list[frozenset[int]] = []
         for guest in guests:
             for allowed in guest.vcpus:
-                if self._is_pin(allowed):
+                if self.is_pin(allowed):
                     self.pinned |= allowed
                 else:
                     self.floating.append(allowed)
-            if self._is_pin(guest.emulator_cpus):
+            if self.is_pin(guest.emulator_cpus):
                 self.pinned |= guest.emulator_cpus
 
-    def _is_pin(self, allowed: frozenset[int]) -> bool:
+    def is_pin(self, allowed: frozenset[int]) -> bool:
         return bool(allowed) and allowed <= self.dedicated
+
+
+def _instance(guest: Guest, cpus: _Cpus) -> dict[str, Any]:
+    """With the flavor that would give the guest what it has now."""
+    pins = {vcpu: allowed for vcpu, allowed in enumerate(guest.vcpus) if cpus.is_pin(allowed)}
+    pinned = frozenset().union(*pins.values())
+    parts, specs = guest.bound_memory, {}
+    if pins:
+        specs["hw:cpu_policy"] = "dedicated"
+        if len(pins) < len(guest.vcpus):
+            specs = {"hw:cpu_policy": "mixed", "hw:cpu_dedicated_mask": ",".join(map(str, pins))}
+        if cpus.is_pin(guest.emulator_cpus) and not guest.emulator_cpus <= pinned:
+            specs["hw:emulator_threads_policy"] = "isolate"
+            pinned |= guest.emulator_cpus
+    if parts:
+        specs["hw:numa_nodes"] = str(len(parts))
+        if parts[0].page_size_kb != SMALL_PAGE_KB:
+            specs["hw:mem_page_size"] = str(parts[0].page_size_kb)
+    movable: bool | str = True
+    if guest.device_addresses:
+        movable = "it has a PCI device of its host"
+    elif len({(part.size_kb, part.page_size_kb) for part in parts}) > 1:
+        movable = "its NUMA cells are not alike"
+    entry = {
+        "uuid": guest.uuid,
+        "movable": movable,
+        "request": {
+            "vcpus": len(guest.vcpus),
+            "memory_mb": math.ceil(guest.memory_kb / Ki),
+            "root_gb": math.ceil(guest.disk_bytes / Gi),
+            "extra_specs": specs,
+        },
+    }
+    where = {"numa_cells": [part.host_cell for part in parts], "pinned_cpus": sorted(pinned)}
+    return entry | where if specs else entry
 
 
 def _inventories(
@@ -158,14 +190,3 @@ def _pci_pools(machine: Machine, guests: Sequence[Guest]) -> list[dict[str, Any]
         }
         for device, count in free.items()
     ]
-
-
-def _cpu_traits(machine: Machine) -> frozenset[str]:
-    arch = machine.processor.arch.upper()
-    family = "X86" if arch == "X86_64" else arch
-    features = (_FEATURE_NAMES.get(name, name) for name in machine.processor.features)
-    traits = {f"HW_CPU_{family}_{name.upper().replace('_', '')}" for name in features}
-    traits.add(f"HW_ARCH_{arch}")
-    if any(len(core) > 1 for core in machine.cores):
-        traits.add("HW_CPU_HYPERTHREADING")
-    return _KNOWN_TRAITS & traits

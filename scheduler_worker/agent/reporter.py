@@ -11,7 +11,7 @@ from scheduler_worker.agent.hypervisor import HypervisorUnreachable, read_hyperv
 from scheduler_worker.agent.machine import read_machine
 from scheduler_worker.agent.report import build_report
 from scheduler_worker.agent.settings import AgentSettings
-from scheduler_worker.client import Publisher, SchedulerUnavailable
+from scheduler_worker.client import InvalidRequest, Publisher, SchedulerUnavailable
 
 LOG = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Reporter:
                 self._publisher.on_resync(self._on_resync, name=self.settings.host)
                 self._is_listening = True
             self._publisher.publish(report | {"timestamp": timestamp})
-        except SchedulerUnavailable as error:
+        except (InvalidRequest, SchedulerUnavailable) as error:
             self._note("publish", str(error))
         else:
             self._published, self._published_at = report, self._clock()

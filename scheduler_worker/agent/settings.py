@@ -42,8 +42,8 @@ class AgentSettings(Value, frozen=True):
     report_interval: float = 60
 
 
-def read_settings(conf: cfg.ConfigOpts, machine: Machine) -> AgentSettings:
-    """Raises one ConfigError for all the faults."""
+def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> AgentSettings:
+    """Raises one ConfigError for all the faults: with no `machine`, those that any would have."""
     faults: list[str] = []
 
     def checked(option: str, parse: Callable[[], T], fallback: T) -> T:
@@ -63,13 +63,15 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine) -> AgentSettings:
         host=conf.host,
         host_ip=conf.my_ip or None,
         disabled_reason=conf.agent.disabled_reason or None,
-        libvirt_uri=checked("[agent] use_libvirt", lambda: _libvirt_uri(conf), None),
+        libvirt_uri=checked(
+            "[agent] use_libvirt", lambda: _libvirt_uri(conf) if machine else None, None
+        ),
         instances_path=Path(conf.instances_path),
         shared_cpus=shared if shared or dedicated else None,
         dedicated_cpus=dedicated,
-        reserved_cpus=conf.reserved_host_cpus or 0,
-        reserved_memory_mb=conf.reserved_host_memory_mb or 0,
-        reserved_disk_mb=conf.reserved_host_disk_mb or 0,
+        reserved_cpus=conf.reserved_host_cpus,
+        reserved_memory_mb=conf.reserved_host_memory_mb,
+        reserved_disk_mb=conf.reserved_host_disk_mb,
         reserved_pages=checked(
             "[DEFAULT] reserved_huge_pages",
             lambda: dict(_reservation(line, machine) for line in conf.reserved_huge_pages if line),
@@ -93,19 +95,19 @@ def _libvirt_uri(conf: cfg.ConfigOpts) -> str | None:
     return (conf.libvirt.connection_uri or "qemu:///system") if wanted else None
 
 
-def _cpus(text: str | None, machine: Machine) -> frozenset[int]:
+def _cpus(text: str | None, machine: Machine | None) -> frozenset[int]:
     try:
         cpus = frozenset(parse_cpu_set(text or "", "CPUs"))
     except InvalidRequest:
         raise ValueError(f"{text!r} is not a list like 0-7,^2,12") from None
     if text and not cpus:
         raise ValueError(f"{text!r} leaves no CPU")
-    if absent := cpus - machine.cpus:
+    if machine and (absent := cpus - machine.cpus):
         raise ValueError(f"CPU {min(absent)} is not online")
     return cpus
 
 
-def _reservation(line: str, machine: Machine) -> tuple[tuple[int, int], int]:
+def _reservation(line: str, machine: Machine | None) -> tuple[tuple[int, int], int]:
     fields = dict(re.findall(r"(\w+)\s*:\s*(\w+)", line.lower()))
     try:
         size = fields["size"].upper().replace("I", "")
@@ -113,7 +115,7 @@ def _reservation(line: str, machine: Machine) -> tuple[tuple[int, int], int]:
         cell_id, count = int(fields["node"]), int(fields["count"])
     except (KeyError, ValueError):
         raise ValueError(f"{line!r} is not like node:0,size:2048,count:64") from None
-    if not any(cell.id == cell_id and size_kb in cell.pages for cell in machine.cells):
+    if machine and not any(cell.id == cell_id and size_kb in cell.pages for cell in machine.cells):
         raise ValueError(f"there is no node {cell_id} with pages of {size_kb} KiB")
     return (cell_id, size_kb), count
 

@@ -10,8 +10,10 @@ import kombu.exceptions
 import oslo_messaging
 from oslo_config import cfg
 
+from scheduler_worker.conf import register
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
-from scheduler_worker.rpc.transport import create_transport, rpc_url
+from scheduler_worker.rpc import broker
+from scheduler_worker.rpc.transport import create_transport, fanout, rpc_url
 
 # An idle listener takes up to five seconds to notice that it should stop.
 _CLOSE_SECONDS = 6
@@ -20,7 +22,7 @@ _CLOSE_SECONDS = 6
 class Bus:
     def __init__(self, transport: str | cfg.ConfigOpts) -> None:
         self._conf = _empty_conf() if isinstance(transport, str) else transport
-        url = rpc_url(self._conf, transport if isinstance(transport, str) else None)
+        self._url = url = rpc_url(self._conf, transport if isinstance(transport, str) else None)
         self._transport = create_transport(self._conf, url)
         self._exchange = _control_exchange(self._conf)
         # One more try for each broker, after the one that finds the old connection dead.
@@ -29,11 +31,10 @@ class Bus:
         self._servers: list[Any] = []
         self._has_connected = False
 
-    def setting(self, group: str | None, option: cfg.Opt) -> Any:
+    def setting(self, group: str, option: cfg.Opt) -> Any:
         """Read an option, which the caller's ConfigOpts may or may not know already."""
-        with contextlib.suppress(cfg.DuplicateOptError):
-            self._conf.register_opt(option, group)
-        return (self._conf[group] if group else self._conf)[option.dest]
+        register(self._conf, group, [option])
+        return self._conf[group][option.dest]
 
     def call(
         self, method: str, arguments: dict[str, Any], context: dict[str, Any], **target: Any
@@ -44,7 +45,7 @@ class Bus:
 
     def fanout(self, method: str, arguments: dict[str, Any], **target: Any) -> None:
         with _translated_errors():
-            self._prepare(target | {"fanout": True}).cast({}, method, **arguments)
+            fanout(self._prepare({}), method, arguments, **target)
 
     def listen(self, topic: str, name: str, endpoints: list[Any]) -> None:
         self._has_connected = False
@@ -59,19 +60,8 @@ class Bus:
 
     def queue_state(self, topic: str) -> tuple[int, int]:
         """How many calls wait in the topic's queue, and how many servers read it."""
-        # The library has no such query, but its connection has the credentials and TLS set up.
-        # A listening one, as those for sending have a heartbeat thread that would take the answer.
-        pool = self._transport._driver._connection_pool
-        with (
-            _translated_errors(),
-            contextlib.suppress(amqp.exceptions.NotFound),
-            contextlib.closing(pool.create("listen", retry=self._retries)) as listening,
-            # A channel of its own, as the broker closes one that asks after a missing queue.
-            listening.connection.channel() as channel,
-        ):
-            _, waiting, consumers = channel.queue_declare(topic, passive=True)
-            return waiting, consumers
-        return 0, 0
+        with _translated_errors():
+            return broker.queue_state(self._conf, topic, self._url)
 
     def close(self) -> None:
         # The library cannot stop while it is reconnecting, so it gets a thread and a deadline.
@@ -149,6 +139,8 @@ def _translated_errors() -> Iterator[None]:
 def _rebuild(name: str, text: str) -> SchedulerError:
     if name == NoValidHost.__name__:
         return NoValidHost(text.removeprefix(NoValidHost.PREFIX))
+    if name == oslo_messaging.UnsupportedVersion.__name__:
+        return SchedulerError(f"{name}: {text}. The worker is of an older release: upgrade it.")
     for known in SchedulerError.__subclasses__():
         if known.__name__ == name:
             return known(text)

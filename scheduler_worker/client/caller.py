@@ -2,17 +2,22 @@
 
 import dataclasses
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, Unpack
 
 from oslo_config import cfg
 
 from scheduler_worker.client.bus import BusUser
-from scheduler_worker.client.request import Request, as_list, to_arguments
-from scheduler_worker.wire.objects import DATA
+from scheduler_worker.client.request import Request, to_arguments
+from scheduler_worker.model.errors import InvalidRequest, outcome_of
+from scheduler_worker.wire.keywords import as_list
+from scheduler_worker.wire.objects import DATA, parse, seconds
+from scheduler_worker.wire.plain_json import size_as_json
 
 _TOPIC = cfg.StrOpt("topic", default="scheduler")
 _PAGE_SIZE = 1000
+_WITH_ALTERNATES = {"return_objects": True, "return_alternates": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,18 +54,36 @@ class Client(BusUser):
 
     def select(self, **request: Unpack[Request]) -> list[Selection]:
         """Choose and claim a node for each instance, or raise NoValidHost and claim nothing."""
-        arguments = to_arguments(request)
+        arguments = to_arguments(request) | _WITH_ALTERNATES
         reply = self._call(
             "select_destinations",
-            arguments | {"return_objects": True, "return_alternates": True},
+            arguments,
             request.get("request_id"),
             namespace=None,
             version="4.5",
         )
-        return [
-            _selection(instance_uuid, *choices)
-            for instance_uuid, choices in zip(arguments["instance_uuids"], reply, strict=True)
-        ]
+        return _selections(arguments, reply)
+
+    def select_many(self, requests: Iterable[Request]) -> list[dict[str, Any]]:
+        """Decide independent requests in order, in one call. Each has the keywords of `select`.
+
+        For each, "selections" has what `select` would return, or "error" and "reason" the name
+        and text of what it would raise.
+        """
+        if isinstance(requests, Mapping):
+            raise TypeError("requests must be a list of dicts, not one dict")
+        prepared = [outcome_of(_one_of_many, request) for request in requests]
+        sound = [each for each in prepared if not isinstance(each, Exception)]
+        answers = iter(self._call("select_many", {"requests": sound}, version="1.1"))
+
+        def result(sent: dict[str, Any] | Exception) -> dict[str, Any]:
+            if isinstance(sent, Exception):
+                return {"error": InvalidRequest.__name__, "reason": str(sent)}
+            if "error" in (answer := next(answers)):
+                return dict(answer)
+            return {"selections": _selections(sent, answer["selections"])}
+
+        return list(map(result, prepared))
 
     def release(self, instance_uuids: str | Iterable[str]) -> int:
         """Give up the claims of instances that will not be built. Returns how many there were."""
@@ -74,6 +97,53 @@ class Client(BusUser):
     def capacity(self, **request: Unpack[Request]) -> dict[str, Any]:
         """How many more such instances fit, under the key "instances". Claims nothing."""
         return dict(self._call("capacity", to_arguments(request), request.get("request_id")))
+
+    def why(self, id: str) -> dict[str, Any]:
+        """Under "decisions", those on an instance UUID or a request id, oldest first."""
+        return dict(self._call("why", {"id": id}, version="1.1"))
+
+    def create_hold(
+        self,
+        name: str,
+        *,
+        stack: Mapping[str, Any] | None = None,
+        until: datetime | None = None,
+        open: bool = False,
+        dry_run: bool = False,
+        **request: Unpack[Request],
+    ) -> dict[str, Any]:
+        """Keep room for `count` instances of the request, or raise NoValidHost and keep none.
+
+        In place of a request, a `stack` has "members", each a request with a "name", and "rules".
+        With `project_id` only that project may use the hold, and with `open` it needs no hint to.
+        A naive `until` is in UTC.
+        """
+        if until and not isinstance(until, datetime):
+            raise TypeError("until must be a datetime")
+        if stack is None:
+            stack = {"members": [{"name": name, **request}]}
+        elif request.keys() - {"project_id", "request_id"} or stack.keys() - {"members", "rules"}:
+            raise InvalidRequest("A stack has only members and rules, and stands for the request.")
+        arguments = {
+            "name": name,
+            "members": list(map(_member, stack.get("members", ()))),
+            "rules": stack.get("rules"),
+            "project_id": request.get("project_id"),
+            "until": until and seconds(until),
+            "open": open,
+            "dry_run": dry_run,
+        }
+        return dict(self._call("create_hold", arguments, request.get("request_id"), version="1.1"))
+
+    def list_holds(self) -> list[dict[str, Any]]:
+        return list(self._paged("list_holds", {}, "1.1"))
+
+    def show_hold(self, name: str) -> dict[str, Any]:
+        return dict(self._call("show_hold", {"name": name}, version="1.1"))
+
+    def delete_hold(self, name: str) -> None:
+        """Its instances stay."""
+        self._call("delete_hold", {"name": name}, version="1.1")
 
     def status(self) -> dict[str, Any]:
         return dict(self._call("status", {}))
@@ -121,7 +191,7 @@ class Client(BusUser):
         return self._bus.call(
             method,
             arguments,
-            {"request_id": request_id or f"req-{uuid.uuid4()}"},
+            {"request_id": request_id or f"req-{uuid.uuid4()}", "scheduler_worker_client": True},
             topic=self._topic,
             namespace=namespace,
             version=version,
@@ -132,13 +202,37 @@ class Client(BusUser):
         self._bus.fanout(method, arguments, topic=self._topic, version="4.1")
 
     def _all_pages(self, method: str, **arguments: Any) -> list[dict[str, Any]]:
-        items: list[dict[str, Any]] = []
-        marker = None
-        while page := self._call(method, {"marker": marker, "limit": _PAGE_SIZE, **arguments}):
+        return list(self._paged(method, arguments))
+
+    def _paged(
+        self, method: str, arguments: dict[str, Any], version: str = "1.0"
+    ) -> Iterator[dict[str, Any]]:
+        arguments = {"marker": None, "limit": _PAGE_SIZE} | arguments
+        while page := self._call(method, arguments, version=version):
             for item in page:
-                marker = item.pop("marker")
-                items.append(item)
-        return items
+                arguments["marker"] = item.pop("marker")
+                yield item
+
+
+def _member(given: object) -> dict[str, Any]:
+    request: Any = parse(given, dict[str, Any], "members")
+    name = request.pop("name", None)
+    try:
+        spec, uuids = to_arguments(request).values()
+    except TypeError as fault:
+        raise InvalidRequest(f"member {name!r}: {fault}") from None
+    return {"name": name, "count": len(uuids), "spec_obj": spec}
+
+
+def _one_of_many(request: Request) -> dict[str, Any]:
+    arguments = to_arguments(request) | _WITH_ALTERNATES | {"request_id": request.get("request_id")}
+    size_as_json(arguments, "request")  # or the library would fail on the whole call
+    return arguments
+
+
+def _selections(arguments: dict[str, Any], reply: list[Any]) -> list[Selection]:
+    by_instance = zip(arguments["instance_uuids"], reply, strict=True)
+    return [_selection(instance_uuid, *choices) for instance_uuid, choices in by_instance]
 
 
 def _identity(name: str, id: str | int | None, uuid: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.wire.objects import DATA
+from scheduler_worker.wire.keywords import as_list, spec_fields, to_spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,44 +58,16 @@ class Request(TypedDict, total=False):
     spec: Mapping[str, Any] | None
 
 
-# Each table gives a RequestSpec field by its keyword.
-_FLAVOR = {
-    **{name: name for name in ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")},
-    "extra_specs": "extra_specs",
-    "flavor_id": "id",
-    "flavor_name": "name",
-}
-_IMAGE = {"image_id": "id", "image_properties": "properties"}
-_PLAIN = ("availability_zone", "is_bfv", "project_id", "user_id")
-_LISTS = ("force_hosts", "force_nodes", "ignore_hosts")
-
-
 def to_arguments(request: Request) -> dict[str, Any]:
+    if not isinstance(request, Mapping):
+        raise TypeError("a request must be a dict of keywords")
+    if isinstance(request.get("group"), Mapping | str):
+        raise TypeError("group must be a Group")
     if unknown := request.keys() - Request.__annotations__.keys():
-        raise TypeError(f"unknown keywords: {', '.join(sorted(unknown))}")
+        raise TypeError(f"unknown keywords: {', '.join(sorted(map(str, unknown)))}")
     given: dict[str, Any] = {key: value for key, value in request.items() if value is not None}
-    spec = given.get("spec", {})
-    base = _fields(spec)
-    uuids = _instance_uuids(given, base)
-    changes = {name: given[name] for name in _PLAIN if name in given}
-    changes |= {name: as_list(given[name]) for name in _LISTS if name in given}
-    for part, table in ("flavor", _FLAVOR), ("image", _IMAGE):
-        if fields := {field: given[key] for key, field in table.items() if key in given}:
-            changes[part] = _overlay(base.get(part) or {}, fields)
-    hints = {name: as_list(values) for name, values in given.get("hints", {}).items()}
-    if group := given.get("group"):
-        changes["instance_group"] = _group_fields(group, uuids)
-        hints |= {"group_scope": [group.scope]} if group.scope else {}
-    if hints:
-        changes["scheduler_hints"] = _overlay(base.get("scheduler_hints") or {}, hints)
-    changes |= {"instance_uuid": uuids[0], "num_instances": len(uuids)}
-    return {"spec_obj": _overlay(spec, changes), "instance_uuids": uuids}
-
-
-def as_list(names: str | Iterable[str]) -> list[str]:
-    """A lone name is a list of one, not of its letters."""
-    is_many = isinstance(names, Iterable) and not isinstance(names, str)
-    return [str(name) for name in names] if is_many else [str(names)]
+    uuids = _instance_uuids(given, spec_fields(given.get("spec", {})))
+    return {"spec_obj": to_spec(given, uuids), "instance_uuids": uuids}
 
 
 def _instance_uuids(given: Mapping[str, Any], spec: Mapping[str, Any]) -> list[str]:
@@ -110,25 +82,3 @@ def _instance_uuids(given: Mapping[str, Any], spec: Mapping[str, Any]) -> list[s
     if count == 1 and "count" not in given and spec.get("instance_uuid"):
         return [spec["instance_uuid"]]
     return [str(uuid.uuid4()) for _ in range(count)]
-
-
-def _group_fields(group: Group, uuids: list[str]) -> dict[str, Any]:
-    return {
-        "uuid": group.id,
-        "policy": group.policy,
-        "members": sorted({*as_list(group.members), *uuids}),
-        "hosts": as_list(group.hosts),
-        "_rules": {"max_server_per_host": str(group.max_server_per_host)},
-    }
-
-
-def _fields(thing: object) -> Mapping[str, Any]:
-    fields = thing.get(DATA, thing) if isinstance(thing, Mapping) else thing
-    if not isinstance(fields, Mapping):
-        raise InvalidRequest(f"spec: expected an object, not {type(fields).__name__}")
-    return fields
-
-
-def _overlay(thing: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {**_fields(thing), **changes}
-    return {**thing, DATA: fields} if DATA in thing else fields

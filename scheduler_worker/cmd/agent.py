@@ -15,7 +15,8 @@ from scheduler_worker.agent.settings import AgentSettings, read_settings
 from scheduler_worker.client import ConfigError, Publisher
 from scheduler_worker.cmd import lifecycle
 from scheduler_worker.rpc import transport
-from scheduler_worker.service import systemd
+from scheduler_worker.worker import systemd
+from scheduler_worker.worker.config_check import log_findings
 
 LOG = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def main() -> int:
 def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     conf = _load(argv)
     lifecycle.set_up_logging(conf)
+    log_findings(conf)
     with Publisher(conf) as publisher:
         reporter = Reporter(_settings(conf), publisher, lambda: signals.put(_RESYNC))
         LOG.info("Reporting as %r", conf.host)
@@ -67,9 +69,11 @@ def _settings(conf: cfg.ConfigOpts) -> AgentSettings:
 def _reload(reporter: Reporter, argv: Sequence[str]) -> None:
     systemd.notify_reloading()
     try:
-        reporter.settings = _settings(_load(argv))
+        conf = _load(argv)
+        reporter.settings = _settings(conf)
     except ConfigError as error:
         LOG.error("Reload failed; keeping the old settings: %s", error)
     else:
+        log_findings(conf)
         LOG.info("Reloaded the settings")
     systemd.notify("READY=1")

@@ -4,11 +4,11 @@ import signal
 from collections.abc import Sequence
 
 from scheduler_worker import conf as config
-from scheduler_worker.client import Publisher
 from scheduler_worker.cmd import lifecycle
-from scheduler_worker.openstack.nova_runtime import load_nova
+from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.rpc import transport
-from scheduler_worker.service import systemd
+from scheduler_worker.worker import systemd
+from scheduler_worker.worker.config_check import log_findings
 
 
 def main() -> int:
@@ -17,11 +17,14 @@ def main() -> int:
 
 def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     conf = config.load(argv, transport.check_config)
-    load_nova(conf, needs_database=True)
     lifecycle.set_up_logging(conf)
-    from scheduler_worker.openstack.bridge.bridge import Bridge  # only now can Nova be imported
-
-    Bridge(conf, Publisher(conf)).start()
+    log_findings(conf)
+    try:
+        from scheduler_worker.openstack.bridge import tasks
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"needs scheduler-worker[openstack] installed: {error}") from None
+    for task in tasks.assemble(conf):
+        task.start()
     systemd.notify("READY=1")
     # Cells and hosts are followed as they change, so there is nothing to reload.
     while signals.get() == signal.SIGHUP:

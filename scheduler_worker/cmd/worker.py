@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import os
 import signal
+import time
 from collections.abc import Sequence
 
 from oslo_config import cfg
@@ -11,16 +13,17 @@ from scheduler_worker import conf as config
 from scheduler_worker.cmd import lifecycle
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.rpc import transport
-from scheduler_worker.service import systemd
-from scheduler_worker.service.assembly import CONFIG_CHECKS
-from scheduler_worker.service.daemon import Worker
+from scheduler_worker.worker import affinity, systemd
+from scheduler_worker.worker.assembly import CONFIG_CHECKS, check_ledger
+from scheduler_worker.worker.daemon import Worker
 
 LOG = logging.getLogger(__name__)
 
 _WATCHDOG_SECONDS = 0.5
+_GATHER_SECONDS = 2.0
 # More than a cast of a hundred reports holds. If collections began in the middle of casts, their
 # contents would be taken for lasting objects, and set off collections of the whole cache.
-_OBJECTS_PER_COLLECTION = 10_000
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def main() -> int:
@@ -35,22 +38,28 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     gc.freeze()  # walking the imported modules would stall calls for a tenth of a second
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     worker.start(wait=False)
-    is_ready, pause = False, 0.0
+    is_ready, pause, gather_at = False, 0.0, 0.0
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):
         if received:
             _reload(worker, argv, is_ready)
         if not is_ready and worker.wait_until_ready(_WATCHDOG_SECONDS):
             is_ready, pause = True, _WATCHDOG_SECONDS
             systemd.notify("READY=1")
-        if worker.is_consuming:
+        if time.monotonic() >= gather_at and worker.conf.scheduler.keep_to_one_cpu:
+            gather_at = time.monotonic() + _GATHER_SECONDS
+            affinity.gather_threads()
+        if worker.is_alive:
             systemd.notify("WATCHDOG=1")
     LOG.info("Stopping")
     systemd.notify("STOPPING=1")
-    worker.stop()
+    if not worker.stop():
+        # Python would wait for the threads that wait for a dead broker, or for a plug-in.
+        logging.shutdown()
+        os._exit(0)
 
 
 def _load(argv: Sequence[str]) -> cfg.ConfigOpts:
-    return config.load(argv, transport.check_config, *CONFIG_CHECKS)
+    return config.load(argv, transport.check_config, check_ledger, *CONFIG_CHECKS)
 
 
 def _reload(worker: Worker, argv: Sequence[str], is_ready: bool) -> None:
@@ -63,6 +72,8 @@ def _reload(worker: Worker, argv: Sequence[str], is_ready: bool) -> None:
         LOG.error("Reload failed; keeping the old settings: %s", error, exc_info=not is_explained)
     else:
         logging.root.setLevel(logging.DEBUG if worker.conf.debug else logging.INFO)
+        if not worker.conf.scheduler.keep_to_one_cpu:
+            affinity.release_threads()
         LOG.info("Reloaded the settings")
     if is_ready:
         systemd.notify("READY=1")

@@ -1,17 +1,44 @@
 """The options, and the loading of config files."""
 
-import importlib
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import os
 import pkgutil
+import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from oslo_config import cfg, iniparser
 from oslo_log import log
 
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.options import is_set
 
 PROJECT = "scheduler-worker"
+
+_PLAIN_WORDS = {
+    "invalid literal for int": "write a whole number, with no unit",
+    "could not convert string to float": "write a number as in 1.5, with no unit",
+}
+
+
+class Written(NamedTuple):
+    """An option as a file has it."""
+
+    file: str
+    heading: str
+    name: str
+    value: str
+    # What earlier lines of that file gave it.
+    earlier: list[str]
+
+    @property
+    def section(self) -> str:
+        return self.heading if self.heading == "DEFAULT" else self.heading.lower()
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
@@ -23,29 +50,110 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     return list(sections.items())
 
 
+@functools.cache
+def log_options() -> list[cfg.Opt]:
+    (listing,) = importlib.metadata.distribution("oslo.log").entry_points.select(name="oslo.log")
+    return [option for _, options in listing.load()() for option in options]
+
+
 def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
     """Read the command line and the files that it names.
 
     Raises one ConfigError for all the bad values and for whatever the `checks` raise.
     """
-    conf = cfg.ConfigOpts()
-    log.register_options(conf)
-    for section, options in list_opts():
-        conf.register_opts(options, group=None if section == "DEFAULT" else section)
-    try:
-        conf(list(argv), project=PROJECT)
-    except (cfg.Error, UnicodeError, OSError) as error:
-        raise ConfigError(_why_unreadable(error)) from None
-
-    faults = list(_bad_values(conf))
+    # At a bad value of an option that is a flag too, oslo.config would end the process. So the
+    # files are first read with no such flags.
+    conf, faults = _read(_file_flags(argv), lambda conf: conf.register_opts(log_options()))
+    if not faults:
+        conf, faults = _read(argv, log.register_options)
     for check in checks:
         try:
             check(conf)
         except ConfigError as error:
             faults.extend(error.faults)
     if faults:
-        raise ConfigError(*faults)
+        raise ConfigError(*(_with_place(fault, conf) for fault in faults))
     return conf
+
+
+def _read(
+    argv: Sequence[str], add_log_options: Callable[[cfg.ConfigOpts], None]
+) -> tuple[cfg.ConfigOpts, list[str]]:
+    conf = cfg.ConfigOpts()
+    add_log_options(conf)
+    ours = {None if section == "DEFAULT" else section: each for section, each in list_opts()}
+    for group, options in ours.items():
+        conf.register_opts(options, group)
+    try:
+        conf(list(argv), project=PROJECT)
+    except (cfg.Error, UnicodeError, OSError) as error:
+        raise ConfigError(_why_unreadable(error)) from None
+    faults = []
+    of_logging = [option for option in log_options() if option.dest in conf]
+    for group, options in (None, of_logging), *ours.items():
+        for option in options:
+            if fault := check_value(conf, group, option, option.default):
+                faults.append(fault)
+                # With the default in its place, the remaining checks can still run.
+                conf.set_override(option.dest, option.default, group)
+    return conf, faults
+
+
+def _file_flags(argv: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--config-file", "--config-dir")
+    _, others = parser.parse_known_args(argv)
+    return [each for each in argv if each not in others]
+
+
+def register(conf: cfg.ConfigOpts, group: str | None, options: Iterable[cfg.Opt]) -> None:
+    """One that is known already, be it with another default, has the same meaning."""
+    for option in options:
+        with contextlib.suppress(cfg.DuplicateOptError):
+            conf.register_opt(option, group)
+
+
+def file_arguments(conf: cfg.ConfigOpts) -> list[str]:
+    """The arguments with which another ConfigOpts reads the same files."""
+    return [
+        *(f"--config-file={path}" for path in conf.config_file),
+        *(f"--config-dir={path}" for path in conf.config_dirs),
+    ]
+
+
+def written_options(conf: cfg.ConfigOpts) -> Iterator[Written]:
+    """Of two with one name, the later is in force."""
+    in_directories = (sorted(Path(each).glob("*.conf")) for each in conf.config_dirs)
+    named = [Path(each).expanduser() for each in conf.config_file or ()]
+    for path in dict.fromkeys(str(path) for paths in (named, *in_directories) for path in paths):
+        sections: dict[str, dict[str, list[str]]] = {}
+        cfg.ConfigParser(path, sections).parse()
+        for heading, options in sections.items():
+            for name, (*earlier, value) in options.items():
+                yield Written(path, heading, name, value, earlier)
+
+
+def names_of(section: str, option: cfg.Opt) -> set[tuple[str, str]]:
+    """Each section and name that it is read by, today's and former ones."""
+    every = (cfg.DeprecatedOpt(None), *option.deprecated_opts)
+    return {(each.group or section, (each.name or option.dest).replace("-", "_")) for each in every}
+
+
+def _source(conf: cfg.ConfigOpts, section: str, name: str) -> Written | None:
+    """Where an option gets its value, under that name or a former one."""
+    if (variable := f"OS_{section}__{name}".upper()) in os.environ:
+        return Written(f"${variable}", section, name, os.environ[variable], [])
+    ours = (each for each in dict(list_opts()).get(section, ()) if each.dest == name)
+    names = {(section, name)}.union(*(names_of(section, each) for each in ours))
+    found = [each for each in written_options(conf) if (each.section, each.name) in names]
+    return found[-1] if found else None
+
+
+def _with_place(fault: str, conf: cfg.ConfigOpts) -> str:
+    """A fault that begins with an option gains that option's file."""
+    option = re.match(r"\[(\w+)\] (\w+)", fault)
+    source = option and _source(conf, option[1], option[2])
+    return f"{fault} (in {source.file})" if source else fault
 
 
 def _why_unreadable(error: Exception) -> str:
@@ -66,17 +174,27 @@ def _why_unreadable(error: Exception) -> str:
     return str(error)
 
 
-def _bad_values(conf: cfg.ConfigOpts) -> Iterator[str]:
-    for section, options in list_opts():
-        group = None if section == "DEFAULT" else section
-        for option in options:
-            try:
-                (conf[group] if group else conf)[option.dest]
-            except (cfg.Error, ValueError) as error:
-                detail = str(error).split(": ", 1)[-1]
-                # A value that runs on into an indented line may have swallowed a secret one.
-                if option.secret or "\n" in detail or r"\n" in detail:
-                    detail = "cannot be read"
-                yield f"[{section}] {option.name}: {detail}"
-                # With the default in its place, the remaining checks can still run.
-                conf.set_override(option.dest, option.default, group)
+def check_value(
+    conf: cfg.ConfigOpts, group: str | None, option: cfg.Opt, default: object
+) -> str | None:
+    """Its fault, if any. An empty number, which oslo.config reads as None, gets the `default`."""
+    section, name = group or "DEFAULT", option.dest
+    try:
+        value = (conf[group] if group else conf)[name]
+    except (cfg.Error, ValueError) as error:
+        return f"[{section}] {name}: {_why_bad(option, _source(conf, section, name), error)}"
+    if value is None and default is not None and is_set(conf, group, name):
+        conf.set_override(name, default, group)
+    return None
+
+
+def _why_bad(option: cfg.Opt, source: Written | None, error: Exception) -> str:
+    # A value that runs on into an indented line may have swallowed a secret one.
+    if option.secret or not source or "\n" in source.value:
+        return "cannot be read"
+    reason = str(error).rpartition(" is not valid: ")[2]
+    if isinstance(error, cfg.NoSuchOptError):
+        reason = "a $ starts the name of another option; write $$ for the sign itself"
+    for of_python, plain in _PLAIN_WORDS.items():
+        reason = plain if reason.startswith(of_python) else reason
+    return f"{source.value!r} is not valid: {reason}"

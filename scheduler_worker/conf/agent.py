@@ -4,6 +4,8 @@ from oslo_config import cfg
 
 from scheduler_worker.conf.kinds import number
 
+_KEPT_BACK = "that an agent keeps back for its host."
+
 OPTIONS: dict[str, list[cfg.Opt]] = {
     "DEFAULT": [
         cfg.StrOpt("my_ip", help="The address that an agent reports as its host's."),
@@ -12,23 +14,13 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             default="/var/lib/libvirt/images",
             help="An agent reports the file system that holds, or would hold, this directory.",
         ),
-        cfg.IntOpt(
-            "reserved_host_cpus",
-            default=0,
-            min=0,
-            help="Shared CPUs that an agent keeps back for its host.",
-        ),
-        cfg.IntOpt(
-            "reserved_host_memory_mb",
-            default=512,
-            min=0,
-            help="Memory that an agent keeps back for its host.",
-        ),
-        cfg.IntOpt(
-            "reserved_host_disk_mb",
-            default=0,
-            min=0,
-            help="Disk space that an agent keeps back for its host.",
+        *(
+            cfg.IntOpt(name, default=kept, min=0, help=f"{what} {_KEPT_BACK}")
+            for name, kept, what in (
+                ("reserved_host_cpus", 0, "Shared CPUs"),
+                ("reserved_host_memory_mb", 512, "Memory"),
+                ("reserved_host_disk_mb", 0, "Disk space"),
+            )
         ),
         cfg.MultiStrOpt(
             "reserved_huge_pages",

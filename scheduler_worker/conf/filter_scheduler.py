@@ -131,6 +131,7 @@ _WEIGHERS = [
     _multiplier("build_failure", 1000000.0, "hosts with no failed builds"),
     _multiplier("cross_cell_move", 1000000.0, "the cell that an instance is moving from"),
     _multiplier("image_props", 0.0, "hosts whose instances share the image's properties"),
+    _multiplier("fragmentation", 1.0, "hosts where the instance costs the least room"),
     _multiplier("soft_affinity", 1.0, "hosts with members of the group", minimum=0),
     _multiplier("soft_anti_affinity", 1.0, "hosts without members of the group", minimum=0),
     _multiplier("aggregate_soft_affinity", 1.0, "aggregates with members of the group"),

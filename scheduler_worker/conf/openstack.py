@@ -8,18 +8,37 @@ from oslo_config import cfg
 from scheduler_worker.conf.kinds import formerly, number
 
 
-def _auth_type(purpose: str) -> cfg.Opt:
-    return cfg.StrOpt(
-        "auth_type",
-        deprecated_name="auth_plugin",
-        help=f"The keystoneauth plug-in with which to {purpose}. The section takes all the other "
-        "options that it has in nova.conf.",
-    )
+def _credentials(purpose: str) -> list[cfg.Opt]:
+    return [
+        cfg.StrOpt(
+            "auth_type",
+            deprecated_name="auth_plugin",
+            help=f"The keystoneauth plug-in with which to {purpose}. The section takes all the "
+            "other options that it has in nova.conf.",
+        ),
+        cfg.StrOpt(
+            "auth_section", help="Another section to read `auth_type` and its options from."
+        ),
+    ]
 
 
 OPTIONS: dict[str, list[cfg.Opt]] = {
-    "placement": [_auth_type("reach Placement")],
-    "neutron": [_auth_type("ask Neutron about ports and routed networks")],
+    "placement": _credentials("reach Placement"),
+    "neutron": _credentials("ask Neutron about ports and routed networks"),
+    "nova_plugins": [
+        cfg.StrOpt(
+            "python",
+            help="The interpreter whose Nova runs the filters and weighers that were written for "
+            "Nova. It needs nothing of this project installed. Unset, it is the worker's own.",
+        ),
+        number(
+            "timeout",
+            3,
+            "Where `python` is set, seconds until such a plug-in fails its request. Other requests "
+            "wait meanwhile, so keep it well under `[ledger] timeout`.",
+            minimum=0.01,
+        ),
+    ],
     "notifications": [
         cfg.StrOpt(
             "notification_format",
@@ -35,24 +54,13 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             help="The topics of versioned notifications.",
         ),
     ],
-    "nova_bridge": [
-        number("poll_interval", 1, "Seconds between looks for changes in a cell.", minimum=0.05),
-        number(
-            "cell_timeout",
-            15,
-            "Seconds without an answer from a cell's database until its hosts take no instances.",
-            minimum=1,
-        ),
-        number(
-            "audit_interval",
-            3600,
-            "Seconds between readings of every node, which catch changes that left no trace.",
-            minimum=1,
-        ),
-    ],
 }
+
+
+def has_credentials(conf: cfg.ConfigOpts, section: str) -> bool:
+    return bool(conf[section].auth_type or conf[section].auth_section)
 
 
 def claims_in_placement(conf: cfg.ConfigOpts) -> bool:
     chosen = conf.ledger.claim_in_placement
-    return bool(conf.placement.auth_type if chosen is None else chosen)
+    return has_credentials(conf, "placement") if chosen is None else bool(chosen)

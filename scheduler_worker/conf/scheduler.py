@@ -46,6 +46,17 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             help="Accepted so that a nova.conf loads. A worker is one process; to run several, "
             "use the systemd template unit.",
         ),
+        cfg.BoolOpt(
+            "keep_to_one_cpu",
+            default=True,
+            help="Keep the worker's threads together, on a CPU that it chooses anew every two "
+            "seconds from those that it may use. This makes it faster under load.",
+        ),
+        cfg.BoolOpt(
+            "query_placement_for_availability_zone",
+            help="Accepted so that a nova.conf of Yoga or 2023.1 loads. A requested zone is always "
+            "enforced.",
+        ),
         cfg.IntOpt(
             "max_placement_results",
             default=1000,
@@ -74,6 +85,16 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "disable_fallback_pcpu_query",
             default=False,
             help="Do not charge pinned guests to VCPU on hosts that have no PCPU inventory.",
+        ),
+        cfg.BoolOpt(
+            "skip_cpu_compare_on_dest",
+            default=False,
+            help="Let plans move an instance to a host whose CPU lacks features of its own host's.",
+        ),
+        cfg.BoolOpt(
+            "skip_hypervisor_version_check_on_lm",
+            default=False,
+            help="Let plans move an instance to a host with an older hypervisor.",
         ),
     ],
     "pci": [

@@ -94,7 +94,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.BoolOpt(
             "claim_in_placement",
             help="Claim in Placement too, as a real Nova needs. Unset, it is on exactly when "
-            "`[placement] auth_type` is set.",
+            "`[placement]` has `auth_type` or `auth_section`.",
         ),
     ],
     "prometheus": [

@@ -2,29 +2,25 @@
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame
-from scheduler_worker.engine.funnel import Funnel
-from scheduler_worker.filters.base import Bond, SteeringFilter
+from scheduler_worker.engine.funnel import NO_HOSTS, Funnel, needs
+from scheduler_worker.engine.guard import capacity_under
+from scheduler_worker.filters.rules import Apart, Rule, Together
+from scheduler_worker.model.decision import Decision, Step
 from scheduler_worker.plugin import Filter, HostState, Search
 from scheduler_worker.solver.costs import Line
 from scheduler_worker.solver.problem import Ints, Problem, Quotas
 
 
 def fits_the_model(funnel: Funnel, search: Search) -> bool:
-    """Whether a cap for each node, and one bond over disjoint domains, say all that steps ask."""
-    bonds: list[Bond] = []
-    for step in funnel.steps:
-        if step.once_per_request:
-            continue
-        with blame(step):
-            if not step.has_exact_capacity(search.request):
-                return False
-            if isinstance(step, SteeringFilter):
-                own = step.bonds(search)
-                if not own and step.couples_nodes(search):
-                    return False
-                bonds += own
-    return len(bonds) <= 1 and not any(bond.domains.overlap for bond in bonds)
+    """Whether a cap for each node, and one rule over disjoint domains, say all that steps ask."""
+    if not funnel.has_exact_capacity(search.request):
+        return False
+    match [each for each, step in funnel.couplings(search).items() if not step.once_per_request]:
+        case []:
+            return True
+        case [Rule() as rule]:  # but no quorum, for which empty domains come first
+            return type(rule) in (Together, Apart) and not rule.domains.overlap
+    return False
 
 
 class Batch:
@@ -36,18 +32,20 @@ class Batch:
         self._count = len(search.request.instance_uuids)
         rows = np.flatnonzero(search.candidates)
         self._rows = rows[np.argsort(search.fleet.name_rank[rows])]
-        self._bonds = funnel.bonds(search)
+        couplings = funnel.couplings(search).items()
+        self._rules = {each: step for each, step in couplings if isinstance(each, Rule)}
 
     def problem(self, prices: Line) -> Problem:
         rows, count = self._rows, self._count
         caps = np.clip(self._funnel.room(self._search)[rows], 0, count).astype(np.intp)
         quotas, teams = Quotas.unlimited(len(rows), count), None
-        for _, bond in self._bonds:
-            if bond.free is None:
-                teams = self._domain_of_rows(bond)
+        for rule in self._rules:
+            numbers = np.arange(rule.domains.size, dtype=np.float64)
+            domain_of_rows = rule.domains.gather(numbers)[rows].astype(np.intp)
+            if isinstance(rule, Apart):
+                quotas = Quotas(domain_of_rows, np.minimum(rule.free(), count).astype(np.intp))
             else:
-                room = np.minimum(bond.free, count).astype(np.intp)
-                quotas = Quotas(self._domain_of_rows(bond), room)
+                teams = domain_of_rows
         return Problem(count, caps, prices.base[rows], prices.slope, quotas, teams)
 
     def nodes(self, counts: Ints) -> list[HostState]:
@@ -55,17 +53,22 @@ class Batch:
         nodes = self._search.fleet.nodes
         return [nodes[row] for row in np.repeat(self._rows, counts).tolist()]
 
-    def bottleneck(self) -> tuple[Filter, int]:
+    def refusal(self, steps: list[Step]) -> Decision:
+        (culprit, room), left = self._bottleneck(), steps[-1].after
+        reason = (
+            f"{NO_HOSTS} {culprit.name} leaves room for {room} of the {self._count} instances"
+            f"{needs(culprit, self._search.request)}. "
+            f"Hosts left: {steps[0].before} at first, {left} with room for one or more."
+        )
+        return Decision(steps=(*steps, Step(culprit.name, left, 0)), refusal=reason)
+
+    def _bottleneck(self) -> tuple[Filter, int]:
         """For a batch that does not fit, the step that makes it so and how many it allows."""
         room = np.where(self._search.candidates, np.inf, 0.0)
         for step in self._funnel.steps:
             if not step.once_per_request:
-                room = np.minimum(room, np.maximum(np.floor(step.capacity(self._search)), 0))
+                room = np.minimum(room, np.floor(capacity_under(step, self._search)).clip(min=0))
                 if room.sum() < self._count:
                     return step, int(room.sum())
-        ((binding, _),) = self._bonds
-        return binding, int(binding.total(self._search, room) or 0)
-
-    def _domain_of_rows(self, bond: Bond) -> Ints:
-        numbers = np.arange(bond.domains.size, dtype=np.float64)
-        return bond.domains.gather(numbers)[self._rows].astype(np.intp)
+        ((rule, step),) = self._rules.items()
+        return step, int(rule.total(room) or 0)

@@ -8,18 +8,18 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from scheduler_worker.engine.blame import blame
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.driver import Driver
-from scheduler_worker.filters.base import SteeringFilter
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.value import Value
-from scheduler_worker.plugin import Column, Filter, Mask, Request, Search
+from scheduler_worker.plugin import Mask, Request, Search
 
 # No count is pursued past this, be it of one node or of trial requests.
 _MOST = MAX_INSTANCES_PER_REQUEST
@@ -31,6 +31,10 @@ class Capacity(Value, frozen=True):
     zones: dict[str, int] = {}
     # If not, at least that many fit.
     is_exact: bool = True
+    # The free slots of all holds that are large enough for one.
+    held: int = 0
+    # Why none fits. Left out otherwise.
+    reason: str | UnsetType = UNSET
 
 
 def by_arithmetic(
@@ -40,23 +44,25 @@ def by_arithmetic(
     if request.is_rebuild:
         raise InvalidRequest("a rebuild takes no capacity")
     one = _resized(request, 1)
-    with Trial(cache, one, now) as trial:
-        is_refused = driver.decide(trial).refusal is not None
-    funnel, search = driver.funnel(one), driver.search(trial)
+    with Attempt(Draft(cache, now), one) as attempt:
+        refusal = driver.decide(attempt).refusal
+    funnel, search = driver.funnel(one), driver.search(attempt)
     zones = _zones(search)
-    if is_refused:
-        return Capacity(0, dict.fromkeys(zones, 0))
+    if refusal is not None:
+        return Capacity(0, dict.fromkeys(zones, 0), reason=refusal)
 
     funnel.narrow(search)
     # Steps that count by fitting guests stop at the size of the request.
     search.request = _resized(request, _MOST)
-    coupling = [step for step in funnel.steps if _couples_nodes(step, search)]
-    room = np.minimum(funnel.room(search), _MOST)
-    total = _total(coupling, search, room)
-    if total is None:
+    couplings = list(funnel.couplings(search))
+    if len(couplings) > 1 or not funnel.has_exact_capacity(search.request):
         return None
-    by_zone = {name: _total(coupling, search, room * mask) or 0 for name, mask in zones.items()}
-    return Capacity(total, by_zone, is_exact=bool(coupling or room.max() < _MOST))
+    add_up = couplings[0].total if couplings else np.sum
+    room = np.minimum(funnel.room(search), _MOST)
+    if (total := add_up(room)) is None:
+        return None
+    by_zone = {name: int(add_up(room * mask) or 0) for name, mask in zones.items()}
+    return Capacity(int(total), by_zone, is_exact=bool(couplings or room.max() < _MOST))
 
 
 def by_placing(driver: Driver, cache: HostCache, request: Request, now: float) -> Capacity:
@@ -66,7 +72,7 @@ def by_placing(driver: Driver, cache: HostCache, request: Request, now: float) -
         return most_that_fit(driver, cache, _resized(wanted, _MOST), now)
 
     total = most(request)
-    zones = _zones(driver.search(Trial(cache, request, now)))
+    zones = _zones(driver.search(Attempt(Draft(cache, now), request)))
     by_zone = {
         name: total if mask.all() else most(replace(request, availability_zone=name))
         for name, mask in zones.items()
@@ -78,27 +84,27 @@ def most_that_fit(driver: Driver, cache: HostCache, request: Request, now: float
     """How many of the request's instances could be placed, if it asked for only those."""
 
     @functools.cache
-    def attempt(count: int) -> tuple[bool, int]:
-        with _Gauge(cache, first(request, count), now) as trial:
-            return driver.decide(trial).refusal is None, trial.most_held
+    def try_first(count: int) -> tuple[bool, int]:
+        with _Gauge(Draft(cache, now), first(request, count)) as attempt:
+            return driver.decide(attempt).refusal is None, attempt.most_held
 
     wanted = len(request.instance_uuids)
-    fits, reached = attempt(wanted)
+    fits, reached = try_first(wanted)
     if fits:
         return wanted
     # How far the failure got is usually the answer.
-    return _bisect(lambda count: attempt(count)[0], wanted, guesses=[reached, reached + 1])
+    return _bisect(lambda count: try_first(count)[0], wanted, guesses=[reached, reached + 1])
 
 
 def first(request: Request, count: int) -> Request:
     return replace(request, instance_uuids=request.instance_uuids[:count], wants_alternates=False)
 
 
-class _Gauge(Trial):
+class _Gauge(Attempt):
     most_held = 0
 
-    def place(self, *claims: Claim) -> None:
-        super().place(*claims)
+    def place(self, claims: list[Claim]) -> None:
+        super().place(claims)
         self.most_held = max(self.most_held, len(self.claims))
 
 
@@ -112,25 +118,6 @@ def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> i
         else:
             too_many = count
     return enough
-
-
-def _couples_nodes(step: Filter, search: Search) -> bool:
-    """Whether its `capacity`, which takes each node by itself, may promise too much."""
-    with blame(step):
-        if isinstance(step, SteeringFilter) and step.couples_nodes(search):
-            return True
-        return not step.has_exact_capacity(search.request)
-
-
-def _total(coupling: list[Filter], search: Search, room: Column) -> int | None:
-    match coupling:
-        case []:
-            return int(room.sum())
-        case [SteeringFilter() as step]:
-            with blame(step):
-                total = step.total(search, room)
-            return None if total is None else int(total)
-    return None
 
 
 def _zones(search: Search) -> dict[str, Mask]:

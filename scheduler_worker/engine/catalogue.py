@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import functools
-import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,13 +10,15 @@ from importlib.metadata import EntryPoint
 from typing import Any
 
 from oslo_config import cfg
-from stevedore import extension
+from stevedore import NamedExtensionManager
 
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.plugin import Filter, Plugin, Weigher
+from scheduler_worker.solver import constraints
 
 FILTERS = "scheduler_worker.filters"
 WEIGHERS = "scheduler_worker.weighers"
+CONSTRAINTS = "scheduler_worker.constraints"
 
 # What `all_weighers` stands for. Each prefers nothing unless a request or an option asks it to,
 # or Nova enables it too.
@@ -38,6 +39,9 @@ STANDARD_WEIGHERS = (
     "ServerGroupAggregateSoftAffinityWeigher",
     "ServerGroupAggregateSoftAntiAffinityWeigher",
 )
+# Nova's functions that list its own folders, where a fork may have added to what we have.
+ALL_FILTERS = "nova.scheduler.filters.all_filters"
+ALL_WEIGHERS = "nova.scheduler.weights.all_weighers"
 
 _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and require it"}
 
@@ -45,16 +49,20 @@ _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and
 Resolver = Callable[[str], Any]
 
 
-class _Listing(extension.ExtensionManager[Any]):
-    """Lists a namespace without importing it, so that an unused plug-in cannot break start-up."""
-
-    def _load_plugins(self, *args: Any, **kwargs: Any) -> list[extension.Extension[Any]]:
-        return []
-
-
 @functools.cache
-def entry_points(namespace: str) -> Mapping[str, EntryPoint]:
-    return {each.name: each for each in _Listing(namespace).list_entry_points()}
+def entry_points(namespace: str) -> Mapping[str, Any]:
+    """By name, each an entry point or, for a filter under the solver's name, the class."""
+    # With no names it imports nothing, so an unused plug-in cannot break start-up.
+    manager: NamedExtensionManager[Any] = NamedExtensionManager(namespace, names=[])
+    found = {each.name: each for each in manager.list_entry_points()}
+    return found | constraints.BUILT_IN if namespace == CONSTRAINTS else found
+
+
+def import_own(path: str) -> Any:
+    """The Resolver for when there is no Nova, whose code never runs in this process."""
+    if _is_novas(path):
+        raise ModuleNotFoundError("No module named 'nova'", name="nova")
+    return pkgutil.resolve_name(path)
 
 
 def last_part(dotted_path: str) -> str:
@@ -75,10 +83,12 @@ class Catalogue:
     def __init__(self, conf: cfg.ConfigOpts, resolve: Resolver | None = None) -> None:
         self.conf = conf
         self.faults: list[str] = []
-        self._resolve = resolve or pkgutil.resolve_name
+        self._resolve = resolve or import_own
         self._available: list[str] = [
-            path for path in conf.filter_scheduler.available_filters if not _is_novas(path)
+            ALL_FILTERS if path == "all_filters" else path
+            for path in filter(None, conf.filter_scheduler.available_filters)
         ]
+        self._added_weighers: list[str] = []
 
     def has_filter(self, name: str) -> bool:
         name = last_part(name)
@@ -91,7 +101,7 @@ class Catalogue:
         paths = [
             path
             for name in names
-            for path in (STANDARD_WEIGHERS if last_part(name) == "all_weighers" else [name])
+            for path in (self._all_weighers() if last_part(name) == "all_weighers" else [name])
         ]
         return self.build(paths, WEIGHERS, Weigher, "weigher")
 
@@ -122,8 +132,13 @@ class Catalogue:
             yield
         except ConfigError as error:
             self.faults.extend(error.faults)
-        except Exception as error:  # other people's code, at import or construction
+        except (Exception, SystemExit) as error:  # other people's code, at import or construction
             self.faults.append(f"{kind} {path!r} failed to load: {error!r}")
+
+    def _all_weighers(self) -> list[str]:
+        novas = self._paths_at(ALL_WEIGHERS, "weigher")
+        self._added_weighers = [each for each in novas if last_part(each) not in STANDARD_WEIGHERS]
+        return [*STANDARD_WEIGHERS, *self._added_weighers]
 
     def _filter_path(self, name: str) -> str:
         """Imports `available_filters` only for a name that is not to be found otherwise."""
@@ -136,23 +151,43 @@ class Catalogue:
     @functools.cached_property
     def _offered(self) -> dict[str, str]:
         """The path of each class that `available_filters` offers, by its name."""
-        offered: dict[str, str] = {}
-        for path in self._available:
-            with self._noting_faults("available_filters entry", path):
+        return {
+            last_part(each): each
+            for path in self._available
+            for each in self._paths_at(path, "available_filters entry")
+        }
+
+    def _paths_at(self, path: str, kind: str) -> list[str]:
+        """Those of the classes that a path stands for. Nova's are missing where Nova is."""
+        with self._noting_faults(kind, path):
+            if _is_novas(path):
+                found = last_part(path) not in entry_points(FILTERS) and self._installed(path)
+            else:
                 found = self._find(path, FILTERS, "filter")
-                paths = _paths_from(found) if inspect.isfunction(found) else [path]
-                offered |= {last_part(each): each for each in paths}
-        return offered
+            if found:
+                return _paths_from(found) if inspect.isfunction(found) else [path]
+        return []
 
     def _find(self, path: str, namespace: str, kind: str) -> Any:
         known, name = entry_points(namespace), last_part(path)
-        is_foreign = "." in path and not _is_novas(path)
-        # A site's own class wins over ours of the same name, if its package is installed.
-        if is_foreign and (name not in known or importlib.util.find_spec(path.partition(".")[0])):
+        if "." in path and not _is_novas(path) and name not in known:
             return self._resolve(path)
+        # A site's own class wins over ours of the same name, if its package is installed.
+        is_replaced = _is_novas(path) and name in known and path not in self._added_weighers
+        if "." in path and not is_replaced and (found := self._installed(path)):
+            return found
         if name not in known:
             raise ConfigError(unknown(kind, name, known))
-        return known[name].load()
+        return known[name].load() if isinstance(known[name], EntryPoint) else known[name]
+
+    def _installed(self, path: str) -> Any:
+        """What the path names, or None if its whole package is missing."""
+        try:
+            return self._resolve(path)
+        except ModuleNotFoundError as error:
+            if error.name != path.partition(".")[0]:
+                raise
+            return None
 
     def _classes(self, found: Any) -> list[Any]:
         return (
@@ -161,7 +196,7 @@ class Catalogue:
 
 
 def _is_novas(path: str) -> bool:
-    return path.startswith("nova.") or path in ("", "all_filters")
+    return path.startswith("nova.")
 
 
 def _paths_from(function: Callable[[], Iterable[type]]) -> list[str]:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from oslo_config import cfg
 
+from scheduler_worker.columns.memo import Memo
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.catalogue import Catalogue, Resolver, entry_points, last_part, unknown
-from scheduler_worker.engine.funnel import Funnel, applicable
-from scheduler_worker.engine.ranking import Ranking, share
-from scheduler_worker.hosts.derived import Memo
-from scheduler_worker.hosts.table import Rows
-from scheduler_worker.hosts.trial import Trial, resources_on
-from scheduler_worker.model.decision import Decision, Selection
+from scheduler_worker.engine.funnel import Funnel
+from scheduler_worker.engine.guard import applicable
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.model.decision import Decision, Ranked, Selection, Step
 from scheduler_worker.model.errors import (
     ConfigError,
     NoValidHost,
@@ -67,41 +67,41 @@ class Driver(abc.ABC):
     def plugins(self) -> list[Plugin]:
         return [*self.filters, *self.weighers]
 
-    def decide(self, trial: Trial, funnel: Funnel | None = None) -> Decision:
-        """Place the trial's request. The picks stay in the trial, for the caller to keep."""
-        request = trial.request
-        self._check_policy(request)
-        search = self.search(trial)
+    def decide(self, attempt: Attempt, funnel: Funnel | None = None) -> Decision:
+        """Place the attempt's request. The picks stay in the attempt, for the caller to accept."""
+        request = attempt.request
+        self.check_policy(request)
+        search = self.search(attempt)
         try:
             self._check_attempts(request)
-            return self._place(trial, funnel or self.funnel(request), search)
+            return self._place(attempt, funnel or self.funnel(request), search)
         except NoValidHost as refusal:
             return Decision(refusal=refusal.reason)
         finally:
             search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
 
     @abc.abstractmethod
-    def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision: ...
+    def _place(self, attempt: Attempt, funnel: Funnel, search: Search) -> Decision: ...
 
     def funnel(self, request: Request) -> Funnel:
         return Funnel(request, self._filters_for(request))
 
     @staticmethod
-    def search(trial: Trial) -> Search:
-        cache = trial.cache
+    def search(attempt: Attempt) -> Search:
+        cache, now, earlier = attempt.draft.cache, attempt.draft.now, attempt.earlier_nodes()
         everything = np.ones(len(cache.fleet), np.bool_)
-        return Search(trial.request, cache.fleet, cache.claims, trial.now, everything)
+        return Search(attempt.request, cache.fleet, cache.claims, now, everything, [], earlier)
 
-    def shares(self, search: Search, rows: Rows) -> dict[str, Column]:
-        """What each weigher adds to the scores of these candidates. Higher is better."""
+    def shares(self, search: Search) -> dict[str, Column]:
+        """What each weigher adds to the scores of the candidates. Higher is better."""
         weighers = applicable(self.weighers, search.request)
-        return {weigher.name: share(weigher, search, rows) for weigher in weighers}
+        return {each.name: Ranking([each]).update(search).scores for each in weighers}
 
     def _filters_for(self, request: Request) -> Sequence[Filter]:
         names = request.filter_names
         if not names:
             return self.filters
-        return self._requested_filters.get(names, lambda: self._build_requested(names))
+        return self._requested_filters.fetch(names, lambda: self._build_requested(names))
 
     def _build_requested(self, names: Sequence[str]) -> Sequence[Filter]:
         # Callers choose among known filters; they do not get to name a module to import.
@@ -116,7 +116,7 @@ class Driver(abc.ABC):
             raise SchedulerHostFilterNotFound(str(error)) from None
         return filters
 
-    def _check_policy(self, request: Request) -> None:
+    def check_policy(self, request: Request) -> None:
         if request.group is None or request.group.policy == "legacy":
             return
         policy = request.group.policy
@@ -136,48 +136,46 @@ class Driver(abc.ABC):
 
     # Pieces for `_place`
 
-    def _pick(self, node: HostState, trial: Trial, funnel: Funnel, search: Search) -> Selection:
-        """Give the next instance to the node."""
-        selection = self._selection(node, funnel, search)
-        self._charge([node], trial, funnel, search)
-        return selection
-
     @staticmethod
-    def _charge(nodes: Iterable[HostState], trial: Trial, funnel: Funnel, search: Search) -> None:
+    def _charge(
+        nodes: Iterable[HostState], attempt: Attempt, funnel: Funnel, search: Search
+    ) -> None:
         """Claim these nodes for the next instances, one each."""
         claims = []
         for node in nodes:
-            if not trial.request.is_rebuild:
-                claims.append(funnel.amend(trial.draft(search.instance_uuid, node), node, search))
+            if not attempt.request.is_rebuild:
+                claims.append(
+                    funnel.amend(attempt.claim_for(search.instance_uuid, node), node, search)
+                )
             search.picks.append(node)
-        trial.place(*claims)
+        attempt.place(claims)
 
     def _wants_alternates(self, funnel: Funnel, search: Search) -> bool:
         wanted = search.request.wants_alternates and self._max_attempts > 1
         return wanted and funnel.allows_alternates(search)
 
-    def _with_alternates(
-        self, chosen: Sequence[Selection], ranking: Ranking | None, funnel: Funnel, search: Search
-    ) -> tuple[tuple[Selection, ...], ...]:
-        """Follow each choice with the best nodes of its cell that no instance was given."""
-        if ranking is None:
-            return tuple((selection,) for selection in chosen)
-        fleet = search.fleet
-        cells = fleet.by_cell
-        unpicked = ~fleet.mask_of(search.picks)
-        alternates = {
-            cell: [
-                self._selection(node, funnel, search)
-                for node in ranking.best(self._max_attempts - 1, unpicked & cells.among([cell]))
-            ]
-            for cell in {node.report.facts.cell_uuid for node in search.picks}
-        }
-        return tuple(
-            (selection, *alternates[node.report.facts.cell_uuid])
-            for selection, node in zip(chosen, search.picks, strict=True)
+    def _placed(
+        self,
+        steps: Sequence[Step],
+        leaders: tuple[Ranked, ...],
+        ranking: Ranking | None,
+        funnel: Funnel,
+        search: Search,
+    ) -> Decision:
+        """Each pick and, given a ranking, the best nodes of its Nova cell that nobody was given."""
+        picks = dict.fromkeys(search.picks)
+        alternates: dict[str | None, list[Selection]] = {}
+        choices = {}
+        for node in picks:
+            if (cell := node.cell_uuid) not in alternates:
+                best = ranking.alternates(self._max_attempts - 1, cell, picks) if ranking else ()
+                alternates[cell] = [self.selection(each, funnel, search) for each in best]
+            choices[node] = self.selection(node, funnel, search), *alternates[cell]
+        return Decision(
+            tuple(map(choices.__getitem__, search.picks)), tuple(steps), ranking=leaders
         )
 
-    def _selection(self, node: HostState, funnel: Funnel, search: Search) -> Selection:
+    def selection(self, node: HostState, funnel: Funnel, search: Search) -> Selection:
         request, facts, zones = search.request, node.report.facts, node.zones
         zone = request.availability_zone
         return Selection(
@@ -187,5 +185,5 @@ class Driver(abc.ABC):
             node_uuid=facts.uuid,
             cell_uuid=facts.cell_uuid or request.destination.cell_uuid,
             limits=funnel.limits(node, search),
-            resources=None if request.is_rebuild else resources_on(node, request),
+            resources=None if request.is_rebuild else node.resources_for(request.demand),
         )

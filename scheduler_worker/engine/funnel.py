@@ -1,88 +1,110 @@
 """The steps that narrow the fleet for one request: always-on checks, then filters."""
 
 import copy
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame, raise_for
-from scheduler_worker.engine.shapes import checked_column, checked_mask
-from scheduler_worker.filters import destination, inventory
-from scheduler_worker.filters.base import Bond, Check, SteeringFilter
+from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
+from scheduler_worker.filters import destination, inventory, near_names
+from scheduler_worker.filters.base import Check
 from scheduler_worker.filters.group_scope import GroupScopeCheck
-from scheduler_worker.model.decision import Limits, Step
+from scheduler_worker.filters.holds import HeldHardwareCheck, SlotCheck, StackCheck
+from scheduler_worker.filters.providers import ProviderCheck
+from scheduler_worker.filters.steering import (
+    AmendsClaims,
+    CouplesNodes,
+    Coupling,
+    OpensReserve,
+    PrefersNodes,
+    SetsLimits,
+    Steers,
+    VetoesAlternates,
+)
+from scheduler_worker.model.decision import Decision, Limits, Step
 from scheduler_worker.model.records import Claim
-from scheduler_worker.plugin import Column, Filter, HostState, Plugin, Request, Search
-
-P = TypeVar("P", bound=Plugin)
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 _CHECKS: tuple[Check, ...] = (
     GroupScopeCheck(),
     destination.RequestedHostCheck(),
     destination.IgnoredHostsCheck(),
     destination.ForcedHostsCheck(),
-    destination.CellCheck(),
+    destination.NovaCellCheck(),
     destination.ZoneCheck(),
     destination.AggregateCheck(),
     destination.PlacementCheck(),
     inventory.TraitCheck(),
-    inventory.VacancyCheck(),
+    inventory.OpenNodeCheck(),
 )
+_HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
+_PROVIDER_CHECK = ProviderCheck()
 _NO_LIMITS = Limits()
-
-
-def applicable(plugins: Iterable[P], request: Request) -> list[P]:
-    found = []
-    for plugin in plugins:
-        try:
-            if plugin.applies(request):
-                found.append(plugin)
-        except Exception as error:
-            raise_for(plugin, error)
-    return found
+NO_HOSTS = "There are not enough hosts available."
 
 
 class Funnel:
     def __init__(self, request: Request, filters: Sequence[Filter], forcing_skips: bool = True):
-        checks = [check for check in _CHECKS if check.applies(request)]
+        checks: list[Filter] = applicable(
+            _CHECKS + _HOLD_CHECKS if request.held else _CHECKS, request
+        )
         checks += _resource_checks(request, filters)
+        checks += applicable([_PROVIDER_CHECK], request)
         if request.is_rebuild:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
         active = applicable(filters, request)
-        self._amenders = [each for each in (*checks, *active) if isinstance(each, SteeringFilter)]
+        # Forcing skips the filters' verdicts, but not all else that they have to say.
+        # `isinstance` is slow for abstract classes.
+        self._steering = [each for each in (*checks, *active) if Steers in type(each).__mro__]
         if request.is_forced and forcing_skips:
             filters, active = [], []
 
-        judges: dict[Filter, Filter] = {step: step for step in (*checks, *active)}
-        for overseer in self._amenders:
-            judges = {step: overseer.oversee(judge, request) for step, judge in judges.items()}
-
         # The steps that have a say, in order.
-        self.steps: list[Filter] = list(judges.values())
+        self.steps: list[Filter] = [*checks, *active]
         # These and the enabled filters that have none, which the record shows all the same.
-        self._listed = [judges.get(step, step) for step in (*checks, *filters)]
-        self._repeated = [step for step in self.steps if not step.once_per_request]
-        self._steering = [each for each in active if isinstance(each, SteeringFilter)]
+        self._listed = [*checks, *filters]
+        self._limiters: list[SetsLimits] = []
+        # Those with a preference, in the order in which they are heard.
+        self.choosy: list[PrefersNodes] = []
+        if self._steering:
+            self._hear_steering(request)
+
+    def _hear_steering(self, request: Request) -> None:
+        self._limiters = [each for each in self.steps if isinstance(each, SetsLimits)]
+        choosy = [each for each in self.steps if isinstance(each, PrefersNodes)]
+        self.choosy = sorted(choosy, key=lambda each: isinstance(each, OpensReserve))
+        for overseer in self._steering:
+            if isinstance(overseer, OpensReserve):
+                judges = {step: overseer.oversee(step, request) for step in self.steps}
+                self.steps = list(judges.values())
+                self._listed = [judges.get(step, step) for step in self._listed]
+
+    @property
+    def _repeated(self) -> list[Filter]:
+        return [step for step in self.steps if not step.once_per_request]
 
     def narrow(self, search: Search) -> list[Step]:
         """Cut `search.candidates` down, up to the step that leaves none. Returns the counts."""
-        is_first = not search.picks
         counts = []
         left = int(np.count_nonzero(search.candidates))
-        for step in self._listed if is_first else self._repeated:
+        for step in self._repeated if search.picks else self._listed:
             if not left:
                 break
             before = left
-            if not is_first or step in self.steps:
-                try:
-                    search.candidates = search.candidates & checked_mask(step.mask(search), search)
-                except Exception as error:
-                    raise_for(step, error)
-                left = int(np.count_nonzero(search.candidates))
+            if step in self.steps and (passed := passing(step, search)) is not search.candidates:
+                search.candidates, left = passed, int(np.count_nonzero(passed))
             counts.append(Step(step.name, before, left))
         return counts
+
+    def eligible(self, search: Search) -> Mask:
+        """The nodes that pass every step whose verdict does not depend on what a node holds."""
+        for step in self.steps:
+            if step.once_per_request and search.candidates.any():
+                search.candidates = passing(step, search)
+        return search.candidates
 
     def without(self, dropped: Filter) -> "Funnel":
         """The same funnel less one step, to ask what would happen if it were not there."""
@@ -95,62 +117,91 @@ class Funnel:
         """How many instances each candidate can take, by the tightest step."""
         room = np.where(search.candidates, np.inf, 0.0)
         for step in self._repeated:
-            with blame(step):
-                np.minimum(room, checked_column(step.capacity(search), search), out=room)
+            np.minimum(room, capacity_under(step, search), out=room)
         return room
 
-    def refusal(self, counts: Sequence[Step], search: Search) -> str:
-        """Why no node is left, for the tenant. The cause comes first, as Nova cuts long faults."""
-        opening = "There are not enough hosts available."
+    def refusal(self, counts: Sequence[Step], search: Search, first: Sequence[Step]) -> Decision:
+        """Why no node is left. `first` has the counts of the first instance, if that was placed."""
         if not counts:
-            return f"{opening} No host has reported to the scheduler."
-        last = counts[-1]
+            return Decision(refusal=f"{NO_HOSTS} No host has reported to the scheduler.")
+        last, total = counts[-1], len(search.request.instance_uuids)
+        if first:  # the step that refused stays the last, and no host is removed twice
+            counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
         culprit = next(step for step in self.steps if step.name == last.name)
-        with blame(culprit):
-            requirement = culprit.requirement(search.request)
-        total = len(search.request.instance_uuids)
         narrowing = [f"{step.name} {step.after}" for step in counts if step.after < step.before]
-        return "".join(
-            [
-                f"{opening} {last.name} removed the last ",
-                "host" if last.before == 1 else f"{last.before} hosts",
-                f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
-                f" (needs {requirement})" if requirement else "",
-                f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
-            ]
-        )
+        # The cause comes first, as Nova cuts long faults.
+        parts = [
+            f"{NO_HOSTS} {last.name} removed the last ",
+            "host" if last.before == 1 else f"{last.before} hosts",
+            f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
+            needs(culprit, search.request),
+            f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
+            near_names.for_step(last.name, search),
+        ]
+        return Decision(steps=tuple(counts), refusal="".join(parts))
 
-    # What the steering filters add
+    # What `filters.steering` adds
 
-    def bonds(self, search: Search) -> list[tuple[SteeringFilter, Bond]]:
-        steering = (step for step in self.steps if isinstance(step, SteeringFilter))
-        return [(step, bond) for step in steering for bond in step.bonds(search)]
+    def shortlist(self, search: Search) -> list[Step]:
+        """Cut `search.candidates` down to the preferred, but never to none. Returns the counts."""
+        counts = []
+        for step in self.choosy:
+            preferred = search.candidates & ask(step, step.preference, search)
+            before, after = (int(np.count_nonzero(each)) for each in (search.candidates, preferred))
+            if 0 < after < before:
+                search.candidates = preferred
+                counts.append(Step(step.name, before, after))
+        return counts
+
+    def reserve(self, search: Search) -> Mask:
+        """The nodes that the request may use only as a last resort."""
+        masks = [step.reserve(search) for step in self.choosy if isinstance(step, OpensReserve)]
+        return functools.reduce(np.logical_or, masks, search.fleet.mask_of(()))
+
+    def couplings(self, search: Search) -> dict[Coupling, Filter]:
+        """Each with the step that it comes from."""
+        steps = (step for step in self.steps if isinstance(step, CouplesNodes))
+        return {each: step for step in steps for each in ask(step, step.couplings, search)}
+
+    def has_exact_capacity(self, request: Request) -> bool:
+        return all(ask(step, step.has_exact_capacity, request) for step in self.steps)
 
     def limits(self, host: HostState, search: Search) -> Limits:
         fields: dict[str, Any] = {}
-        for step in self._steering:
-            try:
-                fields |= step.limits(host, search)
-            except Exception as error:
-                raise_for(step, error)
+        for step in self._limiters:
+            fields |= ask(step, step.limits, host, search)
         return Limits(**fields) if fields else _NO_LIMITS
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for step in self._amenders:
-            with blame(step):
-                claim = step.amend(claim, host, search)
+        for step in self._steering:
+            if isinstance(step, AmendsClaims):
+                claim = ask(step, step.amend, claim, host, search)
         return claim
 
     def allows_alternates(self, search: Search) -> bool:
-        return all(step.allows_alternates(search) for step in self._amenders)
+        for step in self._steering:
+            if isinstance(step, VetoesAlternates) and not step.allows_alternates(search):
+                return False
+        return True
 
 
-def _resource_checks(request: Request, filters: Sequence[Filter]) -> list[Check]:
-    demand = request.demand
-    ratio_sources = {
-        each.sets_ratio_of: each for each in filters if isinstance(each, SteeringFilter)
+def needs(step: Filter, request: Request) -> str:
+    """What to say after the name of a step that refused."""
+    requirement = ask(step, step.requirement, request)
+    return f" (needs {requirement})" if requirement else ""
+
+
+def _resource_checks(request: Request, filters: Sequence[Filter]) -> Sequence[Filter]:
+    resources = request.demand.on_node(True) | request.demand.on_node(False)
+    return _checks_of(tuple(resources), tuple(filters))
+
+
+@functools.lru_cache(maxsize=64)
+def _checks_of(resources: Sequence[str], filters: Sequence[Filter]) -> Sequence[Filter]:
+    """An enabled filter that takes a ratio from aggregates does so for the check too."""
+    keys = {
+        each.resource: each.ratio_key
+        for each in filters
+        if isinstance(each, inventory.ResourceFilter) and each.ratio_key
     }
-    return [
-        inventory.ResourceCheck(resource, ratio_sources.get(resource))
-        for resource in demand.resources | (demand.resources_without_pcpu or {})
-    ]
+    return [inventory.ResourceCheck(resource, keys.get(resource)) for resource in resources]

@@ -5,9 +5,8 @@ import dataclasses
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.funnel import Funnel
-from scheduler_worker.engine.shapes import checked_mask
+from scheduler_worker.engine.guard import ask, passing
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Search
@@ -49,11 +48,11 @@ class Verdicts:
             search.candidates = search.candidates & ~refused
 
     def miss(self, node: HostState) -> Miss:
-        reasons = []
-        for step, refused in self.refused.items():
-            if refused[node.row]:
-                with blame(step):
-                    reasons.append(Reason(step.name, step.why_not(node, self._seen_by[step])))
+        reasons = [
+            Reason(step.name, ask(step, step.why_not, node, self._seen_by[step]))
+            for step, refused in self.refused.items()
+            if refused[node.row]
+        ]
         return Miss(node.host, node.nodename, reasons)
 
     def nearest(self, count: int, among: Mask | None = None) -> list[Miss]:
@@ -86,5 +85,4 @@ class Verdicts:
 def _refused_by(step: Filter, search: Search) -> Mask:
     if not search.candidates.any():
         return search.candidates.copy()
-    with blame(step):
-        return search.candidates & ~checked_mask(step.mask(search), search)
+    return search.candidates & ~passing(step, search)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler_worker.engine.shapes import checked_column
+from scheduler_worker.engine.guard import checked_column
 from scheduler_worker.plugin import Column, Mask, Search, Weigher
 
 # With one node in so many as a candidate, the fleet's own extreme is not worth looking for.
 _FEW_CANDIDATES_IN = 16
+_NO_COLUMN: Column = np.zeros(0)
 
 
 class _End(NamedTuple):
@@ -26,78 +27,95 @@ class _End(NamedTuple):
 class Scale:
     """Works on whole columns, which is cheaper than picking the candidates out of them.
 
-    Only the ends of the scale depend on who the candidates are.
+    Only the ends of the scale depend on who the candidates are. A read-only array is one of the
+    fleet's, which changes only with its nodes; a plug-in may rewrite any other.
     """
 
-    def __init__(self, weigher: Weigher, search: Search, multipliers: Column | float) -> None:
+    def __init__(self, weigher: Weigher) -> None:
         self.weigher = weigher
-        self.multipliers = multipliers
-        self._start_from(weigher.weigh(search), search)
+        # From the lowest value to the highest. 0 if it tells no candidate from another.
+        self.span = self._low = 0.0
+        self._column = _NO_COLUMN
+        self._multipliers: Column | float = 0.0
+        self._bounds = weigher.minval, weigher.maxval
 
-    def shares(self, out: Column) -> Column:
+    def shares(self) -> Column:
         """What each candidate gains. Call it only if `span` is not 0."""
-        values, minval, maxval = self._column, self._minval, self._maxval
+        values, (minval, maxval) = self._column, self._bounds
         if minval is not None:
-            values = np.maximum(values, minval, out=out)
+            values = np.maximum(values, minval)
         if maxval is not None:
-            values = np.minimum(values, maxval, out=out)
-        if self._low:
-            values = np.subtract(values, self._low, out=out)
-        return np.multiply(values, self.multipliers / self.span, out=out)
+            values = np.minimum(values, maxval)
+        return (values - self._low if self._low else values) * (self._multipliers / self.span)
 
-    def share_of(self, row: int) -> float:
-        """The same arithmetic as `shares`, to the last bit, for one node."""
-        value, multiplier = self._column.item(row), self.multipliers
-        if self._minval is not None and value < self._minval:
-            value = self._minval
-        if self._maxval is not None and value > self._maxval:
-            value = self._maxval
+    def share(self, row: int) -> float:
+        """One entry of `shares`. Plain floats give the same bits, and far sooner."""
+        value, multiplier = self._column.item(row), self._multipliers
+        minval, maxval = self._bounds
+        if minval is not None and value < minval:
+            value = minval
+        if maxval is not None and value > maxval:
+            value = maxval
         if isinstance(multiplier, np.ndarray):
             multiplier = multiplier.item(row)
-        return (value - self._low) * (multiplier / self.span)
+        return float((value - self._low) * (multiplier / self.span))
 
-    def follow(self, search: Search, changed: Sequence[int], has_new_candidates: bool) -> bool:
-        """Catch up with the changed rows. Says whether the shares of others may have moved."""
-        weigher, candidates = self.weigher, search.candidates
-        column = weigher.weigh(search)
+    def follow(self, search: Search, changed: Sequence[int] | None, may_widen: bool) -> bool:
+        """Catch up with the changed rows. Says whether the shares of others may have moved.
+
+        `may_widen` says that there are new candidates.
+        """
+        weigher, before = self.weigher, (self._low, self.span)
+        multipliers = weigher.multipliers(search)
+        if isinstance(multipliers, np.ndarray):
+            are_same = _are_same(multipliers, self._multipliers)
+        elif multipliers:
+            are_same = (
+                not isinstance(self._multipliers, np.ndarray) and multipliers == self._multipliers
+            )
+        else:
+            self._column, self.span = _NO_COLUMN, 0.0
+            return bool(before[1])
+        column, bounds = weigher.weigh(search), (weigher.minval, weigher.maxval)
         if (
-            column is not self._column
-            or self._is_writeable
-            or weigher.minval != self._minval
-            or weigher.maxval != self._maxval
+            changed is not None
+            and column is self._column
+            and are_same
+            and bounds == self._bounds
+            and not column.flags.writeable
         ):
-            self._start_from(column, search)
-            return True
-        if not self._ends_hold(candidates, changed, has_new_candidates):
-            before = self._low, self.span
-            self._find_ends(candidates)
+            if self._ends_hold(search.candidates, changed, may_widen):
+                return False
+            self._find_ends(search.candidates)
             return before != (self._low, self.span)
-        return False
-
-    def _start_from(self, column: Column, search: Search) -> None:
         self._column = checked_column(column, search)
-        # A read-only array is one of the fleet's, which changes only with its nodes.
-        self._is_writeable = self._column.flags.writeable
-        self._minval, self._maxval = self.weigher.minval, self.weigher.maxval
+        self._multipliers, self._bounds = multipliers, bounds
         self._find_ends(search.candidates)
+        return bool(before[1] or self.span)
 
     def _ends_hold(self, candidates: Mask, changed: Sequence[int], may_widen: bool) -> bool:
         value_at = self._column.item
         for value, row, is_fleet_wide in self._ends:
             if value_at(row) != value or not candidates[row] or (may_widen and not is_fleet_wide):
                 return False
-        lowest, highest = self._lowest, self._highest
-        return all(lowest <= value_at(row) <= highest for row in changed)
+        for row in changed:  # noqa: SIM110, as a generator would take longer than all the rest
+            if not self._lowest <= value_at(row) <= self._highest:
+                return False
+        return True
 
     def _find_ends(self, candidates: Mask) -> None:
-        minval, maxval = self._minval, self._maxval
+        minval, maxval = self._bounds
         self._ends = [_find_end(self._column, candidates, np.maximum.reduce)]
         if minval is None:
             self._ends.append(_find_end(self._column, candidates, np.minimum.reduce))
         self._highest = self._ends[0].value
         self._lowest = self._ends[-1].value if minval is None else -math.inf
-        self._low: float = self._lowest if minval is None else minval
-        self.span: float = max((self._highest if maxval is None else maxval) - self._low, 0)
+        self._low = self._lowest if minval is None else minval
+        self.span = max((self._highest if maxval is None else maxval) - self._low, 0)
+
+
+def _are_same(new: Column, old: Column | float) -> bool:
+    return not new.flags.writeable if new is old else np.array_equal(new, old)
 
 
 def _find_end(column: Column, candidates: Mask, extreme_of: Callable[[Column], float]) -> _End:

@@ -1,22 +1,20 @@
 """The batch solver's way to choose: all the instances of a request at once."""
 
 import random
-from collections.abc import Sequence
 
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.batch import Batch, fits_the_model
-from scheduler_worker.engine.blame import blame
 from scheduler_worker.engine.catalogue import Catalogue
 from scheduler_worker.engine.filter_driver import FilterDriver
-from scheduler_worker.engine.funnel import Funnel, applicable
+from scheduler_worker.engine.funnel import Funnel
+from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.solver_plugins import Algorithm, TotalCost, load_constraints
-from scheduler_worker.hosts.table import Rows
-from scheduler_worker.hosts.trial import Trial
-from scheduler_worker.model.decision import Decision, Step
+from scheduler_worker.engine.standings import Standings
+from scheduler_worker.filters.rules import Together
+from scheduler_worker.model.decision import SHOWN, Decision, Ranked
 from scheduler_worker.plugin import Column, Plugin, Request, Search
-from scheduler_worker.solver.racks import Offers, TenantRackConstraint
-
-_EARLIER_NODES = object()
+from scheduler_worker.solver.racks import TenantRackConstraint
 
 
 class SolverDriver(FilterDriver):
@@ -35,11 +33,12 @@ class SolverDriver(FilterDriver):
         return [*super().plugins, *self._total_cost.costs]
 
     def funnel(self, request: Request) -> Funnel:
-        def offers(search: Search) -> Offers:
-            earlier = search.fleet.mask_of(search.memo[_EARLIER_NODES])
-            return Offers(
-                _room_for_batch(funnel, search), self._total_cost.line(search).first, earlier
-            )
+        def offers(search: Search) -> tuple[Column, Column]:
+            room = funnel.room(search)
+            for each in funnel.couplings(search):
+                if isinstance(each, Together):  # no use for a domain that cannot hold them all
+                    room[~each.has_room_for_all(room)] = 0
+            return room, self._total_cost.line(search).first
 
         constraints = [
             each.informed_by(offers) if isinstance(each, TenantRackConstraint) else each
@@ -48,71 +47,44 @@ class SolverDriver(FilterDriver):
         funnel = Funnel(request, constraints, forcing_skips=False)
         return funnel
 
-    @staticmethod
-    def search(trial: Trial) -> Search:
-        search = FilterDriver.search(trial)
-        earlier = map(trial.earlier_node, trial.request.instance_uuids)
-        search.memo[_EARLIER_NODES] = [node for node in earlier if node]
-        return search
-
-    def shares(self, search: Search, rows: Rows) -> dict[str, Column]:
-        return {name: -line.first[rows] for name, line in self._total_cost.lines(search).items()}
+    def shares(self, search: Search) -> dict[str, Column]:
+        lines = self._total_cost.lines(search)
+        return {name: -line.first[search.candidates] for name, line in lines.items()}
 
     def enforcer(self, policy: str) -> str:
         return super().enforcer(policy).replace("Filter", "Constraint")
 
-    def _place(self, trial: Trial, funnel: Funnel, search: Search) -> Decision:
+    def _place(self, attempt: Attempt, funnel: Funnel, search: Search) -> Decision:
         if not self._is_for_the_solver(funnel, search):
-            return super()._place(trial, funnel, search)
+            return super()._place(attempt, funnel, search)
         steps = funnel.narrow(search)
         if not search.candidates.any():
-            return Decision(steps=tuple(steps), refusal=funnel.refusal(steps, search))
+            return funnel.refusal(steps, search, first=())
         batch = Batch(funnel, search)
         nodes = batch.nodes(self._algorithm.solve(batch.problem(self._total_cost.line(search))))
-        if len(nodes) < len(trial.request.instance_uuids):
-            return _shortfall(batch, steps, trial.request)
+        if len(nodes) < len(attempt.request.instance_uuids):
+            return batch.refusal(steps)
 
-        selection_of = {node: self._selection(node, funnel, search) for node in set(nodes)}
-        self._charge(nodes, trial, funnel, search)
-        chosen = [selection_of[node] for node in nodes]
+        leaders = self._leaders(None, search)
+        self._charge(nodes, attempt, funnel, search)
         runners_up = None
         if self._wants_alternates(funnel, search):
             funnel.narrow(search)
             runners_up = Ranking.of(self.weighers, search)
-        return Decision(self._with_alternates(chosen, runners_up, funnel, search), tuple(steps))
+        return self._placed(steps, leaders, runners_up, funnel, search)
+
+    def _leaders(self, ranking: Ranking | None, search: Search) -> tuple[Ranked, ...]:
+        """A ranking knows only the sum of the costs."""
+        is_wanted = search.request.wants_ranking
+        return tuple(Standings(search, self.shares).top(SHOWN)) if is_wanted else ()
 
     def _is_for_the_solver(self, funnel: Funnel, search: Search) -> bool:
         request = search.request
         return (
             len(request.instance_uuids) > 1
             # Instances that have a place already are not interchangeable.
-            and not search.memo[_EARLIER_NODES]
-            and not any(map(search.fleet.holding, request.instance_uuids))
+            and not search.earlier
+            and not any(map(search.fleet.locate, request.instance_uuids))
             and all(cost.judges_batches for cost in applicable(self._total_cost.costs, request))
             and fits_the_model(funnel, search)
         )
-
-
-def _room_for_batch(funnel: Funnel, search: Search) -> Column:
-    """Instances that must stay together have no use for a domain that cannot hold them all."""
-    room, wanted = funnel.room(search), len(search.request.instance_uuids)
-    for _, bond in funnel.bonds(search):
-        if bond.free is None:
-            room[bond.domains.within_reach(room) < wanted] = 0
-    return room
-
-
-def _shortfall(batch: Batch, steps: Sequence[Step], request: Request) -> Decision:
-    culprit, room = batch.bottleneck()
-    with blame(culprit):
-        requirement = culprit.requirement(request)
-    left = steps[-1].after
-    return Decision(
-        steps=(*steps, Step(culprit.name, left, 0)),
-        refusal=(
-            f"There are not enough hosts available. {culprit.name} leaves room for {room} of the "
-            f"{len(request.instance_uuids)} instances"
-            + (f" (needs {requirement})" if requirement else "")
-            + f". Hosts left: {steps[0].before} at first, {left} with room for one or more."
-        ),
-    )

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scheduler_worker.engine.blame import blame
-from scheduler_worker.engine.catalogue import Catalogue, entry_points, last_part, unknown
-from scheduler_worker.engine.funnel import applicable
-from scheduler_worker.engine.shapes import checked_column
+from scheduler_worker.engine.catalogue import (
+    CONSTRAINTS,
+    Catalogue,
+    entry_points,
+    last_part,
+    unknown,
+)
+from scheduler_worker.engine.guard import applicable, ask, checked_column
 from scheduler_worker.model.options import is_set
 from scheduler_worker.plugin import Column, Filter, Search, Weigher
+from scheduler_worker.solver.constraints import BUILT_IN
 from scheduler_worker.solver.costs import Cost, Line, SoftPolicyCost
 from scheduler_worker.solver.exact import fill_optimally
 from scheduler_worker.solver.fast import fill_cheapest
@@ -22,7 +27,6 @@ from scheduler_worker.weighers import server_groups
 
 LOG = logging.getLogger(__name__)
 
-CONSTRAINTS = "scheduler_worker.constraints"
 COSTS = "scheduler_worker.costs"
 
 _SOFT_POLICY_WEIGHERS = (
@@ -66,12 +70,12 @@ class TotalCost(Weigher):
         self.costs += (SoftPolicyCost(weigher(catalogue.conf)) for weigher in _SOFT_POLICY_WEIGHERS)
 
     def lines(self, search: Search) -> dict[str, Line]:
-        lines = {}
-        for cost in applicable(self.costs, search.request):
-            with blame(cost):
-                base, slope = cost.line(search)
-                lines[cost.name] = Line(checked_column(base, search), slope)
-        return lines
+        def checked_line(cost: Cost) -> Line:
+            base, slope = cost.line(search)
+            return Line(checked_column(base, search), slope)
+
+        costs = applicable(self.costs, search.request)
+        return {cost.name: ask(cost, checked_line, cost) for cost in costs}
 
     def line(self, search: Search) -> Line:
         lines = self.lines(search).values()
@@ -109,7 +113,7 @@ def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) ->
 
 def _object_to(left_out: Sequence[Filter], catalogue: Catalogue) -> None:
     """Leaving out a filter that has a constraint may be meant. Any other rule would just lapse."""
-    offered = {each.load().__base__ for each in entry_points(CONSTRAINTS).values()}
+    offered = {each.__base__ for each in BUILT_IN.values()}
     for each in left_out:
         complaint = (
             f"{each.name} is in [filter_scheduler] enabled_filters, but the solver runs only "

@@ -7,8 +7,8 @@ import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.filters import operators
-from scheduler_worker.hosts.fleet import Fleet
-from scheduler_worker.hosts.state import split_values
+from scheduler_worker.fleet.fleet import Fleet
+from scheduler_worker.fleet.state import split_values
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 
 SPEC_SCOPE = "aggregate_instance_extra_specs:"

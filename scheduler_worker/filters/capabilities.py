@@ -5,8 +5,8 @@ import numpy as np
 from scheduler_worker.filters import operators
 from scheduler_worker.filters.base import CountingFilter
 from scheduler_worker.filters.resources import describe_flavor, flavor_room, why_no_flavor_room
-from scheduler_worker.hosts.capabilities import ATTRIBUTES, REPORT_KEYS, Capability
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.capabilities import ATTRIBUTES, REPORT_KEYS, Capability
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 _ADDRESS_BITS = "hw:maxphysaddr_bits"

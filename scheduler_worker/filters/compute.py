@@ -61,5 +61,5 @@ class RetryFilter(Filter):
 
 
 def _guest_kind(request: Request) -> GuestKind | None:
-    names = [request.system_metadata.get(key) for key in _GUEST_KIND_KEYS]
+    names = tuple(map(request.system_metadata.get, _GUEST_KIND_KEYS))
     return GuestKind.named(*names) if any(names) else None

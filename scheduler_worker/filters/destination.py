@@ -1,14 +1,15 @@
-"""Always-on checks: the hosts, cells and zones that a request names."""
+"""Always-on checks: the hosts, Nova cells and zones that a request names."""
 
 from collections.abc import Iterable
 
 from scheduler_worker.filters.base import Check
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 
 
 class RequestedHostCheck(Check):
     name = "requested host"
+    objection = "is not the requested host"
     run_on_rebuild = True
 
     def applies(self, request: Request) -> bool:
@@ -25,12 +26,10 @@ class RequestedHostCheck(Check):
             raise NoValidHost(f"No such host - host: {host} node: {nodename} ")
         return search.fleet.mask_of(nodes)
 
-    def why_not(self, host: HostState, search: Search) -> str:
-        return "is not the requested host"
-
 
 class IgnoredHostsCheck(Check):
     name = "ignored hosts"
+    objection = "is among the hosts that the request ignores"
     run_on_rebuild = True
 
     def applies(self, request: Request) -> bool:
@@ -39,12 +38,10 @@ class IgnoredHostsCheck(Check):
     def mask(self, search: Search) -> Mask:
         return ~_on_hosts(search.fleet, search.request.ignore_hosts)
 
-    def why_not(self, host: HostState, search: Search) -> str:
-        return "is among the hosts that the request ignores"
-
 
 class ForcedHostsCheck(Check):
     name = "forced hosts"
+    objection = "is not among the hosts that the request forces"
     run_on_rebuild = True
 
     def applies(self, request: Request) -> bool:
@@ -58,9 +55,6 @@ class ForcedHostsCheck(Check):
             mask = mask & fleet.mask_of(named)
         return mask
 
-    def why_not(self, host: HostState, search: Search) -> str:
-        return "is not among the hosts that the request forces"
-
 
 def _on_hosts(fleet: Fleet, hosts: Iterable[str]) -> Mask:
     """The nodes of these hosts, in any letter case."""
@@ -69,7 +63,7 @@ def _on_hosts(fleet: Fleet, hosts: Iterable[str]) -> Mask:
     )
 
 
-class CellCheck(Check):
+class NovaCellCheck(Check):
     name = "cell"
     run_on_rebuild = True
 
@@ -110,6 +104,7 @@ class ZoneCheck(Check):
 
 class AggregateCheck(Check):
     name = "aggregates"
+    objection = "is outside the aggregates that the request may use"
 
     def applies(self, request: Request) -> bool:
         return bool(request.demand.member_of or request.demand.not_member_of)
@@ -121,12 +116,11 @@ class AggregateCheck(Check):
             lambda uuids: uuids.isdisjoint(unwanted) and all(uuids & some for some in wanted),
         )
 
-    def why_not(self, host: HostState, search: Search) -> str:
-        return "is outside the aggregates that the request may use"
-
 
 def _memberships(node: HostState) -> frozenset[str]:
     """The node's aggregates. A label that none of them overrides is one too, named `key=value`."""
+    if (in_placement := node.report.facts.placement_aggregates) is not None:
+        return in_placement
     overridden = {key for aggregate in node.aggregates for key in aggregate.metadata}
     labels = node.report.facts.labels
     return frozenset(
@@ -139,6 +133,7 @@ def _memberships(node: HostState) -> frozenset[str]:
 
 class PlacementCheck(Check):
     name = "Placement"
+    objection = "is disabled in Placement, or has no room for the request there"
 
     def applies(self, request: Request) -> bool:
         return request.offered_nodes is not None or bool(request.refused_nodes)
@@ -149,6 +144,3 @@ class PlacementCheck(Check):
         if offered is not None:
             mask &= fleet.categories("uuid", lambda node: node.report.facts.uuid).among(offered)
         return mask
-
-    def why_not(self, host: HostState, search: Search) -> str:
-        return "has no room for the request in Placement"

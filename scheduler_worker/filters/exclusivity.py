@@ -12,12 +12,12 @@ from oslo_config import cfg
 from scheduler_worker.filters.named_rules import LEVEL_KEYS, NamedRuleFilter, RuleGroup
 from scheduler_worker.filters.rule_filter import with_label, with_place
 from scheduler_worker.filters.rules import division
-from scheduler_worker.hosts.derived import Change
-from scheduler_worker.hosts.domains import RACK_KEY
-from scheduler_worker.hosts.occupancy import Locator, Occupancy
+from scheduler_worker.fleet.fleet import Change
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.topology.domains import RACK_KEY
+from scheduler_worker.topology.occupancy import Locator, Occupancy
 
 LOG = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ def _all_owners(level: str, search: Search) -> Occupancy | None:
     claims = search.claims.of_group(_owners(level))
     if not claims:
         return None
-    kept = search.fleet.memo(_owners(level), _LastCount)
+    kept = search.fleet.memo.fetch(_owners(level), _LastCount)
     basis = search.fleet.changes.latest[Change.FACTS], claims
     if kept.basis != basis:
         kept.basis, kept.owners = basis, _count(claims, level, search)

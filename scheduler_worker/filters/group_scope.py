@@ -2,17 +2,20 @@
 
 import numpy as np
 
-from scheduler_worker.filters.base import Check, SteeringFilter
+from scheduler_worker.filters.base import Check
+from scheduler_worker.filters.near_names import guess
 from scheduler_worker.filters.rule_filter import with_label, with_place
-from scheduler_worker.hosts.state import ZONE_KEY
+from scheduler_worker.filters.steering import AmendsClaims
+from scheduler_worker.fleet.state import ZONE_KEY
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.topology.occupancy import Locator
 
 _STOCK_POLICIES = frozenset({"affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"})
 
 
-class GroupScopeCheck(Check, SteeringFilter):
+class GroupScopeCheck(Check, AmendsClaims):
     """Refuses a bad scope whatever the policy, and hands the group's scope on to each place."""
 
     name = "group scope"
@@ -38,18 +41,14 @@ class GroupScopeCheck(Check, SteeringFilter):
 
 def scope_of(search: Search) -> str:
     """The metadata key that the request's server group goes by. Empty for hosts."""
-    if scope_of not in search.memo:
-        search.memo[scope_of] = _resolve(search)
-    scope: str = search.memo[scope_of]
-    return scope
+    return search.prepared(_resolve)
 
 
 def _resolve(search: Search) -> str:
     group = search.request.group
     if group is None or group.policy not in _STOCK_POLICIES:
         return ""
-    first = min(search.claims.of_group(group.id), key=lambda each: each.created_at, default=None)
-    bound = first.groups[group.id] if first else None
+    bound = Locator(search.fleet, search.claims).scope(group.id)
     if group.scope is None:
         return bound or ""
 
@@ -58,6 +57,8 @@ def _resolve(search: Search) -> str:
         raise NoValidHost(
             f"Server group {group.id} has group_scope {bound or 'host'!r}, not {group.scope!r}."
         )
-    if asked not in ("", ZONE_KEY) and not search.fleet.has_metadata_key(asked):
-        raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.")
+    if asked and not search.fleet.has_scope(asked):
+        keys = search.fleet.categories("scopes", lambda node: frozenset(node.metadata)).values
+        meant = guess([asked], {"host", ZONE_KEY}.union(*keys))
+        raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.{meant}")
     return asked

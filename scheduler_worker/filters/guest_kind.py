@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.plugin import HostState, Mask
 
 # For each field, the old spellings and today's.

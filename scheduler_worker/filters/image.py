@@ -6,8 +6,8 @@ from oslo_config import cfg
 from oslo_utils import versionutils
 
 from scheduler_worker.filters.guest_kind import GuestKind
-from scheduler_worker.hosts.capabilities import Capability
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.capabilities import Capability
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.plugin import Filter, HostState, Mask, NoValidHost, Request, Search
 
 _VERSION = "img_hv_requested_version"

@@ -3,11 +3,10 @@
 import numpy as np
 import os_traits
 
-from scheduler_worker.filters.base import Check, SteeringFilter
-from scheduler_worker.hosts.fleet import Fleet
-from scheduler_worker.hosts.trial import resources_on
+from scheduler_worker.filters.base import Check, CountingFilter
+from scheduler_worker.fleet.fleet import Fleet, Stocks
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
-from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 _UNITS = {VCPU: "vCPUs", PCPU: "dedicated CPUs", MEMORY_MB: "MB", DISK_GB: "GB"}
 _ALWAYS_FORBIDDEN = frozenset({os_traits.COMPUTE_STATUS_DISABLED})
@@ -39,78 +38,67 @@ class TraitCheck(Check):
         )
 
 
-class VacancyCheck(Check):
+class OpenNodeCheck(Check, CountingFilter):
     """A bare-metal node takes one instance, and a node that reports no RAM takes none."""
 
     name = "vacancy"
     once_per_request = False
 
     def capacity(self, search: Search) -> Column:
-        return search.fleet.figures.vacancies
-
-    def mask(self, search: Search) -> Mask:
-        return search.fleet.figures.vacancies > 0
+        return search.fleet.figures.instances_left
 
     def why_not(self, host: HostState, search: Search) -> str:
-        return host.why_no_vacancy
+        return host.why_closed
 
 
-class ResourceCheck(Check):
+class ResourceFilter(Filter):
     """`used + claims + demand <= (total - reserved) * ratio`, and `demand <= total`."""
 
-    once_per_request = False
-
-    def __init__(self, resource: str, ratio_source: SteeringFilter | None = None) -> None:
-        self.resource = resource
-        self._ratio_source = ratio_source
-
-    @property
-    def name(self) -> str:
-        return self.resource
+    resource: str
+    # The metadata key that replaces a host's own ratio.
+    ratio_key: str | None = None
 
     def mask(self, search: Search) -> Mask:
-        return self._largest(search.fleet) >= self._amounts(search)
+        return self.stocks(search.fleet).largest >= self._amounts(search)
 
     def capacity(self, search: Search) -> Column:
-        amounts = self._amounts(search)
+        amounts, free = self._amounts(search), self.stocks(search.fleet).free
         with np.errstate(divide="ignore", invalid="ignore"):
-            count = np.where(amounts > 0, np.floor(self._free(search.fleet) / amounts), np.inf)
+            count = np.where(amounts > 0, np.floor(free / amounts), np.inf)
         return np.where(self.mask(search), count, 0.0)
 
     def requirement(self, request: Request) -> str:
-        amount = request.demand.resources.get(self.resource)
-        fallback = request.demand.resources_without_pcpu or {}
-        return self._quantity(amount or fallback[self.resource])
+        return self._quantity(next(filter(None, self._both_amounts(request)), 0))
 
     def why_not(self, host: HostState, search: Search) -> str:
-        needed = self._quantity(resources_on(host, search.request).get(self.resource, 0))
-        return f"needs {needed}, has {self._largest(search.fleet)[host.row]:.0f}"
+        needed = self._quantity(host.resources_for(search.request.demand).get(self.resource, 0))
+        return f"needs {needed}, has {self.stocks(search.fleet).largest[host.row]:.0f}"
 
     def _quantity(self, amount: int) -> str:
         return f"{amount} {_UNITS.get(self.resource, self.resource)}"
 
+    def stocks(self, fleet: Fleet) -> Stocks:
+        """The resource under the ratios that this filter goes by."""
+        own = fleet.stocks(self.resource)
+        if self.ratio_key is None:
+            return own
+        override = fleet.override(self.ratio_key, np.nan)
+        return own.under(np.where(np.isnan(override), own.ratio, override))
+
+    def _both_amounts(self, request: Request) -> tuple[int, int]:
+        """On a node with a PCPU inventory, and on one without."""
+        on_node = request.demand.on_node
+        return on_node(True).get(self.resource, 0), on_node(False).get(self.resource, 0)
+
     def _amounts(self, search: Search) -> Column | float:
-        demand = search.request.demand
-        amount = demand.resources.get(self.resource, 0)
-        if demand.resources_without_pcpu is None:
+        amount, fallback = amounts = self._both_amounts(search.request)
+        if amount == fallback:
             return amount
-        fallback = demand.resources_without_pcpu.get(self.resource, 0)
-        if fallback == amount:
-            return amount
-        has_pcpu = search.fleet.categories("has PCPU", lambda node: PCPU in node.report.inventories)
-        return has_pcpu.judge(
-            (amount, fallback), lambda has: amount if has else fallback, np.float64
-        )
+        has_pcpu = search.fleet.categories("has PCPU", lambda node: node.has_pcpu)
+        return has_pcpu.judge(amounts, lambda has: amount if has else fallback, np.float64)
 
-    def _free(self, fleet: Fleet) -> Column:
-        stocks = fleet.stocks(self.resource)
-        ratio = self._ratio_source.ratio(fleet) if self._ratio_source else stocks.ratio
-        # No figure is no limit, whatever the ratio.
-        with np.errstate(invalid="ignore"):
-            return np.where(np.isinf(stocks.usable), np.inf, stocks.usable * ratio - stocks.used)
 
-    def _largest(self, fleet: Fleet) -> Column:
-        stocks = fleet.stocks(self.resource)
-        if self._ratio_source is None:
-            return stocks.largest
-        return np.clip(self._free(fleet), 0, stocks.max_unit)
+class ResourceCheck(ResourceFilter):
+    def __init__(self, resource: str, ratio_key: str | None) -> None:
+        self.name = self.resource = resource
+        self.ratio_key = ratio_key

@@ -1,14 +1,13 @@
 """Filters on how busy a host is."""
 
-import abc
 from typing import ClassVar
 
 import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.filters.base import CountingFilter
-from scheduler_worker.hosts.capabilities import metric
-from scheduler_worker.hosts.fleet import Figures, Fleet
+from scheduler_worker.fleet.capabilities import metric
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 
@@ -18,22 +17,22 @@ class _CeilingFilter(CountingFilter):
     # The name of the option and, for the aggregate forms, of the metadata key.
     ceiling_key: ClassVar[str]
     per_aggregate: ClassVar[bool] = False
+    # The count, by its name in `Figures` and in words.
+    figure: ClassVar[str]
     counted: ClassVar[str]
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._ceiling: int = conf.filter_scheduler[self.ceiling_key]
 
-    @abc.abstractmethod
-    def count(self, figures: Figures) -> Column: ...
-
     def capacity(self, search: Search) -> Column:
-        return np.maximum(self._ceilings(search.fleet) - self.count(search.fleet.figures), 0)
+        count: Column = getattr(search.figures, self.figure)
+        return np.maximum(self._ceilings(search.fleet) - count, 0)
 
     def requirement(self, request: Request) -> str:
         return f"a host under its limit of {self.counted}"
 
     def why_not(self, host: HostState, search: Search) -> str:
-        count = self.count(search.fleet.figures)
+        count = getattr(search.figures, self.figure)
         ceiling = np.broadcast_to(self._ceilings(search.fleet), count.shape)[host.row]
         return f"has {count[host.row]:.0f} {self.counted}, and {self.ceiling_key} is {ceiling:.0f}"
 
@@ -46,9 +45,7 @@ class _CeilingFilter(CountingFilter):
 class IoOpsFilter(_CeilingFilter):
     ceiling_key = "max_io_ops_per_host"
     counted = "I/O operations"
-
-    def count(self, figures: Figures) -> Column:
-        return figures.num_io_ops
+    figure = "num_io_ops"
 
 
 class AggregateIoOpsFilter(IoOpsFilter):
@@ -58,9 +55,7 @@ class AggregateIoOpsFilter(IoOpsFilter):
 class NumInstancesFilter(_CeilingFilter):
     ceiling_key = "max_instances_per_host"
     counted = "instances"
-
-    def count(self, figures: Figures) -> Column:
-        return figures.num_instances
+    figure = "num_instances"
 
 
 class AggregateNumInstancesFilter(NumInstancesFilter):

@@ -1,22 +1,22 @@
 """The operator's placement rules, which a request names in `valet_groups`."""
 
-import abc
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
 from oslo_config import cfg
 
-from scheduler_worker.filters.base import Bond, SteeringFilter
 from scheduler_worker.filters.pool_files import read_rules
 from scheduler_worker.filters.rule_filter import RuleFilter, with_label, with_place
-from scheduler_worker.filters.rules import Apart, Census, Quorum, Rule, Together, division
-from scheduler_worker.hosts.domains import RACK_KEY
-from scheduler_worker.hosts.state import ZONE_KEY, split_values
+from scheduler_worker.filters.rules import Apart, Membership, Quorum, Rule, Together, division
+from scheduler_worker.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
+from scheduler_worker.fleet.state import ZONE_KEY, split_values
+from scheduler_worker.model.limits import MAX_IDENTIFIER_LENGTH
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.model.rules import RULE_PREFIX, NamedRule
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.topology.domains import RACK_KEY
 
 RULES_HINT = "valet_groups"
 # The metadata key of each level. Hosts need none.
@@ -26,12 +26,6 @@ _SCOPE_HINTS = {
     "lcp": (),
     "service": ("service_instance_id",),
     "vnf": ("service_instance_id", "vnf_instance_id"),
-}
-_ENFORCERS = {
-    "affinity": "AffinityFilter",
-    "diversity": "DiversityFilter",
-    "quorum-diversity": "QuorumDiversityFilter",
-    "exclusivity": "ExclusivityFilter",
 }
 
 
@@ -46,7 +40,7 @@ def _class_names(paths: Iterable[str]) -> set[str]:
     return {path.rpartition(".")[2] for path in paths}
 
 
-class NamedRuleFilter(SteeringFilter):
+class NamedRuleFilter(AmendsClaims, VetoesAlternates):
     """Finds the request's groups under the rules of one type, and gives each pick its places."""
 
     hints = (RULES_HINT, *_SCOPE_HINTS["vnf"])
@@ -73,7 +67,7 @@ class NamedRuleFilter(SteeringFilter):
             raise NoValidHost(f"Placement rule {name!r} is not enabled.")
         if rule.members and request.project_id not in rule.members:
             raise NoValidHost(f"Placement rule {name!r} is not open to this project.")
-        enforcer = _ENFORCERS[rule.type]
+        enforcer = rule.type.title().replace("-", "") + "Filter"
         if enforcer not in (_class_names(request.filter_names) or self._enabled):
             raise NoValidHost(f"Placement rule {name!r} needs {enforcer}, which is not configured.")
 
@@ -83,6 +77,8 @@ class NamedRuleFilter(SteeringFilter):
         }
         if missing := [key for key, value in shared.items() if not value]:
             raise NoValidHost(f"Placement rule {name!r} needs the hint {' and '.join(missing)}.")
+        if any(len(value or "") > MAX_IDENTIFIER_LENGTH for value in shared.values()):
+            raise NoValidHost(f"Placement rule {name!r} has a hint that is too long.")
         return RuleGroup(RULE_PREFIX + json.dumps([name, *shared.values()]), rule)
 
     def applies(self, request: Request) -> bool:
@@ -104,39 +100,35 @@ class NamedRuleFilter(SteeringFilter):
 
 
 class _CountedRuleFilter(NamedRuleFilter, RuleFilter):
+    rule_class: ClassVar[type[Together | Apart]]
     spans_zones: ClassVar[bool] = False
 
-    @abc.abstractmethod
-    def rule(self, census: Census) -> Rule: ...
-
-    def make_rules(self, search: Search) -> Iterable[Rule]:
+    def make_rules(self, search: Search) -> list[Rule]:
         zone = None if self.spans_zones else search.request.availability_zone
-        for id, rule in self.groups(search.request):
-            group = ServerGroup(id, rule.type)
-            yield self.rule(Census(search, group, division(LEVEL_KEYS[rule.level]), zone))
+        return [
+            self.rule_class(
+                Membership(
+                    search, ServerGroup(id, rule.type), division(LEVEL_KEYS[rule.level]), zone
+                )
+            )
+            for id, rule in self.groups(search.request)
+        ]
 
 
 class AffinityFilter(_CountedRuleFilter):
     rule_type = "affinity"
-
-    def rule(self, census: Census) -> Rule:
-        return Together(census)
+    rule_class = Together
 
 
 class DiversityFilter(_CountedRuleFilter):
     rule_type = "diversity"
-
-    def rule(self, census: Census) -> Rule:
-        return Apart(census)
+    rule_class = Apart
 
 
-class QuorumDiversityFilter(_CountedRuleFilter):
+class QuorumDiversityFilter(_CountedRuleFilter, PrefersNodes):
     rule_type = "quorum-diversity"
+    rule_class = Quorum
     spans_zones = True
-    preference_rank = 1
-
-    def rule(self, census: Census) -> Rule:
-        return Quorum(census)
 
     def preference(self, search: Search) -> Mask:
         preferred = search.candidates
@@ -144,7 +136,3 @@ class QuorumDiversityFilter(_CountedRuleFilter):
             narrower = preferred & rule.unoccupied()
             preferred = narrower if narrower.any() else preferred
         return preferred
-
-    def bonds(self, search: Search) -> Sequence[Bond]:
-        """None, as a bond cannot say that empty domains come first."""
-        return ()

@@ -4,15 +4,14 @@ import ipaddress
 
 import numpy as np
 
-from scheduler_worker.filters.base import SteeringFilter
-from scheduler_worker.hosts.derived import Change
+from scheduler_worker.fleet.fleet import Change
 from scheduler_worker.plugin import Filter, HostState, Mask, NoValidHost, Request, Search
 
 _LOW_HALF = 2**64 - 1
 
 
-class _NamedInstancesFilter(SteeringFilter):
-    """Its one hint names instances. All the nodes of a host count as one place."""
+class NamedInstancesFilter(Filter):
+    """Its one hint names instances, which count even on hosts that the request cannot use."""
 
     once_per_request = True
     looks_across_nodes = True
@@ -24,7 +23,7 @@ class _NamedInstancesFilter(SteeringFilter):
         return request.hints.get(self.hints[0], ())
 
 
-class SameHostFilter(_NamedInstancesFilter):
+class SameHostFilter(NamedInstancesFilter):
     hints = ("same_host",)
 
     def mask(self, search: Search) -> Mask:
@@ -37,7 +36,7 @@ class SameHostFilter(_NamedInstancesFilter):
         return "runs no instance in the same_host hint"
 
 
-class DifferentHostFilter(_NamedInstancesFilter):
+class DifferentHostFilter(NamedInstancesFilter):
     hints = ("different_host",)
 
     def mask(self, search: Search) -> Mask:
@@ -50,7 +49,7 @@ class DifferentHostFilter(_NamedInstancesFilter):
         present = (
             uuid
             for uuid in self._named(search.request)
-            if any(node.host == host.host for node in search.fleet.holding(uuid))
+            if any(node.host == host.host for node in search.fleet.locate(uuid))
         )
         return f"runs {', '.join(present)}"
 

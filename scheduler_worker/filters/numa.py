@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from scheduler_worker.filters.base import SteeringFilter
+from scheduler_worker.filters.steering import SetsLimits
 from scheduler_worker.hardware import reasons
-from scheduler_worker.hosts.numa_fit import NumaFit
+from scheduler_worker.hardware.numa_fit import NumaFit
 from scheduler_worker.model.hardware import GuestTopology, NumaLimits, PciRequest
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 
 
-class NUMATopologyFilter(SteeringFilter):
+class NUMATopologyFilter(SetsLimits):
     """Passes hosts that have a cell with room for each of the guest's NUMA cells."""
 
     def applies(self, request: Request) -> bool:
@@ -27,8 +27,7 @@ class NUMATopologyFilter(SteeringFilter):
         return {"numa_topology": NumaLimits(*ratios, topology.networks)}
 
     def requirement(self, request: Request) -> str:
-        topology, _ = _shape(request)
-        return reasons.describe_topology(topology)
+        return reasons.describe_topology(*_shape(request))
 
     def why_not(self, host: HostState, search: Search) -> str:
         if host.hardware_overbooked:

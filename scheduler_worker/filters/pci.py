@@ -1,13 +1,10 @@
 """Guests that are given PCI devices."""
 
-from functools import partial
-
-import numpy as np
-
 from scheduler_worker.hardware import reasons
-from scheduler_worker.hardware.pci import count_served
-from scheduler_worker.hosts.derived import Change
-from scheduler_worker.model.hardware import PciPool, PciRequest
+from scheduler_worker.hardware.pci_fit import guests_by_devices
+from scheduler_worker.model.hardware import (
+    PciRequest,
+)
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
@@ -19,10 +16,10 @@ class PciPassthroughFilter(Filter):
         return bool(_requests(request))
 
     def mask(self, search: Search) -> Mask:
-        return _guests(search, limit=1) > 0
+        return guests_by_devices(search.fleet, _requests(search.request), limit=1) > 0
 
     def capacity(self, search: Search) -> Column:
-        return _guests(search, MAX_INSTANCES_PER_REQUEST)
+        return guests_by_devices(search.fleet, _requests(search.request), MAX_INSTANCES_PER_REQUEST)
 
     def requirement(self, request: Request) -> str:
         return reasons.describe_devices(_requests(request))
@@ -35,14 +32,3 @@ class PciPassthroughFilter(Filter):
 
 def _requests(request: Request) -> tuple[PciRequest, ...]:
     return request.hardware.pci if request.hardware else ()
-
-
-def _pools(host: HostState) -> tuple[PciPool, ...]:
-    return () if host.hardware_overbooked else host.hardware.pools
-
-
-def _guests(search: Search, limit: int) -> Column:
-    requests = _requests(search.request)
-    pools = search.fleet.categories(_pools, _pools, Change.HARDWARE)
-    count = partial(count_served, requests=requests, limit=limit)
-    return pools.judge((requests, limit), count, np.float64)

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from scheduler_worker.filters.resources import describe_flavor, flavor_room, why_no_flavor_room
-from scheduler_worker.hosts.capabilities import ATTRIBUTES, Capability
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.capabilities import ATTRIBUTES, Capability
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.model.limits import MAX_QUERY_DEPTH, MAX_QUERY_TERMS
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, NoValidHost, Request, Search
 

@@ -1,61 +1,30 @@
 """The RAM, core and disk filters that Nova had before Placement."""
 
 import abc
-import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from scheduler_worker.filters.base import CountingFilter, SteeringFilter
-from scheduler_worker.filters.inventory import ResourceCheck
-from scheduler_worker.hosts.fleet import Figures, Fleet
+from scheduler_worker.filters.base import CountingFilter
+from scheduler_worker.filters.inventory import ResourceFilter
+from scheduler_worker.filters.steering import SetsLimits
+from scheduler_worker.fleet.fleet import Figures
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU
-from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
+from scheduler_worker.plugin import Column, HostState, Request, Search
 
 _FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
 
 
-class _LimitingFilter(SteeringFilter):
-    """Tells the compute host how far it may fill one resource."""
+def _limit(host: HostState, resource: str, ratio: float) -> dict[str, Any]:
+    """Tells the compute host how far it may fill the resource."""
+    total = getattr(host.report.usage, FLAT_FIGURES[resource])
+    return {_FIELDS_OF_LIMITS[resource]: total * ratio} if total else {}
 
-    resource: ClassVar[str]
 
+class _OvercommitFilter(ResourceFilter, SetsLimits):
     def limits(self, host: HostState, search: Search) -> dict[str, Any]:
-        field, figure = _FIELDS_OF_LIMITS[self.resource], FLAT_FIGURES[self.resource]
-        total, ratio = getattr(host.report.usage, figure), self.ratio(search.fleet)
-        if not total:
-            return {}
-        return {field: total * float(ratio[host.row] if isinstance(ratio, np.ndarray) else ratio)}
-
-
-class _OvercommitFilter(_LimitingFilter):
-    """The always-on check of its resource, under its own ratio."""
-
-    # The metadata key that replaces a host's own ratio.
-    ratio_key: ClassVar[str | None] = None
-
-    @property
-    def _check(self) -> ResourceCheck:
-        return ResourceCheck(self.resource, self if self.ratio_key else None)
-
-    def ratio(self, fleet: Fleet) -> Column | float:
-        own = fleet.stocks(self.resource).ratio
-        if self.ratio_key is None:
-            return own
-        override = fleet.override(self.ratio_key, math.nan)
-        return np.where(np.isnan(override), own, override)
-
-    def mask(self, search: Search) -> Mask:
-        return self._check.mask(search)
-
-    def capacity(self, search: Search) -> Column:
-        return self._check.capacity(search)
-
-    def requirement(self, request: Request) -> str:
-        return self._check.requirement(request)
-
-    def why_not(self, host: HostState, search: Search) -> str:
-        return self._check.why_not(host, search)
+        ratio = self.stocks(search.fleet).ratio.item(host.row)
+        return _limit(host, self.resource, ratio)
 
 
 class RamFilter(_OvercommitFilter):
@@ -71,23 +40,21 @@ class DiskFilter(_OvercommitFilter):
 
 
 class AggregateRamFilter(RamFilter):
-    sets_ratio_of = MEMORY_MB
     ratio_key = "ram_allocation_ratio"
 
 
 class AggregateCoreFilter(CoreFilter):
-    sets_ratio_of = VCPU
     ratio_key = "cpu_allocation_ratio"
 
 
 class AggregateDiskFilter(DiskFilter):
-    sets_ratio_of = DISK_GB
     ratio_key = "disk_allocation_ratio"
 
 
-class _ExactFilter(_LimitingFilter, CountingFilter):
+class _ExactFilter(CountingFilter, SetsLimits):
     """The instance must use up all that is free, as on bare metal."""
 
+    resource: ClassVar[str]
     unit: ClassVar[str]
 
     @abc.abstractmethod
@@ -101,6 +68,9 @@ class _ExactFilter(_LimitingFilter, CountingFilter):
         if not demand:
             return np.full(len(search.fleet), np.inf)
         return np.where(self.free(search.fleet.figures) == demand, 1.0, 0.0)
+
+    def limits(self, host: HostState, search: Search) -> dict[str, Any]:
+        return _limit(host, self.resource, 1.0)
 
     def requirement(self, request: Request) -> str:
         return f"exactly {self.demand(request)} {self.unit} free"

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from scheduler_worker.filters.base import Bond
-from scheduler_worker.hosts.derived import Change
-from scheduler_worker.hosts.domains import Domains
-from scheduler_worker.hosts.fleet import Fleet
-from scheduler_worker.hosts.occupancy import Locator, Occupancy, Place
+from scheduler_worker.filters.steering import Coupling
+from scheduler_worker.fleet.fleet import Change, Fleet
+from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Search
+from scheduler_worker.topology.domains import Domains
+from scheduler_worker.topology.occupancy import Locator, Occupancy, Place
 
 # Packing instances into domains that overlap is a hard problem, so the search for it is cut off.
 MAX_PACKING_STEPS = 50_000
@@ -27,7 +27,7 @@ def division(key: str, or_host: bool = False) -> Division:
     return (lambda fleet: Domains.by_metadata(fleet, key, or_host)) if key else Domains.hosts
 
 
-class Census:
+class Membership:
     """A group's members by domain, leaving out the instance being placed so that it can move."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Census:
         search, uuid = self.search, self.search.instance_uuid
         if len(search.picks) == len(search.request.instance_uuids):
             return None
-        return uuid if search.fleet.holding(uuid) or search.claims.of_instance(uuid) else None
+        return uuid if search.fleet.locate(uuid) or search.claims.of_instance(uuid) else None
 
     def _places(self, mover: str | None) -> Iterator[Place]:
         places = self._locate(Locator(self.search.fleet, self.search.claims), mover)
@@ -67,18 +67,18 @@ class Census:
     def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
         members = finder.members(self.group)
         own = members.pop(mover or "", [])
-        own += self.search.fleet.holding(mover or "")
+        own += self.search.fleet.locate(mover or "")
         return [*members.values(), *finder.named(self.group, [*members.values(), own])]
 
 
-class CensusWithMover(Census):
+class MembershipWithMover(Membership):
     """Counts the instance being placed as well, as Nova's weighers do."""
 
     def _mover(self) -> None:
         return None
 
 
-class CensusAsNamed(Census):
+class MembershipAsNamed(Membership):
     """Counts every host that the caller names, as Nova's affinity does, even the mover's own."""
 
     def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
@@ -87,40 +87,39 @@ class CensusAsNamed(Census):
         return [*members.values(), *finder.named(self.group, members.values())]
 
 
-class Rule(abc.ABC):
-    """A hard rule. The methods are those of `SteeringFilter`, for one group."""
+class Rule(Coupling, abc.ABC):
+    """A hard rule for one group."""
 
-    def __init__(self, census: Census) -> None:
-        self._census = census
-        self._search = census.search
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._search = membership.search
+        self._wanted = len(membership.search.request.instance_uuids)
 
     @property
-    def _wanted(self) -> int:
-        return len(self._search.request.instance_uuids)
+    def occupancy(self) -> Occupancy:
+        return self._membership.occupancy
+
+    @property
+    def domains(self) -> Domains:
+        return self.occupancy.domains
 
     @abc.abstractmethod
     def capacity(self) -> Column: ...
 
     @abc.abstractmethod
-    def bond(self) -> Bond | None: ...
-
-    @abc.abstractmethod
-    def total(self, room: Column) -> float | None: ...
-
-    @abc.abstractmethod
-    def route(self, room: Column) -> list[Mask] | None: ...
+    def couples_nodes(self) -> bool:
+        """Whether it binds the request's instances to each other, across nodes."""
 
     @abc.abstractmethod
     def _objection(self, counts: dict[str, int]) -> str: ...
 
     def unoccupied(self) -> Mask:
         """The nodes whose domains hold no member."""
-        occupancy = self._census.occupancy
-        mask: Mask = occupancy.domains.gather(occupancy.by_domain) == 0
+        mask: Mask = self.domains.gather(self._membership.occupancy.by_domain) == 0
         return mask
 
     def why_not(self, host: HostState) -> str:
-        occupancy = self._census.occupancy
+        occupancy = self._membership.occupancy
         domains = occupancy.domains
         names = domains.of(host)
         if not names:
@@ -134,23 +133,37 @@ class Rule(abc.ABC):
 class Together(Rule):
     """A node passes if it is in a domain, and in none but those that the group is in."""
 
+    def __init__(self, membership: Membership) -> None:
+        super().__init__(membership)
+        search, domains = self._search, self.domains
+        finder = Locator(search.fleet, search.claims)
+        for claim in search.claims.of_group(membership.group.id):
+            if claim.is_confirmed or claim.instance_uuid == search.instance_uuid:
+                continue
+            # Whichever domain the next member joined, this one might end up in the other.
+            claimed = map(finder.node_of, search.claims.of_instance(claim.instance_uuid))
+            if len(set(map(domains.of, (*claimed, *search.fleet.locate(claim.instance_uuid))))) > 1:
+                raise SchedulerUnavailable("A member of the group is between two places just now.")
+
     def capacity(self) -> Column:
-        occupancy = self._census.occupancy
+        occupancy = self._membership.occupancy
         domains = occupancy.domains
         mask = domains.within(occupancy.by_domain > 0) if occupancy.members else domains.has_any
         return np.where(mask, np.inf, 0.0)
 
-    def bond(self) -> Bond | None:
-        occupancy = self._census.occupancy
-        return None if occupancy.members else Bond(occupancy.domains)
+    def couples_nodes(self) -> bool:
+        """The first member decides for all."""
+        return not self._membership.occupancy.members
 
     def total(self, room: Column) -> float:
-        return float(self._census.occupancy.domains.within_reach(room).max(initial=0))
+        return float(self.domains.within_reach(room).max(initial=0))
 
-    def route(self, room: Column) -> list[Mask] | None:
-        """The first member decides for all, so it must start where all have room."""
-        occupancy = self._census.occupancy
-        return None if occupancy.members else [occupancy.domains.within_reach(room) >= self._wanted]
+    def route(self, room: Column) -> list[Mask]:
+        return [self.has_room_for_all(room)]
+
+    def has_room_for_all(self, room: Column) -> Mask:
+        """The nodes on which the request could start."""
+        return self.domains.within_reach(room) >= self._wanted
 
     def _objection(self, counts: dict[str, int]) -> str:
         return f"the group is not in {min(counts, key=counts.__getitem__)}"
@@ -159,41 +172,40 @@ class Together(Rule):
 class Apart(Rule):
     """No domain takes more than `limit` members."""
 
-    def __init__(self, census: Census, limit: int = 1, needs_domain: bool = True) -> None:
-        super().__init__(census)
+    def __init__(self, membership: Membership, limit: int = 1, needs_domain: bool = True) -> None:
+        super().__init__(membership)
         self.limit = limit
         self._needs_domain = needs_domain
 
     def capacity(self) -> Column:
-        capacity = self._census.occupancy.domains.gather(self._free(), np.minimum)
+        capacity = self.domains.gather(self.free(), np.minimum)
         # Staying where it is, as in a resize, an instance makes nothing worse.
-        for node in self._search.fleet.holding(self._search.instance_uuid):
+        for node in self._search.fleet.locate(self._search.instance_uuid):
             capacity[node.row] = max(capacity[node.row], 1)
         return capacity
 
-    def bond(self) -> Bond | None:
-        domains = self._census.occupancy.domains
-        is_shared = domains.totals(np.ones(len(self._search.fleet))).max() > 1
-        return Bond(domains, self._free()) if is_shared else None
+    def couples_nodes(self) -> bool:
+        return bool(self.domains.totals(np.ones(len(self._search.fleet))).max() > 1)
 
     def total(self, room: Column) -> float | None:
-        domains = self._census.occupancy.domains
+        domains = self.domains
         if domains.overlap:
             return None
-        inside = np.minimum(domains.totals(room), self._free())
+        inside = np.minimum(domains.totals(room), self.free())
         return float(inside.sum() + room[~domains.has_any].sum())
 
     def route(self, room: Column) -> list[Mask] | None:
         """A node in several domains uses them all up, which may be one too many."""
-        domains = self._census.occupancy.domains
+        domains = self.domains
         if not domains.overlap:
             return None
-        kinds = _pack(domains, domains.totals_by_kind(room), self._free(), self._wanted)
+        kinds = _pack(domains, domains.totals_by_kind(room), self.free(), self._wanted)
         masks = {kind: domains.kind_of_node == kind for kind in set(kinds)}
         return [masks[kind] for kind in kinds] or None
 
-    def _free(self) -> Column:
-        free = np.maximum(self.limit - self._census.occupancy.by_domain, 0)
+    def free(self) -> Column:
+        """How many more each domain may take."""
+        free = np.maximum(self.limit - self._membership.occupancy.by_domain, 0)
         free[0] = 0 if self._needs_domain else np.inf
         return free
 
@@ -205,21 +217,21 @@ class Apart(Rule):
 class Quorum(Apart):
     """No domain takes so many members that its loss would cost the majority."""
 
-    def __init__(self, census: Census) -> None:
-        search = census.search
+    def __init__(self, membership: Membership) -> None:
+        search = membership.search
         to_come = len(search.request.instance_uuids) - len(search.picks)
-        super().__init__(census, max((census.occupancy.members + to_come - 1) // 2, 1))
+        super().__init__(membership, max((membership.occupancy.members + to_come - 1) // 2, 1))
 
-    def bond(self) -> Bond:
-        return Bond(self._census.occupancy.domains, self._free())
+    def couples_nodes(self) -> bool:
+        return True
 
     def total(self, room: Column) -> None:
         """The limit rises with the size of the request."""
 
 
-def closeness(census: Census) -> Column:
+def closeness(membership: Membership) -> Column:
     """What the soft policies weigh: the mean number of members in a node's domains."""
-    occupancy = census.occupancy
+    occupancy = membership.occupancy
     domains = occupancy.domains
     members = domains.gather(occupancy.by_domain)
     return members / np.maximum(domains.per_node, 1) if domains.overlap else members

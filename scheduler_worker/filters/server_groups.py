@@ -1,7 +1,6 @@
 """The hard policies of server groups: over hosts, over a scope, and over aggregates."""
 
 import abc
-from collections.abc import Iterable
 from typing import ClassVar
 
 from oslo_config import cfg
@@ -10,16 +9,17 @@ from scheduler_worker.filters.group_scope import scope_of
 from scheduler_worker.filters.rule_filter import RuleFilter
 from scheduler_worker.filters.rules import (
     Apart,
-    Census,
-    CensusAsNamed,
     Division,
+    Membership,
+    MembershipAsNamed,
     Rule,
     Together,
     division,
 )
-from scheduler_worker.hosts.domains import Domains
+from scheduler_worker.filters.steering import VetoesAlternates
 from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.plugin import Request, Search
+from scheduler_worker.topology.domains import Domains
 
 
 def by_aggregate(conf: cfg.ConfigOpts) -> Division:
@@ -27,14 +27,14 @@ def by_aggregate(conf: cfg.ConfigOpts) -> Division:
     return lambda fleet: Domains.aggregates(fleet, key)
 
 
-class _PolicyFilter(RuleFilter):
+class _PolicyFilter(RuleFilter, VetoesAlternates):
     @abc.abstractmethod
     def rule(self, search: Search, group: ServerGroup) -> Rule: ...
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.policy in self.policies
 
-    def make_rules(self, search: Search) -> Iterable[Rule]:
+    def make_rules(self, search: Search) -> list[Rule]:
         assert search.request.group
         return [self.rule(search, search.request.group)]
 
@@ -54,14 +54,18 @@ class ServerGroupAffinityFilter(_PolicyFilter):
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
         scope = scope_of(search)
-        return Together((Census if scope else CensusAsNamed)(search, group, division(scope)))
+        return Together(
+            (Membership if scope else MembershipAsNamed)(search, group, division(scope))
+        )
 
 
 class ServerGroupAntiAffinityFilter(_PolicyFilter):
     policies: ClassVar[tuple[str, ...]] = ("anti-affinity",)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
-        return Apart(Census(search, group, division(scope_of(search))), group.max_server_per_host)
+        return Apart(
+            Membership(search, group, division(scope_of(search))), group.max_server_per_host
+        )
 
 
 class GroupAffinityFilter(ServerGroupAffinityFilter):
@@ -88,11 +92,11 @@ class ServerGroupAggregateAffinityFilter(_AggregatePolicyFilter):
     policies = ("aggregate-affinity",)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
-        return Together(Census(search, group, self._divide))
+        return Together(Membership(search, group, self._divide))
 
 
 class ServerGroupAggregateAntiAffinityFilter(_AggregatePolicyFilter):
     policies = ("aggregate-anti-affinity",)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
-        return Apart(Census(search, group, self._divide), needs_domain=False)
+        return Apart(Membership(search, group, self._divide), needs_domain=False)

@@ -5,15 +5,7 @@ from msgspec.structs import replace
 from scheduler_worker.hardware.affinity import device_quotas, network_quotas
 from scheduler_worker.hardware.cores import choose_pins, threads_per_core
 from scheduler_worker.hardware.pci import devices_by_cell, take_devices
-from scheduler_worker.hardware.room import (
-    KIB_PER_MIB,
-    Figures,
-    Need,
-    Room,
-    needs,
-    room_of,
-    usable_pages,
-)
+from scheduler_worker.hardware.room import Figures, Need, Room, needs, occupied, room_of
 from scheduler_worker.hardware.search import first_assignment
 from scheduler_worker.model.hardware import (
     FitRules,
@@ -111,19 +103,16 @@ def has_threads(host: HostHardware) -> bool:
 
 
 def _occupy(cell: NumaCell, guest: GuestCell) -> NumaCell:
-    kib = guest.memory * KIB_PER_MIB
-    if guest.page_size is None:
-        size = min((pages.size_kb for pages in cell.mempages), default=None)
-    else:
-        size = max(size for size, free in usable_pages(room_of(cell), guest).items() if free >= kib)
+    after = occupied(room_of(cell), guest)
+    left_kb = after.free_kb_by_page_size
     pins = [] if guest.cpu_policy == "shared" else choose_pins(cell, guest)
     return replace(
         cell,
-        memory_usage=cell.memory_usage + guest.memory,
-        cpu_usage=cell.cpu_usage + guest.shared_cpus,
+        memory_usage=after.memory_usage,
+        cpu_usage=after.cpu_usage,
         pinned_cpus=tuple(sorted([*cell.pinned_cpus, *pins])),
         mempages=tuple(
-            replace(pages, used=pages.used + kib // size) if pages.size_kb == size else pages
-            for pages in cell.mempages
+            replace(each, used=each.used + (each.free_kb - left_kb[each.size_kb]) // each.size_kb)
+            for each in cell.mempages
         ),
     )

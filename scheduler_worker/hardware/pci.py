@@ -6,12 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from scheduler_worker.model.hardware import (
-    HostHardware,
-    PciPool,
-    PciProperties,
-    PciRequest,
-)
+from scheduler_worker.model.hardware import HostHardware, PciPool, PciProperties, PciRequest
 
 # Kinds of device that go only to a request which names the kind.
 ON_REQUEST_ONLY = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
@@ -46,16 +41,6 @@ def take_devices(
         if missing:
             return None
     return tuple(pools)
-
-
-def count_served(pools: tuple[PciPool, ...], requests: Sequence[PciRequest], limit: int) -> int:
-    """How many guests can be served one after the other, up to `limit`, wherever devices sit."""
-    for count in range(limit):
-        left = take_devices(HostHardware(pools=pools), requests)
-        if left is None:
-            return count
-        pools = left
-    return limit
 
 
 def devices_by_cell(pools: Sequence[PciPool]) -> Counter[int | None]:

@@ -16,13 +16,19 @@ from scheduler_worker.model.hardware import (
 OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
 
 
-def describe_topology(topology: GuestTopology) -> str:
+def describe_topology(topology: GuestTopology, pci: Sequence[PciRequest]) -> str:
+    """The devices come first: few hosts have them, and a long text is cut at its end."""
     cells = list(map(_describe_cell, topology.cells))
     if len(cells) == 1:
-        return f"a NUMA cell with {cells[0]}"
-    if len(set(cells)) == 1:
-        return f"{len(cells)} NUMA cells, each with {cells[0]}"
-    return f"{len(cells)} NUMA cells, with {'; '.join(cells)}"
+        text = f"a NUMA cell with {cells[0]}"
+    elif len(set(cells)) == 1:
+        text = f"{len(cells)} NUMA cells, each with {cells[0]}"
+    else:
+        text = f"{len(cells)} NUMA cells, with {'; '.join(cells)}"
+    if networks := topology.networks:
+        names = [*sorted(networks.physnets), *["tunnels"] * networks.tunneled]
+        text += f", next to {' and '.join(names)}" if names else ""
+    return f"{describe_devices(pci)} and {text}" if pci else text
 
 
 def describe_devices(requests: Sequence[PciRequest]) -> str:
@@ -36,6 +42,8 @@ def why_no_cells(
     host: HostHardware, topology: GuestTopology, pci: tuple[PciRequest, ...], rules: FitRules
 ) -> str:
     """For a host on which `choose_cells` finds nothing."""
+    if missing := _missing_devices(host, pci):
+        return missing
     if len(host.cells) < len(topology.cells):
         return f"has {_counted(len(host.cells), 'NUMA cell')}, needs {len(topology.cells)}"
     if topology.needs_threads and not has_threads(host):
@@ -50,11 +58,16 @@ def why_no_cells(
 
 def why_no_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str:
     """For a host on which `take_devices` falls short."""
+    competing = f"needs {describe_devices(requests)}, which compete for the same devices"
+    return _missing_devices(host, requests) or competing
+
+
+def _missing_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str | None:
     for request in requests:
         free = sum(pool.count for pool in host.pools if serves(pool.properties, request.specs))
         if free < request.count:
             return f"needs {describe_devices([request])}, has {free}"
-    return f"needs {describe_devices(requests)}, which compete for the same devices"
+    return None
 
 
 def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules) -> str:
@@ -75,7 +88,7 @@ def _describe_cell(cell: GuestCell) -> str:
     parts = []
     if cell.shared_cpus:
         parts.append(_counted(cell.shared_cpus, "shared CPU"))
-    if pins := cell.dedicated_cpus + cell.emulator_cpus:
+    if pins := cell.pinned_cpus:
         policy = "" if cell.thread_policy == "prefer" else f" (threads: {cell.thread_policy})"
         parts.append(_counted(pins, "dedicated CPU") + policy)
     size = f"{cell.page_size} KiB" if isinstance(cell.page_size, int) else cell.page_size

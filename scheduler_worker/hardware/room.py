@@ -1,4 +1,4 @@
-"""Whether one guest cell fits one host cell.
+"""Whether one guest cell fits one host cell, and what it takes from it.
 
 A host cell is boiled down to a few figures, and the rules are plain arithmetic on those. So the
 same rules judge one cell, given numbers, and every cell of the fleet, given columns.
@@ -9,12 +9,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from scheduler_worker.hardware.cores import pinnable_cpus, threads_of
-from scheduler_worker.model.hardware import GuestCell, NumaCell
+from scheduler_worker.model.hardware import KIB_PER_MIB, GuestCell, NumaCell
 
 # One number, or an array with a number for each cell.
 Figures = Any
-
-KIB_PER_MIB = 1024
 
 
 class Room(NamedTuple):
@@ -34,6 +32,14 @@ class Room(NamedTuple):
     small_total_kb: Figures
     small_free_kb: Figures
     free_kb_by_page_size: Mapping[int, Figures]
+
+    def figures(self) -> list[Figures]:
+        return [*self[:-1], *self.free_kb_by_page_size.values()]
+
+    def take(self, cells: Figures) -> "Room":
+        """A copy of some entries of each column."""
+        pages = {size: free[cells] for size, free in self.free_kb_by_page_size.items()}
+        return Room._make([*(column[cells] for column in self[:-1]), pages])
 
 
 class Need(NamedTuple):
@@ -76,18 +82,35 @@ def needs(room: Room, guest: GuestCell, cpu_ratio: Figures, ram_ratio: Figures) 
     if guest.cpu_policy != "shared":
         yield from _pinning_needs(room, guest)
     if guest.cpu_policy != "dedicated":
-        spare_cpus = room.shared_cpus * cpu_ratio - room.cpu_usage
-        spare_memory = room.memory * ram_ratio - room.memory_usage
+        free_vcpus = room.shared_cpus * cpu_ratio - room.cpu_usage
+        free_memory = room.memory * ram_ratio - room.memory_usage
         yield Need("shared CPUs", guest.shared_cpus, (room.shared_cpus,), uses_up=False)
-        yield Need("vCPUs within the allocation ratio", guest.shared_cpus, (spare_cpus,))
-        yield Need("MiB within the allocation ratio", guest.memory, (spare_memory,))
+        yield Need("vCPUs within the allocation ratio", guest.shared_cpus, (free_vcpus,))
+        yield Need("MiB within the allocation ratio", guest.memory, (free_memory,))
 
 
-def usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
+def occupied(room: Room, guest: GuestCell) -> Room:
+    """What is left once the guest cell, which must fit, is in. `cores` says which threads go."""
+    kib, page_kb = guest.memory_kb, room.small_page_kb
+    if guest.page_size is not None:
+        for size, free in sorted(_usable_pages(room, guest).items()):  # the largest that suffice
+            page_kb = page_kb + (free >= kib) * (size - page_kb)
+    return room._replace(
+        memory_usage=room.memory_usage + guest.memory,
+        cpu_usage=room.cpu_usage + guest.shared_cpus,
+        free_cpus=room.free_cpus - guest.pinned_cpus,
+        small_free_kb=room.small_free_kb - kib * (page_kb == room.small_page_kb),
+        free_kb_by_page_size={
+            size: free - kib * (page_kb == size) for size, free in room.free_kb_by_page_size.items()
+        },
+    )
+
+
+def _usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
     """Free KiB by page size, or 0 where the guest cannot use that size."""
     usable = {}
     for size, free in room.free_kb_by_page_size.items():
-        if guest.memory * KIB_PER_MIB % size:
+        if guest.memory_kb % size:
             continue
         if guest.page_size in (size, "any"):
             usable[size] = free
@@ -99,13 +122,13 @@ def usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
 
 
 def _memory_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
-    kib = max(guest.memory * KIB_PER_MIB, 1)
+    kib = max(guest.memory_kb, 1)
     if guest.page_size is not None:
         yield Need(
-            "KiB of free pages that it can use", kib, (0, *usable_pages(room, guest).values())
+            "KiB of free pages that it can use", kib, (0, *_usable_pages(room, guest).values())
         )
         return
-    is_whole_pages = guest.memory * KIB_PER_MIB % room.small_page_kb == 0
+    is_whole_pages = guest.memory_kb % room.small_page_kb == 0
     if guest.cpu_policy == "shared":
         yield Need(
             "KiB of small pages", kib, (room.small_total_kb * is_whole_pages,), uses_up=False
@@ -116,12 +139,12 @@ def _memory_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
 
 def _pinning_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
     pins = guest.dedicated_cpus
-    yield Need("free dedicated CPUs", pins + guest.emulator_cpus, (room.free_cpus,))
+    yield Need("free dedicated CPUs", guest.pinned_cpus, (room.free_cpus,))
     if guest.thread_policy == "require":
         yield Need("free sibling threads", max(pins, 1), (room.sibling_cpus,))
     elif guest.thread_policy == "isolate":
         yield Need("whole free cores", pins, (room.whole_cores,))
-        yield Need("cores with a free thread", pins + guest.emulator_cpus, (room.open_cores,))
+        yield Need("cores with a free thread", guest.pinned_cpus, (room.open_cores,))
     if guest.emulator_cpus or guest.thread_policy == "isolate":
         # The compute host refuses to isolate anything in a cell that pins no vCPU.
         yield Need("pinned vCPUs in a guest cell that isolates threads", 1, (pins,), uses_up=False)

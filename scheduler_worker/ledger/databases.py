@@ -13,11 +13,15 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
+from scheduler_worker.ledger.errors import LedgerUnavailable, detail_of
+from scheduler_worker.ledger.prepared import driver_cursor
 from scheduler_worker.ledger.schema import records
 from scheduler_worker.model.errors import ConfigError
 
 _KEY = ("kind", "id")
 _REPLACED = ("sequence", "body", "written_at")
+# Having waited for the head row, a turn must see what its last holder wrote.
+_ISOLATION = "READ COMMITTED"
 
 
 class Database(ABC):
@@ -33,9 +37,9 @@ class Database(ABC):
     @abstractmethod
     def engine_options(self) -> dict[str, Any]: ...
 
-    @abstractmethod
     def session_settings(self) -> list[str]:
         """Statements for each new connection."""
+        return []
 
     @abstractmethod
     def upsert(self) -> sa.Insert:
@@ -43,10 +47,23 @@ class Database(ABC):
 
     @abstractmethod
     def is_conflict(self, error: Any) -> bool:
-        """Whether the driver's error means only that another transaction came first."""
+        """Whether the driver's error means only that another transaction came first.
+
+        Any other error ends the connection, as the next one may reach a server that can write.
+        """
+
+    def is_detached(self, connection: sa.Connection) -> bool:
+        """Whether it still works, but on a database that nobody else can open any more."""
+        return False
 
     def connect(self) -> sa.Connection:
-        connection = self.engine.connect()
+        try:
+            connection = self.engine.connect()
+        except sa.exc.SQLAlchemyError:
+            raise
+        except Exception as error:
+            # PyMySQL raises built-in errors for an unknown option or a missing certificate.
+            raise LedgerUnavailable("The ledger is unavailable.", detail_of(error)) from None
         try:
             for statement in self.session_settings():
                 connection.exec_driver_sql(statement)
@@ -65,7 +82,7 @@ class Database(ABC):
 class SQLite(Database):
     DRIVER = "sqlite+pysqlite"
 
-    @property
+    @functools.cached_property
     def path(self) -> Path | None:
         name = self.url.database
         return Path(name) if name and name != ":memory:" else None
@@ -85,6 +102,20 @@ class SQLite(Database):
 
     def is_conflict(self, error: Any) -> bool:
         return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+    def connect(self) -> sa.Connection:
+        connection = super().connect()
+        connection.info["inode"] = self._inode()
+        return connection
+
+    def is_detached(self, connection: sa.Connection) -> bool:
+        return bool(connection.info["inode"] != self._inode())
+
+    def _inode(self) -> int | None:
+        try:
+            return self.path.stat().st_ino if self.path else None
+        except OSError:
+            return None
 
     @contextmanager
     def migration(self) -> Iterator[sa.Connection]:
@@ -111,49 +142,81 @@ class SQLite(Database):
 class Server(Database):
     """A database across the network."""
 
+    def __init__(self, url: sa.URL, timeout: float) -> None:
+        super().__init__(url, timeout)
+        sa.event.listen(self.engine, "handle_error", self._hang_up)
+
+    def _hang_up(self, context: sa.engine.ExceptionContext) -> None:
+        """A refused ROLLBACK, as from a cut-off Galera node, would leave the socket open."""
+        ends_transaction = context.connection is not None and context.statement is None
+        if ends_transaction and not self.is_conflict(context.original_exception):
+            context.is_disconnect = True
+
     @property
     def seconds(self) -> int:
         return math.ceil(self.timeout)
 
     @abstractmethod
-    def socket_options(self) -> dict[str, int]:
-        """Driver arguments that end the wait for a dead server."""
+    def driver_options(self) -> dict[str, Any]:
+        """Among them, those that end the wait for a dead server."""
 
     def engine_options(self) -> dict[str, Any]:
         return {
             "poolclass": sa.NullPool,
-            # Having waited for the head row, a turn must see what its last holder wrote.
-            "isolation_level": "READ COMMITTED",
-            "connect_args": {"connect_timeout": self.seconds, **self.socket_options()},
+            "pool_reset_on_return": None,
+            "isolation_level": _ISOLATION,
+            "connect_args": {"connect_timeout": self.seconds, **self.driver_options()},
         }
 
 
 class PostgreSQL(Server):
+    """Leaves nothing in the session, which a pooler may swap after each transaction."""
+
     DRIVER = "postgresql+psycopg"
     # Serialisation failure, deadlock, lock time-out.
     CONFLICTS = ("40001", "40P01", "55P03")
 
     def __init__(self, url: sa.URL, timeout: float) -> None:
         super().__init__(url, timeout)
-        sa.event.listen(self.engine, "connect", self._bound_waits)
+        # Ahead of SQLAlchemy's first queries, which a pooler holds for as long as it has no server.
+        sa.event.listen(self.engine, "connect", self._bound_waits, insert=True)
+        sa.event.listen(self.engine, "begin", self._begin)
+
+    def engine_options(self) -> dict[str, Any]:
+        # The driver's own BEGIN would leave the time-outs to a round trip of their own.
+        return super().engine_options() | {"isolation_level": "AUTOCOMMIT"}
+
+    def _begin(self, connection: sa.Connection) -> None:
+        try:
+            with driver_cursor(connection) as cursor:
+                cursor.execute(
+                    f"BEGIN ISOLATION LEVEL {_ISOLATION};"
+                    f"SET LOCAL idle_in_transaction_session_timeout = '{self.seconds}s';"
+                    f"SET LOCAL lock_timeout = '{self.seconds}s';"
+                    f"SET LOCAL statement_timeout = '{2 * self.seconds}s';"
+                    "SELECT extract(epoch FROM pg_postmaster_start_time())"
+                )
+                (started_at,) = cursor.set_result(-1).fetchone()
+            # A pooler's connection outlives a failover to a server with another history.
+            if connection.info.setdefault("server_started_at", started_at) != started_at:
+                reason = ConnectionError("the server behind the pooler was restarted or replaced")
+                raise sa.exc.DBAPIError(None, None, reason, connection_invalidated=True)
+        except BaseException:
+            # Its next statements would each be committed on their own.
+            connection.close()
+            raise
 
     def _bound_waits(self, connection: Any, record: object) -> None:
         """libpq has no read time-out, and the kernel of a frozen server still answers TCP."""
         connection.wait = functools.partial(connection.wait, timeout=3 * self.seconds)
 
-    def socket_options(self) -> dict[str, int]:
+    def driver_options(self) -> dict[str, Any]:
         return {
+            "prepare_threshold": None,
             "tcp_user_timeout": self.seconds * 1000,
             "keepalives_idle": self.seconds,
             "keepalives_interval": 1,
         }
-
-    def session_settings(self) -> list[str]:
-        return [
-            f"SET idle_in_transaction_session_timeout = '{self.seconds}s'",
-            f"SET lock_timeout = '{self.seconds}s'",
-            f"SET statement_timeout = '{2 * self.seconds}s'",
-        ]
 
     def upsert(self) -> sa.Insert:
         return _on_conflict_replace(postgresql.insert(records))
@@ -164,10 +227,10 @@ class PostgreSQL(Server):
 
 class MariaDB(Server):
     DRIVER = "mysql+pymysql"
-    # Record changed, Galera node not ready, lock time-out, deadlock or failed certification.
-    CONFLICTS = (1020, 1047, 1205, 1213)
+    # Record changed, lock time-out, deadlock or Galera's failed certification.
+    CONFLICTS = (1020, 1205, 1213)
 
-    def socket_options(self) -> dict[str, int]:
+    def driver_options(self) -> dict[str, Any]:
         # Longer than the wait for a lock, which the server ends itself.
         return {"read_timeout": 2 * self.seconds, "write_timeout": 2 * self.seconds}
 

@@ -1,9 +1,22 @@
 """The statements of every turn, which SQLAlchemy compiles once and the driver then runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
+
+
+@contextmanager
+def driver_cursor(connection: sa.Connection) -> Iterator[Any]:
+    """The driver's own cursor, whose errors are raised as SQLAlchemy would raise them."""
+    driver, cursor = connection.connection, None
+    try:
+        cursor = driver.cursor()
+        yield cursor
+    except connection.dialect.loaded_dbapi.Error as error:
+        is_lost = connection.dialect.is_disconnect(error, driver, cursor)
+        raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_lost) from None
 
 
 class Prepared:
@@ -17,22 +30,20 @@ class Prepared:
         assert isinstance(compiled, sa.sql.compiler.SQLCompiler)
         self._sql = compiled.string
         self._order = compiled.positiontup
+        # Such as a limit.
+        self._constants = {name: bind.value for bind, name in compiled.bind_names.items()}
 
-    def run(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]] = ()) -> Any:
-        """Once for each of `rows` or else just once. Returns the first row of any result."""
+    def run(self, connection: sa.Connection, *rows: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
+        """Once for each of `rows` or else just once. Returns any result."""
         if not connection.in_transaction():
             connection.begin()
-        driver, cursor = connection.connection, None
-        try:
-            cursor = driver.cursor()
-            if rows:
-                cursor.executemany(self._sql, [self._arranged(row) for row in rows])
+        with driver_cursor(connection) as cursor:
+            if len(rows) > 1:
+                cursor.executemany(self._sql, list(map(self._arranged, rows)))
             else:
-                cursor.execute(self._sql)
-            return next(iter(cursor.fetchall()), None) if cursor.description else None
-        except connection.dialect.loaded_dbapi.Error as error:
-            is_lost = connection.dialect.is_disconnect(error, driver, cursor)
-            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_lost) from None
+                cursor.execute(self._sql, *map(self._arranged, rows))
+            return cursor.fetchall() if cursor.description else ()
 
     def _arranged(self, row: Mapping[str, Any]) -> Any:
-        return row if self._order is None else [row[name] for name in self._order]
+        values = {**self._constants, **row}
+        return values if self._order is None else [values[name] for name in self._order]

@@ -3,6 +3,7 @@
 import json
 from importlib import resources
 from threading import Lock
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -11,7 +12,8 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from scheduler_worker.ledger.errors import LedgerUnavailable
-from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
+from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, Record
 
 REVISION = "0001"
 
@@ -32,9 +34,14 @@ records = sa.table(
     sa.column("body"),
     sa.column("written_at"),
 )
-version = sa.table("scheduler_version", sa.column("version_num"))
 
-KINDS: dict[str, type[Record]] = {"claim": Claim, "aggregate": Aggregate, "host_type": HostType}
+KINDS: dict[str, type[Record]] = {
+    "claim": Claim,
+    "aggregate": Aggregate,
+    "host_type": HostType,
+    "fleet_size": FleetSize,
+    "hold": Hold,
+}
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 
 # Alembic keeps the migration in progress in module globals.
@@ -56,30 +63,54 @@ def encode_body(record: Record) -> str:
 
 
 def decode_body(kind: type[Record], body: str) -> Record:
-    return msgspec.convert(json.loads(body), kind, str_keys=True)
+    try:
+        return msgspec.json.decode(body, type=kind)  # five times as fast
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(body), kind, str_keys=True)
 
 
-def upgrade(connection: sa.Connection) -> None:
-    config = Config(attributes={"connection": connection, "version_table": version.name})
-    scripts = resources.files("scheduler_worker.ledger") / "migrations"
-    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
-    with _alembic_lock:
-        try:
-            command.upgrade(config, REVISION)
-        except CommandError:
-            check(connection)
-            raise
+class Schema(NamedTuple):
+    """Tables that are versioned together, and apart from any others in their database."""
+
+    name: str
+    # The package of their migrations.
+    versions: str
+    version_table: str
+    revision: str
+
+    def upgrade(self, connection: sa.Connection) -> None:
+        config = Config(attributes={"connection": connection, "version_table": self.version_table})
+        config.set_main_option("path_separator", "newline")
+        for option, package in (
+            ("script_location", "scheduler_worker.ledger.migrations"),
+            ("version_locations", self.versions),
+        ):
+            config.set_main_option(option, str(resources.files(package)).replace("%", "%%"))
+        with _alembic_lock:
+            try:
+                command.upgrade(config, self.revision)
+            except CommandError:
+                self.check(connection)
+                raise
+
+    def check(self, connection: sa.Connection) -> None:
+        """Refuse a database whose tables are not the ones that this release reads."""
+        found, table = None, sa.table(self.version_table, sa.column("version_num"))
+        if sa.inspect(connection).has_table(table.name):
+            found = connection.scalar(sa.select(table))
+        if found is None:
+            raise LedgerUnavailable(
+                f"The {self.name} has no tables yet: run 'scheduler-manage db sync'.",
+                f"{table.name} is missing or empty",
+            )
+        if found != self.revision:
+            raise LedgerUnavailable(
+                f"The {self.name} has schema {found}, and this release needs {self.revision}: "
+                "run the newest release everywhere, and its 'scheduler-manage db sync'.",
+                f"{table.name} holds {found!r}",
+            )
 
 
-def check(connection: sa.Connection) -> None:
-    """Refuse a database whose tables are not the ones that this release reads."""
-    found = None
-    if sa.inspect(connection).has_table(version.name):
-        found = connection.scalar(sa.select(version.c.version_num))
-    if found is None:
-        raise LedgerUnavailable("The ledger has no tables yet: run 'scheduler-manage db sync'.")
-    if found != REVISION:
-        raise LedgerUnavailable(
-            f"The ledger has schema {found}, and this release needs {REVISION}: "
-            "run the newest release everywhere, and its 'scheduler-manage db sync'."
-        )
+LEDGER = Schema(
+    "ledger", "scheduler_worker.ledger.migrations.versions", "scheduler_version", REVISION
+)

@@ -7,29 +7,53 @@ worker catches up by reading those above the last sequence that it saw.
 
 import logging
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from scheduler_worker.ledger import schema
 from scheduler_worker.ledger.databases import SQLite, database_at
-from scheduler_worker.ledger.errors import LedgerConflict, LedgerUnavailable
+from scheduler_worker.ledger.errors import (
+    LedgerConflict,
+    LedgerInService,
+    LedgerUnavailable,
+    detail_of,
+)
 from scheduler_worker.ledger.prepared import Prepared
 from scheduler_worker.ledger.schema import head, records
-from scheduler_worker.model.records import Changes, News
+from scheduler_worker.model.records import Changes, Update
 
 LOG = logging.getLogger(__name__)
 
 # Tombstones are kept at least this long. A worker that is further behind reads everything.
 TOMBSTONE_SECONDS = 60.0
 
+# More than this is too much to read and apply while other workers wait.
+BRIEF_RECORDS = 2_000
+BRIEF_BYTES = 1 << 20
+
 _ADVANCE = sa.update(head).values(sequence=head.c.sequence + sa.literal_column("1"))
 _READ = sa.select(records.c.kind, records.c.id, records.c.body)
 _READ_ALL = _READ.where(records.c.body.is_not(None))
-_READ_SINCE = _READ.where(records.c.sequence > sa.bindparam("position"))
-_NO_NEWS = News()
+# Without the order, PostgreSQL may hope to reach the limit sooner by walking the whole table.
+_READ_SINCE = _READ.where(records.c.sequence > sa.bindparam("position")).order_by(
+    records.c.sequence
+)
+_READ_BRIEFLY = _READ_SINCE.limit(BRIEF_RECORDS + 1)
+_NOTHING_NEW = Update()
+# How the id of a shadow's ledger begins.
+_SHADOW = "shadow-"
+
+# Kind, id and body.
+_Row = Sequence[Any]
+
+
+class FarBehind(Exception):
+    """There is much to catch up with. `Ledger.read` does that with no lock held."""
 
 
 class _Head(NamedTuple):
@@ -41,10 +65,8 @@ class _Head(NamedTuple):
 class Turn:
     """One worker's sole use of the ledger. What it writes is stored when the turn ends."""
 
-    def __init__(self, news: News, is_rewound: bool) -> None:
-        self.news = news
-        # The ledger was replaced or set back, so a record that it lacks may never have ended.
-        self.is_rewound = is_rewound
+    def __init__(self, update: Update) -> None:
+        self.update = update
         self.written: Changes = {}
 
     def write(self, changes: Changes) -> None:
@@ -54,8 +76,9 @@ class Turn:
 class Ledger:
     """One worker's view of the store. Any thread may use it, but only one at a time."""
 
-    def __init__(self, url: str, timeout: float = 10) -> None:
+    def __init__(self, url: str, timeout: float = 10, is_shadow: bool = False) -> None:
         self.id: str | None = None
+        self._is_shadow = is_shadow
         self._database = database_at(url, timeout)
         self._connection: sa.Connection | None = None
         # The sequence up to which this worker has seen everything.
@@ -73,24 +96,54 @@ class Ledger:
         """Create the tables, or bring them up to this release."""
         try:
             with self._database.migration() as connection:
-                schema.upgrade(connection)
+                schema.LEDGER.upgrade(connection)
         except (sa.exc.SQLAlchemyError, OSError) as error:
-            raise LedgerUnavailable("The ledger cannot be set up.", _detail(error)) from None
+            raise LedgerUnavailable("The ledger cannot be set up.", detail_of(error)) from None
+
+    def check(self) -> None:
+        """Raises LedgerUnavailable, unless it can be used just now."""
+        with self._connected() as connection:
+            self._check_role(_read_head(connection))
+            connection.rollback()
+
+    def read(self) -> Update:
+        """What has been written since the last look. Waits for no turn, and holds up none."""
+        with self._connected() as connection:
+            current = _read_head(connection)
+            update, rows = self._unread(connection, current, is_brief=False)
+            # Tombstones may have been purged between the two statements.
+            has_moved = current.sequence > self._position and not update.is_complete
+            has_gap = has_moved and self._position < _read_head(connection).purged_to
+            connection.rollback()
+        self._position, self.id = current.sequence, current.ledger_id
+        self._must_read_all = has_gap
+        return replace(update, changes=_decode(rows))
 
     @contextmanager
-    def turn(self) -> Iterator[Turn]:
+    def turn(self, is_brief: bool = False) -> Iterator[Turn]:
         """Wait for the ledger, catch up, and store all that the block writes or none of it.
 
-        After a turn that fails, the next one brings the same news again. If the failed one was
+        After a turn that fails, the next one brings the same update again. If the failed one was
         stored after all, as when a connection breaks during the commit, it brings that too.
+        With `is_brief`, raises FarBehind rather than catch up at length.
         """
-        was_connected = self._connection is not None
-        try:
-            connection = self._connection or self._connect()
+        with self._connected() as connection:
             current = self._advance(connection)
-            turn = Turn(self._news(connection, current), self._is_rewound(current))
+            before = current._replace(sequence=current.sequence - 1)
+            update, rows = self._unread(connection, before, is_brief)
+            turn = Turn(replace(update, changes=_decode(rows)) if rows else update)
             yield turn
             self._finish(connection, current, turn.written)
+
+    @contextmanager
+    def _connected(self) -> Iterator[sa.Connection]:
+        if self._connection and self._database.is_detached(self._connection):
+            LOG.warning("The ledger's file was deleted or replaced: opening it anew")
+            self._disconnect()
+            self.migrate()
+        was_connected = self._connection is not None
+        try:
+            yield self._connection or self._connect()
         except sa.exc.SQLAlchemyError as error:
             raise self._failure(error, was_connected) from None
         except BaseException:
@@ -104,7 +157,8 @@ class Ledger:
     def _connect(self) -> sa.Connection:
         self._connection = connection = self._database.connect()
         try:
-            schema.check(connection)
+            schema.LEDGER.check(connection)
+            self._adopt(connection)
         except BaseException:
             self._disconnect()
             raise
@@ -113,8 +167,28 @@ class Ledger:
         returning = [_ADVANCE.returning(*head.c)]
         advance = returning if dialect.update_returning else [_ADVANCE, sa.select(head)]
         self._advancing = [Prepared(statement, dialect) for statement in advance]
+        self._read_briefly = Prepared(_READ_BRIEFLY, dialect)
         self._upsert = Prepared(self._database.upsert(), dialect)
         return connection
+
+    def _adopt(self, connection: sa.Connection) -> None:
+        """A shadow takes a ledger that nobody has used. A worker that serves takes any."""
+        current = _read_head(connection)
+        is_marked = current.ledger_id.startswith(_SHADOW)
+        adopting = _ADVANCE.where(head.c.ledger_id == current.ledger_id)
+        if is_marked and not self._is_shadow:
+            adopting = adopting.values(ledger_id=str(uuid.uuid4()))
+        elif current.sequence:
+            return
+        elif self._is_shadow:
+            marked = _SHADOW + current.ledger_id[len(_SHADOW) :]
+            adopting = adopting.where(head.c.sequence == 0).values(ledger_id=marked)
+        connection.execute(adopting)
+        connection.commit()
+
+    def _check_role(self, current: _Head) -> None:
+        if self._is_shadow and not current.ledger_id.startswith(_SHADOW):
+            raise LedgerInService
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -134,33 +208,40 @@ class Ledger:
     def _failure(self, error: sa.exc.SQLAlchemyError, was_connected: bool) -> LedgerUnavailable:
         if isinstance(error, sa.exc.DBAPIError) and self._database.is_conflict(error.orig):
             self._roll_back()
-            return LedgerConflict("The ledger is busy.", _detail(error))
+            return LedgerConflict("The ledger is busy.", detail_of(error))
         self._disconnect()
         found_dead = was_connected and getattr(error, "connection_invalidated", False)
         failure = LedgerConflict if found_dead else LedgerUnavailable
-        return failure("The ledger is unavailable.", _detail(error))
+        return failure("The ledger is unavailable.", detail_of(error))
 
     def _advance(self, connection: sa.Connection) -> _Head:
-        *_, row = (statement.run(connection) for statement in self._advancing)
-        if row is None:
-            raise LedgerUnavailable("The ledger has lost its head row.")
-        return _Head(*row)
+        *_, rows = (statement.run(connection) for statement in self._advancing)
+        return _head(next(iter(rows), None))
 
-    def _news(self, connection: sa.Connection, current: _Head) -> News:
+    def _unread(
+        self, connection: sa.Connection, current: _Head, is_brief: bool
+    ) -> tuple[Update, Sequence[_Row]]:
+        """The kind of update, and the rows of its changes."""
+        self._check_role(current)
         position = self._position
-        if self._must_read_all or self._is_rewound(current) or position < current.purged_to:
+        is_rewound = self.id not in (None, current.ledger_id) or current.sequence < position
+        if self._must_read_all or is_rewound or position < current.purged_to:
+            if is_brief:
+                raise FarBehind
             self._purge_to = 0
-            return News(_decode(connection.execute(_READ_ALL)), is_complete=True)
-        if position == current.sequence - 1:
-            return _NO_NEWS
-        return News(_decode(connection.execute(_READ_SINCE, {"position": position})))
-
-    def _is_rewound(self, current: _Head) -> bool:
-        return self.id not in (None, current.ledger_id) or current.sequence <= self._position
+            return Update({}, True, is_rewound), connection.execute(_READ_ALL).all()
+        if position == current.sequence:
+            return _NOTHING_NEW, ()
+        if not is_brief:
+            return _NOTHING_NEW, connection.execute(_READ_SINCE, {"position": position}).all()
+        rows = self._read_briefly.run(connection, {"position": position})
+        if len(rows) > BRIEF_RECORDS or sum(len(body or "") for *_, body in rows) > BRIEF_BYTES:
+            raise FarBehind
+        return _NOTHING_NEW, rows
 
     def _finish(self, connection: sa.Connection, current: _Head, written: Changes) -> None:
         if written:
-            self._upsert.run(connection, _encode(written, current.sequence))
+            self._upsert.run(connection, *_encode(written, current.sequence))
         if self._purge(connection, current) or written:
             connection.commit()
             self._position = current.sequence
@@ -186,6 +267,16 @@ class Ledger:
         return bool(deleted.rowcount)
 
 
+def _read_head(connection: sa.Connection) -> _Head:
+    return _head(connection.execute(sa.select(head)).first())
+
+
+def _head(row: Sequence[Any] | None) -> _Head:
+    if row is None:
+        raise LedgerUnavailable("The ledger has lost its head row.", f"{head.name} is empty")
+    return _Head(*row)
+
+
 def _encode(changes: Changes, sequence: int) -> list[dict[str, object]]:
     now = time.time()
     return [
@@ -200,9 +291,9 @@ def _encode(changes: Changes, sequence: int) -> list[dict[str, object]]:
     ]
 
 
-def _decode(rows: sa.CursorResult[str, bytes, str | None]) -> Changes:
+def _decode(rows: Iterable[_Row]) -> Changes:
     changes: Changes = {}
-    for kind_name, stored_id, body in rows.all():
+    for kind_name, stored_id, body in rows:
         # A later release may store kinds that this one does not know.
         if kind := schema.KINDS.get(kind_name):
             try:
@@ -211,8 +302,3 @@ def _decode(rows: sa.CursorResult[str, bytes, str | None]) -> Changes:
             except ValueError as error:
                 LOG.error("Skipping the unreadable %s %r: %s", kind_name, stored_id, error)
     return changes
-
-
-def _detail(error: Exception) -> str:
-    """The first line from the driver, without the statement that SQLAlchemy adds."""
-    return str(getattr(error, "orig", error)).partition("\n")[0]

@@ -7,6 +7,9 @@ from scheduler_worker.model.hardware import NumaLimits
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import NodeKey, Value
 
+# How many of the best nodes, or of the nearest misses, are shown.
+SHOWN = 5
+
 
 class Step(Value, frozen=True):
     """How many nodes one check or filter was given, and how many it left."""
@@ -14,6 +17,14 @@ class Step(Value, frozen=True):
     name: str
     before: int
     after: int
+
+
+class Ranked(Value, frozen=True):
+    host: str
+    nodename: str
+    rank: int
+    weight: float
+    weights: dict[str, float]
 
 
 class Limits(Value, frozen=True):
@@ -49,6 +60,14 @@ class Decision(Value, frozen=True):
     steps: tuple[Step, ...] = ()
     # Why the request was refused, in words that a tenant may read.
     refusal: str | None = None
+    # The best nodes for the first instance, if the request `wants_ranking`.
+    ranking: tuple[Ranked, ...] = ()
+    # When it was taken. Decisions follow each other in the ledger in this order.
+    decided_at: float | None = None
+    # How many claims were open before it. Weighers take them for builds under way.
+    open_claims: int | None = None
+    # If refused, the holds that are in the way. Only operators may learn their names.
+    holds: tuple[str, ...] = ()
 
 
 # Decides and claims, or raises NoValidHost. Each layer around the scheduler wraps one in another.

@@ -1,5 +1,13 @@
 """The failures that callers and operators see."""
 
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+from scheduler_worker.model.text import abridged
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
 
 class SchedulerError(Exception):
     """A failure whose text is fit to send to a caller."""
@@ -17,6 +25,9 @@ class NoValidHost(SchedulerError):
 
 class InvalidRequest(SchedulerError):
     """A message is malformed or past a limit."""
+
+    def __init__(self, problem: object) -> None:
+        super().__init__(abridged(str(problem)))  # it may quote the message
 
 
 class UnsupportedPolicyException(SchedulerError):
@@ -45,3 +56,17 @@ class ConfigError(Exception):
     def __init__(self, *faults: str) -> None:
         super().__init__("; ".join(faults))
         self.faults = faults
+
+
+def outcome_of(action: Callable[[*Args], T], *args: *Args) -> T | Exception:
+    """Its result or its failure, so that one of many fails alone."""
+    try:
+        return action(*args)
+    except Exception as error:
+        return error
+
+
+def result_of(outcome: T | Exception) -> T:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

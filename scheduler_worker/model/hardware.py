@@ -15,6 +15,7 @@ PageSize = Annotated[int, msgspec.Meta(gt=0)] | Literal["small", "large", "any"]
 # None asks for a device without that property.
 PciProperties = tuple[tuple[str, str | None], ...]
 
+KIB_PER_MIB = 1024
 # Stated limits, for hosts and guests alike.
 MAX_CELLS = 128
 MAX_CPUS = 16_384
@@ -83,6 +84,14 @@ class GuestCell(Value, frozen=True, omit_defaults=True):
     page_size: PageSize | None = None
     cpu_policy: CpuPolicy = "shared"
     thread_policy: ThreadPolicy = "prefer"
+
+    @property
+    def memory_kb(self) -> int:
+        return self.memory * KIB_PER_MIB
+
+    @property
+    def pinned_cpus(self) -> int:
+        return self.dedicated_cpus + self.emulator_cpus
 
 
 class GuestTopology(Value, frozen=True, omit_defaults=True):

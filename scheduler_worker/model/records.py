@@ -1,11 +1,25 @@
 """What the ledger stores. These fields are a stored format: add only, and with defaults."""
 
+from typing import Any
+
 from scheduler_worker.model.hardware import HardwareDemand
+from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.value import NodeKey, Value
 
 
+class Loan(Value, frozen=True, omit_defaults=True):
+    """Allocations that were written for our own client, so that nobody else will delete them."""
+
+    # Amounts by resource class, by provider: all that the instance held after the write.
+    allocations: dict[str, dict[str, int]]
+    # The consumer generation that the write made.
+    generation: int
+    # What it holds again once the loan is given back.
+    before: dict[str, dict[str, int]] = {}
+
+
 class Claim(Value, frozen=True, omit_defaults=True):
-    """One instance's hold on a node, and its place in groups."""
+    """One instance's share of a node, and its place in groups."""
 
     id: str
     instance_uuid: str
@@ -35,6 +49,27 @@ class Claim(Value, frozen=True, omit_defaults=True):
     resources_seen_at: float | None = None
     instance_seen_at: float | None = None
 
+    # The first release knows none of the rest, and drops it from a claim that it confirms.
+    # The calls that were given this claim and have not failed.
+    attempts: tuple[str, ...] = ()
+    # What they asked, and the timestamp of the report on which they were decided.
+    request_digest: str | None = None
+    report_timestamp: float | None = None
+    # Placement's form of the claim, once an attempt has allocated it there.
+    allocation: dict[str, Any] | None = None
+    # The attempts that have done so, and what to give back if the claim is never used.
+    allocated_by: tuple[str, ...] = ()
+    loan: Loan | None = None
+    # When the report of `instance_seen_at` arrived, by a worker's clock.
+    confirmed_at: float | None = None
+    # The id of the free slot that this is, if it is no instance's.
+    slot: str = ""
+    # The rule of its server group, for a plan that moves the instance.
+    policy: str | None = None
+    max_server_per_host: int = 1
+    # Only in a replay, where no report confirms it: the instance's build is over.
+    is_built: bool = False
+
     @property
     def node_key(self) -> NodeKey:
         return self.host, self.node
@@ -42,6 +77,11 @@ class Claim(Value, frozen=True, omit_defaults=True):
     @property
     def is_confirmed(self) -> bool:
         return self.instance_seen_at is not None
+
+    @property
+    def is_allocated(self) -> bool:
+        """Whether every attempt has written to Placement."""
+        return bool(self.attempts) and set(self.attempts) <= set(self.allocated_by)
 
 
 class Aggregate(Value, frozen=True, omit_defaults=True):
@@ -63,15 +103,26 @@ class HostType(Value, frozen=True, omit_defaults=True):
     type: str
 
 
-Record = Claim | Aggregate | HostType
+class FleetSize(Value, frozen=True, omit_defaults=True):
+    """How many nodes were up, which is how many a worker that starts should wait for."""
+
+    hosts_up: int
+    id: str = "fleet"
+    # A Nova bridge has been heard.
+    has_bridge: bool = False
+
+
+Record = Claim | Aggregate | HostType | FleetSize | Hold
 RecordKey = tuple[type[Record], str]
 # A record's new value by key, or None where it is gone.
 Changes = dict[RecordKey, Record | None]
 
 
-class News(Value, frozen=True):
+class Update(Value, frozen=True):
     """What other workers wrote since this one last looked."""
 
     changes: Changes = {}
     # `changes` is all that the ledger holds, so any other record is gone.
     is_complete: bool = False
+    # The ledger was replaced or set back, so a record that it lacks may never have ended.
+    is_rewound: bool = False

@@ -1,9 +1,12 @@
 """What a compute node says about itself."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from scheduler_worker.model.hardware import HostHardware
-from scheduler_worker.model.value import Amount, Count, Figure, NodeKey, Value
+from scheduler_worker.model.providers import Provider
+from scheduler_worker.model.request import Request, ServerGroup
+from scheduler_worker.model.value import Amount, Count, Figure, Identifier, NodeKey, Text, Value
 
 VCPU = "VCPU"
 PCPU = "PCPU"
@@ -23,29 +26,57 @@ class Inventory(Value, frozen=True):
     max_unit: Figure | None = None
 
 
+class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
+    """A request that reported instances have, less its group. Equal ones are the same object."""
+
+    # The client's keywords, as JSON.
+    keywords: bytes
+    # None if they give no size, or cannot be read without a worker's options, such as PCI aliases.
+    request: Request | None
+
+
 class Instance(Value, frozen=True):
-    """What is known of an instance besides its UUID. Equal ones are shared."""
+    """What is known of an instance besides its UUID. Equal ones may be shared."""
 
     project_id: str | None = None
     flavor_id: str | None = None
     image_properties: frozenset[tuple[str, str]] = frozenset()
+    shape: Shape | None = None
+    group: ServerGroup | None = None
+    # Text says why it is not.
+    movable: bool | str = True
+    # The host cell of each of its NUMA cells, and the host CPUs that are pinned for it.
+    numa_cells: tuple[int, ...] = ()
+    pinned_cpus: tuple[int, ...] = ()
+
+
+class Listing(dict[str, Instance]):
+    """A report's instances, with a hash of the text that each was read from."""
+
+    __slots__ = ("__weakref__", "hashes")
+    hashes: Sequence[int]
 
 
 class HostFacts(Value, frozen=True):
     """The part of a report that does not change with usage."""
 
-    uuid: str | None = None
-    cell_uuid: str | None = None
+    uuid: Identifier | None = None
+    cell_uuid: Identifier | None = None
     # A disabled cell takes only instances that move within it.
     cell_disabled: bool = False
-    host_ip: str | None = None
-    hypervisor_type: str | None = None
+    host_ip: Identifier | None = None
+    hypervisor_type: Identifier | None = None
     hypervisor_version: Count | None = None
-    supported_instances: tuple[tuple[str, str, str], ...] = ()
+    supported_instances: tuple[tuple[Identifier, Identifier, Identifier], ...] = ()
     cpu_info: dict[str, Any] | str | None = None
-    traits: frozenset[str] = frozenset()
-    labels: dict[str, str] = {}
-    candidate_host_types: dict[str, Any] = {}
+    traits: frozenset[Identifier] = frozenset()
+    labels: dict[Identifier, Text] = {}
+    candidate_host_types: dict[Identifier, Any] = {}
+    # From the Nova bridge: the node's aggregates in Placement, and the zones of those.
+    placement_aggregates: frozenset[Text] | None = None
+    placement_zones: frozenset[Text] | None = None
+    # Only where the node has more than its own.
+    placement_providers: tuple[Provider, ...] | None = None
 
 
 class Usage(Value, frozen=True):

@@ -1,9 +1,12 @@
 """What a caller asks for."""
 
+import dataclasses
 from typing import Any
 
+from msgspec.structs import replace
+
 from scheduler_worker.model.hardware import HardwareDemand
-from scheduler_worker.model.value import Count, NodeKey, Value
+from scheduler_worker.model.value import Count, Identifier, NodeKey, Value
 
 
 class Flavor(Value, frozen=True):
@@ -36,6 +39,10 @@ class ServerGroup(Value, frozen=True):
     max_server_per_host: int = 1
     # The metadata key that widens the policy from hosts, if any.
     scope: str | None = None
+
+    @property
+    def is_hard(self) -> bool:
+        return self.policy.removeprefix("aggregate-") in ("affinity", "anti-affinity")
 
 
 class Destination(Value, frozen=True):
@@ -70,6 +77,11 @@ class Demand(Value, frozen=True):
     member_of: tuple[frozenset[str], ...] = ()
     not_member_of: frozenset[str] = frozenset()
 
+    def on_node(self, has_pcpu: bool) -> dict[str, int]:
+        """What one instance takes from a node that has a PCPU inventory, or has none."""
+        fallback = self.resources_without_pcpu
+        return self.resources if has_pcpu or fallback is None else fallback
+
 
 class GranularDemand(Value, frozen=True):
     """The same demand, kept apart by request group as Placement wants it."""
@@ -83,8 +95,45 @@ class GranularDemand(Value, frozen=True):
 
 
 class Network(Value, frozen=True):
-    network_id: str | None = None
-    port_id: str | None = None
+    network_id: Identifier | None = None
+    port_id: Identifier | None = None
+
+
+@dataclasses.dataclass(init=False, unsafe_hash=True)
+class Context:
+    """A call's context as it was sent. It holds a token, so it prints and serialises as empty."""
+
+    def __init__(self, sent: dict[str, Any]) -> None:
+        self._sent = sent
+
+    def reveal(self) -> dict[str, Any]:
+        return getattr(self, "_sent", {})  # a decoded copy has none
+
+
+class Offer(Value, frozen=True):
+    """A slot that a request may take."""
+
+    node: NodeKey
+    # The groups that come with it, as in `Claim.groups`.
+    places: dict[str, str]
+    # Lower is a closer fit.
+    rank: int
+    # Of the free slot. None if an earlier call for the same instance has it.
+    claim_id: str | None = None
+
+
+class Held(Value, frozen=True):
+    """What holds mean for a request, for the length of one decision."""
+
+    # By instance, the places that it has had from a slot.
+    places: dict[str, dict[str, str]] = {}
+    offers: tuple[Offer, ...] = ()
+    # The ids of the free slots' claims that do not count against the request.
+    set_aside: tuple[str, ...] = ()
+    # Instances may also go where there is no offer.
+    is_optional: bool = False
+    # Some free slots may need cells or devices that the host would give the instance.
+    guards_hardware: bool = False
 
 
 class Request(Value, frozen=True):
@@ -120,18 +169,39 @@ class Request(Value, frozen=True):
     # From Placement: nodes that refused a claim, and the only node UUIDs that it offers.
     refused_nodes: frozenset[NodeKey] = frozenset()
     offered_nodes: frozenset[str] | None = None
+    # Other providers than the node's own may serve it, so `demand` lacks the groups' traits.
+    spans_providers: bool = False
+
+    held: Held | None = None
 
     wants_alternates: bool = False
+    wants_ranking: bool = False
+    # Less where other requests' answers go into the same message.
+    share_of_reply: float = 1.0
     # The caller named no instances, so `instance_uuids` were made up.
     is_anonymous: bool = False
+    # The caller is our own client, which unlike a conductor never deletes an allocation.
+    is_from_client: bool = False
     request_id: str | None = None
     # The RequestSpec as Nova sent it, without the cell's URLs.
     nova_spec: dict[str, Any] | None = None
+    # For plug-ins that were written for Nova, and nothing else.
+    context: Context | None = None
 
     def hint(self, name: str) -> str | None:
         """The first value of a scheduler hint."""
         values = self.hints.get(name)
         return values[0] if values else None
+
+    @property
+    def granular_without_pcpu(self) -> GranularDemand:
+        """`granular` for a node that has no PCPU inventory."""
+        if self.demand.resources_without_pcpu is None:
+            return self.granular
+        first, *others = self.granular.groups
+        resources = {name: amount for name, amount in first.resources.items() if name != "PCPU"}
+        resources["VCPU"] = self.demand.resources_without_pcpu["VCPU"]
+        return replace(self.granular, groups=(replace(first, resources=resources), *others))
 
     @property
     def is_forced(self) -> bool:

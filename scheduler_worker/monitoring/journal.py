@@ -9,12 +9,13 @@ from scheduler_worker.engine.explain import unread_hints
 from scheduler_worker.model.decision import Decision, Select, Step
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
 from scheduler_worker.model.request import Request
-from scheduler_worker.model.text import printable
+from scheduler_worker.model.text import abridged
+from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.monitoring.metrics import Metrics
-from scheduler_worker.rpc.afterwards import after_reply
-from scheduler_worker.rpc.warnings import Throttle
+from scheduler_worker.rpc.after_reply import after_reply
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Refusal, Scheduler
+from scheduler_worker.wire.demand import GROUP_PREFIXES, why_passed_over
 
 LOG = logging.getLogger(__name__)
 
@@ -31,18 +32,26 @@ class Journal:
         self._refused: collections.deque[Request] = collections.deque(maxlen=KEPT_REFUSALS)
         self._throttle = Throttle()
 
-    def wrap(self, select: Select, inspector: Inspector) -> Select:
+    def wrap(self, select: Select, inspector: Inspector, since: float | None = None) -> Select:
+        """`since` is the `perf_counter` at which the deciding began, if that was earlier."""
+
         def recorded(request: Request) -> Decision:
-            started = time.perf_counter()
+            started = since or time.perf_counter()
             try:
                 if request.hints:
                     self._warn_of_unread_hints(request)
+                for key in request.flavor.extra_specs:
+                    if key.startswith(GROUP_PREFIXES):
+                        self._warn_if_passed_over(request, key)
                 decision = select(request)
             except NoValidHost as refusal:
                 steps = refusal.decision.steps if isinstance(refusal, Refusal) else ()
                 self.metrics.refused(request, steps, time.perf_counter() - started)
                 self._refused.append(request)
-                _log(request, _refusal(request, refusal, steps, inspector))
+                reason = refusal.reason
+                if isinstance(refusal, Refusal) and refusal.decision.holds:
+                    reason += f" In the way: hold {', '.join(refusal.decision.holds)}."
+                after_reply(lambda: _log(request, _refusal(request, reason, steps, inspector)))
                 raise
             except Exception as error:  # which the RPC server logs
                 result = "unavailable" if isinstance(error, SchedulerUnavailable) else "error"
@@ -63,6 +72,12 @@ class Journal:
                 return request
         return None
 
+    def _warn_if_passed_over(self, request: Request, key: str) -> None:
+        value = request.flavor.extra_specs[key]
+        if why := why_passed_over(key, value):
+            message = "Request %s: ignoring the extra spec %.100r = %.100r: %s"
+            self._throttle.warn((key, why), message, _request_id(request), key, value, why)
+
     def _warn_of_unread_hints(self, request: Request) -> None:
         for hint in unread_hints(self._scheduler.driver, request):
             self._throttle.warn(
@@ -74,11 +89,11 @@ class Journal:
 
 
 def _log(request: Request, text: str) -> None:
-    LOG.info("Request %s: %s", _request_id(request), printable(text))
+    LOG.info("Request %s: %s", _request_id(request), abridged(text))
 
 
 def _request_id(request: Request) -> str:
-    return printable(request.request_id or "without an id")[:100]
+    return abridged(request.request_id or "without an id", 100)
 
 
 def _placement(request: Request, decision: Decision, seconds: float) -> str:
@@ -87,14 +102,12 @@ def _placement(request: Request, decision: Decision, seconds: float) -> str:
     return f"placed {places}{_others(request)} in {seconds * 1000:.1f} ms"
 
 
-def _refusal(
-    request: Request, refusal: NoValidHost, steps: tuple[Step, ...], inspector: Inspector
-) -> str:
+def _refusal(request: Request, reason: str, steps: tuple[Step, ...], inspector: Inspector) -> str:
     instances = ", ".join(request.instance_uuids[:_LISTED_INSTANCES]) + _others(request)
     demand = " ".join(f"{name}={amount}" for name, amount in request.demand.resources.items())
-    text = f"refused {instances} ({demand}) of project {request.project_id}: {refusal.reason}"
+    text = f"refused {instances} ({demand}) of project {request.project_id}: {reason}"
     if steps:
-        with contextlib.suppress(SchedulerError):  # the caller is owed the refusal itself
+        with contextlib.suppress(SchedulerError):  # the refusal is worth a line regardless
             misses = [
                 f"{miss.host}: {miss.reasons[0].reason}" for miss in inspector.last_to_go(request)
             ]

@@ -61,9 +61,8 @@ class _SchedulerState(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._scheduler
-        with scheduler.reading() as cache:
-            ages = scheduler.clock() - cache.fleet.figures.alive_at
-            stale_after = cache.fleet.settings.stale_after
+        summary = scheduler.owner.summary
+        ages, stale_after = scheduler.clock() - summary.alive_at, summary.stale_after
         is_up, is_disabled = ages <= stale_after, np.isinf(ages)
         hosts = GaugeMetricFamily(f"{PREFIX}_hosts", "Nodes in the cache.", labels=["state"])
         hosts.add_metric(["up"], int(is_up.sum()))
@@ -81,8 +80,26 @@ class _SchedulerState(Collector):
                 age.add_metric([name], float(pick(known)))
         yield age
 
-        claims = scheduler.status()["claims"]
+        bridges = scheduler.bridges
+        if bridges.are_expected:
+            is_heard = not bridges.are_silent
+            yield GaugeMetricFamily(f"{PREFIX}_bridge_up", "1 if a Nova bridge is heard.", is_heard)
+        cells = GaugeMetricFamily(
+            f"{PREFIX}_cell_silent", "1 for each cell that the bridge cannot read.", labels=["cell"]
+        )
+        for cell_uuid in sorted(bridges.silent_cells):
+            cells.add_metric([cell_uuid], 1)
+        yield cells
+
+        slots = GaugeMetricFamily(f"{PREFIX}_hold_slots", "Slots of all holds.", labels=["state"])
+        for state, count in zip(("free", "taken", "short"), summary.slots, strict=True):
+            slots.add_metric([state], count)
+        yield slots
+
+        claims = summary.open_claims
         yield GaugeMetricFamily(f"{PREFIX}_claims", "Claims that no report has confirmed.", claims)
         yield CounterMetricFamily(
-            f"{PREFIX}_conflicts", "Ledger turns that were lost and retried.", scheduler.conflicts
+            f"{PREFIX}_conflicts",
+            "Ledger turns that were lost and retried.",
+            scheduler.transactions.conflicts,
         )

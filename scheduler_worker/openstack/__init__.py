@@ -1,43 +1,40 @@
 """What the worker needs to stand in for nova-scheduler.
 
-Importing this needs neither keystoneauth nor Nova; each is imported when the options call for it.
+Importing this does not need keystoneauth, which is imported when the options call for it.
 """
 
+import functools
 import importlib.util
-import pkgutil
-from typing import Any
 
 from oslo_config import cfg
 
-from scheduler_worker.conf.openstack import claims_in_placement
+from scheduler_worker.conf.openstack import claims_in_placement, has_credentials
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
-from scheduler_worker.openstack.nova_runtime import load_nova
-from scheduler_worker.openstack.prefilters import prefilter
+from scheduler_worker.openstack.freshness import refreshing
+from scheduler_worker.openstack.plugin_paths import plugin_resolver, stop_plugins
+from scheduler_worker.openstack.prefilters import Prefilter
 from scheduler_worker.service.scheduler import Scheduler
 
-__all__ = ["check_config", "import_plugin", "prefilter", "wrap"]
+__all__ = ["Prefilter", "check_config", "plugin_resolver", "stop_plugins", "wrap"]
 
 
 def wrap(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
     """`scheduler.select`, inside the pre-filters and Placement claims."""
     check_config(conf)
-    select = _claiming(conf, scheduler) if claims_in_placement(conf) else scheduler.select
-
-    def filter_and_select(request: Request) -> Decision:
-        with scheduler.reading() as cache:
-            request = prefilter(conf, request, cache)
-        return select(request)
-
-    return filter_and_select
+    if not claims_in_placement(conf):
+        narrow = Prefilter(conf)
+        scheduler.allocator = None
+        return refreshing(functools.partial(scheduler.select, prefilter=narrow), scheduler.bridges)
+    return _claiming(conf, scheduler)
 
 
 def check_config(conf: cfg.ConfigOpts) -> None:
     """Raises ConfigError. Opens no connection."""
     uses_placement = claims_in_placement(conf)
     if conf.scheduler.query_placement_for_routed_network_aggregates and not (
-        uses_placement and conf.neutron.auth_type
+        uses_placement and has_credentials(conf, "neutron")
     ):
         raise ConfigError(
             "[scheduler] query_placement_for_routed_network_aggregates: needs "
@@ -51,25 +48,17 @@ def check_config(conf: cfg.ConfigOpts) -> None:
         Placement(conf)
 
 
-def import_plugin(conf: cfg.ConfigOpts, dotted_path: str) -> Any:
-    """The object at this path, wrapped as one of our plug-ins if it is one of Nova's."""
-    if importlib.util.find_spec("nova") is None:
-        return pkgutil.resolve_name(dotted_path)
-    load_nova(conf)
-    from scheduler_worker.openstack.nova_plugins import adapt
-
-    found = pkgutil.resolve_name(dotted_path)
-    return adapt(found) or found
-
-
 def _claiming(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
     from scheduler_worker.openstack.claims import PlacementClaims
     from scheduler_worker.openstack.neutron import NetworkPrefilter
     from scheduler_worker.openstack.placement import Placement
 
-    placement = Placement(conf)
+    placement, prefilter = Placement(conf), Prefilter(conf)
     claims = PlacementClaims(conf, placement, scheduler)
-    if not conf.neutron.auth_type:
-        return claims.select
-    with_networks = NetworkPrefilter(conf, placement)
-    return lambda request: claims.select(with_networks(request))
+    with_networks = NetworkPrefilter(conf, placement) if has_credentials(conf, "neutron") else None
+
+    def select(request: Request) -> Decision:
+        narrowed = scheduler.owner.run(lambda cache, now: prefilter(request, cache))
+        return claims.select(with_networks(narrowed) if with_networks else narrowed)
+
+    return refreshing(select, scheduler.bridges, claims.audit.run)

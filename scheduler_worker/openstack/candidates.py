@@ -1,58 +1,87 @@
-"""Asking Placement how a request could be spread over nested and sharing providers."""
+"""Asking Placement how a request could be spread over nested and sharing providers.
 
+Placement may cut any answer short, at a limit of its own that it does not mention. So a node that
+an answer leaves out is not ruled out until it has been asked about by name.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import os_traits
 from msgspec.structs import replace
+from oslo_utils.uuidutils import is_uuid_like
 
 from scheduler_worker import hardware
-from scheduler_worker.hosts.fleet import Fleet
-from scheduler_worker.hosts.state import HostState
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.fleet.fleet import Fleet
+from scheduler_worker.fleet.state import ZONE_KEY, HostState, split_values
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.model.report import PCPU, VCPU
+from scheduler_worker.model.report import MEMORY_MB, HostReport
 from scheduler_worker.model.request import GranularDemand, Request, ResourceGroup
 from scheduler_worker.openstack import marks
 from scheduler_worker.openstack.placement import Candidate, Placement, Refused, allocations_of
+from scheduler_worker.service.owner import Owner
 from scheduler_worker.wire.objects import fields
 
-
-def needs_candidates(request: Request, fleet: Fleet) -> bool:
-    """Whether anything that the request takes may come from another provider than its node."""
-    return len(request.granular.groups) > 1 or any(
-        marks.nodes_with(fleet, marks.indirect(resource)).any()
-        for resource in request.demand.resources
-    )
+# After so many nodes that looked fit and had no candidate, the cache is evidently no guide.
+MAX_MISSES = 10
+# A request group that is split off the unsuffixed one, for the length of a query.
+_ANCHOR = "_scheduler_worker_anchor"
 
 
 class Candidates:
-    """Placement's answer to one request, by the UUID of each provider that is involved."""
+    """Placement's answers to one request, by the UUID of each provider that is involved."""
 
-    def __init__(self, placement: Placement, request: Request, limit: int | None) -> None:
+    def __init__(
+        self, placement: Placement, owner: Owner, request: Request, limit: int | None
+    ) -> None:
+        self._placement, self._limit = placement, limit
+        self._request, named = owner.run(
+            lambda cache, now: (_with_aggregates(request, cache), _named(request, cache.fleet))
+        )
         self._by_provider: dict[str, list[Candidate]] = defaultdict(list)
-        self.is_complete = True
-        for demand in _variants(request):
-            query = list(_query(demand)) + ([("limit", str(limit))] if limit else [])
-            try:
-                found = placement.candidates(query, request.request_id)
-            except Refused as error:
-                raise NoValidHost(f"Placement refuses the request: {error}") from None
-            self.is_complete &= len(found) != limit
-            for candidate in found:
-                for provider in candidate["allocations"]:
-                    self._by_provider[provider].append(candidate)
+        self._is_at_our_limit = self._ask(named) >= (limit or math.inf) and not named
+        self._may_look_further = bool(self._by_provider) and not named
+        self._misses_left = 0
 
     def steer(self, request: Request) -> Request:
-        """Keep the engine to the nodes on offer. Traits of other providers are not theirs."""
-        granular, demand = request.granular, request.demand
-        required = frozenset().union(*(group.required_traits for group in granular.groups))
-        forbidden = frozenset().union(*(group.forbidden_traits for group in granular.groups))
-        demand = replace(
-            demand,
-            required_traits=demand.required_traits - (required - granular.root_required),
-            forbidden_traits=demand.forbidden_traits - (forbidden - granular.root_forbidden),
-        )
-        return replace(request, demand=demand, offered_nodes=frozenset(self._by_provider))
+        """Keep the engine to the nodes on offer, unless it is looking beyond them."""
+        offered = frozenset(self._by_provider)
+        return request if self._misses_left else replace(request, offered_nodes=offered)
+
+    def widen(self) -> bool:
+        """The engine has found no node. Says whether it should try again."""
+        if self._may_look_further:
+            self._may_look_further, self._misses_left = False, MAX_MISSES
+            return True
+        if self._misses_left or not self._is_at_our_limit:
+            return False
+        self._is_at_our_limit, self._limit = False, None
+        self._ask(None)
+        return True
+
+    def ask_about(self, node: HostReport) -> None:
+        """The engine has chosen it, and none of its candidates is left."""
+        if not self._ask(node) and self._misses_left:
+            self._misses_left -= 1
+
+    def _ask(self, node: HostReport | None) -> int:
+        """Returns how many candidates there were."""
+        found = []
+        for demand in _variants(self._request):
+            query = list(_query(_in_tree(demand, node) if node else demand))
+            query += [("limit", str(self._limit))] if self._limit else []
+            try:
+                found += self._placement.candidates(query, self._request.request_id)
+            except Refused as error:
+                raise NoValidHost(f"Placement refuses the request: {error}") from None
+        for candidate in found:
+            if anchors := candidate["mappings"].pop(_ANCHOR, None):
+                candidate["mappings"][""] = sorted({*candidate["mappings"][""], *anchors})
+            for provider in candidate["allocations"]:
+                self._by_provider[provider].append(candidate)
+        return len(found)
 
     def first_on(self, node_uuid: str) -> Candidate | None:
         return next(iter(self._by_provider.get(node_uuid, ())), None)
@@ -82,16 +111,65 @@ class Candidates:
         self._by_provider[node.report.facts.uuid or ""].sort(key=is_out_of_reach)
 
 
+def _named(request: Request, fleet: Fleet) -> HostReport | None:
+    """The only node that the request may use, if it names one."""
+    target = request.destination
+    name = target.node or target.host
+    names = [name] if name else request.force_nodes or request.force_hosts
+    nodes = [node for name in names for node in fleet.named(name)]
+    return nodes[0].report if len(nodes) == 1 and nodes[0].uuid else None
+
+
+def _with_aggregates(request: Request, cache: HostCache) -> Request:
+    """Tell Placement of the zone and the pre-filters, where it would judge as the cache does."""
+    demand, zone, fleet = request.demand, request.availability_zone, cache.fleet
+    first, *others = request.granular.groups
+    if not first.resources or fleet.categories("member_of", _suits_member_of).among([False]).any():
+        return request
+    member_of = list(demand.member_of)
+    if zone and zone != fleet.settings.default_zone:
+        member_of.append(
+            frozenset(
+                each.uuid or each.id
+                for each in cache.aggregates
+                if zone in split_values([each.metadata.get(ZONE_KEY, "")])
+            )
+        )
+    first = replace(
+        first,
+        member_of=tuple(filter(None, (frozenset(filter(is_uuid_like, x)) for x in member_of))),
+        not_member_of=frozenset(filter(is_uuid_like, demand.not_member_of)),
+    )
+    return replace(request, granular=replace(request.granular, groups=(first, *others)))
+
+
+def _suits_member_of(node: HostState) -> bool:
+    """A sharing provider would have to be in those aggregates too."""
+    facts = node.report.facts
+    return facts.placement_aggregates is not None and not marks.shared_classes(facts.traits)
+
+
+def _in_tree(demand: GranularDemand, node: HostReport) -> GranularDemand:
+    """Tying one group to the node ties all. That one can then take nothing that is shared."""
+    shared, groups = marks.shared_classes(node.facts.traits), list(demand.groups)
+    for at, group in enumerate(groups):
+        if group.resources and shared.isdisjoint(group.resources):
+            groups[at] = replace(group, in_tree=node.facts.uuid)
+            return replace(demand, groups=tuple(groups))
+    rest = dict(groups[0].resources)
+    if MEMORY_MB not in rest.keys() - shared:
+        return demand
+    anchor = ResourceGroup(_ANCHOR, {MEMORY_MB: rest.pop(MEMORY_MB)}, in_tree=node.facts.uuid)
+    groups = [replace(groups[0], resources=rest), *groups[1:], anchor]
+    return replace(demand, groups=tuple(groups), group_policy=demand.group_policy or "none")
+
+
 def _variants(request: Request) -> Iterator[GranularDemand]:
     """The demand and, for a pinned guest, its form for hosts that have no PCPU inventory."""
-    demand = _with_owned_devices(request)
-    yield demand
+    request = replace(request, granular=_with_owned_devices(request))
+    yield request.granular
     if request.demand.resources_without_pcpu is not None:
-        first, *others = demand.groups
-        resources = dict(first.resources)
-        resources[VCPU] = request.demand.resources_without_pcpu[VCPU]
-        resources.pop(PCPU, None)
-        yield replace(demand, groups=(replace(first, resources=resources), *others))
+        yield request.granular_without_pcpu
 
 
 def _with_owned_devices(request: Request) -> GranularDemand:

@@ -6,10 +6,12 @@ Placement accepts only standard and CUSTOM_ traits, so these cannot clash with r
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.fleet import Fleet
 
 # The node's nova-compute is recent enough to put OWNER_NOVA on its providers.
 DECLARES_OWNER = "NOVA_DECLARES_OWNER"
+# Followed by a resource class that the node gets from a sharing provider.
+SHARED = "NOVA_SHARED_"
 # Not a trait but a key of the report: the NUMA cell of each PCI device, by its provider.
 PCI_PROVIDER_CELLS = "pci_provider_cells"
 
@@ -17,6 +19,10 @@ PCI_PROVIDER_CELLS = "pci_provider_cells"
 def indirect(resource_class: str) -> str:
     """The node gets this resource from a child provider or a sharing one."""
     return f"NOVA_INDIRECT_{resource_class}"
+
+
+def shared_classes(traits: frozenset[str]) -> set[str]:
+    return {trait.removeprefix(SHARED) for trait in traits if trait.startswith(SHARED)}
 
 
 def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:

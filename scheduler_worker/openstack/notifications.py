@@ -6,7 +6,6 @@ from typing import Any
 
 import oslo_messaging as messaging
 from oslo_config import cfg
-from oslo_messaging import opts
 
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
@@ -44,7 +43,7 @@ class Notifications:
 
 def check_config(conf: cfg.ConfigOpts) -> None:
     """Raises ConfigError. Opens no connection."""
-    transport.check_options(conf, {SECTION: dict(opts.list_opts())[SECTION]})
+    transport.check_options(conf, {SECTION: transport.library_options()[SECTION]})
     if _are_on(conf) and (url := conf[SECTION].transport_url):
         transport.parse_url(conf, url, SECTION)
 

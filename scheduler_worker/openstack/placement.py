@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
+import os_traits
 from oslo_config import cfg
 
 from scheduler_worker.model.errors import AllocationUpdateFailed, SchedulerUnavailable
@@ -50,10 +51,14 @@ class Placement:
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._call = RestService(conf, "placement", "placement", PLACEMENT_VERSION).call
 
-    def providers(self, **filters: str) -> list[dict[str, Any]]:
-        return list(
-            self._call("GET", "/resource_providers", query=filters).body["resource_providers"]
-        )
+    def providers(self, request_id: str | None = None, /, **filters: str) -> list[dict[str, Any]]:
+        reply = self._call("GET", "/resource_providers", query=filters, request_id=request_id)
+        return list(reply.body["resource_providers"])
+
+    def disabled(self, request_id: str | None) -> set[str]:
+        """The providers that nova-api has marked, which it does before it answers."""
+        marked = self.providers(request_id, required=os_traits.COMPUTE_STATUS_DISABLED)
+        return {provider["uuid"] for provider in marked}
 
     def provider(self, uuid: str, aspect: str) -> dict[str, Any] | None:
         """Its `inventories`, `traits`, `aggregates` or `allocations`. None if it is gone."""

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from oslo_config import cfg
 from oslo_utils.strutils import bool_from_string
 
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.conf.openstack import claims_in_placement
 from scheduler_worker.filters.aggregates import TENANT_PREFIX
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.state import HostState
+from scheduler_worker.fleet.fleet import Fleet
+from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import marks
@@ -31,27 +33,41 @@ _TRAIT_PREFIXES = {
 _TRAIT_KEY = "trait:"
 
 
-def prefilter(conf: cfg.ConfigOpts, request: Request, cache: HostCache) -> Request:
-    """Apply those that need no other service. Raises NoValidHost."""
-    if request.is_rebuild:
-        return request
-    options = conf.scheduler
-    if options.enable_isolated_aggregate_filtering:
-        request = constrain(request, not_member_of=_isolated_from(request, cache))
-    if options.limit_tenants_to_placement_aggregate:
-        if aggregates := _reserved_for(request.project_id, cache):
-            request = constrain(request, member_of=[aggregates])
-        elif options.placement_aggregate_required_for_tenants:
-            raise NoValidHost("Scheduling failed: No hosts available for tenant")
+class Prefilter:
+    """Applies those that need no other service. oslo.config is too slow to ask each time."""
 
-    required = set(_feature_traits(request))
-    if options.query_placement_for_image_type_support and not request.is_bfv:
-        required |= _if_all_known([_trait("COMPUTE_IMAGE_TYPE", request.image.disk_format)])
-    if options.image_metadata_prefilter:
-        required |= _device_traits(request)
-    if marks.owner_is_declared(cache.fleet):
-        required.add(os_traits.OWNER_NOVA)
-    return constrain(request, required=required)
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        options = conf.scheduler
+        self._isolates: bool = options.enable_isolated_aggregate_filtering
+        self._limits_tenants: bool = options.limit_tenants_to_placement_aggregate
+        self._tenants_need_aggregate: bool = options.placement_aggregate_required_for_tenants
+        self._checks_image_type: bool = options.query_placement_for_image_type_support
+        self._checks_devices: bool = options.image_metadata_prefilter
+        self._uses_placement = claims_in_placement(conf)
+
+    def __call__(self, request: Request, cache: HostCache) -> Request:
+        """Raises NoValidHost."""
+        if request.is_rebuild:
+            return request
+        if self._isolates:
+            request = constrain(request, not_member_of=_isolated_from(request, cache))
+        if self._limits_tenants:
+            if aggregates := _reserved_for(request.project_id, cache):
+                request = constrain(request, member_of=[aggregates])
+            elif self._tenants_need_aggregate:
+                raise NoValidHost("Scheduling failed: No hosts available for tenant")
+
+        required = set(_feature_traits(request))
+        if self._checks_image_type and not request.is_bfv:
+            required |= _if_all_known([_trait("COMPUTE_IMAGE_TYPE", request.image.disk_format)])
+        if self._checks_devices:
+            required |= _device_traits(request)
+        if marks.owner_is_declared(cache.fleet):
+            required.add(os_traits.OWNER_NOVA)
+        request = constrain(request, required=required)
+        if self._uses_placement and _spans_providers(request, cache.fleet):
+            return _across_providers(request)
+        return request
 
 
 def constrain(
@@ -60,7 +76,7 @@ def constrain(
     member_of: Iterable[frozenset[str]] = (),
     not_member_of: Iterable[str] = (),
 ) -> Request:
-    """Ask more of the host. The cache checks all of it, so Placement hears only of the traits."""
+    """Ask more of the host. The traits are those of its own provider."""
     if not (required or member_of or not_member_of):
         return request
     demand, granular = request.demand, request.granular
@@ -74,6 +90,25 @@ def constrain(
         ),
         granular=replace(granular, root_required=granular.root_required.union(required)),
     )
+
+
+def _spans_providers(request: Request, fleet: Fleet) -> bool:
+    """Whether anything that the request takes may come from another provider than its node."""
+    return len(request.granular.groups) > 1 or any(
+        marks.nodes_with(fleet, marks.indirect(resource)).any()
+        for resource in request.demand.resources
+    )
+
+
+def _across_providers(request: Request) -> Request:
+    """The traits of its groups need not be the node's."""
+    granular = request.granular
+    demand = replace(
+        request.demand,
+        required_traits=granular.root_required,
+        forbidden_traits=granular.root_forbidden,
+    )
+    return replace(request, demand=demand, spans_providers=True)
 
 
 def _feature_traits(request: Request) -> Iterator[str]:

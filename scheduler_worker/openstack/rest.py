@@ -1,5 +1,6 @@
 """Calls to an OpenStack service, set up by its section of nova.conf."""
 
+import functools
 import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 from keystoneauth1 import exceptions, loading
 from oslo_config import cfg
 
+from scheduler_worker.conf import register
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
+from scheduler_worker.openstack.retry import through_outage
 
 LOG = logging.getLogger(__name__)
 
@@ -45,7 +48,19 @@ class RestService:
         expected: Collection[int] = (),
         request_id: str | None = None,
     ) -> Reply:
-        """`expected` names the failures that are answers too."""
+        """`expected` names the failures that are answers too. Only reads are tried again."""
+        send = functools.partial(self._send, method, path, query, body, expected, request_id)
+        return through_outage(send) if method == "GET" else send()
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: Any,
+        body: Any,
+        expected: Collection[int],
+        request_id: str | None,
+    ) -> Reply:
         try:
             response = self._adapter.request(
                 path,
@@ -67,18 +82,16 @@ class RestService:
 
 
 def _connect(conf: cfg.ConfigOpts, section: str, service_type: str) -> Any:
-    options = [
-        *loading.get_session_conf_options(),
-        *loading.get_auth_common_conf_options(),
-        *loading.get_adapter_conf_options(include_deprecated=False),
-    ]
-    conf.register_opts([option for option in options if option.dest not in conf[section]], section)
+    credentials = conf[section].auth_section or section
+    register(conf, credentials, loading.get_auth_common_conf_options())
+    register(conf, section, loading.get_session_conf_options())
+    register(conf, section, loading.get_adapter_conf_options(include_deprecated=False))
     conf.set_default("service_type", service_type, section)
     conf.set_default("valid_interfaces", ["internal", "public"], section)
     conf.set_default("timeout", DEFAULT_TIMEOUT, section)
 
     auth = loading.load_auth_from_conf_options(conf, section)
     if auth is None:
-        raise ConfigError(f"[{section}] auth_type: must be set, as it is in nova.conf")
+        raise ConfigError(f"[{credentials}] auth_type: must be set, as it is in nova.conf")
     session = loading.load_session_from_conf_options(conf, section, auth=auth)
     return loading.load_adapter_from_conf_options(conf, section, session=session)

@@ -1,1 +1,1 @@
-"""The oslo.messaging server and its endpoints."""
+"""The use of oslo.messaging: its transport, its server, and errors on the wire."""

@@ -1,10 +1,11 @@
-"""The form in which an exception crosses the wire."""
+"""The form in which an exception crosses the wire, and goes into the log."""
 
 import functools
 
 from oslo_messaging import RPCDispatcherError
 
 from scheduler_worker.model import errors
+from scheduler_worker.model.throttle import Throttle
 
 # Nova's client turns a failure into its own class only if it seems to come from this module.
 _NOVA_MODULE = "nova.exception"
@@ -17,10 +18,27 @@ _KNOWN_TO_NOVA = (
 
 Failure = tuple[type[Exception], Exception, None]
 
+_throttle = Throttle()
+
 
 def is_expected(error: Exception) -> bool:
     """Whether its text was written for callers. Any other could hold anything."""
     return isinstance(error, errors.SchedulerError | RPCDispatcherError)
+
+
+def log(method: object, error: Exception) -> None:
+    if isinstance(error, errors.NoValidHost):  # which is an answer, and has its own line
+        return
+    is_explained = is_expected(error) and error.__cause__ is None
+    text = f"{error} {getattr(error, 'detail', '')}".rstrip()
+    _throttle.warn(
+        (f"{method!r:.80}", type(error).__name__, text[:80]),
+        "Could not serve %.80r: %s: %.1500r",
+        method,
+        type(error).__name__,
+        text,
+        cause=None if is_explained else error,
+    )
 
 
 def for_the_wire(error: Exception) -> Failure:

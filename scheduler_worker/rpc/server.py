@@ -1,172 +1,188 @@
-"""The RPC server: casts run in order on the listener's thread, and calls in a bounded pool."""
+"""oslo.messaging's server for one topic, started and watched so that nobody waits for it.
+
+The library reconnects by itself and tells nobody. So the server sends itself a numbered cast each
+second, to learn whether the broker still delivers and whether any fanout was lost.
+"""
 
 import contextlib
-import re
+import functools
+import logging
+import math
+import secrets
 import threading
 import time
-from collections.abc import Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from oslo_context.context import RequestContext
-from oslo_messaging._drivers import amqpdriver
+import oslo_messaging
+from oslo_messaging.rpc.server import RPCServer
 
-from scheduler_worker.model import limits
-from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
-from scheduler_worker.rpc import afterwards, failures
-from scheduler_worker.rpc.dispatch import dispatch
-from scheduler_worker.rpc.listener import Listener
-from scheduler_worker.rpc.message import Message
-from scheduler_worker.rpc.pool import Pool
-from scheduler_worker.rpc.warnings import Throttle
+from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.rpc import broker
+from scheduler_worker.rpc.dispatcher import Dispatcher
+from scheduler_worker.rpc.transport import rabbit_options, rpc_url
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_HEARTBEAT_TICK_SECONDS = 0.25
-_TOO_OLD = "The call waited so long that its caller may be gone."
+LOG = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 1.0
+_WAKE_SECONDS = 0.05
+# The broker is not delivering if nothing has arrived for this long after a probe.
+_SILENT_SECONDS = 3.0
+# After that, so many more give the library time to reconnect by itself.
+_UNHEARD_PROBES = 3
+# A cast that has kept the listener for this long is stuck.
+_STUCK_SECONDS = 30.0
+
+
+class _OrderedServer(RPCServer):  # type: ignore[misc]
+    """The library would hand casts to its threads too, out of order and without bound."""
+
+    accept: Callable[[Any, Callable[[], None]], None]
+
+    def _on_incoming(self, incoming: list[Any]) -> None:
+        self.accept(incoming[0], functools.partial(self._process_incoming, incoming))
 
 
 class Server:
-    """`endpoints` is read for each message, so its owner may replace the contents."""
+    """`probe` must cast something harmless, in the given context, to all servers of the topic."""
 
     def __init__(
         self,
         transport: Any,
-        topic: str,
-        name: str,
+        target: oslo_messaging.Target,
         endpoints: Sequence[object],
-        other_fanouts: Sequence[str] = (),
+        probe: Callable[[dict[str, str]], None],
+        is_open: threading.Event | None = None,
     ) -> None:
-        self.listener = Listener(transport, topic, name, self._accept, other_fanouts)
-        self._endpoints = endpoints
-        self._replies = _Replies(transport)
-        threads = max(1, transport.conf.executor_thread_pool_size)
-        self._calls = Pool(f"call-{topic}", threads, limits.MAX_WAITING_CALLS)
-        # Sending even a refusal can block, which the listener's thread must not.
-        self._refusals = Pool(f"refuse-{topic}", 2, limits.MAX_WAITING_CALLS)
-        self._throttle = Throttle()
-
-    def start(self) -> None:
-        self._replies.start()
-        self.listener.start()
-
-    def stop(self, timeout: float) -> bool:
-        """Answer the calls that were accepted. Returns False if time ran out."""
-        deadline = time.monotonic() + timeout
-        self.listener.stop(timeout)
-        pools = self._calls, self._refusals
-        drained = [pool.drain(deadline - time.monotonic()) for pool in pools]
-        self._replies.stop()
-        return all(drained)
-
-    def _accept(self, message: Message) -> None:
-        if not message.is_call:
-            try:
-                dispatch(self._endpoints, message)
-            except Exception as error:
-                self._log_failure(message, error)
-            return
-        reply = self._replies.open(message)
-        if not self._calls.submit(lambda: self._answer(message, reply)):
-            busy = SchedulerUnavailable("The scheduler has too many calls waiting.")
-            if not self._refusals.submit(lambda: self._fail(message, reply, busy)):
-                self._replies.forget(reply)
-
-    def _answer(self, message: Message, reply: Any) -> None:
-        _tag_log_lines(message)
-        with afterwards.replying():
-            try:
-                if message.age() > message.patience:
-                    raise SchedulerUnavailable(_TOO_OLD)
-                result = dispatch(self._endpoints, message)
-            except Exception as error:
-                self._fail(message, reply, error)
-            else:
-                self._send(message, reply, result)
-
-    def _fail(self, message: Message, reply: Any, error: Exception) -> None:
-        if not isinstance(error, NoValidHost):
-            self._log_failure(message, error)
-        self._send(message, reply, failure=failures.for_the_wire(error))
-
-    def _send(self, message: Message, reply: Any, result: Any = None, failure: Any = None) -> None:
-        self._replies.forget(reply)
-        try:
-            reply.reply(result, failure)
-        except Exception as error:
-            self._throttle.warn("reply", "Could not reply to %r", message, cause=error)
-
-    def _log_failure(self, message: Message, error: Exception) -> None:
-        is_explained = failures.is_expected(error) and error.__cause__ is None
-        self._throttle.warn(
-            (repr(message), type(error).__name__, str(error)[:40]),
-            "Could not serve %r: %s: %.500r",
-            message,
-            type(error).__name__,
-            str(error),
-            cause=None if is_explained else error,
+        self.topic: str = target.topic
+        # Rises when it begins to hear the topic, and whenever fanouts may have been lost.
+        self.connections = 0
+        # Why the broker refused the options, if it did. Trying again is unlikely to help.
+        self.refusal: str | None = None
+        self._transport = transport
+        self._target = target
+        self._probe = probe
+        self._dispatcher = Dispatcher(endpoints, transport.conf.executor_thread_pool_size, is_open)
+        self._probe_prefix = f"probe-{secrets.token_hex(4)}-"
+        self._probes_sent = 0
+        self._probe_expected = -1
+        # A probe that finds its stream deleted is sent again by the library, and is only late.
+        rabbit = rabbit_options(transport.conf, rpc_url(transport.conf))
+        self._slowest_probe = (
+            rabbit["rabbit_retry_interval"] if rabbit["rabbit_stream_fanout"] else _SILENT_SECONDS
         )
-
-
-class _Replies:
-    """The replies that are owed. Callers that monitor their calls get heartbeats meanwhile."""
-
-    def __init__(self, transport: Any) -> None:
-        self._listener = SimpleNamespace(driver=transport._driver)
-        self._gone_callers = amqpdriver.ObsoleteReplyQueuesCache()
-        self._heartbeats_due: dict[Any, float] = {}
-        self._lock = threading.Lock()
+        # When the first probe left that nothing has arrived since, and when the listener got busy.
+        self._unanswered_since = self._busy_since = math.inf
+        self._throttle = Throttle()
         self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"serve-{self.topic}", daemon=True)
+
+    @property
+    def is_started(self) -> bool:
+        return self._thread.ident is not None
+
+    @property
+    def is_consuming(self) -> bool:
+        now = time.monotonic()
+        if not self.connections or self._stopping.is_set():
+            return False
+        if self._busy_since < now:
+            return now - self._busy_since < _STUCK_SECONDS
+        return now - self._unanswered_since < _SILENT_SECONDS
 
     def start(self) -> None:
-        threading.Thread(target=self._send_heartbeats, name="heartbeats", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
+        """Calls that have not been accepted go back to the broker."""
         self._stopping.set()
 
-    def open(self, message: Message) -> Any:
-        """The library's handle for answering this call."""
-        reply = amqpdriver.AMQPIncomingMessage(
-            listener=self._listener,
-            ctxt={},
-            message={},
-            unique_id=message.unique_id,
-            msg_id=message.msg_id,
-            reply_q=message.reply_queue,
-            client_timeout=message.patience,
-            obsolete_reply_queues=self._gone_callers,
-            message_operations_handler=None,
-        )
-        if message.monitor_timeout:
-            with self._lock:
-                # One that has waited in the broker may have used up most of its patience.
-                self._heartbeats_due[reply] = 0 if message.was_waiting else _next_heartbeat(reply)
-        return reply
+    def wait(self, timeout: float) -> bool:
+        """Until the accepted calls have been answered. Returns False if time ran out."""
+        deadline = time.monotonic() + timeout
+        if self.is_started:
+            self._thread.join(timeout)
+        return self._dispatcher.drain(deadline - time.monotonic())
 
-    def forget(self, reply: Any) -> None:
-        with self._lock:
-            self._heartbeats_due.pop(reply, None)
+    def _run(self) -> None:
+        while server := self._connect():
+            self._watch()
+            stopped = threading.Event()
+            threading.Thread(target=_shut_down, args=[server, stopped], daemon=True).start()
+            # An idle listener sleeps for up to five seconds, unless a message wakes it.
+            while not stopped.wait(_WAKE_SECONDS):
+                self._send_probe()
 
-    def _send_heartbeats(self) -> None:
-        while not self._stopping.wait(_HEARTBEAT_TICK_SECONDS):
-            now = time.monotonic()
-            with self._lock:
-                due = [reply for reply, at in self._heartbeats_due.items() if at <= now]
-                self._heartbeats_due.update((reply, _next_heartbeat(reply)) for reply in due)
-            for reply in due:
-                # The caller is gone or reconnecting. The reply itself will find out which.
-                with contextlib.suppress(Exception):
-                    reply.heartbeat()
+    def _watch(self) -> None:
+        """Until told to stop, or until the broker takes probes and the listener hears none.
+
+        It may be reading a new stream from its place in one that was deleted.
+        """
+        unheard, pause = 0, 0.0
+        while not self._stopping.wait(pause):
+            is_deaf = time.monotonic() - self._unanswered_since > _SILENT_SECONDS
+            unheard = unheard + 1 if self._send_probe() and is_deaf else 0
+            if unheard > _UNHEARD_PROBES and self._busy_since == math.inf:
+                LOG.warning("Topic %s has gone quiet: subscribing again", self.topic)
+                return
+            pause = _PROBE_SECONDS if self.connections or is_deaf else _WAKE_SECONDS
+
+    def _connect(self) -> Any:
+        while not self._stopping.is_set():
+            try:
+                waiting, _ = broker.queue_state(self._transport.conf, self.topic)
+                self._dispatcher.expect_backlog(waiting)
+                server = _OrderedServer(self._transport, self._target, self._dispatcher)
+                server.accept = self._accept
+                server.start()
+            except Exception as error:
+                reason = str(error) or type(error).__name__
+                if "PRECONDITION_FAILED" in reason or "Configuration Error" in reason:
+                    self.refusal = reason.rpartition("PRECONDITION_FAILED - ")[2]
+                self._throttle.warn(
+                    reason,
+                    "Cannot listen on topic %s, and will keep trying: %s",
+                    self.topic,
+                    reason,
+                )
+                self._stopping.wait(_PROBE_SECONDS)
+            else:
+                return server
+        return None
+
+    def _accept(self, incoming: Any, serve: Callable[[], None]) -> None:
+        request_id = str(incoming.ctxt.get("request_id"))
+        self._busy_since = time.monotonic()
+        try:
+            if request_id.startswith(self._probe_prefix):
+                self._hear_probe(int(request_id.removeprefix(self._probe_prefix)))
+            else:
+                self._dispatcher.accept(incoming, serve)
+        finally:
+            self._unanswered_since = self._busy_since = math.inf
+
+    def _hear_probe(self, number: int) -> None:
+        if number > self._probe_expected and not self._stopping.is_set():
+            self.connections += 1
+            LOG.info("Listening on topic %s", self.topic)
+        self._probe_expected = max(self._probe_expected, number + 1)
+
+    def _send_probe(self) -> bool:
+        """Says whether the broker took it."""
+        now, number = time.monotonic(), self._probes_sent
+        self._unanswered_since = min(self._unanswered_since, now)
+        try:
+            self._probe({"request_id": f"{self._probe_prefix}{number}"})
+        except Exception:
+            return False
+        finally:
+            # One that had to wait for the broker counts as lost, as other senders' casts may be.
+            self._probes_sent += 1 if time.monotonic() - now < self._slowest_probe else 2
+        return True
 
 
-def _next_heartbeat(reply: Any) -> float:
-    return time.monotonic() + float(reply.client_timeout) / 3
-
-
-def _tag_log_lines(message: Message) -> None:
-    """oslo.log prints this thread's latest context, which gets the caller's ids and no more."""
-    ids: dict[str, Any] = {
-        name: value
-        for name in ("request_id", "global_request_id")
-        if isinstance(value := message.context.get(name), str) and _REQUEST_ID.fullmatch(value)
-    }
-    RequestContext(**ids)
+def _shut_down(server: Any, stopped: threading.Event) -> None:
+    with contextlib.suppress(Exception):
+        server.stop()
+        server.wait()
+    stopped.set()

@@ -1,102 +1,78 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
 import contextlib
-import time
+import functools
+import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
+import kombu.serialization
+import kombu.utils.json
 import msgspec
 import oslo_messaging
-from amqp import AMQPError, Message
 from oslo_config import cfg
-from oslo_messaging import server, transport
-from oslo_messaging._drivers import amqp, impl_rabbit
+from oslo_messaging import opts
 
+from scheduler_worker.conf import check_value, register
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.wire.message import read_message
+from scheduler_worker.wire.plain_json import readable
 
 RABBIT = "oslo_messaging_rabbit"
 
-_OPTIONS = {
-    None: transport._transport_opts + server._pool_opts,
-    RABBIT: impl_rabbit.rabbit_opts + amqp.amqp_opts,
-}
 _BAD_URL = "transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
-_MEMORY_POLL_SECONDS = 0.003
-_READ_AHEAD_BYTES = 16 << 10
-_REPLY_PROPERTIES = {
-    "content_type": "application/json",
-    "content_encoding": "utf-8",
-    "delivery_mode": 2,  # persistent, as the library sends it
+_DEFAULTS: dict[str | None, dict[str, Any]] = {
+    None: {"control_exchange": "nova"},
+    RABBIT: {
+        # A backlog stays in the broker, and only this many casts can stand before a call.
+        "rabbit_qos_prefetch_count": 32,
+        # The longest pause between tries to reach the broker.
+        "rabbit_interval_max": 2,
+        # How long the fanout queues of a killed worker go on filling.
+        "rabbit_transient_queues_ttl": 120,
+    },
 }
+# The library has a connection for each thread, and each learns by itself that an exchange is gone.
+_FANOUT_TRIES = 3
+
+_throttle = Throttle()
 
 
-class Connection(impl_rabbit.Connection):  # type: ignore[misc]
-    """The library's connection, with cheaper reads and replies, and two repairs."""
+@functools.cache
+def library_options() -> dict[str | None, list[cfg.Opt]]:
+    return dict(opts.list_opts())
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.is_in_process = self._url.startswith("memory://")
-        if self.is_in_process:
-            # The library sets this to 0, which spins.
-            self.connection.transport.polling_interval = _MEMORY_POLL_SECONDS
 
-    def read_ahead(self) -> None:
-        """The AMQP library asks for each part of each frame: nine system calls a message."""
-        if not self.is_in_process:
-            wire = self.channel.connection.transport
-            receive = wire._quick_recv
-            wire._quick_recv = lambda size: receive(max(size, _READ_AHEAD_BYTES))
-
-    def deliver_until(self, moment: float, silence: float, rest: float) -> None:
-        """Run consumers' callbacks. Raises TimeoutError after `silence` seconds without any.
-
-        Whenever it has caught up, it lets messages gather for `rest` seconds.
-        """
-        if self.is_in_process:
-            self.connection.drain_events(timeout=silence)
-            return
-        amqp_connection = self.channel.connection
-        wire = amqp_connection.transport
-        with wire.having_timeout(silence):
-            while time.monotonic() < moment:
-                amqp_connection.drain_events()
-                if rest and not wire._read_buffer:
-                    time.sleep(rest)
-
-    def direct_send(self, queue: str, envelope: dict[str, str]) -> None:
-        """Send a reply. Setting up the library's retries costs as much as a decision does."""
-        if not (self.is_in_process or self.kombu_compression):
-            reply = Message(msgspec.json.encode(envelope), **_REPLY_PROPERTIES)
-            with self._connection_lock, contextlib.suppress(AMQPError, OSError):
-                if self.channel is not None:
-                    mandatory = self.direct_mandatory_flag
-                    self.channel.basic_publish(reply, routing_key=queue, mandatory=mandatory)
-                    return
-        super().direct_send(queue, envelope)
-
-    def fanout_send(self, topic: str, msg: Any, retry: int | None = None) -> None:
-        # The exchange goes with its last listener, yet the library would not declare it again.
-        self._declared_exchanges.discard(f"{topic}_fanout")
-        super().fanout_send(topic, msg, retry)
+def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
+    """For oslo-config-generator: the library's options, with the defaults that we give them."""
+    sections = opts.list_opts()
+    for section, options in sections:
+        cfg.set_defaults(options, **_DEFAULTS.get(section, {}))
+    return list(sections)
 
 
 def check_config(conf: cfg.ConfigOpts) -> None:
     """Register the transport's options, and raise ConfigError for those that cannot work."""
-    check_options(conf, _OPTIONS)
-    _set_defaults(conf)
-    rpc_url(conf)
+    oslo_messaging.TransportURL(conf)  # registers two, whose defaults a Nova may yet change
+    check_options(conf, {section: library_options()[section] for section in _DEFAULTS})
+    # A stream is shared with Nova, and cannot be declared with another figure.
+    has_streams = rabbit_options(conf, rpc_url(conf))["rabbit_stream_fanout"]
+    for section, defaults in _DEFAULTS.items():
+        for name, value in defaults.items():
+            if not (has_streams and name == "rabbit_transient_queues_ttl"):
+                conf.set_default(name, value, section)
 
 
 def check_options(conf: cfg.ConfigOpts, groups: Mapping[str | None, Iterable[cfg.Opt]]) -> None:
-    """Register options of the library, and name those with bad values without quoting any."""
+    """Register options of the library, and name those with bad values."""
     faults = []
     for group, options in groups.items():
-        conf.register_opts(options, group)
+        register(conf, group, options)
         for option in options:
-            try:
-                (conf[group] if group else conf)[option.dest]
-            except (cfg.Error, ValueError):
-                faults.append(f"[{group or 'DEFAULT'}] {option.name}: is not a valid value")
+            default = _DEFAULTS.get(group, {}).get(option.dest, option.default)
+            if fault := check_value(conf, group, option, default):
+                faults.append(fault)
     if faults:
         raise ConfigError(*faults)
 
@@ -111,37 +87,87 @@ def parse_url(conf: cfg.ConfigOpts, url: str | None, section: str) -> Any:
 
 
 def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
-    """Like `parse_url`, for the one driver that `Connection` works with."""
+    """Like `parse_url`, for the one driver that is supported."""
     parsed = parse_url(conf, url, "DEFAULT")
     # The library would take an empty URL for none.
     if url == "" or parsed.transport.partition("+")[0] not in ("rabbit", "kombu"):
         raise ConfigError(f"[DEFAULT] {_BAD_URL}")
+    # The queue manager numbers queues within a process group, so it gives two programs of one
+    # machine the same names. A URL overrides the option and leaves a caller's ConfigOpts alone.
+    parsed.query["use_queue_manager"] = "false"
     return parsed
 
 
-def create_transport(conf: cfg.ConfigOpts, url: Any = None) -> Any:
+def create_transport(conf: cfg.ConfigOpts, url: Any) -> Any:
     """A transport that has not connected yet, under the options as they stand."""
     try:
-        created = oslo_messaging.get_rpc_transport(conf, url)
+        return oslo_messaging.get_rpc_transport(conf, url)
     except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
         raise ConfigError(f"[{RABBIT}] {error}") from None
-    created._driver._connection_pool.connection_cls = Connection
-    return created
 
 
 def open_transport(conf: cfg.ConfigOpts) -> Any:
     """A transport that has not connected yet, with a worker's defaults."""
     check_config(conf)
-    return create_transport(conf)
+    kombu.serialization.register("json", None, _read_envelope, "application/json")  # type: ignore[no-untyped-call]
+    return create_transport(conf, rpc_url(conf))
 
 
-def _set_defaults(conf: cfg.ConfigOpts) -> None:
-    conf.set_default("control_exchange", "nova")
-    # A backlog stays in the broker, and only this many casts can stand before a call.
-    conf.set_default("rabbit_qos_prefetch_count", 32, RABBIT)
-    # How long a reply to a caller that has gone holds a thread.
-    conf.set_default("kombu_missing_consumer_retry_timeout", 10, RABBIT)
-    # How long the fanout queues of a killed worker go on filling. Queues with fixed names
-    # may exist already, and the broker refuses to declare them with another figure.
-    if not (conf[RABBIT].rabbit_stream_fanout or conf[RABBIT].use_queue_manager):
-        conf.set_default("rabbit_transient_queues_ttl", 120, RABBIT)
+class _Envelope(msgspec.Struct):
+    version: Literal["2.0"] = msgspec.field(name="oslo.version")
+    message: str = msgspec.field(name="oslo.message")
+
+
+def _read_envelope(body: Any) -> Any:
+    """The library parses the message in it whole, and drops a cast for one bad report."""
+    # It takes a bare message too, and strict JSON can be read in a third of its time.
+    with contextlib.suppress(ValueError, RecursionError):
+        return read_message(readable(msgspec.json.decode(body, type=_Envelope).message))
+    envelope = kombu.utils.json.loads(body)  # type: ignore[no-untyped-call]
+    if isinstance(envelope, dict) and isinstance(text := envelope.get("oslo.message"), str):
+        envelope["oslo.message"] = readable(text)
+    return envelope
+
+
+def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:
+    """As the library reads them: the query of the URL goes before the files."""
+    try:
+        return {
+            each.dest: each.type(url.query[each.dest])
+            if each.dest in url.query
+            else conf[RABBIT][each.dest]
+            for each in library_options()[RABBIT]
+        }
+    except ValueError:
+        raise ConfigError("[DEFAULT] transport_url: has a bad value after the '?'") from None
+
+
+def fanout(
+    client: Any, method: str, arguments: Mapping[str, Any], context: object = None, **target: Any
+) -> None:
+    """The exchange goes with its last listener. The library declares it again after one failure."""
+    for tries_left in reversed(range(_FANOUT_TRIES)):
+        try:
+            client.prepare(fanout=True, **target).cast(context or {}, method, **arguments)
+            return
+        except oslo_messaging.MessageDeliveryFailure as error:
+            if not (tries_left and "NOT_FOUND" in str(error)):
+                raise
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A log filter. The library writes a traceback for each bad message, at any rate."""
+    if record.name == "amqp":  # it remarks on the library's own way of closing a channel
+        return "during closing channel" not in record.getMessage()
+    if record.levelno < logging.WARNING or not record.name.startswith(
+        ("oslo.messaging", "oslo_messaging")
+    ):
+        return True
+    if "NOT_FOUND - no exchange" in record.getMessage():  # `fanout` tries again
+        return False
+    if not hasattr(record, "is_worth_logging"):  # every handler asks
+        record.is_worth_logging = _throttle.admits((record.pathname, record.lineno))
+        if record.exc_info and record.exc_info[0]:
+            record.msg, record.args = f"{record.getMessage()} ({record.exc_info[0].__name__})", ()
+            record.exc_info = record.exc_text = None
+    return bool(vars(record)["is_worth_logging"])

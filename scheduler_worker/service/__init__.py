@@ -1,1 +1,1 @@
-"""The running worker: cache, ledger and engine put together."""
+"""The cache, the engine and the ledger as one scheduler, for any thread to call."""

@@ -1,29 +1,32 @@
-"""The cache, the engine and the ledger, and the locks that make them one scheduler."""
+"""The cache, the engine and the ledger, as one scheduler that any thread may call."""
 
 import contextlib
-import random
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
+from msgspec.structs import replace
+
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.claims import attempts
+from scheduler_worker.engine.attempt import new_attempt_id
 from scheduler_worker.engine.driver import Driver
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.settings import CacheSettings
-from scheduler_worker.hosts.trial import Trial
-from scheduler_worker.ledger import Ledger, LedgerConflict
+from scheduler_worker.engine.selecting import select
+from scheduler_worker.engine.slots import in_the_way
+from scheduler_worker.fleet.settings import CacheSettings
+from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
-from scheduler_worker.model.records import Changes, News
+from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of
+from scheduler_worker.model.holds import HOLD_HINT
+from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
-
-T = TypeVar("T")
-
-# Workers whose turns collided should not try again in step.
-_BACK_OFF_SECONDS = 0.01
-
-# Work on the cache, in a turn of the ledger. It lists how to undo itself if the turn fails.
-Undo = list[Callable[[], None]]
+from scheduler_worker.planning.mending import Mender
+from scheduler_worker.planning.stacks import Prefilter
+from scheduler_worker.service.bridges import Bridges
+from scheduler_worker.service.owner import Clocks, Owner
+from scheduler_worker.service.transactions import Transactions
+from scheduler_worker.wire.reply import within_message_limit
 
 
 class Refusal(NoValidHost):
@@ -34,118 +37,162 @@ class Refusal(NoValidHost):
         self.decision = decision
 
 
-class Scheduler:
-    """Thread-safe. The cache's lock is never held while the database is waited for."""
+class Contended(SchedulerUnavailable):
+    """The request would fit but for attempts that may yet fail."""
 
+
+class Allocator(Protocol):
+    """Keeps Placement in step with the claims."""
+
+    def give_back(self, unused: list[Claim]) -> None: ...
+
+    def keep_up(self, expired: list[Claim]) -> None:
+        """Called about once a second. It must not wait for Placement."""
+
+
+class Scheduler:
     def __init__(
         self,
         driver: Driver,
         settings: CacheSettings,
         ledger: Ledger,
         timeout: float = 10,
-        clock: Callable[[], float] = time.time,
+        clocks: Clocks | None = None,
     ) -> None:
+        clocks = clocks or Clocks()
         self.driver = driver
         self.ledger = ledger
-        self.clock = clock
-        # How many turns had to be tried again.
-        self.conflicts = 0
-        self._timeout = timeout
-        self._cache = HostCache(settings)
-        self._cache_lock = threading.Lock()
-        self._ledger_lock = threading.Lock()
+        self.clock = clocks.wall
+        self.owner = Owner(HostCache(settings), clocks)
+        self.transactions = Transactions(self.owner, ledger, timeout)
+        self.bridges = Bridges(self.owner)
+        self.allocator: Allocator | None = None
+        # For the requests that holds keep.
+        self.prefilter: Prefilter = lambda request, cache: request
 
     def configure(self, driver: Driver, settings: CacheSettings) -> None:
-        with self.reading() as cache:
+        def take_up(cache: HostCache, now: float) -> None:
             self.driver = driver
             cache.configure(settings)
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[HostCache]:
-        """The cache, under its lock. Casts also change it this way; the ledger hears later."""
-        with self._cache_lock:
-            yield self._cache
+        self.owner.run(take_up)
 
-    def select(self, request: Request) -> Decision:
+    def select(
+        self, request: Request, attempt_id: str | None = None, prefilter: Prefilter | None = None
+    ) -> Decision:
         """Decide and claim, as one step across all workers. Raises NoValidHost."""
+        return self._queue(request, attempt_id or new_attempt_id(), prefilter)()
 
-        def decide(now: float, undo: Undo) -> Decision:
-            with Trial(self._cache, request, now) as trial:
-                decision = self.driver.decide(trial)
-                if decision.refusal is None:
-                    trial.keep()
-                    undo.append(trial.revert)
-            return decision
+    def select_many(
+        self, requests: list[Request], prefilter: Prefilter | None = None
+    ) -> list[Decision | Exception]:
+        """In order, and in as few transactions as other workers can bear."""
+        queued = [self._queue(request, new_attempt_id(), prefilter) for request in requests]
+        return list(map(outcome_of, queued))
 
-        decision = self._in_turn(decide)
-        if decision.refusal is not None:
-            raise Refusal(decision)
+    def _queue(
+        self, request: Request, attempt_id: str, prefilter: Prefilter | None
+    ) -> Callable[[], Decision]:
+        def decide(draft: Draft) -> Decision:
+            asked = prefilter(request, draft.cache) if prefilter else request
+            open_claims = draft.cache.claims.open_count
+            decision = select(self.driver, draft, asked, attempt_id)
+            if decision.refusal is not None and (name := asked.hint(HOLD_HINT)):
+                decision = self._select_once_mended(draft, asked, attempt_id, name) or decision
+            decision = replace(decision, decided_at=draft.now, open_claims=open_claims)
+            if decision.refusal is not None:
+                decision = replace(decision, holds=in_the_way(self.driver, draft, asked))
+                if self.allocator and self._is_contended(draft, asked, attempt_id):
+                    raise Contended("Other requests that are under way hold the room.")
+                raise Refusal(decision)
+            return within_message_limit(decision, request.share_of_reply)
+
+        undo = functools.partial(_withdraw, attempt_id, request.instance_uuids)
+        return self.transactions.queue(decide, undo)
+
+    def _select_once_mended(
+        self, draft: Draft, request: Request, attempt_id: str, name: str
+    ) -> Decision | None:
+        """The hold's slots may need to move, and its owner should not wait for the next round."""
+        holds = draft.cache.holds
+        if not (hold := holds.named(name)) or hold.project_id not in (None, request.project_id):
+            return None
+        self.mend_holds(draft)
+        decision = select(self.driver, draft, request, attempt_id)
+        if decision.refusal is not None and hold.id in holds.in_doubt:
+            raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
         return decision
 
-    def release(self, instance_uuids: Iterable[str]) -> int:
-        """End the instances' unconfirmed claims. Returns how many there were."""
+    def mend_holds(self, draft: Draft) -> None:
+        if draft.cache.holds:
+            Mender(self.driver, draft, self.prefilter).mend()
+            draft.keep()
+
+    def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:
+        rivals = [
+            claim
+            for claim in draft.cache.claims.open()
+            if attempts.is_undecided(claim) and attempt_id not in claim.attempts
+        ]
+        draft.remove(rivals)
+        for claim in rivals:
+            draft.add(draft.cache.holds.freed(claim, draft.now))
+        return bool(rivals) and select(self.driver, draft, request, attempt_id).refusal is None
+
+    def withdraw(self, attempt_id: str, instance_uuids: Iterable[str]) -> None:
+        """An attempt has failed after it was decided."""
+        self.transactions.correct(functools.partial(_withdraw, attempt_id, tuple(instance_uuids)))
+        self._store()
+
+    def note_allocations(self, attempt_id: str, got: Mapping[str, attempts.Allocated]) -> None:
+        """An attempt has been allocated in Placement. The next transaction stores that."""
+
+        def note(cache: HostCache) -> None:
+            for claim in cache.claims.unconfirmed(got):
+                if (noted := attempts.noted(claim, attempt_id, got[claim.instance_uuid])) != claim:
+                    cache.claims.amend(noted)
+
+        self.transactions.correct(note)
+        if any(each.loan for each in got.values()):  # its release may go to another worker
+            self._store()
+
+    def _store(self) -> None:
+        with contextlib.suppress(SchedulerUnavailable):  # then a later transaction does
+            self.transactions.run(lambda draft: None)
+
+    def release(self, instance_uuids: Iterable[str]) -> list[Claim]:
+        """End the instances' unconfirmed claims, and return them."""
         uuids = set(instance_uuids)
-        released: set[str] = set()  # across retries, as an ended claim stays ended
+        released: dict[str, Claim] = {}  # across retries, as an ended claim stays ended
 
-        def end(now: float, undo: Undo) -> int:
-            claims = self._cache.claims.unconfirmed(uuids)
-            self._cache.claims.end(claims)
-            released.update(claim.id for claim in claims)
-            return len(released)
+        def end(draft: Draft) -> None:
+            claims = draft.cache.claims.unconfirmed(uuids)
+            draft.remove(claims)
+            released.update((claim.id, claim) for claim in claims)
 
-        return self._in_turn(end)
+        try:
+            self.transactions.run(end)
+        finally:
+            if self.allocator:
+                self.allocator.give_back(list(released.values()))
+        return list(released.values())
 
     def sync(self) -> None:
-        """Tell the ledger what casts changed, hear the other workers, and let old things go."""
-        self._in_turn(lambda now, undo: self._cache.forget_silent_nodes(now))
+        """Hear the other workers, tell the ledger what casts changed, and let old things go."""
+
+        def tidy(draft: Draft) -> None:
+            draft.cache.forget_silent_nodes(draft.now)
+            draft.keep()
+            self.mend_holds(draft)
+
+        self.transactions.catch_up()
+        self.transactions.run(tidy)
+        if self.allocator:
+            self.allocator.keep_up(self.owner.run(lambda cache, now: cache.claims.take_overdue()))
 
     def status(self) -> dict[str, int]:
-        with self.reading() as cache:
-            return {
-                "hosts": len(cache.fleet),
-                "hosts_up": int(cache.fleet.is_up(self.clock()).sum()),
-                "aggregates": len(cache.aggregates),
-                "claims": cache.claims.open_count,
-            }
+        return self.owner.summary.status(self.clock())
 
-    def _in_turn(self, work: Callable[[float, Undo], T]) -> T:
-        deadline = time.monotonic() + self._timeout
-        if not self._ledger_lock.acquire(timeout=self._timeout):
-            raise SchedulerUnavailable("The scheduler is too busy.")
-        try:
-            while True:
-                try:
-                    return self._try_turn(work)
-                except LedgerConflict:
-                    self.conflicts += 1
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
-        finally:
-            self._ledger_lock.release()
 
-    def _try_turn(self, work: Callable[[float, Undo], T]) -> T:
-        undo: Undo = []
-        changes: Changes = {}
-        try:
-            with self.ledger.turn() as turn:
-                with self._cache_lock:
-                    now = self.clock()
-                    if turn.is_rewound:
-                        self._restore(turn.news)
-                    self._cache.absorb(turn.news, now)
-                    result = work(now, undo)
-                    changes = self._cache.take_unsaved()
-                turn.write(changes)
-        except BaseException:
-            with self._cache_lock:
-                self._cache.unsaved.update(changes)
-                for step in undo:
-                    step()
-            raise
-        return result
-
-    def _restore(self, news: News) -> None:
-        """Give back to the ledger what it has lost. A claim too many errs on the safe side."""
-        keys = {(type(record), record.id) for record in self._cache.records()}
-        self._cache.unsaved.update(keys - news.changes.keys())
+def _withdraw(attempt_id: str, instance_uuids: Iterable[str], cache: HostCache) -> None:
+    cache.claims.withdraw(attempt_id, instance_uuids)

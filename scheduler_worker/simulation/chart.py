@@ -1,10 +1,12 @@
-"""Draws replays side by side. Needs the `chart` extra."""
+"""Draws replays side by side, and what a plan does. Needs the `chart` extra."""
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from scheduler_worker.columns.table import Column
 from scheduler_worker.model.report import MEMORY_MB, VCPU
 from scheduler_worker.model.text import printable
 from scheduler_worker.simulation.replay import Sample
@@ -19,6 +21,7 @@ _SHARES: dict[str, Callable[[Sample], float]] = {
 }
 # Lines often coincide, and not every reader tells colours apart.
 _LINE_STYLES = ("-", "--", "-.", ":")
+_NAMED_HOSTS = 50
 
 
 def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
@@ -41,7 +44,29 @@ def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Requests replayed", fontsize=10)
-    # Between dollar signs, a name would be typeset as mathematics.
-    names = [printable(name).replace("$", r"\$") for name in runs]
+    names = list(map(_label, runs))
     figure.legend(panels[0, 0].lines, names, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path)
+
+
+def draw_loads(hosts: Sequence[str], before: Column, after: Column, path: str) -> None:
+    """Each host keeps its place, the fullest beforehand first."""
+    figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
+    order = np.argsort(-before, kind="stable")
+    panels = figure.subplots(2, sharex=True, sharey=True)
+    for panel, title, load in zip(panels, ("Before", "After"), (before, after), strict=True):
+        panel.stairs(load[order], np.arange(len(order) + 1) - 0.5, fill=True)
+        panel.set_title(
+            f"{title}: {np.count_nonzero(load):,} hosts in use", loc="left", fontsize=11
+        )
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+        panel.spines[["top", "right"]].set_visible(False)
+    if len(hosts) <= _NAMED_HOSTS:
+        panel.set_xticks(range(len(hosts)), [_label(hosts[row]) for row in order], rotation=90)
+    figure.supxlabel("Hosts, by the used share of their RAM or CPUs", fontsize=10)
+    figure.savefig(path)
+
+
+def _label(name: str) -> str:
+    """Between dollar signs, a name would be typeset as mathematics."""
+    return printable(name).replace("$", r"\$")

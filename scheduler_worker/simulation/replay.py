@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.driver import Driver
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.engine.selecting import select
 from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.model.request import Request
@@ -18,16 +21,22 @@ RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
 SAMPLES = 100
 # Room is stranded where none of this many of the commonest flavors fits.
 PROBED_FLAVORS = 50
+# Every answer is heard here, so an instance that is placed again leaves its earlier node.
+_ONLY_ATTEMPT = "simulation"
 
 
 class Deletion(NamedTuple):
     instance_uuids: tuple[str, ...]
+    # For an instance that a host lists, what it takes there.
+    request: Request | None = None
 
 
 class Event(NamedTuple):
     # Where it stands in its file.
     line: int
     action: Request | Deletion
+    # How many of the latest instances are still being built, if the file says.
+    open_claims: int | None = None
 
 
 class Sample(NamedTuple):
@@ -63,30 +72,50 @@ class Replay:
         # These count instances.
         self._placed = self._refused = 0
         self.first_refusal: Refused | None = None
+        self._building = collections.deque(sorted(cache.claims.open(), key=lambda c: c.created_at))
 
     def run(self, events: Sequence[Event]) -> Iterator[Sample]:
         """Yields a sample at the start, at the end, and evenly between."""
         probes = _commonest_flavors(events)
         stride = max(len(events) // SAMPLES, 1)
         yield self._sample(0, probes)
-        for done, (line, action) in enumerate(events, 1):
+        for done, (line, action, open_claims) in enumerate(events, 1):
+            if open_claims is not None:
+                self._finish_builds(open_claims)
             if isinstance(action, Deletion):
-                self._cache.claims.drop(self._cache.claims.unconfirmed(action.instance_uuids))
+                self._delete(action)
             elif (reason := self._place(action)) is None:
                 self._placed += len(action.instance_uuids)
+                self._building += self._cache.claims.unconfirmed(action.instance_uuids)
             else:
                 self._refused += len(action.instance_uuids)
                 self.first_refusal = self.first_refusal or Refused(line, reason)
             if done % stride == 0 or done == len(events):
                 yield self._sample(done, probes)
 
+    def _delete(self, deletion: Deletion) -> None:
+        with Draft(self._cache, self._now) as draft:
+            for uuid in deletion.instance_uuids:
+                draft.remove(self._cache.claims.of_instance(uuid))
+                if deletion.request:
+                    for node in self._cache.fleet.locate(uuid):
+                        draft.lift(uuid, node, deletion.request)
+            draft.keep()
+
+    def _finish_builds(self, keep: int) -> None:
+        claims = self._cache.claims
+        while len(self._building) > keep:
+            if claim := claims.get(self._building.popleft().id):
+                claims.amend(replace(claim, is_built=True))
+                claims.confirm([claim], self._now)  # which counts its node's claims afresh
+
     def _place(self, request: Request) -> str | None:
         """Returns the reason, if it is refused."""
         try:
-            with Trial(self._cache, self._prefilter(request, self._cache), self._now) as trial:
-                refusal = self._driver.decide(trial).refusal
-                if refusal is None:
-                    trial.keep()
+            with Draft(self._cache, self._now) as draft:
+                request = self._prefilter(request, self._cache)
+                refusal = select(self._driver, draft, request, _ONLY_ATTEMPT).refusal
+                draft.keep()
                 return refusal
         except (NoValidHost, UnsupportedPolicyException) as error:
             return str(error)
@@ -98,17 +127,16 @@ class Replay:
         used, stranded = {}, {}
         for resource in RESOURCES:
             stocks = fleet.stocks(resource)
-            limits = stocks.usable * stocks.ratio
-            counted = is_up & np.isfinite(limits)
-            if total := limits[counted].sum():
+            counted = is_up & np.isfinite(stocks.limit)
+            if total := stocks.limit[counted].sum():
                 used[resource] = float(stocks.used[counted].sum() / total)
-                free = np.maximum(limits - stocks.used, 0)
+                free = np.maximum(stocks.free, 0)
                 stranded[resource] = float(free[counted & is_full].sum() / total)
         in_use = int(np.count_nonzero(fleet.figures.num_instances))
         return Sample(events, self._placed, self._refused, in_use, used, stranded)
 
     def _fitting(self, request: Request) -> Mask:
-        search = self._driver.search(Trial(self._cache, request, self._now))
+        search = self._driver.search(Attempt(Draft(self._cache, self._now), request))
         try:
             self._driver.funnel(request).narrow(search)
         except NoValidHost:
@@ -118,7 +146,7 @@ class Replay:
 
 def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
     """A lone instance of each, free of groups, hints and zones."""
-    requests = [action for _, action in events if isinstance(action, Request)]
+    requests = [action for _, action, _ in events if isinstance(action, Request)]
     shapes = [repr((request.flavor, request.demand)) for request in requests]
     by_shape = dict(zip(shapes, requests, strict=True))
     return [

@@ -13,95 +13,45 @@ from scheduler_worker.filters import (
     resources,
     server_groups,
 )
+from scheduler_worker.plugin import Filter
 
-
-class RamConstraint(resources.RamFilter): ...
-
-
-class VcpuConstraint(resources.CoreFilter): ...
-
-
-class DiskConstraint(resources.DiskFilter): ...
-
-
-class AggregateRamConstraint(resources.AggregateRamFilter): ...
-
-
-class AggregateVcpuConstraint(resources.AggregateCoreFilter): ...
-
-
-class AggregateDiskConstraint(resources.AggregateDiskFilter): ...
-
-
-class ExactRamConstraint(resources.ExactRamFilter): ...
-
-
-class ExactVcpuConstraint(resources.ExactCoreFilter): ...
-
-
-class ExactDiskConstraint(resources.ExactDiskFilter): ...
-
-
-class NumInstancesConstraint(load.NumInstancesFilter): ...
-
-
-class AggregateNumInstancesConstraint(load.AggregateNumInstancesFilter): ...
-
-
-class IoOpsConstraint(load.IoOpsFilter): ...
-
-
-class NUMATopologyConstraint(numa.NUMATopologyFilter): ...
-
-
-class PciPassthroughConstraint(pci.PciPassthroughFilter): ...
-
-
-class ServerGroupAffinityConstraint(server_groups.ServerGroupAffinityFilter): ...
-
-
-class ServerGroupAntiAffinityConstraint(server_groups.ServerGroupAntiAffinityFilter): ...
-
-
-class ServerGroupAggregateAffinityConstraint(server_groups.ServerGroupAggregateAffinityFilter): ...
-
-
-class ServerGroupAggregateAntiAffinityConstraint(
-    server_groups.ServerGroupAggregateAntiAffinityFilter
-): ...
-
-
-class NoConstraint(compute.AllHostsFilter): ...
-
-
-class ActiveHostsConstraint(compute.ComputeFilter): ...
-
-
-class AvailabilityZoneConstraint(compute.AvailabilityZoneFilter): ...
-
-
-class RetryConstraint(compute.RetryFilter): ...
-
-
-class ComputeCapabilitiesConstraint(capabilities.ComputeCapabilitiesFilter): ...
-
-
-class ImagePropertiesConstraint(image.ImagePropertiesFilter): ...
-
-
-class IsolatedHostsConstraint(image.IsolatedHostsFilter): ...
-
-
-class AggregateInstanceExtraSpecsConstraint(aggregates.AggregateInstanceExtraSpecsFilter): ...
-
-
-class AggregateImagePropertiesIsolationConstraint(aggregates.AggregateImagePropertiesIsolation): ...
-
-
-class AggregateTypeAffinityConstraint(aggregates.AggregateTypeAffinityFilter): ...
-
-
-class AggregateMultiTenancyIsolationConstraint(aggregates.AggregateMultiTenancyIsolation): ...
+# By name, less the ending "Constraint".
+_FILTERS: dict[str, type[Filter]] = {
+    "Ram": resources.RamFilter,
+    "Vcpu": resources.CoreFilter,
+    "Disk": resources.DiskFilter,
+    "AggregateRam": resources.AggregateRamFilter,
+    "AggregateVcpu": resources.AggregateCoreFilter,
+    "AggregateDisk": resources.AggregateDiskFilter,
+    "ExactRam": resources.ExactRamFilter,
+    "ExactVcpu": resources.ExactCoreFilter,
+    "ExactDisk": resources.ExactDiskFilter,
+    "NumInstances": load.NumInstancesFilter,
+    "AggregateNumInstances": load.AggregateNumInstancesFilter,
+    "IoOps": load.IoOpsFilter,
+    "NUMATopology": numa.NUMATopologyFilter,
+    "PciPassthrough": pci.PciPassthroughFilter,
+    "ServerGroupAffinity": server_groups.ServerGroupAffinityFilter,
+    "ServerGroupAntiAffinity": server_groups.ServerGroupAntiAffinityFilter,
+    "ServerGroupAggregateAffinity": server_groups.ServerGroupAggregateAffinityFilter,
+    "ServerGroupAggregateAntiAffinity": server_groups.ServerGroupAggregateAntiAffinityFilter,
+    "No": compute.AllHostsFilter,
+    "ActiveHosts": compute.ComputeFilter,
+    "AvailabilityZone": compute.AvailabilityZoneFilter,
+    "Retry": compute.RetryFilter,
+    "ComputeCapabilities": capabilities.ComputeCapabilitiesFilter,
+    "ImageProperties": image.ImagePropertiesFilter,
+    "IsolatedHosts": image.IsolatedHostsFilter,
+    "AggregateInstanceExtraSpecs": aggregates.AggregateInstanceExtraSpecsFilter,
+    "AggregateImagePropertiesIsolation": aggregates.AggregateImagePropertiesIsolation,
+    "AggregateTypeAffinity": aggregates.AggregateTypeAffinityFilter,
+    "AggregateMultiTenancyIsolation": aggregates.AggregateMultiTenancyIsolation,
+    "Metrics": load.MetricsFilter,
+    "TypeAffinity": neighbours.TypeAffinityFilter,
+    "SameHost": neighbours.SameHostFilter,
+    "DifferentHost": neighbours.DifferentHostFilter,
+    "SimpleCidrAffinity": neighbours.SimpleCIDRAffinityFilter,
+}
 
 
 class JsonConstraint(query.JsonFilter):
@@ -110,16 +60,6 @@ class JsonConstraint(query.JsonFilter):
     once_per_request = True
 
 
-class MetricsConstraint(load.MetricsFilter): ...
-
-
-class TypeAffinityConstraint(neighbours.TypeAffinityFilter): ...
-
-
-class SameHostConstraint(neighbours.SameHostFilter): ...
-
-
-class DifferentHostConstraint(neighbours.DifferentHostFilter): ...
-
-
-class SimpleCidrAffinityConstraint(neighbours.SimpleCIDRAffinityFilter): ...
+BUILT_IN: dict[str, type] = {"JsonConstraint": JsonConstraint} | {
+    f"{name}Constraint": type(f"{name}Constraint", (base,), {}) for name, base in _FILTERS.items()
+}

@@ -9,7 +9,7 @@ import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.filters import destination
-from scheduler_worker.hosts.capabilities import metric
+from scheduler_worker.fleet.capabilities import metric, summable
 from scheduler_worker.plugin import Column, Mask, Plugin, Request, Search, Weigher
 
 _HOST_CHOICES = (
@@ -57,11 +57,8 @@ class SoftPolicyCost(Cost):
     judges_batches = False
 
     def __init__(self, weigher: Weigher) -> None:
+        self.name = weigher.name
         self._weigher = weigher
-
-    @property
-    def name(self) -> str:
-        return self._weigher.name
 
     def applies(self, request: Request) -> bool:
         return self._weigher.applies(request)
@@ -130,7 +127,7 @@ class MetricsCost(_ScaledCost):
     def unscaled(self, search: Search) -> Line:
         sums = np.zeros(len(search.fleet))
         for name, ratio in self._ratios:
-            sums += metric(search.fleet, name) * ratio
+            sums += metric(search.fleet, name, summable) * ratio
         is_complete = ~np.isnan(sums)
         known = sums[is_complete & considered(search)]
         if not known.size:

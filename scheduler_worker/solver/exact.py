@@ -7,8 +7,8 @@ import numpy as np
 from scheduler_worker.solver.fast import fill_cheapest
 from scheduler_worker.solver.problem import DECIMALS, Floats, Ints, Problem
 
-# The table of choices takes two bytes a cell.
-MAX_CELLS = 50_000_000
+# The table of choices takes two bytes an entry.
+MAX_ENTRIES = 50_000_000
 # Totals are sums of many prices, so their rounding errors are larger.
 _TIE = 10.0 ** (2 - DECIMALS)
 
@@ -21,8 +21,8 @@ def fill_optimally(problem: Problem, is_late: Callable[[], bool]) -> Ints:
     """Like `fill_cheapest`, whose answer stands where the exact one is out of reach."""
     greedy = fill_cheapest(problem)
     if problem.slope >= 0 or greedy.sum() < problem.count:
-        return greedy  # with prices that do not fall, the cheapest cells are the best answer
-    if len(problem) * problem.count > MAX_CELLS:
+        return greedy  # with prices that do not fall, the cheapest entries are the best answer
+    if len(problem) * problem.count > MAX_ENTRIES:
         return greedy
     try:
         return _by_quota(problem, is_late)

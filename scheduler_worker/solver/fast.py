@@ -1,4 +1,4 @@
-"""FastSolver: take the cheapest cell (row, k) that still fits, again and again."""
+"""FastSolver: take the cheapest entry (row, k) that still fits, again and again."""
 
 import heapq
 
@@ -16,19 +16,19 @@ def fill_cheapest(problem: Problem) -> Ints:
     def room(row: int) -> int:
         return min(left, int(caps[row] - counts[row]), int(quota_room[quota_of[row]]))
 
-    def cheapest_cell(row: int) -> tuple[float, int, int]:
-        # Where the price falls with k, the cheapest cell of a row is the last one that fits.
+    def cheapest_entry(row: int) -> tuple[float, int, int]:
+        # Where the price falls with k, the cheapest entry of a row is the last one that fits.
         more = room(row) if slope < 0 else 1
         return round(base[row] + slope * (counts[row] + more), DECIMALS), row, more
 
-    cells = [cheapest_cell(row) for row in range(len(problem)) if room(row)]
-    heapq.heapify(cells)
-    while cells and left:
-        _, row, more = heapq.heappop(cells)
+    entries = [cheapest_entry(row) for row in range(len(problem)) if room(row)]
+    heapq.heapify(entries)
+    while entries and left:
+        _, row, more = heapq.heappop(entries)
         if more <= room(row):
             counts[row] += more
             quota_room[quota_of[row]] -= more
             left -= more
         if room(row):
-            heapq.heappush(cells, cheapest_cell(row))
+            heapq.heappush(entries, cheapest_entry(row))
     return np.array(counts, np.intp)

@@ -2,22 +2,22 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.filters.base import SteeringFilter
-from scheduler_worker.hosts.domains import Domains
-from scheduler_worker.hosts.table import Rows
-from scheduler_worker.hosts.tally import Tally
+from scheduler_worker.columns.table import Rows
+from scheduler_worker.filters.neighbours import NamedInstancesFilter
+from scheduler_worker.filters.steering import CouplesNodes, Coupling, VetoesAlternates
 from scheduler_worker.model.report import Instance
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 from scheduler_worker.solver.costs import ConfiguredCost, Line, considered
 from scheduler_worker.solver.problem import DECIMALS
+from scheduler_worker.topology.domains import Domains
 
 
-class _RackConstraint(SteeringFilter):
+class _RackConstraint(VetoesAlternates):
     once_per_request = True
     looks_across_nodes = True
 
@@ -25,16 +25,11 @@ class _RackConstraint(SteeringFilter):
         return False
 
 
-class _RackHintConstraint(_RackConstraint):
-    """Its hint names instances, which count even on hosts that the request cannot use."""
-
-    def applies(self, request: Request) -> bool:
-        return any(request.hints.get(self.hints[0], ()))
-
+class _RackHintConstraint(_RackConstraint, NamedInstancesFilter):
     def _places(self, search: Search, racks: Domains) -> Mask:
         """Their nodes, and those nodes of the same hosts that no rack tells apart."""
-        fleet, named = search.fleet, search.request.hints[self.hints[0]]
-        own = fleet.mask_of(node for uuid in named for node in fleet.holding(uuid))
+        fleet, named = search.fleet, self._named(search.request)
+        own = fleet.mask_of(node for uuid in named for node in fleet.locate(uuid))
         return own | (fleet.beside(named) & ~racks.has_any)
 
 
@@ -44,7 +39,7 @@ class SameRackConstraint(_RackHintConstraint):
     def mask(self, search: Search) -> Mask:
         racks = Domains.racks(search.fleet)
         places = self._places(search, racks)
-        return places | racks.within(racks.holding(places))
+        return places | racks.within(racks.containing(places))
 
     def requirement(self, request: Request) -> str:
         return "the rack of an instance in the same_rack hint"
@@ -56,31 +51,25 @@ class DifferentRackConstraint(_RackHintConstraint):
     def mask(self, search: Search) -> Mask:
         racks = Domains.racks(search.fleet)
         places = self._places(search, racks)
-        return ~(places | racks.touching(racks.holding(places)))
+        return ~(places | racks.touching(racks.containing(places)))
 
     def requirement(self, request: Request) -> str:
         return "a rack with no instance in the different_rack hint"
 
 
-class Offers(NamedTuple):
-    """What the other constraints and the costs say of each node."""
-
-    room: Column
-    # Of the next instance.
-    price: Column
-    # The nodes that an earlier call gave to these same instances.
-    earlier: Mask
+# What the other constraints and the costs say of each node: its room, and the next one's price.
+Offers = Callable[[Search], tuple[Column, Column]]
 
 
-class TenantRackConstraint(_RackConstraint):
+class TenantRackConstraint(_RackConstraint, CouplesNodes):
     """Keeps a project within a few racks. It has the last word, so the driver runs it last."""
 
-    _offers: Callable[[Search], Offers]
+    _offers: Offers
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._most: int = conf.max_racks_per_tenant
 
-    def informed_by(self, offers: Callable[[Search], Offers]) -> Self:
+    def informed_by(self, offers: Offers) -> Self:
         informed = copy.copy(self)
         informed._offers = offers
         return informed
@@ -90,15 +79,15 @@ class TenantRackConstraint(_RackConstraint):
 
     def mask(self, search: Search) -> Mask:
         racks, homes = Domains.racks(search.fleet), _project_nodes(search)
-        allowed = racks.holding(homes)
+        allowed = racks.containing(homes)
         if (to_add := self._most - np.count_nonzero(allowed)) > 0:
             best = self._best_first(racks, search)
             allowed[best[~allowed[best]][:to_add]] = True
         return homes | racks.within(allowed) | ~racks.has_any
 
-    def couples_nodes(self, search: Search) -> bool:
-        in_use = Domains.racks(search.fleet).holding(_project_nodes(search))
-        return int(np.count_nonzero(in_use)) < self._most
+    def couplings(self, search: Search) -> list[Coupling]:
+        in_use = Domains.racks(search.fleet).containing(_project_nodes(search))
+        return [Coupling()] if np.count_nonzero(in_use) < self._most else []
 
     def requirement(self, request: Request) -> str:
         return f"a rack within the project's limit of {self._most}"
@@ -108,11 +97,11 @@ class TenantRackConstraint(_RackConstraint):
 
     def _best_first(self, racks: Domains, search: Search) -> Rows:
         """The racks that have a node which the request may use."""
-        offers, counted = self._offers(search), considered(search)
-        room = np.minimum(offers.room, len(search.request.instance_uuids))
+        (room, price), counted = self._offers(search), considered(search)
+        room = np.minimum(room, len(search.request.instance_uuids))
         sizes = racks.totals(counted.astype(np.float64))
-        prices = (racks.totals(offers.price * counted) / np.maximum(sizes, 1)).round(DECIMALS)
-        is_new = ~racks.holding(offers.earlier & (room > 0))
+        prices = (racks.totals(price * counted) / np.maximum(sizes, 1)).round(DECIMALS)
+        is_new = ~racks.containing(search.fleet.mask_of(search.earlier.values()) & (room > 0))
         order = np.lexsort((racks.name_rank, prices, -racks.totals(room), is_new))
         return order[sizes[order] > 0]
 
@@ -122,13 +111,13 @@ class TenantRackAffinityCost(ConfiguredCost):
 
     def line(self, search: Search) -> Line:
         racks, homes = Domains.racks(search.fleet), _project_nodes(search)
-        is_near = homes | racks.touching(racks.holding(homes))
+        is_near = homes | racks.touching(racks.containing(homes))
         return Line(np.where(is_near, 0.0, self.multiplier))
 
 
 def _project_nodes(search: Search) -> Mask:
     """The nodes that run the project's instances or hold claims for them."""
-    return Tally.of(search.fleet, _project).count(search.request.project_id) > 0
+    return search.fleet.tally(_project).count(search.request.project_id) > 0
 
 
 def _project(instance: Instance) -> tuple[str, ...]:

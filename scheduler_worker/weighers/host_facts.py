@@ -22,5 +22,5 @@ class CrossCellWeigher(ConfiguredWeigher):
 
     def weigh(self, search: Search) -> Column:
         source = search.request.destination.cell_uuid
-        cells = search.fleet.by_cell
+        cells = search.fleet.by_nova_cell
         return cells.judge(("is", source), lambda cell: 1 if cell == source else -1, np.float64)

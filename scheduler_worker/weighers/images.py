@@ -3,7 +3,6 @@
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.hosts.tally import Tally
 from scheduler_worker.model.report import Instance
 from scheduler_worker.plugin import Column, Request, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
@@ -21,7 +20,7 @@ class ImagePropertiesWeigher(ConfiguredWeigher):
         return bool(self.multiplier and request.image.properties)
 
     def weigh(self, search: Search) -> Column:
-        tally, total = Tally.of(search.fleet, _properties), np.zeros(len(search.fleet))
+        tally, total = search.fleet.tally(_properties), np.zeros(len(search.fleet))
         for key, value in search.request.image.properties.items():
             if weight := self._weights.get(key, 0) if self._weights else 1:
                 total += weight * tally.count((key, str(value)))

@@ -3,7 +3,7 @@
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.hosts.capabilities import metric
+from scheduler_worker.fleet.capabilities import metric, summable
 from scheduler_worker.plugin import Column, NoValidHost, Request, Search, Weigher
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
@@ -49,7 +49,7 @@ class MetricsWeigher(Weigher):
         self.multiplier = options.weight_multiplier
         self._ratios: list[tuple[str, float]] = options.weight_setting
         self._required: bool = options.required
-        self._unavailable: float = options.weight_of_unavailable
+        self._unavailable = summable(options.weight_of_unavailable)
 
     def applies(self, request: Request) -> bool:
         return bool(self._ratios)
@@ -57,7 +57,7 @@ class MetricsWeigher(Weigher):
     def weigh(self, search: Search) -> Column:
         total, incomplete = np.zeros(len(search.fleet)), search.fleet.mask_of([])
         for name, ratio in self._ratios:
-            values = metric(search.fleet, name)
+            values = metric(search.fleet, name, summable)
             missing = np.isnan(values)
             if self._required and (missing & search.candidates).any():
                 raise NoValidHost(f"A host does not report {name}, which MetricsWeigher requires.")

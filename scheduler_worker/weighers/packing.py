@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_worker.hosts.domains import RACK_KEY, Domains
-from scheduler_worker.hosts.fleet import Fleet
+from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.plugin import Column, Search, Weigher
+from scheduler_worker.topology.domains import RACK_KEY, Domains
 
 RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
 
@@ -29,8 +29,7 @@ class PackingWeigher(Weigher):
 
 def free_resources(fleet: Fleet) -> NDArray[np.float64]:
     """A row for each resource, overcommit included. A figure that a node does not give is 0."""
-    stocks = map(fleet.stocks, RESOURCES)
-    free = np.array([each.usable * each.ratio - each.used for each in stocks])
+    free = np.array([fleet.stocks(resource).free for resource in RESOURCES])
     return np.where(np.isfinite(free) & (free > 0), free, 0.0)
 
 

@@ -1,6 +1,6 @@
 """Keeps hosts with PCI devices free for the guests that need them."""
 
-from scheduler_worker.hosts.derived import Change
+from scheduler_worker.fleet.fleet import Change
 from scheduler_worker.plugin import Column, HostState, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
 

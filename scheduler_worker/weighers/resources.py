@@ -1,30 +1,30 @@
 """Weighers that spread instances by free RAM, CPU and disk."""
 
 import abc
+from typing import ClassVar
 
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.hosts.fleet import Figures
+from scheduler_worker.fleet.fleet import Figures
 from scheduler_worker.plugin import Column, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
 
 class _FreeResourceWeigher(ConfiguredWeigher):
     minval = 0
+    # The name, in `Figures`, of what is free.
+    figure: ClassVar[str]
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         super().__init__(conf)
         self._by_fraction = conf.filter_scheduler.weigh_by_fraction_free
 
     @abc.abstractmethod
-    def free(self, figures: Figures) -> Column: ...
-
-    @abc.abstractmethod
     def total(self, figures: Figures) -> Column: ...
 
     def weigh(self, search: Search) -> Column:
-        free = self.free(search.fleet.figures)
+        free: Column = getattr(search.figures, self.figure)
         if not self._by_fraction:
             return free
         total = self.total(search.fleet.figures)
@@ -35,9 +35,7 @@ class _FreeResourceWeigher(ConfiguredWeigher):
 
 class RAMWeigher(_FreeResourceWeigher):
     multiplier_key = "ram_weight_multiplier"
-
-    def free(self, figures: Figures) -> Column:
-        return figures.free_ram_mb
+    figure = "free_ram_mb"
 
     def total(self, figures: Figures) -> Column:
         return figures.total_usable_ram_mb
@@ -45,9 +43,7 @@ class RAMWeigher(_FreeResourceWeigher):
 
 class CPUWeigher(_FreeResourceWeigher):
     multiplier_key = "cpu_weight_multiplier"
-
-    def free(self, figures: Figures) -> Column:
-        return figures.free_vcpus
+    figure = "free_vcpus"
 
     def total(self, figures: Figures) -> Column:
         return figures.free_vcpus + figures.vcpus_used
@@ -55,9 +51,7 @@ class CPUWeigher(_FreeResourceWeigher):
 
 class DiskWeigher(_FreeResourceWeigher):
     multiplier_key = "disk_weight_multiplier"
-
-    def free(self, figures: Figures) -> Column:
-        return figures.free_disk_mb
+    figure = "free_disk_mb"
 
     def total(self, figures: Figures) -> Column:
         return figures.total_usable_disk_gb * 1024

@@ -6,9 +6,8 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from scheduler_worker.filters.group_scope import scope_of
-from scheduler_worker.filters.rules import Census, CensusWithMover, closeness, division
+from scheduler_worker.filters.rules import Membership, MembershipWithMover, closeness, division
 from scheduler_worker.filters.server_groups import by_aggregate
-from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.plugin import Column, Request, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
@@ -22,15 +21,16 @@ class _PolicyWeigher(ConfiguredWeigher):
         return request.group is not None and request.group.policy in self.policies
 
     def weigh(self, search: Search) -> Column:
-        if self not in search.memo:
-            assert search.request.group
-            search.memo[self] = self._census(search, search.request.group)
-        return self.sign * closeness(search.memo[self])
+        return self.sign * closeness(search.prepared(self._membership))
 
-    def _census(self, search: Search, group: ServerGroup) -> Census:
+    def _membership(self, search: Search) -> Membership:
+        group = search.request.group
+        assert group
         scope = scope_of(search)
         # A host outside every domain would otherwise look empty however many it took.
-        return (Census if scope else CensusWithMover)(search, group, division(scope, or_host=True))
+        return (Membership if scope else MembershipWithMover)(
+            search, group, division(scope, or_host=True)
+        )
 
 
 class ServerGroupSoftAffinityWeigher(_PolicyWeigher):
@@ -55,8 +55,9 @@ class _AggregatePolicyWeigher(_PolicyWeigher):
                 self.multiplier_key,
             )
 
-    def _census(self, search: Search, group: ServerGroup) -> Census:
-        return Census(search, group, self._divide)
+    def _membership(self, search: Search) -> Membership:
+        assert search.request.group
+        return Membership(search, search.request.group, self._divide)
 
 
 class ServerGroupAggregateSoftAffinityWeigher(_AggregatePolicyWeigher):

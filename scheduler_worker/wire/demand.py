@@ -11,8 +11,9 @@ from oslo_utils import strutils
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
 from scheduler_worker.model.request import Demand, Flavor, GranularDemand, Image, ResourceGroup
 from scheduler_worker.model.value import LARGEST_FIGURE
-from scheduler_worker.wire.hardware import cpu_split
+from scheduler_worker.wire.numa_specs import cpu_split
 
+GROUP_PREFIXES = ("resources", "trait")
 _GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
 _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 _HYPERTHREADING = "HW_CPU_HYPERTHREADING"
@@ -105,6 +106,18 @@ def setting(name: str, flavor: Flavor, image: Image) -> str | None:
     return None if value is None else str(value)
 
 
+def why_passed_over(key: str, value: str) -> str | None:
+    """For an extra spec that asks for a trait or a resource, and is not understood."""
+    kind, _, name = match.groups() if (match := _GROUP_SPEC.fullmatch(key)) else ("", "", "")
+    if kind == "trait" and value not in ("required", "forbidden"):
+        return "a trait is required or forbidden"
+    if kind == "resources" and not (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")):
+        return "a resource class is a standard one or CUSTOM_NAME, in capitals"
+    if kind == "resources" and _amount(value) is None:
+        return "an amount is a whole number"
+    return None
+
+
 def _total(groups: Iterable[ResourceGroup]) -> dict[str, int]:
     total: dict[str, int] = {}
     for group in groups:
@@ -117,17 +130,15 @@ def _groups_in(extra_specs: dict[str, str]) -> dict[str, _Group]:
     """Like Nova, this passes over unknown classes and bad amounts."""
     groups = {"": _Group()}
     for key, value in extra_specs.items():
-        if match := _GROUP_SPEC.fullmatch(key):
+        if key.startswith(GROUP_PREFIXES) and (match := _GROUP_SPEC.fullmatch(key)):
             kind, suffix, name = match.groups("")
             group = groups.setdefault(suffix, _Group())
+            if why_passed_over(key, value):
+                continue
             if kind == "resources":
-                is_known = name in _STANDARD_CLASSES or name.startswith("CUSTOM_")
-                if is_known and (amount := _amount(value)) is not None:
-                    group.resources[name] = amount
-            elif value == "required":
-                group.required.add(name)
-            elif value == "forbidden":
-                group.forbidden.add(name)
+                group.resources[name] = _amount(value) or 0
+            else:
+                (group.required if value == "required" else group.forbidden).add(name)
     return groups
 
 

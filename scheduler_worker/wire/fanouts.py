@@ -5,9 +5,10 @@ from typing import Any
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import Instance
-from scheduler_worker.model.value import Name, Value
-from scheduler_worker.wire.objects import as_text, fields, parse_list, parse_object, size_as_json
-from scheduler_worker.wire.report import describe_instance
+from scheduler_worker.model.value import Identifier, Name, Value
+from scheduler_worker.wire.instances import describe_instance
+from scheduler_worker.wire.objects import as_text, fields, parse_list, parse_object
+from scheduler_worker.wire.plain_json import size_as_json
 
 _IMAGE_PREFIX = "image_"
 
@@ -21,11 +22,11 @@ class _Aggregate(Value, frozen=True):
 
 
 class _Instance(Value, frozen=True):
-    uuid: str
-    node: str | None = None
-    project_id: str | None = None
-    instance_type_id: int | str | None = None
-    system_metadata: dict[str, Any] = {}
+    uuid: Identifier
+    node: Identifier | None = None
+    project_id: Identifier | None = None
+    instance_type_id: int | Identifier | None = None
+    system_metadata: dict[Identifier, Any] = {}
 
 
 def read_aggregate(value: Any) -> Aggregate:
@@ -37,19 +38,21 @@ def read_aggregate(value: Any) -> Aggregate:
     return Aggregate(key, given.name or key, given.uuid, given.hosts, as_text(given.metadata))
 
 
-def read_instances(instance_info: Any) -> dict[str, tuple[Instance, str | None]]:
-    """Each instance and its node, by UUID. Nova sends a list, or now and then one instance."""
+def instance_entries(instance_info: Any) -> list[Any]:
+    """Nova sends a list, or now and then one instance."""
     data = fields(instance_info)
     is_single = isinstance(data, dict) and "uuid" in data
-    entries = [instance_info] if is_single else parse_list(instance_info, "instance_info")
-    instances = {}
-    for entry in entries:
-        given = parse_object(entry, _Instance, "instance_info")
-        image_properties = frozenset(
-            (key.removeprefix(_IMAGE_PREFIX), value)
-            for key, value in as_text(given.system_metadata).items()
-            if key.startswith(_IMAGE_PREFIX)
-        )
-        described = describe_instance(given.project_id, given.instance_type_id, image_properties)
-        instances[given.uuid] = described, given.node
-    return instances
+    return [instance_info] if is_single else parse_list(instance_info, "instance_info")
+
+
+def read_instance(entry: Any) -> tuple[str, tuple[Instance, str | None]]:
+    """Its UUID, and the instance with its node."""
+    size_as_json(entry, "instance_info")
+    given = parse_object(entry, _Instance, "instance_info")
+    image_properties = frozenset(
+        (key.removeprefix(_IMAGE_PREFIX), value)
+        for key, value in as_text(given.system_metadata).items()
+        if key.startswith(_IMAGE_PREFIX)
+    )
+    described = describe_instance(given.project_id, given.instance_type_id, image_properties)
+    return given.uuid, (described, given.node)

@@ -1,4 +1,4 @@
-"""NUMA and PCI on the wire: what hosts report, what guests ask for, and the limits sent back."""
+"""NUMA and PCI on the wire: what guests ask for, and the limits sent back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,24 +8,9 @@ from msgspec.structs import replace
 from scheduler_worker.model.hardware import HardwareDemand, Networks, NumaLimits
 from scheduler_worker.model.request import Flavor, Image
 from scheduler_worker.wire.guest_numa import read_topology, unpack
-from scheduler_worker.wire.guest_pci import (
-    PciAliases,
-    parse_pci_aliases,
-    read_pci_requests,
-    requests_from_aliases,
-)
-from scheduler_worker.wire.host_hardware import parse_host_hardware
-from scheduler_worker.wire.numa_specs import cpu_split, needs_threads, topology_from_specs
+from scheduler_worker.wire.guest_pci import PciAliases, read_pci_requests, requests_from_aliases
+from scheduler_worker.wire.numa_specs import needs_threads, topology_from_specs
 from scheduler_worker.wire.objects import parse_object, versioned
-
-__all__ = [
-    "PciAliases",
-    "cpu_split",
-    "numa_limits_primitive",
-    "parse_hardware_demand",
-    "parse_host_hardware",
-    "parse_pci_aliases",
-]
 
 
 def parse_hardware_demand(

@@ -40,6 +40,7 @@ class _Reported(Value, frozen=True):
     pci_device_pools: list[_Pool] | None
 
 
+_decode = msgspec.json.Decoder(_Reported, strict=False).decode
 _NO_HARDWARE = HostHardware()
 # By a digest of the input, for as long as any host has that hardware.
 _in_use: WeakValueDictionary[bytes, HostHardware] = WeakValueDictionary()
@@ -49,11 +50,11 @@ def parse_host_hardware(numa_cells: Any, pci_device_pools: Any) -> HostHardware:
     """Equal input gives the very same object. Raises ValueError if it is malformed."""
     if numa_cells is None and pci_device_pools is None:
         return _NO_HARDWARE
-    given = {"numa_cells": numa_cells, "pci_device_pools": pci_device_pools}
-    digest = blake2b(msgspec.json.encode(given), digest_size=16).digest()
+    text = msgspec.json.encode({"numa_cells": numa_cells, "pci_device_pools": pci_device_pools})
+    digest = blake2b(text, digest_size=16).digest()
     hardware = _in_use.get(digest)
     if hardware is None:
-        hardware = _in_use[digest] = _build(msgspec.convert(given, _Reported, strict=False))
+        hardware = _in_use[digest] = _build(_decode(text))
     return hardware
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from scheduler_worker.model.request import Request
-from scheduler_worker.model.value import Count, Value
+from scheduler_worker.model.value import Count, Identifier, Value
 from scheduler_worker.wire.objects import fields, parse, parse_object
 from scheduler_worker.wire.request import RequestReader
 
@@ -36,7 +36,7 @@ class _RequestSpec(Value, frozen=True):
     num_instances: Any = 1
     image: Any = None
     instance_group: Any = None
-    filter: str | tuple[str, ...] = ()
+    filter: Identifier | tuple[Identifier, ...] = ()
 
 
 class _MetadataRow(Value, frozen=True):

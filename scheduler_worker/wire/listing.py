@@ -1,13 +1,15 @@
 """Reports and records, back to the plain JSON in which they arrive."""
 
 from datetime import UTC, datetime
+from itertools import starmap
 from typing import Any
 
 import msgspec
 
 from scheduler_worker.model.hardware import PciPool
 from scheduler_worker.model.records import Aggregate
-from scheduler_worker.model.report import HostReport, Instance
+from scheduler_worker.model.report import HostReport
+from scheduler_worker.wire.instances import write_instance
 
 
 def plain(value: Any) -> Any:
@@ -30,7 +32,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "inventories": report.inventories,
         "numa_cells": report.hardware.cells or None,
         "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
-        "instances": None if instances is None else list(map(_instance, instances.items())),
+        "instances": None if instances is None else [*starmap(write_instance, instances.items())],
         "consumers": report.consumers,
         "stats": report.stats,
         "metrics": report.metrics,
@@ -49,15 +51,3 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _pool(pool: PciPool) -> dict[str, Any]:
     return {"count": pool.count, "numa_node": pool.numa_node, "tags": dict(pool.properties)}
-
-
-def _instance(listed: tuple[str, Instance]) -> str | dict[str, Any]:
-    uuid, instance = listed
-    described = _given(
-        {
-            "project_id": instance.project_id,
-            "flavor_id": instance.flavor_id,
-            "image_properties": dict(instance.image_properties) or None,
-        }
-    )
-    return {"uuid": uuid, **described} if described else uuid

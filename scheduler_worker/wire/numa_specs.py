@@ -54,6 +54,8 @@ def needs_threads(flavor: Flavor, image: Image) -> bool:
 
 def topology_from_specs(flavor: Flavor, image: Image) -> GuestTopology | None:
     """The topology that Nova's API would give such a guest, or None if it would give none."""
+    if not (flavor.extra_specs or image.properties):
+        return None
     policy = _cpu_policy(flavor, image) or ("dedicated" if _asks_pcpus(flavor) else "shared")
     _refuse_idle_settings(flavor, image, policy)
     nodes = _from_either("numa_nodes", *setting(flavor, image, "numa_nodes", _CellCount))

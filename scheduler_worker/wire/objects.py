@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 DATA = "nova_object.data"
 
+_OF_A_KEY = " - at `key` in `$", " as a key - at `$"
+
 
 def fields(value: Any) -> Any:
     """The fields of a versioned object. Anything else passes through."""
@@ -37,18 +39,8 @@ def parse(value: Any, kind: type[T], field_name: str) -> T:
     try:
         return msgspec.convert(value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem, _, path = str(error).partition(" - at `$")
+        problem, _, path = str(error).replace(*_OF_A_KEY).partition(" - at `$")
         raise InvalidRequest(f"{field_name}{path.rstrip('`')}: {problem}".lstrip(".: ")) from None
-
-
-def size_as_json(value: Any, field_name: str) -> int:
-    """Also refuses what Python's JSON reader lets in but no store or log can hold."""
-    try:
-        return len(msgspec.json.encode(value))
-    except UnicodeError:
-        raise InvalidRequest(f"{field_name}: holds text that is not valid Unicode") from None
-    except RecursionError:
-        raise InvalidRequest(f"{field_name}: is nested too deeply") from None
 
 
 def parse_object(value: Any, kind: type[T], field_name: str) -> T:

@@ -1,19 +1,69 @@
 """A decision, to the replies that callers expect."""
 
+import json
+import re
 import uuid
 from typing import Any
 
 import msgspec
 
+from scheduler_worker.engine.funnel import NO_HOSTS
 from scheduler_worker.model.decision import Decision, Limits, Selection
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.wire.hardware import numa_limits_primitive
 from scheduler_worker.wire.objects import versioned
 
 PLACEMENT_VERSION = "1.36"
+_FAULT_BYTES = 255
 
 # Nova's Selection must have both UUIDs, so hosts that report none get stable, made-up ones.
 _NAMESPACE = uuid.UUID("6f1c3b0e-52a4-4d0b-9a57-3f6f2f1f8c11")
 _ONLY_CELL = str(uuid.uuid5(_NAMESPACE, "cell"))
+
+
+def size_in_message(value: Any) -> int:
+    """oslo.messaging wraps its JSON in more JSON."""
+    return len(json.dumps(json.dumps(value)))
+
+
+def fits_a_message(reply: Any) -> bool:
+    # No byte grows to more than eight, and this is much the quicker count.
+    is_small = 8 * len(msgspec.json.encode(reply)) <= MAX_REPLY_BYTES
+    return is_small or size_in_message(reply) <= MAX_REPLY_BYTES
+
+
+def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
+    """With as many alternates as a reply can carry. Raises InvalidRequest if none would do."""
+    count, room = sum(map(len, decision.selections)), share * MAX_REPLY_BYTES
+    # Far more than a selection's own fields can grow by, which spares most replies the counting.
+    if 2000 * count + 8 * len(msgspec.json.encode(decision.selections)) <= room:
+        return decision
+    objects = selection_objects(decision)
+    distinct = {id(each): each for choices in objects for each in choices}
+    size_of = {key: size_in_message(each) + len("[], ") for key, each in distinct.items()}
+    for rank in range(max(map(len, objects))):
+        room -= sum(size_of[id(choices[rank])] for choices in objects if rank < len(choices))
+        if room < 0 and rank:
+            kept = tuple(choices[:rank] for choices in decision.selections)
+            return msgspec.structs.replace(decision, selections=kept)
+        if room < 0:
+            raise InvalidRequest(
+                f"The reply would be over the limit of {MAX_REPLY_BYTES} bytes: ask for fewer "
+                "instances at a time."
+            )
+    return decision
+
+
+def within_novas_fault(reason: str) -> str:
+    """Nova would cut a long one in mid-word. The counts go first, and the cause last."""
+    room = _FAULT_BYTES - len(NoValidHost.PREFIX)
+    brief = re.sub(r" Hosts left: .*?\d\.(?= |$)", "", reason)
+    for text in reason, brief, (cause := brief.removeprefix(f"{NO_HOSTS} ")):
+        if len(text.encode(errors="replace")) <= room:
+            return text
+    start = cause.encode(errors="replace")[: room - len(" ...")].decode(errors="ignore")
+    return f"{start.rsplit(' ', 1)[0]} ..."
 
 
 def selection_objects(decision: Decision) -> list[list[dict[str, Any]]]:

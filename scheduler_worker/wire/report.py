@@ -3,37 +3,36 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Mapping
 from datetime import datetime
+from types import MappingProxyType
 from typing import Annotated, Any
 
 import msgspec
 
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.limits import MAX_REPORT_BYTES
+from scheduler_worker.model.limits import MAX_REPORT_BYTES, MAX_RESOURCE_CLASSES
 from scheduler_worker.model.report import (
     FLAT_FIGURES,
     HostFacts,
     HostReport,
-    Instance,
     Inventory,
+    Listing,
     Usage,
     Workload,
 )
-from scheduler_worker.model.value import LARGEST_FIGURE, Name, Value
+from scheduler_worker.model.value import Identifier, Name, NodeKey, Text, Value
 from scheduler_worker.wire.dialects import modernise
-from scheduler_worker.wire.hardware import parse_host_hardware
-from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds, size_as_json
+from scheduler_worker.wire.host_hardware import parse_host_hardware
+from scheduler_worker.wire.instances import Unread, read_instances
+from scheduler_worker.wire.objects import as_text, parse, parse_object, seconds
+from scheduler_worker.wire.plain_json import size_as_json
 
-_Metric = Annotated[float, msgspec.Meta(ge=-LARGEST_FIGURE, le=LARGEST_FIGURE)]
+# Any finite number: counters of nanoseconds pass the limit of other figures within days.
+_Metric = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
+_Fields = dict[Identifier, Any]
 _SHARED_FACTS = ("traits", "supported_instances", "cpu_info")
-
-
-class _ListedInstance(Value, frozen=True):
-    uuid: str
-    project_id: str | None = None
-    flavor_id: int | str | None = None
-    image_properties: dict[str, Any] | None = None
 
 
 class _Report(Value, frozen=True):
@@ -41,13 +40,13 @@ class _Report(Value, frozen=True):
     hypervisor_hostname: Name | None = None
     timestamp: datetime | None = None
     enabled: bool = True
-    disabled_reason: str | None = None
-    inventories: dict[str, Any] = {}
-    instances: list[str | _ListedInstance] | None = None
-    consumers: frozenset[str] | None = None
-    stats: dict[str, Any] = {}
-    metrics: dict[str, _Metric] = {}
-    labels: dict[str, str | int | float | bool | None] = {}
+    disabled_reason: Text | None = None
+    inventories: dict[Identifier, Any] = {}
+    instances: Any = None
+    consumers: frozenset[Identifier] | None = None
+    stats: dict[Identifier, Any] = {}
+    metrics: dict[Identifier, _Metric] = {}
+    labels: dict[Identifier, Text | int | _Metric | bool | None] = {}
     numa_cells: Any = None
     pci_device_pools: Any = None
 
@@ -55,22 +54,29 @@ class _Report(Value, frozen=True):
 _KNOWN_KEYS = frozenset(
     (*_Report.__struct_fields__, *HostFacts.__struct_fields__, *Usage.__struct_fields__)
 )
+_EARLIEST, _LATEST = seconds(datetime.min), seconds(datetime(9999, 1, 1))
 _FEW_STATS = 8
-_UNDESCRIBED = Instance()
 # A hundred thousand nodes need not each have empty dicts of their own. Reports are never changed.
 _EMPTY: dict[str, Any] = {}
 
 
-def read_report(capabilities: Any, host: Any) -> HostReport:
-    """Raises InvalidRequest naming the field. The report's own `host` wins over the cast's."""
-    given = parse_object(capabilities, dict[str, Any], "capabilities")
+def read_report(
+    capabilities: Any, host: Any, listings: Mapping[NodeKey, Listing] = MappingProxyType({})
+) -> HostReport:
+    """Raises InvalidRequest naming the field. The report's own `host` wins over the cast's.
+
+    `listings` are those of the nodes' last reports, which save reading an instance twice.
+    """
+    given = parse_object(capabilities, _Fields, "capabilities")
     given.setdefault("host", host)
     if given.get("hypervisor_hostname") == "":
         del given["hypervisor_hostname"]
-    if (size := size_as_json(given, "capabilities")) > MAX_REPORT_BYTES:
-        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
+    is_unread = isinstance(given.get("instances"), Unread)  # and then known to be short enough
+    check_report_size(given | {"instances": None} if is_unread else given)
     given = modernise(given)
     report = parse(given, _Report, "")
+    if len(report.inventories) > MAX_RESOURCE_CLASSES:
+        raise InvalidRequest(f"inventories: has more than {MAX_RESOURCE_CLASSES} resource classes")
     inventories = {
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")
         for resource, inventory in report.inventories.items()
@@ -84,10 +90,10 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidRequest(str(error)) from None
     stats, workload = _stats(report.stats)
+    key, entries = (report.host, report.hypervisor_hostname or report.host), report.instances
     return HostReport(
-        host=report.host,
-        node=report.hypervisor_hostname or report.host,
-        timestamp=seconds(report.timestamp) if report.timestamp else None,
+        *key,
+        timestamp=_timestamp(report.timestamp) if report.timestamp else None,
         enabled=report.enabled,
         disabled_reason=report.disabled_reason,
         facts=_facts(given | {"labels": as_text(report.labels)}),
@@ -95,12 +101,25 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         workload=workload,
         inventories=inventories or _EMPTY,
         hardware=hardware,
-        instances=None if report.instances is None else dict(map(_listed, report.instances)),
+        instances=None if entries is None else read_instances(entries, listings.get(key)),
         consumers=report.consumers,
         stats=stats,
         metrics=report.metrics or _EMPTY,
-        extra={key: given[key] for key in given.keys() - _KNOWN_KEYS} or _EMPTY,
+        extra={name: given[name] for name in given.keys() - _KNOWN_KEYS} or _EMPTY,
     )
+
+
+def check_report_size(report: dict[str, Any]) -> int:
+    if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
+        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
+    return size
+
+
+def _timestamp(moment: datetime) -> float:
+    """At the ends of the calendar, a time in seconds cannot be written as a date again."""
+    if not _EARLIEST <= (timestamp := seconds(moment)) < _LATEST:
+        raise InvalidRequest("timestamp: must be in the years 1 to 9998")
+    return timestamp
 
 
 def _facts(given: dict[str, Any]) -> HostFacts:
@@ -125,6 +144,7 @@ def _facts_of_model(model: bytes) -> HostFacts:
     if isinstance(given.get("cpu_info"), str):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):  # then it is a description
             given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
+        size_as_json(given["cpu_info"], "cpu_info")
     return parse(given, HostFacts, "")
 
 
@@ -138,24 +158,3 @@ def _stats(given: dict[str, Any]) -> tuple[dict[str, Any], Workload]:
 @functools.lru_cache(maxsize=1024)
 def _shared_stats(counts: tuple[tuple[str, int], ...]) -> tuple[dict[str, Any], Workload]:
     return dict(counts), parse(dict(counts), Workload, "stats")
-
-
-def _listed(entry: str | _ListedInstance) -> tuple[str, Instance]:
-    if isinstance(entry, str):
-        return entry, _UNDESCRIBED
-    properties = entry.image_properties
-    return entry.uuid, describe_instance(
-        entry.project_id,
-        entry.flavor_id,
-        frozenset((key, str(value)) for key, value in properties.items()) if properties else None,
-    )
-
-
-@functools.lru_cache(maxsize=65536)
-def describe_instance(
-    project_id: str | None,
-    flavor_id: int | str | None,
-    image_properties: frozenset[tuple[str, str]] | None,
-) -> Instance:
-    flavor = None if flavor_id is None else str(flavor_id)
-    return Instance(project_id, flavor, image_properties or _UNDESCRIBED.image_properties)

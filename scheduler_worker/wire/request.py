@@ -6,8 +6,13 @@ from typing import Annotated, Any
 import msgspec
 
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST, MAX_REQUEST_BYTES
+from scheduler_worker.model.limits import (
+    MAX_INSTANCES_PER_REQUEST,
+    MAX_PCI_BYTES,
+    MAX_REQUEST_BYTES,
+)
 from scheduler_worker.model.request import (
+    Context,
     Destination,
     Flavor,
     GranularDemand,
@@ -17,7 +22,7 @@ from scheduler_worker.model.request import (
     ResourceGroup,
     ServerGroup,
 )
-from scheduler_worker.model.value import Count, Name, Value
+from scheduler_worker.model.value import Count, Identifier, Name, Value
 from scheduler_worker.wire import demand
 from scheduler_worker.wire.guest_pci import PciAliases
 from scheduler_worker.wire.hardware import parse_hardware_demand
@@ -28,9 +33,9 @@ from scheduler_worker.wire.objects import (
     parse,
     parse_list,
     parse_object,
-    size_as_json,
     text,
 )
+from scheduler_worker.wire.plain_json import size_as_json
 
 _InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]
 
@@ -43,33 +48,34 @@ _OLD_IMAGE_PROPERTIES = {
 
 
 class _Spec(Value, frozen=True):
-    flavor: dict[str, Any]
+    flavor: dict[Identifier, Any]
     image: Any = None
-    project_id: str | None = None
-    user_id: str | None = None
-    availability_zone: str | None = None
+    project_id: Identifier | None = None
+    user_id: Identifier | None = None
+    availability_zone: Identifier | None = None
     num_instances: Any = 1
     is_bfv: bool = False
-    scheduler_hints: dict[str, Any] = {}
+    scheduler_hints: dict[Identifier, Any] = {}
     instance_group: Any = None
-    ignore_hosts: frozenset[str] = frozenset()
-    force_hosts: frozenset[str] = frozenset()
-    force_nodes: frozenset[str] = frozenset()
+    ignore_hosts: frozenset[Identifier] = frozenset()
+    force_hosts: frozenset[Identifier] = frozenset()
+    force_nodes: frozenset[Identifier] = frozenset()
     requested_destination: Any = None
     requested_resources: list[Any] = []
     request_level_params: Any = None
     requested_networks: Any = None
     retry: Any = None
-    metadata: dict[str, Any] = {}
-    system_metadata: dict[str, Any] = {}
+    metadata: dict[Identifier, Any] = {}
+    system_metadata: dict[Identifier, Any] = {}
 
 
 class _Caller(Value, frozen=True):
-    """All that is read of a call's context, which also holds the caller's token."""
+    """All that the scheduler reads of a call's context, which also holds the caller's token."""
 
-    request_id: str | None = None
-    project_id: str | None = None
-    user_id: str | None = None
+    request_id: Identifier | None = None
+    project_id: Identifier | None = None
+    user_id: Identifier | None = None
+    scheduler_worker_client: bool = False
 
 
 class _Call(Value, frozen=True):
@@ -83,52 +89,57 @@ class _Flavor(Value, frozen=True):
     root_gb: Count = 0
     ephemeral_gb: Count = 0
     swap: Count = 0
-    id: int | str | None = None
-    name: str | None = None
-    extra_specs: dict[str, Any] = {}
+    id: int | Identifier | None = None
+    name: Identifier | None = None
+    extra_specs: dict[Identifier, Any] = {}
 
 
 class _Image(Value, frozen=True):
-    id: str | None = None
-    disk_format: str | None = None
-    properties: dict[str, Any] = {}
+    id: Identifier | None = None
+    disk_format: Identifier | None = None
+    properties: dict[Identifier, Any] = {}
 
 
 class _Group(Value, frozen=True, rename={"stored_rules": "_rules"}):
-    uuid: str | None = None
-    name: str | None = None
-    policy: str | None = None
-    policies: tuple[str, ...] = ()
-    members: frozenset[str] = frozenset()
-    hosts: frozenset[str] = frozenset()
-    nodes: frozenset[str] = frozenset()
-    rules: dict[str, Any] = {}
-    stored_rules: dict[str, Any] = {}
+    uuid: Identifier | None = None
+    name: Identifier | None = None
+    policy: Identifier | None = None
+    policies: tuple[Identifier, ...] = ()
+    members: frozenset[Identifier] = frozenset()
+    hosts: frozenset[Identifier] = frozenset()
+    nodes: frozenset[Identifier] = frozenset()
+    rules: dict[Identifier, Any] = {}
+    stored_rules: dict[Identifier, Any] = {}
 
 
 class _Destination(Value, frozen=True):
-    host: str | None = None
-    node: str | None = None
-    cell: dict[str, Any] = {}
+    host: Identifier | None = None
+    node: Identifier | None = None
+    cell: dict[Identifier, Any] = {}
     allow_cross_cell_move: bool = False
+    # Each is a list, with commas.
     aggregates: tuple[str, ...] = ()
-    forbidden_aggregates: frozenset[str] = frozenset()
+    forbidden_aggregates: frozenset[Identifier] = frozenset()
+
+
+class _Cell(Value, frozen=True):
+    uuid: Identifier = ""
 
 
 class _RequestGroup(Value, frozen=True):
     requester_id: Name
-    resources: dict[str, Count] = {}
-    required_traits: frozenset[str] = frozenset()
-    forbidden_traits: frozenset[str] = frozenset()
-    aggregates: tuple[frozenset[str], ...] = ()
-    forbidden_aggregates: frozenset[str] = frozenset()
-    in_tree: str | None = None
+    resources: dict[Identifier, Count] = {}
+    required_traits: frozenset[Identifier] = frozenset()
+    forbidden_traits: frozenset[Identifier] = frozenset()
+    aggregates: tuple[frozenset[Identifier], ...] = ()
+    forbidden_aggregates: frozenset[Identifier] = frozenset()
+    in_tree: Identifier | None = None
 
 
 class _LevelParams(Value, frozen=True):
-    root_required: frozenset[str] = frozenset()
-    root_forbidden: frozenset[str] = frozenset()
-    same_subtree: tuple[tuple[str, ...], ...] = ()
+    root_required: frozenset[Identifier] = frozenset()
+    root_forbidden: frozenset[Identifier] = frozenset()
+    same_subtree: tuple[tuple[Identifier, ...], ...] = ()
 
 
 class _Retry(Value, frozen=True):
@@ -151,7 +162,7 @@ class RequestReader(Value, frozen=True):
     ) -> Request:
         call = parse({"context": context or {}, "instance_uuids": instance_uuids or ()}, _Call, "")
         caller, uuids = call.context, call.instance_uuids
-        if size_as_json((spec_obj, call), "request") > MAX_REQUEST_BYTES:
+        if size_as_json(spec_obj, "spec_obj") + size_as_json(call, "call") > MAX_REQUEST_BYTES:
             raise InvalidRequest(f"request: is over the limit of {MAX_REQUEST_BYTES} bytes")
         spec = parse_object(spec_obj, _Spec, "spec_obj")
         if len(set(uuids)) < len(uuids):
@@ -163,15 +174,18 @@ class RequestReader(Value, frozen=True):
         flavor, image = _flavor(spec.flavor), _image(spec.image)
         hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
         target = parse_object(spec.requested_destination, _Destination, "requested_destination")
-        cell_uuid = parse(fields(target.cell).get("uuid", ""), str, "requested_destination.cell")
+        cell = parse(fields(target.cell), _Cell, "requested_destination.cell")
         retry = parse_object(spec.retry, _Retry, "retry")
         granular, unpinned = self._granular_demand(spec, flavor, image, target)
+        hardware = parse_hardware_demand(fields(spec_obj), flavor, image, self.pci_aliases)
+        if hardware and len(instances) * len(msgspec.json.encode(hardware.pci)) > MAX_PCI_BYTES:
+            raise InvalidRequest(f"pci_requests: come to over {MAX_PCI_BYTES} bytes in all")
         return Request(
             instance_uuids=instances,
             flavor=flavor,
             demand=demand.flatten(granular, unpinned),
             granular=granular,
-            hardware=parse_hardware_demand(fields(spec_obj), flavor, image, self.pci_aliases),
+            hardware=hardware,
             image=image,
             project_id=spec.project_id or caller.project_id,
             user_id=spec.user_id or caller.user_id,
@@ -189,7 +203,7 @@ class RequestReader(Value, frozen=True):
             destination=Destination(
                 target.host or None,
                 target.node or None,
-                cell_uuid or None,
+                cell.uuid or None,
                 target.allow_cross_cell_move,
             ),
             ignore_hosts=spec.ignore_hosts,
@@ -199,8 +213,10 @@ class RequestReader(Value, frozen=True):
             attempt=retry.num_attempts,
             wants_alternates=wants_alternates,
             is_anonymous=not uuids,
+            is_from_client=caller.scheduler_worker_client,
             request_id=caller.request_id,
             nova_spec=_without_cell_urls(spec_obj) if target.cell else spec_obj,
+            context=Context(context) if context else None,
         )
 
     def _granular_demand(
@@ -246,17 +262,23 @@ def _image(value: Any) -> Image:
     image = parse_object(value, _Image, "image")
     if fields(image.properties) == {}:
         return Image(image.id, image.disk_format)
-    given = parse(fields(image.properties), dict[str, Any], "image.properties")
+    given = parse(fields(image.properties), dict[Identifier, Any], "image.properties")
+    return Image(image.id, image.disk_format, image_properties(given))
+
+
+def image_properties(given: dict[str, Any]) -> dict[str, Any]:
+    """Under today's names, with the required traits as one list."""
     properties = {new: given[old] for old, new in _OLD_IMAGE_PROPERTIES.items() if old in given}
     properties |= {key: item for key, item in given.items() if key not in _OLD_IMAGE_PROPERTIES}
-    traits = parse(given.get("traits_required") or [], list[str], "image.traits_required") + [
+    traits = parse(given.get("traits_required") or [], list[Identifier], "image.traits_required")
+    traits += [
         key.removeprefix("trait:")
         for key, item in given.items()
         if key.startswith("trait:") and item == "required"
     ]
     if traits:
         properties["traits_required"] = traits
-    return Image(image.id, image.disk_format, properties)
+    return properties
 
 
 def _hint_values(name: str, value: Any) -> tuple[str, ...]:
@@ -274,15 +296,19 @@ def _group(
         return None
     group = parse_object(value, _Group, "instance_group")
     per_host = (group.stored_rules or group.rules).get("max_server_per_host", 1)
+    name, scope = (
+        parse(next(iter(hints.get(hint, ())), ""), Identifier, f"scheduler_hints.{hint}")
+        for hint in ("group", "group_scope")
+    )
     return ServerGroup(
         # With no name at all, the group binds only the instances of this request.
-        id=group.uuid or next(iter(hints.get("group", ())), None) or group.name or first_instance,
+        id=group.uuid or name or group.name or first_instance,
         policy=group.policy or next(iter(group.policies), "legacy"),
         members=group.members,
         hosts=group.hosts,
         nodes=group.nodes,
         max_server_per_host=parse(per_host, Count, "instance_group.max_server_per_host"),
-        scope=next(iter(hints.get("group_scope", ())), None) or None,
+        scope=scope or None,
     )
 
 
@@ -306,7 +332,7 @@ def _tried(entry: Any) -> tuple[str, str | None]:
         data = data.get("host"), data.get("hypervisor_hostname")
     elif isinstance(data, str):
         data = data, None
-    return parse(data, tuple[str, str | None], "retry.hosts")
+    return parse(data, tuple[Identifier, Identifier | None], "retry.hosts")
 
 
 def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:

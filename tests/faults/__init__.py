@@ -1,1 +1,1 @@
-"""A cloud under load, whose workers, broker and database are killed in turn."""
+"""A cloud under load, whose workers, broker, database and clocks fail in turn."""

@@ -1,6 +1,7 @@
 """The long form of the fault run: python -m tests.faults --seconds 300"""
 
 import argparse
+import contextlib
 import logging
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from tests.faults.run import FaultRun
 from tests.support.databases import MariaDB, PostgreSQL
 from tests.support.rabbitmq import RabbitMQ
 
-DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
+DATABASES = {"sqlite": contextlib.nullcontext, "postgresql": PostgreSQL, "mariadb": MariaDB}
 
 
 def main():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import threading
+import time
 from collections import Counter
 
 from scheduler_worker.model.errors import SchedulerUnavailable
@@ -27,26 +28,47 @@ class Fleet:
         self.history = []
         self._publisher = publisher
         self._running = {host: {} for host in RACKS}
+        # When each instance that is being built will run.
+        self._building = {}
+        # The seconds by which each host's clock is fast, and the most by which any has been.
+        self._clock_errors = dict.fromkeys(RACKS, 0)
+        self._fastest = 0
+        self.disabled = set()
         self._lock = threading.Lock()
 
     def promise(self, placements):
         self.history.extend([(+1, placed) for placed in placements])
 
-    def build(self, placed):
+    def build(self, placed, seconds=0):
+        """The instance is in each report that is measured `seconds` from now or later."""
         with self._lock:
-            self._running[placed.host][placed.uuid] = placed.gigabytes
+            self._building[placed] = time.monotonic() + seconds
         self.publish([placed.host])
 
     def remove(self, placed):
         """The history hears first, as it does last of a reply, so it never sees a false overlap."""
         self.history.append((-1, placed))
         with self._lock:
+            self._building.pop(placed, None)
             self._running[placed.host].pop(placed.uuid, None)
         self.publish([placed.host])
+
+    def step_clocks(self, hosts, seconds):
+        with self._lock:
+            for host in hosts:
+                self._clock_errors[host] += seconds
+            self._fastest = max(self._fastest, *self._clock_errors.values())
+        self.publish(hosts)
+
+    def catch_clocks_up(self):
+        """No report from now on looks older than an earlier one."""
+        with self._lock:
+            self._clock_errors = dict.fromkeys(RACKS, self._fastest)
 
     def publish(self, hosts=tuple(RACKS)):
         """Callers race to send their reports, so these arrive out of order, or are lost."""
         with self._lock:
+            self._finish_builds()
             reports = [self._measure(host) for host in hosts]
         with contextlib.suppress(SchedulerUnavailable):
             self._publisher.publish(reports)
@@ -55,12 +77,20 @@ class Fleet:
         taken = sum(sign * placed.gigabytes for sign, placed in self.history)
         return len(RACKS) * GIGABYTES_PER_HOST - taken
 
+    def _finish_builds(self):
+        now = time.monotonic()
+        for placed in [placed for placed, due in self._building.items() if due <= now]:
+            del self._building[placed]
+            self._running[placed.host][placed.uuid] = placed.gigabytes
+
     def _measure(self, host):
+        clock = time.time() + self._clock_errors[host]
         return report(
             host,
-            timestamp=datetime.datetime.now(datetime.UTC).isoformat(),
+            timestamp=datetime.datetime.fromtimestamp(clock, datetime.UTC).isoformat(),
             memory_mb=1024 * GIGABYTES_PER_HOST,
             memory_mb_used=1024 * sum(self._running[host].values()),
+            enabled=host not in self.disabled,
             instances=list(self._running[host]),
             labels={"rack": RACKS[host]},
         )

@@ -10,22 +10,36 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from scheduler_worker.client import Client, Group, Publisher
+from scheduler_worker.client import Client, Group, InvalidRequest, Publisher
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
-from tests.faults.fleet import Fleet, Placed, violations
+from tests.faults.fleet import RACKS, Fleet, Placed, violations
 from tests.support.builders import load_conf
 from tests.support.processes import Daemon
 from tests.support.waiting import wait_until
 
 WORKERS, CALLERS = 3, 16
-LEDGER_TIMEOUT = 2
+LEDGER_TIMEOUT, CALL_TIMEOUT = 2, 5
+# The promise needs each instance reported within a claim's life. While the broker runs, that
+# takes at most a call, a slow build and a report. Its restart may take far longer.
+SLOW_BUILD, REPORT_INTERVAL = 3, 1
+SHORT_CLAIM_TTL, LONG_CLAIM_TTL = 12, 150
+# It also needs no report to be under way for longer than this, be it in a paused worker's backlog.
+STALE_AFTER = 60
 GROUPS = [
     *[None] * 4,
     Group("apart", "anti-affinity"),
     Group("racks", "anti-affinity", scope="rack"),
     Group("together", "affinity"),
 ]
+# Two gigabytes each for three instances that are in different racks, and one each for three more.
+STACK = {
+    "members": [
+        {"name": "db", "count": 3, "vcpus": 1, "memory_mb": 2048},
+        {"name": "web", "count": 3, "vcpus": 1, "memory_mb": 1024},
+    ],
+    "rules": [{"members": ["db"], "policy": "anti-affinity", "scope": "rack"}],
+}
 PLACED_BETWEEN_FAULTS = 40
 # Callers that never rested would starve the servers that are starting again.
 LONGEST_PAUSE = 0.2
@@ -50,16 +64,19 @@ class Outcome:
 
 
 class FaultRun:
+    """With no `database` server, the workers share an SQLite file."""
+
     def __init__(self, broker, database, directory, *, quorum=False, seed=0):
         self.broker, self.database, self.directory, self.seed = broker, database, directory, seed
         self.random = random.Random(seed)
+        url = database.create_database() if database else f"sqlite:///{directory}/ledger.sqlite"
         self.config = {
             "DEFAULT": {"transport_url": broker.url},
-            "host_cache": {"warmup_time": 10},
+            "host_cache": {"warmup_time": 10, "stale_after": STALE_AFTER},
             "ledger": {
-                "connection": database.create_database(),
+                "connection": url,
                 "timeout": LEDGER_TIMEOUT,
-                "claim_ttl": 3600,
+                "claim_ttl": LONG_CLAIM_TTL,
             },
             "oslo_messaging_rabbit": {
                 "rabbit_quorum_queue": quorum,
@@ -69,6 +86,11 @@ class FaultRun:
         }
         self.faults, self.answers = Counter(), Counter()
         self.calm = threading.Event()
+        self.build_seconds = 0
+        # Callers leave their instances on these hosts running.
+        self.kept_hosts = ()
+        # Between its look at the hold and its call, no host is disabled under the owner.
+        self.owners_turn = threading.Lock()
 
     def run(self, seconds):
         """Strike with every fault in turn, for at least one round."""
@@ -76,21 +98,27 @@ class FaultRun:
             ledger.migrate()
         with contextlib.ExitStack() as stack:
             self.start(stack)
-            callers = stack.enter_context(ThreadPoolExecutor(CALLERS))
+            callers = stack.enter_context(ThreadPoolExecutor(CALLERS + 2))
             stack.callback(self.calm.set)
+            reporting = callers.submit(self.report_regularly)
+            wait_until(self.create_hold, "the hold", ignore=(NoValidHost, SchedulerUnavailable))
+            holding = callers.submit(self.use_hold)
             churning = callers.map(self.churn, range(CALLERS))
             ends_at = time.monotonic() + seconds
             while not self.faults or time.monotonic() < ends_at:
                 self.strike_in_turn()
             self.calm.set()
             list(churning)
+            reporting.result()
+            refused_slots = holding.result()
+            self.end_hold()
             self.settle()
             list(callers.map(self.fill, range(CALLERS)))
-        broken = list(violations(self.fleet.history))
+        broken = [*violations(self.fleet.history), *refused_slots]
         return Outcome(self.faults, self.answers, broken, self.fleet.free_gigabytes())
 
     def start(self, stack):
-        self.client = stack.enter_context(Client(load_conf(self.config), timeout=5))
+        self.client = stack.enter_context(Client(load_conf(self.config), timeout=CALL_TIMEOUT))
         publisher = stack.enter_context(Publisher(load_conf(self.config)))
         self.fleet = Fleet(publisher)
         publisher.on_resync(self.fleet.publish)
@@ -107,11 +135,19 @@ class FaultRun:
     # The faults
 
     def strike_in_turn(self):
-        for fault in self.kill_a_worker, self.freeze_a_worker, self.kill_database, self.kill_broker:
+        # No worker restarts meanwhile: a new one would believe the reports that the others drop.
+        with self.short_claims(), self.stepped_clocks():
+            self.strike(self.freeze_a_worker, self.pause_a_worker)
+            if self.database:
+                self.strike(self.kill_database)
+        self.strike(self.kill_a_worker, self.kill_broker, self.disable_a_host)
+        self.wait_for_placements()
+
+    def strike(self, *faults):
+        for fault in faults:
             self.wait_for_placements()
             fault()
             self.faults[fault.__name__] += 1
-        self.wait_for_placements()
 
     def wait_for_placements(self):
         enough = self.answers["placed"] + PLACED_BETWEEN_FAULTS
@@ -123,11 +159,53 @@ class FaultRun:
         worker.start()
 
     def freeze_a_worker(self):
-        """Perhaps in the middle of its turn, which the database must then end."""
+        """Perhaps in the middle of its turn, which a server must end. SQLite blocks the others."""
+        self.suspend_a_worker(2 * LEDGER_TIMEOUT)
+
+    def pause_a_worker(self):
+        """Its calls run after others have answered their retries, and before those are built."""
+        self.build_seconds = SLOW_BUILD
+        self.suspend_a_worker(CALL_TIMEOUT + SLOW_BUILD / 2)
+        self.build_seconds = 0
+
+    def suspend_a_worker(self, seconds):
         worker = self.random.choice(self.workers)
         worker.send_signal(signal.SIGSTOP)
-        time.sleep(2 * LEDGER_TIMEOUT)
+        time.sleep(seconds)
         worker.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def short_claims(self):
+        def is_in_force():
+            lives = (each["expires_at"] - each["created_at"] for each in self.client.list_claims())
+            return SHORT_CLAIM_TTL in map(round, lives)
+
+        self.set_claim_ttl(SHORT_CLAIM_TTL)
+        wait_until(is_in_force, "a short claim", ignore=SchedulerUnavailable)
+        yield
+        self.set_claim_ttl(LONG_CLAIM_TTL)
+
+    def set_claim_ttl(self, seconds):
+        for worker in self.workers:
+            worker.reload({"ledger": {"claim_ttl": seconds}})
+
+    @contextlib.contextmanager
+    def stepped_clocks(self):
+        """Some hosts' reports look old for longer than a claim lasts, while its instance runs."""
+        hosts = self.random.sample(sorted(RACKS), len(RACKS) // 3)
+        forwards, backwards = (60 * self.random.randint(2, 10) for _ in range(2))
+        self.fleet.step_clocks(hosts, forwards)
+        self.wait_for_placements()
+        self.kept_hosts = hosts
+        self.fleet.step_clocks(hosts, -backwards)
+        expired_at = time.monotonic() + SHORT_CLAIM_TTL + SLOW_BUILD
+        yield
+        time.sleep(max(0, expired_at - time.monotonic()))
+        self.wait_for_placements()
+        self.kept_hosts = ()
+        # The first stays behind, so that workers believe it again only once it is stale.
+        self.fleet.step_clocks(hosts[1:], backwards)
+        self.faults["step_clocks"] += 1
 
     def kill_database(self):
         self.database.kill()
@@ -137,7 +215,74 @@ class FaultRun:
         self.broker.kill()
         self.broker.start()
 
-    # The callers
+    def disable_a_host(self):
+        """One that has a free slot if there is any, and whose reports workers believe."""
+
+        def is_heard(state):
+            nodes = (self.client.show_host(host)[0] for _ in range(2 * WORKERS))
+            return all(node["state"] == state for node in nodes)
+
+        def switch(disabled, state):
+            self.fleet.disabled = disabled
+            wait_until(
+                lambda: is_heard(state), state, ignore=(SchedulerUnavailable, InvalidRequest)
+            )
+
+        self.fleet.catch_clocks_up()
+        with self.owners_turn:
+            host = next((slot["host"] for slot in self.free_slots()), "host-0")
+            switch({host}, "disabled")
+        self.wait_for_placements()
+        with self.owners_turn:
+            switch(set(), "up")
+
+    # The owner of a hold
+
+    def create_hold(self):
+        with contextlib.suppress(InvalidRequest):  # a call whose answer was lost has made it
+            self.client.create_hold("stack", stack=STACK, project_id="owner")
+        return True
+
+    def end_hold(self):
+        with contextlib.suppress(InvalidRequest):
+            self.persist(lambda: self.client.delete_hold("stack"))
+
+    def free_slots(self):
+        slots = self.persist(lambda: self.client.show_hold("stack"))["slots"]
+        return [slot for slot in slots if slot["state"] == "free"]
+
+    def use_hold(self):
+        """Take slots and give them up. Returns the refusals of slots that showed as free."""
+        choose, mine, refused = random.Random(self.seed), [], []
+        while not self.calm.wait(choose.uniform(0, LONGEST_PAUSE)):
+            with self.owners_turn:
+                if free := self.free_slots():
+                    slot = choose.choice(free)
+                    mine += (placements := self.take(slot["member"]))
+                    # A call that ran late may have taken it for an instance that has gone since.
+                    if not placements and slot in self.free_slots():
+                        refused.append(f"{slot} was refused to its owner")
+                    for placed in placements:
+                        self.fleet.build(placed, self.build_seconds)
+            may_go = [placed for placed in mine if placed.host not in self.kept_hosts]
+            if may_go and len(free) < 3:
+                mine.remove(leaving := choose.choice(may_go))
+                self.give_up(leaving)
+        return refused
+
+    def take(self, member):
+        hints, is_db = {"hold": "stack", "member": member}, member == "db"
+        # Only the audit is told of the rule.
+        audited = Group("db", "anti-affinity", scope="rack") if is_db else None
+        placements = self.select(1, 1 + is_db, audited, project_id="owner", hints=hints, group=None)
+        self.answers["slots taken"] += len(placements)
+        return placements
+
+    # The hosts and the callers
+
+    def report_regularly(self):
+        while not self.calm.wait(REPORT_INTERVAL):
+            self.fleet.publish()
 
     def churn(self, number):
         """Keep the fleet nearly full, while instances come and go."""
@@ -147,12 +292,14 @@ class FaultRun:
             placements = self.select(count, gigabytes, choose.choice(GROUPS))
             for placed in placements:
                 if choose.random() < 0.8:
-                    self.fleet.build(placed)
+                    self.fleet.build(placed, self.build_seconds)
                     mine.append(placed)
                 else:
                     self.give_up(placed)
-            if mine and (not placements or len(mine) > 4):
-                self.give_up(mine.pop(choose.randrange(len(mine))))
+            may_go = [placed for placed in mine if placed.host not in self.kept_hosts]
+            if may_go and (not placements or len(mine) > 4):
+                mine.remove(leaving := choose.choice(may_go))
+                self.give_up(leaving)
         for placed in mine[1:]:
             self.give_up(placed)
 
@@ -160,9 +307,9 @@ class FaultRun:
         self.fleet.remove(placed)
         self.persist(lambda: self.client.release(placed.uuid))
 
-    def select(self, count, gigabytes, group=None):
+    def select(self, count, gigabytes, group=None, /, **more):
         uuids = [str(uuid.uuid4()) for _ in range(count)]
-        request = {"vcpus": 1, "memory_mb": 1024 * gigabytes, "group": group}
+        request = {"vcpus": 1, "memory_mb": 1024 * gigabytes, "group": group} | more
         try:
             chosen = self.persist(lambda: self.client.select(instance_uuids=uuids, **request))
         except NoValidHost:
@@ -197,8 +344,11 @@ class FaultRun:
             asked = (self.client.capacity(vcpus=1, memory_mb=1024) for _ in range(2 * WORKERS))
             return all(answer["instances"] == self.fleet.free_gigabytes() for answer in asked)
 
+        self.fleet.catch_clocks_up()
         with contextlib.suppress(TimeoutError):  # the count will show it
-            wait_until(workers_agree, ignore=SchedulerUnavailable)
+            # After a step of its host's clock, a deleted instance's claim may have to run out.
+            longest = max(LONG_CLAIM_TTL, 2 * STALE_AFTER) + 30
+            wait_until(workers_agree, timeout=longest, ignore=SchedulerUnavailable)
 
     def fill(self, number):
         while self.select(1, 1):

@@ -27,7 +27,9 @@ def venv(tmp_path_factory):
 
 @pytest.fixture
 def source(tmp_path):
-    litter = shutil.ignore_patterns(".git", ".tox", ".venv", ".*_cache", "*.egg-info", "build")
+    litter = shutil.ignore_patterns(
+        ".git", ".tox", ".venv", ".rabbitmq4", ".*_cache", "*.egg-info", "build"
+    )
     return shutil.copytree(TOP, tmp_path / "source", ignore=litter)
 
 

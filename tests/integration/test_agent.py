@@ -89,3 +89,11 @@ def test_bad_options_stop_it_with_one_line(start_agent):
     (line,) = agent.log.splitlines()
     assert "poll_interval" in line
     assert "cpu_shared_set: CPU 9999 is not online" in line
+
+
+@pytest.mark.parametrize("command", ["scheduler-agent", "scheduler-nova-bridge"])
+def test_every_daemon_warns_of_what_it_misreads(start_daemon, command):
+    options = {"use_libvirt": False, "Disabled_Reason": "new fan", "labels": "rack:r7  # top shelf"}
+    daemon = start_daemon(command, {"agent": options}, wait=False)
+    daemon.wait_for_log("[agent] Disabled_Reason: is ignored: did you mean disabled_reason?")
+    daemon.wait_for_log("[agent] labels: takes the comment after it")

@@ -42,6 +42,34 @@ def start_fleet(start_worker, client, publisher):
     return start
 
 
+def test_many_requests_are_decided_in_order_and_one_fails_alone(start_fleet, client):
+    start_fleet([report("a", memory_mb=8192), report("b", memory_mb=4096)])
+    large = SMALL | {"memory_mb": 8192}
+    bad = [SMALL | {"vcpus": -1}, SMALL | {"ram": 1}, SMALL | {"project_id": object()}]
+
+    results = client.select_many([large, *bad, large | {"request_id": "req-late"}, SMALL])
+
+    first, *invalid, refused, last = results
+    assert [each["selections"][0].host for each in (first, last)] == ["a", "b"]
+    assert [each["error"] for each in invalid] == 3 * ["InvalidRequest"]
+    assert refused["error"] == "NoValidHost"
+    assert refused["reason"].startswith("There are not enough hosts available. MEMORY_MB")
+    assert len(client.list_claims()) == 2
+    (decision,) = wait_until(lambda: client.why("req-late")["decisions"])
+    assert decision["outcome"] == "refused"
+    assert client.why(last["selections"][0].instance_uuid)["decisions"][0]["ranking"]
+
+
+def test_too_many_requests_or_instances_in_one_call_claim_nothing(start_fleet, client):
+    start_fleet([report("a")])
+    for requests in 1001 * [SMALL], [SMALL, SMALL | {"count": 10_000}]:
+        with pytest.raises(InvalidRequest, match="more than"):
+            client.select_many(requests)
+    with pytest.raises(TypeError, match="not one dict"):
+        client.select_many(SMALL)
+    assert client.select_many([]) == client.list_claims() == []
+
+
 def test_a_claim_from_selection_to_report(start_fleet, client, publisher):
     start_fleet([report(host, labels={"availability_zone": "east"}) for host in "abc"])
 
@@ -108,11 +136,15 @@ def test_hosts_and_aggregates_are_kept_up(start_fleet, client, publisher):
         return {each["name"]: each["hosts"] for each in client.list_aggregates()}
 
     assert [host["host"] for host in client.list_hosts()] == names
-    publisher.remove_nodes((name, name) for name in names[2:])
+    with pytest.raises(InvalidRequest, match="Left out 1 of 2499 nodes: node 1"):
+        publisher.remove_nodes([("x", None), *((name, name) for name in names[2:])])
     wait_until(lambda: client.status()["hosts"] == 2, "the removal")
 
     publisher.sync_aggregates([{"name": "old", "hosts": {"cn-0000"}}])
     wait_until(lambda: aggregates() == {"old": ["cn-0000"]}, "the whole set")
+    with pytest.raises(InvalidRequest, match="Left out 1 of 2 aggregates: name 'old': hosts"):
+        publisher.sync_aggregates([{"name": "west"}, {"name": "old", "hosts": ["\udc80"]}])
+    wait_until(lambda: aggregates() == {"old": ["cn-0000"], "west": []}, "the sound one")
     client.set_aggregate("west", hosts=["cn-0001"], metadata={"availability_zone": "west"})
     client.delete_aggregate("old")
     wait_until(lambda: aggregates() == {"west": ["cn-0001"]}, "the changes")

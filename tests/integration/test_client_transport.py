@@ -56,10 +56,8 @@ def test_a_fleet_is_sent_whole_in_order_stamped_and_in_bounded_batches(transport
     fleet = [{"host": f"cn-{n}", "note": "x" * 1000} for n in range(1000)]
     fleet[0]["timestamp"] = measured
 
-    with Publisher(transport_url) as publisher:
-        with pytest.raises(InvalidRequest, match="with a host"):
-            publisher.publish([{"host": "never-sent"}, {"memory_mb": 1}])
-        publisher.publish(iter(fleet))
+    with Publisher(transport_url) as publisher, pytest.raises(InvalidRequest, match="with a host"):
+        publisher.publish(iter([*fleet[:500], {"memory_mb": 1}, *fleet[500:]]))
     batches = []
     while sum(map(len, batches)) < len(fleet):
         batches.append(endpoint.batches.get(timeout=DEADLINE))

@@ -1,4 +1,4 @@
-"""The same tests of the ledger on real SQLite, PostgreSQL and MariaDB."""
+"""The same tests of the ledger on real SQLite, PostgreSQL (also behind PgBouncer) and MariaDB."""
 
 import contextlib
 import math
@@ -11,13 +11,20 @@ import psutil
 import pytest
 import sqlalchemy
 
-from scheduler_worker.ledger import Ledger, LedgerConflict, LedgerUnavailable, store
+from scheduler_worker.ledger import (
+    Ledger,
+    LedgerConflict,
+    LedgerInService,
+    LedgerUnavailable,
+    store,
+)
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.model.records import Aggregate, Claim, News
+from scheduler_worker.model.records import Aggregate, Claim, Update
 from tests.support.servers import LOOPBACK, free_port
 from tests.support.waiting import wait_until
 
-on_servers = pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+SERVERS = ["postgresql", "pgbouncer", "mariadb"]
+on_servers = pytest.mark.parametrize("database_url", SERVERS, indirect=True)
 
 
 @pytest.fixture
@@ -42,7 +49,7 @@ def tombstones(*ids):
 def take_turn(ledger, changes=()):
     with ledger.turn() as turn:
         turn.write(dict(changes))
-    return turn.news
+    return turn.update
 
 
 def run_sql(url, *statements):
@@ -54,18 +61,18 @@ def run_sql(url, *statements):
 
 def test_a_worker_hears_what_others_wrote_once_and_its_own_writes_never(open_ledger):
     ours, theirs = open_ledger(), open_ledger()
-    assert take_turn(ours, aggregates("old", "kept")) == News(is_complete=True)
+    assert take_turn(ours, aggregates("old", "kept")) == Update(is_complete=True)
 
-    news = take_turn(theirs, aggregates("new") | tombstones("old"))
+    update = take_turn(theirs, aggregates("new") | tombstones("old"))
 
-    assert news == News(aggregates("old", "kept"), is_complete=True)
-    assert take_turn(ours) == News(aggregates("new") | tombstones("old"))
-    assert take_turn(ours) == take_turn(theirs) == News()
-    assert take_turn(open_ledger()) == News(aggregates("kept", "new"), is_complete=True)
+    assert update == Update(aggregates("old", "kept"), is_complete=True)
+    assert take_turn(ours) == Update(aggregates("new") | tombstones("old"))
+    assert take_turn(ours) == take_turn(theirs) == Update()
+    assert take_turn(open_ledger()) == Update(aggregates("kept", "new"), is_complete=True)
     assert ours.id == theirs.id is not None
 
 
-def test_a_turn_that_fails_stores_nothing_and_its_news_comes_again(open_ledger):
+def test_a_turn_that_fails_stores_nothing_and_its_update_comes_again(open_ledger):
     ours, theirs = open_ledger(), open_ledger()
     take_turn(ours)
     take_turn(theirs, aggregates("theirs"))
@@ -74,8 +81,8 @@ def test_a_turn_that_fails_stores_nothing_and_its_news_comes_again(open_ledger):
         turn.write(aggregates("ours"))
         raise ZeroDivisionError
 
-    assert take_turn(theirs) == News()
-    assert take_turn(ours) == News(aggregates("theirs"))
+    assert take_turn(theirs) == Update()
+    assert take_turn(ours) == Update(aggregates("theirs"))
 
 
 # MariaDB would take the clash for a record to replace.
@@ -103,7 +110,7 @@ def test_turns_are_serial_so_no_update_is_lost(open_ledger):
         total = 0
         for _ in range(25):
             with ledger.turn() as turn:
-                if latest := turn.news.changes.get((Aggregate, "total")):
+                if latest := turn.update.changes.get((Aggregate, "total")):
                     total = int(latest.name)
                 total += 1
                 turn.write(aggregates("total", name=str(total)))
@@ -144,23 +151,23 @@ def test_old_tombstones_go_and_a_worker_that_missed_them_reads_everything(
         take_turn(busy)
 
     assert run_sql(database_url, "SELECT count(*) FROM scheduler_records") == [(1,)]
-    assert take_turn(late) == News(aggregates("kept"), is_complete=True)
-    assert take_turn(busy) == News()
+    assert take_turn(late) == Update(aggregates("kept"), is_complete=True)
+    assert take_turn(busy) == Update()
 
 
 @pytest.mark.parametrize("change", ["ledger_id = 'another'", "sequence = 0"])
 def test_a_ledger_that_was_replaced_or_set_back_is_noticed(open_ledger, database_url, change):
     ledger = open_ledger()
     with ledger.turn() as turn:
-        assert not turn.is_rewound
+        assert not turn.update.is_rewound
         turn.write(aggregates("lost"))
 
     run_sql(database_url, f"UPDATE scheduler_head SET {change}", "DELETE FROM scheduler_records")
 
     with ledger.turn() as turn:
-        assert (turn.is_rewound, turn.news) == (True, News(is_complete=True))
+        assert turn.update == Update(is_complete=True, is_rewound=True)
     with ledger.turn() as turn:
-        assert not turn.is_rewound
+        assert not turn.update.is_rewound
 
 
 def test_records_of_a_later_release_or_damaged_ones_hide_no_others(open_ledger, database_url):
@@ -228,8 +235,8 @@ def test_records_outlive_a_killed_server_and_the_ledger_recovers_alone(kind, req
         server.start()
 
         assert type(failure.value) is LedgerUnavailable
-        news = wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
-        assert news == News(aggregates("kept"), is_complete=True)
+        update = wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        assert update == Update(aggregates("kept"), is_complete=True)
 
 
 HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
@@ -280,7 +287,7 @@ def test_a_ledger_in_memory_serves_any_thread():
     ledger.migrate()
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(take_turn, ledger, aggregates("a")).result().is_complete
-    assert take_turn(ledger) == News()
+    assert take_turn(ledger) == Update()
 
 
 @on_servers
@@ -309,3 +316,18 @@ def test_a_bad_url_is_refused_without_being_quoted(url, fault):
     with pytest.raises(ConfigError, match=rf"\[ledger\] connection {fault}") as failure:
         Ledger(url)
     assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize("shadow_is_first", [True, False])
+def test_a_shadow_gives_way_to_a_worker_that_serves(database_url, shadow_is_first):
+    serving, shadow = Ledger(database_url), Ledger(database_url, is_shadow=True)
+    with contextlib.closing(serving), contextlib.closing(shadow):
+        serving.migrate()
+        if shadow_is_first:
+            with shadow.turn():
+                pass
+        serving.read()
+        with pytest.raises(LedgerInService), shadow.turn():
+            pass
+        with serving.turn():
+            pass

@@ -56,6 +56,8 @@ def site(shared_server, tmp_path_factory):
         with Publisher(url) as publisher:
             publisher.publish(FLEET)
         site = Site(url, [one, two], port)
+        # Until its next announcement, each may take the other for still warming up.
+        wait_until(lambda: all(site.run("status").status == 0 for _ in site.workers))
         site.settled(lambda status: status["hosts"] == 3 and len(status["workers"]) == 2, "status")
         yield site
 
@@ -67,11 +69,27 @@ def test_status_shows_every_worker_and_the_queue(site):
     assert (status["hosts_up"], status["queue_depth"], status["queue_consumers"]) == (2, 0, 2)
 
 
+def test_capacity_takes_a_list_of_flavors_as_openstack_prints_it(site, tmp_path):
+    common = {"Disk": 1, "Ephemeral": 0, "VCPUs": 1, "Is Public": True, "RXTX Factor": 1.0}
+    flavors = [
+        {"ID": "1", "Name": "small", "RAM": 2048, "Swap": 0, "Properties": {}},
+        {"ID": "2", "Name": "large", "RAM": 6144, "Swap": "", "Properties": ""},
+        {"ID": "3", "Name": "gpu", "RAM": 1, "Properties": "a='b, c', resources:VGPU='1'"},
+    ]
+    (tmp_path / "flavors").write_text(json.dumps([each | common for each in flavors]))
+    assert site.json("capacity", "--request", tmp_path / "flavors") == [
+        {"flavor": "small", "instances": 5, "nova": 3, "west": 2},
+        {"flavor": "large", "instances": 1, "nova": 1, "west": 0},
+        {"flavor": "gpu", "instances": 0, "nova": 0, "west": 0},
+    ]
+    assert "ignoring" not in site.run("capacity", "--request", tmp_path / "flavors").err
+
+
 def test_a_failed_boot_is_diagnosed_with_one_command_and_the_fix_works(site):
     (uuid,) = new_uuids(1)
     with Client(site.url) as client, pytest.raises(NoValidHost):
         client.select(vcpus=1, memory_mb=8192, instance_uuids=[uuid], request_id="req-boot")
-    assert any("Request req-boot: refused" in worker.log for worker in site.workers)
+    wait_until(lambda: any("Request req-boot: refused" in worker.log for worker in site.workers))
 
     for name in uuid, "req-boot":
         status, out, _ = site.run("explain", "--refused", name)
@@ -95,7 +113,9 @@ def test_a_request_may_come_from_a_file_and_flags_override_it(site, tmp_path):
     assert site.json("capacity", "--request", flavor, *apart)["instances"] == 1
     assert site.json("explain", "--request", flavor, "--ram", 5000)["selected"] == ["cn-1"]
     status, _, err = site.run("select", "--request", flavor, "--count", 6)
-    assert (status, err[:24]) == (1, "No valid host was found.")
+    finding, refusal = err.splitlines()
+    assert (status, refusal[:24]) == (1, "No valid host was found.")
+    assert "the section is spelt [scheduler]" in finding
 
 
 def test_aggregates_are_changed_in_part(site):
@@ -105,6 +125,8 @@ def test_aggregates_are_changed_in_part(site):
     site.settled(lambda listed: listed[0]["hosts"] == ["cn-1"], "aggregate", "list")
     assert site.json("aggregate", "list")[0]["metadata"] == {"a": "1", "availability_zone": "east"}
     assert site.json("host", "show", "cn-1")["zones"] == ["east"]
+    listed = site.run("host", "list", "--availability-zone", "East")
+    assert "Did you mean 'east' for 'East'?" in listed.err
     assert site.run("aggregate", "delete", "fast").status == 0
     site.settled(lambda listed: not listed, "aggregate", "list")
     assert site.run("aggregate", "delete", "fast").status == 1

@@ -1,6 +1,5 @@
 """The worker's notifications, as a listener on the broker receives them."""
 
-import json
 import signal
 
 import kombu
@@ -22,7 +21,7 @@ def drain(transport_url, topic):
         queue = kombu.Queue(f"{topic}.info", durable=False)(connection.default_channel)
         queue.queue_declare()
         while message := queue.get(no_ack=True):
-            messages.append(json.loads(message.payload["oslo.message"]))
+            messages.append(wire.opened(message))
     return messages
 
 

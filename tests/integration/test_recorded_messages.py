@@ -70,7 +70,7 @@ class Cloud:
         with self._connection.SimpleBuffer(wire.load(name)["request"]["_reply_q"]) as replies:
             self.send(name)
             while True:
-                reply = json.loads(replies.get(timeout=DEADLINE).payload["oslo.message"])
+                reply = wire.opened(replies.get(timeout=DEADLINE))
                 if reply["ending"]:
                     return reply
 

@@ -2,105 +2,30 @@
 
 import contextlib
 import itertools
-import json
-import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import kombu
-import oslo_messaging
 import pytest
 
-from scheduler_worker import conf
-from scheduler_worker.client import Client, Publisher, SchedulerUnavailable
+from scheduler_worker.client import NoValidHost, SchedulerUnavailable
+from scheduler_worker.columns.changes import View
+from scheduler_worker.filters.compute import ComputeFilter
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.rpc.transport import open_transport
-from scheduler_worker.service.daemon import Worker
+from scheduler_worker.service import owner
 from tests.support.builders import report
-from tests.support.processes import write_config
-from tests.support.waiting import wait_until
-
-SMALL = {"vcpus": 1, "memory_mb": 1024}
-QUORUM = {"rabbit_quorum_queue": True, "rabbit_transient_quorum_queue": True}
-QUEUE_TYPES = {
-    "classic": {},
-    "quorum": QUORUM,
-    "stream": QUORUM | {"rabbit_stream_fanout": True, "rabbit_qos_prefetch_count": 10},
-    "compressed": {"kombu_compression": "gzip"},
-}
-
-
-class Site:
-    """Workers, callers and hosts that share a broker and, unless told otherwise, a ledger."""
-
-    def __init__(self, transport_url, state_path, stack):
-        self.url = transport_url
-        self._stack = stack
-        self._config_path = state_path / "site.conf"
-        self.options = {
-            "DEFAULT": {"transport_url": transport_url, "state_path": state_path},
-            "host_cache": {"warmup_time": 0},
-            "oslo_messaging_rabbit": {"rabbit_interval_max": 1},
-        }
-
-    def conf(self, **sections):
-        path = write_config(self._config_path, self.options, sections)
-        return conf.load(["--config-file", str(path)])
-
-    def worker(self, wait=True, **sections):
-        worker = Worker(self.conf(**sections))
-        self._stack.callback(worker.stop)
-        return worker.start(wait=wait)
-
-    def client(self):
-        return self._stack.enter_context(Client(self.conf()))
-
-    def hosts(self, *reports):
-        """They report only when asked, and the list that is returned may be changed."""
-        publisher, fleet = self._stack.enter_context(Publisher(self.conf())), list(reports)
-        publisher.on_resync(lambda: publisher.publish(fleet))
-        return fleet
-
-    def channel(self):
-        connection = kombu.Connection(self.url.replace("rabbit", "amqp", 1))
-        return self._stack.enter_context(connection).channel()
-
-
-@pytest.fixture
-def site(transport_url, tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield Site(transport_url, tmp_path, stack)
-
-
-def status(worker):
-    return worker.describe().status
-
-
-def envelope(method, version, arguments, **more):
-    message = {"method": method, "version": version, "args": arguments, **more}
-    return json.dumps({"oslo.version": "2.0", "oslo.message": json.dumps(message)})
-
-
-@pytest.mark.parametrize("queues", QUEUE_TYPES)
-def test_a_worker_warms_up_and_serves_on_each_type_of_queue(site, queues):
-    site.options["oslo_messaging_rabbit"] |= QUEUE_TYPES[queues]
-    site.hosts(report("a"))
-
-    worker = site.worker(host_cache={"warmup_time": 3600})
-
-    assert site.client().select(**SMALL)[0].host == "a"
-    # Far more casts than the prefetch count, so they all come only if acknowledged.
-    with Publisher(site.conf()) as publisher:
-        for number in range(100):
-            publisher.publish(report(f"host-{number}"))
-    wait_until(lambda: status(worker)["hosts"] == 101)
-    assert worker.problems() == []
+from tests.support.manage import manage
+from tests.support.rabbitmq import QUEUE_TYPES
+from tests.support.site import AS_JSON, SMALL, envelope, status
+from tests.support.waiting import DEADLINE, wait_until
 
 
 def test_queue_options_that_differ_from_the_clouds_stop_start_up(site):
     site.worker()
     with pytest.raises(ConfigError, match=r"\[oslo_messaging_rabbit\] must match.*inequivalent"):
-        site.worker(oslo_messaging_rabbit=QUORUM)
+        site.worker(oslo_messaging_rabbit=QUEUE_TYPES["quorum"])
 
 
 def test_after_a_broker_outage_workers_reconnect_and_ask_for_what_they_missed(site, rabbitmq):
@@ -127,36 +52,116 @@ def test_after_a_broker_outage_workers_reconnect_and_ask_for_what_they_missed(si
     assert chosen[0].host == "b"
 
 
-@pytest.fixture
-def replier(site):
-    """A connection of the kind that carries replies."""
-    transport = open_transport(site.conf(oslo_messaging_rabbit={"kombu_reconnect_delay": 0}))
-    with transport._driver._get_connection() as connection:
-        yield connection
-    transport.cleanup()
+def test_a_reply_outlives_the_connection_that_was_to_carry_it(site, rabbitmq):
+    site.worker()
+    client = site.client()
+    client.status()
+
+    rabbitmq.evaluate('rabbit_networking:close_all_connections("test").')
+
+    assert client.status()["hosts"] == 0
 
 
-@pytest.mark.parametrize("cut_by", ["broker", "network"])
-def test_a_reply_outlives_the_connection_that_was_to_carry_it(site, rabbitmq, replier, cut_by):
-    site.channel().queue_declare("caller", auto_delete=False)
-    replier.direct_send("caller", {"sent": "before"})
+def test_replies_resume_after_a_callers_queue_was_missing_for_a_while(site):
+    site.worker()
+    channel = site.channel()
 
-    if cut_by == "broker":
-        rabbitmq.evaluate('rabbit_networking:close_all_connections("test").')
-    else:
-        replier.channel.connection.sock.shutdown(socket.SHUT_RDWR)
-    replier.direct_send("caller", {"sent": "after"})
+    def call(id):
+        fields = {"namespace": "worker", "_msg_id": id, "_reply_q": "reply_back"}
+        body = envelope("status", "1.0", {}, **fields)
+        kombu.Producer(channel).publish(body, "scheduler", exchange="nova", **AS_JSON)
 
-    queue = kombu.Queue("caller")(site.channel())
-    assert [queue.get().payload["sent"] for _ in range(2)] == ["before", "after"]
+    call("while it is missing")
+    time.sleep(14)
+    channel.queue_declare("reply_back", auto_delete=False)
+    call("once it is back")
+
+    wait_until(
+        lambda: channel.queue_declare("reply_back", passive=True).message_count == 2, timeout=30
+    )
 
 
-def test_a_reply_to_a_missing_queue_fails_so_that_it_is_tried_again(replier):
-    with pytest.raises(oslo_messaging.MessageUndeliverable):
-        replier.direct_send("reconnecting", {"sent": "too soon"})
+@pytest.mark.on_each_rabbitmq
+def test_no_report_is_missed_when_the_stream_is_deleted(site):
+    site.options["oslo_messaging_rabbit"] |= QUEUE_TYPES["stream"]
+    fleet, worker, publisher = site.hosts(), site.worker(), site.publisher()
+
+    def publish(names):
+        for name in names:
+            fleet.append(report(f"host-{name}"))
+            publisher.publish(fleet[-1])
+        wait_until(lambda: status(worker)["hosts"] == len(fleet))
+
+    # The library may go on from its place in the old stream, which the new one never reaches.
+    publish(range(300))
+    site.channel().queue_delete("scheduler-reports_fanout")
+    # These find no stream, so the worker must notice and ask again.
+    publish(range(300, 310))
+    publish(range(310, 360))
 
 
-def test_with_the_ledger_down_calls_are_refused_and_casts_kept(site, postgresql):
+def test_a_lone_worker_refuses_nothing_until_the_hosts_that_it_had_are_back(site):
+    patient = {"host_cache": {"warmup_time": 3600}}
+    fleet = site.hosts(report("small", memory_mb=512), slow := report("large"))
+    first = site.worker(**patient)
+    assert first.stop()
+    fleet.remove(slow)
+
+    worker, client = site.worker(wait=False, **patient), site.client()
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(client.select, **SMALL)
+        assert client.status()["hosts_up"] == 1
+        assert not worker.wait_until_ready(timeout=3)
+        exit_status, shown, _ = manage("--config-file", *site.conf().config_file, "status")
+        assert (exit_status, "Warming up" in shown) == (1, True)
+        site.publisher().publish(slow)
+        assert call.result()[0].host == "large"
+
+
+def test_a_plug_in_that_is_stuck_is_named_and_leaves_the_watchdog_unfed(site, monkeypatch):
+    monkeypatch.setattr(owner, "STUCK_SECONDS", 0.5)
+    is_free = threading.Event()
+    site.hosts(report("a"))
+    worker = site.worker(host_cache={"warmup_time": 3600})
+    monkeypatch.setattr(ComputeFilter, "applies", lambda self, request: is_free.wait(DEADLINE))
+
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(site.client().select, **SMALL)
+        wait_until(lambda: worker.problems() == ["Plug-in ComputeFilter is stuck."])
+        assert not worker.is_alive
+        is_free.set()
+        assert call.result()[0].host == "a"
+    assert worker.is_alive
+
+
+def test_the_first_call_finds_its_columns_built(site):
+    site.hosts(report("a"), report("b"))
+    worker = site.worker(host_cache={"warmup_time": 3600})
+
+    def columns():
+        return worker.assembly.scheduler.owner.run(
+            lambda cache, now: {
+                key for key, kept in cache.fleet.memo.items() if isinstance(kept, View)
+            }
+        )
+
+    built = columns()
+    site.client().select(**SMALL)
+    assert built == columns() != set()
+
+
+def test_hosts_that_stay_away_are_waited_for_no_longer_than_the_warmup_time(site):
+    fleet = site.hosts(report("small", memory_mb=512), report("large"))
+    site.worker(host_cache={"warmup_time": 3600}).stop()
+    fleet.pop()
+
+    site.worker(host_cache={"warmup_time": 2})
+
+    with pytest.raises(NoValidHost):
+        site.client().select(**SMALL)
+
+
+def test_with_the_ledger_down_calls_are_refused_and_casts_kept(site, postgresql, caplog):
     url = postgresql.create_database()
     site.options["ledger"] = {"connection": url}
     site.hosts(report("a"))
@@ -169,6 +174,7 @@ def test_with_the_ledger_down_calls_are_refused_and_casts_kept(site, postgresql)
     postgresql.kill()
     with pytest.raises(SchedulerUnavailable, match=r"^The ledger is unavailable\.$"):
         client.select(**SMALL)
+    assert "Connection refused" in caplog.text
     client.set_aggregate("meanwhile", hosts=["a"])
     wait_until(lambda: status(worker)["aggregates"])
     assert wait_until(worker.problems) == ["The ledger is unavailable."]
@@ -205,7 +211,7 @@ def test_a_node_that_goes_stale_is_asked_to_report(site):
     wait_until(lambda: status(worker)["hosts"] == 2)
 
 
-def test_a_flood_of_reports_stays_in_the_broker_while_calls_are_answered(site):
+def test_a_flood_of_reports_stays_in_the_broker_while_calls_are_answered(site, rabbitmq):
     worker, client, channel = site.worker(), site.client(), site.channel()
     producer, flood = kombu.Producer(channel), 3000
     applied, endpoint = itertools.count(), worker.assembly.report_endpoints[0]
@@ -220,9 +226,10 @@ def test_a_flood_of_reports_stays_in_the_broker_while_calls_are_answered(site):
     for number in range(flood):
         arguments = {"service_name": "compute", "host": "", "capabilities": report(f"h{number}")}
         body = envelope("update_service_capabilities", "2.4", arguments)
-        producer.publish(body, exchange="scheduler_fanout")
-    queues = worker._listeners[0]._link._consumers
-    queue = next(each.queue_name for each in queues if each.exchange_name == "scheduler_fanout")
+        producer.publish(body, exchange="scheduler_fanout", **AS_JSON)
+    (queue,) = (
+        name for name in rabbitmq.queues_with_readers(site.url) if "scheduler_fanout" in name
+    )
     wait_until(lambda: channel.queue_declare(queue, passive=True).message_count > flood / 2)
 
     assert client.select(**SMALL)
@@ -238,6 +245,8 @@ def test_callers_that_have_gone_do_not_hold_up_the_others(site):
     producer = kombu.Producer(site.channel())
     for number in range(200):
         call = {"namespace": "worker", "_msg_id": str(number), "_reply_q": "reply_gone"}
-        producer.publish(envelope("status", "1.0", {}, **call), "scheduler", exchange="nova")
+        producer.publish(
+            envelope("status", "1.0", {}, **call), "scheduler", exchange="nova", **AS_JSON
+        )
 
     assert site.client().status()["hosts"] == 0

@@ -2,17 +2,22 @@
 
 import contextlib
 import json
+import os
+import re
 import signal
+import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import oslo_messaging
+import psutil
 import pytest
 
-from scheduler_worker.client import Client, Group, NoValidHost, Publisher
+from scheduler_worker.client import Client, Group, NoValidHost, PluginFailed, Publisher
 from scheduler_worker.rpc.transport import open_transport
 from tests.support import wire
 from tests.support.builders import load_conf, report
+from tests.support.manage import manage
 from tests.support.processes import Daemon
 from tests.support.servers import LOOPBACK, free_port
 from tests.support.waiting import DEADLINE, wait_until
@@ -119,6 +124,34 @@ def test_sighup_keeps_the_cache_a_bad_one_the_settings_and_sigterm_exits_0(
     assert "Traceback" not in worker.log
 
 
+def test_status_gets_past_a_frozen_worker(start_worker, client, tmp_path):
+    ledger = {"ledger": {"connection": f"sqlite:///{tmp_path}/ledger.sqlite"}}
+    awake, frozen = start_worker(ledger), start_worker(ledger)
+    wait_until(lambda: all(len(client.status()["workers"]) == 2 for _ in range(2)))
+    frozen.send_signal(signal.SIGSTOP)
+    try:
+        for _ in range(2):  # the broker deals the calls out in turn
+            shown = manage("--config-file", awake.config_path, "--timeout", "2", "status")
+            assert "queue_consumers" in shown.out, shown.err
+    finally:
+        frozen.send_signal(signal.SIGCONT)
+
+
+def test_the_threads_keep_to_one_cpu_until_that_is_turned_off(start_worker):
+    def cpus_by_thread():
+        threads = psutil.Process(worker.pid).threads()
+        return {thread.id: os.sched_getaffinity(thread.id) for thread in threads}
+
+    allowed = os.sched_getaffinity(0)
+    worker = start_worker()
+    wait_until(lambda: sum(len(cpus) == 1 for cpus in cpus_by_thread().values()) >= 3)
+    assert cpus_by_thread()[worker.pid] == allowed  # or it could never find a less busy one
+
+    worker.reload({"scheduler": {"keep_to_one_cpu": False}})
+    worker.wait_for_log("Reloaded the settings")
+    assert all(cpus == allowed for cpus in cpus_by_thread().values())
+
+
 def test_no_token_or_cell_url_reaches_the_log_or_the_ledger(start_worker, transport_url, publish):
     worker = start_worker({"DEFAULT": {"debug": True}})
     arguments = wire.arguments("cold_migrate")
@@ -153,6 +186,75 @@ def test_no_token_or_cell_url_reaches_the_log_or_the_ledger(start_worker, transp
         arguments["instance_uuids"][0].encode() in (worker.directory / "ledger.sqlite").read_bytes()
     )
     assert b"hunter2" not in written + json.dumps(answers).encode()
+
+
+UNRULY_FILTER = """
+import pathlib, sys, time
+from scheduler_worker.plugin import Filter
+
+class UnrulyFilter(Filter):
+    def mask(self, search):
+        if search.request.hint("exit"):
+            sys.exit()
+        if gate := search.request.hint("gate"):
+            pathlib.Path(gate).touch()
+            while pathlib.Path(gate).exists():
+                time.sleep(0.01)
+        return search.candidates
+"""
+
+
+def test_a_filter_that_hangs_holds_up_no_status_and_one_that_exits_fails_its_request(
+    start_worker, client, publish, transport_url, tmp_path
+):
+    (tmp_path / "unruly.py").write_text(UNRULY_FILTER)
+    address, gate = f"{LOOPBACK}:{free_port()}", tmp_path / "gate"
+    config = {
+        "DEFAULT": {"executor_thread_pool_size": 1},
+        "filter_scheduler": {"enabled_filters": "unruly.UnrulyFilter"},
+        "prometheus": {"listen": address},
+    }
+    start_worker(config, env={"PYTHONPATH": tmp_path})
+    publish(report("a"))
+    with pytest.raises(PluginFailed, match="UnrulyFilter raised SystemExit"):
+        client.select(**SMALL, hints={"exit": "yes"})
+
+    with ThreadPoolExecutor(1) as thread, Publisher(transport_url) as publisher:
+        call = thread.submit(client.select, **SMALL, hints={"gate": str(gate)})
+        wait_until(gate.exists)
+        publisher.publish(report("b"))
+        client.set_aggregate("meanwhile")
+        assert client.status()["hosts"] == 1
+        for path in "healthz", "metrics":
+            assert (
+                urllib.request.urlopen(f"http://{address}/{path}", timeout=DEADLINE).status == 200
+            )
+        gate.unlink()
+        assert call.result()[0].host == "a"
+
+
+def test_a_stop_is_quiet_and_a_killed_worker_is_not_shown_as_healthy(
+    start_worker, client, tmp_path
+):
+    ledger = {"ledger": {"connection": f"sqlite:///{tmp_path}/ledger.sqlite"}}
+    staying, stopped, killed = workers = [start_worker(ledger, wait=False) for _ in range(3)]
+    for worker in workers:
+        worker.wait_ready()
+
+    def serving():
+        return sum(each["is_warm"] and each["takes_calls"] for each in client.status()["workers"])
+
+    wait_until(lambda: all(serving() == 3 for _ in workers))
+
+    assert stopped.stop() == 0
+    killed.kill()
+    status, out, _ = manage("--config-file", staying.config_path, "status", "-f", "json")
+
+    assert not re.search("WARNING|ERROR", stopped.log.partition("Stopping")[2])
+    health = {each["name"].partition(":")[0]: each["health"] for each in json.loads(out)["workers"]}
+    assert (status, health.pop(staying.directory.name)) == (1, "ok")
+    assert list(health) == [killed.directory.name]
+    assert "silent" in health[killed.directory.name]
 
 
 @pytest.mark.parametrize(

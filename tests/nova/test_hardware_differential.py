@@ -13,24 +13,21 @@ from nova.scheduler.filters import numa_topology_filter
 from nova.scheduler.utils import ResourceRequest
 from nova.virt import hardware as nova_hardware
 
+from scheduler_worker.cache.host_cache import HostCache
 from scheduler_worker.filters.numa import NUMATopologyFilter
 from scheduler_worker.filters.pci import PciPassthroughFilter
+from scheduler_worker.fleet.settings import CacheSettings
 from scheduler_worker.hardware import consume
 from scheduler_worker.hardware.fit import count_guests
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.settings import CacheSettings
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, Networks, NumaLimits
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import HostReport, Usage
 from scheduler_worker.model.request import Demand, Flavor, Image, Request
 from scheduler_worker.plugin import Search
-from scheduler_worker.wire.hardware import (
-    cpu_split,
-    numa_limits_primitive,
-    parse_hardware_demand,
-    parse_host_hardware,
-)
+from scheduler_worker.wire.hardware import numa_limits_primitive, parse_hardware_demand
+from scheduler_worker.wire.host_hardware import parse_host_hardware
+from scheduler_worker.wire.numa_specs import cpu_split
 from tests.nova.hardware_cases import (
     Guest,
     nova_numa_topology,
@@ -179,7 +176,7 @@ def stir(rng, cache, demands):
         node, event = rng.choice(cache.fleet.nodes), rng.randrange(4)
         name = f"{rng.getrandbits(64):x}"
         if event == 0:
-            cache.claims.hold(Claim(name, name, *node.key, 0, 9, hardware=rng.choice(demands)))
+            cache.claims.add([Claim(name, name, *node.key, 0, 9, hardware=rng.choice(demands))])
         elif event == 1:
             cache.remove_nodes([node.key])
         else:

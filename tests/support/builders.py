@@ -7,17 +7,18 @@ import tempfile
 from pathlib import Path
 
 from scheduler_worker import conf as options
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.driver import load_driver
-from scheduler_worker.engine.funnel import applicable
+from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
-from scheduler_worker.engine.shortlist import Shortlist
-from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.service import assembly
+from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.report import read_report
+from scheduler_worker.worker import assembly
 from tests.support.processes import write_config
 
 _serial = itertools.count(1)
@@ -74,9 +75,18 @@ def load_conf(sections=None, *checks):
 class Clock:
     def __init__(self, now=1_800_000_000.0):
         self.now = now
+        self._steps = 0
 
     def __call__(self):
         return self.now
+
+    def step(self, seconds):
+        """Set it wrong, with no time passing."""
+        self.now += seconds
+        self._steps += seconds
+
+    def steady(self):
+        return self.now - self._steps
 
 
 class Cloud:
@@ -97,19 +107,28 @@ class Cloud:
             load_driver(self.conf, random.Random(0)),
             assembly.cache_settings(self.conf),
             ledger,
-            clock=self.clock,
+            clocks=Clocks(lambda: self.clock(), lambda: self.clock.steady()),
         )
-        with self.scheduler.reading() as self.cache:
-            pass
+        self._cache = self.scheduler.owner.run(lambda cache, now: cache)
         self.report(*reports)
 
+    @property
+    def cache(self):
+        """A test may touch it whenever the owner has nothing to do."""
+        self.scheduler.owner.wait_for_earlier_work()
+        return self._cache
+
     def report(self, *reports):
-        for each in reports:
-            self.cache.apply_report(read_report(json.loads(json.dumps(each)), None), self.clock())
+        read = [read_report(json.loads(json.dumps(each)), None) for each in reports]
+        self.scheduler.owner.run(
+            lambda cache, now: [cache.apply_report(each, now) for each in read]
+        )
 
     def aggregate(self, name, hosts, **metadata):
         value = {"name": name, "uuid": name, "hosts": list(hosts), "metadata": metadata}
-        self.cache.aggregates.update(read_aggregate(value), self.clock())
+        self.scheduler.owner.run(
+            lambda cache, now: cache.aggregates.update(read_aggregate(value), now)
+        )
 
     def wait(self, seconds):
         self.clock.now += seconds
@@ -144,11 +163,11 @@ class Cloud:
     def weights(self, **fields):
         """The score of each node that passes. Claims nothing."""
         request, driver = self.request(**fields), self.scheduler.driver
-        with Trial(self.cache, request, self.clock()) as trial:
-            search = driver.search(trial)
+        with Attempt(Draft(self.cache, self.clock()), request) as attempt:
+            search = driver.search(attempt)
             funnel = driver.funnel(request)
             funnel.narrow(search)
-            Shortlist(funnel).narrow(search)
+            funnel.shortlist(search)
             ranking = Ranking.of(applicable(driver.weighers, request), search)
         names = [self.cache.fleet.nodes[row].nodename for row in ranking.rows]
         return dict(zip(names, ranking.scores.tolist(), strict=True))
@@ -156,11 +175,26 @@ class Cloud:
     def why_not(self, name, **fields):
         """The first step that refuses the node, and its reason."""
         request, driver, node = self.request(**fields), self.scheduler.driver, self.node(name)
-        with Trial(self.cache, request, self.clock()) as trial:
-            search = driver.search(trial)
+        with Attempt(Draft(self.cache, self.clock()), request) as attempt:
+            search = driver.search(attempt)
             for step in driver.funnel(request).steps:
                 mask = step.mask(search)
                 if not mask[node.row]:
                     return f"{step.name}: {step.why_not(node, search)}"
                 search.candidates = search.candidates & mask
         raise AssertionError(f"{name} passes")
+
+
+def instance(uuid, memory_mb=1024, vcpus=1, entry=None, **request):
+    """An entry of a report's `instances`. `entry` has its fields other than the request."""
+    return {"uuid": uuid, "request": {"vcpus": vcpus, "memory_mb": memory_mb, **request}} | (
+        entry or {}
+    )
+
+
+def running(host, *instances, **fields):
+    """A report whose used figures are those of these instances."""
+    requests = [each["request"] for each in instances if isinstance(each, dict)]
+    sizes = {"vcpus": "vcpus_used", "memory_mb": "memory_mb_used", "root_gb": "local_gb_used"}
+    used = {name: sum(each.get(size, 0) for each in requests) for size, name in sizes.items()}
+    return report(host, instances=list(instances), **used | fields)

@@ -1,5 +1,6 @@
-"""Private PostgreSQL and MariaDB servers."""
+"""Private PostgreSQL and MariaDB servers, a pooler and a Galera node."""
 
+import glob
 import importlib.util
 import os
 import pwd
@@ -9,7 +10,8 @@ import subprocess
 
 import sqlalchemy
 
-from tests.support.servers import LOOPBACK, NotInstalled, Server, find_program
+from tests.support.processes import write_config
+from tests.support.servers import LOOPBACK, NotInstalled, Server, find_program, free_port
 
 
 class Database(Server):
@@ -52,6 +54,14 @@ class Database(Server):
         if done.returncode:
             raise RuntimeError(f"{command[0]} failed: {(done.stdout + done.stderr).decode()}")
 
+    def _leave_root(self):
+        """PostgreSQL and PgBouncer refuse to run as root."""
+        if os.geteuid() != 0:
+            return {}
+        nobody = pwd.getpwnam("nobody")
+        os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
+        return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
 
 class PostgreSQL(Database):
     driver = "psycopg"
@@ -80,13 +90,35 @@ class PostgreSQL(Database):
             self.wait_exit()
         super().close()
 
-    def _leave_root(self):
-        """PostgreSQL refuses to run as root."""
-        if os.geteuid() != 0:
-            return {}
-        nobody = pwd.getpwnam("nobody")
-        os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
-        return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+class PgBouncer(Database):
+    """In transaction mode, with so few sessions that its clients are sure to share them."""
+
+    driver = PostgreSQL.driver
+    url_template = PostgreSQL.url_template
+    admin_database = PostgreSQL.admin_database
+
+    def __init__(self, postgresql, sessions=2):
+        self._target = f"host={LOOPBACK} port={postgresql.port} user=postgres pool_size={sessions}"
+        super().__init__()
+
+    def install(self):
+        program = find_program("pgbouncer", "/usr/sbin")
+        settings = {
+            "listen_addr": LOOPBACK,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "any",
+            "pool_mode": "transaction",
+            "server_round_robin": 1,
+            "server_login_retry": 1,
+            # Only a client's own patience ends its wait for a session.
+            "query_wait_timeout": 0,
+        }
+        sections = {"databases": {"*": self._target}, "pgbouncer": settings}
+        path = write_config(self.directory / "pgbouncer.ini", sections)
+        path.chmod(0o644)
+        return [program, path], self._leave_root()
 
 
 class MariaDB(Database):
@@ -113,3 +145,49 @@ class MariaDB(Database):
             f"--socket={self.directory / 'socket'}",
             "--character-set-server=utf8mb4",
         ], {}
+
+
+class Galera(MariaDB):
+    """The first node of a cluster, or one that joins `peer` only to vote: it gets no data."""
+
+    def __init__(self, peer=None):
+        self.cluster_address = f"{LOOPBACK}:{free_port()}"
+        self._peer = peer
+        super().__init__()
+
+    def status(self, name):
+        return self._control(f"SHOW STATUS LIKE 'wsrep_{name}'")[1]
+
+    def become_primary(self):
+        self._control("SET GLOBAL wsrep_provider_options = 'pc.bootstrap=true'")
+
+    def _control(self, statement):
+        """Outside the primary component, a node refuses the queries that SQLAlchemy opens with."""
+        driver = importlib.import_module(self.driver)
+        with driver.connect(host=LOOPBACK, port=self.port, user="root") as connection:
+            cursor = connection.cursor()
+            cursor.execute(statement)
+            return cursor.fetchone()
+
+    def is_ready(self):
+        return self._peer.status("cluster_size") == "2" if self._peer else super().is_ready()
+
+    def install(self):
+        providers = glob.glob("/usr/lib*/galera*/libgalera_smm.so")
+        if not providers:
+            raise NotInstalled("Galera is not installed")
+        command, options = super().install()
+        provider_options = (
+            f"gmcast.listen_addr=tcp://{self.cluster_address};"
+            f"ist.recv_addr={LOOPBACK}:{free_port()};gcache.size=8M"
+        )
+        return [
+            *command,
+            "--binlog-format=ROW",
+            "--wsrep-on",
+            f"--wsrep-provider={providers[0]}",
+            f"--wsrep-provider-options={provider_options}",
+            f"--wsrep-node-address={LOOPBACK}",
+            f"--wsrep-cluster-address=gcomm://{self._peer.cluster_address if self._peer else ''}",
+            "--wsrep-sst-method=skip",
+        ], options

@@ -47,8 +47,16 @@ def domain(uuid, vcpus=1, memory_mb=512, xml="", *, stopped=False):
         </domain>"""
 
 
+def pool(name, kind, source="", volumes=""):
+    return f"""
+        <pool type="{kind}">
+          <name>{name}</name> <source>{source}</source> <target><path>/{name}</path></target>
+          {volumes}
+        </pool>"""
+
+
 def libvirt_node(path, *domains):
-    """The URI of a hypervisor with these domains. Each connection reads the file anew."""
+    """The URI of a hypervisor with these domains and pools. Each connection reads the file anew."""
     draft = path.with_suffix(".draft")
     draft.write_text(f"<node>{''.join(domains)}</node>")
     draft.replace(path)

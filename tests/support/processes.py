@@ -20,6 +20,11 @@ def script(name):
     return Path(sys.executable).with_name(name)
 
 
+def program(name, release=None):
+    """The words that run a command of this checkout, or of another release."""
+    return release.program(name) if release else [script(name)]
+
+
 def write_config(path, *layers):
     """Write {section: {option: value}} layers as one file. Later layers win.
 
@@ -114,7 +119,7 @@ class Process:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.wait_exit()
-        wait_until(lambda: not any(map(_is_alive, children)), "the children's end")
+        wait_until(lambda: not any(map(is_alive, children)), "the children's end")
 
     def restart(self):
         self.stop()
@@ -141,7 +146,7 @@ class Process:
             raise RuntimeError(f"no {what}: {self.command[0]} {state}\n{self.log[-5000:]}")
 
 
-def _is_alive(process):
+def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -175,7 +180,18 @@ class NotifySocket:
 class Daemon(Process):
     """One of the project's commands on a config file of its own, ready when it says READY=1."""
 
-    def __init__(self, command, directory, transport_url, config=None, *, args=(), env=None):
+    def __init__(
+        self,
+        command,
+        directory,
+        transport_url,
+        config=None,
+        *,
+        args=(),
+        env=None,
+        release=None,
+        **popen_options,
+    ):
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         self.config_path = self.directory / f"{command}.conf"
@@ -192,9 +208,10 @@ class Daemon(Process):
         self.configure(config or {})
         self._notify = NotifySocket()
         super().__init__(
-            [script(command), *args, "--config-file", self.config_path],
+            [*program(command, release), *args, "--config-file", self.config_path],
             self.directory / f"{command}.log",
             {"NOTIFY_SOCKET": self._notify.path, **(env or {})},
+            **popen_options,
         )
 
     @property

@@ -2,14 +2,38 @@
 
 import contextlib
 import os
+import re
 import secrets
 import subprocess
+from pathlib import Path
 
 from tests.support.processes import Process
-from tests.support.servers import LOOPBACK, Server, find_program, free_port, is_listening
+from tests.support.servers import (
+    LOOPBACK,
+    NotInstalled,
+    NotWanted,
+    Server,
+    find_program,
+    free_port,
+    is_listening,
+)
 from tests.support.waiting import DEADLINE, wait_until
 
-_ERLANG_FOLDERS = ("/usr/lib*/erlang/bin", "/usr/lib*/erlang/erts-*/bin")
+_QUORUM = {"rabbit_quorum_queue": True, "rabbit_transient_quorum_queue": True}
+# Options of [oslo_messaging_rabbit].
+QUEUE_TYPES = {
+    "classic": {},
+    "quorum": _QUORUM,
+    "stream": _QUORUM | {"rabbit_stream_fanout": True, "rabbit_qos_prefetch_count": 10},
+    "compressed": {"kombu_compression": "gzip"},
+}
+# What kolla-ansible writes since 2025.1.
+KOLLA = QUEUE_TYPES["stream"] | {
+    "use_queue_manager": True,
+    "rabbit_qos_prefetch_count": 1,
+    "heartbeat_in_pthread": False,
+}
+
 _ERLANG_FLAGS = (
     "-kernel inet_dist_use_interface {127,0,0,1}"
     # Idle schedulers sleep rather than spin.
@@ -21,13 +45,16 @@ _LIFELINE = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$0" </dev/null 3<&
 
 
 class RabbitMQ(Server):
+    # Searched before PATH, where Debian has a wrapper that insists on the system's node.
+    folders = ("/usr/lib/rabbitmq/bin", "/usr/lib*/erlang/bin", "/usr/lib*/erlang/erts-*/bin")
+
     def install(self):
-        # The command on Debian's PATH is a wrapper that insists on the system's node.
-        server = find_program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
-        self._erl_call = find_program("erl_call", *_ERLANG_FOLDERS)
+        server = find_program("rabbitmq-server", *self.folders)
+        self._erl_call = find_program("erl_call", *self.folders)
         self._erlang_port, self._mapper_port = free_port(), free_port()
+        mapper = find_program("epmd", *self.folders)
         self._mapper = Process(
-            [find_program("epmd"), "-address", LOOPBACK, "-port", self._mapper_port],
+            [mapper, "-address", LOOPBACK, "-port", self._mapper_port],
             self.directory / "epmd.log",
         )
         self._cookie = secrets.token_hex()
@@ -66,6 +93,14 @@ class RabbitMQ(Server):
             if self.is_running and self.is_ready():
                 self.evaluate(f'rabbit_vhost:delete(<<"{name}">>, <<"test">>).')
 
+    def queues_with_readers(self, url):
+        host = url.rpartition("/")[2]
+        listing = self.evaluate(
+            "[binary_to_list(element(4, proplists:get_value(queue_name, Reader)))"
+            f' || Reader <- rabbit_amqqueue:consumers_all(<<"{host}">>)].'
+        )
+        return re.findall(r'"([^"]+)"', listing)
+
     def evaluate(self, expression):
         """Run Erlang inside the node. Unlike rabbitmqctl, this starts no virtual machine."""
         address = f"{LOOPBACK}:{self._erlang_port}"
@@ -94,8 +129,11 @@ class RabbitMQ(Server):
         super()._spawn()
 
     def _environment(self):
+        erl = find_program("erl", *self.folders)
         return {
             "HOME": self.directory,
+            # The server runs the first `erl` that it finds.
+            "PATH": os.pathsep.join([os.path.dirname(erl), *os.get_exec_path()]),
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": self._mapper_port,
             "RABBITMQ_NODENAME": f"test{self.port}@localhost",
@@ -111,3 +149,18 @@ class RabbitMQ(Server):
             "RABBITMQ_ENABLED_PLUGINS_FILE": self.directory / "enabled_plugins",
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": _ERLANG_FLAGS,
         }
+
+
+class RabbitMQ4(RabbitMQ):
+    """conda-forge's build, with its own Erlang, in the prefix that RABBITMQ4_HOME names."""
+
+    def __init__(self):
+        if not (home := os.environ.get("RABBITMQ4_HOME")):
+            raise NotWanted("RABBITMQ4_HOME is not set")
+        self.folders = [
+            str(Path(home, "lib", each).absolute()) for each in ("rabbitmq/sbin", "erlang/bin")
+        ]
+        # Or else the one on PATH would be tested in its place.
+        if not Path(self.folders[0], "rabbitmq-server").exists():
+            raise NotInstalled(f"rabbitmq-server is not installed in {home}")
+        super().__init__()

@@ -21,6 +21,10 @@ class NotInstalled(Exception):
     """A program that the test needs is not on this machine."""
 
 
+class NotWanted(NotInstalled):
+    """The program is an extra that this run was not given, so even CI may skip the test."""
+
+
 def find_program(name, *folders):
     """Look in `folders`, which may be patterns, and then on PATH."""
     places = [match for folder in folders for match in sorted(glob.glob(folder), reverse=True)]

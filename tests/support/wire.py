@@ -30,3 +30,8 @@ def result(name):
 
 def fields(nova_object):
     return nova_object["nova_object.data"]
+
+
+def opened(message):
+    """Not by its `payload`: a worker that has run in this process gave kombu its own decoder."""
+    return json.loads(json.loads(message.body)["oslo.message"])

@@ -11,13 +11,13 @@ from oslo_utils.units import Gi, Mi
 
 from scheduler_worker import conf
 from scheduler_worker.agent.hypervisor import Guest, Hypervisor, read_hypervisor
-from scheduler_worker.agent.machine import SMALL_PAGE_KB, Space, read_machine
+from scheduler_worker.agent.machine import SMALL_PAGE_KB, Processor, Space, read_machine
 from scheduler_worker.agent.report import build_report
 from scheduler_worker.agent.reporter import Reporter, measure
 from scheduler_worker.agent.settings import AgentSettings, read_settings
 from scheduler_worker.client import ConfigError, SchedulerUnavailable
 from scheduler_worker.wire.report import read_report
-from tests.support.machines import domain, libvirt_node, needs_libvirt, two_socket_tree
+from tests.support.machines import domain, libvirt_node, needs_libvirt, pool, two_socket_tree
 from tests.support.processes import write_config
 
 FIRST, SECOND = (str(uuid.UUID(int=number)) for number in (1, 2))
@@ -41,6 +41,14 @@ DISKS = """
       <disk type="file" device="cdrom"><source file="/b.iso"/><target dev="hdc"/></disk>
       <disk type="block" device="disk"><source dev="/dev/volume"/><target dev="vdb"/></disk>
     </devices>"""
+VOLUME = """
+    <devices><disk type="volume" device="disk">
+      <source pool="{}" volume="a.img"/><target dev="vda"/>
+    </disk></devices>"""
+
+
+def listed(report):
+    return [entry["uuid"] for entry in report["instances"]]
 
 
 @pytest.fixture
@@ -133,6 +141,35 @@ def test_cpu_features_become_traits(machine, settings):
     ]
 
 
+@pytest.mark.parametrize(
+    ("arch", "vendor", "flags", "traits"),
+    [
+        (
+            "x86_64",
+            "Intel",
+            "bmi1 sha_ni gfni vaes md_clear pcid ssbd vmx rtm amx_bf16 ibpb",
+            "X86_BMI X86_SHA X86_AVX512GFNI X86_AVX512VAES X86_INTEL_MD_CLEAR X86_INTEL_PCID "
+            "X86_INTEL_SSBD X86_VMX X86_INTEL_VMX X86_TSX X86_AMXBF16",
+        ),
+        (
+            "x86_64",
+            "AMD",
+            "svm sev sev_es ssbd virt_ssbd ibpb",
+            "X86_SVM X86_AMD_SVM X86_AMD_SEV X86_AMD_SEV_ES X86_AMD_SSBD X86_AMD_VIRT_SSBD "
+            "X86_AMD_IBPB",
+        ),
+        ("aarch64", None, "aes sha2 asimddp", "AARCH64_AES AARCH64_SHA2 AARCH64_ASIMDDP"),
+    ],
+    ids=["Intel", "AMD", "Arm"],
+)
+def test_each_flag_gets_the_name_that_os_traits_has(machine, settings, arch, vendor, flags, traits):
+    machine = replace(machine, processor=Processor(arch, vendor, None, tuple(flags.split())))
+    assert set(build_report(settings(), machine, None)["traits"]) == {
+        f"HW_ARCH_{arch.upper()}",
+        *(f"HW_CPU_{name}" for name in ("HYPERTHREADING", *traits.split())),
+    }
+
+
 def test_without_a_hypervisor_use_is_measured_and_no_instances_are_listed(machine, settings):
     report = build_report(settings(), machine, None)
     assert (report["memory_mb_used"], report["local_gb_used"]) == (3072, 100)
@@ -185,7 +222,26 @@ def test_each_listed_guest_is_counted(machine, settings, tmp_path):
     )
     report = build_report(settings(SPLIT_CPUS), machine, read_hypervisor(uri))
 
-    assert report["instances"] == [FIRST, SECOND]
+    pinned, bound = report["instances"]
+    assert pinned == {
+        "uuid": FIRST,
+        "movable": "it has a PCI device of its host",
+        "numa_cells": [1],
+        "pinned_cpus": [2, 3, 6],
+        "request": {
+            "vcpus": 2,
+            "memory_mb": 1024,
+            "root_gb": 0,
+            "extra_specs": {
+                "hw:cpu_policy": "dedicated",
+                "hw:emulator_threads_policy": "isolate",
+                "hw:numa_nodes": "1",
+                "hw:mem_page_size": "2048",
+            },
+        },
+    }
+    assert (bound["uuid"], bound["movable"], bound["numa_cells"]) == (SECOND, True, [0])
+    assert all(each.shape.request for each in read_report(report, None).instances.values())
     used = {name: inventory["used"] for name, inventory in report["inventories"].items()}
     assert used == {"VCPU": 3, "PCPU": 3, "MEMORY_MB": 3072, "DISK_GB": 0}
     first, second = report["numa_cells"]
@@ -209,6 +265,36 @@ def test_each_listed_guest_is_counted(machine, settings, tmp_path):
 def test_only_disk_files_are_local_disk(tmp_path):
     [guest] = read_hypervisor(libvirt_node(tmp_path / "node.xml", domain(FIRST, xml=DISKS))).guests
     assert guest.disk_bytes == 1099506450432  # the test driver's size for every disk
+
+
+@needs_libvirt
+@pytest.mark.parametrize(("pool_name", "files"), [("local", 1), ("ceph", 0), ("gone", 0)])
+def test_a_volume_of_a_directory_pool_counts_as_its_file_does(tmp_path, pool_name, files):
+    uri = libvirt_node(
+        tmp_path / "node.xml",
+        pool("local", "dir"),
+        pool("ceph", "rbd", '<name>vms</name><host name="ceph.example.org"/>'),
+        domain(FIRST, xml=DISKS),
+        domain(SECOND, xml=VOLUME.format(pool_name)),
+    )
+    by_path, by_volume = sorted(read_hypervisor(uri).guests, key=lambda guest: guest.uuid)
+    assert by_volume.disk_bytes == files * by_path.disk_bytes
+    assert by_volume.unwritten_disk_bytes == files * by_path.unwritten_disk_bytes
+
+
+@needs_libvirt
+def test_the_pool_is_asked_where_the_domain_cannot_size_its_volume(tmp_path, monkeypatch):
+    import libvirt
+
+    def refuse(*arguments):
+        raise libvirt.libvirtError("the domain is not running")
+
+    monkeypatch.setattr(libvirt.virDomain, "blockInfo", refuse)
+    sizes = "<capacity>5000</capacity><allocation>1000</allocation>"
+    local = pool("local", "dir", volumes=f"<volume><name>a.img</name>{sizes}</volume>")
+    stopped = domain(FIRST, xml=VOLUME.format("local"), stopped=True)
+    [guest] = read_hypervisor(libvirt_node(tmp_path / "node.xml", local, stopped)).guests
+    assert (guest.disk_bytes, guest.unwritten_disk_bytes) == (5000, 4000)
 
 
 class Bench:
@@ -241,10 +327,10 @@ def bench(tmp_path, machine, monkeypatch):
 
 @needs_libvirt
 def test_it_reports_on_change_when_due_and_when_asked(bench):
-    assert bench.poll()["instances"] == [FIRST]
+    assert listed(bench.poll()) == [FIRST]
     assert bench.poll() is None
     libvirt_node(bench.node, domain(FIRST), domain(SECOND))
-    assert bench.poll()["instances"] == [FIRST, SECOND]
+    assert listed(bench.poll()) == [FIRST, SECOND]
     bench.now = 59
     assert bench.poll() is None
     bench.now = 60
@@ -268,7 +354,7 @@ def test_a_silent_libvirt_disables_the_host_and_frees_nothing(bench):
     before = bench.poll()
     bench.node.unlink()
     during = bench.poll()
-    assert (during["enabled"], during["instances"]) == (False, [FIRST])
+    assert (during["enabled"], listed(during)) == (False, [FIRST])
     assert during["inventories"] == before["inventories"]
     assert "libvirt" in during["disabled_reason"]
     libvirt_node(bench.node, domain(FIRST))

@@ -138,7 +138,17 @@ def test_alternates_are_the_best_unchosen_nodes_of_the_same_cell(cloud):
 def test_a_refusal_gives_the_step_and_the_counts_but_no_host(cloud):
     assert cloud.refusal(5, memory_mb=16384) == (
         "There are not enough hosts available. MEMORY_MB removed the last host for instance 5 of 5"
-        " (needs 16384 MB). Hosts left: 5 at first, ComputeFilter 4, earlier instances 1,"
-        " MEMORY_MB 0."
+        " (needs 16384 MB). Hosts left: 5 at first, ComputeFilter 4, earlier instances 0."
     )
     assert Cloud().refusal().endswith("No host has reported to the scheduler.")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "left"),
+    [([16384], "1 at first"), ([16384, 1024], "2 at first, MEMORY_MB 1")],
+)
+def test_hosts_that_a_request_uses_up_itself_go_to_the_step_earlier_instances(sizes, left):
+    cloud = Cloud(*(report(f"h{size}", memory_mb=size) for size in sizes))
+    refusal = cloud.refusal(2, memory_mb=16384)
+    assert "MEMORY_MB removed the last host for instance 2 of 2" in refusal
+    assert refusal.endswith(f"Hosts left: {left}, earlier instances 0.")

@@ -5,9 +5,11 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import UNSET
+from msgspec.structs import replace
 
+from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.engine import capacity
-from scheduler_worker.hosts.snapshot import Snapshot
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.inspector import Inspector
@@ -116,7 +118,8 @@ def test_capacity_is_what_can_then_be_placed(config, fleet, fields, earlier):
 def test_arithmetic_and_placing_agree(fleet, fields):
     cloud = Cloud(*fleet, enabled_filters=FILTERS)
     arguments = cloud.scheduler.driver, cloud.cache, cloud.request(**fields), cloud.clock()
-    assert capacity.by_arithmetic(*arguments) in (None, capacity.by_placing(*arguments))
+    if counted := capacity.by_arithmetic(*arguments):
+        assert replace(counted, reason=UNSET) == capacity.by_placing(*arguments)
 
 
 def spare(name, memory_mb, rack):
@@ -192,7 +195,7 @@ def test_the_claim_of_the_named_instance_still_counts_and_nothing_is_claimed():
 
 
 def test_an_empty_cache_has_no_room():
-    assert count(Cloud()) == capacity.Capacity(0)
+    assert count(Cloud()) == capacity.Capacity(0, reason=Cloud().refusal())
 
 
 def test_a_rebuild_is_refused():

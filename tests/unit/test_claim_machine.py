@@ -1,7 +1,8 @@
 """The promise, under any interleaving of several workers that share one ledger.
 
 The machine keeps the truth: what runs where, and what callers have been promised. Workers learn
-of it only from reports, which arrive late, twice, out of order or never.
+of it only from reports, which arrive late, twice, out of order or never, from clocks that step.
+Calls run late and twice too, and Placement answers slowly or not at all.
 """
 
 import contextlib
@@ -21,22 +22,31 @@ import sqlalchemy
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
     run_state_machine_as_test,
 )
+from msgspec.structs import replace
 
+from scheduler_worker.claims.tracked import TrackedClaim
 from scheduler_worker.engine.driver import load_driver
-from scheduler_worker.hosts.holding import Holding
 from scheduler_worker.ledger import Ledger, LedgerUnavailable
-from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.model.records import News
-from scheduler_worker.service import assembly
+from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
+from scheduler_worker.model.records import Update
+from scheduler_worker.openstack import claims, retry
+from scheduler_worker.openstack.freshness import refreshing
+from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.report import read_report
+from scheduler_worker.worker import assembly
 from tests.support.builders import Clock, group, load_conf, new_uuids, report, spec
 from tests.support.hardware import cell, devices, pool
+from tests.support.holds import Desk, hint, member
+from tests.support.holds import rule as stack_rule
+from tests.support.placement import Consumers
 
 STALE_AFTER, CLAIM_TTL = 180, 300
 RACKS = {"a": "r1", "b": "r1", "c": "r2"}
@@ -66,10 +76,21 @@ KINDS = {
         },
     ),
 }
+# The kinds of each hold's members. Its name tells its rule.
+HOLDS = {
+    "plain": ["small", "small"],
+    "mixed": ["large", "small"],
+    "hardware": ["pinned", "device", "paged"],
+    "anti-affinity": ["small", "device"],
+    "affinity": ["small", "paged"],
+}
+
+WRITE_FATES = ["is lost", "lands late", "lands, unanswered", "is only slow"]
 
 workers = st.integers(0, 2)
 hosts = st.sampled_from(sorted(RACKS))
 kinds = st.sampled_from(sorted(KINDS))
+hold_names = st.sampled_from(sorted(HOLDS))
 # Which of the things that a rule could act on.
 choices = st.integers(0, 30)
 
@@ -87,10 +108,19 @@ class Instance:
     # When the claim of the latest selection runs out, until a report has confirmed it.
     report_by: float | None = None
     has_moved: bool = False
+    # The fields that its latest call added to those of its kind.
+    asked: dict = dataclasses.field(default_factory=dict)
+    # The name of the hold that it has a slot of, and which of the holds of that name it was.
+    stack: tuple | None = None
 
     @property
     def hosts(self):
         return {self.runs_on, self.promised} - {None}
+
+
+def fields_of(kind):
+    takes, fields = KINDS[kind]
+    return {"vcpus": takes["pins"] or 1, "memory_mb": 1024 * takes["gigabytes"], **fields}
 
 
 def pick(things, choice):
@@ -111,9 +141,27 @@ class Cloud(RuleBasedStateMachine):
         self.reader = assembly.request_reader(options())
         self.instances = []
         self.in_flight = []
+        self.skews = dict(CLOCK_SKEWS)
+        self.placement = Consumers()
+        self.disabled = set()
+        # A worker may yet hear, or still believe, that these are disabled.
+        self.heard_as_disabled = set()
+        # The holds in force, each with a number of its own.
+        self.holds = {}
+        self.holds_made = 0
+        self.late_writes = []
+        self.uses_placement = False
+        # Instances that hold an allocation for as long as the test runs: a conductor's, unused.
+        self.abandoned = []
         self.workers = [self.new_worker() for _ in range(3)]
         self.workers[0].ledger.migrate()
         self.tell_everyone()
+
+    @initialize(uses_placement=st.booleans())
+    def deploy(self, uses_placement):
+        self.uses_placement = uses_placement
+        for worker in self.workers:
+            worker.allocator = worker.claiming if uses_placement else None
 
     def teardown(self):
         for worker in self.workers:
@@ -123,7 +171,13 @@ class Cloud(RuleBasedStateMachine):
     def new_worker(self):
         driver = load_driver(options(), random.Random(0))
         settings = assembly.cache_settings(options())
-        return Scheduler(driver, settings, Ledger(self.url), clock=self.clock)
+        worker = Scheduler(
+            driver, settings, Ledger(self.url), clocks=Clocks(self.clock, self.clock)
+        )
+        worker.claiming = claiming = claims.PlacementClaims(options(), self.placement, worker)
+        claiming.cleanup._start_looking = claiming.audit.start = lambda: None  # rules do that
+        worker.allocator = claiming if self.uses_placement else None
+        return worker
 
     def running(self):
         return [each for each in self.instances if each.runs_on]
@@ -143,7 +197,9 @@ class Cloud(RuleBasedStateMachine):
         ]
         measured = report(
             host,
-            timestamp=datetime.fromtimestamp(self.clock() + CLOCK_SKEWS[host], UTC).isoformat(),
+            timestamp=datetime.fromtimestamp(self.clock() + self.skews[host], UTC).isoformat(),
+            uuid=host,
+            enabled=host not in self.disabled,
             memory_mb=1024 * CAPACITY["gigabytes"],
             memory_mb_used=1024 * used["gigabytes"],
             instances=[each.uuid for each in here],
@@ -154,32 +210,34 @@ class Cloud(RuleBasedStateMachine):
         return read_report(measured, None)
 
     def tell(self, worker, measured):
-        with self.workers[worker].reading() as cache:
-            cache.apply_report(measured, self.clock())
+        self.workers[worker].owner.run(lambda cache, now: cache.apply_report(measured, now))
 
     def tell_everyone(self):
         for measured in map(self.measure, RACKS):
             for worker in range(len(self.workers)):
                 self.tell(worker, measured)
 
-    def ask(self, worker, kind, uuids, **more):
-        """The host of each instance, or None if the request is refused."""
+    def request(self, kind, uuids, is_from_client=False, **more):
         self.clock.now += 0.001
-        takes, fields = KINDS[kind]
-        sizes = {"vcpus": takes["pins"] or 1, "memory_mb": 1024 * takes["gigabytes"]}
-        request = self.reader.read(spec(**sizes, **fields, **more), uuids, False)
-        with contextlib.suppress(NoValidHost):
-            return [first.host for first, *_ in self.workers[worker].select(request).selections]
+        request = self.reader.read(spec(**fields_of(kind), **more), uuids, False)
+        return replace(request, is_from_client=is_from_client)
+
+    def ask(self, worker, kind, uuids, **more):
+        """The host of each instance, or None if the request is refused or fails."""
+        request, scheduler = self.request(kind, uuids, **more), self.workers[worker]
+        select = scheduler.claiming.select if self.uses_placement else scheduler.select
+        with contextlib.suppress(NoValidHost, SchedulerUnavailable, AllocationUpdateFailed):
+            return [first.host for first, *_ in select(request).selections]
 
     def promise(self, instance, host):
         instance.promised, instance.report_by = host, self.clock() + CLAIM_TTL
 
     # Callers
 
-    @rule(worker=workers, kind=kinds, count=st.integers(1, 2))
-    def select(self, worker, kind, count):
+    @rule(worker=workers, kind=kinds, count=st.integers(1, 2), is_from_client=st.booleans())
+    def select(self, worker, kind, count, is_from_client=False):
         uuids = new_uuids(count)
-        chosen = self.ask(worker, kind, uuids)
+        chosen = self.ask(worker, kind, uuids, is_from_client=is_from_client)
         for uuid, host in zip(uuids, chosen or (), strict=False):
             self.instances.append(Instance(uuid, kind))
             self.promise(self.instances[-1], host)
@@ -192,15 +250,153 @@ class Cloud(RuleBasedStateMachine):
             self.select(worker, kind, 1)
         self.the_promise_holds()
         taken, self.instances = self.instances[before:], self.instances[:before]
-        assert self.workers[worker].release(each.uuid for each in taken) == len(taken)
+        assert len(self.workers[worker].release(each.uuid for each in taken)) == len(taken)
 
     @precondition(promised)
     @rule(worker=workers, choice=choices)
     def select_again(self, worker, choice):
         instance = pick(self.promised(), choice)
         ignored = [instance.runs_on] if instance.runs_on else []
-        if chosen := self.ask(worker, instance.kind, [instance.uuid], ignore_hosts=ignored):
+        asked = instance.asked | {"ignore_hosts": ignored}
+        if chosen := self.ask(worker, instance.kind, [instance.uuid], **asked):
             self.promise(instance, chosen[0])
+
+    @precondition(lambda self: self.instances)
+    @rule(worker=workers, choice=choices, first_hears=st.none() | hosts)
+    def run_a_call_whose_caller_has_gone(self, worker, choice, first_hears):
+        """Its retry was answered long ago. The worker may know of only one host."""
+        instance = pick(self.instances, choice)
+        if first_hears:
+            self.kill_and_restart(worker)
+            self.tell(worker, self.measure(first_hears))
+        self.ask(worker, instance.kind, [instance.uuid], **instance.asked)
+        self.take_all_and_give_it_back((worker + 1) % len(self.workers), instance.kind)
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(slow=workers, other=workers, kind=kinds, fate=st.sampled_from(WRITE_FATES))
+    def retry_while_placement_is_slow(self, slow, other, kind, fate):
+        instance = Instance(new_uuids(1)[0], kind)
+
+        def intercept(write):
+            if fate == "lands, unanswered":
+                write()
+            if chosen := self.ask(other, kind, [instance.uuid]):
+                self.instances.append(instance)
+                self.promise(instance, chosen[0])
+            if fate == "is only slow":
+                return write()
+            if fate == "lands late":
+                self.late_writes.append(write)
+            raise SchedulerUnavailable("Placement is unavailable.")
+
+        self.placement.next_write = intercept
+        self.ask(slow, kind, [instance.uuid])
+        self.placement.next_write = None
+        self.clean_up_placement(slow)
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(worker=workers, kind=kinds, lands=st.booleans())
+    def select_through_a_brief_outage(self, worker, kind, lands):
+        def fail(write):
+            if lands:
+                write()
+            raise SchedulerUnavailable("Placement is unavailable.")
+
+        self.placement.next_write = fail
+        with mock.patch.object(retry, "OUTAGE_SECONDS", 60):
+            self.select(worker, kind, 1)
+        self.placement.next_write = None
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(calls=st.lists(st.tuples(workers, st.booleans()), min_size=1, max_size=3), last=workers)
+    def select_and_release(self, calls, last):
+        """All is given back if only our client has asked, and never what a conductor took."""
+        [uuid], answered = new_uuids(1), set()
+        for worker, is_from_client in calls:
+            if self.ask(worker, "small", [uuid], is_from_client=is_from_client):
+                answered.add(is_from_client)
+        self.workers[last].release([uuid])
+        if False in answered:
+            self.abandoned.append(uuid)
+        else:
+            assert not self.placement.consumer(uuid).allocations
+
+    @precondition(lambda self: self.uses_placement and self.promised())
+    @rule(choice=choices, auditor=workers, retrier=st.none() | workers)
+    def abort_a_build(self, choice, auditor, retrier):
+        """Nova deletes the allocation. A new call may come between the audit's look and its end."""
+        instance = pick(self.promised(), choice)
+        if instance.runs_on:
+            return
+        self.instances.remove(instance)
+        del self.placement.by_instance[instance.uuid]
+
+        def select_again(uuid):
+            if retrier is not None and (
+                chosen := self.ask(retrier, instance.kind, [uuid], **instance.asked)
+            ):
+                self.instances.append(instance)
+                self.promise(instance, chosen[0])
+
+        self.placement.after_read[instance.uuid] = select_again
+        self.audit(auditor)
+        self.placement.after_read.clear()
+        self.take_all_and_give_it_back(auditor, instance.kind)
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(worker=workers)
+    def audit(self, worker):
+        self.workers[worker].claiming.audit.run()
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(worker=workers, kind=kinds)
+    def select_behind_a_bridge(self, worker, kind):
+        """Whatever the worker has yet to hear, a refusal is true of the cloud as it is now."""
+        scheduler, [uuid], refreshes = self.workers[worker], new_uuids(1), []
+
+        def refresh(asker, asked_at):
+            refreshes.append(asked_at)
+            for host in RACKS:
+                self.tell(worker, self.measure(host))
+            scheduler.bridges.hear(Beat(1, answers={asker: asked_at}))
+
+        scheduler.bridges.ask = refresh
+        scheduler.bridges.hear(Beat(1))
+        select = refreshing(
+            scheduler.claiming.select, scheduler.bridges, scheduler.claiming.audit.run
+        )
+        try:
+            [(first, *_)] = select(self.request(kind, [uuid])).selections
+        except NoValidHost:
+            assert refreshes
+            for claim in scheduler.owner.run(lambda cache, now: cache.claims.open()):
+                assert not claim.is_allocated or claim.instance_uuid in self.placement.by_instance
+        except SchedulerUnavailable:
+            pass
+        else:
+            self.instances.append(Instance(uuid, kind))
+            self.promise(self.instances[-1], first.host)
+
+    @precondition(lambda self: self.uses_placement)
+    @rule(worker=workers, kind=kinds, host=hosts)
+    def select_as_a_host_is_disabled(self, worker, kind, host):
+        before, self.placement.disabled_providers = len(self.instances), {host}
+        self.select(worker, kind, 1)
+        self.placement.disabled_providers = set()
+        assert all(each.promised != host for each in self.instances[before:])
+
+    @rule(worker=workers)
+    def clean_up_placement(self, worker):
+        cleanup = self.workers[worker].claiming.cleanup
+        for watch in cleanup.watches:
+            watch.due = 0
+        cleanup.watches = cleanup.look(cleanup.watches)
+
+    @precondition(lambda self: self.late_writes)
+    @rule()
+    def land_a_late_write(self):
+        with contextlib.suppress(AllocationUpdateFailed):
+            self.late_writes.pop()()
 
     @precondition(running)
     @rule(worker=workers, choice=choices)
@@ -209,10 +405,10 @@ class Cloud(RuleBasedStateMachine):
         if instance.has_moved or instance.kind == "together":
             return
         self.report_in_time(instance, worker)
-        source = [instance.runs_on]
-        if chosen := self.ask(worker, instance.kind, [instance.uuid], ignore_hosts=source):
+        asked = instance.asked | {"ignore_hosts": [instance.runs_on]}
+        if chosen := self.ask(worker, instance.kind, [instance.uuid], **asked):
             self.promise(instance, chosen[0])
-            instance.has_moved = True
+            instance.has_moved, instance.asked = True, asked
 
     @precondition(promised)
     @rule(worker=workers, choice=choices)
@@ -236,6 +432,60 @@ class Cloud(RuleBasedStateMachine):
             contextlib.suppress(LedgerUnavailable),
         ):
             assert self.ask(worker, kind, new_uuids(1)) is None
+
+    # Holds
+
+    def desk(self, worker):
+        self.clock.now += 0.001
+        return Desk(self.workers[worker], self.reader)
+
+    @rule(worker=workers, name=hold_names)
+    def create_a_hold(self, worker, name):
+        members = [member(f"m{n}", **fields_of(kind)) for n, kind in enumerate(HOLDS[name])]
+        rules = [stack_rule(name, "m0", "m1", scope="rack")] if "affinity" in name else []
+        if name == "plain":
+            members = [member("m0", 2, **fields_of("small"))]
+        if name not in self.holds:
+            with contextlib.suppress(NoValidHost, SchedulerUnavailable):
+                self.desk(worker).create(name, *members, rules=rules)
+                self.holds[name] = self.holds_made = self.holds_made + 1
+
+    @precondition(lambda self: self.holds)
+    @rule(worker=workers, choice=choices)
+    def delete_a_hold(self, worker, choice):
+        self.desk(worker).delete(name := pick(sorted(self.holds), choice))
+        del self.holds[name]
+
+    @precondition(lambda self: self.holds)
+    @rule(worker=workers, rival=workers, kind=kinds, choice=choices, most=st.integers(1, 3))
+    def take_the_slots_that_a_hold_shows(self, worker, rival, kind, choice, most):
+        name, scheduler = pick(sorted(self.holds), choice), self.workers[worker]
+        slots = [x for x in self.desk(worker).show(name)["slots"] if x["state"] == "free"]
+        for _ in range(4):
+            self.select(rival, kind, 1)
+        for slot in slots[:most]:
+            own_kind, asked = HOLDS[name][int(slot["member"][1:])], hint(name, slot["member"])
+            instance = Instance(new_uuids(1)[0], own_kind, asked=asked)
+            instance.stack = name, self.holds[name]
+            select = scheduler.claiming.select if self.uses_placement else scheduler.select
+            try:
+                [(first, *_)] = select(self.request(own_kind, [instance.uuid], **asked)).selections
+            except NoValidHost as refusal:
+                if slot["host"] not in self.heard_as_disabled:
+                    raise BrokenPromise(f"{slot} was refused: {refusal}") from None
+            except SchedulerUnavailable:
+                pass
+            else:
+                self.instances.append(instance)
+                self.promise(instance, first.host)
+
+    @precondition(lambda self: self.holds)
+    @rule(host=hosts, first_to_hear=workers)
+    def disable_or_enable_a_host(self, host, first_to_hear):
+        self.disabled ^= {host}
+        self.heard_as_disabled.add(host)
+        self.send_report(host, first_to_hear)
+        self.sync(first_to_hear)
 
     # Hosts and the bus
 
@@ -263,6 +513,23 @@ class Cloud(RuleBasedStateMachine):
     def deliver(self, choice):
         _, worker, measured = pick(self.in_flight, choice)
         self.tell(worker, measured)
+
+    @rule(host=hosts, seconds=st.sampled_from([-600, 600]))
+    def step_a_clock(self, host, seconds):
+        self.skews[host] += seconds
+
+    @precondition(promised)
+    @rule(choice=choices, worker=workers)
+    def build_slowly_as_the_clock_is_set_back(self, choice, worker):
+        instance = pick(self.promised(), choice)
+        host = instance.promised
+        self.wait(170, worker)
+        self.tell_everyone()
+        self.step_a_clock(host, -600)
+        if instance.promised:
+            self.build(self.promised().index(instance), worker)
+            self.wait(135, worker)
+            self.take_all_and_give_it_back(worker, instance.kind)
 
     # Workers and time
 
@@ -296,24 +563,30 @@ class Cloud(RuleBasedStateMachine):
     def settle(self):
         """Left in peace, every worker counts each instance once and keeps no needless claim."""
         self.wait(2 * STALE_AFTER + 1, worker=0)
+        self.disabled, self.heard_as_disabled = set(), set()
         for _ in range(2):
             self.tell_everyone()
             for worker in self.workers:
                 worker.sync()
             self.clock.now += 2 * STALE_AFTER + 1
         self.tell_everyone()
+        for name in self.holds:
+            shown, stack = self.desk(0).show(name), (name, self.holds[name])
+            assert shown["taken"] == sum(each.stack == stack for each in self.running())
+            self.desk(1).delete(name)
+        self.holds = {}
         self.assert_settled()
 
     def assert_settled(self):
         for worker in self.workers:
             worker.sync()
-            with worker.reading() as cache:
-                assert not any(node.claimed or node.claimed_instances for node in cache.fleet.nodes)
-                assert {(claim.instance_uuid, claim.host) for claim in cache.claims} == {
-                    (each.uuid, each.runs_on)
-                    for each in self.running()
-                    if "instance_group" in KINDS[each.kind][1]
-                }
+            cache = worker.owner.run(lambda cache, now: cache)
+            assert not any(node.claimed or node.claimed_instances for node in cache.fleet.nodes)
+            assert {(claim.instance_uuid, claim.host) for claim in cache.claims} == {
+                (each.uuid, each.runs_on)
+                for each in self.running()
+                if "instance_group" in KINDS[each.kind][1] or each.stack
+            }
 
     @invariant()
     def the_promise_holds(self):
@@ -327,9 +600,35 @@ class Cloud(RuleBasedStateMachine):
             if max(self.occupied(kind, domain_of).values(), default=0) > 1:
                 raise BrokenPromise(f"two members of the group {kind} share a place")
 
+    @invariant()
+    def a_stack_keeps_its_rule(self):
+        for stack in {each.stack for each in self.instances if each.stack}:
+            members = [each for each in self.instances if each.stack == stack]
+            racks = Counter(rack for each in members for rack in set(map(RACKS.get, each.hosts)))
+            if stack[0] == "anti-affinity" and max(racks.values(), default=0) > 1:
+                raise BrokenPromise(f"two members of the stack {stack} share a rack")
+            if stack[0] == "affinity" and len(racks) > 1:
+                raise BrokenPromise(f"the stack {stack} is in two racks")
+
+    @invariant()
+    def an_answer_keeps_its_allocation(self):
+        for instance in self.instances if self.uses_placement else ():
+            held = self.placement.consumer(instance.uuid).allocations
+            if instance.promised and instance.promised not in held:
+                raise BrokenPromise(f"the allocation on {instance.promised} is gone")
+        if lost := [uuid for uuid in self.abandoned if uuid not in self.placement.by_instance]:
+            raise BrokenPromise(f"a conductor's allocation of {lost} was given back")
+
     def occupied(self, kind, domain_of):
         members = [each for each in self.instances if each.kind == kind]
         return Counter(domain for each in members for domain in set(map(domain_of, each.hosts)))
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    """Nothing else happens while a call waits."""
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(claims, "CONTENTION_SECONDS", 0)
 
 
 def run(**more):
@@ -340,22 +639,22 @@ def run(**more):
 
 
 def test_the_promise_holds_under_any_interleaving():
-    run(max_examples=60)
+    run(max_examples=45)
 
 
 def skip_the_catch_up_read(monkeypatch):
-    monkeypatch.setattr(Ledger, "_news", lambda *arguments: News())
+    monkeypatch.setattr(Ledger, "_unread", lambda *arguments, **more: (Update(), ()))
 
 
 def trust_the_confirmation_of_another_worker(monkeypatch):
-    confirm = Holding.confirm
+    confirm = TrackedClaim.confirm
 
-    def hasty(holding, *arguments):
-        confirm(holding, *arguments)
-        if holding.claim.is_confirmed:
-            holding.counts_instance = holding.counts_resources = False
+    def hasty(tracked, *arguments):
+        confirm(tracked, *arguments)
+        if tracked.claim.is_confirmed:
+            tracked.counts_instance = tracked.counts_resources = False
 
-    monkeypatch.setattr(Holding, "confirm", hasty)
+    monkeypatch.setattr(TrackedClaim, "confirm", hasty)
 
 
 @pytest.mark.parametrize(

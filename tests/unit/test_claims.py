@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 import pytest
 import sqlalchemy
 
+from scheduler_worker.api.nova_api import SchedulerApi
+from scheduler_worker.api.reports import FleetApi
 from scheduler_worker.ledger import LedgerUnavailable
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from tests.support.builders import Clock, Cloud, group, new_uuids, report
@@ -34,13 +36,6 @@ def used(cloud, name="a"):
 def claims(cloud):
     cloud.scheduler.sync()
     return sorted((claim.instance_uuid, claim.host) for claim in cloud.cache.claims)
-
-
-@pytest.fixture
-def worker(tmp_path):
-    """Makes workers that share a ledger and a clock."""
-    clock = Clock()
-    return lambda *reports: Cloud(*reports, ledger_url=f"sqlite:///{tmp_path}/db", clock=clock)
 
 
 # Field reports
@@ -203,12 +198,14 @@ def test_selecting_again_ignores_the_own_claim_and_keeps_the_node():
     assert claims(cloud) == [(VM, "a")]
 
 
-def test_selecting_again_replaces_the_claim_only_on_success():
+def test_a_replaced_claim_counts_until_a_report_places_the_instance():
     cloud = Cloud(host("a"), host("b", gigabytes=2))
     cloud.select(uuids=[VM])
     cloud.refusal(uuids=[VM], memory_mb=9999)
     assert claims(cloud) == [(VM, "a")]
     cloud.select(uuids=[VM], ignore_hosts=["a"])
+    assert claims(cloud) == [(VM, "a"), (VM, "b")]
+    cloud.report(host("b", VM, gigabytes=2))
     assert claims(cloud) == [(VM, "b")]
 
 
@@ -286,7 +283,7 @@ def test_a_turn_that_loses_at_the_commit_is_decided_again_and_claims_once(monkey
     monkeypatch.setattr(sqlalchemy.Connection, "commit", fail_once)
 
     assert cloud.select(uuids=[VM]) == ["a"]
-    assert (claims(cloud), cloud.scheduler.conflicts) == ([(VM, "a")], 1)
+    assert (claims(cloud), cloud.scheduler.transactions.conflicts) == ([(VM, "a")], 1)
 
 
 def test_a_ledger_that_was_set_back_gets_its_records_again(worker, tmp_path):
@@ -333,7 +330,7 @@ def test_a_worker_that_missed_the_fanouts_learns_aggregates_from_the_ledger(work
 
 def test_an_update_beats_a_version_dated_by_a_faster_clock(worker):
     fast, slow = worker(host("a")), worker(host("a"))
-    slow.clock = slow.scheduler.clock = Clock(START - 60)
+    slow.clock = Clock(START - 60)
     fast.aggregate("rack", [])
     for each in fast, slow:
         each.scheduler.sync()
@@ -343,6 +340,33 @@ def test_an_update_beats_a_version_dated_by_a_faster_clock(worker):
         each.scheduler.sync()
 
     assert fast.node("a").aggregates == slow.node("a").aggregates != ()
+
+
+def test_a_bad_aggregate_is_dropped_alone_and_deletes_none(caplog):
+    cloud = Cloud(host("a"))
+    cloud.aggregate("bad", ["a"])
+    cloud.clock.now += 1
+    bad = {"name": "bad", "hosts": 7}
+
+    FleetApi(cloud.scheduler).sync_aggregates({}, [bad, {"name": "synced"}])
+    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
+    api.update_aggregates({}, [bad, {"name": "updated"}])
+
+    assert sorted(each.name for each in cloud.cache.aggregates) == ["bad", "synced", "updated"]
+    assert "Dropped aggregate 'bad': aggregate.hosts" in caplog.text
+
+
+def test_a_bad_node_or_instance_of_a_cast_is_dropped_alone(caplog):
+    cloud = Cloud(host("a", instances=None), host("b"))
+    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
+
+    FleetApi(cloud.scheduler).remove_nodes({}, [["x", None], ["b", "b"]])
+    assert [node.host for node in cloud.cache.fleet.nodes] == ["a"]
+    api.update_instance_info({}, "a", [{"uuid": "bad", "node": "\udc80"}, {"uuid": "one"}])
+    assert list(cloud.node("a").instances) == ["one"]
+    api.sync_instance_info({}, "a", [None, "two"])
+    assert list(cloud.node("a").instances) == ["two"]
+    assert caplog.text.count("Dropped") == 3
 
 
 def test_an_aggregate_too_large_for_a_database_is_refused_before_it_can_block_the_ledger():

@@ -10,7 +10,7 @@ import pytest
 from oslo_config import cfg
 
 from scheduler_worker.conf import load
-from scheduler_worker.service.daemon import Worker
+from scheduler_worker.worker.daemon import Worker
 from tests.support.builders import new_uuids, report
 from tests.support.classic import BARE_METAL, LIBVIRT, XENAPI
 from tests.support.processes import write_config
@@ -53,8 +53,9 @@ class ClassicCloud:
         wait_until(lambda: self.status()["hosts"] == expected)
 
     def node(self, name):
-        with self._worker.assembly.scheduler.reading() as cache:
-            return cache.fleet.named(name)[0]
+        return self._worker.assembly.scheduler.owner.run(
+            lambda cache, now: cache.fleet.named(name)[0]
+        )
 
     def destinations(self, count=1, version="2.7", method="select_destinations", **parts):
         """`properties` is the filter_properties; the rest goes in the request_spec."""

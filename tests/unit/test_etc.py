@@ -4,11 +4,13 @@ import importlib.metadata
 import re
 import socket
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from scheduler_worker import conf
+from tests.support.manage import manage
 from tests.support.processes import script
 from tests.support.servers import find_program
 
@@ -45,6 +47,21 @@ def test_the_sample_config_holds_nothing_of_the_machine_that_made_it():
 def test_the_sample_config_gives_the_defaults_in_force():
     assert "#control_exchange = nova" in settings(SAMPLE.read_text())
     assert conf.load(["--config-file", str(SAMPLE)]).scheduler.topic == "scheduler"
+
+
+@pytest.mark.parametrize("command", ["scheduler-worker", "scheduler-nova-bridge"])
+def test_the_migration_guide_has_each_file_that_a_unit_then_reads(command, tmp_path):
+    guide = (TOP / "docs/migrating-from-nova.rst").read_text()
+    blocks = re.findall(r"^``(/etc/\S+)``:\n\n.. code:: \w+\n((?:\n| {4}.*\n)+)", guide, re.M)
+    files = {path: textwrap.dedent(text) for path, text in blocks}
+    unit = (TOP / f"etc/systemd/{command}.service").read_text()
+    overrides = files.get(re.search(r"EnvironmentFile=-(.*)", unit)[1], "")
+
+    nova_conf, own = re.findall(r"--config-file ([\w/.-]+)", overrides or unit)
+
+    assert nova_conf == "/etc/nova/nova.conf"
+    (tmp_path / "own.conf").write_text(files[own])
+    assert manage("--config-file", tmp_path / "own.conf", "config", "check")[0] == 0
 
 
 def test_systemd_finds_no_fault_in_the_units():

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import msgspec
 import pytest
 
-from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.attempt import Attempt
 from tests.support.builders import Cloud, report
 
 
@@ -449,8 +450,8 @@ def test_capacity_is_what_can_really_be_placed(name, metadata, room):
     cloud = Cloud(report("a"), enabled_filters=[name], max_instances_per_host=5)
     cloud.aggregate("all", ["a"], **metadata)
     driver = cloud.scheduler.driver
-    with Trial(cloud.cache, cloud.request(), cloud.clock()) as trial:
-        assert driver.filters[0].capacity(driver.search(trial)).tolist() == [room]
+    with Attempt(Draft(cloud.cache, cloud.clock()), cloud.request()) as attempt:
+        assert driver.filters[0].capacity(driver.search(attempt)).tolist() == [room]
     assert f"for instance {room + 1} of {room + 1}" in cloud.refusal(room + 1)
 
 

@@ -98,6 +98,12 @@ def test_limits_carry_the_hosts_ratios_and_the_guests_networks():
     assert plain.limits.numa_topology is None
 
 
+def test_a_pinned_guest_on_hosts_without_its_device_is_told_of_the_device():
+    cloud, device = cloud_of(room_for_two()), "needs 1 free PCI device (product_id=1520)"
+    assert f"({device} and a NUMA cell with" in cloud.refusal(**DEVICE, **PINNED)
+    assert cloud.why_not("a", **DEVICE, **PINNED) == f"NUMATopologyFilter: {device}, has 0"
+
+
 def test_the_numa_filter_minds_where_devices_sit():
     cells = cell(0, dedicated=2), cell(1, shared=2)
     near, far = (numa_host(name, *cells, pools=[pool(1, id)]) for id, name in enumerate("ab"))

@@ -15,13 +15,10 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.model.request import Flavor, Image
-from scheduler_worker.wire.hardware import (
-    cpu_split,
-    numa_limits_primitive,
-    parse_hardware_demand,
-    parse_host_hardware,
-    parse_pci_aliases,
-)
+from scheduler_worker.wire.guest_pci import parse_pci_aliases
+from scheduler_worker.wire.hardware import numa_limits_primitive, parse_hardware_demand
+from scheduler_worker.wire.host_hardware import parse_host_hardware
+from scheduler_worker.wire.numa_specs import cpu_split
 from tests.support import wire
 from tests.support.hardware import cell, devices, guest, pool
 

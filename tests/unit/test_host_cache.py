@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduler_worker.hosts.cache import HostCache
-from scheduler_worker.hosts.derived import Change
-from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.api.nova_api import SchedulerApi
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.fleet.fleet import Change
+from scheduler_worker.fleet.settings import CacheSettings
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import Instance
-from scheduler_worker.rpc.endpoints.nova_api import SchedulerApi
 from scheduler_worker.wire.report import read_report
 from tests.support.builders import Cloud, report
 
@@ -35,6 +35,36 @@ def test_a_full_cache_refuses_new_nodes_and_still_hears_its_own(monkeypatch):
         cloud.report(report("c"))
     cloud.report(report("b", enabled=False))
     assert cloud.passing() == ["a"]
+
+
+def test_one_host_cannot_fill_the_cache(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES_PER_HOST", 2)
+    cloud = Cloud(*(report("a", hypervisor_hostname=name) for name in "xy"))
+    with pytest.raises(InvalidRequest, match="has 2 nodes already"):
+        cloud.report(report("a", hypervisor_hostname="z"))
+    cloud.report(report("b"))
+    assert cloud.passing() == ["b", "x", "y"]
+
+
+def test_no_hosts_can_use_up_the_resource_classes(monkeypatch):
+    monkeypatch.setattr("scheduler_worker.fleet.fleet._KEPT_CUSTOM_CLASSES", 2)
+
+    def having(host, *names):
+        return report(host, inventories={name: {"total": 1} for name in names})
+
+    def asking(name):
+        return {"extra_specs": {f"resources:{name}": "1"}}
+
+    cloud = Cloud(*(having(host, *(f"CUSTOM_{host}{n}" for n in range(497))) for host in "AB"))
+    cloud.cache.remove_nodes([("A", "A")])
+    cloud.report(having("late", "VGPU", "CUSTOM_LATE"))
+    for name, host in ("CUSTOM_LATE", "late"), ("VGPU", "late"), ("CUSTOM_B1", "B"):
+        assert cloud.select(**asking(name)) == [host]
+    assert cloud.passing(**asking("CUSTOM_B2")) == ["B"]
+    # Its columns have made way, and come back with the claim.
+    assert cloud.passing(**asking("CUSTOM_LATE")) == cloud.passing(**asking("CUSTOM_A1")) == []
+    cloud.report(having("later", "CUSTOM_LATE"))
+    assert cloud.passing(**asking("CUSTOM_LATE")) == ["later"]
 
 
 @pytest.mark.parametrize("is_tracking", [True, False])
@@ -79,8 +109,8 @@ def test_a_reports_instance_list_outranks_the_fanouts():
     assert list(cloud.node("lists").instances) == ["x"]
     assert list(cloud.node("silent").instances) == ["y"]
     cloud.cache.announcements.sync("silent", ["w"])
-    assert cloud.cache.fleet.holding("w") == (cloud.node("silent"),)
-    assert cloud.cache.fleet.holding("y") == ()
+    assert cloud.cache.fleet.locate("w") == (cloud.node("silent"),)
+    assert cloud.cache.fleet.locate("y") == ()
 
 
 def test_a_usage_report_does_not_have_static_facts_judged_again():
@@ -127,7 +157,7 @@ def test_columns_follow_nodes_as_they_come_change_and_go(events):
         assert np.broadcast_to(fleet.override("size", -1), len(sizes)).tolist() == sizes
         assert [fleet.nodes[row].host for row in fleet.name_rank.argsort()] == sorted(expected)
         for node in fleet.nodes:
-            assert fleet.holding(f"{node.host}/{expected[node.host]}") == (node,)
+            assert fleet.locate(f"{node.host}/{expected[node.host]}") == (node,)
 
     for event, number, size in events:
         host = f"h{number}"
@@ -142,7 +172,7 @@ def test_columns_follow_nodes_as_they_come_change_and_go(events):
             expected[host] = size
         elif event == "remove":
             cache.remove_nodes([(host, host)])
-            assert fleet.holding(f"{host}/{expected.pop(host, 0)}") == ()
+            assert fleet.locate(f"{host}/{expected.pop(host, 0)}") == ()
         else:
             look()
     look()

@@ -25,6 +25,7 @@ def test_the_demo_places_workloads_and_explains_a_refusal():
     assert len({word.strip(",") for word in web.split() if "rack-" in word}) == 3
     assert "No valid host was found." in demo.stdout
     assert "cn-6: needs 98304 MB, has " in demo.stdout
+    assert demo.stdout.endswith("4 moves in 1 wave.\n")
 
 
 def test_commands_that_only_call_a_worker_leave_the_engine_unloaded():

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import logging
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,16 @@ import yaml
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.errors import ConfigError, NoValidHost, SchedulerUnavailable
 from scheduler_worker.monitoring.http import MonitoringServer
 from scheduler_worker.monitoring.journal import Journal
+from scheduler_worker.service import bridges
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Cloud, new_uuids, report
+from tests.support.servers import find_program
+
+ALERTS = Path(__file__).parents[2] / "etc/prometheus-alerts.yml"
 
 
 class Watched:
@@ -81,6 +87,15 @@ def test_a_same_host_hint_with_its_filter_off_is_warned_of(watched, caplog):
     assert watched.cloud.scheduler.status()["claims"] == 2
 
 
+def test_an_extra_spec_that_is_passed_over_is_warned_of(watched, caplog):
+    specs = {"resources:vgpu": "1", "trait:CUSTOM_A": "Required", "trait:CUSTOM_B": "forbidden"}
+    for _ in range(2):
+        watched.select(extra_specs=specs)
+    resource, trait = (each.message for each in caplog.records if each.levelname == "WARNING")
+    assert "req-1: ignoring the extra spec 'resources:vgpu' = '1': a resource class" in resource
+    assert trait.endswith("'Required': a trait is required or forbidden")
+
+
 def test_a_refused_request_is_recalled_by_its_id_or_an_instance(watched):
     placed, refused = new_uuids(1), new_uuids(2)
     watched.select(uuids=refused, memory_mb=8192)
@@ -140,8 +155,51 @@ def test_a_port_in_use_is_a_config_error(watched):
 
 def test_the_example_alerts_use_only_metrics_that_exist(watched):
     watched.select(memory_mb=99999)
-    rules = yaml.safe_load((Path(__file__).parents[2] / "etc/prometheus-alerts.yml").read_text())
+    watched.cloud.scheduler.bridges.hear(Beat(1, frozenset({"cell-1"})))
+    rules = yaml.safe_load(ALERTS.read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     used = set(re.findall(r"scheduler_worker_(\w+)", expressions))
     assert used
     assert used <= {name for name, *_ in watched.metrics()}
+
+
+def test_a_bridge_that_goes_silent_and_its_silent_cells_are_metrics(watched, monkeypatch):
+    assert ("bridge_up",) not in watched.metrics()
+
+    watched.cloud.scheduler.bridges.hear(Beat(60, frozenset({"cell-1"})))
+    assert watched.metrics().items() >= {("bridge_up",): 1, ("cell_silent", "cell-1"): 1}.items()
+
+    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0)
+    watched.cloud.scheduler.bridges.hear(Beat(0))
+    assert watched.metrics()["bridge_up",] == 0
+    assert ("cell_silent", "cell-1") not in watched.metrics()
+
+
+@pytest.mark.parametrize(
+    ("alert", "series", "well", "ill"),
+    [
+        ("SchedulerWorkerDown", 'up{job="scheduler-worker",instance="two"}', "1x30", "0x30"),
+        ("SchedulerWorkerUnhealthy", "scheduler_worker_healthy", "1x30", "0x30"),
+        ("SchedulerBridgeDown", "scheduler_worker_bridge_up", "1x30", "0x30"),
+        ("SchedulerCellSilent", 'scheduler_worker_cell_silent{cell="a"}', "_x31", "1x30"),
+        ("SchedulerHasNoHosts", 'scheduler_worker_hosts{state="up"}', "9x30", "0x30"),
+        ("SchedulerHoldShort", 'scheduler_worker_hold_slots{state="short"}', "0x30", "2x30"),
+        ("SchedulerLedgerContended", "scheduler_worker_conflicts_total", "0x30", "0+999x30"),
+    ],
+)
+def test_prometheus_fires_just_the_alert_of_the_fault(tmp_path, alert, series, well, ill):
+    query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    firing = {"30m": [], "60m": [{"labels": f'{{alertname="{alert}"}}', "value": 1}]}
+    case = {
+        "input_series": [
+            {"series": 'up{job="scheduler-worker",instance="one"}', "values": "1x61"},
+            {"series": series, "values": f"{well} {ill}"},
+        ],
+        "promql_expr_test": [
+            {"expr": query, "eval_time": at, "exp_samples": each} for at, each in firing.items()
+        ],
+    }
+    path = tmp_path / "test.yml"
+    path.write_text(yaml.dump({"rule_files": [str(ALERTS)], "tests": [case | {"interval": "1m"}]}))
+
+    subprocess.run([find_program("promtool"), "test", "rules", path], check=True)

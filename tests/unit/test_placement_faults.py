@@ -3,7 +3,7 @@
 import pytest
 
 from scheduler_worker.filters.operators import matcher
-from scheduler_worker.openstack.prefilters import prefilter
+from scheduler_worker.openstack.prefilters import Prefilter
 from tests.support.builders import Cloud, group, report
 
 GB = 1024
@@ -87,7 +87,7 @@ def test_an_aggregate_that_requires_a_trait_keeps_all_other_images_out():
     cloud = licensed_and_ordinary(config, **trait)
     cloud.report(report("licensed", traits=["CUSTOM_WINDOWS"]))
     for image, host in (({}, "ordinary"), (trait, "licensed")):
-        request = prefilter(cloud.conf, cloud.request(4, image=image), cloud.cache)
+        request = Prefilter(cloud.conf)(cloud.request(4, image=image), cloud.cache)
         assert {first.host for (first,) in cloud.scheduler.select(request).selections} == {host}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from scheduler_worker.filters.pool_files import read_rules
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.service import assembly
+from scheduler_worker.worker import assembly
 from tests.support.builders import group, load_conf
 from tests.support.domains import RULES, cloud_of, racked, under
 
@@ -246,3 +246,10 @@ def test_letter_case_and_encoding_do_not_matter(tmp_path, encoding):
     path.write_text(json.dumps([typed]), encoding)
     rule = read_rules(str(path))["DB"]
     assert (rule.type, rule.level, rule.status) == ("diversity", "rack", "enabled")
+
+
+def test_a_hint_that_claims_would_store_has_a_length_limit():
+    rules = [{"name": "near", "type": "affinity", "level": "host", "app_scope": "service"}]
+    cloud = cloud_of(racked("a", "r1"), rules=rules)
+    assert cloud.select(**under("near", service_instance_id="v" * 1024)) == ["a"]
+    assert "too long" in cloud.refusal(**under("near", service_instance_id="v" * 1025))

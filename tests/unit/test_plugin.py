@@ -13,9 +13,11 @@ import pytest
 from stevedore import ExtensionManager
 
 from scheduler_worker import plugin
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.catalogue import entry_points
-from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.model.errors import ConfigError, PluginFailed
+from scheduler_worker.plugin import Weigher
 from tests.support.builders import Cloud, group, report
 
 PAGE = (Path(__file__).parents[2] / "docs/plugins.rst").read_text()
@@ -125,6 +127,27 @@ def test_a_column_is_worked_out_again_only_for_changed_hosts():
     assert sys.modules["acme"].ASKED == ["hot", "cool", "cool"]
 
 
+class PreparingWeigher(Weigher):
+    prepared_for = ()
+
+    def prepare(self, search):
+        self.prepared_for += (search.instance_uuid,)
+        return -search.figures.free_ram_mb
+
+    def weigh(self, search):
+        return search.prepared(self.prepare)
+
+
+def test_a_value_is_prepared_once_for_each_request():
+    cloud = Cloud(
+        report("large"),
+        report("small", memory_mb=8192),
+        weight_classes=[f"{__name__}.PreparingWeigher"],
+    )
+    assert cloud.select(uuids=["a", "b"]) + cloud.select(uuids=["c"]) == ["small"] * 3
+    assert cloud.scheduler.driver.weighers[0].prepared_for == ("a", "c")
+
+
 def test_an_entry_point(site, request, monkeypatch):
     (example,) = examples("toml")
     package = site / "acme-1.0.dist-info"
@@ -211,10 +234,10 @@ def test_every_documented_name_exists():
     cloud = two_hosts()
     cloud.aggregate("all", ["hot"])
     request, host = cloud.request(instance_group=group("soft-affinity")), cloud.node("hot")
-    with Trial(cloud.cache, request, cloud.clock()) as trial:
+    with Attempt(Draft(cloud.cache, cloud.clock()), request) as attempt:
         public = SimpleNamespace(
             **{name: getattr(plugin, name) for name in plugin.__all__},
-            search=cloud.scheduler.driver.search(trial),
+            search=cloud.scheduler.driver.search(attempt),
             request=request,
             host=host,
             aggregate=host.aggregates[0],

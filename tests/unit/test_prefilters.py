@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from scheduler_worker import openstack
+from scheduler_worker.conf.openstack import claims_in_placement
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.openstack import marks
 from tests.support import builders
@@ -22,7 +23,7 @@ class Cloud(builders.Cloud):
         request = super().request(*args, **fields)
         if disk_format:
             request = replace(request, image=replace(request.image, disk_format=disk_format))
-        return openstack.prefilter(self.conf, request, self.cache)
+        return openstack.Prefilter(self.conf)(request, self.cache)
 
 
 BY_TYPE = {"query_placement_for_image_type_support": True}
@@ -169,6 +170,7 @@ def test_an_isolated_aggregate_takes_only_requests_with_all_its_traits(asked, ho
     ("sections", "fault"),
     [
         ({"ledger": {"claim_in_placement": True}}, r"\[placement\] auth_type"),
+        ({"placement": {"auth_section": "service"}}, r"\[service\] auth_type"),
         ({"placement": {"auth_type": "guess"}}, r"\[placement\].*guess"),
         ({"placement": {"auth_type": "password"}}, r"\[placement\].*auth_url"),
         ({"scheduler": {"query_placement_for_routed_network_aggregates": True}}, r"\[neutron\]"),
@@ -178,6 +180,19 @@ def test_settings_that_cannot_work_are_refused_at_start(sections, fault):
     pytest.importorskip("keystoneauth1")
     with pytest.raises(ConfigError, match=fault):
         load_conf(sections, openstack.check_config)
+
+
+def test_credentials_may_be_in_a_section_that_services_share():
+    pytest.importorskip("keystoneauth1")
+    sections = {
+        "scheduler": {"query_placement_for_routed_network_aggregates": True},
+        "placement": {"auth_section": "Service"},
+        "neutron": {"auth_section": "Service"},
+        "Service": {"auth_type": "admin_token", "token": "secret"},
+    }
+    conf = load_conf(sections, openstack.check_config)
+    assert claims_in_placement(conf)
+    assert callable(openstack.wrap(conf, Cloud().scheduler))
 
 
 def test_without_placement_neither_keystoneauth_nor_nova_is_imported():

@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from scheduler_worker.engine.funnel import applicable
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.attempt import Attempt
+from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
-from scheduler_worker.hosts.trial import Trial
 from scheduler_worker.plugin import Weigher
 from tests.support.builders import Cloud, group, report
 from tests.support.domains import POOL_FILTERS, of_type, profile, racked, spare
@@ -64,8 +65,8 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
     policy = rng.choice([None, "anti-affinity", "soft-affinity", "soft-anti-affinity"])
     request = cloud.request(25, memory_mb=2048, instance_group=policy and group(policy))
     driver = cloud.scheduler.driver
-    with Trial(cloud.cache, request, cloud.clock()) as trial:
-        search, funnel = driver.search(trial), driver.funnel(request)
+    with Attempt(Draft(cloud.cache, cloud.clock()), request) as attempt:
+        search, funnel = driver.search(attempt), driver.funnel(request)
         weighers = applicable(driver.weighers, request)
         funnel.narrow(search)
         while search.candidates.any() and len(search.picks) < 25:
@@ -78,10 +79,12 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
             order = sorted(scores, key=lambda node, scores=scores: (-scores[node], node.key))
             assert running.best(1) == order[:1]
             assert running.best(3) == order[:3]
-            assert running.best(2, ~search.fleet.mask_of(order[::2])) == order[1::2][:2]
+            assert running.alternates(2, None, order[::2]) == order[1::2][:2]
+            assert running.alternates(2, None, order[:20]) == order[20:22]
+            assert running.leaders(5) == fresh.leaders(5)
 
             node = rng.choice(order[:2])
-            trial.place(trial.draft(search.instance_uuid, node))
+            attempt.place([attempt.claim_for(search.instance_uuid, node)])
             search.picks.append(node)
             funnel.narrow(search)
     assert search.picks
@@ -107,10 +110,10 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
             )
         if rng.random() < 0.05:
             cloud.cache.remove_nodes([(name, name) for name in rng.sample(names, 1)])
-        with Trial(cloud.cache, cloud.request(), cloud.clock()) as trial:
-            search, share = driver.search(trial), rng.choice([0.05, 0.3, 0.9, 1])
+        with Attempt(Draft(cloud.cache, cloud.clock()), cloud.request()) as attempt:
+            search, share = driver.search(attempt), rng.choice([0.05, 0.3, 0.9, 1])
             search.candidates &= [rng.random() < share for _ in search.fleet.nodes]
-            weighers = applicable(driver.weighers, trial.request)
+            weighers = applicable(driver.weighers, attempt.request)
 
             kept, fresh = Ranking.of(weighers, search), Ranking(weighers).update(search)
 

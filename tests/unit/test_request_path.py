@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
+from scheduler_worker.columns import tally
 from scheduler_worker.engine.catalogue import FILTERS, entry_points
-from scheduler_worker.hosts import tally
-from scheduler_worker.hosts.derived import Change
+from scheduler_worker.fleet.fleet import Change
 from scheduler_worker.plugin import Search
 from tests.support.builders import Cloud, group, report
 
@@ -71,7 +71,8 @@ def shape(n):
     }
 
 
-def test_a_new_request_shape_looks_only_at_nodes_that_changed():
+def test_a_new_request_shape_looks_only_at_nodes_that_changed(monkeypatch):
+    monkeypatch.setattr("scheduler_worker.engine.ranking._SPARE", 0)  # more than this fleet has
     # The rest refuse these hosts, or belong to features with tests of their own.
     modules = ("aggregates", "capabilities", "compute", "image", "load", "neighbours", "query")
     names = [
@@ -88,7 +89,8 @@ def test_a_new_request_shape_looks_only_at_nodes_that_changed():
     )
     assert cloud.passing(**shape(1)) == list("abcd")
     cloud.report(host("b", memory_mb_used=1024))
-    watched = cloud.cache.fleet.nodes = Watched(cloud.cache.fleet.nodes)
+    fleet = cloud.cache.fleet
+    watched = fleet.nodes = fleet.items = Watched(fleet.nodes)
 
     assert "JsonFilter" in cloud.refusal(**shape(2) | {"scheduler_hints": {"query": '["or"]'}})
     for key in ("unheard_of", "capabilities:unheard_of"):
@@ -120,7 +122,7 @@ def test_a_tally_follows_reports_claims_and_removals(seed, monkeypatch):
             counts = [
                 Counter(each.project_id for each in n.instances.values()) for n in fleet.nodes
             ]
-            column = tally.Tally.of(fleet, projects).count(project)
+            column = fleet.tally(projects).count(project)
             assert column.tolist() == [count[project] for count in counts]
 
 
@@ -129,11 +131,12 @@ def stat_names(node):
 
 
 def test_a_vocabulary_has_every_name_in_use_and_forgets_the_rest_in_time(monkeypatch):
-    monkeypatch.setattr(tally, "SPARE_NAMES", 5)
+    monkeypatch.setattr(tally, "UNUSED_NAMES", 5)
     cloud = Cloud(report("steady", stats={"kept": 1}))
+    vocabulary = tally.Vocabulary(stat_names, Change.USAGE)
     for number in range(50):
         cloud.report(report("fickle", stats={f"name{number}": 1}))
-        names = tally.Vocabulary.of(cloud.cache.fleet, stat_names, Change.USAGE)
+        names = cloud.cache.fleet.view("names", lambda: vocabulary).names
         assert {"kept", f"name{number}"} <= names
         assert len(names) <= 10
 

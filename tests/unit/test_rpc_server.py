@@ -3,21 +3,22 @@
 import json
 import secrets
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime, timedelta
 
+import kombu
 import oslo_messaging
 import pytest
 from oslo_context.context import get_current
-from oslo_messaging._drivers.common import serialize_remote_exception
 
 from scheduler_worker.ledger import LedgerConflict
 from scheduler_worker.model import errors, limits
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.rpc import failures
-from scheduler_worker.rpc.afterwards import after_reply
+from scheduler_worker.rpc import broker, failures
+from scheduler_worker.rpc.after_reply import after_reply
 from scheduler_worker.rpc.server import Server
-from scheduler_worker.rpc.transport import open_transport
+from scheduler_worker.rpc.transport import fanout, is_worth_logging, open_transport
 from scheduler_worker.service.scheduler import Refusal
 from tests.support.builders import load_conf
 from tests.support.waiting import DEADLINE, wait_until
@@ -47,6 +48,15 @@ class Endpoint:
     def log_context(self, context):
         return get_current().to_dict()
 
+    def status(self, context):
+        return "quick"
+
+    def ping(self, context):
+        pass
+
+    def repeat(self, context, text, times):
+        return text * times
+
     def _private(self, context):
         return "secret"
 
@@ -57,9 +67,19 @@ class Rig:
         self.transport = open_transport(load_conf({"DEFAULT": options}))
         self.topic = secrets.token_hex(4)
         self.endpoint = Endpoint()
-        self.server = Server(self.transport, self.topic, "name", [self.endpoint])
-        target = oslo_messaging.Target(topic=self.topic, version="4.5")
-        self.client = oslo_messaging.get_rpc_client(self.transport, target, timeout=DEADLINE)
+        target = oslo_messaging.Target(topic=self.topic, version="4.5", server="name")
+        self.client = oslo_messaging.get_rpc_client(
+            self.transport, target(server=None), timeout=DEADLINE
+        )
+        self.is_open = threading.Event()
+        self.server = Server(
+            self.transport,
+            target,
+            [self.endpoint],
+            lambda context: fanout(self.client, "ping", {}, context),
+            self.is_open,
+        )
+        self.channel = kombu.Connection("memory://").channel()
         self.threads = ThreadPoolExecutor(8)
 
     def call_later(self, method, context=None, patience=None, **arguments):
@@ -71,39 +91,35 @@ class Rig:
         wait_until(lambda: "at the gate" in self.endpoint.seen)
         return call
 
-    def on_channel(self, use):
-        with self.transport._driver._get_connection() as connection:
-            return use(connection.channel)
-
     def publish(self, body):
-        self.on_channel(
-            lambda channel: channel.basic_publish(
-                channel.prepare_message(body), exchange="nova", routing_key=self.topic
-            )
-        )
+        message = self.channel.prepare_message(body, content_type="application/json")
+        self.channel.basic_publish(message, exchange="nova", routing_key=self.topic)
 
-    def waiting_in_broker(self):
-        return self.on_channel(lambda channel: channel._size(self.topic))
+    def start(self):
+        self.server.start()
+        wait_until(lambda: self.server.is_consuming)
+
+    def stop(self):
+        self.server.stop()
+        return self.server.wait(DEADLINE)
 
 
 @pytest.fixture
-def warming_up(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_WAITING_CALLS", 2)
+def unstarted(monkeypatch, request):
+    monkeypatch.setattr(limits, "MAX_WAITING_CALLS", getattr(request, "param", 10))
     rig = Rig()
-    rig.server.start()
-    wait_until(lambda: rig.server.listener.is_consuming)
     yield rig
     rig.endpoint.gate.set()
     rig.threads.shutdown()
-    rig.server.stop(DEADLINE)
+    rig.stop()
     rig.transport.cleanup()
 
 
 @pytest.fixture
-def rig(warming_up):
-    warming_up.server.listener.admit(1)
-    wait_until(lambda: warming_up.server.listener.takes_calls)
-    return warming_up
+def rig(unstarted):
+    unstarted.is_open.set()
+    unstarted.start()
+    return unstarted
 
 
 def failure_of(call):
@@ -126,6 +142,7 @@ def test_a_caller_does_not_wait_for_work_that_was_put_off(rig):
     wait_until(lambda: rig.endpoint.seen == ["logged"])
 
 
+@pytest.mark.parametrize("unstarted", [2], indirect=True)
 def test_calls_past_the_limit_are_refused_at_once_and_the_others_answered(rig):
     rig.block_the_pool()
     calls = [rig.call_later("note", value="served") for _ in range(3)]
@@ -138,6 +155,21 @@ def test_calls_past_the_limit_are_refused_at_once_and_the_others_answered(rig):
         "The scheduler has too many calls waiting.",
     )
     assert [call.result() for call in waiting] == ["served"] * 2
+
+
+def test_status_is_answered_while_every_thread_is_busy(rig):
+    blocked = rig.block_the_pool()
+    assert rig.client.call({}, "status") == "quick"
+    assert not blocked.done()
+
+
+def test_only_quick_calls_are_served_until_the_server_is_opened(unstarted):
+    unstarted.start()
+    call = unstarted.call_later("note", value="served")
+    assert unstarted.client.call({}, "status") == "quick"
+    assert not wait([call], timeout=0.5).done
+    unstarted.is_open.set()
+    assert call.result() == "served"
 
 
 def test_a_long_call_outlasts_its_callers_timeout_and_one_that_waited_as_long_is_shed(rig):
@@ -153,19 +185,21 @@ def test_a_long_call_outlasts_its_callers_timeout_and_one_that_waited_as_long_is
     assert "too late" not in rig.endpoint.seen
 
 
-def test_only_a_call_found_waiting_is_judged_by_the_age_of_its_context(warming_up):
+def test_only_a_call_found_waiting_is_judged_by_the_age_of_its_context(unstarted):
     def made(minutes_ago):
         moment = datetime.now(UTC) - timedelta(minutes=minutes_ago)
         return {"timestamp": moment.replace(tzinfo=None).isoformat()}
 
-    rig = warming_up
+    rig = unstarted
+    exchange = kombu.Exchange("nova", "topic", durable=False)
+    kombu.Queue(rig.topic, exchange, rig.topic, durable=False)(rig.channel).declare()
     old = rig.call_later("note", made(10), value="old")
     fresh = rig.call_later("note", made(0), value="fresh")
     undated = rig.call_later("note", value="undated")
-    rig.client.prepare(fanout=True).cast({}, "note", value="fanout")
-    wait_until(lambda: rig.waiting_in_broker() == 3 and rig.endpoint.seen == ["fanout"])
+    wait_until(lambda: broker.queue_state(rig.transport.conf, rig.topic)[0] == 3)
 
-    rig.server.listener.admit(1)
+    rig.is_open.set()
+    rig.start()
 
     assert failure_of(old)[0] == "SchedulerUnavailable"
     assert (fresh.result(), undated.result()) == ("fresh", "undated")
@@ -174,8 +208,8 @@ def test_only_a_call_found_waiting_is_judged_by_the_age_of_its_context(warming_u
 
 def test_stopping_answers_the_calls_that_were_accepted(rig):
     call = rig.block_the_pool()
-    stopped = rig.threads.submit(rig.server.stop, DEADLINE)
-    wait_until(lambda: not rig.server.listener.is_consuming)
+    stopped = rig.threads.submit(rig.stop)
+    wait_until(lambda: not rig.server.is_consuming)
 
     rig.endpoint.gate.set()
 
@@ -187,7 +221,8 @@ def test_stopping_answers_the_calls_that_were_accepted(rig):
     [
         ({}, "missing", {}, "NoSuchMethod", "missing"),
         ({}, "_private", {}, "NoSuchMethod", "_private"),
-        ({}, "target", {}, "NoSuchMethod", "target"),
+        ({}, "target", {}, "InvalidRequest", "method"),
+        ({}, "repeat", {"text": '"', "times": 5_000_000}, "InvalidRequest", "over the limit"),
         ({"version": "4.6"}, "note", {}, "UnsupportedVersion", "4.6"),
         ({"version": "3.0"}, "note", {}, "UnsupportedVersion", "3.0"),
         ({"namespace": "other"}, "note", {}, "UnsupportedVersion", "4.5"),
@@ -199,7 +234,7 @@ def test_stopping_answers_the_calls_that_were_accepted(rig):
 def test_a_bad_call_gets_a_clear_error_and_leaves_no_thread(
     rig, target, method, arguments, name, text
 ):
-    rig.client.call({}, "note", value="start the threads")
+    rig.call_later("note", patience=60, value="start the threads").result()
     threads = set(threading.enumerate())
 
     with pytest.raises(oslo_messaging.RemoteError) as failure:
@@ -227,12 +262,13 @@ def test_garbage_is_dropped_with_few_warnings_that_quote_none_of_it(rig, caplog)
         ],
     )
     caplog.clear()
+    caplog.handler.addFilter(is_worth_logging)
     for body in bodies * 20:
         rig.publish(body)
 
     assert rig.client.call({}, "note", value="alive") == "alive"
-    warnings = [record for record in caplog.records if record.name.startswith("scheduler_worker")]
-    assert 0 < len(warnings) <= len(bodies)
+    caplog.handler.removeFilter(is_worth_logging)
+    assert 0 < len(caplog.records) <= len(bodies)
     assert "hunter2" not in caplog.text
     assert "Traceback" not in caplog.text
 
@@ -264,6 +300,6 @@ def test_log_lines_get_the_request_id_and_nothing_else_of_the_context(rig):
 )
 def test_an_error_crosses_the_wire_as_its_public_class_in_one_line(error, module, name):
     error.__cause__ = KeyError("hunter2")
-    sent = json.loads(serialize_remote_exception(failures.for_the_wire(error)))
-    assert (sent["module"], sent["class"], sent["args"]) == (module, name, [str(error)])
-    assert sent["tb"] == [f"{module}.{name}: {error}\n"]
+    kind, sent, _ = failure = failures.for_the_wire(error)
+    assert (kind.__module__, kind.__name__, sent.args) == (module, name, (str(error),))
+    assert traceback.format_exception(*failure) == [f"{module}.{name}: {error}\n"]

@@ -10,6 +10,14 @@ from tests.support.manage import manage
 FLEET = "host,vcpus,memory_mb,cpu_allocation_ratio,rack\na,8,8192,1,r1\nb,8,8192,1,r2\n"
 SMALL, LARGE = "1,2048\n", "1,8192\n"
 REQUESTS = "vcpus,memory_mb\n" + 2 * SMALL + LARGE
+CLAIM = {
+    "id": "c",
+    "instance_uuid": "i",
+    "host": "a",
+    "node": "a",
+    "created_at": 1,
+    "expires_at": 3,
+}
 PACKING = "[filter_scheduler]\nram_weight_multiplier = -1\ncpu_weight_multiplier = -1\n"
 
 
@@ -80,6 +88,7 @@ AS_SAVED = {
     "BOM and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "other headers": lambda text: text.replace("memory_mb", "Memory (MB)").replace("vcp", "VCP"),
     "blank rows and padding": lambda text: text.replace("\n", ",\n\n,,\n").replace(",", " , "),
+    "exponents": lambda text: text.replace("8192,1,", "8.192E+03,1E+00,"),
     "a title": lambda text: "Planning, spring\n\n" + text,
     "decimals": lambda text: text.replace(",", ";").replace("8192;1;", "8192,00;1,0;"),
 }
@@ -108,6 +117,34 @@ FAULTS = {
     "broken JSON": ("requests", '{"vcpus": 1, "ram": 1}\n{"vcpus": }', "line 2: is not JSON"),
     "deep JSON": ("requests", "[" * 100_000, "line 1: is not JSON: too deep"),
     "no header": ("fleet", "a,8192\n", "line 1: is not JSON, and has no header with 'host'"),
+    "a header that nearly does": (
+        "fleet",
+        "Hostname,RAM\na,1\n",
+        "line 1: is not JSON, and has no header with 'host' and others; "
+        "if that is 'Hostname', rename it",
+    ),
+    "RAM by another name": (
+        "fleet",
+        "host,Memory size\na,1\n",
+        "line 2: memory_mb: is missing; if that is 'Memory size'",
+    ),
+    "a label twice": ("fleet", "host,ram,rack,Rack\na,1,r1,r2\n", "line 2: rack: is given twice"),
+    "a comment above JSON": (
+        "fleet",
+        '// spring\n{"host": "a"}',
+        "line 1: is not JSON: delete the",
+    ),
+    "not a number": ("fleet", '{"host": "a", "vcpus": NaN}', "line 1: vcpus: is not a finite"),
+    "a bad spare": (
+        "fleet",
+        '{"host": "a", "candidate_host_types": {"gv": 1}}',
+        "line 1: candidate",
+    ),
+    "a vast claim": (
+        "fleet",
+        json.dumps({"hosts": [], "claims": [CLAIM | {"vcpus": 10**350}]}),
+        "line 1: claim 'c' has",
+    ),
     "a host twice": ("fleet", "host,ram\na,1\na,2\n", "line 3: host 'a' is listed twice"),
     "a bad report": ("fleet", '{"host": "a", "vcpus": -1}', "line 1: vcpus: Expected"),
     "another encoding": ("fleet", b"host,ram\nk\xf6ln,1\n", "line 2: is not UTF-8"),
@@ -143,6 +180,46 @@ def test_names_that_look_alike_are_warned_of(simulate):
         "rack: 'r1' and 'R1' look alike, but count as two",
         "availability_zone: 'east' and 'East' look alike, but count as two",
     ]
+
+
+@pytest.mark.parametrize("scope", ["Rack", "rack"])
+def test_a_scope_may_be_spelt_as_the_column_is(outcome, scope):
+    fleet = "host,ram,Rack\na,8192,r1\nb,8192,r1\nc,8192,r2\n"
+    requests = "vcpus,ram,group,policy,scope\n" + 3 * f"1,1,g,anti-affinity,{scope}\n"
+    result = outcome(fleet=fleet, requests=requests)
+    assert (result["placed"], result["refused"]) == (2, 1)
+
+
+def test_a_column_that_may_mean_a_field_is_warned_of(simulate):
+    fleet = "host,ram,cores,RAM used,Disk size,status,CPU model,Disk type,zone,rack\n"
+    fleet += "a,8192,4,1024,500,disabled,EPYC 7543,ssd,east,7\nb,8192,4,0,500,up,Xeon,hdd,east,8\n"
+    status, _, err = simulate(fleet=fleet, requests="vcpus,ram,Qty\n1,1,5\n")
+    assert status == 0
+    assert err.splitlines()[:5] == [
+        "fleet, line 2: the column 'cores' is only a label: did you mean vcpus?",
+        "fleet, line 2: the column 'RAM used' is only a label: did you mean memory_mb_used?",
+        "fleet, line 2: the column 'Disk size' is only a label: did you mean local_gb?",
+        "fleet, line 2: the column 'status' is only a label: did you mean enabled?",
+        "requests, line 2: ignoring the field 'Qty': did you mean count?",
+    ]
+
+
+def test_no_trait_is_passed_over_in_silence(simulate, outcome):
+    assert outcome(requests="vcpus,ram,trait:CUSTOM_X\n1,1,Required\n")["placed"] == 0
+    err = simulate(requests="vcpus,ram,trait:CUSTOM_X\n1,1,yes\n1,1,yes\n").err
+    assert err.count("Ignoring the extra spec trait:CUSTOM_X=yes") == 1
+
+
+def test_an_export_opens_though_it_holds_what_is_now_past_a_limit(simulate):
+    long = "x" * 5000
+    export = {
+        "taken_at": 2,
+        "hosts": [{"host": "a", "memory_mb": 8192}, {"host": "b", "traits": [long]}],
+        "claims": [CLAIM | {"project_id": long, "resources": {"MEMORY_MB": 6144}}],
+    }
+    status, out, err = simulate("-f", "json", fleet=json.dumps(export))
+    assert (status, json.loads(out)[0]["placed"]) == (0, 1)
+    assert "Leaving 'b' of the export out: traits" in err
 
 
 def test_a_bad_chart_name_fails_before_the_run(simulate):

@@ -125,7 +125,7 @@ def test_the_fast_solver_answers_at_the_time_limit():
 
 
 def test_the_fast_solver_answers_if_the_table_would_be_too_large(monkeypatch):
-    monkeypatch.setattr(exact, "MAX_CELLS", 11)
+    monkeypatch.setattr(exact, "MAX_ENTRIES", 11)
     assert fill_optimally(STACKING).tolist() == [4, 0, 0]
 
 

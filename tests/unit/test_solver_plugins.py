@@ -5,9 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from scheduler_worker.engine.catalogue import entry_points
-from scheduler_worker.engine.solver_plugins import CONSTRAINTS, COSTS
-from scheduler_worker.hosts.trial import Trial
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.engine.attempt import Attempt
+from scheduler_worker.engine.catalogue import CONSTRAINTS, entry_points
+from scheduler_worker.engine.solver_plugins import COSTS
 from scheduler_worker.model.decision import Limits
 from scheduler_worker.model.hardware import NumaLimits
 from tests.support.builders import new_uuids, report
@@ -178,8 +179,8 @@ def prices(cloud, name, **fields):
     """What the first and the second instance cost on each host."""
     driver = cloud.scheduler.driver
     (cost,) = (plugin for plugin in driver.plugins if plugin.name == name)
-    with Trial(cloud.cache, cloud.request(**fields), cloud.clock()) as trial:
-        base, slope = cost.line(driver.search(trial))
+    with Attempt(Draft(cloud.cache, cloud.clock()), cloud.request(**fields)) as attempt:
+        base, slope = cost.line(driver.search(attempt))
     return np.array([base + slope, base + 2 * slope])
 
 
@@ -231,8 +232,13 @@ def test_a_hint_cost_needs_its_hint_and_a_multiplier(options, hints):
 
 @pytest.mark.parametrize(
     "loads, expected",
-    [([0, 4, None], [0, -1, 1]), ([2, 4, None], [-0.5, -1, 0]), ([None] * 3, [0, 0, 0])],
-    ids=["a sum of zero counts", "below the lowest", "none complete"],
+    [
+        ([0, 4, None], [0, -1, 1]),
+        ([2, 4, None], [-0.5, -1, 0]),
+        ([None] * 3, [0, 0, 0]),
+        ([0, 1.7e308, None], [0, -1, 1]),
+    ],
+    ids=["a sum of zero counts", "below the lowest", "none complete", "the largest number"],
 )
 def test_metrics_cost(loads, expected):
     hosts = [

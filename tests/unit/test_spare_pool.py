@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from scheduler_worker.engine.explain import explain
-from scheduler_worker.hosts.domains import Domains
-from scheduler_worker.hosts.settings import CacheSettings
+from scheduler_worker.fleet.settings import CacheSettings
 from scheduler_worker.model.decision import Limits
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
-from scheduler_worker.service import assembly
+from scheduler_worker.topology.domains import Domains
 from scheduler_worker.weighers import packing
+from scheduler_worker.worker import assembly
 from tests.support.builders import load_conf
 from tests.support.domains import cloud_of, of_type, profile, racked, spare, under
 

@@ -7,6 +7,8 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.hardware import (
     GuestCell,
@@ -15,9 +17,11 @@ from scheduler_worker.model.hardware import (
     Networks,
     PciRequest,
 )
-from scheduler_worker.model.records import Aggregate, Claim, HostType
+from scheduler_worker.model.holds import Hold, Member, StackRule
+from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, Loan
+from scheduler_worker.model.request import Demand, Flavor, Image, Request, ServerGroup
 
-SAMPLE = Path(__file__).parents[1] / "data" / "ledger-0001.sql"
+DATA = Path(__file__).parents[1] / "data"
 
 RECORDS = [
     Claim("bare", "vm-1", "cn-1", "cn-1", created_at=1.5, expires_at=301.5),
@@ -68,12 +72,66 @@ RECORDS = [
     HostType("spare", "cn-2", "cn-2.example.org", "large"),
 ]
 
+ATTEMPTS = [
+    Claim(
+        *("joined", "vm-3", "cn-1", "cn-1", 6.5, 306.5),
+        attempts=("first", "retry"),
+        request_digest="digest",
+        report_timestamp=5.5,
+        allocation={"allocations": {"provider": {"resources": {"VCPU": 1}}}},
+        confirmed_at=7.5,
+    ),
+    FleetSize(2),
+]
+LOANS = [
+    Claim(
+        *("lent", "vm-4", "cn-1", "cn-1", 8.5, 308.5),
+        attempts=("only",),
+        allocated_by=("only",),
+        loan=Loan({"provider": {"VCPU": 1}}, generation=2, before={"source": {"VCPU": 1}}),
+    ),
+    FleetSize(3, has_bridge=True),
+]
+HELD = Request(
+    ("db",),
+    Flavor(2, 2048, extra_specs={"hw:cpu_policy": "dedicated"}),
+    Demand({"PCPU": 2}, {"VCPU": 2}, required_traits=frozenset({"CUSTOM_A"})),
+    hardware=RECORDS[1].hardware,
+    image=Image("image"),
+    availability_zone="east",
+    hints={"different_host": ("vm-1",)},
+    group=ServerGroup("web", "anti-affinity", scope="rack"),
+)
+HOLDS = [
+    Hold(
+        *("ab12", "shop", (Member("db", 2, HELD, {"web": "rack"}),)),
+        rules=(StackRule(("db",), "anti-affinity", "rack", 2),),
+        project_id="project",
+        until=9.5,
+        is_open=True,
+    ),
+    Claim("free", "stand-in", "cn-1", "cn-1", 8.5, 9.5, slot="rule:slot:ab12:0:1"),
+]
+# Each adds to those before it.
+SAMPLES = {
+    "ledger-0001.sql": RECORDS,
+    "ledger-0001-attempts.sql": ATTEMPTS,
+    "ledger-0001-loans.sql": LOANS,
+    "ledger-0001-holds.sql": HOLDS,
+}
+SAMPLES["ledger-0001-policies.sql"] = [
+    Claim("ruled", "vm-9", "cn-1", "cn-1", 1.5, 9.5, policy="anti-affinity", max_server_per_host=2)
+]
 
-def test_the_first_stored_format_is_read_as_it_was_meant(tmp_path):
+
+@pytest.mark.parametrize("count", range(1, len(SAMPLES) + 1), ids=list(SAMPLES))
+def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
+    meant = []
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
-        database.executescript(SAMPLE.read_text())
+        for name in list(SAMPLES)[:count]:
+            database.executescript((DATA / name).read_text())
+            meant += SAMPLES[name]
 
     with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
         ledger.migrate()
-        with ledger.turn() as turn:
-            assert turn.news.changes == {(type(each), each.id): each for each in RECORDS}
+        assert ledger.read().changes == {(type(each), each.id): each for each in meant}

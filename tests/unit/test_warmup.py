@@ -2,7 +2,7 @@
 
 import pytest
 
-from scheduler_worker.service.warmup import StaleWatch, Warmup
+from scheduler_worker.worker.warmup import StaleWatch, Warmup
 
 
 @pytest.mark.parametrize(

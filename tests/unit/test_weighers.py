@@ -88,6 +88,21 @@ CASES = {
     ),
     "no move": Case("CrossCellWeigher", each("cell_uuid", "one", "two"), [0, 0]),
     "a sum of metrics": Case("MetricsWeigher", MEASURED[:2], [3, 0], metrics(weight_multiplier=3)),
+    **{
+        f"metrics up to {speeds[-1]:g}": Case(
+            "MetricsWeigher",
+            each("metrics", *({"speed": speed, "load": 0} for speed in speeds)),
+            [0, 0.5, 1],
+            metrics(),
+        )
+        for speeds in ((10**16, 2 * 10**16, 3 * 10**16), (-1.7e308, 0, 1.7e308), (0, 1e-99, 2e-99))
+    },
+    "metrics too close to tell apart": Case(
+        "MetricsWeigher",
+        each("metrics", {"speed": 0, "load": 0}, {"speed": 1e-300, "load": 5e-324}),
+        [0, 0],
+        metrics(),
+    ),
     "a metric that is missing": Case(
         "MetricsWeigher", MEASURED, [1, 0.5, 0], metrics(required=False, weight_of_unavailable=0)
     ),

@@ -1,21 +1,23 @@
 """Messages to the model: what they mean, and what is said of a malformed one."""
 
-import copy
+import json
 import logging
+import math
 
 import msgspec
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from scheduler_worker.model.errors import InvalidRequest, SchedulerError
-from scheduler_worker.rpc.endpoints.nova_api import SchedulerApi
-from scheduler_worker.rpc.endpoints.reports import ReportApi
+from scheduler_worker.api.reports import ReportApi
+from scheduler_worker.engine.funnel import NO_HOSTS
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.wire.reply import within_novas_fault
 from scheduler_worker.wire.report import read_report
 from scheduler_worker.wire.request import RequestReader
 from tests.support import wire
 from tests.support.builders import Cloud, report, spec
+from tests.support.damage import nested
 
+LONG = "x" * 1025
 READER = RequestReader()
 BASE = {"VCPU": 1, "MEMORY_MB": 1024, "DISK_GB": 10}
 
@@ -81,6 +83,18 @@ def test_no_secret_is_kept_from_a_move():
         (spec(), "a", "instance_uuids"),
         (spec(), list(map(str, range(10_001))), "instance_uuids"),
         (spec(metadata={"note": "x" * (4 << 20)}), None, "request: is over the limit"),
+        (spec(project_id="p" * 2**20, num_instances=300), None, "project_id: .* <= 1024"),
+        (spec(flavor={"id": LONG}), None, "flavor.id"),
+        (spec(extra_specs={f"resources:CUSTOM_{LONG}": "1"}), None, "extra_specs: .* as a key"),
+        (spec(instance_group={"uuid": LONG}), None, "instance_group.uuid"),
+        (spec(instance_group={"name": "g"}, scheduler_hints={"group": LONG}), None, "hints.group"),
+        (
+            spec(pci_requests=[{"count": 1, "spec": [{"a": LONG * 999}]}], num_instances=300),
+            None,
+            "pci_requests",
+        ),
+        (spec(metadata={"note": "\ud800"}), None, "metadata.note: .* not valid Unicode"),
+        (spec(requested_destination={"cell": {"nova_object.data": 1}}), None, "destination.cell"),
         (spec(force_hosts="a"), None, "force_hosts"),
         (
             spec(instance_group={"_rules": {"max_server_per_host": "x"}}),
@@ -98,10 +112,21 @@ def test_a_malformed_request_names_the_field(spec_obj, uuids, field):
     ("fields", "field"),
     [
         ({"vcpus": -1}, "vcpus"),
+        *(({"metrics": {"load": bad}}, "metrics") for bad in (math.inf, math.nan, "inf", 10**400)),
         ({"memory_mb": 2**53 + 1}, "memory_mb"),
         ({"local_gb": float("nan")}, "local_gb"),
         ({"ram_allocation_ratio": float("inf")}, "ram_allocation_ratio"),
         ({"timestamp": "yesterday"}, "timestamp"),
+        ({"timestamp": "9999-12-31T23:59:59.999999"}, "timestamp"),
+        ({"timestamp": "0001-01-01T00:00:00+14:00"}, "timestamp"),
+        ({"inventories": {"\x1b[2J" + "x" * 900_000: {}}}, "inventories: Expected `str` of length"),
+        ({"inventories": {"\x1b[2J\n": {}}}, r"inventories.\x1b[2J\n"),
+        ({"instances": [{"uuid": "a", "project_id": LONG}]}, "instances[0].project_id"),
+        ({"traits": [LONG]}, "traits"),
+        ({"labels": {"rack": math.nan}}, "labels"),
+        ({"labels": {"rack": LONG * 64}}, "labels"),
+        ({"stats": {"a": nested(150)}}, "stats.a"),
+        ({"cpu_info": json.dumps({"a": nested(150)})}, "cpu_info.a"),
         ({"traits": "CUSTOM_A"}, "traits"),
         ({"stats": {"io_workload": "busy"}}, "stats.io_workload"),
         ({"inventories": {"VGPU": {"used": 1}}}, "inventories.VGPU"),
@@ -122,6 +147,16 @@ def test_a_malformed_report_is_dropped_alone_with_one_warning(fields, field, cap
     (warning,) = caplog.messages
     assert "'bad'" in warning
     assert field in warning
+    assert warning.isprintable() and len(warning) < 300
+
+
+def test_the_longest_names_that_nova_allows_are_within_the_limits():
+    name = "n" * 255
+    tenants = {"filter_tenant_id": ",".join(1000 * ["p" * 32])}
+    given = report(name, labels={name: name} | tenants, traits=[name], disabled_reason=name)
+    assert read_report(given, None).facts.labels == given["labels"]
+    asked = spec(extra_specs={name: name}, image={name: "v" * 65535}, project_id=name)
+    assert READER.read(asked, [name], context={"request_id": name}).project_id == name
 
 
 def test_a_report_may_spell_figures_and_times_loosely():
@@ -131,71 +166,23 @@ def test_a_report_may_spell_figures_and_times_loosely():
     assert read_report(loose, "a").extra == {"x": 1}
 
 
-JUNK = st.sampled_from(
-    [None, True, -1, 10**30, 1.5, "", "x", "\ud800", [], [None], [[]], {}, {"x": []}]
+@pytest.mark.parametrize(
+    ("needs", "steps", "ending"),
+    [
+        ("1 GB", 1, "Hosts left: 9 at first, SomeFilter 0. Did you mean X?"),
+        ("1 GB", 30, "(needs 1 GB). Did you mean X?"),
+        (31 * "more ", 30, "more ). Did you mean X?"),
+        (60 * "größer ", 30, "größer ..."),
+    ],
 )
-
-
-def paths(value, path=()):
-    yield path
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            if key not in ("nova_object.changes", "security_groups"):
-                yield from paths(value[key], (*path, key))
-
-
-def spoiled(data, message):
-    message = copy.deepcopy(message)
-    *parents, last = data.draw(st.sampled_from(list(paths(message))[1:]))
-    holder = message
-    for key in parents:
-        holder = holder[key]
-    holder[last] = data.draw(JUNK)
-    return message
-
-
-@pytest.fixture(scope="module")
-def cloud():
-    return Cloud(
-        *(report(f"compute{number}", memory_mb=2**30, vcpus=2**20) for number in (1, 2, 3))
+def test_a_refusals_cause_fits_novas_fault(needs, steps, ending):
+    cause, counts = "SomeFilter removed the last host", ", ".join(steps * ["SomeFilter 0"])
+    reason = (
+        f"{NO_HOSTS} {cause} (needs {needs}). Hosts left: 9 at first, {counts}. Did you mean X?"
     )
 
+    fault = str(NoValidHost(within_novas_fault(reason)))
 
-@settings(max_examples=500)
-@given(st.data(), st.sampled_from(["numa", "pci", "anti_affinity", "resize", "traits", "v4_0"]))
-def test_any_spoiled_request_is_placed_or_gets_one_of_our_errors(cloud, data, name):
-    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
-    try:
-        assert api.select_destinations({}, **spoiled(data, wire.arguments(name)))
-    except SchedulerError as error:
-        assert "raised" not in str(error)
-    cloud.cache.claims.end(list(cloud.cache.claims))
-
-
-FULL_REPORT = report(
-    "a",
-    hypervisor_hostname="a.example.org",
-    timestamp="2026-01-01T00:00:00Z",
-    supported_instances=[["x86_64", "kvm", "hvm"]],
-    cpu_info={"vendor": "Intel"},
-    stats={"failed_builds": 0},
-    metrics={"cpu.percent": 12},
-    traits=["CUSTOM_A"],
-    labels={"rack": "r1"},
-    inventories={"PCPU": {"total": 2, "allocation_ratio": 1.0}},
-    instances=["x", {"uuid": "y", "flavor_id": 5, "image_properties": {"os_distro": "debian"}}],
-    consumers=["x"],
-    numa_cells=[{"id": 0, "memory": 1, "pcpuset": [0], "mempages": [{"size_kb": 4, "total": 1}]}],
-    pci_device_pools=[{"vendor_id": "8086", "product_id": "10fb", "count": 2, "tags": {"a": "b"}}],
-)
-
-
-@settings(max_examples=300)
-@given(st.data())
-def test_no_spoiled_report_harms_the_others(cloud, data):
-    api = ReportApi(cloud.scheduler)
-    batch = [spoiled(data, FULL_REPORT), report("last", memory_mb=2**40)]
-    api.update_service_capabilities({}, "compute", "a", batch)
-    assert cloud.select(memory_mb=2**39) == ["last"]
-    cloud.cache.claims.end(list(cloud.cache.claims))
-    cloud.cache.remove_nodes([("a", "a"), ("a", "a.example.org"), ("last", "last")])
+    assert len(fault.encode()) <= 255
+    assert cause in fault
+    assert fault.endswith(ending)

@@ -14,10 +14,11 @@ from cliff.commandmanager import CommandManager
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
-from scheduler_worker.model.text import printable
+from scheduler_worker.model.text import abridged
+from scheduler_worker.worker.config_check import log_findings
 
 # Each is imported only when it is run, as most need neither numpy nor SQLAlchemy.
-_COMMANDS = {
+COMMANDS = {
     "aggregate delete": "aggregates:DeleteAggregate",
     "aggregate list": "aggregates:ListAggregates",
     "aggregate set": "aggregates:SetAggregate",
@@ -28,12 +29,29 @@ _COMMANDS = {
     "db sync": "database:SyncDatabase",
     "demo": "demo:Demo",
     "explain": "placing:Explain",
+    "group list": "plans:ListGroups",
+    "group show": "plans:ShowGroup",
+    "history export": "history:ExportHistory",
+    "history list": "history:ListHistory",
+    "hold create": "holds:CreateHold",
+    "hold delete": "holds:DeleteHold",
+    "hold list": "holds:ListHolds",
+    "hold show": "holds:ShowHold",
     "host export": "hosts:ExportHosts",
     "host list": "hosts:ListHosts",
     "host show": "hosts:ShowHost",
+    "plan apply": "applying:Apply",
+    "plan balance": "plans:Balance",
+    "plan consolidate": "plans:Consolidate",
+    "plan drain": "plans:Drain",
+    "plan repair": "plans:Repair",
+    "plan room": "plans:Room",
     "select": "placing:Select",
+    "shadow report": "shadow:ShadowReport",
     "simulate": "simulate:Simulate",
     "status": "status:Status",
+    "survive": "plans:Survive",
+    "why": "history:Why",
 }
 # They log each try to connect, and then the command fails with one clear line.
 LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging")
@@ -48,10 +66,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 class Manage(App):
     NAME = "scheduler-manage"
     LOG = logging.getLogger(NAME)
+    arguments: list[str] = []
 
     def __init__(self) -> None:
         commands = CommandManager()
-        for name, target in _COMMANDS.items():
+        for name, target in COMMANDS.items():
             commands.commands[name] = importlib.metadata.EntryPoint(
                 name, f"{__name__}.{target}", group=self.NAME
             )
@@ -76,12 +95,24 @@ class Manage(App):
                 type=functools.partial("{}={}".format, flag),
             )
         parser.add_argument(
-            "--timeout", metavar="SECONDS", type=float, help="How long to wait for a worker."
+            "--timeout",
+            metavar="SECONDS",
+            type=float,
+            help="How long to wait for a worker: by default 10 for a look-up, 120 for a decision.",
         )
         return parser
 
+    def run_subcommand(self, argv: list[str]) -> int:
+        # Which flags keystoneauth takes depends on one of them.
+        self.arguments = argv
+        return super().run_subcommand(argv)
+
     def load_config(self, *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
-        return config.load(self.options.config_arguments, *checks)
+        """A command that has `checks` loads the plug-ins, and tells of its findings itself."""
+        conf = config.load(self.options.config_arguments, *checks)
+        if not checks:
+            log_findings(conf)
+        return conf
 
     def configure_logging(self) -> None:
         super().configure_logging()
@@ -99,4 +130,4 @@ class Manage(App):
 
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(record.getMessage())
+        return abridged(record.getMessage())

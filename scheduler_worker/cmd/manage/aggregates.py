@@ -40,6 +40,7 @@ class SetAggregate(Command):
     def take_action(self, parsed_args: Arguments) -> None:
         args = parsed_args
         with connect(self.app) as workers:
+            _refuse_beside_nova(workers)
             old = _find(workers, args.name) or {"name": args.name, "hosts": [], "metadata": {}}
             metadata = old["metadata"] | dict(args.property)
             if args.zone:
@@ -64,10 +65,19 @@ class DeleteAggregate(Command):
 
     def take_action(self, parsed_args: Arguments) -> None:
         with connect(self.app) as workers:
+            _refuse_beside_nova(workers)
             aggregate = _find(workers, parsed_args.name)
             if aggregate is None:
                 raise InvalidRequest(f"No aggregate has the name or id {parsed_args.name!r}.")
             workers.delete_aggregate(aggregate["name"], id=aggregate["id"])
+
+
+def _refuse_beside_nova(workers: Workers) -> None:
+    if workers.status().get("has_bridge"):
+        raise InvalidRequest(
+            "The Nova bridge would undo this, as it publishes Nova's whole set of aggregates. "
+            "Use `openstack aggregate`."
+        )
 
 
 def _find(workers: Workers, name: str) -> dict[str, Any] | None:

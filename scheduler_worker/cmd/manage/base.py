@@ -3,17 +3,21 @@
 import abc
 import argparse
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, ClassVar
 
 from cliff import command, lister, show
 
 from scheduler_worker.cmd.manage import Manage
 from scheduler_worker.model.text import printable
+from scheduler_worker.wire.objects import seconds
 
 Arguments = argparse.Namespace
 Row = Mapping[str, Any]
 
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _STRUCTURED_FORMATS = ("json", "yaml")
 
 
@@ -59,6 +63,19 @@ class Showing(Command, show.ShowOne):
         return list(fields), [cell(value, parsed_args.formatter) for value in fields.values()]
 
 
+class Narrated(Showing):
+    """Tells people its result in prose, where others would print a table."""
+
+    @abc.abstractmethod
+    def lines(self, fields: Row) -> Iterable[str]: ...
+
+    def run(self, parsed_args: Arguments) -> int:
+        if parsed_args.formatter != "table" or parsed_args.columns:
+            return super().run(parsed_args)
+        self.say(*self.lines(self.fields(parsed_args)))
+        return self.exit_status
+
+
 def tabulate(
     columns: Sequence[str], rows: Iterable[Row], formatter: str
 ) -> tuple[Sequence[str], list[list[Any]]]:
@@ -76,6 +93,16 @@ def cell(value: Any, formatter: str) -> Any:
         return f"'{text}"
     # cliff puts a shell value in double quotes, and escapes only those.
     return re.sub(r"([$`\\])", r"\\\1", text) if formatter == "shell" else text
+
+
+def moment(text: str, direction: int) -> float:
+    """A time, or a span that goes back (-1) or ahead (1) from now."""
+    if age := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", text):
+        return time.time() + direction * int(age[1]) * _UNITS[age[2]]
+    try:
+        return seconds(datetime.fromisoformat(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 2030-01-31T12:00 or 12h") from None
 
 
 def key_value(text: str) -> tuple[str, str]:

@@ -1,17 +1,19 @@
 """scheduler-manage config check"""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from oslo_config import cfg
 
+from scheduler_worker.agent.settings import read_settings
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.rpc import transport
-from scheduler_worker.service.assembly import CONFIG_CHECKS, build_driver
-from scheduler_worker.service.config_check import Finding, ignored_options, unenforced_groups
+from scheduler_worker.worker.assembly import CONFIG_CHECKS, build_driver, check_ledger
+from scheduler_worker.worker.config_check import Finding, findings
 
 
 class CheckConfig(Listing):
@@ -20,9 +22,9 @@ class CheckConfig(Listing):
     columns = ("file", "option", "problem")
 
     def rows(self, args: Arguments) -> list[Row]:
-        findings = self._findings()
-        self.exit_status = int(bool(findings))
-        return [msgspec.structs.asdict(finding) for finding in findings]
+        found = self._findings()
+        self.exit_status = int(bool(found))
+        return [msgspec.structs.asdict(finding) for finding in found]
 
     def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
         if data or parsed_args.formatter != "table":
@@ -31,18 +33,26 @@ class CheckConfig(Listing):
         return 0
 
     def _findings(self) -> list[Finding]:
-        findings: list[Finding] = []
+        found: list[Finding] = []
 
         # As a check of `load`, it runs even if a value is bad.
         def look_closer(conf: cfg.ConfigOpts) -> None:
             if not (conf.config_file or conf.config_dirs):
                 raise ConfigError("found no config file to check: pass --config-file")
+            driver = None
             with contextlib.suppress(ConfigError):  # which an earlier check has raised
-                findings.extend(unenforced_groups(conf, build_driver(conf)))
-            findings.extend(ignored_options(conf))
+                driver = build_driver(conf)
+            found.extend(findings(conf, driver))
 
         try:
-            self.app.load_config(transport.check_config, *CONFIG_CHECKS, look_closer)
+            self.app.load_config(
+                transport.check_config, check_ledger, read_settings, *CONFIG_CHECKS, look_closer
+            )
         except ConfigError as error:
-            return [*map(Finding, error.faults), *findings]
-        return findings
+            return [*map(_finding, error.faults), *found]
+        return found
+
+
+def _finding(fault: str) -> Finding:
+    located = re.fullmatch(r"(\[\w+\] \w+):? (.*) \(in (.*)\)", fault)
+    return Finding(located[2], located[1], located[3]) if located else Finding(fault)

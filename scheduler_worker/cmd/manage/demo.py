@@ -4,7 +4,8 @@ import os
 import tempfile
 import textwrap
 import time
-from typing import Any, Unpack
+from collections.abc import Callable
+from typing import Any
 
 from oslo_config import cfg
 
@@ -18,10 +19,16 @@ from scheduler_worker.client import (
     SchedulerUnavailable,
 )
 from scheduler_worker.cmd.manage.base import Arguments, Command
+from scheduler_worker.cmd.manage.hosts import export
+from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import columns, narrate
+from scheduler_worker.cmd.manage.plans import describe, mover_for
+from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
+from scheduler_worker.conf.history import own_topic
+from scheduler_worker.planning.goals import drain
 from scheduler_worker.rpc.transport import check_config
-from scheduler_worker.service.daemon import Worker
+from scheduler_worker.worker.daemon import Worker
 
 _OPTIONS = (
     (None, "transport_url", "kombu+memory://"),
@@ -30,35 +37,40 @@ _OPTIONS = (
     ("filter_scheduler", "enabled_filters", [*DEFAULT_FILTERS, "NUMATopologyFilter"]),
 )
 _PATIENCE_SECONDS = 30
+_RACK = "rack-1"
 _GB = 1024
 _GPU = {"resources:VGPU": "1"}
 
-_WORKLOADS: dict[str, Request] = {
-    "3 web servers, each in another rack": {
+_WORKLOADS: dict[tuple[str, str], Request] = {
+    ("web", "3 web servers, each in another rack"): {
         "vcpus": 4,
         "memory_mb": 8 * _GB,
         "count": 3,
         "group": Group("web", "anti-affinity", scope="rack"),
     },
-    "an app and its cache, on one host": {
+    ("app", "an app and its cache, on one host"): {
         "vcpus": 8,
         "memory_mb": 24 * _GB,
         "count": 2,
         "group": Group("app", "affinity"),
     },
-    "a database, within one NUMA cell": {
+    ("db", "a database, within one NUMA cell"): {
         "vcpus": 16,
         "memory_mb": 48 * _GB,
         "extra_specs": {"hw:numa_nodes": "1"},
     },
-    "a batch job, in zone west": {"vcpus": 8, "memory_mb": 16 * _GB, "availability_zone": "west"},
-    "a renderer, with a GPU": {"vcpus": 8, "memory_mb": 32 * _GB, "extra_specs": _GPU},
+    ("batch", "a batch job, in zone west"): {
+        "vcpus": 8,
+        "memory_mb": 16 * _GB,
+        "availability_zone": "west",
+    },
+    ("render", "a renderer, with a GPU"): {"vcpus": 8, "memory_mb": 32 * _GB, "extra_specs": _GPU},
 }
 _TOO_LARGE: Request = {"vcpus": 16, "memory_mb": 96 * _GB, "extra_specs": _GPU}
 
 
 class Demo(Command):
-    """Run a real worker inside this process, and place a few workloads. Needs no broker."""
+    """Run a real worker inside this process, place a few workloads, and drain a rack."""
 
     def take_action(self, parsed_args: Arguments) -> None:
         conf = _demo_conf()
@@ -70,14 +82,13 @@ class Demo(Command):
             self._publish(publisher, client)
             self._place(client)
             self._refuse(client)
+            self._drain(publisher, conf)
 
     def _publish(self, publisher: Publisher, client: Client) -> None:
         fleet = [_sample_host(number) for number in range(1, 13)]
+        self._hosts = {host["host"]: host for host in fleet}
         publisher.publish(fleet)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while client.status()["hosts_up"] < len(fleet):
-            if time.monotonic() > deadline:
-                raise SchedulerUnavailable("The worker did not hear of the sample fleet.")
+        _wait(lambda: client.status()["hosts_up"] == len(fleet))
         self._racks = {host["host"]: host["labels"]["rack"] for host in fleet}
         self.say(
             "A worker is running on an in-process message bus. By fanout it has heard of",
@@ -86,7 +97,10 @@ class Demo(Command):
         )
 
     def _place(self, client: Client) -> None:
-        rows = [(name, self._select(client, **request)) for name, request in _WORKLOADS.items()]
+        rows = [
+            (what, self._select(client, name, request))
+            for (name, what), request in _WORKLOADS.items()
+        ]
         self.say("", "Placed by select_destinations:", *columns(rows, "<<"))
         room = client.capacity(vcpus=4, memory_mb=8 * _GB)
         zones = ", ".join(f"{count} in {zone}" for zone, count in room["zones"].items())
@@ -95,16 +109,47 @@ class Demo(Command):
     def _refuse(self, client: Client) -> None:
         self.say("", "A trainer with a GPU and 96 GB cannot be placed. The tenant is told:")
         try:
-            self._select(client, **_TOO_LARGE)
+            self._select(client, "trainer", _TOO_LARGE)
         except NoValidHost as refusal:
             self.say(*(f"  {line}" for line in textwrap.wrap(str(refusal), 76)))
         explanation = narrate(client.explain(**_TOO_LARGE))
         self.say("", "The operator runs `scheduler-manage explain`, and reads:")
         self.say(*(f"  {line}".rstrip() for line in explanation))
 
-    def _select(self, client: Client, **request: Unpack[Request]) -> str:
-        hosts = [selection.host for selection in client.select(**request)]
+    def _drain(self, publisher: Publisher, conf: cfg.ConfigOpts) -> None:
+        publisher.publish(list(self._hosts.values()))
+        with Workers(conf, _PATIENCE_SECONDS, own_topic(conf)) as workers:
+            _wait(lambda: not workers.status()["claims"])
+            mover = mover_for(conf, read_export(export(workers)))
+        plan = drain(mover, [node for node in mover.fleet.nodes if self._racks[node.host] == _RACK])
+        self.say("", f"Patch night. `scheduler-manage plan drain --where rack={_RACK}` gives:")
+        self.say(*describe(plan))
+
+    def _select(self, client: Client, name: str, request: Request) -> str:
+        uuids = [f"{name}-{number + 1}" for number in range(request.get("count") or 1)]
+        hosts = [each.host for each in client.select(**request | {"instance_uuids": uuids})]
+        for uuid, host in zip(uuids, hosts, strict=True):
+            _build(self._hosts[host], uuid, request)
         return ", ".join(f"{host} ({self._racks[host]})" for host in hosts)
+
+
+def _wait(has_heard: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not has_heard():
+        if time.monotonic() > deadline:
+            raise SchedulerUnavailable("The worker did not hear of the sample fleet.")
+
+
+def _build(host: dict[str, Any], uuid: str, request: Request) -> None:
+    """Put it in the host's next report. The worker remembers its group."""
+    keywords = {name: value for name, value in request.items() if name not in ("count", "group")}
+    host["instances"].append({"uuid": uuid, "request": keywords})
+    host["vcpus_used"] += request["vcpus"]
+    host["memory_mb_used"] += request["memory_mb"]
+    if request.get("extra_specs") == _GPU:
+        host["inventories"]["VGPU"]["used"] = 1
+    elif request.get("extra_specs"):
+        host["numa_cells"][0]["memory_usage"] += request["memory_mb"]
 
 
 def _demo_conf() -> cfg.ConfigOpts:
@@ -119,6 +164,7 @@ def _demo_conf() -> cfg.ConfigOpts:
 def _sample_host(number: int) -> dict[str, Any]:
     """Three hosts to a rack and two racks to a zone. The last of each zone has GPUs."""
     used_gb = 8 * (number * 5 % 9)
+    old = {"vcpus": used_gb // 2, "memory_mb": used_gb * _GB}
     cells = [
         {
             "id": cell,
@@ -141,5 +187,5 @@ def _sample_host(number: int) -> dict[str, Any]:
             "rack": f"rack-{(number + 2) // 3}",
             "availability_zone": "east" if number <= 6 else "west",
         },
-        "instances": [],
+        "instances": [{"uuid": f"old-{number}", "request": old}] if used_gb else [],
     }

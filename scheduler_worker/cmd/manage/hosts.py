@@ -2,14 +2,19 @@
 
 import argparse
 import json
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
-from scheduler_worker.cmd.manage.workers import connect
+from scheduler_worker.cmd.manage.workers import Workers, connect
+from scheduler_worker.filters.near_names import guess
+from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+
+LOG = logging.getLogger(__name__)
 
 _PREFIXES = {VCPU: "vcpus", MEMORY_MB: "ram", DISK_GB: "disk"}
 
@@ -34,6 +39,9 @@ class ListHosts(Listing):
     def rows(self, args: Arguments) -> Iterator[Row]:
         with connect(self.app) as workers:
             nodes = workers.list_hosts()
+        zone, zones = args.availability_zone, {each for node in nodes for each in node["zones"]}
+        if zone and zone not in zones:
+            LOG.warning("No host is in the zone %r.%s", zone, guess([zone], zones))
         for node in nodes:
             if args.state in (None, node["state"]) and (
                 args.availability_zone in (None, *node["zones"])
@@ -65,6 +73,7 @@ class ShowHost(Showing):
             node["claims"] = [
                 {name: claim.get(name) for name in ("instance_uuid", "resources")}
                 for claim in node["claims"]
+                if "slot" not in claim
             ]
         return node
 
@@ -83,17 +92,22 @@ class ExportHosts(Command):
     """Print the whole cache as JSON, which `simulate` takes as a fleet."""
 
     def take_action(self, parsed_args: Arguments) -> None:
-        taken_at = time.time()
         with connect(self.app) as workers:
-            nodes, aggregates = workers.list_hosts_in_detail(), workers.list_aggregates()
-        stale = {"enabled": False, "disabled_reason": "stale when exported"}
-        export = {
-            "taken_at": taken_at,
-            "hosts": [
-                node["report"] | (stale if node["state"] == "stale" else {}) for node in nodes
-            ],
-            "aggregates": aggregates,
-            "claims": [claim for node in nodes for claim in node["claims"]],
-            "host_types": [record for node in nodes if (record := node["host_type_record"])],
-        }
-        print(json.dumps(export), file=self.app.stdout)
+            print(json.dumps(export(workers)), file=self.app.stdout)
+
+
+def export(workers: Workers) -> dict[str, Any]:
+    taken_at = time.time()
+    nodes, aggregates = workers.list_hosts_in_detail(), workers.list_aggregates()
+    claims = [claim for node in nodes for claim in node["claims"]]
+    # A worker of the first release cannot be asked for holds.
+    has_slots = any(id.startswith(SLOT_PREFIX) for each in claims for id in each.get("groups", ()))
+    stale = {"enabled": False, "disabled_reason": "stale when exported"}
+    return {
+        "taken_at": taken_at,
+        "hosts": [node["report"] | (stale if node["state"] == "stale" else {}) for node in nodes],
+        "aggregates": aggregates,
+        "claims": claims,
+        "holds": workers.list_holds_in_detail() if has_slots else [],
+        "host_types": [record for node in nodes if (record := node["host_type_record"])],
+    }

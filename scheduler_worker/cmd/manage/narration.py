@@ -1,7 +1,9 @@
 """An explanation, in lines for people to read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from scheduler_worker.model.holds import kept_by
 
 Json = Mapping[str, Any]
 
@@ -15,9 +17,37 @@ def narrate(explanation: Json) -> list[str]:
         _ranking(explanation["ranking"]),
         _nearest_misses(explanation["nearest_misses"]),
         _remedies(explanation),
+        _holds(explanation),
         *(_fate(node, explanation["ranking"]) for node in explanation["named"]),
         (f"No enabled plug-in is known to read the hint {h}." for h in explanation["unread_hints"]),
     ]
+    return _paragraphs(sections)
+
+
+def recount(decision: Json, asked: str) -> list[str]:
+    """A decision of the history. `asked` is its request id, or one of its instances."""
+    hosts, uuids = decision["selected"], decision["instance_uuids"]
+    outcome = f" on {_some(hosts)}." if hosts else f": {decision['reason']}"
+    heading = [
+        f"{decision['time']}, request {decision['request_id'] or 'without an id'}",
+        decision["outcome"].capitalize() + outcome,
+    ]
+    if len(hosts) > 1 and asked in uuids:
+        at = uuids.index(asked)
+        heading.append(f"This is instance {at + 1}, on {hosts[at]}. What follows is of the first.")
+    if decision["is_shadow"]:
+        heading.append("That was only a shadow's decision: nova-scheduler's may have differed.")
+    return _paragraphs(
+        [heading, _funnel(decision["steps"]), _ranking(decision["ranking"]), _holds(decision)]
+    )
+
+
+def _some(hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
+    return ", ".join(hosts[:_NAMED_HOSTS]) + more
+
+
+def _paragraphs(sections: Iterable[Iterable[str]]) -> list[str]:
     paragraphs = [lines for section in sections if (lines := list(section))]
     return [line for lines in paragraphs for line in ("", *lines)][1:]
 
@@ -32,14 +62,13 @@ def columns(rows: Sequence[Sequence[Any]], alignment: str) -> Iterator[str]:
 
 def _outcome(explanation: Json) -> Iterator[str]:
     if explanation["refusal"] is None:
-        hosts = explanation["selected"]
-        more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
-        yield f"The request would be placed on {', '.join(hosts[:_NAMED_HOSTS])}{more}."
+        yield f"The request would be placed on {_some(explanation['selected'])}."
     elif fitting := explanation["fitting"]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
         yield f"What follows is about instance {fitting + 1}."
     elif explanation["steps"]:
-        yield "The request would be refused."
+        _, asks, guess = explanation["refusal"].partition(" Did you mean ")
+        yield f"The request would be refused.{asks}{guess}"
     else:
         yield f"The request would be refused: {explanation['refusal']}"
 
@@ -81,10 +110,15 @@ def _remedies(explanation: Json) -> Iterator[str]:
         for each in explanation["relaxations"]
     ]
     if rows:
-        yield "It would fit but for any one of these:"
+        yield "To make it fit, get past any one of these steps:"
         yield from columns(rows, "<<")
     elif explanation["nearest_misses"]:
         yield "Dropping a single constraint would not be enough."
+
+
+def _holds(explanation: Json) -> Iterator[str]:
+    if names := explanation.get("holds"):
+        yield kept_by(names)
 
 
 def _fate(node: Json, ranking: Sequence[Json]) -> Iterator[str]:

@@ -1,22 +1,37 @@
 """scheduler-manage select, explain and capacity"""
 
 import argparse
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from cliff.formatters.base import ListFormatter
+
 from scheduler_worker.client import InvalidRequest, Request
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing, key_value
+from scheduler_worker.cmd.manage.base import (
+    Arguments,
+    Listing,
+    Narrated,
+    Row,
+    Showing,
+    cell,
+    key_value,
+)
 from scheduler_worker.cmd.manage.inputs.requests import (
     POLICIES,
     missing_size,
     read_request_file,
+    read_requests,
     to_keywords,
 )
+from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.cmd.manage.narration import narrate
-from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
+from scheduler_worker.model.text import printable
 
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
 _PAIRS: dict[str, Any] = {"type": key_value, "action": "append", "metavar": "KEY=VALUE"}
+_UUIDS: dict[str, Any] = {"action": "append", "metavar": "UUID"}
 # A flag, the field of a request file that it stands for, and its help.
 _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--vcpus", "vcpus", "vCPUs of each instance.", _NUMBER),
@@ -28,37 +43,47 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--image-property", "image_properties", "A property of the image.", _PAIRS),
     ("--boot-from-volume", "is_bfv", "Charge no root disk.", {"action": "store_true"}),
     ("--count", "count", "How many instances, all or none.", _NUMBER),
-    ("--instance", "instance_uuids", "An instance.", {"action": "append", "metavar": "UUID"}),
+    ("--instance", "instance_uuids", "An instance to place. Made up if not given.", _UUIDS),
     ("--availability-zone", "availability_zone", "Only this zone.", {"metavar": "ZONE"}),
     ("--project", "project_id", "The project's id.", {"metavar": "ID"}),
     ("--hint", "hints", "A scheduler hint.", _PAIRS),
     ("--group", "group", "A server group. Without it, --policy makes one.", {"metavar": "ID"}),
-    ("--policy", "policy", f"Such as {', '.join(POLICIES)}.", {}),
-    ("--scope", "scope", "Widen the policy to this metadata, such as rack.", {"metavar": "KEY"}),
-    ("--max-per-host", "max_server_per_host", "Under anti-affinity.", _NUMBER),
-    ("--member", "members", "A member of the group.", {"action": "append", "metavar": "UUID"}),
+    ("--policy", "policy", f"The group's policy, such as {', '.join(POLICIES)}.", {}),
+    ("--scope", "scope", "Apply the policy by this key, such as rack.", {"metavar": "KEY"}),
+    (
+        "--max-per-host",
+        "max_server_per_host",
+        "Anti-affine members per host or scope (1).",
+        _NUMBER,
+    ),
+    ("--member", "members", "An instance that is in the group already.", _UUIDS),
     ("--force-host", "force_hosts", "Only this host.", {"action": "append", "metavar": "HOST"}),
     ("--ignore-host", "ignore_hosts", "Not this host.", {"action": "append", "metavar": "HOST"}),
 )
 
 
-def _add_request_flags(parser: argparse.ArgumentParser) -> None:
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("the request")
     flags.add_argument(
         "--request", metavar="FILE", help="A JSON file, or - for standard input. Flags override it."
     )
     for flag, field, text, details in _REQUEST_FLAGS:
+        text += " May be repeated." * (details.get("action") == "append")
+        text += f" In a file: `{field}`."
         flags.add_argument(flag, dest=field, default=None, help=text, **details)
 
 
-def _flagged(args: Arguments) -> dict[str, Any]:
+def flagged_fields(args: Arguments) -> dict[str, Any]:
     given = {field: getattr(args, field) for _, field, _, _ in _REQUEST_FLAGS}
     return {field: value for field, value in given.items() if value is not None}
 
 
-def _request(args: Arguments) -> Request:
-    fields = read_request_file(args.request) if args.request else {}
-    flagged = _flagged(args)
+def request_from(args: Arguments, stored: dict[str, Any] | None = None) -> Request:
+    return _with_flags(args, read_request_file(args.request) if args.request else stored or {})
+
+
+def _with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
+    flagged = flagged_fields(args)
     for name in flagged.keys() & {"extra_specs", "image_properties"}:
         flagged[name] = fields.get(name, {}) | dict(flagged[name])
     if pairs := flagged.get("hints"):
@@ -76,16 +101,22 @@ def _request(args: Arguments) -> Request:
     return to_keywords(fields)
 
 
+def _stored_request(workers: Workers, instance_uuid: str) -> dict[str, Any]:
+    if decisions := workers.why(instance_uuid)["decisions"]:
+        return {"spec": decisions[-1]["spec"]}
+    raise InvalidRequest(f"The history has no request for {instance_uuid}: give --vcpus and --ram.")
+
+
 class Select(Listing):
     """Choose hosts and claim them, as a conductor does. `claim release` gives them back."""
 
     columns = ("instance_uuid", "host", "nodename", "availability_zone", "alternates")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        _add_request_flags(parser)
+        add_request_flags(parser)
 
     def rows(self, args: Arguments) -> Iterator[Row]:
-        request = _request(args)
+        request = request_from(args)
         with connect(self.app, DECISION_SECONDS) as workers:
             selections = workers.select(**request)
         for selection in selections:
@@ -93,46 +124,86 @@ class Select(Listing):
             yield vars(selection) | {"nodename": selection.node, "alternates": alternates}
 
 
-class Explain(Showing):
-    """Say where a request would go and why, or why it cannot be placed. Claims nothing."""
+class Explain(Narrated):
+    """Say where a request would go and why, or why it cannot be placed. Claims nothing.
+
+    With `--instance` and no sizes, the request is that instance's latest in the history.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--host", help="Also say why this host is refused, or loses.")
         parser.add_argument(
             "--refused",
             metavar="ID",
-            help="In place of a request: the instance UUID or request id of a recent refusal.",
+            help="In place of a request: the instance UUID or request id of a refusal.",
         )
-        _add_request_flags(parser)
+        add_request_flags(parser)
 
-    def run(self, parsed_args: Arguments) -> int:
-        if parsed_args.formatter != "table" or parsed_args.columns:
-            return super().run(parsed_args)
-        self.say(*narrate(self.fields(parsed_args)))
-        return 0
+    def lines(self, fields: Row) -> list[str]:
+        return narrate(fields)
 
     def fields(self, args: Arguments) -> Row:
-        if args.refused and (args.request or _flagged(args)):
+        if args.refused and (args.request or flagged_fields(args)):
             raise InvalidRequest("Give either --refused or a request, not both.")
-        request = None if args.refused else _request(args)
+        is_stored = args.instance_uuids and not args.request and missing_size(flagged_fields(args))
+        request = None if args.refused or is_stored else request_from(args)
         with connect(self.app, DECISION_SECONDS) as workers:
+            if is_stored:
+                request = request_from(args, _stored_request(workers, args.instance_uuids[0]))
             if request:
                 return workers.explain(host=args.host, **request)
             if explanation := workers.explain_refusal(args.refused, args.host):
                 return explanation
         raise InvalidRequest(
-            f"No worker remembers refusing {args.refused}: each keeps its latest refusals until "
-            "it stops. Look for it in their logs, or give the request by flags."
+            f"No worker remembers refusing {args.refused}, and the history has no such refusal. "
+            "Look for it in the workers' logs, or give the request by flags."
         )
 
 
 class Capacity(Showing):
-    """Count how many more instances of a kind fit, in all and in each zone. Claims nothing."""
+    """Count how many more instances of a kind fit, in all and in each zone. Claims nothing.
+
+    A `--request` file with a list of flavors gives a row for each.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        _add_request_flags(parser)
+        add_request_flags(parser)
+
+    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
+        self._flavors = read_requests(parsed_args.request) if parsed_args.request else []
+        if len(self._flavors) <= 1:
+            return super().take_action(parsed_args)
+        with connect(self.app, DECISION_SECONDS) as workers:
+            rows = [self._row(workers, each, parsed_args) for each in self._flavors]
+        zones = sorted({zone for _, counted in rows for zone in counted["zones"]})
+        return ["flavor", "instances", *map(printable, zones)], [
+            [cell(name, parsed_args.formatter), counted["instances"]]
+            + [counted["zones"].get(zone, 0) for zone in zones]
+            for name, counted in rows
+        ]
+
+    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
+        if len(self._flavors) <= 1:
+            return super().produce_output(parsed_args, column_names, data)
+        if not isinstance(self.formatter, ListFormatter):
+            raise InvalidRequest(f"-f {parsed_args.formatter} cannot show a list of flavors.")
+        shown = [name in (parsed_args.columns or column_names) for name in column_names]
+        names, *rows = (list(itertools.compress(row, shown)) for row in (column_names, *data))
+        self.formatter.emit_list(names, rows, self.app.stdout, parsed_args)
+        return 0
 
     def fields(self, args: Arguments) -> Row:
-        request = _request(args)
+        if args.request and not self._flavors:
+            raise InvalidRequest(f"{args.request}: has no requests")
+        request = _with_flags(args, self._flavors[0].fields if args.request else {})
         with connect(self.app, DECISION_SECONDS) as workers:
             return workers.capacity(**request)
+
+    def _row(self, workers: Workers, flavor: Entry, args: Arguments) -> tuple[str, Row]:
+        name = (
+            flavor.fields.get("name") or flavor.fields.get("flavor_name") or f"line {flavor.line}"
+        )
+        with flavor.blamed():
+            return name, workers.capacity(
+                **_with_flags(args, {"flavor_name": name} | flavor.fields)
+            )

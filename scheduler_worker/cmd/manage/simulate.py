@@ -1,13 +1,13 @@
 """scheduler-manage simulate"""
 
 import argparse
-import functools
 import importlib.util
 import logging
 import random
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,25 +15,25 @@ from oslo_config import cfg
 
 from scheduler_worker import conf as config
 from scheduler_worker import openstack
+from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
-from scheduler_worker.hosts.snapshot import Snapshot
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.report import Instance
 from scheduler_worker.model.text import printable
-from scheduler_worker.service.assembly import build_driver, cache_settings, request_reader
-from scheduler_worker.service.config_check import log_findings
 from scheduler_worker.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
+from scheduler_worker.wire.instances import request_of
 from scheduler_worker.wire.request import RequestReader
+from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
+from scheduler_worker.worker.config_check import log_findings
 
 LOG = logging.getLogger(__name__)
 
 _NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
-
-Draw = Callable[[dict[str, list[Sample]], str], None]
 
 
 class Simulate(Listing):
@@ -67,20 +67,24 @@ class Simulate(Listing):
         parser.add_argument("--seed", type=int, default=0, help="For options that pick at random.")
 
     def rows(self, args: Arguments) -> list[Row]:
-        draw = _drawing(args.chart) if args.chart else None
+        chart = charts(args.chart) if args.chart else None
         confs = self._confs(args.compare or [])
         fleet, entries = read_fleet(args.fleet), read_requests(args.requests)
         if not entries:
             raise InvalidRequest(f"{args.requests}: has no requests")
         _warn_of_lookalikes(_names(fleet, entries))
+        listed = dict(
+            each for node in fleet.nodes for each in (node.report.instances or {}).items()
+        )
+        has_builds = any("open_claims" in entry.fields for entry in entries)
         rows, runs = [], {}
         for name, conf in confs.items():
-            replay = _replay(conf, fleet, args.seed)
-            events = list(_events(entries, request_reader(conf)))
+            replay = _replay(conf, fleet, args.seed, has_builds)
+            events = list(to_events(entries, request_reader(conf), listed))
             runs[name] = list(self._with_progress(replay.run(events), name, len(events)))
             rows.append(_row(name, replay, runs[name][-1]))
-        if draw:
-            draw(runs, args.chart)
+        if chart:
+            chart.draw(runs, args.chart)
         return rows
 
     def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
@@ -119,21 +123,21 @@ class Simulate(Listing):
             yield sample
 
 
-def _drawing(path: str) -> Draw:
-    """Fails now, not after the runs."""
+def charts(path: str) -> ModuleType:
+    """The module that draws. Fails now, not after the work."""
     if Path(path).suffix.lower() not in _CHART_FORMATS or not Path(path).parent.is_dir():
         raise InvalidRequest(f"--chart: name a {', '.join(_CHART_FORMATS)} file in a directory")
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--chart needs scheduler-worker[chart] installed")
-    from scheduler_worker.simulation.chart import draw
+    from scheduler_worker.simulation import chart
 
-    return draw
+    return chart
 
 
 def _names(fleet: Snapshot, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
     """The values that tie rows together, each with its field."""
     for node in fleet.nodes:
-        yield from node.report.facts.labels.items()
+        yield from ((key.lower(), value) for key, value in node.report.facts.labels.items())
     for entry in entries:
         for field in entry.fields.keys() & {"availability_zone", "group"}:
             yield field, entry.fields[field]
@@ -148,29 +152,33 @@ def _warn_of_lookalikes(names: Iterable[tuple[str, str]]) -> None:
             LOG.warning("%s: %a and %a look alike, but count as two", field, other, name)
 
 
-def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int) -> Replay:
+def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int, has_builds: bool) -> Replay:
     driver = build_driver(conf, random.Random(seed))
     log_findings(conf, driver)
-    cache = fleet.restore(replace(cache_settings(conf), claims_are_builds=False))
-    return Replay(driver, cache, fleet.taken_at, functools.partial(openstack.prefilter, conf))
+    cache = fleet.restore(replace(cache_settings(conf), claims_are_builds=has_builds))
+    return Replay(driver, cache, fleet.taken_at, openstack.Prefilter(conf))
 
 
-def _events(entries: Sequence[Entry], reader: RequestReader) -> Iterator[Event]:
+def to_events(
+    entries: Sequence[Entry], reader: RequestReader, listed: Mapping[str, Instance] = {}
+) -> Iterator[Event]:
     named: dict[str, Deletion] = {}
     for entry in entries:
         with entry.blamed():
             fields = entry.fields
             if "delete" in fields:
-                if fields["delete"] not in named:
+                name = fields["delete"]
+                if name not in named and name not in listed:
                     raise InvalidRequest(
-                        f"delete: no earlier request is named {fields['delete']!r}"
+                        f"delete: no earlier request is named {name!r}, and no host lists it"
                     )
-                yield Event(entry.line, named[fields["delete"]])
+                deletion = named.get(name) or Deletion((name,), request_of(listed[name], reader))
+                yield Event(entry.line, deletion)
                 continue
             request = reader.read(**to_arguments(to_keywords(fields)))
             if "name" in fields:
                 named[fields["name"]] = Deletion(request.instance_uuids)
-            yield Event(entry.line, request)
+            yield Event(entry.line, request, fields.get("open_claims"))
 
 
 def _row(name: str, replay: Replay, last: Sample) -> Row:

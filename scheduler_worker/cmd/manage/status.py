@@ -1,11 +1,14 @@
 """scheduler-manage status"""
 
+import time
 from typing import Any
 
 from scheduler_worker.cmd.manage.base import Arguments, Row, Showing
 from scheduler_worker.cmd.manage.workers import connect
+from scheduler_worker.worker.peers import WARMING_UP
 
 _TOTALS = ("hosts", "hosts_up", "aggregates", "claims")
+_SILENCE_SECONDS = 5
 
 
 class Status(Showing):
@@ -14,8 +17,13 @@ class Status(Showing):
     def fields(self, args: Arguments) -> Row:
         with connect(self.app) as workers:
             status = workers.status()
+            # The broker misses a dead worker at once, and the other workers only after a silence.
+            deadline = time.monotonic() + _SILENCE_SECONDS
+            while _taking_calls(status) > workers.count and time.monotonic() < deadline:
+                time.sleep(0.25)
+                status = workers.status()
         peers = sorted(status.get("workers", ()), key=lambda peer: peer["name"])
-        self.exit_status = int(any(peer["problems"] for peer in peers))
+        self.exit_status = int(any(map(_problems, peers)))
         return {name: status[name] for name in _TOTALS} | {
             "queue_depth": workers.queue_depth,
             "queue_consumers": workers.count,
@@ -23,10 +31,18 @@ class Status(Showing):
         }
 
 
+def _taking_calls(status: dict[str, Any]) -> int:
+    return sum(peer.get("takes_calls", False) for peer in status.get("workers", ()))
+
+
+def _problems(peer: dict[str, Any]) -> list[str]:
+    return list(peer["problems"]) or ([] if peer.get("is_warm", True) else [WARMING_UP])
+
+
 def _summary(peer: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": peer["name"],
         "hosts_up": peer["status"].get("hosts_up"),
         "ledger_id": peer["ledger_id"],
-        "health": " ".join(peer["problems"]) or "ok",
+        "health": " ".join(_problems(peer)) or "ok",
     }

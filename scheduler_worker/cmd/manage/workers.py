@@ -1,13 +1,14 @@
 """The connection to the running workers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from oslo_config import cfg
 
 from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
 from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.conf.history import own_topic
 
 LOOKUP_SECONDS = 10
 # Placing thousands of instances takes a while.
@@ -19,8 +20,8 @@ _CALLS_PER_WORKER = 10
 class Workers(Client):
     """The client, and the calls that only these commands make."""
 
-    def __init__(self, conf: cfg.ConfigOpts, timeout: float) -> None:
-        super().__init__(conf, timeout=timeout)
+    def __init__(self, conf: cfg.ConfigOpts, timeout: float, topic: str) -> None:
+        super().__init__(conf, topic=topic, timeout=timeout)
         if conf.get_location("transport_url").location is cfg.Locations.opt_default:  # type: ignore[union-attr]
             raise ConfigError("[DEFAULT] transport_url is not set: pass a worker's --config-file")
         self.queue_depth, self.count = self._bus.queue_state(self._topic)
@@ -33,11 +34,27 @@ class Workers(Client):
                 f"Calls waiting in its queue: {self.queue_depth}."
             )
 
+    def status(self) -> dict[str, Any]:
+        """A frozen worker is dealt its share of the calls, until the broker gives up on it."""
+        for _ in range(self.count - 1):
+            with contextlib.suppress(SchedulerUnavailable):
+                return super().status()
+        return super().status()
+
     def list_hosts_in_detail(self) -> list[dict[str, Any]]:
         return self._all_pages("list_hosts", detail=True)
 
+    def list_holds_in_detail(self) -> list[dict[str, Any]]:
+        return list(self._paged("list_holds", {"detail": True}, "1.1"))
+
+    def list_decisions(self, **query: Any) -> Iterator[dict[str, Any]]:
+        return self._paged("list_decisions", query, "1.1")
+
+    def shadow_report(self, since: float | None) -> dict[str, Any]:
+        return dict(self._call("shadow_report", {"since": since}, version="1.1"))
+
     def explain_refusal(self, name: str, host: str | None) -> dict[str, Any] | None:
-        """Only the worker that refused the request remembers it."""
+        """Until it is in the history, only the worker that refused the request knows it."""
         for _ in range(1 if self.count == 1 else _CALLS_PER_WORKER * self.count):
             if explanation := self._call("explain_refusal", {"name": name, "host": host}):
                 return dict(explanation)
@@ -45,7 +62,12 @@ class Workers(Client):
 
 
 @contextlib.contextmanager
-def connect(app: Manage, timeout: float = LOOKUP_SECONDS) -> Iterator[Workers]:
-    with Workers(app.load_config(), app.options.timeout or timeout) as workers:
+def connect(
+    app: Manage,
+    timeout: float = LOOKUP_SECONDS,
+    topic_of: Callable[[cfg.ConfigOpts], str] = own_topic,
+) -> Iterator[Workers]:
+    conf = app.load_config()
+    with Workers(conf, app.options.timeout or timeout, topic_of(conf)) as workers:
         workers.check_running()
         yield workers

@@ -1,4 +1,4 @@
-"""Run by Alembic, on the connection that `schema.upgrade` hands it."""
+"""Run by Alembic, on the connection that `Schema.upgrade` hands it."""
 
 from alembic import context
 

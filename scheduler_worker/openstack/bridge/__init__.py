@@ -1,1 +1,1 @@
-"""Publishes a Nova cloud's hosts and aggregates. Call `load_nova` before importing from here."""
+"""Publishes the hosts and aggregates that a Nova cloud has in its databases and in Placement."""

@@ -1,23 +1,29 @@
 """Joins the cells' part of each report to Placement's, and publishes what has changed."""
 
 import contextlib
+import functools
 import logging
 import queue
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-import nova.context
-from nova import objects
 from oslo_config import cfg
 
-from scheduler_worker.client import Publisher
+from scheduler_worker.client import InvalidRequest
+from scheduler_worker.fleet.state import ZONE_KEY
+from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.openstack.bridge.cell import Cell, CellNews, Report
-from scheduler_worker.openstack.bridge.duties import Duties
+from scheduler_worker.openstack.bridge import queries
+from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
+from scheduler_worker.openstack.bridge.databases import Databases
+from scheduler_worker.openstack.bridge.link import Link, Question
+from scheduler_worker.openstack.bridge.periodic import PeriodicTask
 from scheduler_worker.openstack.bridge.providers import Providers
-from scheduler_worker.openstack.bridge.routine import Routine
+from scheduler_worker.openstack.bridge.refresh import Refreshes
+from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
 from scheduler_worker.openstack.bridge.trees import Trees
 from scheduler_worker.openstack.placement import Placement
 
@@ -25,17 +31,19 @@ LOG = logging.getLogger(__name__)
 
 # So many unchanged reports go out within `stale_after`, and all but one may be lost.
 HEARTBEATS = 3
+BEAT_SECONDS = 1.0
+POLLS_PER_AGGREGATE_READING = 5
 _USAGE = ("instances", "vcpus_used", "memory_mb_used", "local_gb_used")
 
 
 @dataclass
 class _KnownCell:
-    reader: Routine
+    reader: CellReader
+    task: PeriodicTask
     as_of: float = 0.0
     unread: frozenset[str] = frozenset()
     heard_at: float = field(default_factory=time.monotonic)
     is_silent: bool = False
-    is_disabled: bool = False
 
 
 @dataclass
@@ -47,87 +55,134 @@ class _Node:
 
 
 class Bridge:
-    def __init__(self, conf: cfg.ConfigOpts, publisher: Publisher) -> None:
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        databases: Databases,
+        servicegroup: ServiceGroup,
+        publisher: Link,
+    ) -> None:
+        self._databases = databases
+        self._new_reader = functools.partial(CellReader, conf, databases, servicegroup)
         self._options = options = conf.nova_bridge
         self._publisher = publisher
         self._name = f"nova-bridge.{conf.host}"
-        self._is_listening = False
+        self._listeners_to_start = [
+            lambda: publisher.on_question(self._inbox.put, self._name),
+            lambda: publisher.on_resync(lambda: self._inbox.put(None), name=self._name),
+        ]
         self._heartbeat_interval = conf.host_cache.stale_after / HEARTBEATS
         self._trees = Trees(
             Providers(Placement(conf)), options.poll_interval, options.audit_interval
         )
         # None asks for everything to be published.
-        self._inbox: queue.SimpleQueue[CellNews | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[CellUpdate | Question | None] = queue.SimpleQueue()
+        self._refreshes = Refreshes()
+        self._aggregates: list[dict[str, Any]] | None = None
+        self._zone_of: dict[str, str] = {}
         self._cells: dict[str, _KnownCell] = {}
         self._nodes: dict[NodeKey, _Node] = {}
         self._key_of: dict[str, NodeKey] = {}
         self._changed: set[NodeKey] = set()
         self._removed: set[NodeKey] = set()
+        # A change in a cell is dated by the last scan, so another bridge's report may outrank it.
+        self._maybe_dropped: set[NodeKey] = set()
         self._next_cell_listing = self._next_heartbeat = self._next_aggregates = 0.0
+        self._next_beat = 0.0
 
-    def start(self) -> None:
-        Routine("publish the cloud's state", self._step).start()
-        # Apart, because the service record may live in the database of a dead cell.
-        Routine("do nova-scheduler's duties", Duties().perform).start()
-
-    def _step(self) -> float:
+    def step(self) -> float:
         """What fails is kept, and tried again by the next step."""
-        if not self._is_listening:
-            self._publisher.on_resync(lambda: self._inbox.put(None), name=self._name)
-            self._is_listening = True
-        if time.monotonic() >= self._next_cell_listing:
+        while self._listeners_to_start:
+            self._listeners_to_start[-1]()
+            self._listeners_to_start.pop()
+        refreshes = self._refreshes
+        if refreshes.due_in == 0:
+            self._begin_refresh()
+        elif time.monotonic() >= self._next_cell_listing:
             self._list_cells()
-            self._next_cell_listing = time.monotonic() + self._options.poll_interval
-        self._hear(wait=0 if self._trees.has_backlog else self._options.poll_interval)
+        wait = min(self._options.poll_interval, BEAT_SECONDS, refreshes.due_in)
+        self._hear(wait=0 if self._trees.has_backlog else wait)
         self._notice_silence()
+        if time.monotonic() >= self._next_beat:  # before any report, so that workers expect us
+            self._beat()
+        if refreshes.leave_cells(uuid for uuid, cell in self._cells.items() if not cell.is_silent):
+            self._trees.refresh()
         self._changed.update(self._key_of[uuid] for uuid in self._trees.update())
         now = time.monotonic()
         if now >= self._next_heartbeat:
             self._changed.update(self._nodes)
+            self._maybe_dropped.clear()
+            self._aggregates, self._next_aggregates = None, 0.0
             self._next_heartbeat = now + self._heartbeat_interval
         # First, so that a new worker does not take any host for one that is in no aggregate.
         if now >= self._next_aggregates:
             self._publish_aggregates()
-            self._next_aggregates = now + self._heartbeat_interval
+            self._next_aggregates = now + POLLS_PER_AGGREGATE_READING * self._options.poll_interval
+        is_refreshed = refreshes.has_left_cells and self._trees.is_refreshed
+        if is_refreshed:
+            self._changed |= self._maybe_dropped & self._nodes.keys()
+            self._maybe_dropped.clear()
         self._publish_nodes()
+        if is_refreshed:
+            self._beat(refreshes.finish())
         return 0
+
+    def _begin_refresh(self) -> None:
+        self._list_cells()
+        self._refreshes.begin()
+        self._next_aggregates = 0.0
+        for cell in self._cells.values():
+            cell.task.wake()
+
+    def _beat(self, answers: dict[str, float] | None = None) -> None:
+        silent_cells = frozenset(
+            uuid
+            for uuid, cell in self._cells.items()
+            if cell.is_silent and not cell.reader.mapping.disabled
+        )
+        interval = max(BEAT_SECONDS, self._trees.scan_seconds)
+        self._publisher.beat(Beat(interval, silent_cells, answers or {}), self._name)
+        self._next_beat = time.monotonic() + BEAT_SECONDS
 
     # Cells
 
     def _list_cells(self) -> None:
-        found = objects.CellMappingList.get_all(nova.context.get_admin_context())
-        mappings = {mapping.uuid: mapping for mapping in found if not mapping.is_cell0()}
+        mappings = {mapping.uuid: mapping for mapping in self._databases.cells()}
         for uuid in self._cells.keys() - mappings.keys():
-            self._cells.pop(uuid).reader.stop()
+            self._cells.pop(uuid).task.stop()
             for key in self._nodes_in(uuid):
                 self._remove(key)
         for uuid, mapping in mappings.items():
             if uuid not in self._cells:
-                LOG.info("Following cell %s", mapping.identity)
-                cell = Cell(mapping, self._options, self._inbox.put)
-                self._cells[uuid] = _KnownCell(Routine(f"read cell {mapping.identity}", cell.poll))
-                self._cells[uuid].reader.start()
-            if self._cells[uuid].is_disabled != mapping.disabled:
-                self._cells[uuid].is_disabled = mapping.disabled
+                LOG.info("Following %s", mapping)
+                reader = self._new_reader(mapping, self._inbox.put)
+                self._cells[uuid] = _KnownCell(reader, PeriodicTask(f"read {mapping}", reader.poll))
+                self._cells[uuid].task.start()
+            elif self._cells[uuid].reader.mapping != mapping:
+                self._cells[uuid].reader.mapping = mapping
                 self._changed.update(self._nodes_in(uuid))
+        self._next_cell_listing = time.monotonic() + self._options.poll_interval
 
     def _hear(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                news, wait = self._inbox.get(timeout=wait), 0
-                if news is None:
-                    self._next_heartbeat = self._next_aggregates = 0.0
-                elif news.cell_uuid in self._cells:
-                    self._absorb(news)
+                update, wait = self._inbox.get(timeout=wait), 0
+                if update is None:
+                    self._next_heartbeat = self._next_beat = 0.0
+                elif isinstance(update, Question):
+                    self._refreshes.ask(update)
+                elif update.cell_uuid in self._cells:
+                    self._absorb(update)
 
-    def _absorb(self, news: CellNews) -> None:
-        cell = self._cells[news.cell_uuid]
-        cell.as_of, cell.unread, cell.heard_at = news.as_of, news.unread, time.monotonic()
-        for key, report in news.nodes.items():
+    def _absorb(self, update: CellUpdate) -> None:
+        cell = self._cells[update.cell_uuid]
+        cell.as_of, cell.unread, cell.heard_at = update.as_of, update.unread, time.monotonic()
+        self._refreshes.hear(update)
+        for key, report in update.nodes.items():
             known = self._nodes.get(key)
             if report is not None:
-                self._update(key, report, news.as_of)
-            elif known is None or known.report["cell_uuid"] == news.cell_uuid:
+                self._update(key, report, update.as_of)
+            elif known is None or known.report["cell_uuid"] == update.cell_uuid:
                 self._remove(key)
 
     def _notice_silence(self) -> None:
@@ -139,6 +194,10 @@ class Bridge:
                 self._changed.update(self._nodes_in(uuid))
 
     # Nodes
+
+    def key_of(self, uuid: str) -> NodeKey | None:
+        """Any thread may ask."""
+        return self._key_of.get(uuid)
 
     def _nodes_in(self, cell_uuid: str) -> list[NodeKey]:
         return [key for key, node in self._nodes.items() if node.report["cell_uuid"] == cell_uuid]
@@ -157,6 +216,7 @@ class Bridge:
         node.report, node.read_at, self._key_of[uuid] = report, read_at, key
         self._removed.discard(key)
         self._changed.add(key)
+        self._maybe_dropped.add(key)
 
     def _remove(self, key: NodeKey) -> None:
         if node := self._nodes.pop(key, None):
@@ -169,11 +229,11 @@ class Bridge:
 
     def _publish_nodes(self) -> None:
         if self._removed:
-            self._publisher.remove_nodes(self._removed)
+            _send(self._publisher.remove_nodes, self._removed)
             self._removed.clear()
         reports = [report for key in self._changed if (report := self._report(self._nodes[key]))]
         if reports:
-            self._publisher.publish(reports)
+            _send(self._publisher.publish, reports)
             LOG.debug("Published %d of %d nodes", len(reports), len(self._nodes))
         self._changed.clear()
 
@@ -186,7 +246,9 @@ class Bridge:
         cell = self._cells[node.report["cell_uuid"]]
         report = node.report | placement
         report["traits"] = [*placement["traits"], *node.report["traits"]]
-        report["cell_disabled"] = cell.is_disabled
+        zones = (self._zone_of.get(uuid) for uuid in placement["placement_aggregates"])
+        report["placement_zones"] = sorted(filter(None, zones))
+        report["cell_disabled"] = cell.reader.mapping.disabled
         if cell.is_silent:
             report |= {"enabled": False, "disabled_reason": "its cell's database does not answer"}
         else:
@@ -198,9 +260,19 @@ class Bridge:
     def _publish_aggregates(self) -> None:
         """nova-api tells the workers of each change itself. This mends what they have missed."""
         taken_at = datetime.now(UTC)
-        aggregates = objects.AggregateList.get_all(nova.context.get_admin_context())
-        self._publisher.sync_aggregates(map(_aggregate, aggregates), taken_at)
+        with self._databases.api.connect() as api:
+            aggregates = queries.aggregates(api)
+        if aggregates != self._aggregates:
+            _send(self._publisher.sync_aggregates, aggregates, taken_at)
+            self._aggregates = aggregates
+        zone_of = {x["uuid"]: zone for x in aggregates if (zone := x["metadata"].get(ZONE_KEY))}
+        if zone_of != self._zone_of:
+            self._zone_of = zone_of
+            self._changed.update(self._nodes)
 
 
-def _aggregate(aggregate: Any) -> dict[str, Any]:
-    return {name: getattr(aggregate, name) for name in ("id", "uuid", "name", "hosts", "metadata")}
+def _send(cast: Callable[..., None], *arguments: object) -> None:
+    try:
+        cast(*arguments)
+    except InvalidRequest as fault:  # the rest of the batch has gone out
+        LOG.warning("%s", fault)

@@ -3,18 +3,22 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import nova.conf
-import nova.context
-from nova import objects, servicegroup
+import sqlalchemy as sa
+from oslo_config import cfg
 
+from scheduler_worker.conf.worker import DEFAULT_RATIOS
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack import marks
-from scheduler_worker.openstack.bridge import compute_node, queries
+from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.backlog import Backlog
+from scheduler_worker.openstack.bridge.database import stamp
+from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
 from scheduler_worker.openstack.bridge.occupants import Occupants
+from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
+from scheduler_worker.wire.compute_node import read_compute_node
 
 LOG = logging.getLogger(__name__)
 
@@ -28,13 +32,15 @@ FIRST_VERSION_WITH_OWNER = 73
 Report = dict[str, Any]
 
 
-class CellNews(NamedTuple):
+class CellUpdate(NamedTuple):
     cell_uuid: str
     # Everything that the cell had at this time has now been told, but for the `unread` hosts.
     as_of: float
     unread: frozenset[str]
     # Reports without Placement's part. None for a node that is gone.
     nodes: dict[NodeKey, Report | None]
+    # `as_of` by `time.monotonic`.
+    began_at: float
 
 
 class _Service(NamedTuple):
@@ -42,16 +48,24 @@ class _Service(NamedTuple):
     declares_owner: bool = True
 
 
-def _utc(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
-
-
-class Cell:
+class CellReader:
     """Poll each cell from a thread of its own, so that a dead one holds up no other."""
 
-    def __init__(self, mapping: Any, options: Any, tell: Callable[[CellNews], None]) -> None:
-        self._mapping = mapping
-        self._options = options
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        databases: Databases,
+        servicegroup: ServiceGroup,
+        mapping: CellMapping,
+        tell: Callable[[CellUpdate], None],
+    ) -> None:
+        # Replaced when the cell is given another name or URL, or is disabled.
+        self.mapping = mapping
+        self._options = conf.nova_bridge
+        self._with_images = bool(conf.filter_scheduler.image_props_weight_multiplier)
+        self._ratios = _default_ratios(conf)
+        self._databases = databases
+        self._servicegroup = servicegroup
         self._tell = tell
         self._backlog = Backlog()
         self._polled_at = self._audited_at = 0.0
@@ -61,37 +75,38 @@ class Cell:
 
     def poll(self) -> float:
         """Tell what has changed. Returns the seconds until the next poll."""
-        self._tell(self._news())
+        self._tell(self._update())
         return 0 if self._backlog else float(self._options.poll_interval)
 
-    def _news(self) -> CellNews:
-        now = time.time()
+    def _update(self) -> CellUpdate:
+        now, began_at = time.time(), time.monotonic()
         nodes: dict[NodeKey, Report | None] = {}
-        with nova.context.target_cell(nova.context.get_admin_context(), self._mapping) as context:
+        with self._databases.of(self.mapping).connect() as cell:
             if not self._polled_at:
                 nodes = dict.fromkeys(
-                    queries.nodes_deleted(context, _utc(now - DELETIONS_REMEMBERED))
+                    queries.nodes_deleted(cell, stamp(now - DELETIONS_REMEMBERED))
                 )
-            self._find_changes(context, now)
+            self._find_changes(cell, now)
             if hosts := self._backlog.peek(HOSTS_PER_POLL):
-                nodes |= self._reread(context, hosts)
+                nodes |= self._reread(cell, hosts)
         self._polled_at = now
-        return CellNews(self._mapping.uuid, now, frozenset(self._backlog.urgent), nodes)
+        return CellUpdate(self.mapping.uuid, now, frozenset(self._backlog.urgent), nodes, began_at)
 
-    def _find_changes(self, context: Any, now: float) -> None:
+    def _find_changes(self, cell: sa.Connection, now: float) -> None:
         if now - self._audited_at > self._options.audit_interval:
-            self._backlog.add(queries.all_hosts(context) | self._reports.keys(), urgent=False)
+            hosts = queries.all_hosts(cell) | self._reports.keys()
+            self._backlog.add(hosts, urgent=not self._polled_at)
             self._audited_at = now
-        changed = queries.hosts_changed(context, _utc((self._polled_at or now) - STAMP_SLACK))
-        services = _unusual_services(context, now)
+        changed = queries.hosts_changed(cell, stamp((self._polled_at or now) - STAMP_SLACK))
+        services = self._read_services(cell)
         changed |= {host for host, _ in services.items() ^ self._unusual_services.items()}
-        changed |= self._unmapped - queries.unmapped_among(context, self._unmapped)
+        changed |= self._unmapped - self._unmapped_among(self._unmapped)
         self._unusual_services = services
         self._backlog.add(changed, urgent=True)
 
-    def _reread(self, context: Any, hosts: Collection[str]) -> dict[NodeKey, Report | None]:
+    def _reread(self, cell: sa.Connection, hosts: Collection[str]) -> dict[NodeKey, Report | None]:
         """Returns what differs from the last reading."""
-        fresh = self._read(context, hosts)
+        fresh = self._read(cell, hosts)
         changes: dict[NodeKey, Report | None] = {}
         for host in hosts:
             old, new = self._reports.pop(host, {}), fresh.get(host, {})
@@ -100,25 +115,22 @@ class Cell:
         self._reports |= fresh
         return changes
 
-    def _read(self, context: Any, hosts: Collection[str]) -> dict[str, dict[NodeKey, Report]]:
-        with_images = bool(nova.conf.CONF.filter_scheduler.image_props_weight_multiplier)
-        occupants = Occupants(context, hosts, with_images)
-        rows = queries.nodes_of(context, hosts)
-        unmapped = queries.unmapped_among(context, {row.host for row in rows if not row.mapped})
+    def _read(
+        self, cell: sa.Connection, hosts: Collection[str]
+    ) -> dict[str, dict[NodeKey, Report]]:
+        occupants = Occupants(cell, self._databases.api, hosts, self._with_images)
+        rows = queries.nodes_of(cell, hosts)
+        unmapped = self._unmapped_among({row.host for row in rows if not row.mapped})
         self._unmapped = self._unmapped.difference(hosts) | unmapped
 
         reports: dict[str, dict[NodeKey, Report]] = {}
         for row in rows:
             key = row.host, row.hypervisor_hostname
             try:
-                # One by one: Nova's list would fail as a whole on a single bad row.
-                node = objects.ComputeNode._from_db_object(
-                    context, objects.ComputeNode(), row._asdict()
-                )
-                report = self._report(node, key, occupants)
-            except Exception as error:
+                report = self._report(row, key, occupants)
+            except InvalidRequest as error:
                 LOG.error(
-                    "Leaving out compute node %s, whose record is malformed: %r", row.uuid, error
+                    "Leaving out compute node %s, whose record is malformed: %s", row.uuid, error
                 )
             else:
                 reports.setdefault(row.host, {})[key] = report
@@ -129,24 +141,45 @@ class Cell:
         fault, declares_owner = self._unusual_services.get(node.host, _Service())
         if node.host in self._unmapped:
             fault = "not mapped to a cell: run nova-manage cell_v2 discover_hosts"
-        return compute_node.describe(node) | {
-            "cell_uuid": self._mapping.uuid,
+        report = read_compute_node(node._asdict(), self._ratios)
+        pools = [pool for pool in report["pci_device_pools"] if "rp_uuid" in pool["tags"]]
+        if cell_of := {pool["tags"]["rp_uuid"]: pool["numa_node"] for pool in pools}:
+            report[marks.PCI_PROVIDER_CELLS] = cell_of
+        return report | {
+            "cell_uuid": self.mapping.uuid,
             "enabled": fault is None,
             "disabled_reason": fault,
             "traits": [marks.DECLARES_OWNER] if declares_owner else [],
             "instances": occupants.counted_by(node, previous.get("instances", [])),
         }
 
+    def _read_services(self, cell: sa.Connection) -> dict[str, _Service]:
+        """The unusual ones, by host."""
+        may_be_silent = self._servicegroup.may_be_silent()
+        rows = queries.unusual_services(cell, may_be_silent, FIRST_VERSION_WITH_OWNER)
+        hosts_up = self._servicegroup.hosts_up(rows)
+        services = {}
+        for row in rows:
+            fault = None
+            if row.disabled:
+                fault = row.disabled_reason or "nova-compute is disabled"
+            elif row.host not in hosts_up:
+                fault = "nova-compute is down"
+            services[row.host] = _Service(fault, (row.version or 0) >= FIRST_VERSION_WITH_OWNER)
+        return services
 
-def _unusual_services(context: Any, now: float) -> dict[str, _Service]:
-    silent_since = _utc(now - nova.conf.CONF.service_down_time)
-    is_up = servicegroup.API().service_is_up
-    services = {}
-    for row in queries.unusual_services(context, silent_since, FIRST_VERSION_WITH_OWNER):
-        fault = None
-        if row.disabled:
-            fault = row.disabled_reason or "nova-compute is disabled"
-        elif not is_up(row._asdict()):
-            fault = "nova-compute is down"
-        services[row.host] = _Service(fault, (row.version or 0) >= FIRST_VERSION_WITH_OWNER)
-    return services
+    def _unmapped_among(self, hosts: Collection[str]) -> set[str]:
+        if not hosts:
+            return set()
+        with self._databases.api.connect() as api:
+            return queries.unmapped_among(api, hosts)
+
+
+def _default_ratios(conf: cfg.ConfigOpts) -> dict[str, float]:
+    """For a node whose record has none, by column."""
+    ratios = {}
+    for name in (f"{resource}_allocation_ratio" for resource in DEFAULT_RATIOS):
+        location = conf.get_location(name)
+        is_set = location and location.location.is_user_controlled and conf[name]
+        ratios[name] = conf[name if is_set else f"initial_{name}"]
+    return ratios

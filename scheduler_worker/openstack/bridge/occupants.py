@@ -4,16 +4,21 @@ Nova gives an instance its host, or a migration its destination, and only then s
 usage. To list the instance in between would end its claim while nothing else counts it.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from nova import objects
+import sqlalchemy as sa
 
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.limits import MAX_REPORT_BYTES
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.openstack.bridge import queries
-from scheduler_worker.wire.objects import DATA
+from scheduler_worker.openstack.bridge import images, queries
+from scheduler_worker.openstack.bridge.database import Database
+from scheduler_worker.wire.plain_json import size_as_json
+from scheduler_worker.wire.stored_instance import read_stored, why_unmovable
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
 
@@ -28,21 +33,25 @@ class _Occupant(NamedTuple):
 class Occupants:
     """Read this before the nodes, so that their figures are never the older of the two."""
 
-    def __init__(self, context: Any, hosts: Collection[str], with_images: bool) -> None:
+    def __init__(
+        self, cell: sa.Connection, api: Database, hosts: Collection[str], with_images: bool
+    ) -> None:
         self._by_node: dict[NodeKey, list[_Occupant]] = defaultdict(list)
-        for instance in queries.instances_on(context, hosts):
+        for instance in queries.instances_on(cell, hosts):
             arriving_at = instance.updated_at if _is_arriving(instance) else None
             occupant = _Occupant(instance, instance.instance_type_id, arriving_at)
             self._by_node[instance.host, instance.node].append(occupant)
-        for move in queries.moves_touching(context, hosts):
+        for move in queries.moves_touching(cell, hosts):
             for key, occupant in _ends_of(move):
                 self._by_node[key].append(occupant)
-        self._images = _image_properties(context, hosts) if with_images else {}
+        self._images = _image_properties(cell, hosts) if with_images else {}
+        uuids = {each.instance.uuid for some in self._by_node.values() for each in some}
+        self._stored = _stored(cell, api, sorted(uuids)) if uuids else {}
 
     def counted_by(self, node: Any, listed_before: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The `instances` of the node's report. What was counted once stays counted."""
         counted = {(entry["uuid"], entry["flavor_id"]) for entry in listed_before}
-        saved_at = (node.updated_at or node.created_at).replace(tzinfo=None)
+        saved_at = node.updated_at or node.created_at
         entries = {}
         for instance, flavor_id, arriving_at in self._by_node[node.host, node.hypervisor_hostname]:
             uuid = instance.uuid
@@ -50,8 +59,40 @@ class Occupants:
                 entry = {"uuid": uuid, "project_id": instance.project_id, "flavor_id": flavor_id}
                 if properties := self._images.get(uuid):
                     entry["image_properties"] = properties
+                if stored := self._stored.get(uuid):
+                    version = node.hypervisor_version or 0
+                    why = why_unmovable(stored["request"], instance.vm_state, version)
+                    entry |= stored | {"movable": why or True}
                 entries[uuid] = entry
-        return [entries[uuid] for uuid in sorted(entries)]
+        listed = [entries[uuid] for uuid in sorted(entries)]
+        return listed if _is_short(listed) else list(map(_without_size, listed))
+
+
+def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, dict[str, Any]]:
+    """An instance whose records are missing or malformed is left without a request."""
+    with api.connect() as connection:
+        specs, groups = (
+            queries.request_specs(connection, uuids),
+            queries.groups_of(connection, uuids),
+        )
+    own = {uuid: row.numa_topology for uuid, row in queries.numa_topologies(cell, uuids).items()}
+    stored = {}
+    for uuid, row in specs.items():
+        with contextlib.suppress(InvalidRequest):
+            stored[uuid] = read_stored(row.spec, own.get(uuid), groups.get(uuid))
+    return stored
+
+
+def _is_short(entries: list[dict[str, Any]]) -> bool:
+    """Tenants write the hints, and must not push a host's report over the limit."""
+    with contextlib.suppress(InvalidRequest):
+        return size_as_json(entries, "instances") < MAX_REPORT_BYTES // 2
+    return False
+
+
+def _without_size(entry: dict[str, Any]) -> dict[str, Any]:
+    group = entry.get("request", {}).get("group")
+    return entry | {"request": group and {"group": group}, "movable": None}
 
 
 def _is_arriving(instance: Any) -> bool:
@@ -69,16 +110,8 @@ def _ends_of(move: Any) -> Iterator[tuple[NodeKey, _Occupant]]:
     yield (move.dest_compute, move.dest_node), _Occupant(move, new_flavor_id, arriving_at)
 
 
-def _image_properties(context: Any, hosts: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Each instance's, under the names and in the types that a request's image has."""
+def _image_properties(cell: sa.Connection, hosts: Collection[str]) -> dict[str, dict[str, Any]]:
     stored: dict[str, dict[str, str]] = defaultdict(dict)
-    for uuid, key, value in queries.image_metadata_on(context, hosts):
+    for uuid, key, value in queries.image_metadata_on(cell, hosts):
         stored[uuid][key.removeprefix("image_")] = value
-    properties = {}
-    for uuid, values in stored.items():
-        try:
-            parsed = objects.ImageMetaProps.from_dict(values)
-        except ValueError:
-            continue  # a value that this release of Nova no longer knows
-        properties[uuid] = parsed.obj_to_primitive()[DATA]
-    return properties
+    return {uuid: images.as_requested(values) for uuid, values in stored.items()}

@@ -2,18 +2,23 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Set
 from typing import Any
 
 import os_resource_classes as orc
 import os_traits
+from msgspec.structs import replace
 
-from scheduler_worker.model.value import Value
+from scheduler_worker.model import providers as model
+from scheduler_worker.model.value import LARGEST_FIGURE, Value
 from scheduler_worker.openstack import marks
 from scheduler_worker.openstack.placement import Placement, allocations_of
+from scheduler_worker.wire.listing import plain
 
 # A node that lacks one of these has none, whatever its flat figures say.
 _BASIC_CLASSES = (orc.VCPU, orc.MEMORY_MB, orc.DISK_GB)
 _INVENTORY_FIELDS = ("total", "reserved", "allocation_ratio", "max_unit")
+_UNITS = ("min_unit", "max_unit", "step_size")
 
 Inventories = dict[str, dict[str, Any]]
 
@@ -24,13 +29,24 @@ class Provider(Value, frozen=True):
     traits: frozenset[str] = frozenset()
     # Amounts by resource class, by consumer UUID.
     allocations: dict[str, dict[str, int]] = {}
+    aggregates: frozenset[str] = frozenset()
 
     def stocks(self) -> Inventories:
         return {
-            name: {field: inventory[field] for field in _INVENTORY_FIELDS}
+            # Placement takes ratios up to 1e38, for which a worker would drop the report.
+            name: {field: min(inventory[field], LARGEST_FIGURE) for field in _INVENTORY_FIELDS}
             | {"used": sum(held.get(name, 0) for held in self.allocations.values())}
             for name, inventory in self.inventories.items()
         }
+
+    def supplies(self, spread: Set[str]) -> Iterator[model.Supply]:
+        """Only for the `spread` classes does it say more than the node's inventories do."""
+        for name, stock in sorted(self.stocks().items()):
+            if name in spread:
+                free = max(_pooled(stock)["total"] - stock["used"], 0)
+                yield model.Supply(name, free, *(self.inventories[name][unit] for unit in _UNITS))
+            else:
+                yield model.Supply(name)
 
 
 class Tree(Value, frozen=True):
@@ -50,15 +66,18 @@ class Providers:
         self._placement = placement
         # The generation of every provider, by the UUID of its root.
         self._listing: dict[str, dict[str, int]] = {}
-        # The inventories that sharing providers offer to each root.
-        self._shared: dict[str, list[Inventories]] = {}
+        self._parent_of: dict[str, str | None] = {}
+        # The sharing providers that each root can draw on.
+        self._shared: dict[str, list[Provider]] = {}
         self.scanned_at = 0.0
 
     def scan(self) -> set[str]:
         """The roots of the trees that have changed since the last scan. One call, if none has."""
         started = time.time()
         listing: dict[str, dict[str, int]] = defaultdict(dict)
-        for provider in self._placement.providers():
+        found = self._placement.providers()
+        self._parent_of = {provider["uuid"]: provider["parent_provider_uuid"] for provider in found}
+        for provider in found:
             listing[provider["root_provider_uuid"]][provider["uuid"]] = provider["generation"]
         changed = _differences(self._listing, listing)
         if changed:
@@ -80,20 +99,42 @@ class Providers:
             providers[uuid] = known
         return Tree(root_uuid, providers, started)
 
-    def describe(self, tree: Tree) -> tuple[Inventories, set[str]]:
-        """A report's inventories and traits.
+    def describe(self, tree: Tree) -> dict[str, Any]:
+        """Placement's part of a report.
 
-        What other providers offer is added up, which is enough to rule a node out. Whether it
-        really fits is for Placement to say, and the marks tell the worker when to ask.
+        What other providers offer is added up, which is enough to rule a node out. The marks tell
+        the worker when it must look at them one by one.
         """
-        root = tree.providers[tree.root_uuid]
+        root, *children = tree.providers.values()
+        sharers = self._shared.get(tree.root_uuid, [])
         inventories, traits = root.stocks(), set(root.traits)
-        children = [each.stocks() for each in tree.providers.values() if each is not root]
-        for offer in (*children, *self._shared.get(tree.root_uuid, ())):
-            for name, stock in offer.items():
+        traits.update(marks.SHARED + name for each in sharers for name in each.inventories)
+        for provider in (*children, *sharers):
+            for name, stock in provider.stocks().items():
                 inventories[name] = _pooled(stock, inventories.get(name))
                 traits.add(marks.indirect(name))
-        return {name: {"total": 0} for name in _BASIC_CLASSES} | inventories, traits
+        fields = {
+            "inventories": {name: {"total": 0} for name in _BASIC_CLASSES} | inventories,
+            "traits": sorted(traits),
+            "consumers": sorted(tree.consumers),
+            "placement_aggregates": sorted(root.aggregates),
+        }
+        if children or sharers:
+            fields["placement_providers"] = plain(list(self._one_by_one(tree, sharers)))
+        return fields
+
+    def _one_by_one(self, tree: Tree, sharers: list[Provider]) -> Iterator[model.Provider]:
+        positions = {uuid: at for at, uuid in enumerate(tree.providers)}
+        (_, root), *children = tree.providers.items()
+        others = children + [("", each) for each in sharers]
+        spread = {name for _, provider in others for name in provider.inventories}
+        yield model.Provider(tuple(root.supplies(spread)))
+        for uuid, provider in others:
+            ancestors = set()
+            while (uuid := self._parent_of.get(uuid) or "") in positions:
+                ancestors.add(positions[uuid])
+            supplies = tuple(provider.supplies(spread))
+            yield model.Provider(supplies, provider.traits, frozenset(ancestors))
 
     def _refresh(self, uuid: str, known: Provider, is_root: bool) -> Provider:
         found = self._placement.provider(uuid, "allocations")
@@ -101,20 +142,32 @@ class Providers:
             return Provider()
         allocations = allocations_of(found)
         generation = found["resource_provider_generation"]
-        if generation == known.generation:
-            return Provider(generation, known.inventories, known.traits, allocations)
-        traits = self._aspect(uuid, "traits") if is_root else ()
-        inventories = self._aspect(uuid, "inventories")
-        return Provider(generation, inventories, frozenset(traits), allocations)
+        # A new consumer accounts for one step of the generation, and then nothing else changed.
+        steps = int(not allocations.keys() <= known.allocations.keys())
+        if known.generation in (generation, generation - steps):
+            return replace(known, generation=generation, allocations=allocations)
+        aggregates = self._aspect(uuid, "aggregates") if is_root else ()
+        return replace(
+            self._offer(uuid),
+            generation=generation,
+            allocations=allocations,
+            aggregates=frozenset(aggregates),
+        )
 
-    def _read_shared(self) -> dict[str, list[Inventories]]:
+    def _offer(self, uuid: str) -> Provider:
+        traits = frozenset(self._aspect(uuid, "traits"))
+        return Provider(inventories=self._aspect(uuid, "inventories"), traits=traits)
+
+    def _read_shared(self) -> dict[str, list[Provider]]:
         """Usage is left out, or each claim on a shared disk would change every node's report."""
         shared = defaultdict(list)
         for sharer in self._placement.providers(required=os_traits.MISC_SHARES_VIA_AGGREGATE):
             if aggregates := self._placement.aggregates_of(sharer["uuid"]):
-                offer = Provider(inventories=self._aspect(sharer["uuid"], "inventories")).stocks()
+                offer = self._offer(sharer["uuid"])
                 members = self._placement.providers(member_of="in:" + ",".join(aggregates))
-                for root_uuid in {member["root_provider_uuid"] for member in members}:
+                for root_uuid in {member["root_provider_uuid"] for member in members} - {
+                    sharer["root_provider_uuid"]
+                }:
                     shared[root_uuid].append(offer)
         return dict(shared)
 
@@ -129,8 +182,9 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
 
 def _pooled(*stocks: dict[str, Any] | None) -> dict[str, Any]:
     given = [stock for stock in stocks if stock]
+    total = sum(int((s["total"] - s["reserved"]) * s["allocation_ratio"]) for s in given)
     return {
-        "total": sum(int((s["total"] - s["reserved"]) * s["allocation_ratio"]) for s in given),
+        "total": min(total, LARGEST_FIGURE),
         "used": sum(stock["used"] for stock in given),
         "reserved": 0,
         "allocation_ratio": 1.0,

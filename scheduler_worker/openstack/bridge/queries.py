@@ -1,135 +1,161 @@
-"""What Nova's objects cannot be asked: which rows changed, and a few columns of many rows.
+"""What the bridge asks of Nova's databases to make its reports."""
 
-The queries run on Nova's own models and connections.
-"""
-
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
-from nova.db.api import api as api_db
-from nova.db.api.models import HostMapping
-from nova.db.main import api as cell_db
-from nova.db.main.models import ComputeNode, Instance, InstanceSystemMetadata, Migration, Service
 
-_ENDED_MIGRATIONS = ("confirmed", "reverted", "error", "failed", "completed", "cancelled", "done")
+from scheduler_worker.openstack.bridge import tables
 
+ENDED_MIGRATIONS = ("confirmed", "reverted", "error", "failed", "completed", "cancelled", "done")
+_PER_QUERY = 1000
 
-def _rows(context: Any, statement: sa.Select[Any]) -> list[Any]:
-    with cell_db.get_context_manager(context).reader.using(context) as session:
-        return list(session.execute(statement))
+_node = tables.compute_nodes.c
+_service = tables.services.c
+_instance = tables.instances.c
+_migration = tables.migrations.c
 
+_IS_COMPUTE = (_service.binary == "nova-compute") & (_service.deleted == 0)
+_INSTANCES = tables.instances.select().where(
+    _instance.deleted == 0, _instance.vm_state != "deleted"
+)
 
-def _names(context: Any, *statements: sa.Select[Any]) -> set[str]:
-    return {name for each in statements for row in _rows(context, each) for name in row if name}
-
-
-def all_hosts(context: Any) -> set[str]:
-    return _names(context, sa.select(ComputeNode.host).where(ComputeNode.deleted == 0))
+# In a cell's database
 
 
-def hosts_changed(context: Any, since: datetime) -> set[str]:
-    stamps = ComputeNode.created_at, ComputeNode.updated_at, ComputeNode.deleted_at
+def _names(cell: sa.Connection, *statements: sa.Executable) -> set[str]:
+    return {name for each in statements for row in cell.execute(each) for name in row if name}
+
+
+def all_hosts(cell: sa.Connection) -> set[str]:
+    return _names(cell, sa.select(_node.host).where(_node.deleted == 0))
+
+
+def hosts_changed(cell: sa.Connection, since: datetime) -> set[str]:
+    stamps = _node.created_at, _node.updated_at, _node.deleted_at
     return _names(
-        context,
-        sa.select(ComputeNode.host).where(sa.or_(*(stamp >= since for stamp in stamps))),
-        sa.select(Instance.host).where(Instance.updated_at >= since).distinct(),
-        sa.select(Migration.source_compute, Migration.dest_compute).where(
-            Migration.updated_at >= since
+        cell,
+        sa.select(_node.host).where(sa.or_(*(stamp >= since for stamp in stamps))),
+        sa.select(_instance.host).where(_instance.updated_at >= since).distinct(),
+        sa.select(_migration.source_compute, _migration.dest_compute).where(
+            _migration.updated_at >= since
         ),
     )
 
 
-def nodes_deleted(context: Any, since: datetime) -> set[tuple[str, str]]:
+def nodes_deleted(cell: sa.Connection, since: datetime) -> set[tuple[str, str]]:
     """Host and node names that went out of use, and have not been taken again."""
-    names = sa.select(ComputeNode.host, ComputeNode.hypervisor_hostname)
-    deleted = _rows(context, names.where(ComputeNode.deleted_at >= since))
-    live = _rows(context, names.where(ComputeNode.deleted == 0))
-    return set(map(tuple, deleted)) - set(map(tuple, live))
+    names = sa.select(_node.host, _node.hypervisor_hostname)
+    deleted = set(map(tuple, cell.execute(names.where(_node.deleted_at >= since))))
+    return deleted - set(map(tuple, cell.execute(names.where(_node.deleted == 0))))
 
 
-def nodes_of(context: Any, hosts: Collection[str]) -> list[Any]:
+def nodes_of(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
     """A node with no service cannot be reached, so it is left out."""
-    return _rows(
-        context,
-        sa.select(ComputeNode.__table__)
-        .join(Service, Service.host == ComputeNode.host)
-        .where(ComputeNode.host.in_(hosts), ComputeNode.deleted == 0)
-        .where(Service.binary == "nova-compute", Service.deleted == 0),
+    statement = (
+        tables.compute_nodes.select()
+        .join(tables.services, _service.host == _node.host)
+        .where(_node.host.in_(hosts), _node.deleted == 0, _IS_COMPUTE)
     )
+    return cell.execute(statement).all()
 
 
-def unusual_services(context: Any, silent_since: datetime, below_version: int) -> list[Any]:
+def unusual_services(
+    cell: sa.Connection, may_be_down: sa.ColumnElement[bool], below_version: int
+) -> Sequence[Any]:
     """Only these are read: every healthy service rewrites its row every few seconds."""
     is_unusual = sa.or_(
-        Service.disabled,
-        Service.forced_down,
-        sa.func.coalesce(Service.last_seen_up, Service.created_at) < silent_since,
-        Service.version < below_version,
+        _service.disabled, _service.forced_down, may_be_down, _service.version < below_version
     )
-    statement = sa.select(Service.__table__).where(
-        Service.binary == "nova-compute", Service.deleted == 0, is_unusual
-    )
-    return _rows(context, statement)
+    return cell.execute(tables.services.select().where(_IS_COMPUTE, is_unusual)).all()
 
 
-def _instances() -> sa.Select[Any]:
-    return sa.select(
-        Instance.uuid,
-        Instance.host,
-        Instance.node,
-        Instance.project_id,
-        Instance.instance_type_id,
-        Instance.vm_state,
-        Instance.task_state,
-        Instance.updated_at,
-    ).where(Instance.deleted == 0, Instance.vm_state != "deleted")
+def instances_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
+    return cell.execute(_INSTANCES.where(_instance.host.in_(hosts))).all()
 
 
-def instances_on(context: Any, hosts: Collection[str]) -> list[Any]:
-    return _rows(context, _instances().where(Instance.host.in_(hosts)))
-
-
-def moves_touching(context: Any, hosts: Collection[str]) -> list[Any]:
+def moves_touching(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
     """Instances under way from or to the hosts, each with its migration."""
     statement = (
-        _instances()
-        .add_columns(
-            Migration.status,
-            Migration.source_compute,
-            Migration.source_node,
-            Migration.dest_compute,
-            Migration.dest_node,
-            Migration.old_instance_type_id,
-            Migration.new_instance_type_id,
-            Migration.updated_at.label("moved_at"),
+        _INSTANCES.add_columns(
+            _migration.status,
+            _migration.source_compute,
+            _migration.source_node,
+            _migration.dest_compute,
+            _migration.dest_node,
+            _migration.old_instance_type_id,
+            _migration.new_instance_type_id,
+            _migration.updated_at.label("moved_at"),
         )
-        .join(Migration, Migration.instance_uuid == Instance.uuid)
-        .where(Migration.deleted == 0, Migration.status.not_in(_ENDED_MIGRATIONS))
-        .where(Migration.source_compute.in_(hosts) | Migration.dest_compute.in_(hosts))
+        .join(tables.migrations, _migration.instance_uuid == _instance.uuid)
+        .where(_migration.deleted == 0, _migration.status.not_in(ENDED_MIGRATIONS))
+        .where(_migration.source_compute.in_(hosts) | _migration.dest_compute.in_(hosts))
         # A migration that was abandoned half-way holds nothing.
-        .where(Instance.task_state.is_not(None) | (Instance.vm_state == "resized"))
-        .order_by(Migration.id)
+        .where(_instance.task_state.is_not(None) | (_instance.vm_state == "resized"))
+        .order_by(_migration.id)
     )
-    return _rows(context, statement)
+    return cell.execute(statement).all()
 
 
-def image_metadata_on(context: Any, hosts: Collection[str]) -> list[Any]:
+def image_metadata_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
     """Rows of instance UUID, key and value."""
-    item = InstanceSystemMetadata
+    item = tables.instance_system_metadata.c
     statement = (
-        sa.select(item.instance_uuid, item.key, item.value)
-        .join(Instance, Instance.uuid == item.instance_uuid)
-        .where(Instance.host.in_(hosts), Instance.deleted == 0)
-        .where(item.deleted == 0, item.key.startswith("image_", autoescape=True))
+        sa.select(item.instance_uuid, item["key"], item.value)
+        .join(tables.instances, _instance.uuid == item.instance_uuid)
+        .where(_instance.host.in_(hosts), _instance.deleted == 0)
+        .where(item.deleted == 0, item["key"].startswith("image_", autoescape=True))
     )
-    return _rows(context, statement)
+    return cell.execute(statement).all()
 
 
-def unmapped_among(context: Any, hosts: Collection[str]) -> set[str]:
-    if not hosts:
-        return set()
-    with api_db.context_manager.reader.independent.using(context) as session:
-        mapped = session.scalars(sa.select(HostMapping.host).where(HostMapping.host.in_(hosts)))
-        return set(hosts).difference(mapped)
+def numa_topologies(cell: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
+    extra = tables.instance_extra
+    return _by_instance(cell, extra.select().where(extra.c.numa_topology.is_not(None)), uuids)
+
+
+def _by_instance(
+    database: sa.Connection, statement: sa.Select[Any], uuids: Sequence[str]
+) -> dict[str, Any]:
+    column = statement.selected_columns.instance_uuid
+    batches = (uuids[start : start + _PER_QUERY] for start in range(0, len(uuids), _PER_QUERY))
+    rows = (row for some in batches for row in database.execute(statement.where(column.in_(some))))
+    return {row.instance_uuid: row for row in rows}
+
+
+# In the API database
+
+
+def request_specs(api: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
+    return _by_instance(api, tables.request_specs.select(), uuids)
+
+
+def groups_of(api: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
+    member, group, policy = tables.group_members, tables.instance_groups, tables.group_policies
+    statement = (
+        sa.select(member.c.instance_uuid, group.c.uuid, policy.c.policy, policy.c.rules)
+        .join_from(member, group, group.c.id == member.c.group_id)
+        .join(policy, policy.c.group_id == group.c.id)
+    )
+    return _by_instance(api, statement, uuids)
+
+
+def unmapped_among(api: sa.Connection, hosts: Collection[str]) -> set[str]:
+    host = tables.host_mappings.c.host
+    return set(hosts).difference(api.scalars(sa.select(host).where(host.in_(hosts))))
+
+
+def aggregates(api: sa.Connection) -> list[dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {
+        row.id: row._asdict() | {"hosts": [], "metadata": {}}
+        for row in api.execute(tables.aggregates.select())
+    }
+    # Rows of an aggregate that was made just now wait for the next reading.
+    for member in api.execute(tables.aggregate_hosts.select()):
+        if member.aggregate_id in found:
+            found[member.aggregate_id]["hosts"].append(member.host)
+    for item in api.execute(tables.aggregate_metadata.select()):
+        if item.aggregate_id in found:
+            found[item.aggregate_id]["metadata"][item.key] = item.value
+    return list(found.values())

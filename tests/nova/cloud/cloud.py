@@ -15,17 +15,28 @@ from tests.support.waiting import wait_until
 _PROJECT_ROOT = Path(__file__).parents[3]
 # Each of Nova's services takes seconds of CPU to import, and they all start at once.
 _START_DEADLINE = 600
+# The cell's URL is `[database] connection`, by way of a template as deployment tools write them.
+_TEMPLATES = {
+    "sqlite": "{scheme}:////{path}?{query}",
+    "mysql+pymysql": "{scheme}://{username}@{hostname}:{port}/{path}",
+}
 
 
 class Cloud(contextlib.ExitStack):
-    """Nothing runs until it is asked for, and everything ends with the `with` block."""
+    """Nothing runs until it is asked for, and everything ends with the `with` block.
 
-    def __init__(self, directory, transport_url, config=None, database_server=None):
+    `python` has Nova and Placement, of any release from Yoga on. It needs nothing of ours.
+    """
+
+    def __init__(
+        self, directory, transport_url, config=None, database_server=None, python=sys.executable
+    ):
         super().__init__()
+        self.python = python
         self.directory = Path(directory)
         self.transport_url = transport_url
         self.services = {}
-        self.nova = Api(free_port(), "compute 2.94")
+        self.nova = Api(free_port(), "compute 2.90")  # the newest that Yoga has
         self.placement = Api(free_port(), "placement 1.39")
         self.stub = self.enter_context(Stub())
         self.databases = {
@@ -51,17 +62,19 @@ class Cloud(contextlib.ExitStack):
 
     def start_placement(self):
         self.start("placement", self.placement.port)
-        self.wait_for(lambda: is_listening(self.placement.port), "Placement")
+        self._wait_for_placement()
 
-    def start_control_plane(self):
+    def start_control_plane(self, placement_processes=1):
         """Placement and Nova's databases: enough for a scheduler, but no server can boot."""
-        self.start_placement()
+        template = _TEMPLATES[self.databases["cell1"].partition(":")[0]]
+        self.start("placement", self.placement.port, placement_processes)
         self.manage(
             "api_db sync",
             f"cell_v2 map_cell0 --database_connection {self.databases['cell0']}",
-            "cell_v2 create_cell --name cell1",
+            f"cell_v2 create_cell --name cell1 --database_connection {template}",
             "db sync",
         )
+        self._wait_for_placement()
 
     def start_nova(self, hosts):
         """The conductor, the API and a nova-compute for each host. No host is mapped to a cell."""
@@ -87,10 +100,12 @@ class Cloud(contextlib.ExitStack):
             self.wait_for(lambda: not process.is_running, "nova-manage")
             assert process.wait_exit() == 0, process.log
 
-    def daemon(self, command, name, config=None):
+    def daemon(self, command, name, config=None, **options):
         """One of the project's commands on the cloud's nova.conf. The caller starts and ends it."""
         args = ["--config-file", self.conf_path]
-        return Daemon(command, self.directory / name, self.transport_url, config, args=args)
+        return Daemon(
+            command, self.directory / name, self.transport_url, config, args=args, **options
+        )
 
     def wait_for(self, condition, what):
         def holds():
@@ -100,9 +115,16 @@ class Cloud(contextlib.ExitStack):
 
         return wait_until(holds, what, timeout=_START_DEADLINE)
 
+    def _wait_for_placement(self):
+        self.wait_for(lambda: is_listening(self.placement.port), "Placement")
+
     def _process(self, name, service, arguments):
-        command = [sys.executable, "-m", "tests.nova.cloud.services", service, self.directory]
-        return Process([*command, *arguments], self.directory / f"{name}.log", cwd=_PROJECT_ROOT)
+        command = [self.python, "-m", "tests.nova.cloud.services", service, self.directory]
+        # Nova's queue manager fails if the leader of its process group has gone, and would give
+        # the computes of one machine the same reply queue.
+        env = {"OS_OSLO_MESSAGING_RABBIT__PROCESSNAME": name}
+        options = {"cwd": _PROJECT_ROOT, "process_group": 0, "env": env}
+        return Process([*command, *arguments], self.directory / f"{name}.log", **options)
 
     def _count_child_providers(self):
         found = self.placement("GET", "/resource_providers?resources=CUSTOM_WIDGET:1")

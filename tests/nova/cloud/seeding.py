@@ -69,8 +69,9 @@ class Providers:
     def clear(self):
         for consumer in self.consumers():
             self.api("DELETE", f"/allocations/{consumer}")
-        for provider in sorted(self._all(), key=lambda each: not each["parent_provider_uuid"]):
-            self.api("DELETE", f"/resource_providers/{provider['uuid']}")
+        while left := self._all():
+            for leaf in {x["uuid"] for x in left} - {x["parent_provider_uuid"] for x in left}:
+                self.api("DELETE", f"/resource_providers/{leaf}")
 
     def _all(self):
         return self.api("GET", "/resource_providers")["resource_providers"]
@@ -87,6 +88,11 @@ class Database:
         table = self._table(table_name)
         defaults = {"created_at": utcnow()} | ({"deleted": 0} if "deleted" in table.c else {})
         return self.execute(table.insert().values(defaults | values)).inserted_primary_key[0]
+
+    def insert_many(self, table_name, rows):
+        """Rows as they are."""
+        with self.engine.begin() as connection:
+            connection.execute(self._table(table_name).insert(), rows)
 
     def update(self, table_name, where, **values):
         statement = self._table(table_name).update().filter_by(**where)

@@ -1,19 +1,20 @@
 """Become one of OpenStack's real services: `python -m ... SERVICE DIRECTORY [ARGUMENT...]`.
 
 Nova's modules act on being imported, so each service imports its own, in its own order.
+This runs in the environment of any release from Yoga on, where nothing of ours is installed.
 """
 
 import importlib
+import importlib.metadata
 import os
 import sys
 
-import sqlalchemy
-from oslo_utils import netutils
-
 from tests.nova.cloud.settings import PROJECT, USER
-from tests.nova.cloud.web import WebServer
 from tests.support.servers import LOOPBACK
 
+_NOVA = int(importlib.metadata.version("nova").partition(".")[0])
+# Before this, not all of Nova's services can do without eventlet.
+_HAS_THREADS = _NOVA >= 34
 _KEYSTONE_HEADERS = {
     "HTTP_X_USER_ID": USER,
     "HTTP_X_PROJECT_ID": PROJECT,
@@ -32,14 +33,34 @@ def _begin_at_first_write(connection, cursor, statement, parameters, context, ma
     return statement, parameters
 
 
-def placement(port):
-    from placement import wsgi
+def _choose_concurrency():
+    os.environ["OS_NOVA_DISABLE_EVENTLET_PATCHING"] = str(_HAS_THREADS)
+    monkey_patch = importlib.import_module("nova.monkey_patch")  # up to Nova 31, this patches
+    if _HAS_THREADS:
+        monkey_patch.patch(backend="threading")
+    elif _NOVA >= 32:
+        monkey_patch.patch()
 
-    WebServer(wsgi.init_application(), int(port)).serve_forever()
+
+def _serve(application, port, processes=1):
+    from tests.nova.cloud.web import WebServer
+
+    server = WebServer(application, int(port))
+    for _ in range(processes - 1):
+        if not os.fork():
+            break
+    server.serve_forever()
+
+
+def placement(port, processes=1):
+    from placement import db_api, wsgi
+
+    application = wsgi.init_application()
+    db_api.get_placement_engine().dispose()  # processes must share no connection
+    _serve(application, port, int(processes))
 
 
 def api(port):
-    importlib.import_module("nova.monkey_patch").patch(backend="threading")
     from nova import config, objects
     from oslo_log import log
 
@@ -56,7 +77,12 @@ def api(port):
     def as_admin(environ, start_response):
         return application(environ | _KEYSTONE_HEADERS | {"SCRIPT_NAME": "/v2.1"}, start_response)
 
-    WebServer(as_admin, int(port)).serve_forever()
+    if _HAS_THREADS:
+        _serve(as_admin, port)
+    else:
+        import eventlet.wsgi
+
+        eventlet.wsgi.server(eventlet.listen((LOOPBACK, int(port))), as_admin)
 
 
 def manage(*commands):
@@ -93,11 +119,15 @@ def scheduler():
 
 
 def main(service, directory, *arguments):
-    os.environ["OS_NOVA_DISABLE_EVENTLET_PATCHING"] = "true"
+    if service != "placement":
+        _choose_concurrency()
+    import sqlalchemy
+    from oslo_utils import netutils
+
     os.environ["OS_PLACEMENT_CONFIG_DIR"] = directory
     netutils.get_my_ipv4 = netutils.get_my_ipv6 = lambda: LOOPBACK
     sqlalchemy.event.listen(
-        sqlalchemy.Engine, "before_cursor_execute", _begin_at_first_write, retval=True
+        sqlalchemy.engine.Engine, "before_cursor_execute", _begin_at_first_write, retval=True
     )
     sys.argv = [f"nova-{service}", "--config-file", os.path.join(directory, "nova.conf")]
     services = (placement, api, manage, compute, conductor, scheduler)

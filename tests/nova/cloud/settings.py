@@ -51,7 +51,8 @@ def nova_conf(directory, transport_url, databases, placement_url, stub_url):
         "scheduler": {"workers": 1},
         "quota": {"driver": "nova.quota.NoopQuotaDriver"},
         "pci": {
-            "device_spec": json.dumps(PCI_CARD),
+            # Yoga knows only this name. Later releases still take it for `device_spec`.
+            "passthrough_whitelist": json.dumps(PCI_CARD),
             "alias": json.dumps(PCI_CARD | {"name": "card", "device_type": "type-PCI"}),
         },
         "vnc": {"enabled": False},

@@ -3,26 +3,40 @@
 import contextlib
 import itertools
 import json
+import math
+import signal
 import socket
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import oslo_messaging
 import pytest
+from oslo_cache import core as oslo_cache
 from oslo_config import cfg
 
+from scheduler_worker.client import Client, InvalidRequest, NoValidHost
 from scheduler_worker.openstack import marks
+from scheduler_worker.openstack.bridge import refresh
 from scheduler_worker.wire.report import read_report
 from tests.nova.cloud.seeding import BASIC, Database, Providers, utcnow
 from tests.nova.cloud.settings import PROJECT, endpoint, uuid_of
 from tests.nova.cloud.web import Proxy
-from tests.support import wire
+from tests.support.builders import load_conf
+from tests.support.memcached import Memcached
 from tests.support.servers import LOOPBACK
 from tests.support.waiting import wait_until
 
 CONFIG = {
     # No nova-compute is there to keep its service alive.
-    "DEFAULT": {"service_down_time": 3600, "report_interval": 1},
+    "DEFAULT": {
+        "service_down_time": 3600,
+        "report_interval": 1,
+        "cpu_allocation_ratio": 3,
+        "initial_cpu_allocation_ratio": 16,
+        "initial_ram_allocation_ratio": 1.5,
+    },
     "filter_scheduler": {"image_props_weight_multiplier": 1},
     "host_cache": {"stale_after": 3600},
     "nova_bridge": {"poll_interval": 0.1, "cell_timeout": 5},
@@ -72,6 +86,8 @@ class _Reports:
         self._listener = listener
 
     def update_service_capabilities(self, context, service_name, host, capabilities):
+        if service_name != "compute":
+            return
         self._listener.reports |= {report["host"]: report for report in capabilities}
         self._listener.published += [report["host"] for report in capabilities]
 
@@ -109,11 +125,15 @@ def start_bridge(cloud, proxy):
 
 
 @pytest.fixture(scope="module")
-def heard(cloud, start_bridge):
+def heard(cloud):
     listener = Listener(cloud.transport_url)
     cloud.callback(listener.close)
-    start_bridge("bridge-b")
     return listener
+
+
+@pytest.fixture(scope="module")
+def bridge(heard, start_bridge):
+    return start_bridge("bridge-b")
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +152,7 @@ def providers(cloud):
 
 
 @pytest.fixture
-def new_host(heard, cell, providers):
+def new_host(bridge, heard, cell, providers):
     """Adds a host, and waits until it has been published."""
 
     def add(inventories=BASIC, to=cell, **columns):
@@ -182,6 +202,22 @@ def test_a_report_has_the_node_and_its_provider(heard, new_host, api):
     }
     assert [cell.pinned_cpus for cell in report.hardware.cells] == [(), (24, 25)]
     assert [pool.count for pool in report.hardware.pools] == [0, 0, 1, 1]
+
+
+def test_no_number_that_nova_or_placement_holds_costs_a_host_its_report(heard, new_host):
+    values = {"cpu.idle.time": 11 * 10**15, "site.heat": 1e308, "site.broken": math.nan}
+    metrics = [{"name": name, "value": value} for name, value in values.items()]
+    per_cell = {"name": "numa.membw.max", "numa_membw_values": {"0": 5}}
+    boundless = {"VCPU": {"total": 16, "allocation_ratio": 1e30}}
+
+    host = new_host(boundless, metrics=json.dumps([*metrics, per_cell]))
+
+    assert heard.until(host).metrics == {"cpu.idle.time": 1.1e16, "site.heat": 1e308}
+
+
+def test_a_node_with_no_ratios_gets_the_configured_or_the_initial_ones(heard, new_host):
+    usage = heard.until(new_host(cpu_allocation_ratio=None, ram_allocation_ratio=0)).usage
+    assert (usage.cpu_allocation_ratio, usage.ram_allocation_ratio) == (3, 1.5)
 
 
 def test_a_new_instance_is_listed_only_once_its_usage_is_saved(heard, new_host, cell, providers):
@@ -249,6 +285,17 @@ def test_a_deleted_allocation_is_noticed_though_it_leaves_no_trace(heard, new_ho
     assert heard.until(host, lambda report: not report.consumers).inventories["VCPU"].used == 0
 
 
+def test_a_change_beside_a_new_allocation_is_not_taken_for_it(heard, new_host, providers, proxy):
+    host, healthy = new_host(), proxy.intercept
+    proxy.intercept = lambda *_: (503, b"")
+    try:
+        providers.set(host, "traits", ["HW_CPU_X86_AVX"])
+        providers.allocate(**{host: {"VCPU": 2}})
+    finally:
+        proxy.intercept = healthy
+    assert heard.until(host, lambda report: report.consumers).facts.traits >= {"HW_CPU_X86_AVX"}
+
+
 def test_child_and_sharing_providers_are_added_up_and_marked(heard, new_host, providers):
     host = new_host({"VCPU": 4})
     for child in ("gpu0", "gpu1"):
@@ -267,6 +314,7 @@ def test_child_and_sharing_providers_are_added_up_and_marked(heard, new_host, pr
     assert report.facts.traits - {"OWNER_NOVA", marks.DECLARES_OWNER} == {
         marks.indirect("VGPU"),
         marks.indirect("DISK_GB"),
+        marks.SHARED + "DISK_GB",
     }
 
 
@@ -302,8 +350,9 @@ def test_a_deleted_node_is_removed(heard, new_host, cell):
 
 
 def test_a_malformed_node_costs_only_itself(heard, new_host, cell):
-    for column in ("numa_topology", "stats"):
-        cell.add_node(f"bad-{column}", **{column: "{"})
+    for column in ("numa_topology", "stats", "pci_stats", "metrics", "supported_instances"):
+        cell.add_node(f"bad-syntax-{column}", **{column: "{"})
+        cell.add_node(f"bad-shape-{column}", **{column: "[1]"})
     new_host()
     assert not any(host.startswith("bad-") for host in heard.reports)
 
@@ -368,7 +417,19 @@ def test_a_cell_may_come_be_disabled_and_go(heard, new_host, add_cell, api):
     wait_until(lambda: host not in heard.reports)
 
 
-def test_a_dead_cell_affects_only_its_own_hosts(heard, new_host, add_cell, cell):
+def test_a_cell_is_followed_to_a_new_url(heard, new_host, add_cell, api, cloud):
+    cell_uuid, database = add_cell()
+    host = new_host(to=database)
+    name = api.rows("cell_mappings", uuid=cell_uuid)[0].name
+    url = cloud.new_sqlite("moved", like=name)
+
+    api.update("cell_mappings", {"uuid": cell_uuid}, database_connection=url)
+    save_usage(Database(url), host, 5)
+
+    heard.until(host, lambda report: report.usage.vcpus_used == 5)
+
+
+def test_a_dead_cell_affects_only_its_own_hosts(bridge, heard, new_host, add_cell, cell):
     _, database = add_cell()
     doomed, safe = new_host(to=database), new_host()
     with socket.create_server((LOOPBACK, 0)) as never_answers:
@@ -379,11 +440,55 @@ def test_a_dead_cell_affects_only_its_own_hosts(heard, new_host, add_cell, cell)
         save_usage(cell, safe, 1)
         heard.until(safe, lambda report: report.usage.vcpus_used and report.enabled)
 
+    assert "cannot read this schema, which has no table compute_nodes" in bridge.log
     database.execute("ALTER TABLE lost RENAME TO compute_nodes")
     heard.until(doomed, lambda report: report.enabled)
 
 
-def test_a_second_bridge_agrees_and_does_the_schedulers_duties(heard, new_host, start_bridge, cell):
+def test_a_nodes_zones_are_those_of_its_aggregates_in_placement(heard, new_host, api, providers):
+    listed, member = new_host(), new_host()
+    zone = api.insert("aggregates", uuid=uuid_of("metal"), name="metal")
+    api.insert("aggregate_metadata", aggregate_id=zone, key="availability_zone", value="metal")
+    api.insert("aggregate_hosts", aggregate_id=zone, host=listed)
+    providers.set(member, "aggregates", [uuid_of("metal")])
+
+    facts = heard.until(member, lambda report: report.facts.placement_zones).facts
+
+    assert (facts.placement_zones, facts.placement_aggregates) == ({"metal"}, {uuid_of("metal")})
+    assert heard.until(listed).facts.placement_zones == frozenset()
+
+
+def test_a_storm_of_refusals_shares_refreshes_that_find_what_no_poll_has(
+    cloud, bridge, start_bridge, cell, providers, proxy
+):
+    """This bridge would not look by itself for an hour."""
+    slow = {"nova_bridge": {"poll_interval": 3600, "cell_timeout": 3600}}
+    request = {"vcpus": 1, "memory_mb": 1024, "force_hosts": ["busy"]}
+    providers.add("busy", traits=["OWNER_NOVA"])
+    cell.add_node("busy")
+    instance = providers.allocate(cell.add_instance("busy"), busy={"MEMORY_MB": 16384})
+    bridge.stop()
+    with (
+        start_bridge("bridge-slow", slow),
+        cloud.daemon("scheduler-worker", "stormy"),
+        Client(cloud.transport_url) as client,
+    ):
+        wait_until(lambda: client.show_host("busy"), ignore=InvalidRequest)
+        del proxy.calls[:]
+        began = time.monotonic()
+        with ThreadPoolExecutor(20) as pool:
+            calls = [pool.submit(client.select, **request) for _ in range(60)]
+        assert all(isinstance(call.exception(), NoValidHost) for call in calls)
+        most = 1 + (time.monotonic() - began) / refresh.SHORTEST_REST
+        assert 0 < proxy.calls.count("GET /resource_providers") <= most
+
+        cell.update("instances", {"uuid": instance}, vm_state="deleted")
+        providers.api("DELETE", f"/allocations/{instance}")
+        assert client.select(**request)
+    bridge.start()
+
+
+def test_a_second_bridge_agrees_and_discovers_hosts(heard, new_host, start_bridge, cell):
     host = new_host(mapped=0)
     assert "not mapped" in heard.until(host).disabled_reason
     other = new_host()
@@ -394,15 +499,79 @@ def test_a_second_bridge_agrees_and_does_the_schedulers_duties(heard, new_host, 
     heard.until(host, lambda report: report.enabled)
     heard.until(other)
     assert heard.reports[other] | {"timestamp": None} == before | {"timestamp": None}
-    version = wire.load("compute_node")["scheduler_service"]["version"]
-    for name in ("bridge-a", "bridge-b"):
-        [record] = cell.rows("services", host=name, binary="nova-scheduler", topic="scheduler")
-        assert record.report_count and record.last_seen_up and record.version >= version
+    wait_until(lambda: cell.rows("compute_nodes", host=host, mapped=1))
     assert second.stop() == 0
 
 
-def test_a_log_that_cannot_be_written_stops_it_with_one_line(cloud):
-    config = {"DEFAULT": {"log_file": "/dev/null/bridge.log"}}
-    with contextlib.closing(cloud.daemon("scheduler-nova-bridge", "mute", config)) as bridge:
+def test_the_service_record_beats_only_while_a_worker_answers(cloud, bridge, cell, add_cell):
+    def record():
+        rows = cell.rows("services", host="bridge-b", binary="nova-scheduler", topic="scheduler")
+        return rows[0] if rows else None
+
+    def is_complaining():
+        return bridge.log.rfind("unless a worker answers") > bridge.log.rfind("Able to keep")
+
+    # As with no super-conductor: the conductors' records are in another database than ours.
+    _, other = add_cell()
+    for host, version in (("retired", 57), ("current", 61)):
+        other.insert(
+            "services", host=host, binary="nova-conductor", version=version, report_count=0
+        )
+    wait_until(is_complaining)
+    assert record() is None
+
+    with cloud.daemon("scheduler-worker", "worker") as worker:
+        first = wait_until(record)
+        assert first.version == 61
+        wait_until(lambda: record().last_seen_up > first.last_seen_up, "a second heartbeat")
+
+        # Frozen, it still has its connections and is the queue's consumer.
+        worker.send_signal(signal.SIGSTOP)
+        wait_until(is_complaining)
+        other.update("services", {"host": "current"}, version=66)
+        worker.send_signal(signal.SIGCONT)
+
+        wait_until(lambda: record().version == 66, "a heartbeat after the upgrade")
+
+
+def test_with_heartbeats_in_memcached_the_table_does_not_count(
+    bridge, heard, new_host, start_bridge, cell
+):
+    alive, silent = new_host(), new_host()
+    cell.update("services", {"host": alive}, last_seen_up=utcnow() - timedelta(days=1))
+    heard.until(alive, lambda report: not report.enabled)
+    bridge.stop()
+    with Memcached() as memcached:
+        config = {
+            "DEFAULT": CONFIG["DEFAULT"] | {"servicegroup_driver": "mc"},
+            "cache": memcached.cache_options(),
+        }
+        conf = load_conf(config, oslo_cache.configure)
+        region = oslo_cache.configure_cache_region(conf, oslo_cache.create_region())
+        region.set(f"compute:{alive}", utcnow())
+
+        other = start_bridge("bridge-mc", config)
+
+        heard.until(alive, lambda report: report.enabled)
+        heard.until(silent, lambda report: not report.enabled)
+        region.delete(f"compute:{alive}")
+        heard.until(alive, lambda report: not report.enabled)
+        other.stop()
+    bridge.start()
+
+
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [
+        ({"DEFAULT": {"log_file": "/dev/null/bridge.log"}}, "cannot set up log"),
+        ({"DEFAULT": {"servicegroup_driver": "mc"}}, "servicegroup_driver: mc needs [cache]"),
+        (
+            {"api_database": {"connection": "sqlite://"}},
+            "[api_database] connection: cannot read this schema, which has no table cell_mappings",
+        ),
+    ],
+)
+def test_a_bad_setting_stops_it_with_one_line(cloud, config, fault):
+    with contextlib.closing(cloud.daemon("scheduler-nova-bridge", "faulty", config)) as bridge:
         assert bridge.start(wait=False).wait_exit() == 1
-        assert bridge.log.splitlines()[-1].startswith("scheduler-nova-bridge: cannot set up log")
+        assert bridge.log.splitlines()[-1].startswith(f"scheduler-nova-bridge: {fault}")

@@ -1,30 +1,41 @@
 """The worker's claims and pre-filters, against a real Placement behind a proxy."""
 
 import json
+import random
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from scheduler_worker import openstack
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
-from scheduler_worker.openstack import marks, placement
-from scheduler_worker.openstack.strays import Strays
+from scheduler_worker.openstack import candidates, claims, marks, placement, retry
+from scheduler_worker.openstack.bridge import providers as bridge
+from scheduler_worker.openstack.cleanup import Cleanup
+from scheduler_worker.service.inspector import Inspector
 from tests.nova.cloud.cloud import Cloud
 from tests.nova.cloud.seeding import BASIC, Providers
-from tests.nova.cloud.settings import endpoint, uuid_of
+from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
 from tests.nova.cloud.web import Proxy
 from tests.support import builders
+from tests.support.processes import write_config
 from tests.support.waiting import DEADLINE, wait_until
 
 SMALL = {"VCPU": 1, "MEMORY_MB": 1024, "DISK_GB": 10}
 WRITES = ("PUT /allocations", "POST /allocations")
+WHO_IS_DISABLED = "GET /resource_providers?required=COMPUTE_STATUS_DISABLED"
 
 
 @pytest.fixture(scope="module")
 def cloud(tmp_path_factory):
     with Cloud(tmp_path_factory.mktemp("cloud"), "fake://") as cloud:
+        write_config(
+            cloud.directory / "placement.conf",
+            placement_conf(cloud.databases["placement"]),
+            {"placement": {"max_allocation_candidates": 100}},
+        )
         cloud.start_placement()
         yield cloud
 
@@ -49,13 +60,30 @@ class Worker(builders.Cloud):
         super().__init__(config=config)
         self.providers = providers
         self._select = openstack.wrap(self.conf, self.scheduler)
+        self._inspector = Inspector(self.scheduler, openstack.Prefilter(self.conf))
 
     def host(self, name, in_placement=BASIC, **report):
         self.providers.add(name, in_placement)
         self.report(builders.report(name, uuid=uuid_of(name), **report))
 
-    def decide(self, *args, **fields):
-        return self._select(self.request(*args, **fields))
+    def hear_of(self, *names, **fields):
+        """With Placement's part as the bridge would tell it."""
+        reader = bridge.Providers(placement.Placement(self.conf))
+        reader.scan()
+        for name in names:
+            described = reader.describe(reader.read(uuid_of(name), None))
+            self.report(builders.report(name, uuid=uuid_of(name), **described, **fields))
+
+    def decide(self, *args, is_from_client=False, **fields):
+        return self._select(replace(self.request(*args, **fields), is_from_client=is_from_client))
+
+    def capacity(self, **fields):
+        found = self._inspector.capacity(self.request(**fields))
+        assert found.is_exact
+        return found.instances
+
+    def explain(self, **fields):
+        return self._inspector.explain(self.request(**fields))
 
     @property
     def claims(self):
@@ -64,11 +92,11 @@ class Worker(builders.Cloud):
 
 @pytest.fixture
 def start(cloud, providers, proxy, monkeypatch):
-    watches, watch = [], Strays.watch
+    cleanups, start_looking = [], Cleanup._start_looking
 
-    def watch_and_note(strays, writes):
-        watches.append((strays, [write.instance_uuid for write in writes]))
-        watch(strays, writes)
+    def note_and_start_looking(cleanup):
+        cleanups.append(cleanup)
+        start_looking(cleanup)
 
     def start_worker(*hosts, timeout=DEADLINE, **scheduler_options):
         config = {
@@ -81,16 +109,23 @@ def start(cloud, providers, proxy, monkeypatch):
             worker.host(host)
         return worker
 
-    monkeypatch.setattr(Strays, "watch", watch_and_note)
+    monkeypatch.setattr(Cleanup, "_start_looking", note_and_start_looking)
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 0)
     yield start_worker
     # Or they would go on calling the proxy's port after the test.
-    for strays, instances in watches:
-        strays.forget(instances)
+    for cleanup in cleanups:
+        cleanup.watches = []
 
 
 def conflict(detail):
     error = {"code": "placement.concurrent_update", "detail": detail}
     return 409, json.dumps({"errors": [error]}).encode()
+
+
+def spoil_writes(proxy, intercept):
+    proxy.intercept = lambda call, forward: (
+        intercept(forward) if call.startswith(WRITES) else forward()
+    )
 
 
 def queries(proxy):
@@ -104,7 +139,7 @@ def test_an_ordinary_request_costs_one_write(start, providers, proxy):
     [instance] = builders.new_uuids(1)
     [(first, alternate)] = start("a", "b").decide(uuids=[instance], alternates=True).selections
 
-    assert proxy.calls == [f"PUT /allocations/{instance}"]
+    assert sorted(proxy.calls) == [WHO_IS_DISABLED, f"PUT /allocations/{instance}"]
     assert providers.held_by(instance) == {"a": SMALL}
     assert first.allocation_request["allocations"] == {uuid_of("a"): {"resources": SMALL}}
     assert alternate.allocation_request["mappings"] == {"": [uuid_of("b")]}
@@ -114,15 +149,15 @@ def test_many_instances_share_a_write(start, providers, proxy):
     instances = builders.new_uuids(4)
     hosts = start("a", "b").select(uuids=instances)
 
-    assert proxy.calls == ["POST /allocations"]
+    assert sorted(proxy.calls) == [WHO_IS_DISABLED, "POST /allocations"]
     assert [providers.held_by(each) for each in instances] == [{host: SMALL} for host in hosts]
 
 
-def test_a_rebuild_or_a_call_with_no_uuids_leaves_placement_alone(start, proxy):
+def test_a_rebuild_or_a_call_with_no_uuids_writes_nothing(start, proxy):
     worker = start("a")
     assert worker.select(scheduler_hints={"_nova_check_type": ["rebuild"]}) == ["a"]
     assert worker._select(worker.reader.read(builders.spec(), None, False)).selections
-    assert proxy.calls == []
+    assert proxy.calls == [WHO_IS_DISABLED]
 
 
 @pytest.mark.parametrize("fault", ["full", "no provider", "no uuid", "step size"])
@@ -170,6 +205,98 @@ def test_after_many_refusals_placement_is_asked_where_there_is_room(start, proxy
     assert len(proxy.calls) < 40
 
 
+def test_a_host_that_was_just_disabled_is_neither_chosen_nor_an_alternate(start, providers):
+    worker = start("a", "b", "c", "d")
+    for name in "ac":
+        providers.set(name, "traits", ["COMPUTE_STATUS_DISABLED"])
+
+    [selections] = worker.decide(alternates=True).selections
+
+    assert [each.host for each in selections] == ["b", "d"]
+    assert "Placement removed" in worker.refusal(force_hosts=["a"])
+    assert [providers.held_by(each) for each in providers.consumers()] == [{"b": SMALL}]
+    assert [
+        each.host for each in worker.decide(force_hosts=["b", "c"], alternates=True).selections[0]
+    ] == ["b"]
+
+
+# What a claim's end does to its allocation, and the reverse
+
+
+def end_claims(worker, instances, how):
+    if how == "release":
+        worker.scheduler.release(instances)
+    else:
+        worker.wait(worker.conf.ledger.claim_ttl + 1)
+        wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
+    assert worker.claims == 0
+
+
+@pytest.mark.parametrize("how", ["release", "expiry"])
+def test_only_what_our_client_took_is_given_back(start, providers, how):
+    worker = start("a", "b")
+    ours, twice, conductors, taken_over, joined = instances = builders.new_uuids(5)
+    live = providers.allocate(a={"VCPU": 3})
+    worker.select(uuids=[conductors, joined], force_hosts=["a"])
+    worker.select(uuids=[ours, twice, taken_over, joined], force_hosts=["a"], is_from_client=True)
+    worker.select(uuids=[twice, live], ignore_hosts=["a"], is_from_client=True)
+    worker.select(uuids=[taken_over], force_hosts=["a"])
+
+    end_claims(worker, [*instances, live], how)
+
+    assert providers.consumers() == {conductors, taken_over, joined, live}
+    assert providers.held_by(live) == {"a": {"VCPU": 3}}
+
+
+def test_an_allocation_that_somebody_has_rewritten_is_not_given_back(start, providers):
+    worker, [instance] = start("a"), builders.new_uuids(1)
+    worker.select(uuids=[instance], is_from_client=True)
+    path = f"/allocations/{instance}"
+    providers.api("PUT", path, providers.api("GET", path) | {"consumer_type": "INSTANCE"})
+
+    end_claims(worker, [instance], "release")
+
+    assert providers.held_by(instance) == {"a": SMALL}
+
+
+def test_a_claim_ends_with_an_allocation_that_no_report_has_shown(start, providers):
+    worker, (aborted, building) = start("a"), builders.new_uuids(2)
+    worker.select(uuids=[aborted, building])
+    worker._select(worker.reader.read(builders.spec(), None, False))
+    providers.api("DELETE", f"/allocations/{aborted}")
+
+    worker.wait(30)
+
+    wait_until(lambda: worker.claims == 2)
+    assert not worker.cache.claims.of_instance(aborted)
+
+
+@pytest.mark.parametrize(
+    ("rival", "outcome"), [("fails", None), ("lands", NoValidHost), ("hangs", SchedulerUnavailable)]
+)
+def test_room_that_an_attempt_may_yet_give_up_is_waited_for(
+    start, proxy, monkeypatch, rival, outcome
+):
+    worker, may_go_on = start("a"), threading.Event()
+    if rival == "hangs":
+        monkeypatch.setattr(claims, "CONTENTION_SECONDS", 0.2)
+
+    def hold(forward):
+        proxy.intercept = lambda _, forward: forward()
+        may_go_on.wait(DEADLINE)
+        return (503, b"") if rival == "fails" else forward()
+
+    spoil_writes(proxy, hold)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(worker.select, memory_mb=10_000)
+        wait_until(lambda: worker.claims)
+        assert "MEMORY_MB" in worker.refusal(memory_mb=20_000)
+        waiting = pool.submit(worker.select, memory_mb=10_000)
+        wait_until(lambda: waiting.done() if rival == "hangs" else len(proxy.calls) > 4)
+        may_go_on.set()
+        assert isinstance(waiting.exception(), outcome or type(None))
+
+
 # Instances that hold something already
 
 
@@ -190,14 +317,18 @@ def test_a_repeated_request_is_claimed_once(start, providers):
 
     worker.aggregate("zone", ["b"], availability_zone="east")
     assert worker.select(uuids=instances, availability_zone="east") == ["b", "b"]
-    assert [providers.held_by(each) for each in instances] == [{"b": SMALL}] * 2
+    # Either answer may be the one that a caller heard, until a report tells.
+    assert [providers.held_by(each) for each in instances] == [
+        {"a": SMALL, "b": SMALL},
+        {"b": SMALL},
+    ]
+    worker.report(builders.report("b", uuid=uuid_of("b"), instances=instances))
+    wait_until(lambda: [providers.held_by(each) for each in instances] == [{"b": SMALL}] * 2)
 
 
 def test_a_consumer_that_keeps_changing_fails_the_request(start, proxy):
     worker = start("a", "b")
-    proxy.intercept = lambda call, forward: (
-        conflict("consumer generation conflict") if call.startswith(WRITES) else forward()
-    )
+    spoil_writes(proxy, lambda _: conflict("consumer generation conflict"))
     with pytest.raises(AllocationUpdateFailed):
         worker.select()
     assert worker.claims == 0
@@ -208,11 +339,11 @@ def test_a_consumer_that_keeps_changing_fails_the_request(start, proxy):
 
 def test_contention_for_a_provider_is_retried_until_a_deadline(start, proxy, monkeypatch):
     worker = start("a", "b")
-    proxy.intercept = lambda _, forward: conflict("busy") if len(proxy.calls) < 3 else forward()
+    spoil_writes(proxy, lambda forward: conflict("busy") if len(proxy.calls) < 4 else forward())
     assert worker.select() == ["a"]
 
     monkeypatch.setattr(placement, "CONTENTION_DEADLINE", 0.1)
-    proxy.intercept = lambda *_: conflict("busy")
+    spoil_writes(proxy, lambda _: conflict("busy"))
     with pytest.raises(SchedulerUnavailable, match="too busy"):
         worker.select()
 
@@ -227,13 +358,38 @@ def test_an_outage_is_not_an_empty_cloud(start, proxy, hosts, answer):
     assert worker.claims == 0
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_brief_outage_of_any_call_is_ridden_out(
+    start, providers, proxy, monkeypatch, lands, count
+):
+    worker, instances, seen = start(), builders.new_uuids(count), set()
+    add_gpus(worker, "a", count=count)
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", DEADLINE)
+
+    def fail_once(call, forward):
+        if call in seen:
+            return forward()
+        seen.add(call)
+        if lands:
+            forward()
+        return 503, b""
+
+    proxy.intercept = fail_once
+    worker.select(uuids=instances, extra_specs={"resources:VGPU": "1"}, is_from_client=True)
+
+    assert [len(providers.held_by(each)) for each in instances] == [2] * count
+    end_claims(worker, instances, "release")
+    assert not providers.consumers()
+
+
 class LateWrite:
     """Holds the first write until the worker has given up on it and looked for it in vain."""
 
     def __init__(self, proxy):
         self.may_land, self.has_landed = threading.Event(), threading.Event()
         self._proxy = proxy
-        self._is_first = True
+        self.is_first = True
         proxy.intercept = self._intercept
 
     def land(self):
@@ -242,9 +398,9 @@ class LateWrite:
         assert self.has_landed.wait(DEADLINE)
 
     def _intercept(self, call, forward):
-        if not (call.startswith(WRITES) and self._is_first):
+        if not (call.startswith(WRITES) and self.is_first):
             return forward()
-        self._is_first = False
+        self.is_first = False
         self.may_land.wait(DEADLINE)
         assert forward()[0] == 204
         self.has_landed.set()
@@ -280,9 +436,9 @@ def test_an_evacuation_whose_answer_is_lost_is_left_with_its_source(start, provi
     wait_until(lambda: providers.held_by(instance) == {"a": SMALL})
 
 
-def test_the_same_claim_made_since_by_another_worker_is_no_stray(start, providers, proxy):
+def test_the_same_claim_made_since_by_another_worker_is_left_alone(start, providers, proxy):
     worker, [instance] = start("a"), builders.new_uuids(1)
-    proxy.intercept = lambda *_: (504, b"")
+    spoil_writes(proxy, lambda _: (504, b""))
     with pytest.raises(SchedulerUnavailable):
         worker.select(uuids=[instance])
 
@@ -296,11 +452,40 @@ def test_the_same_claim_made_since_by_another_worker_is_no_stray(start, provider
     assert providers.held_by(instance) == {"a": SMALL}
 
 
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_call_that_fails_slowly_leaves_its_retry_the_claim_and_the_allocation(
+    start, providers, proxy, lands
+):
+    worker, [instance], retries = start("a", "b"), builders.new_uuids(1), []
+
+    def retry_and_then_fail(forward):
+        proxy.intercept = lambda _, forward: forward()
+        if lands:
+            forward()
+        retries.extend(worker.select(uuids=[instance]))
+        return 504, b""
+
+    spoil_writes(proxy, retry_and_then_fail)
+    with pytest.raises(SchedulerUnavailable):
+        worker.select(uuids=[instance])
+
+    wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
+    assert (retries, worker.claims, providers.held_by(instance)) == (["a"], 1, {"a": SMALL})
+
+
+def test_a_retry_gets_the_last_device_again(start, providers):
+    worker, [instance] = start(), builders.new_uuids(1)
+    add_gpus(worker, "a")
+    request = {"uuids": [instance], "extra_specs": {"resources:VGPU": "1"}}
+    assert worker.decide(**request).selections == worker.decide(**request).selections
+    assert providers.held_by(instance) == {"a": SMALL, "a-gpu0": {"VGPU": 1}}
+
+
 def test_a_slow_claim_holds_up_no_other(start, proxy):
     worker, late = start("a", "b"), LateWrite(proxy)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(worker.select)
-        wait_until(lambda: proxy.calls)
+        wait_until(lambda: not late.is_first)
         assert worker.select() == ["b"]
         assert not slow.done()
         late.may_land.set()
@@ -373,6 +558,120 @@ def test_the_only_fit_host_is_found_beyond_the_limit_on_candidates(start, host):
     assert worker.select(extra_specs={"resources:VGPU": "1"}, force_hosts=[host]) == [host]
 
 
+THREE_GPUS = {f"resources{n}:VGPU": "1" for n in (1, 2, 3)} | {"group_policy": "isolate"}
+
+
+@pytest.mark.parametrize("shares_disk", [False, True])
+def test_placements_own_limit_on_candidates_hides_no_host(start, providers, proxy, shares_disk):
+    """Each host has 120 candidates, and Placement gives 100."""
+    worker, hosts = start(), "abc"
+    for host in hosts:
+        providers.add(host, {"VCPU": 4, "MEMORY_MB": 4096} if shares_disk else BASIC)
+        for number in range(6):
+            providers.add(f"{host}-gpu{number}", {"VGPU": 1}, parent=host)
+    if shares_disk:
+        providers.add("ceph", {"DISK_GB": 100}, ["MISC_SHARES_VIA_AGGREGATE"])
+        for name in (*hosts, "ceph"):
+            providers.set(name, "aggregates", [uuid_of("storage")])
+    worker.hear_of(*hosts)
+
+    [[named]] = worker.decide(extra_specs=THREE_GPUS, force_hosts=["c"]).selections
+    [query] = queries(proxy)
+    assert named.host == "c" and "in_tree" in query
+    assert named.allocation_request["mappings"].keys() == {"", "1", "2", "3"}
+
+    assert sorted(worker.select(3, extra_specs=THREE_GPUS, ignore_hosts=["a"])) == list("bbc")
+    [[one]] = worker.decide(extra_specs={"resources:VGPU": "1"}, force_hosts=["a"]).selections
+    assert one.allocation_request["mappings"].keys() == {""}
+
+
+def test_zones_and_tenants_follow_placements_membership_and_are_sent_to_it(start, providers, proxy):
+    worker = start(limit_tenants_to_placement_aggregate=True)
+    for name, aggregates in {"a": ["own"], "b": ["east"], "c": ["east", "own"]}.items():
+        add_gpus(worker, name)
+        providers.set(name, "aggregates", list(map(uuid_of, aggregates)))
+        worker.hear_of(name, placement_zones=["east"] if "east" in aggregates else [])
+    worker.aggregate(uuid_of("east"), ["a"], availability_zone="east")
+    worker.aggregate(uuid_of("own"), ["b"], filter_tenant_id="project")
+
+    assert [each.host for each in worker.explain().ranking] == ["a", "c"]
+    assert worker.select(availability_zone="east", extra_specs={"resources:VGPU": "1"}) == ["c"]
+    [query] = queries(proxy)
+    assert all(f"member_of=in:{uuid_of(name)}" in query for name in ("east", "own"))
+
+
+@pytest.mark.parametrize(
+    ("specs", "each"),
+    [
+        ({"resources1:CUSTOM_WIDGET": "3", "trait1:CUSTOM_BLUE": "required"}, 1),
+        ({"resources:CUSTOM_WIDGET": "5"}, 0),
+        ({"resources:CUSTOM_WIDGET": "3"}, 2),
+        ({"resources:CUSTOM_WIDGET": "1", "trait:CUSTOM_BLUE": "forbidden"}, 4),
+    ],
+)
+def test_capacity_and_explain_see_each_child_provider(start, providers, specs, each):
+    worker = start()
+    for host in "ab":
+        providers.add(host)
+        for colour in ("RED", "BLUE"):
+            providers.add(host + colour, {"CUSTOM_WIDGET": 4}, [f"CUSTOM_{colour}"], host)
+    worker.hear_of("a", "b")
+
+    assert worker.capacity(extra_specs=specs) == 2 * each
+    assert len(worker.explain(extra_specs=specs).ranking) == (2 if each else 0)
+    if each:
+        worker.select(2 * each - 1, extra_specs=specs)
+        assert worker.capacity(extra_specs=specs) == 1
+
+
+def most_at_once(ways, free):
+    """By trying every choice of Placement's own candidates."""
+    if not ways:
+        return 0
+    left = {key: amount - ways[0].get(key, 0) for key, amount in free.items()}
+    with_first = 1 + most_at_once(ways, left) if min(left.values()) >= 0 else 0
+    return max(with_first, most_at_once(ways[1:], free))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_capacity_agrees_with_placements_candidates(start, providers, proxy, seed):
+    rng, worker, free = random.Random(seed), start(), {}
+    classes, traits = ["VGPU", "SRIOV_NET_VF"], ["HW_NIC_SRIOV", "HW_GPU_API_VULKAN"]
+    providers.add("0")
+    for name in "123":
+        stocks = {
+            resource: {"total": rng.randint(2, 5), "max_unit": rng.randint(2, 4)}
+            for resource in rng.sample(classes, rng.choice([1, 2, 2]))
+        }
+        parent = str(rng.randrange(int(name)))
+        providers.add(name, stocks, rng.sample(traits, rng.randint(0, 2)), parent)
+        free |= {(uuid_of(name), resource): stock["total"] for resource, stock in stocks.items()}
+    worker.hear_of("0")
+
+    counts = set()
+    for _ in range(20):
+        specs, suffixes = {"group_policy": rng.choice(["none", "isolate"])}, ["", "1", "2"]
+        for suffix in (chosen := rng.sample(suffixes, rng.randint(1, 3))):
+            specs[f"resources{suffix}:{rng.choice(classes)}"] = str(rng.choice([1, 1, 2, 3]))
+            specs[f"trait{suffix}:{rng.choice(traits)}"] = rng.choice(
+                ["required", "forbidden", *"---"]
+            )
+        main = next((key for key in specs if key.startswith("resources:")), "")
+        if any(main.replace(":", f"{suffix}:") in specs for suffix in "12"):
+            specs["group_policy"] = "none"  # or Placement 16 overstates the amounts
+        subtrees = [["1", "2"]] if {"1", "2"} <= set(chosen) and rng.random() < 0.5 else []
+        fields = {"extra_specs": specs, "request_level_params": {"same_subtree": subtrees}}
+        query = list(candidates._query(worker.request(**fields).granular))
+        found = map(
+            placement.allocations_of, placement.Placement(worker.conf).candidates(query, None)
+        )
+        ways = [{(p, x): n for p in way for x, n in way[p].items()} for way in found]
+
+        counts.add(count := worker.capacity(**fields))
+        assert count == most_at_once(ways, free), fields
+    assert len(counts) > 2
+
+
 def test_a_trait_that_placement_does_not_know_is_named(start):
     worker = start()
     add_gpus(worker, "a")
@@ -412,7 +711,7 @@ def test_pci_in_placement_takes_novas_device_that_is_beside_the_guest(
     )
 
     assert providers.held_by(instance).keys() == {"a", f"card{free_cell}"}
-    assert f"required{alias['request_id']}-0=OWNER_NOVA" in proxy.calls[0]
+    assert f"required{alias['request_id']}-0=OWNER_NOVA" in queries(proxy)[0]
 
 
 # Neutron

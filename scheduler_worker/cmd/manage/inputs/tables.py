@@ -2,7 +2,7 @@
 
 import contextlib
 import csv
-import difflib
+import functools
 import io
 import itertools
 import json
@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.text import closest
 
 _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.
 _HEADER_SEARCH_ROWS = 50
+_GUESSES = 200
 _BLANK = re.compile(r"\s*")
 # No decoded file holds a lone surrogate.
 _END = "\ud800"
@@ -42,9 +44,21 @@ class Entry(NamedTuple):
 
 
 class Vocabulary:
-    """The fields of a kind of file. Letter case, spaces and hyphens in a name do not matter."""
+    """The fields of a kind of file. Letter case, spaces and hyphens in a name do not matter.
 
-    def __init__(self, names: Collection[str], aliases: Mapping[str, str], key: str) -> None:
+    `lookalikes` has, by field, a pattern of other words for it. They are too unsure to act on.
+    """
+
+    def __init__(
+        self,
+        names: Collection[str],
+        aliases: Mapping[str, str],
+        lookalikes: Mapping[str, str],
+        key: str,
+    ) -> None:
+        self._lookalikes = lookalikes
+        # Every row asks about the same few names.
+        self.likely = functools.lru_cache(self._likely)
         self._fields = {_folded(name): name for name in names}
         self._fields |= {_folded(alias): name for alias, name in aliases.items()}
         # The column by which a header is recognised.
@@ -56,26 +70,44 @@ class Vocabulary:
     def spelt(self, names: Iterable[str]) -> list[str]:
         """Known names in their own spelling. No two may mean the same."""
         spelt = [self.field(name) or name for name in names]
-        if len(set(spelt)) < len(spelt):
-            raise InvalidRequest(f"{Counter(spelt).most_common(1)[0][0]}: is given twice")
-        return spelt
+        return list(each_once([(name, None) for name in spelt]))
 
     def check_spelling(self, name: str) -> None:
         """For a name that is no field: it must not be a slip for one."""
-        if close := difflib.get_close_matches(_folded(name), self._fields, n=1, cutoff=0.8):
-            raise InvalidRequest(f"unknown field {name!r}: did you mean {self._fields[close[0]]}?")
+        if close := closest(_folded(name), self._fields):
+            raise InvalidRequest(f"unknown field {name!r}: did you mean {self._fields[close]}?")
+
+    def _likely(self, name: str) -> str | None:
+        """The field that an unknown name probably stands for."""
+        folded = _folded(name)
+        if close := closest(folded, self._fields):
+            return self._fields[close]
+        return next((f for f, words in self._lookalikes.items() if re.search(words, folded)), None)
+
+    def guess(self, name: str) -> str:
+        return f": did you mean {field}?" if (field := self.likely(name)) else ""
+
+    def near_miss(self, field: str, names: Iterable[str]) -> str:
+        """For a field that is missing."""
+        alike = (name for name in names if not self.field(name) and self.likely(name) == field)
+        return next((f"; if that is {name!r}, rename it" for name in alike), "")
 
 
-def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
-    """Known fields get their own spelling, and empty cells are left out. `-` is standard input."""
+def read_text(path: str) -> str:
+    """`-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise InvalidRequest(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _fault(path, line, "is not UTF-8; save the file with that encoding") from None
+
+
+def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
+    """Known fields get their own spelling, and empty cells are left out."""
+    text = read_text(path)
     is_json = text.lstrip().startswith(("{", "["))
     entries = []
     for entry in _json_entries(path, text) if is_json else _csv_entries(path, text, vocabulary):
@@ -89,6 +121,8 @@ def whole_number(name: str, value: Any) -> int:
     """Text with a point or a comma in it might mean thousands or a fraction."""
     if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", str(value).strip()):
         return int(match[1])
+    if (number := _scientific(str(value))) is not None and number.is_integer():
+        return int(number)
     raise InvalidRequest(f"{name}: {value!r} is not a whole number; write only digits, as in 8192")
 
 
@@ -97,7 +131,15 @@ def decimal_number(name: str, value: Any) -> Any:
         return value
     if re.fullmatch(r"[0-9]+(\.[0-9]*|,[0-9]{1,2})?", value.strip()):
         return float(value.replace(",", "."))
+    if (number := _scientific(value)) is not None:
+        return number
     raise InvalidRequest(f"{name}: {value!r} is not a number; write it as in 1.5")
+
+
+def _scientific(text: str) -> float | None:
+    """As a spreadsheet writes a number that is too wide for its column."""
+    is_such = re.fullmatch(r"[0-9]([.,][0-9]+)?[eE][-+]?[0-9]{1,2}", text.strip())
+    return float(text.replace(",", ".")) if is_such else None
 
 
 def truth(name: str, value: Any) -> Any:
@@ -111,6 +153,14 @@ def truth(name: str, value: Any) -> Any:
 
 def words(name: str, value: Any) -> Any:
     return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+
+
+def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's and YAML's readers would keep the last of a repeated key, and say nothing."""
+    if len(unique := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InvalidRequest(f"{name}: is given twice")
+    return unique
 
 
 def _json_entries(path: str, text: str) -> Iterator[Entry]:
@@ -128,13 +178,15 @@ def _json_entries(path: str, text: str) -> Iterator[Entry]:
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each with where it starts, so that a member of a list too is blamed on its own line."""
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(object_pairs_hook=each_once)
     position = _after_blanks(text, 0)
     while position < len(text):
         try:
             value, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError:
             raise
+        except InvalidRequest as fault:
+            raise json.JSONDecodeError(str(fault), text, position) from None
         except (RecursionError, ValueError):
             raise json.JSONDecodeError("too deep, or a number too long", text, position) from None
         if isinstance(value, list):
@@ -171,6 +223,7 @@ def _find_header(
     path: str, text: str, vocabulary: Vocabulary
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The first row that has the key column under some separator, and the rows after it."""
+    seen: list[str] = []
     for separator in _SEPARATORS:
         rows = _rows(path, text, separator)
         for line, cells in itertools.islice(rows, _HEADER_SEARCH_ROWS):
@@ -179,7 +232,11 @@ def _find_header(
                 with Entry(path, line, {}).blamed():
                     vocabulary.spelt(names)
                 return cells, rows
-    raise _fault(path, 1, f"is not JSON, and has no header with {vocabulary.key!r} and others")
+            seen += names if len(names) > 1 else ()
+    if re.search(r"^\s?[{[]", text, re.MULTILINE):
+        raise _fault(path, 1, "is not JSON: delete the text before the first { or [")
+    problem = f"is not JSON, and has no header with {vocabulary.key!r} and others"
+    raise _fault(path, 1, problem + vocabulary.near_miss(vocabulary.key, seen[:_GUESSES]))
 
 
 def _rows(path: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,0 +1,110 @@
+"""Ten times the state must cost about ten times the CPU, wherever a worker handles all of it."""
+
+import contextlib
+import functools
+import gc
+import random
+import tempfile
+import time
+
+from benchmarks import workload
+from benchmarks.measure import in_turns, ratio
+from scheduler_worker.model.records import Claim
+from tests.support.builders import Clock, Cloud, group, report
+
+TENFOLD_TARGET = 14
+
+
+def cpu_seconds(action):
+    gc.collect()
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
+@contextlib.contextmanager
+def two_workers(*reports):
+    """Both have read the ledger so far."""
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as directory:
+        url = f"sqlite:///{directory}/ledger.sqlite"
+        workers = [Cloud(*reports, ledger_url=url, clock=clock) for _ in range(2)]
+        for worker in workers:
+            worker.scheduler.sync()
+        yield workers
+
+
+def claims_on_a_host(count):
+    """One worker makes them, a second reads them, and they expire."""
+    host = report("large", vcpus=count, memory_mb=1024 * count, local_gb=10 * count)
+    with two_workers(host) as (first, second):
+
+        def live_and_expire():
+            first.select(count)
+            second.scheduler.sync()
+            first.wait(first.conf.ledger.claim_ttl + 1)
+            second.scheduler.sync()
+
+        return cpu_seconds(live_and_expire)
+
+
+def fleet_wide_aggregates(count, hosts=2000):
+    """One worker is told of them, a second reads them, and each places in one."""
+    with two_workers(*map(workload.report, range(hosts))) as workers:
+
+        def hear_and_use():
+            for number in range(count):
+                names = map(workload.host_name, range(hosts))
+                workers[0].aggregate(f"all-{number}", names, availability_zone="all")
+            for worker in workers:
+                worker.scheduler.sync()
+                worker.select(availability_zone="all")
+
+        return cpu_seconds(hear_and_use)
+
+
+def group_members(count):
+    """One worker places them apart, and a second reads them and places one more."""
+    with two_workers(*map(workload.report, range(2 * count))) as (first, second):
+        apart = {"instance_group": group("anti-affinity")}
+        return cpu_seconds(lambda: (first.select(count, **apart), second.select(**apart)))
+
+
+def ledger_records(count):
+    """A worker starts on that many group places, 30 to a host, and answers a call."""
+    rng, now = random.Random(count), Clock().now
+    places = [
+        Claim(
+            *(workload.some_uuid(rng), workload.some_uuid(rng), host, host, now - 999, now - 9),
+            resources={"VCPU": 1, "MEMORY_MB": 1024, "DISK_GB": 10},
+            groups={f"group-{number // 10}": ""},
+            instance_seen_at=now - 990,
+            resources_seen_at=now - 990,
+        )
+        for number in range(count)
+        for host in [workload.host_name(number // 30)]
+    ]
+    reports = [
+        report(some[0].host, instances=[each.instance_uuid for each in some])
+        for some in (places[start : start + 30] for start in range(0, count, 30))
+    ]
+    with tempfile.TemporaryDirectory() as directory:
+        worker = Cloud(*reports, ledger_url=(url := f"sqlite:///{directory}/ledger.sqlite"))
+        with Cloud(ledger_url=url).scheduler.ledger.turn() as turn:
+            turn.write({(Claim, each.id): each for each in places})
+        del places, reports, turn
+        return cpu_seconds(worker.select)
+
+
+def tenfold():
+    for work, measure, count, rounds in (
+        ("claims on a host", claims_on_a_host, 500, 5),
+        ("aggregates of all hosts", fleet_wide_aggregates, 10, 3),
+        ("members of a group", group_members, 200, 3),
+        ("ledger records at a start", ledger_records, 30_000, 1),
+    ):
+        more, less = in_turns(
+            rounds, *((functools.partial(measure, n * count), 1) for n in (10, 1))
+        )
+        work = f"CPU for {10 * count:,} {work}, against {count:,}"
+        yield ratio(work, more.median, less.median, TENFOLD_TARGET)

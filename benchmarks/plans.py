@@ -1,0 +1,93 @@
+"""Plans, on hosts that say what they run."""
+
+import random
+import statistics
+import time
+
+import numpy as np
+
+from benchmarks import workload
+from benchmarks.bus import rig
+from benchmarks.measure import Result, ratio
+from scheduler_worker.cmd.manage.inputs.fleets import read_export
+from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.planning import goals, levelling
+from scheduler_worker.topology.domains import Domains
+from tests.support.builders import load_conf
+
+
+def _fleet(hosts, **how):
+    return [workload.inhabited(index, **how) for index in range(hosts)]
+
+
+def _against_nova(reports, work):
+    """The work's result and seconds, from a snapshot on, and those of one decision of Nova's."""
+    from benchmarks.nova_baseline import NovaBaseline
+
+    rng, conf, snapshot = random.Random(11), load_conf(), read_export({"hosts": reports})
+    nova = NovaBaseline(reports)
+    theirs = [nova.time(workload.call(rng)) for _ in range(3)]
+    start = time.perf_counter()
+    result = work(mover_for(conf, snapshot))
+    ours = time.perf_counter() - start
+    theirs += [nova.time(workload.call(rng)) for _ in range(3)]
+    return result, ours, statistics.median(theirs)
+
+
+def drain(broker):
+    reports, rack = _fleet(10_000), slice(workload.HOSTS_PER_RACK)
+    plan, ours, nova = _against_nova(reports, lambda m: goals.drain(m, m.fleet.nodes[rack]))
+    entries = [entry for each in reports[rack] for entry in each["instances"]]
+    # An affinity group cannot leave its rack one member at a time.
+    bound = {
+        e["uuid"] for e in entries if e["request"].get("group", {}).get("policy") == "affinity"
+    }
+    if not {each.instance for each in plan.stuck} <= bound:
+        raise RuntimeError(f"stuck: {plan.stuck}")
+    able = len(entries) - len(plan.stuck)
+    detail = f"{len(plan.moves)} for {able}; {len(plan.stuck)} of affinity groups are stuck"
+    yield Result("Drain a rack of 10,000 hosts, moves", len(plan.moves) / able, 1.05, "x", detail)
+    yield ratio("The same, against a decision of Nova's", ours, nova, 3)
+
+
+def survive(broker):
+    def hosts_and_racks(mover):
+        divisions = Domains.hosts(mover.fleet), Domains.racks(mover.fleet)
+        return [row for each in divisions for row in goals.survive(mover, each)]
+
+    _, ours, nova = _against_nova(_fleet(1000), hosts_and_racks)
+    yield ratio("Survive each host and rack of 1,000, against Nova", ours, nova, 100)
+
+
+def consolidate(broker):
+    reports = _fleet(200, full=0.4)
+    mover = mover_for(load_conf(), read_export({"hosts": reports}))
+    start = time.perf_counter()
+    moves = len(levelling.consolidate(mover).moves)
+    seconds, in_use = (
+        time.perf_counter() - start,
+        np.count_nonzero(mover.fleet.figures.num_instances),
+    )
+    fewest = 1 + max(
+        np.searchsorted(
+            np.cumsum(sorted((each[name] * times for each in reports), reverse=True)),
+            sum(each[f"{name}_used"] for each in reports),
+        )
+        for name, times in (("vcpus", 4), ("memory_mb", 1), ("local_gb", 1))
+    )
+    detail = f"{in_use} against {fewest}, by {moves:,} moves found in {seconds:.1f} s"
+    yield Result("Consolidate 200 hosts, against the fewest", in_use / fewest, 1.05, "x", detail)
+
+
+def crowded_report(index, minute):
+    return workload.inhabited(index, minute, instances=30)
+
+
+def inventory(broker):
+    with rig(broker, 10_000, report=crowded_report) as cloud:
+        for _ in range(2):
+            cloud.change_every_host()
+        cloud.caller.select(workload.call(random.Random(10)))
+        megabytes = cloud.process.memory_info().rss / 1e6
+    detail = "resident, once every host has changed twice"
+    yield Result("Memory, 10,000 hosts of 30 instances", megabytes, 250, " MB", detail)

@@ -1,0 +1,82 @@
+"""`select_many`: independent requests in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+from oslo_messaging import Target
+
+from scheduler_worker.api.nova_api import Context, read_request
+from scheduler_worker.model import limits
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost, outcome_of
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.value import Value
+from scheduler_worker.rpc import failures
+from scheduler_worker.wire import reply
+from scheduler_worker.wire.objects import parse
+from scheduler_worker.wire.request import RequestReader
+
+SelectMany = Callable[[list[Request]], list[Decision | Exception]]
+
+
+class _Arguments(Value, frozen=True, forbid_unknown_fields=True):
+    """Those of `select_destinations`, and the id to log in place of the call's."""
+
+    spec_obj: Any = None
+    instance_uuids: Any = None
+    request_spec: Any = None
+    filter_properties: Any = None
+    return_objects: bool = False
+    return_alternates: bool = False
+    request_id: str | None = None
+
+
+class BatchApi:
+    target = Target(namespace="worker", version="1.1")
+
+    def __init__(self, select_many: SelectMany, reader: RequestReader) -> None:
+        self._select_many = select_many
+        self._reader = reader
+
+    def select_many(self, context: Context, requests: Any) -> list[dict[str, Any]]:
+        entries = parse(requests, list[Any], "requests")
+        if len(entries) > limits.MAX_REQUESTS_PER_CALL:
+            raise InvalidRequest(f"requests: more than {limits.MAX_REQUESTS_PER_CALL} in one call")
+        read = [outcome_of(self._read, entry, context) for entry in entries]
+        sound = [each[0] for each in read if not isinstance(each, Exception)]
+        total = sum(len(request.instance_uuids) for request in sound)
+        if total > limits.MAX_INSTANCES_PER_REQUEST:
+            raise InvalidRequest(
+                f"requests: more than {limits.MAX_INSTANCES_PER_REQUEST} instances in one call"
+            )
+        shared = [replace(x, share_of_reply=len(x.instance_uuids) / total) for x in sound]
+        outcomes = iter(self._select_many(shared))
+        return [
+            _result(each) if isinstance(each, Exception) else _result(next(outcomes), each[1])
+            for each in read
+        ]
+
+    def _read(self, entry: Any, context: Context) -> tuple[Request, bool]:
+        """The request, and whether it asks for objects."""
+        given = parse(entry, _Arguments, "request")
+        request = read_request(
+            self._reader,
+            context | {"request_id": given.request_id} if given.request_id else context,
+            given.spec_obj,
+            given.instance_uuids,
+            given.request_spec,
+            given.filter_properties,
+            wants_alternates=given.return_objects and given.return_alternates,
+        )
+        return request, given.return_objects
+
+
+def _result(outcome: Decision | Exception, as_objects: bool = False) -> dict[str, Any]:
+    if isinstance(outcome, Decision):
+        return {
+            "selections": (reply.selection_objects if as_objects else reply.destinations)(outcome)
+        }
+    failures.log("select_many", outcome)
+    kind, public, _ = failures.for_the_wire(outcome)
+    return {"error": kind.__name__, "reason": str(public).removeprefix(NoValidHost.PREFIX)}

@@ -1,0 +1,1 @@
+"""The fleet, its topology and its claims put together, with drafts and snapshots."""

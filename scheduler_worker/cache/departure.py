@@ -1,0 +1,42 @@
+"""What a node would report once one of its instances had left."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from scheduler_worker.hardware.release import release
+from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU, HostReport
+from scheduler_worker.model.request import Request
+
+
+def without(
+    report: HostReport, uuid: str, request: Request, resources: Mapping[str, int]
+) -> HostReport:
+    """`request` is the instance's own, and `resources` what that takes from this node."""
+    instances, flavor, usage = dict(report.instances or {}), request.flavor, report.usage
+    instance = instances.pop(uuid)
+    disk_gb = flavor.local_gb(request.is_bfv)
+    flat: dict[str, float] = {}
+    for resource, size in (VCPU, flavor.vcpus), (MEMORY_MB, flavor.memory_mb), (DISK_GB, disk_gb):
+        # With no inventory beside it, the flat figure is the one that capacity goes by.
+        freed = size if resource in report.inventories else resources.get(resource, 0)
+        name = f"{FLAT_FIGURES[resource]}_used"
+        flat[name] = max(getattr(usage, name) - freed, 0)
+    if usage.disk_available_least is not None:
+        flat["disk_available_least"] = usage.disk_available_least + disk_gb
+    held = resources if report.consumers is None or uuid in report.consumers else {}
+    count, hardware = report.workload.num_instances, report.hardware
+    if request.hardware:
+        hardware = release(hardware, request.hardware, instance.numa_cells, instance.pinned_cpus)
+    return replace(
+        report,
+        instances=instances,
+        consumers=report.consumers and report.consumers - {uuid},
+        usage=replace(usage, **flat),
+        inventories={
+            name: replace(each, used=max(each.used - held.get(name, 0), 0))
+            for name, each in report.inventories.items()
+        },
+        workload=replace(report.workload, num_instances=count and count - 1),
+        hardware=hardware,
+    )

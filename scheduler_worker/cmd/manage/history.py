@@ -1,0 +1,95 @@
+"""scheduler-manage why, history list and history export"""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Narrated, Row, moment
+from scheduler_worker.cmd.manage.narration import recount
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+
+LOG = logging.getLogger(__name__)
+
+
+def add_since(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--since",
+        metavar="TIME",
+        type=lambda text: moment(text, -1),
+        help="As 2030-01-31T12:00, in UTC unless it has a zone; or an age, as 90m, 12h or 7d.",
+    )
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
+    add_since(parser)
+    parser.add_argument("--project", metavar="ID", help="Only this project's requests.")
+    parser.add_argument("--outcome", choices=("placed", "refused", "failed"), help="Only these.")
+
+
+def _decisions(app: Manage, args: Arguments, detail: bool) -> Iterator[dict[str, Any]]:
+    with connect(app, DECISION_SECONDS) as workers:
+        yield from workers.list_decisions(
+            since=args.since, project=args.project, outcome=args.outcome, detail=detail
+        )
+
+
+class Why(Narrated):
+    """Show each decision on an instance or a request as it was taken. Exits 1 if none is known."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="An instance's UUID or a request id.")
+
+    def fields(self, args: Arguments) -> Row:
+        with connect(self.app) as workers:
+            # Nova's ids are in lower case, however they were copied.
+            for self._id in dict.fromkeys([args.id, args.id.lower()]):
+                if (found := workers.why(self._id))["decisions"]:
+                    break
+        if not found["decisions"]:
+            LOG.error(
+                "No decision on %s is known. Give a whole UUID or request id, not a name. "
+                "[history] sets how long they are kept, and a malformed request leaves none.",
+                args.id,
+            )
+            self.exit_status = 1
+        return found
+
+    def lines(self, fields: Row) -> list[str]:
+        return [line for each in fields["decisions"] for line in ("", *recount(each, self._id))][1:]
+
+
+class ListHistory(Listing):
+    """List the decisions of all workers, oldest first."""
+
+    columns = (
+        "time",
+        "outcome",
+        "request_id",
+        "project_id",
+        "instance_uuids",
+        "selected",
+        "reason",
+    )
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        _add_filters(parser)
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        return _decisions(self.app, args, detail=False)
+
+
+class ExportHistory(Command):
+    """Print the requests that were placed or refused, as JSON Lines for `simulate`."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        _add_filters(parser)
+
+    def take_action(self, parsed_args: Arguments) -> None:
+        names = "time", "outcome", "selected", "open_claims", "request_id", "instance_uuids", "spec"
+        for decision in _decisions(self.app, parsed_args, detail=True):
+            # One that failed took no room, and a replay would give it some.
+            if decision["outcome"] != "failed" or parsed_args.outcome:
+                print(json.dumps({name: decision[name] for name in names}), file=self.app.stdout)

@@ -1,0 +1,75 @@
+"""scheduler-manage hold ..."""
+
+import argparse
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from scheduler_worker.client import InvalidRequest
+from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing, moment
+from scheduler_worker.cmd.manage.inputs.stacks import read_stack
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+
+
+class _OfOneHold(Command):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("name", help="The hold's name, which requests give as the hint `hold`.")
+
+
+class CreateHold(_OfOneHold, Showing):
+    """Keep room for --count instances of a request, or for a stack: for all of them or none."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--stack", metavar="FILE", help="Members and rules, in YAML or JSON.")
+        parser.add_argument(
+            "--until",
+            metavar="TIME",
+            type=lambda text: datetime.fromtimestamp(moment(text, 1), UTC),
+            help="As 2030-01-31T12:00, in UTC unless it has a zone; or from now, as 12h or 7d.",
+        )
+        parser.add_argument(
+            "--open", action="store_true", help="The project's requests need no hint to use it."
+        )
+        parser.add_argument("--dry-run", action="store_true", help="Show it, and hold nothing.")
+        placing.add_request_flags(parser)
+
+    def fields(self, args: Arguments) -> Row:
+        wanted: dict[str, Any]
+        if not args.stack:
+            wanted = dict(placing.request_from(args))
+        elif args.request or placing.flagged_fields(args).keys() - {"project_id"}:
+            raise InvalidRequest("Give either --stack or a request, not both.")
+        else:
+            wanted = {"stack": read_stack(args.stack), "project_id": args.project_id}
+        with connect(self.app, DECISION_SECONDS) as workers:
+            return workers.create_hold(
+                args.name, until=args.until, open=args.open, dry_run=args.dry_run, **wanted
+            )
+
+
+class ListHolds(Listing):
+    """List the holds. A slot is short if its node has failed it and no other has room."""
+
+    columns = ("name", "project_id", "open", "until", "free", "taken", "short")
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        with connect(self.app) as workers:
+            yield from workers.list_holds()
+
+
+class ShowHold(_OfOneHold, Showing):
+    """Show where each slot of a hold is, and which instance has it."""
+
+    def fields(self, args: Arguments) -> Row:
+        with connect(self.app) as workers:
+            return workers.show_hold(args.name)
+
+
+class DeleteHold(_OfOneHold):
+    """End a hold. Its instances stay, and keep their stack's rules."""
+
+    def take_action(self, parsed_args: Arguments) -> None:
+        with connect(self.app) as workers:
+            workers.delete_hold(parsed_args.name)

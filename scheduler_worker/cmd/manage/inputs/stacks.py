@@ -1,0 +1,63 @@
+"""A stack file, in YAML or JSON, to the members and rules that the client takes."""
+
+import contextlib
+import json
+from typing import Any
+
+import yaml
+
+from scheduler_worker.cmd.manage.inputs import tables
+from scheduler_worker.cmd.manage.inputs.requests import policy_named, read_fields, to_keywords
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.value import Value
+from scheduler_worker.wire.objects import parse_object, text
+
+
+class _Stack(Value, frozen=True, forbid_unknown_fields=True):
+    members: list[dict[str, Any]]
+    rules: list[dict[str, Any]] = []
+
+
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    """Leaves values as typed, or 010 would be eight, and a member named `no` false."""
+
+    yaml_implicit_resolvers = {
+        first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        tables.each_once([(str(key.value), value) for key, value in node.value])
+        return super().construct_mapping(node, deep)
+
+
+def read_stack(path: str) -> dict[str, Any]:
+    content = tables.read_text(path)
+    try:
+        stack = parse_object(_load(content), _Stack, "")
+        members = [_member(given, at) for at, given in enumerate(stack.members, 1)]
+        return {"members": members, "rules": list(map(_rule, stack.rules))}
+    except (InvalidRequest, yaml.YAMLError, ValueError, RecursionError) as fault:
+        raise InvalidRequest(f"{path}: {' '.join(str(fault).split())}") from None
+
+
+def _load(content: str) -> Any:
+    with contextlib.suppress(ValueError):  # JSON may have tabs, which YAML may not
+        return json.loads(content, object_pairs_hook=tables.each_once)
+    return yaml.load(content, _Loader)
+
+
+def _member(given: dict[str, Any], position: int) -> dict[str, Any]:
+    try:
+        fields = read_fields({name: value for name, value in given.items() if value is not None})
+        if "name" not in fields:
+            raise InvalidRequest("name: is missing")
+        return {"name": fields["name"], **to_keywords(fields)}
+    except InvalidRequest as fault:
+        raise InvalidRequest(f"member {position}: {fault}") from None
+
+
+def _rule(given: dict[str, Any]) -> dict[str, Any]:
+    members = given.get("members", [])
+    names = map(text, members) if isinstance(members, list) else tables.words("members", members)
+    return given | {"members": list(names), "policy": policy_named(text(given.get("policy")))}

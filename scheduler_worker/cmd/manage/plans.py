@@ -1,0 +1,249 @@
+"""scheduler-manage plan ..., survive and group ..."""
+
+import abc
+import argparse
+import math
+import random
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+from oslo_config import cfg
+
+from scheduler_worker import openstack
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.cache.snapshot import Snapshot
+from scheduler_worker.client.request import to_arguments
+from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage.base import (
+    Arguments,
+    Command,
+    Listing,
+    Narrated,
+    Row,
+    Showing,
+    key_value,
+)
+from scheduler_worker.cmd.manage.hosts import export
+from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
+from scheduler_worker.cmd.manage.narration import columns
+from scheduler_worker.cmd.manage.simulate import charts
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.filters.rules import division
+from scheduler_worker.filters.server_groups import by_aggregate
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.planning import goals, levelling, repairing
+from scheduler_worker.planning.groups import Groups, Standing
+from scheduler_worker.planning.guests import Guests
+from scheduler_worker.planning.migration import MigrationRules
+from scheduler_worker.planning.moving import Mover
+from scheduler_worker.planning.plan import Plan
+from scheduler_worker.plugin import HostState
+from scheduler_worker.topology.domains import Domains
+from scheduler_worker.wire.listing import plain
+from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
+
+
+def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
+    cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
+    guests = Guests(cache, request_reader(conf), openstack.Prefilter(conf))
+    rules = MigrationRules(
+        checks_version=not conf.workarounds.skip_hypervisor_version_check_on_lm,
+        checks_cpu=not conf.workarounds.skip_cpu_compare_on_dest,
+    )
+    return Mover(
+        build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at), guests, rules
+    )
+
+
+def describe(plan: Plan) -> Iterator[str]:
+    if plan.moves:
+        rows = [(m.wave, m.instance, m.source, m.target, m.reason) for m in plan.moves]
+        yield from columns([("wave", "instance", "from", "to", "reason"), *rows], "><<<<")
+    counts = (len(plan.moves), "move"), (len({move.wave for move in plan.moves}), "wave")
+    moves, waves = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+    yield f"{moves} in {waves}." if plan.moves else "No moves."
+    if plan.stuck:
+        yield "Stuck:"
+        yield from columns([(each.instance, each.reason) for each in plan.stuck], "<<")
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+class _OnASnapshot(Command):
+    """Works in this process, so no call to a worker waits for it."""
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "--fleet", metavar="FILE", help="Hosts as for `simulate`, in place of a worker's."
+        )
+        return parser
+
+    def mover(self, args: Arguments) -> Mover:
+        self.conf = self.app.load_config(cache_settings, request_reader, build_driver)
+        if args.fleet:
+            return mover_for(self.conf, read_fleet(args.fleet))
+        with connect(self.app, DECISION_SECONDS) as workers:
+            return mover_for(self.conf, read_export(export(workers)))
+
+    def groups(self, mover: Mover) -> Groups:
+        return Groups(mover, by_aggregate(self.conf))
+
+
+class _Planning(_OnASnapshot, Narrated):
+    @abc.abstractmethod
+    def plan(self, mover: Mover, args: Arguments) -> Plan: ...
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "--max-moves",
+            metavar="N",
+            type=whole_number,
+            default=math.inf,
+            help="The most moves that the plan may have.",
+        )
+        parser.add_argument("--chart", metavar="FILE", help="Draw the load before and after.")
+        return parser
+
+    def fields(self, args: Arguments) -> Row:
+        chart = charts(args.chart) if args.chart else None
+        mover = self.mover(args)
+        mover.max_moves, before = args.max_moves, levelling.loads(mover.fleet)
+        self._plan = self.plan(mover, args)
+        if chart:
+            hosts = [node.nodename for node in mover.fleet.nodes]
+            chart.draw_loads(hosts, before, levelling.loads(mover.fleet), args.chart)
+        self.exit_status = int(bool(self._plan.stuck))
+        return dict(plain(self._plan))
+
+    def lines(self, fields: Row) -> Iterator[str]:
+        return describe(self._plan)
+
+
+class Drain(_Planning):
+    """Plan to empty hosts, moving other instances only where that is the way."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("hosts", metavar="HOST", nargs="*", help="A host, or one of its nodes.")
+        parser.add_argument(
+            "--where",
+            metavar="KEY=VALUE",
+            type=key_value,
+            action="append",
+            default=[],
+            help="The hosts with this label or aggregate metadata. If repeated, with all of them.",
+        )
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        fleet, nodes = mover.fleet, list[HostState]()
+        if not (args.hosts or args.where):
+            raise InvalidRequest("Name the hosts to drain, or give --where KEY=VALUE.")
+        for name in args.hosts:
+            if not fleet.named(name):
+                raise InvalidRequest(f"No host is named {name!r}.")
+            nodes += fleet.nodes_of(name) or fleet.named(name)
+        if args.where:
+            tests = [(Domains.by_metadata(fleet, key).of, value) for key, value in args.where]
+            if not (found := [n for n in fleet.nodes if all(v in of(n) for of, v in tests)]):
+                raise InvalidRequest(f"No host has {' and '.join(map('='.join, args.where))}.")
+            nodes += found
+        return goals.drain(mover, nodes)
+
+
+class Repair(_Planning):
+    """Plan to end every breach of a hard group policy or a requested zone."""
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        return repairing.repair(mover, self.groups(mover))
+
+
+class Room(_Planning):
+    """Plan the moves that would make a request fit."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        placing.add_request_flags(parser)
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        request = request_reader(self.conf).read(**to_arguments(placing.request_from(args)))
+        return goals.room(mover, openstack.Prefilter(self.conf)(request, mover.draft.cache))
+
+
+class Consolidate(_Planning):
+    """Plan to use the fewest hosts."""
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        return levelling.consolidate(mover)
+
+
+class Balance(_Planning):
+    """Plan to even out the load."""
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        return levelling.balance(mover)
+
+
+class Survive(_OnASnapshot, Listing):
+    """For each host or domain, count the instances that would find no place if it failed."""
+
+    columns = ("domain", "homeless", "instances")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--scope", metavar="KEY", default="host", help="What fails together, such as rack."
+        )
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        mover = self.mover(args)
+        domains = division("" if args.scope == "host" else args.scope)(mover.fleet)
+        if not domains.has_any.any():
+            raise InvalidRequest(f"--scope: no host has the metadata key {args.scope!r}")
+        for name, uuids, unnamed in goals.survive(mover, domains):
+            self.exit_status |= bool(uuids or unnamed)
+            yield {"domain": name, "homeless": len(uuids) + unnamed, "instances": sorted(uuids)}
+
+
+class ListGroups(_OnASnapshot, Listing):
+    """List the server groups, and whether each one's policy is kept."""
+
+    columns = ("id", "policy", "scope", "members", "domains", "is_kept")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--broken", action="store_true", help="Only broken policies.")
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        for each in self.groups(self.mover(args)):
+            if each.is_broken or not args.broken:
+                yield _summary(each) | {"members": len(each.members)}
+
+
+class ShowGroup(_OnASnapshot, Showing):
+    """Show a server group's members, their domains, and whether its policy is kept."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("id", help="The group's id.")
+
+    def fields(self, args: Arguments) -> Row:
+        groups = self.groups(self.mover(args))
+        if args.id not in groups.by_id:
+            raise InvalidRequest(f"No instance is known to be in group {args.id!r}.")
+        standing = groups.standing(args.id)
+        members = [
+            {"instance": uuid, "host": nodes[0].host, "domains": standing.domains_of(uuid)}
+            for uuid, nodes in sorted(standing.members.items())
+        ]
+        return _summary(standing) | {"max_server_per_host": standing.limit, "members": members}
+
+
+def _summary(standing: Standing) -> dict[str, object]:
+    return {
+        "id": standing.group.id,
+        "policy": standing.group.policy or None,
+        "scope": standing.domains.noun,
+        "domains": list(filter(None, standing.by_domain)),
+        "is_kept": not standing.is_broken,
+    }

@@ -1,0 +1,1 @@
+"""Growable storage, derived columns and indexes. Knows nothing of scheduling."""

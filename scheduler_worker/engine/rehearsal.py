@@ -1,0 +1,34 @@
+"""Builds the columns that decisions will need, so that the first call is like any other."""
+
+import contextlib
+from collections.abc import Iterable
+
+from scheduler_worker.cache.draft import Draft
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.engine.attempt import Attempt
+from scheduler_worker.engine.driver import Driver
+from scheduler_worker.engine.funnel import Funnel
+from scheduler_worker.engine.guard import P
+from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.plugin import Request
+
+
+def rehearse(driver: Driver, requests: Iterable[Request], cache: HostCache, now: float) -> None:
+    fleet = cache.fleet
+    _ = fleet.name_rank, fleet.by_nova_cell, fleet.by_zones
+    for request in requests:
+        search = driver.search(Attempt(Draft(cache, now), request))
+        with contextlib.suppress(SchedulerError):
+            for step in Funnel(request, _built_in(driver.filters)).steps:
+                step.mask(search)
+            for weigher in _built_in(driver.weighers):
+                if weigher.applies(request):
+                    weigher.multipliers(search)
+                    weigher.weigh(search)
+        search.memo.clear()
+
+
+def _built_in(plugins: Iterable[P]) -> list[P]:
+    """Other people's plug-ins are not shown requests that nobody made."""
+    ours = "scheduler_worker.filters.", "scheduler_worker.weighers."
+    return [each for each in plugins if type(each).__module__.startswith(ours)]

@@ -1,0 +1,35 @@
+"""Where every candidate stands. Slower than a `Ranking`, which finds only the best."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from scheduler_worker.model.decision import Ranked
+from scheduler_worker.plugin import Column, HostState, Search
+
+
+class Standings:
+    """The candidates in order, with each weigher's share of their weight."""
+
+    def __init__(self, search: Search, shares: Callable[[Search], dict[str, Column]]) -> None:
+        self._nodes = search.fleet.nodes
+        self._rows = rows = np.flatnonzero(search.candidates)
+        self._shares = shares(search) if rows.size else {}
+        self._weights = sum(self._shares.values(), np.zeros(len(rows)))
+        self._order = np.lexsort((search.fleet.name_rank[rows], -self._weights))
+
+    def top(self, count: int) -> list[Ranked]:
+        return [self._at(place) for place in range(min(count, len(self._order)))]
+
+    def of(self, node: HostState) -> Ranked:
+        return self._at(int(np.argmax(self._rows[self._order] == node.row)))
+
+    def count_above(self, weight: float) -> int:
+        return int(np.count_nonzero(self._weights > weight))
+
+    def _at(self, place: int) -> Ranked:
+        index = self._order[place]
+        node = self._nodes[self._rows[index]]
+        # Adding zero turns a negative zero into a plain one.
+        weights = {name: float(column[index]) + 0 for name, column in self._shares.items()}
+        return Ranked(node.host, node.nodename, place + 1, float(self._weights[index]), weights)

@@ -1,1 +1,0 @@
-"""The host cache: columns, aggregates, domains and the claims in force."""

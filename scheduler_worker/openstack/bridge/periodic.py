@@ -1,0 +1,53 @@
+"""Work that is repeated on a thread of its own, whatever goes wrong."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
+
+LOG = logging.getLogger(__name__)
+
+RETRY_PAUSE = 1.0
+
+
+class PeriodicTask(threading.Thread):
+    """`work` returns the seconds until its next turn. A run of like failures is logged once."""
+
+    def __init__(
+        self, purpose: str, work: Callable[[], float], retry_pause: float = RETRY_PAUSE
+    ) -> None:
+        # The bridge has nothing to save, so its threads just end with the process.
+        super().__init__(name=purpose, daemon=True)
+        self._work = work
+        self._retry_pause = retry_pause
+        self._is_stopping = False
+        self._woken = threading.Event()
+
+    def wake(self) -> None:
+        """Have a turn begin after this, with no pause."""
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.wake()
+
+    def run(self) -> None:
+        failure = None
+        while not self._is_stopping:
+            earlier, failure = failure, None
+            try:
+                pause = self._work()
+            except Exception as error:
+                pause, failure = self._retry_pause, error
+            if type(failure) is not type(earlier):
+                self._log(failure)
+            self._woken.wait(pause)
+            self._woken.clear()
+
+    def _log(self, failure: Exception | None) -> None:
+        if failure is None:
+            LOG.info("Able to %s again", self.name)
+            return
+        trace = None if isinstance(failure, ConfigError | SchedulerUnavailable) else failure
+        LOG.error("Cannot %s; will keep trying: %s", self.name, failure, exc_info=trace)

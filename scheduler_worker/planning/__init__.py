@@ -1,0 +1,1 @@
+"""Plans of moves, each a short program on one mechanism: `moving.Mover`."""

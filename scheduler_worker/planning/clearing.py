@@ -1,0 +1,175 @@
+"""The cheapest way to place a few guests, when others must first get out of their way.
+
+A guest that a node refuses names its blockers: the node's guests if it is full, its own group if
+a rule is in the way. A blocker needs a node in turn. One more such move is allowed each round.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from scheduler_worker.filters.inventory import ResourceFilter
+from scheduler_worker.planning.guests import Guest
+from scheduler_worker.planning.moving import Errand, Move, Mover, cost
+from scheduler_worker.plugin import Column, HostState, Search
+from scheduler_worker.topology.occupancy import Locator
+
+# How many nodes are tried for one guest. In a smaller fleet the search leaves out nothing.
+WIDTH = 16
+
+# An errand, and the node that is being cleared for it.
+_Task = tuple[Errand, HostState | None]
+
+
+def clear_way(
+    mover: Mover, errands: Sequence[Errand], bystanders: int, effort: int
+) -> list[Move] | None:
+    """Leaves the draft as it was. `effort` is how many decisions each round may take."""
+    if _exceed_the_totals(mover, errands):
+        return None
+    for spare in range(int(min(bystanders, mover.moves_left - len(errands))) + 1):
+        attempt = _Round(mover, effort)
+        attempt.run([(errand, None) for errand in errands], spare, 0)
+        if attempt.best is not None:
+            return attempt.best
+    return _Round(mover, effort).evict_for(errands[0]) if bystanders and len(errands) == 1 else None
+
+
+def _exceed_the_totals(mover: Mover, errands: Sequence[Errand]) -> bool:
+    """Bystanders only shift the free room about, so it must suffice for those from outside."""
+    homes = ((errand.guest, mover.node_of(errand.guest)) for errand in errands)
+    wanted = [guest.request.demand for guest, home in homes if not (home and mover.open[home.row])]
+    return any(
+        sum(
+            each.resources.get(step.resource, 0)
+            for each in wanted
+            if not each.resources_without_pcpu
+        )
+        > step.stocks(mover.fleet).free[mover.open].clip(min=0).sum()
+        for errand in errands[:1]
+        for step in mover.funnel(errand.guest).steps
+        if isinstance(step, ResourceFilter)
+    )
+
+
+def _making_way(blocker: Guest, guest: Guest, node: HostState) -> Errand:
+    return Errand(
+        blocker, f"makes way for {'the request' if guest.is_new else guest.uuid} on {node.host}"
+    )
+
+
+class _Round:
+    def __init__(self, mover: Mover, effort: int) -> None:
+        self._mover = mover
+        self._effort = effort
+        self._start = len(mover.moves)
+        self.best: list[Move] | None = None
+        self._best_ram = math.inf
+
+    def run(self, tasks: list[_Task], spare: int, ram: int) -> None:
+        """`spare` more bystanders may move, and those so far have `ram`."""
+        mover = self._mover
+        if not tasks:
+            self.best, self._best_ram = mover.moves[self._start :], ram
+            return
+        self._effort -= 1
+        (errand, target), *rest = tasks
+        search = mover.search(errand)
+        if target and not search.candidates[target.row]:
+            self._unblock(tasks, target, spare, ram)
+            return
+        for node in [target] if target else self._best_nodes(search):
+            if self._is_worth_trying(ram):
+                with mover.trial():
+                    mover.move(errand, node)
+                    self.run(rest, spare, ram)
+        if not target and (spare or errand.guest.request.group):
+            for rank, node in enumerate(self._nearest_misses(errand, search)):
+                is_first_task = len(mover.moves) == self._start and not ram and not self.best
+                if not self._is_worth_trying(ram) or (rank >= WIDTH and not is_first_task):
+                    break
+                self._unblock([(errand, node), *rest], node, spare, ram)
+
+    def evict_for(self, errand: Errand) -> list[Move] | None:
+        """For when a few bystanders are not enough: clear a node greedily, with no detours."""
+        mover, plans = self._mover, []
+        for node in itertools.islice(self._nearest_misses(errand, mover.search(errand)), WIDTH):
+            with mover.trial():
+                while mover.moves_left >= 1 and self._effort > 0:
+                    if mover.search(errand).candidates[node.row]:
+                        mover.move(errand, node)
+                        plans.append(mover.moves[self._start :])
+                        break
+                    if not self._evict_one(errand.guest, node):
+                        break
+        return min(plans, key=cost, default=None)
+
+    def _evict_one(self, guest: Guest, node: HostState) -> bool:
+        """The smallest that is enough or, if none is, the largest."""
+        mover = self._mover
+        busy = {guest, *(move.errand.guest for move in mover.moves[self._start :])}
+        enough, any_ = (self._blockers(guest, node, n, busy) for n in (1, len(node.instances)))
+        for blocker in (*enough, *reversed(any_)):
+            self._effort -= 1
+            errand = _making_way(blocker, guest, node)
+            for target in self._best_nodes(mover.search(errand))[:1]:
+                mover.move(errand, target)
+                return True
+        return False
+
+    def _unblock(self, tasks: list[_Task], node: HostState, spare: int, ram: int) -> None:
+        guest = tasks[0][0].guest
+        busy = {move.errand.guest for move in self._mover.moves[self._start :]}
+        busy.update(errand.guest for errand, target in tasks if target)
+        waiting = {task[0].guest: task for task in tasks}
+        self._effort -= 1
+        for blocker in self._blockers(guest, node, spare, busy):
+            if task := waiting.get(blocker):  # it has to move anyway, so it only goes first
+                if self._is_worth_trying(ram):
+                    self.run([task, *(each for each in tasks if each is not task)], spare, ram)
+            elif spare and self._is_worth_trying(ram + blocker.ram):
+                errand = _making_way(blocker, guest, node)
+                self.run([(errand, None), *tasks], spare - 1, ram + blocker.ram)
+
+    def _is_worth_trying(self, ram: int) -> bool:
+        return self._effort > 0 and ram < self._best_ram
+
+    def _best_nodes(self, search: Search) -> list[HostState]:
+        rows = np.flatnonzero(search.candidates)
+        order = np.argsort(-self._mover.weights(search), kind="stable") if rows.size else rows
+        return [search.fleet.nodes[row] for row in rows[order[:WIDTH]]]
+
+    def _nearest_misses(self, errand: Errand, now: Search) -> Iterator[HostState]:
+        """The nodes that might be cleared for it, those that lack the least first."""
+        fleet, wanted = now.fleet, errand.guest.request.demand.resources
+        rows = np.flatnonzero(self._mover.search(errand, ever=True).candidates & ~now.candidates)
+        lack: Column = np.zeros(len(rows))
+        for resource, amount in wanted.items():
+            lack += np.maximum(1 - fleet.stocks(resource).free[rows] / amount, 0)
+        return (fleet.nodes[row] for row in rows[np.argsort(lack, kind="stable")])
+
+    def _blockers(self, guest: Guest, node: HostState, spare: int, busy: set[Guest]) -> list[Guest]:
+        """Those whose leaving may overcome the first step that refuses, the smallest first."""
+        mover, fleet, request = self._mover, self._mover.fleet, guest.request
+        if not (step := mover.first_refusal(guest, node)):
+            return []
+        if step.looks_across_nodes:
+            finder = Locator(fleet, mover.draft.cache.claims)
+            members = finder.members(request.group) if request.group else {}
+            found = [mover.guests.get(uuid, place[0]) for uuid, place in members.items()]
+        else:
+            found = mover.guests.on([node])
+        found = [each for each in found if not (each.why_stuck or each in busy)]
+        if isinstance(step, ResourceFilter):
+            size = {
+                each: node.resources_for(each.request.demand).get(step.resource, 0)
+                for each in (guest, *found)
+            }
+            lack = size.pop(guest) - step.stocks(fleet).free[node.row]
+            others = sum(sorted(size.values(), reverse=True)[: max(spare - 1, 0)])
+            found = [each for each in found if size[each] and size[each] + others >= lack > 0]
+        if not request.hardware and not step.looks_across_nodes:  # then equal guests are as good
+            found = list({each.kind: each for each in reversed(found)}.values())
+        return sorted(found, key=lambda each: (each.ram, each.uuid))

@@ -1,0 +1,144 @@
+"""The instances that a plan may move, each with the request that would place it again."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.engine.slots import following, guarding
+from scheduler_worker.filters.named_rules import NamedRuleFilter
+from scheduler_worker.fleet.state import HostState
+from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.report import Instance
+from scheduler_worker.model.request import Demand, Destination, Flavor, Request, ServerGroup
+from scheduler_worker.model.rules import RULE_PREFIX
+from scheduler_worker.topology.occupancy import Locator
+from scheduler_worker.wire.instances import request_of
+from scheduler_worker.wire.request import RequestReader
+
+_GROUP_HINTS = ("group", "group_scope")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Guest:
+    """One instance, wherever the draft has it."""
+
+    request: Request
+    # Why it must stay where it is, if it must.
+    why_stuck: str = ""
+    # If not, `request` says nothing true of it.
+    is_known: bool = True
+    # It is to be built, and so has no node to leave.
+    is_new: bool = False
+
+    @property
+    def uuid(self) -> str:
+        return self.request.instance_uuids[0]
+
+    @property
+    def ram(self) -> int:
+        return self.request.flavor.memory_mb
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """The same for two guests that the same nodes would take."""
+        return repr(replace(self.request, instance_uuids=(), nova_spec=None))
+
+
+class Guests:
+    """Reads each instance once, as it was before the draft touched it."""
+
+    def __init__(
+        self,
+        cache: HostCache,
+        reader: RequestReader,
+        prefilter: Callable[[Request, HostCache], Request],
+    ) -> None:
+        self._cache = cache
+        self.prefilter = prefilter
+        self._locator = Locator(cache.fleet, cache.claims)
+        self._read = functools.cache(lambda each: prefilter(request_of(each, reader), cache))
+        self._by_uuid: dict[str, Guest] = {}
+        self._groups: dict[str, ServerGroup] = {}
+
+    def add(self, guests: Iterable[Guest]) -> None:
+        """Instances that are yet to be built. Nothing moves them once they have a place."""
+        self._by_uuid |= {each.uuid: Guest(each.request, "it is new") for each in guests}
+
+    def on(self, nodes: Iterable[HostState]) -> list[Guest]:
+        found = {uuid: node for node in nodes for uuid in node.instances}
+        return [self.get(uuid, node) for uuid, node in sorted(found.items())]
+
+    def get(self, uuid: str, node: HostState) -> Guest:
+        if uuid not in self._by_uuid:
+            try:
+                guest = Guest(self._request(uuid, node), self._why_stuck(uuid, node))
+            except SchedulerError as error:
+                nothing = Request((uuid,), Flavor(0, 0), Demand())
+                guest = Guest(nothing, self._why_stuck(uuid, node) or str(error), is_known=False)
+            self._by_uuid[uuid] = guest
+        return self._by_uuid[uuid]
+
+    def group(self, uuid: str, node: HostState) -> ServerGroup | None:
+        """As reported, or else as a worker placed it. If they differ, the first hard policy."""
+        placed = (
+            ServerGroup(id, claim.policy or "", max_server_per_host=claim.max_server_per_host)
+            for claim in self._cache.claims.of_instance(uuid)
+            for id in claim.groups
+            if not id.startswith(RULE_PREFIX)
+        )
+        group = node.listed.get(uuid, Instance()).group or next(placed, None)
+        if group is None:
+            return None
+        known = self._groups.get(group.id)
+        if not (known and known.policy) or group.is_hard > known.is_hard:
+            self._groups[group.id] = replace(group, scope=self._locator.scope(group.id) or "host")
+        return self._groups[group.id]
+
+    def _request(self, uuid: str, node: HostState) -> Request:
+        request: Request = self._read(node.listed.get(uuid, Instance()))
+        places = (id for claim in self._cache.claims.of_instance(uuid) for id in claim.groups)
+        rules = [json.loads(id.removeprefix(RULE_PREFIX)) for id in places if _is_of_a_rule(id)]
+        hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
+        for rule in rules:
+            for name, value in zip(NamedRuleFilter.hints, rule, strict=False):
+                hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
+        return replace(
+            following(guarding(request, self._cache), self._cache.claims.of_instance(uuid)),
+            instance_uuids=(uuid,),
+            group=self.group(uuid, node),
+            hints=hints,
+            destination=Destination(cell_uuid=node.cell_uuid),
+            force_hosts=frozenset(),
+            force_nodes=frozenset(),
+        )
+
+    def is_slot(self, guest: Guest) -> bool:
+        """Whether it is only a free slot of a hold, which a worker moves by itself."""
+        return any(claim.slot for claim in self._cache.claims.of_instance(guest.uuid))
+
+    def _why_stuck(self, uuid: str, node: HostState) -> str:
+        if names := self._cache.holds.names(self._cache.claims.of_instance(uuid)):
+            return f"it is a free slot of hold {names[0]}"
+        if self._cache.claims.unconfirmed([uuid]) or len(self._cache.fleet.locate(uuid)) > 1:
+            return "it is being built or moved just now"
+        if node.is_bare_metal:
+            return "it runs on bare metal"
+        if (group := self.group(uuid, node)) and not group.policy:
+            return f"the policy of its group {group.id} is not known"
+        movable = node.listed.get(uuid, Instance()).movable
+        return "" if movable is True else movable or "its host says that it cannot move"
+
+
+def _is_of_a_rule(group_id: str) -> bool:
+    """Such an id lists the rule's name and the values of its hints."""
+    return group_id.startswith(f"{RULE_PREFIX}[")
+
+
+def unlisted(node: HostState) -> int:
+    """At least how many instances the node runs besides those that it names."""
+    is_silent = node.report.instances is None and not node.instances
+    return max(node.num_instances - len(node.instances), is_silent and node.vcpus_used > 0)

@@ -1,0 +1,29 @@
+"""Work that a caller need not wait for, put off until its reply has been sent."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+
+Job = Callable[[], None]
+
+_jobs: contextvars.ContextVar[list[Job] | None] = contextvars.ContextVar("jobs", default=None)
+
+
+def after_reply(job: Job) -> None:
+    """Outside a call, the job runs at once."""
+    if (jobs := _jobs.get()) is None:
+        job()
+    else:
+        jobs.append(job)
+
+
+@contextlib.contextmanager
+def replying() -> Iterator[None]:
+    jobs: list[Job] = []
+    token = _jobs.set(jobs)
+    try:
+        yield
+    finally:
+        _jobs.reset(token)
+    for job in jobs:
+        job()

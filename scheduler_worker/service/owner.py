@@ -1,0 +1,141 @@
+"""The one thread that touches the cache. Others send it work, or read its summary."""
+
+import collections
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from scheduler_worker.cache.host_cache import HostCache
+from scheduler_worker.columns.table import Column
+from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.plugin import Plugin
+
+LOG = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Is given the cache and the time. It must not wait for anything, nor let the cache out.
+Work = Callable[[HostCache, float], T]
+
+# How many reports or casts one sender may have waiting. The rest stay in the broker.
+MAX_BACKLOG = 2_000
+STUCK_SECONDS = 30.0
+_CLOCK_STEP_SECONDS = 2
+
+_throttle = Throttle()
+
+
+class Clocks(NamedTuple):
+    wall: Callable[[], float] = time.time
+    steady: Callable[[], float] = time.monotonic
+
+
+class Summary(NamedTuple):
+    aggregates: int
+    open_claims: int
+    # When each node last reported, as in `Figures`. A read-only view, which later reports alter.
+    alive_at: Column
+    stale_after: float
+    # How many nodes were up when a worker last told the ledger.
+    fleet_size: int
+    has_bridge: bool
+    # How many slots of all holds are free, taken and short.
+    slots: tuple[int, int, int]
+
+    def status(self, now: float) -> dict[str, int]:
+        return {
+            "hosts": len(self.alive_at),
+            "hosts_up": int(np.count_nonzero(self.alive_at >= now - self.stale_after)),
+            "aggregates": self.aggregates,
+            "claims": self.open_claims,
+        }
+
+
+class _Backlog(threading.local):
+    def __init__(self) -> None:
+        self.posted: collections.deque[tuple[Future[None], int]] = collections.deque()
+        self.size = 0
+
+
+class Owner:
+    """Does work in the order in which it was sent, and publishes a summary after each piece."""
+
+    def __init__(self, cache: HostCache, clocks: Clocks) -> None:
+        self._cache = cache
+        self._clocks = clocks
+        self._wall_offset = clocks.wall() - clocks.steady()
+        self._thread = ThreadPoolExecutor(1, "owner")
+        self._backlog = _Backlog()
+        self._pieces = 0
+        self._progress, self._progress_at = (0, 0), time.monotonic()
+        self._thread_id = self.run(lambda cache, now: threading.get_ident())
+
+    def run(self, work: Work[T]) -> T:
+        return self._send(work).result()
+
+    def post(self, work: Work[None], size: int = 1) -> None:
+        """Returns at once, unless this thread has a whole backlog waiting."""
+        backlog = self._backlog
+        while backlog.posted and (backlog.posted[0][0].done() or backlog.size > MAX_BACKLOG):
+            oldest, its_size = backlog.posted.popleft()
+            backlog.size -= its_size
+            oldest.result()
+        backlog.posted.append((self._send(lambda *given: _logging_failure(work, *given)), size))
+        backlog.size += size
+
+    def wait_for_earlier_work(self) -> None:
+        self._last_sent.exception()
+
+    def stuck_in(self) -> str | None:
+        """The plug-in that it is in, if it has long got nowhere. It tells only if asked often."""
+        now, progress = time.monotonic(), (self._pieces, self._cache.fleet.changes.latest[-1])
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        if now - self._progress_at < STUCK_SECONDS:
+            return None
+        stack = traceback.walk_stack(sys._current_frames()[self._thread_id])
+        owners = (frame.f_locals.get("self") for frame, _ in stack)
+        return next((each.name for each in owners if isinstance(each, Plugin)), None)
+
+    def _send(self, work: Work[T]) -> Future[T]:
+        future = self._thread.submit(self._do, work)
+        self._last_sent: Future[Any] = future
+        return future
+
+    def _do(self, work: Work[T]) -> T:
+        cache, now = self._cache, self._clocks.wall()
+        self._pieces += 1
+        offset, self._wall_offset = self._wall_offset, now - self._clocks.steady()
+        if (step := self._wall_offset - offset) > _CLOCK_STEP_SECONDS:
+            LOG.warning("The clock has stepped %.0f s ahead", step)
+            cache.claims.postpone(step, now)
+        try:
+            return work(cache, now)
+        finally:
+            cache.holds.settle(now)
+            self.summary = Summary(
+                len(cache.aggregates),
+                cache.claims.open_count,
+                cache.fleet.figures.alive_at,
+                cache.fleet.settings.stale_after,
+                cache.fleet_size.hosts_up,
+                cache.fleet_size.has_bridge,
+                cache.holds.counts(),
+            )
+
+
+def _logging_failure(work: Work[None], cache: HostCache, now: float) -> None:
+    try:
+        work(cache, now)
+    except SchedulerError as fault:
+        _throttle.warn(str(fault), "Dropped a cast: %.500r", str(fault))
+    except Exception as error:
+        _throttle.warn(type(error).__name__, "Could not apply a cast", cause=error)

@@ -1,0 +1,1 @@
+"""The spare pool: hosts that take a type on demand."""

@@ -1,0 +1,1 @@
+"""Aggregates, failure domains, and where the members of groups are."""

@@ -1,0 +1,1 @@
+"""The running worker: its parts put together, its upkeep and its health."""
