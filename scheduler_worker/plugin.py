@@ -154,6 +154,9 @@ class Weigher(Plugin, abc.ABC):
     # Fixed ends for the scale, in place of the candidates' lowest and highest values.
     minval: float | None = None
     maxval: float | None = None
+    # A read-only column that it gives, and its multipliers, serve any request until a node's
+    # facts or hardware change.
+    ignores_request: ClassVar[bool] = False
 
     @abc.abstractmethod
     def weigh(self, search: Search) -> Column:

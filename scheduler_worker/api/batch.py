@@ -39,7 +39,12 @@ class BatchApi:
         self._select_many = select_many
         self._reader = reader
 
-    def select_many(self, context: Context, requests: Any) -> list[dict[str, Any]]:
+    def select_many(
+        self, context: Context, requests: Any, brief: Any = False
+    ) -> list[dict[str, Any]]:
+        as_objects = (
+            reply.brief_selections if parse(brief, bool, "brief") else reply.selection_objects
+        )
         entries = parse(requests, list[Any], "requests")
         if len(entries) > limits.MAX_REQUESTS_PER_CALL:
             raise InvalidRequest(f"requests: more than {limits.MAX_REQUESTS_PER_CALL} in one call")
@@ -53,7 +58,9 @@ class BatchApi:
         shared = [replace(x, share_of_reply=len(x.instance_uuids) / total) for x in sound]
         outcomes = iter(self._select_many(shared))
         return [
-            _result(each) if isinstance(each, Exception) else _result(next(outcomes), each[1])
+            _failure(each)
+            if isinstance(each, Exception)
+            else _result(next(outcomes), as_objects if each[1] else reply.destinations)
             for each in read
         ]
 
@@ -72,11 +79,11 @@ class BatchApi:
         return request, given.return_objects
 
 
-def _result(outcome: Decision | Exception, as_objects: bool = False) -> dict[str, Any]:
-    if isinstance(outcome, Decision):
-        return {
-            "selections": (reply.selection_objects if as_objects else reply.destinations)(outcome)
-        }
+def _result(outcome: Decision | Exception, form: Callable[[Decision], Any]) -> dict[str, Any]:
+    return {"selections": form(outcome)} if isinstance(outcome, Decision) else _failure(outcome)
+
+
+def _failure(outcome: Exception) -> dict[str, Any]:
     failures.log("select_many", outcome)
     kind, public, _ = failures.for_the_wire(outcome)
     return {"error": kind.__name__, "reason": str(public).removeprefix(NoValidHost.PREFIX)}

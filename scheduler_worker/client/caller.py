@@ -62,7 +62,7 @@ class Client(BusUser):
             namespace=None,
             version="4.5",
         )
-        return _selections(arguments, reply)
+        return _selections(arguments, [list(map(_brief, choices)) for choices in reply])
 
     def select_many(self, requests: Iterable[Request]) -> list[dict[str, Any]]:
         """Decide independent requests in order, in one call. Each has the keywords of `select`.
@@ -74,7 +74,7 @@ class Client(BusUser):
             raise TypeError("requests must be a list of dicts, not one dict")
         prepared = [outcome_of(_one_of_many, request) for request in requests]
         sound = [each for each in prepared if not isinstance(each, Exception)]
-        answers = iter(self._call("select_many", {"requests": sound}, version="1.1"))
+        answers = iter(self._call("select_many", {"requests": sound, "brief": True}, version="1.1"))
 
         def result(sent: dict[str, Any] | Exception) -> dict[str, Any]:
             if isinstance(sent, Exception):
@@ -240,14 +240,19 @@ def _identity(name: str, id: str | int | None, uuid: str | None) -> dict[str, An
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def _selection(instance_uuid: str, best: dict[str, Any], *others: dict[str, Any]) -> Selection:
-    fields = best[DATA]
+def _brief(selection_object: dict[str, Any]) -> list[Any]:
+    names = "service_host", "nodename", "availability_zone", "compute_node_uuid", "cell_uuid"
+    return list(map(selection_object[DATA].get, names))
+
+
+def _selection(instance_uuid: str, best: list[Any], *others: list[Any]) -> Selection:
+    host, node, zone, node_uuid, cell_uuid = best
     return Selection(
         instance_uuid=instance_uuid,
-        host=fields["service_host"],
-        node=fields["nodename"],
-        availability_zone=fields.get("availability_zone"),
-        node_uuid=fields.get("compute_node_uuid"),
-        cell_uuid=fields.get("cell_uuid"),
-        alternates=tuple(_selection(instance_uuid, other) for other in others),
+        host=host,
+        node=node,
+        availability_zone=zone,
+        node_uuid=node_uuid,
+        cell_uuid=cell_uuid,
+        alternates=tuple([_selection(instance_uuid, other) for other in others]),
     )

@@ -12,7 +12,8 @@ from scheduler_worker.columns.table import Rows, Table
 
 T = TypeVar("T")
 
-_FEW_CHANGES = 128
+# With more, numpy is done with all rows sooner than Python with these.
+_FEW_CHANGES = 32
 
 
 class ChangeLog:

@@ -4,7 +4,6 @@ import abc
 import random
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.columns.memo import Memo
@@ -89,8 +88,10 @@ class Driver(abc.ABC):
     @staticmethod
     def search(attempt: Attempt) -> Search:
         cache, now, earlier = attempt.draft.cache, attempt.draft.now, attempt.earlier_nodes()
-        everything = np.ones(len(cache.fleet), np.bool_)
-        return Search(attempt.request, cache.fleet, cache.claims, now, everything, [], earlier)
+        fleet = cache.fleet
+        return Search(
+            attempt.request, fleet, cache.claims, now, fleet.everywhere(), [], earlier, {}
+        )
 
     def shares(self, search: Search) -> dict[str, Column]:
         """What each weigher adds to the scores of the candidates. Higher is better."""

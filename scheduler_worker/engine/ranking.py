@@ -1,5 +1,6 @@
 """Orders the candidates as Nova does, by the sum of the weighers' scaled values."""
 
+import bisect
 import math
 from collections.abc import Collection, Sequence
 from typing import Self
@@ -15,8 +16,12 @@ from scheduler_worker.plugin import Column, HostState, Mask, Search, Weigher
 
 # One score in this many gives a quick lower bound on the top few.
 _STRIDE = 32
-# With so many more nodes above it than were asked for, a cut-off serves the next picks too.
-_SPARE = 12
+# So many more nodes than were asked for are put in order, for the next picks.
+_SPARE = 16
+_LONGEST_FRONT = 64
+
+# Sorts the best first, and ties by name.
+_Entry = tuple[float, str, str, HostState]
 
 
 class Ranking:
@@ -30,8 +35,9 @@ class Ranking:
         self._scales = list(map(Scale, weighers))
         # The fleet's clock of changes as of the scores. None while they are not to be built on.
         self._seen: int | None = None
-        # A score that few nodes reached at the last look.
-        self._cutoff = math.inf
+        self._candidates: Mask = np.zeros(0, np.bool_)
+        # The first few of the nodes of `_front_among`, in order.
+        self._front: list[_Entry] = []
         # By row, the shares of nodes that have been among the leaders.
         self._shares: dict[int, dict[str, float]] = {}
 
@@ -50,19 +56,25 @@ class Ranking:
         return self._scores[self._candidates]
 
     def update(self, search: Search) -> Self:
-        changes, candidates = search.fleet.changes, search.candidates
-        seen, self._seen = self._seen, None
-        # The top nodes, as far as anybody has asked. The pick and its alternates are often there.
+        changes, seen, self._seen = search.fleet.changes, self._seen, None
+        self._fleet, before = search.fleet, self._candidates
+        # A copy, which stays the same object for as long as it has the same contents.
+        if (marks := search.candidates.tobytes()) != before.base:
+            self._candidates = np.frombuffer(marks, np.bool_)
+        # The top candidates, as far as anybody has asked. A pick's alternates are often there.
         self._top: list[HostState] = []
-        if np.count_nonzero(candidates) <= 1:  # as in Nova, a sole candidate is not weighed
-            self._scores: Column = np.zeros(len(candidates))
-            self._shares = {}
+        if marks.find(1) == marks.rfind(1):  # as in Nova, a sole candidate is not weighed
+            self._scores: Column = np.zeros(len(marks))
+            self._shares, self._front = {}, []
+            return self
+        seen = -1 if seen is None else seen
+        changed = changes.few_rows_since(seen) if seen >= changes.latest[Change.FACTS] else None
+        is_settled = seen >= changes.latest[Change.HARDWARE]
+        if self._rescale(search, changed, before, is_settled) or changed is None:
+            self._score_all()
         else:
-            is_recent = seen is not None and seen >= changes.latest[Change.FACTS]
-            changed = changes.few_rows_since(seen or 0) if is_recent else None
-            self._follow(search, changed)
-            self._seen = changes.latest[Change.USAGE]
-        self._fleet, self._candidates = search.fleet, candidates
+            self._score(changed)
+        self._seen = changes.latest[Change.USAGE]
         return self
 
     def best(self, count: int) -> list[HostState]:
@@ -82,23 +94,28 @@ class Ranking:
         return found[:count]
 
     def _find_best(self, count: int, wanted: Mask) -> list[HostState]:
-        """At least so many, if there are."""
-        rows = ((self._scores >= self._cutoff) & wanted).nonzero()[0]
-        if len(rows) < count:
-            self._cutoff = self._lower_bound(count + _SPARE, wanted)
-            rows = ((self._scores >= self._cutoff) & wanted).nonzero()[0]
-        if len(rows) > count + _SPARE:
-            rows = self._cut(rows, count + _SPARE)
-        nodes, score_of = self._fleet.nodes, self._scores.item
-        top = [nodes[row] for row in rows.tolist()]
-        top.sort(key=lambda node: (-score_of(node.row), node.host, node.nodename))
-        return top
+        if len(self._front) >= count:
+            if wanted is self._front_among:
+                return [entry[-1] for entry in self._front[:count]]
+            found = [node for *_, node in self._front if wanted[node.row]]
+            if len(found) >= count and not np.count_nonzero(wanted > self._front_among):
+                return found[:count]
+        size = count + _SPARE
+        rows = ((self._scores >= self._lower_bound(size, wanted)) & wanted).nonzero()[0]
+        rows = self._cut(rows, size) if len(rows) > size else rows
+        self._front = sorted(map(self._entry, rows.tolist()))
+        self._front_among: Mask = wanted
+        return [entry[-1] for entry in self._front[:count]]
+
+    def _entry(self, row: int) -> _Entry:
+        node = self._fleet.nodes[row]
+        return -self._scores.item(row), node.host, node.nodename, node
 
     def _cut(self, rows: Rows, count: int) -> Rows:
         """The best of them, in any order."""
         scores = self._scores[rows]
-        self._cutoff = np.partition(scores, -count).item(-count)
-        above, tied = rows[scores > self._cutoff], rows[scores == self._cutoff]
+        cutoff = np.partition(scores, -count).item(-count)
+        above, tied = rows[scores > cutoff], rows[scores == cutoff]
         if len(tied) > (missing := count - len(above)):
             tied = tied[self._fleet.name_rank[tied].argpartition(missing - 1)[:missing]]
         return np.concatenate([above, tied])
@@ -133,26 +150,41 @@ class Ranking:
         sample.partition(-count)
         return float(sample[-count])
 
-    def _follow(self, search: Search, changed: Sequence[int] | None) -> None:
-        """Score the rows that changed or, given None or if a scale has moved, all of them."""
-        may_widen = changed is None or bool(np.count_nonzero(search.candidates > self._candidates))
-        sloped, has_moved = [], False
+    def _rescale(
+        self, search: Search, changed: Sequence[int] | None, before: Mask, is_settled: bool
+    ) -> bool:
+        """Says whether the scores of other nodes than those that changed may have moved."""
+        others = None if self._candidates is before or changed is None else self._candidates
+        may_widen = others is not None and bool(np.count_nonzero(others > before))
+        has_moved = False
         for scale in self._scales:
             try:
-                has_moved |= scale.follow(search, changed, may_widen)
+                if not ((is_settled and scale.is_steady) or scale.read(search)) or changed is None:
+                    has_moved |= scale.find_ends(search.candidates) or bool(scale.span)
+                elif not scale.ends_hold(changed, others, may_widen):
+                    has_moved |= scale.find_ends(search.candidates)
             except BaseException as error:
                 blame(scale.weigher, error)
-            if scale.span:
-                sloped.append(scale)
-        if changed is None or has_moved:
-            # The scores of nodes that are not candidates mean nothing yet.
-            self._scores, self._shares = np.zeros(len(search.fleet)), {}
-            for scale in sloped:
-                self._scores += scale.shares()
-            return
+        return has_moved
+
+    def _score_all(self) -> None:
+        # The scores of nodes that are not candidates mean nothing yet.
+        self._scores, self._shares, self._front = np.zeros(len(self._fleet)), {}, []
+        self._sloped = [scale for scale in self._scales if scale.span]
+        for scale in self._sloped:
+            self._scores += scale.shares()
+
+    def _score(self, changed: Collection[int]) -> None:
+        front = self._front
         for row in changed:
+            at = bisect.bisect_left(front, entry := self._entry(row))
+            if front[at : at + 1] == [entry]:
+                del front[at]
             score = 0.0
-            for scale in sloped:  # not sum(), which rounds in another way than numpy
+            for scale in self._sloped:  # not sum(), which rounds in another way than numpy
                 score += scale.share(row)
             self._scores[row] = score
             self._shares.pop(row, None)
+            if front and (entry := self._entry(row)) < front[-1] and self._front_among[row]:
+                bisect.insort(front, entry)
+                del front[_LONGEST_FRONT:]

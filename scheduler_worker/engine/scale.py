@@ -11,7 +11,8 @@ from scheduler_worker.plugin import Column, Mask, Search, Weigher
 
 # With one node in so many as a candidate, the fleet's own extreme is not worth looking for.
 _FEW_CANDIDATES_IN = 16
-_NO_COLUMN: Column = np.zeros(0)
+# That of a weigher which is turned off. Read-only.
+_NO_COLUMN: Column = np.broadcast_to(0.0, 0)
 
 
 class _End(NamedTuple):
@@ -35,6 +36,8 @@ class Scale:
         self.weigher = weigher
         # From the lowest value to the highest. 0 if it tells no candidate from another.
         self.span = self._low = 0.0
+        # Until a node's facts or hardware change, `read` would find what it found last.
+        self.is_steady = False
         self._column = _NO_COLUMN
         self._multipliers: Column | float = 0.0
         self._bounds = weigher.minval, weigher.maxval
@@ -46,75 +49,68 @@ class Scale:
             values = np.maximum(values, minval)
         if maxval is not None:
             values = np.minimum(values, maxval)
-        return (values - self._low if self._low else values) * (self._multipliers / self.span)
+        return (values - self._low if self._low else values) * self._slopes
 
     def share(self, row: int) -> float:
         """One entry of `shares`. Plain floats give the same bits, and far sooner."""
-        value, multiplier = self._column.item(row), self._multipliers
-        minval, maxval = self._bounds
-        if minval is not None and value < minval:
-            value = minval
-        if maxval is not None and value > maxval:
-            value = maxval
-        if isinstance(multiplier, np.ndarray):
-            multiplier = multiplier.item(row)
-        return float((value - self._low) * (multiplier / self.span))
+        value, slope = self._column.item(row), self._slopes
+        if not self._floor <= value <= self._ceiling:
+            value = min(max(value, self._floor), self._ceiling)
+        return float((value - self._low) * (slope if isinstance(slope, float) else slope[row]))
 
-    def follow(self, search: Search, changed: Sequence[int] | None, may_widen: bool) -> bool:
-        """Catch up with the changed rows. Says whether the shares of others may have moved.
-
-        `may_widen` says that there are new candidates.
-        """
-        weigher, before = self.weigher, (self._low, self.span)
+    def read(self, search: Search) -> bool:
+        """Ask the weigher. Says whether it gives what it gave, but for the nodes that changed."""
+        weigher, old = self.weigher, self._column
         multipliers = weigher.multipliers(search)
-        if isinstance(multipliers, np.ndarray):
-            are_same = _are_same(multipliers, self._multipliers)
-        elif multipliers:
-            are_same = (
-                not isinstance(self._multipliers, np.ndarray) and multipliers == self._multipliers
-            )
-        else:
-            self._column, self.span = _NO_COLUMN, 0.0
-            return bool(before[1])
-        column, bounds = weigher.weigh(search), (weigher.minval, weigher.maxval)
-        if (
-            changed is not None
-            and column is self._column
-            and are_same
-            and bounds == self._bounds
-            and not column.flags.writeable
-        ):
-            if self._ends_hold(search.candidates, changed, may_widen):
-                return False
-            self._find_ends(search.candidates)
-            return before != (self._low, self.span)
-        self._column = checked_column(column, search)
+        is_on = isinstance(multipliers, np.ndarray) or multipliers
+        column = weigher.weigh(search) if is_on else _NO_COLUMN
+        bounds = weigher.minval, weigher.maxval
+        is_same = column is old and _are_same(multipliers, self._multipliers)
+        if is_same and bounds == self._bounds and not old.flags.writeable:
+            return True
+        self._column = checked_column(column, search) if is_on else column
         self._multipliers, self._bounds = multipliers, bounds
-        self._find_ends(search.candidates)
-        return bool(before[1] or self.span)
+        self.is_steady = weigher.ignores_request and not self._column.flags.writeable
+        return False
 
-    def _ends_hold(self, candidates: Mask, changed: Sequence[int], may_widen: bool) -> bool:
-        value_at = self._column.item
-        for value, row, is_fleet_wide in self._ends:
-            if value_at(row) != value or not candidates[row] or (may_widen and not is_fleet_wide):
+    def ends_hold(self, changed: Sequence[int], others: Mask | None, may_widen: bool) -> bool:
+        """`others` are the candidates, if they differ. With `may_widen`, some are new."""
+        if self._column is _NO_COLUMN:
+            return True
+        for row in changed:
+            value = self._column.item(row)
+            if not self._lowest <= value <= self._highest or self._end_at.get(row, value) != value:
                 return False
-        for row in changed:  # noqa: SIM110, as a generator would take longer than all the rest
-            if not self._lowest <= value_at(row) <= self._highest:
-                return False
+        if others is not None:
+            for _, row, is_fleet_wide in self._ends:
+                if not others[row] or (may_widen and not is_fleet_wide):
+                    return False
         return True
 
-    def _find_ends(self, candidates: Mask) -> None:
-        minval, maxval = self._bounds
+    def find_ends(self, candidates: Mask) -> bool:
+        """Says whether the scale has moved."""
+        before, (minval, maxval) = (self._low, self.span), self._bounds
+        if self._column is _NO_COLUMN:
+            self.span = 0.0
+            return bool(before[1])
         self._ends = [_find_end(self._column, candidates, np.maximum.reduce)]
         if minval is None:
             self._ends.append(_find_end(self._column, candidates, np.minimum.reduce))
+        self._end_at = {end.row: end.value for end in self._ends}
         self._highest = self._ends[0].value
         self._lowest = self._ends[-1].value if minval is None else -math.inf
+        self._floor = -math.inf if minval is None else minval
+        self._ceiling = math.inf if maxval is None else maxval
         self._low = self._lowest if minval is None else minval
         self.span = max((self._highest if maxval is None else maxval) - self._low, 0)
+        slopes = self._multipliers / (self.span or 1)
+        self._slopes: Column | float = slopes if isinstance(slopes, np.ndarray) else float(slopes)
+        return before != (self._low, self.span) and bool(before[1] or self.span)
 
 
-def _are_same(new: Column, old: Column | float) -> bool:
+def _are_same(new: Column | float, old: Column | float) -> bool:
+    if not isinstance(new, np.ndarray):
+        return not isinstance(old, np.ndarray) and new == old
     return not new.flags.writeable if new is old else np.array_equal(new, old)
 
 

@@ -87,7 +87,7 @@ class NoExclusivityFilter(_OwnershipFilter):
                 yield level, owners.domains.touching(owners.by_domain > 0)
 
     def mask(self, search: Search) -> Mask:
-        mask = np.ones(len(search.fleet), np.bool_)
+        mask = search.fleet.everywhere()
         for _, owned in self._owned(search):
             mask &= ~owned
         return mask

@@ -1,7 +1,5 @@
 """The scope of a server group: hosts, or the values of a metadata key such as `rack`."""
 
-import numpy as np
-
 from scheduler_worker.filters.base import Check
 from scheduler_worker.filters.near_names import guess
 from scheduler_worker.filters.rule_filter import with_label, with_place
@@ -29,7 +27,7 @@ class GroupScopeCheck(Check, AmendsClaims):
         if search.request.group.id.startswith(RULE_PREFIX):
             raise NoValidHost(f"The name of a server group may not start with {RULE_PREFIX!r}.")
         scope_of(search)
-        return np.ones(len(search.fleet), np.bool_)
+        return search.candidates
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
         assert search.request.group

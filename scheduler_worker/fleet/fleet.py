@@ -168,6 +168,9 @@ class Fleet(Store[HostState]):
         """Each node's place in the order of host and node names, which breaks ties."""
         return np.argsort([self._by_key[key].row for key in sorted(self._by_key)]).astype(np.intp)
 
+    def everywhere(self) -> Mask:
+        return np.frombuffer(bytearray(b"\1") * len(self.nodes), np.bool_)  # quicker than np.ones
+
     def is_up(self, now: float) -> Mask:
         """Which nodes are enabled and have reported lately."""
         return self.figures.alive_at >= now - self.settings.stale_after

@@ -1,5 +1,6 @@
 """The tables, and the form that a record takes in them."""
 
+import contextlib
 import json
 from importlib import resources
 from threading import Lock
@@ -59,6 +60,9 @@ def decode_id(stored: bytes) -> str:
 
 
 def encode_body(record: Record) -> str:
+    with contextlib.suppress(UnicodeError):
+        if "null" not in (text := msgspec.json.encode(record).decode("ascii")):  # may be infinity
+            return text
     return json.dumps(msgspec.to_builtins(record))
 
 

@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 def considered(search: Search) -> Mask:
     """The nodes that the request neither ignores nor passes over, be they full or not."""
-    whole = dataclasses.replace(search, candidates=np.ones(len(search.fleet), np.bool_))
+    whole = dataclasses.replace(search, candidates=search.fleet.everywhere())
     for check in _HOST_CHOICES:
         if check.applies(search.request):
             whole.candidates = whole.candidates & check.mask(whole)

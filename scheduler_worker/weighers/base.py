@@ -1,8 +1,10 @@
 """The base of the built-in weighers."""
 
+from typing import ClassVar
+
 from oslo_config import cfg
 
-from scheduler_worker.plugin import Weigher
+from scheduler_worker.plugin import Column, Search, Weigher
 
 
 class ConfiguredWeigher(Weigher):
@@ -10,3 +12,13 @@ class ConfiguredWeigher(Weigher):
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self.multiplier = conf.filter_scheduler[self.multiplier_key]
+
+
+class FigureWeigher(ConfiguredWeigher):
+    ignores_request = True
+    # Its name in `Figures`.
+    figure: ClassVar[str]
+
+    def weigh(self, search: Search) -> Column:
+        column: Column = getattr(search.figures, self.figure)
+        return column

@@ -3,14 +3,12 @@
 import numpy as np
 
 from scheduler_worker.plugin import Column, Request, Search
-from scheduler_worker.weighers.base import ConfiguredWeigher
+from scheduler_worker.weighers.base import ConfiguredWeigher, FigureWeigher
 
 
-class HypervisorVersionWeigher(ConfiguredWeigher):
+class HypervisorVersionWeigher(FigureWeigher):
     multiplier_key = "hypervisor_version_weight_multiplier"
-
-    def weigh(self, search: Search) -> Column:
-        return search.fleet.figures.hypervisor_version
+    figure = "hypervisor_version"
 
 
 class CrossCellWeigher(ConfiguredWeigher):

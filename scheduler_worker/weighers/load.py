@@ -5,26 +5,23 @@ from oslo_config import cfg
 
 from scheduler_worker.fleet.capabilities import metric, summable
 from scheduler_worker.plugin import Column, NoValidHost, Request, Search, Weigher
-from scheduler_worker.weighers.base import ConfiguredWeigher
+from scheduler_worker.weighers.base import FigureWeigher
 
 
-class IoOpsWeigher(ConfiguredWeigher):
+class IoOpsWeigher(FigureWeigher):
     multiplier_key = "io_ops_weight_multiplier"
+    figure = "num_io_ops"
     minval = 0
 
-    def weigh(self, search: Search) -> Column:
-        return search.fleet.figures.num_io_ops
 
-
-class NumInstancesWeigher(ConfiguredWeigher):
+class NumInstancesWeigher(FigureWeigher):
     multiplier_key = "num_instances_weight_multiplier"
-
-    def weigh(self, search: Search) -> Column:
-        return search.fleet.figures.num_instances
+    figure = "num_instances"
 
 
-class BuildFailureWeigher(ConfiguredWeigher):
+class BuildFailureWeigher(FigureWeigher):
     multiplier_key = "build_failure_weight_multiplier"
+    figure = "failed_builds"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         super().__init__(conf)
@@ -35,10 +32,10 @@ class BuildFailureWeigher(ConfiguredWeigher):
         return -super().multipliers(search)
 
     def weigh(self, search: Search) -> Column:
-        figures = search.fleet.figures
+        failures = super().weigh(search)
         if not self._expiry:
-            return figures.failed_builds
-        return figures.failed_builds * (figures.failed_at > search.now - self._expiry)
+            return failures
+        return failures * (search.figures.failed_at > search.now - self._expiry)
 
 
 class MetricsWeigher(Weigher):

@@ -12,6 +12,7 @@ class PCIWeigher(ConfiguredWeigher):
     """Prefers hosts with few free PCI devices, whether or not the request asks for any."""
 
     multiplier_key = "pci_weight_multiplier"
+    ignores_request = True
 
     def weigh(self, search: Search) -> Column:
         return search.fleet.derive(_scarcity, _scarcity, Change.HARDWARE)

@@ -1,20 +1,17 @@
 """Weighers that spread instances by free RAM, CPU and disk."""
 
 import abc
-from typing import ClassVar
 
 import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.fleet.fleet import Figures
 from scheduler_worker.plugin import Column, Search
-from scheduler_worker.weighers.base import ConfiguredWeigher
+from scheduler_worker.weighers.base import FigureWeigher
 
 
-class _FreeResourceWeigher(ConfiguredWeigher):
+class _FreeResourceWeigher(FigureWeigher):
     minval = 0
-    # The name, in `Figures`, of what is free.
-    figure: ClassVar[str]
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         super().__init__(conf)
@@ -24,7 +21,7 @@ class _FreeResourceWeigher(ConfiguredWeigher):
     def total(self, figures: Figures) -> Column: ...
 
     def weigh(self, search: Search) -> Column:
-        free: Column = getattr(search.figures, self.figure)
+        free = super().weigh(search)
         if not self._by_fraction:
             return free
         total = self.total(search.fleet.figures)

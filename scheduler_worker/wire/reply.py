@@ -90,6 +90,17 @@ def destinations(decision: Decision) -> list[dict[str, Any]]:
     ]
 
 
+def brief_selections(decision: Decision) -> list[list[tuple[str, ...]]]:
+    """What our own client reads of the Selection objects, in a sixth of their size."""
+    return [
+        [
+            (x.host, x.node, x.availability_zone, _node_uuid(x), x.cell_uuid or _ONLY_CELL)
+            for x in selections
+        ]
+        for selections in decision.selections
+    ]
+
+
 def allocation_request(selection: Selection) -> dict[str, Any] | None:
     """The selection as a Placement candidate. None if nothing is claimed."""
     if selection.allocation_request is not None or selection.resources is None:

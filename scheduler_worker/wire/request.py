@@ -1,5 +1,6 @@
 """A RequestSpec, to a Request."""
 
+import functools
 import uuid
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from scheduler_worker.model.limits import (
 )
 from scheduler_worker.model.request import (
     Context,
+    Demand,
     Destination,
     Flavor,
     GranularDemand,
@@ -38,6 +40,8 @@ from scheduler_worker.wire.objects import (
 from scheduler_worker.wire.plain_json import size_as_json
 
 _InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]
+
+_KEPT_NEEDS_BYTES = 8192
 
 _OLD_IMAGE_PROPERTIES = {
     "architecture": "hw_architecture",
@@ -147,6 +151,19 @@ class _Retry(Value, frozen=True):
     hosts: Any = ()
 
 
+class _Needs(Value, frozen=True, array_like=True):
+    """All that a request's demand follows from."""
+
+    flavor: Flavor
+    image: Image
+    is_bfv: bool
+    others: tuple[ResourceGroup, ...]
+    level: _LevelParams
+    aggregates: tuple[str, ...]
+    forbidden_aggregates: frozenset[str]
+    pcpu_fallback: bool
+
+
 class RequestReader(Value, frozen=True):
     """Reads requests under the few options that change what one means."""
 
@@ -174,16 +191,27 @@ class RequestReader(Value, frozen=True):
         flavor, image = _flavor(spec.flavor), _image(spec.image)
         hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
         target = parse_object(spec.requested_destination, _Destination, "requested_destination")
-        cell = parse(fields(target.cell), _Cell, "requested_destination.cell")
+        cell = target.cell and parse(fields(target.cell), _Cell, "requested_destination.cell")
         retry = parse_object(spec.retry, _Retry, "retry")
-        granular, unpinned = self._granular_demand(spec, flavor, image, target)
+        granular, flat = _demands(
+            _Needs(
+                flavor,
+                image,
+                spec.is_bfv,
+                tuple(map(_resource_group, spec.requested_resources)),
+                parse_object(spec.request_level_params, _LevelParams, "request_level_params"),
+                target.aggregates,
+                target.forbidden_aggregates,
+                self.pcpu_fallback,
+            )
+        )
         hardware = parse_hardware_demand(fields(spec_obj), flavor, image, self.pci_aliases)
         if hardware and len(instances) * len(msgspec.json.encode(hardware.pci)) > MAX_PCI_BYTES:
             raise InvalidRequest(f"pci_requests: come to over {MAX_PCI_BYTES} bytes in all")
         return Request(
             instance_uuids=instances,
             flavor=flavor,
-            demand=demand.flatten(granular, unpinned),
+            demand=flat,
             granular=granular,
             hardware=hardware,
             image=image,
@@ -192,10 +220,7 @@ class RequestReader(Value, frozen=True):
             availability_zone=spec.availability_zone or None,
             hints=hints,
             group=_group(spec.instance_group, hints, instances[0]),
-            networks=tuple(
-                parse_object(network, Network, "requested_networks")
-                for network in parse_list(spec.requested_networks or (), "requested_networks")
-            ),
+            networks=_networks(spec.requested_networks) if spec.requested_networks else (),
             is_bfv=spec.is_bfv,
             is_rebuild=hints.get("_nova_check_type") == ("rebuild",),
             metadata=as_text(spec.metadata),
@@ -203,7 +228,7 @@ class RequestReader(Value, frozen=True):
             destination=Destination(
                 target.host or None,
                 target.node or None,
-                cell.uuid or None,
+                (cell and cell.uuid) or None,
                 target.allow_cross_cell_move,
             ),
             ignore_hosts=spec.ignore_hosts,
@@ -219,29 +244,34 @@ class RequestReader(Value, frozen=True):
             context=Context(context) if context else None,
         )
 
-    def _granular_demand(
-        self, spec: _Spec, flavor: Flavor, image: Image, target: _Destination
-    ) -> tuple[GranularDemand, tuple[ResourceGroup, ...] | None]:
-        """The demand, and its groups again for hosts that do not track dedicated CPUs."""
-        others = [_resource_group(group) for group in spec.requested_resources]
-        main, *suffixed = demand.request_groups(flavor, image, spec.is_bfv, others)
-        if target.aggregates or target.forbidden_aggregates:
-            main = msgspec.structs.replace(
-                main,
-                member_of=tuple(frozenset(each.split(",")) for each in target.aggregates),
-                not_member_of=target.forbidden_aggregates,
-            )
-        policy = flavor.extra_specs.get("group_policy")
-        if policy not in ("none", "isolate"):
-            # Placement wants a policy for several groups; only the flavor's are the user's choice.
-            policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(others) else None
-        level = parse_object(spec.request_level_params, _LevelParams, "request_level_params")
-        granular = GranularDemand(
-            (main, *suffixed), policy, level.root_required, level.root_forbidden, level.same_subtree
-        )
-        if self.pcpu_fallback and demand.is_dedicated(flavor, image):
-            return granular, demand.request_groups(flavor, image, spec.is_bfv, others, False)
-        return granular, None
+
+def _demands(needs: _Needs) -> tuple[GranularDemand, Demand]:
+    text = msgspec.json.encode(needs)
+    return (_demands_in if len(text) <= _KEPT_NEEDS_BYTES else _demands_in.__wrapped__)(text)
+
+
+@functools.lru_cache(maxsize=256)
+def _demands_in(text: bytes) -> tuple[GranularDemand, Demand]:
+    """A cloud has few flavors and images, so most requests have been seen before."""
+    needs = msgspec.json.decode(text, type=_Needs)
+    flavor, image, others, level = needs.flavor, needs.image, needs.others, needs.level
+    main, *suffixed = demand.request_groups(flavor, image, needs.is_bfv, others)
+    main = msgspec.structs.replace(
+        main,
+        member_of=tuple(frozenset(each.split(",")) for each in needs.aggregates),
+        not_member_of=needs.forbidden_aggregates,
+    )
+    policy = flavor.extra_specs.get("group_policy")
+    if policy not in ("none", "isolate"):
+        # Placement wants a policy for several groups; only the flavor's are the user's choice.
+        policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(others) else None
+    granular = GranularDemand(
+        (main, *suffixed), policy, level.root_required, level.root_forbidden, level.same_subtree
+    )
+    unpinned = None  # the groups again, for hosts that do not track dedicated CPUs
+    if needs.pcpu_fallback and demand.is_dedicated(flavor, image):
+        unpinned = demand.request_groups(flavor, image, needs.is_bfv, others, False)
+    return granular, demand.flatten(granular, unpinned)
 
 
 def _flavor(value: Any) -> Flavor:
@@ -279,6 +309,11 @@ def image_properties(given: dict[str, Any]) -> dict[str, Any]:
     if traits:
         properties["traits_required"] = traits
     return properties
+
+
+def _networks(value: Any) -> tuple[Network, ...]:
+    name = "requested_networks"
+    return tuple(parse_object(network, Network, name) for network in parse_list(value, name))
 
 
 def _hint_values(name: str, value: Any) -> tuple[str, ...]:
