@@ -139,4 +139,6 @@ class Attempt:
             (request.ignore_hosts, request.force_hosts, request.force_nodes),
             (group and (group.id, group.policy), sorted(map(ascii, request.tried))),
         )
-        return hashlib.sha256(msgspec.json.encode(terms, order="deterministic")).hexdigest()[:16]
+        return hashlib.blake2b(
+            msgspec.json.encode(terms, order="deterministic"), digest_size=8
+        ).hexdigest()

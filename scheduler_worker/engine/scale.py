@@ -66,12 +66,12 @@ class Scale:
         column = weigher.weigh(search) if is_on else _NO_COLUMN
         bounds = weigher.minval, weigher.maxval
         is_same = column is old and _are_same(multipliers, self._multipliers)
-        if is_same and bounds == self._bounds and not old.flags.writeable:
-            return True
-        self._column = checked_column(column, search) if is_on else column
-        self._multipliers, self._bounds = multipliers, bounds
+        is_same = is_same and bounds == self._bounds and not old.flags.writeable
+        if not is_same:
+            self._column = checked_column(column, search) if is_on else column
+            self._multipliers, self._bounds = multipliers, bounds
         self.is_steady = weigher.ignores_request and not self._column.flags.writeable
-        return False
+        return is_same
 
     def ends_hold(self, changed: Sequence[int], others: Mask | None, may_widen: bool) -> bool:
         """`others` are the candidates, if they differ. With `may_widen`, some are new."""

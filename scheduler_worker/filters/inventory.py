@@ -91,6 +91,8 @@ class ResourceFilter(Filter):
         return on_node(True).get(self.resource, 0), on_node(False).get(self.resource, 0)
 
     def _amounts(self, search: Search) -> Column | float:
+        if (demand := search.request.demand).resources_without_pcpu is None:
+            return demand.resources.get(self.resource, 0)
         amount, fallback = amounts = self._both_amounts(search.request)
         if amount == fallback:
             return amount
