@@ -139,6 +139,5 @@ class Attempt:
             (request.ignore_hosts, request.force_hosts, request.force_nodes),
             (group and (group.id, group.policy), sorted(map(ascii, request.tried))),
         )
-        return hashlib.blake2b(
-            msgspec.json.encode(terms, order="deterministic"), digest_size=8
-        ).hexdigest()
+        text = msgspec.json.encode(terms, order="deterministic")
+        return hashlib.blake2b(text, digest_size=8).hexdigest()

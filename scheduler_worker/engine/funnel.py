@@ -57,8 +57,7 @@ class Funnel:
             filters = [each for each in filters if each.run_on_rebuild]
         active = applicable(filters, request)
         # Forcing skips the filters' verdicts, but not all else that they have to say.
-        # `isinstance` is slow for abstract classes.
-        self._steering = [each for each in (*checks, *active) if Steers in type(each).__mro__]
+        self._steering = _those(Steers, (*checks, *active))
         if request.is_forced and forcing_skips:
             filters, active = [], []
 
@@ -66,21 +65,20 @@ class Funnel:
         self.steps: list[Filter] = [*checks, *active]
         # These and the enabled filters that have none, which the record shows all the same.
         self._listed = [*checks, *filters]
-        self._limiters: list[SetsLimits] = []
+        self._limiters: Sequence[SetsLimits] = ()
         # Those with a preference, in the order in which they are heard.
-        self.choosy: list[PrefersNodes] = []
+        self.choosy: Sequence[PrefersNodes] = ()
         if self._steering:
             self._hear_steering(request)
 
     def _hear_steering(self, request: Request) -> None:
-        self._limiters = [each for each in self.steps if isinstance(each, SetsLimits)]
-        choosy = [each for each in self.steps if isinstance(each, PrefersNodes)]
+        self._limiters = _those(SetsLimits, steps := tuple(self.steps))
+        choosy = _those(PrefersNodes, steps)
         self.choosy = sorted(choosy, key=lambda each: isinstance(each, OpensReserve))
-        for overseer in self._steering:
-            if isinstance(overseer, OpensReserve):
-                judges = {step: overseer.oversee(step, request) for step in self.steps}
-                self.steps = list(judges.values())
-                self._listed = [judges.get(step, step) for step in self._listed]
+        for overseer in _those(OpensReserve, self._steering):
+            judges = {step: overseer.oversee(step, request) for step in self.steps}
+            self.steps = list(judges.values())
+            self._listed = [judges.get(step, step) for step in self._listed]
 
     @property
     def _repeated(self) -> list[Filter]:
@@ -110,7 +108,7 @@ class Funnel:
         """The same funnel less one step, to ask what would happen if it were not there."""
         funnel = copy.copy(self)
         for name, steps in vars(self).items():
-            setattr(funnel, name, [step for step in steps if step is not dropped])
+            setattr(funnel, name, tuple(step for step in steps if step is not dropped))
         return funnel
 
     def room(self, search: Search) -> Column:
@@ -173,22 +171,25 @@ class Funnel:
         return Limits(**fields) if fields else _NO_LIMITS
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for step in self._steering:
-            if isinstance(step, AmendsClaims):
-                claim = ask(step, step.amend, claim, host, search)
+        for step in self._steering and _those(AmendsClaims, self._steering):
+            claim = ask(step, step.amend, claim, host, search)
         return claim
 
     def allows_alternates(self, search: Search) -> bool:
-        for step in self._steering:
-            if isinstance(step, VetoesAlternates) and not step.allows_alternates(search):
-                return False
-        return True
+        steps = self._steering and _those(VetoesAlternates, self._steering)
+        return not steps or all(step.allows_alternates(search) for step in steps)
 
 
 def needs(step: Filter, request: Request) -> str:
     """What to say after the name of a step that refused."""
     requirement = ask(step, step.requirement, request)
     return f" (needs {requirement})" if requirement else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _those(role: type, steps: tuple[Filter, ...]) -> tuple[Any, ...]:
+    """`isinstance` is slow for abstract classes."""
+    return tuple(step for step in steps if isinstance(step, role))
 
 
 def _resource_checks(request: Request, filters: Sequence[Filter]) -> Sequence[Filter]:

@@ -24,9 +24,8 @@ SCHEMA = Schema(
 PAGE_SIZE = 1_000
 PURGE_SIZE = 5_000
 
-_decisions = sa.table(
-    "scheduler_decisions", *map(sa.column, ("id", "time", "outcome", "project", "body"))
-)
+_WRITTEN = "time", "outcome", "project", "body"
+_decisions = sa.table("scheduler_decisions", *map(sa.column, ("id", *_WRITTEN)))
 # A decision's instances and request id. They lead to its time, which very few others share.
 _names = sa.table("scheduler_decision_names", sa.column("time"), sa.column("name"))
 
@@ -94,6 +93,8 @@ class Archive:
                         self.migrate()
                     self._connection = self._database.connect()
                     SCHEMA.check(self._connection)
+                    tables = sa.table(_decisions.name, *map(sa.column, _WRITTEN)), _names
+                    self._inserts = [self._database.inserting(sa.insert(x)) for x in tables]
                 yield self._connection
                 self._connection.commit()
             except BaseException:
@@ -110,14 +111,9 @@ class Archive:
     def add(self, rows: Sequence[Row]) -> None:
         names = dict.fromkeys((row.time, name) for row in rows for name in row.names)
         with self.writing() as connection:
-            connection.execute(
-                sa.insert(_decisions),
-                [
-                    {"time": time, "outcome": outcome, "project": project, "body": body}
-                    for time, outcome, project, body, _ in rows
-                ],
-            )
-            connection.execute(sa.insert(_names), [{"time": t, "name": n} for t, n in names])
+            add_decisions, add_names = self._inserts
+            add_decisions.run(connection, *(dict(zip(_WRITTEN, x, strict=False)) for x in rows))
+            add_names.run(connection, *({"time": time, "name": name} for time, name in names))
 
     def purge(self, before: float, keep: int) -> bool:
         """Drop some of what is too old, or beyond the newest `keep`. Says whether more is left."""

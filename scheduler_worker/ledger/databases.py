@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from scheduler_worker.ledger.errors import LedgerUnavailable, detail_of
-from scheduler_worker.ledger.prepared import driver_cursor
+from scheduler_worker.ledger.prepared import Prepared, PreparedAtOnce, driver_cursor
 from scheduler_worker.ledger.schema import records
 from scheduler_worker.model.errors import ConfigError
 
@@ -40,6 +40,10 @@ class Database(ABC):
     def session_settings(self) -> list[str]:
         """Statements for each new connection."""
         return []
+
+    def inserting(self, statement: sa.Insert) -> Prepared:
+        """For rows that have every column of its table. Call it once connected."""
+        return Prepared(statement, self.engine.dialect)
 
     @abstractmethod
     def upsert(self) -> sa.Insert:
@@ -191,12 +195,12 @@ class PostgreSQL(Server):
             with driver_cursor(connection) as cursor:
                 cursor.execute(
                     f"BEGIN ISOLATION LEVEL {_ISOLATION};"
-                    f"SET LOCAL idle_in_transaction_session_timeout = '{self.seconds}s';"
-                    f"SET LOCAL lock_timeout = '{self.seconds}s';"
-                    f"SET LOCAL statement_timeout = '{2 * self.seconds}s';"
-                    "SELECT extract(epoch FROM pg_postmaster_start_time())"
+                    "SELECT extract(epoch FROM pg_postmaster_start_time()),"
+                    f"set_config('idle_in_transaction_session_timeout', '{self.seconds}s', true),"
+                    f"set_config('lock_timeout', '{self.seconds}s', true),"
+                    f"set_config('statement_timeout', '{2 * self.seconds}s', true)"
                 )
-                (started_at,) = cursor.set_result(-1).fetchone()
+                started_at, *_ = cursor.set_result(-1).fetchone()
             # A pooler's connection outlives a failover to a server with another history.
             if connection.info.setdefault("server_started_at", started_at) != started_at:
                 reason = ConnectionError("the server behind the pooler was restarted or replaced")
@@ -217,6 +221,9 @@ class PostgreSQL(Server):
             "keepalives_idle": self.seconds,
             "keepalives_interval": 1,
         }
+
+    def inserting(self, statement: sa.Insert) -> Prepared:
+        return PreparedAtOnce(statement, self.engine.dialect)
 
     def upsert(self) -> sa.Insert:
         return _on_conflict_replace(postgresql.insert(records))

@@ -1,9 +1,10 @@
-"""The statements of every turn, which SQLAlchemy compiles once and the driver then runs."""
+"""The statements of every decision, which SQLAlchemy compiles once and the driver then runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 
@@ -47,3 +48,22 @@ class Prepared:
     def _arranged(self, row: Mapping[str, Any]) -> Any:
         values = {**self._constants, **row}
         return values if self._order is None else [values[name] for name in self._order]
+
+
+class PreparedAtOnce(Prepared):
+    """Gives PostgreSQL many rows as one JSON value. Its driver would run a statement for each."""
+
+    def __init__(self, statement: sa.Insert, dialect: sa.Dialect) -> None:
+        super().__init__(statement, dialect)
+        names, row_type = statement.table.c.keys(), sa.text(f"NULL::{statement.table}")
+        rows = sa.func.json_populate_recordset(row_type, sa.bindparam("rows")).table_valued(*names)
+        self._from_json = Prepared(statement.from_select(names, sa.select(rows)), dialect)
+
+    def run(self, connection: sa.Connection, *rows: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
+        if len(rows) == 1:
+            return super().run(connection, *rows)
+        plain = [
+            {name: rf"\x{x.hex()}" if isinstance(x, bytes) else x for name, x in row.items()}
+            for row in rows
+        ]
+        return self._from_json.run(connection, {"rows": msgspec.json.encode(plain).decode()})

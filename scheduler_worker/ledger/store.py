@@ -168,7 +168,7 @@ class Ledger:
         advance = returning if dialect.update_returning else [_ADVANCE, sa.select(head)]
         self._advancing = [Prepared(statement, dialect) for statement in advance]
         self._read_briefly = Prepared(_READ_BRIEFLY, dialect)
-        self._upsert = Prepared(self._database.upsert(), dialect)
+        self._upsert = self._database.inserting(self._database.upsert())
         return connection
 
     def _adopt(self, connection: sa.Connection) -> None:
