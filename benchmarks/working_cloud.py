@@ -38,11 +38,11 @@ def on_sqlite(broker):
     rng = random.Random(1)
     with rig(broker, HOSTS, report=workload.working) as cloud:
         yield from _calls(cloud, "SQLite", 1.75, rng)
-        with cloud.reports_arriving(seconds=30, per_cast=1):
+        with cloud.reports_arriving(seconds=60, per_cast=1):
             ours, no_op = against_no_op(cloud.caller, lambda: call(rng), rounds=20)
         yield ratio("One instance, with reports one to a cast", ours.median, no_op.median, 1.75)
         cloud.worker.reload({"filter_scheduler": {"weight_classes": "FragmentationWeigher"}})
-        with cloud.reports_arriving(seconds=25):
+        with cloud.reports_arriving(seconds=40):
             ours, no_op = against_no_op(cloud.caller, lambda: call(rng), rounds=30)
         yield ratio("One instance with FragmentationWeigher", ours.median, no_op.median, 2.5)
 
@@ -67,7 +67,7 @@ def _on_server(broker, kind, then=lambda *given: ()):
 def _calls(cloud, ledger, target, rng):
     caller = cloud.caller
     yield first_call(cloud, lambda: workload.call(rng), f"10,000 hosts on {ledger}")
-    with cloud.reports_arriving(seconds=90), Client(cloud.url) as client:
+    with cloud.reports_arriving(seconds=150), Client(cloud.url) as client:
         ours, no_op = against_no_op(caller, lambda: call(rng), rounds=40)
         yield ratio(f"One instance on {ledger}, median", ours.median, no_op.median, target)
         yield ratio(f"One instance on {ledger}, p99", ours.p99, no_op.p99, 2 * target)
@@ -89,7 +89,7 @@ def _three_workers(cloud, rng):
     """Against the first alone, called by its name, while the others go on hearing reports."""
     with contextlib.ExitStack() as stack:
         cloud.add_workers(2, stack)
-        with cloud.reports_arriving(seconds=50):
+        with cloud.reports_arriving(seconds=120):
             work = "Three workers on one ledger, of one"
             yield _share(work, rng, 80, cloud.caller.select, cloud.caller.select_at_first)
 

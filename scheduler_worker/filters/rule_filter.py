@@ -6,14 +6,13 @@ import functools
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler_worker.filters.base import CountingFilter
 from scheduler_worker.filters.rules import Rule
 from scheduler_worker.filters.steering import CouplesNodes
 from scheduler_worker.model.records import Claim
-from scheduler_worker.plugin import Column, HostState, Search
+from scheduler_worker.plugin import Column, HostState, Mask, Search
 
 
-class RuleFilter(CountingFilter, CouplesNodes):
+class RuleFilter(CouplesNodes):
     """A node must satisfy each of the rules."""
 
     looks_across_nodes = True
@@ -28,11 +27,15 @@ class RuleFilter(CountingFilter, CouplesNodes):
     def capacity(self, search: Search) -> Column:
         return functools.reduce(np.minimum, (rule.capacity() for rule in self.rules(search)))
 
+    def mask(self, search: Search) -> Mask:
+        masks = (rule.mask() for rule in self.rules(search))
+        return functools.reduce(np.logical_and, masks, search.candidates)
+
     def couplings(self, search: Search) -> list[Rule]:
         return [rule for rule in self.rules(search) if rule.couples_nodes()]
 
     def why_not(self, host: HostState, search: Search) -> str:
-        broken = (rule for rule in self.rules(search) if rule.capacity()[host.row] < 1)
+        broken = (rule for rule in self.rules(search) if not rule.mask()[host.row])
         return "; ".join(rule.why_not(host) for rule in broken)
 
 

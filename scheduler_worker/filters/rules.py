@@ -107,6 +107,10 @@ class Rule(Coupling, abc.ABC):
     def capacity(self) -> Column: ...
 
     @abc.abstractmethod
+    def mask(self) -> Mask:
+        """Where `capacity` is at least 1."""
+
+    @abc.abstractmethod
     def couples_nodes(self) -> bool:
         """Whether it binds the request's instances to each other, across nodes."""
 
@@ -146,10 +150,11 @@ class Together(Rule):
                 raise SchedulerUnavailable("A member of the group is between two places just now.")
 
     def capacity(self) -> Column:
+        return np.where(self.mask(), np.inf, 0.0)
+
+    def mask(self) -> Mask:
         occupancy = self._membership.occupancy
-        domains = occupancy.domains
-        mask = domains.within(occupancy.by_domain > 0) if occupancy.members else domains.has_any
-        return np.where(mask, np.inf, 0.0)
+        return occupancy.domains.within((occupancy.by_domain > 0) | (not occupancy.members))
 
     def couples_nodes(self) -> bool:
         """The first member decides for all."""
@@ -183,6 +188,12 @@ class Apart(Rule):
         for node in self._search.fleet.locate(self._search.instance_uuid):
             capacity[node.row] = max(capacity[node.row], 1)
         return capacity
+
+    def mask(self) -> Mask:
+        mask = self.domains.within(self.free() >= 1, or_in_none=not self._needs_domain)
+        for node in self._search.fleet.locate(self._search.instance_uuid):
+            mask[node.row] = True
+        return mask
 
     def couples_nodes(self) -> bool:
         return bool(self.domains.totals(np.ones(len(self._search.fleet))).max() > 1)

@@ -1,7 +1,7 @@
 """Failure domains: ways to group nodes, such as by host, by rack or by aggregate."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from scheduler_worker.fleet.state import ZONE_KEY, HostState, split_values
 RACK_KEY = "rack"
 
 Names = tuple[str, ...]
+ByDomain = TypeVar("ByDomain", Column, Mask)
 
 
 class Domains:
@@ -121,7 +122,7 @@ class Domains:
         """Whether a node may be in more than one."""
         return len(self._numbering.links) > len(self._numbering.counts)
 
-    def gather(self, by_domain: Column, combine: np.ufunc = np.add) -> Column:
+    def gather(self, by_domain: ByDomain, combine: np.ufunc = np.add) -> ByDomain:
         """For each node, the figures of its domains combined; entry 0 if it is in none."""
         by_kind = by_domain.take(self._numbering.links)
         if self.overlap:
@@ -130,13 +131,15 @@ class Domains:
 
     def touching(self, chosen: Mask) -> Mask:
         """The nodes that are in one of the domains `chosen`."""
-        return self.gather(chosen.astype(np.float64)) > 0
+        return self.gather(chosen, np.logical_or)
 
-    def within(self, chosen: Mask) -> Mask:
+    def within(self, chosen: Mask, or_in_none: bool = False) -> Mask:
         """The nodes that are in a domain, and in none but those `chosen`, by domain."""
-        marked = chosen.astype(np.float64)
-        marked[0] = 0
-        return self.gather(marked, np.minimum) > 0
+        marked = chosen.copy()
+        marked[0] = or_in_none
+        if marked.take(self._numbering.links).all():
+            return np.ones(len(self.kind_of_node), np.bool_)
+        return self.gather(marked, np.logical_and)
 
     def within_reach(self, by_node: Column) -> Column:
         """For each node, the sum of a figure over the nodes that are in no domain but its own."""

@@ -191,7 +191,7 @@ class RequestReader(Value, frozen=True):
         flavor, image = _flavor(spec.flavor), _image(spec.image)
         hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
         target = parse_object(spec.requested_destination, _Destination, "requested_destination")
-        cell = target.cell and parse(fields(target.cell), _Cell, "requested_destination.cell")
+        cell = parse(fields(target.cell), _Cell, "requested_destination.cell")
         retry = parse_object(spec.retry, _Retry, "retry")
         granular, flat = _demands(
             _Needs(
@@ -228,7 +228,7 @@ class RequestReader(Value, frozen=True):
             destination=Destination(
                 target.host or None,
                 target.node or None,
-                (cell and cell.uuid) or None,
+                cell.uuid or None,
                 target.allow_cross_cell_move,
             ),
             ignore_hosts=spec.ignore_hosts,

@@ -60,6 +60,16 @@ def test_many_requests_are_decided_in_order_and_one_fails_alone(start_fleet, cli
     assert client.why(last["selections"][0].instance_uuid)["decisions"][0]["ranking"]
 
 
+def test_one_of_many_gets_the_selections_that_it_would_get_alone(start_fleet, client):
+    start_fleet([report(host, labels={"availability_zone": f"zone-{host}"}) for host in "abcd"])
+    request = SMALL | {"instance_uuids": ["vm-1", "vm-2"]}
+    alone = client.select(**request)
+    client.release(["vm-1", "vm-2"])
+
+    assert client.select_many([request]) == [{"selections": alone}]
+    assert [len(each.alternates) for each in alone] == [2, 2]
+
+
 def test_too_many_requests_or_instances_in_one_call_claim_nothing(start_fleet, client):
     start_fleet([report("a")])
     for requests in 1001 * [SMALL], [SMALL, SMALL | {"count": 10_000}]:

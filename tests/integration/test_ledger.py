@@ -121,9 +121,13 @@ def test_turns_are_serial_so_no_update_is_lost(open_ledger):
     assert take_turn(open_ledger()).changes == aggregates("total", name="100")
 
 
-def test_any_text_is_stored_exactly(open_ledger):
+@pytest.mark.parametrize(
+    "fields",
+    [{"name": "\0\ud800🗄"}, {"name": "\0\\x00'\"%s"}, {"name": "null"}, {"as_of": math.inf}],
+)
+def test_any_text_or_number_is_stored_exactly(open_ledger, fields):
     ids = "rack", "RACK", "rack ", "räck", "a\0b", "\ud800", "'; DROP TABLE x; --%s", "🗄" * 255
-    changes = aggregates(*ids, name="\0\ud800🗄", metadata={"k": "v" * 100_000}, as_of=math.inf)
+    changes = aggregates(*ids, metadata={"k": "v" * 100_000}, **fields)
 
     take_turn(open_ledger(), changes)
 

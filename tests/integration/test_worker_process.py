@@ -1,10 +1,13 @@
 """scheduler-worker as a process: start-up, signals, secrets, and several on one ledger."""
 
+import ast
 import contextlib
 import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +153,16 @@ def test_the_threads_keep_to_one_cpu_until_that_is_turned_off(start_worker):
     worker.reload({"scheduler": {"keep_to_one_cpu": False}})
     worker.wait_for_log("Reloaded the settings")
     assert all(cpus == allowed for cpus in cpus_by_thread().values())
+
+
+def test_the_worker_loads_numpy_without_avx_512():
+    program = "import scheduler_worker.cmd.worker, numpy; print(numpy.show_config('dicts'))"
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("NPY_")}
+
+    output = subprocess.check_output([sys.executable, "-c", program], env=plain, text=True)
+
+    found = ast.literal_eval(output)["SIMD Extensions"].get("found", [])
+    assert not [name for name in found if name.startswith(("X86_V4", "AVX512"))]
 
 
 def test_no_token_or_cell_url_reaches_the_log_or_the_ledger(start_worker, transport_url, publish):

@@ -111,7 +111,7 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
         if rng.random() < 0.05:
             cloud.cache.remove_nodes([(name, name) for name in rng.sample(names, 1)])
         with Attempt(Draft(cloud.cache, cloud.clock()), cloud.request()) as attempt:
-            search, share = driver.search(attempt), rng.choice([0.05, 0.3, 0.9, 1])
+            search, share = driver.search(attempt), rng.choice([0.05, 0.3, 0.9, 1, 1])
             search.candidates &= [rng.random() < share for _ in search.fleet.nodes]
             weighers = applicable(driver.weighers, attempt.request)
 
@@ -120,6 +120,34 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
             assert kept.scores.tolist() == fresh.scores.tolist()
             expected = list(plain_scores(weighers, search).values())
             assert kept.scores.tolist() == pytest.approx(expected, abs=1e-8)
+            assert kept.leaders(5) == fresh.leaders(5)
+
+
+@pytest.mark.parametrize("multiplier", [1, -1])
+def test_the_best_nodes_that_are_kept_in_order_are_those_of_a_new_ranking(multiplier):
+    """Two nodes fix the ends of the scale, so that only the nodes that change are scored again."""
+    rng, names = random.Random(multiplier), [f"h{number}" for number in range(60)]
+    ends = report("full", memory_mb_used=16384), report("empty", memory_mb_used=0)
+    cloud = Cloud(
+        *ends,
+        *(report(name, memory_mb_used=8000) for name in names),
+        weight_classes=["RAMWeigher"],
+        ram_weight_multiplier=multiplier,
+    )
+    driver = cloud.scheduler.driver
+    masks = [[True, True, *(rng.random() < share for _ in names)] for share in (0.2, 0.7, 1)]
+    mask, best = masks[0], []
+    for _ in range(300):
+        for name in rng.choices(names, k=2) + [node.host for node in best[1:2]]:
+            if name in names:
+                cloud.report(report(name, memory_mb_used=1000 * rng.randint(1, 15)))
+        mask = rng.choice(masks) if rng.random() < 0.2 else mask
+        search = driver.search(Attempt(Draft(cloud.cache, cloud.clock()), cloud.request()))
+        search.candidates &= mask
+
+        best = Ranking.of(driver.weighers, search).best(6)
+
+        assert best == Ranking(driver.weighers).update(search).best(6)
 
 
 class EnoughRamWeigher(Weigher):

@@ -62,6 +62,27 @@ def test_features_demand_resources_and_traits(extra_specs, image, resources, tra
     assert sorted(demand.required_traits) == traits.split()
 
 
+@pytest.mark.parametrize("padding", [0, 20])
+def test_requests_for_one_flavor_that_differ_elsewhere_have_their_own_demands(padding):
+    extra_specs = {"hw:cpu_policy": "dedicated"} | {f"x{n}": "y" * 1000 for n in range(padding)}
+    variants = [
+        {},
+        {"is_bfv": True},
+        {"image": {"trait:CUSTOM_A": "required"}},
+        {"request_level_params": {"root_forbidden": ["CUSTOM_A"]}},
+        {"requested_resources": [{"requester_id": "port", "resources": {"CUSTOM_A": 1}}]},
+        {"requested_destination": {"aggregates": ["a,b"]}},
+        {"requested_destination": {"forbidden_aggregates": ["a"]}},
+    ]
+    specs = [spec(extra_specs=extra_specs, **each) for each in variants]
+
+    demands = [READER.read(each).demand for each in specs]
+    demands.append(RequestReader(pcpu_fallback=False).read(specs[0]).demand)
+
+    assert [demands.count(each) for each in demands] == [1] * 8
+    assert READER.read(specs[0]).demand == demands[0]
+
+
 def test_no_secret_is_kept_from_a_move():
     arguments = wire.arguments("resize")
     assert "SCRUBBED" in repr(arguments)
