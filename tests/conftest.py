@@ -1,6 +1,7 @@
 """Fixtures for private servers and the project's daemons, and the rules of a test run."""
 
 import contextlib
+import gc
 import importlib.util
 import itertools
 import os
@@ -8,12 +9,16 @@ import os
 import hypothesis
 import pytest
 
+import scheduler_worker.cmd  # noqa: F401, which sets numpy up as for a worker
 from tests.support.builders import Clock, Cloud
 from tests.support.databases import MariaDB, PgBouncer, PostgreSQL
 from tests.support.processes import Daemon
 from tests.support.rabbitmq import RabbitMQ, RabbitMQ4
 from tests.support.servers import NotInstalled, NotWanted
 from tests.support.site import Site
+
+# At Python's default, collecting garbage takes a tenth of the time.
+gc.set_threshold(100_000)
 
 # Each of these has a tox environment of its own.
 collect_ignore = ["install", "releases", *([] if importlib.util.find_spec("nova") else ["nova"])]
