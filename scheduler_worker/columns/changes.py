@@ -12,8 +12,7 @@ from scheduler_worker.columns.table import Rows, Table
 
 T = TypeVar("T")
 
-# With more, numpy is done with all rows sooner than Python with these.
-_FEW_CHANGES = 32
+_FEW_CHANGES = 128
 
 
 class ChangeLog:
