@@ -171,13 +171,13 @@ class Funnel:
         return Limits(**fields) if fields else _NO_LIMITS
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for step in self._steering and _those(AmendsClaims, self._steering):
+        for step in _those(AmendsClaims, self._steering):
             claim = ask(step, step.amend, claim, host, search)
         return claim
 
     def allows_alternates(self, search: Search) -> bool:
-        steps = self._steering and _those(VetoesAlternates, self._steering)
-        return not steps or all(step.allows_alternates(search) for step in steps)
+        steps = _those(VetoesAlternates, self._steering)
+        return all(step.allows_alternates(search) for step in steps)
 
 
 def needs(step: Filter, request: Request) -> str:

@@ -45,7 +45,7 @@ def parse(value: Any, kind: type[T], field_name: str) -> T:
 
 def parse_object(value: Any, kind: type[T], field_name: str) -> T:
     """Like `parse` for an object, where a null field means the same as an absent one."""
-    data = value.get(DATA, value) if isinstance(value, dict) else value
+    data = fields(value)
     if isinstance(data, dict) and None in data.values():
         data = {key: item for key, item in data.items() if item is not None}
     return parse({} if data is None else data, kind, field_name)
