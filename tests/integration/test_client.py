@@ -6,29 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scheduler_worker.client import (
-    Client,
     Group,
     InvalidRequest,
     NoValidHost,
-    Publisher,
     UnsupportedPolicyException,
 )
 from tests.support.builders import report
 from tests.support.waiting import DEADLINE, wait_until
 
 SMALL = {"vcpus": 1, "memory_mb": 4096}
-
-
-@pytest.fixture
-def client(transport_url):
-    with Client(transport_url) as client:
-        yield client
-
-
-@pytest.fixture
-def publisher(transport_url):
-    with Publisher(transport_url) as publisher:
-        yield publisher
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scheduler_worker.client import Client, Group, NoValidHost, Publisher
+from scheduler_worker.client import Group, NoValidHost
 from tests.support.builders import report
 from tests.support.domains import GROUP_FILTERS, POOL_FILTERS, of_type, profile, spare
 from tests.support.first_release import FirstRelease, output_of
@@ -24,18 +24,6 @@ FILTERS = ["ComputeFilter", *GROUP_FILTERS, *POOL_FILTERS]
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     return FirstRelease(tmp_path_factory.mktemp("first-release"))
-
-
-@pytest.fixture
-def client(transport_url):
-    with Client(transport_url) as client:
-        yield client
-
-
-@pytest.fixture
-def publisher(transport_url):
-    with Publisher(transport_url) as publisher:
-        yield publisher
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from scheduler_worker.client import Client, Group, NoValidHost, Publisher, SchedulerUnavailable
+from scheduler_worker.client import Group, NoValidHost, Publisher, SchedulerUnavailable
 from tests.support.builders import new_uuids, report
 from tests.support.first_release import FirstRelease, output_of
 from tests.support.manage import manage
@@ -15,12 +15,6 @@ from tests.support.waiting import wait_until
 
 FLEET = [report(f"cn-{n}", memory_mb=4096 + 1024 * n) for n in range(6)]
 SMALL = {"vcpus": 1, "memory_mb": 1024}
-
-
-@pytest.fixture
-def client(transport_url):
-    with Client(transport_url) as client:
-        yield client
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import oslo_messaging
 import psutil
 import pytest
 
-from scheduler_worker.client import Client, Group, NoValidHost, PluginFailed, Publisher
+from scheduler_worker.client import Group, NoValidHost, PluginFailed, Publisher
 from scheduler_worker.rpc.transport import open_transport
 from tests.support import wire
 from tests.support.builders import load_conf, report
@@ -27,12 +27,6 @@ from tests.support.waiting import DEADLINE, wait_until
 
 SMALL = {"vcpus": 1, "memory_mb": 1024}
 NOTIFICATIONS = "oslo_messaging_notifications"
-
-
-@pytest.fixture
-def client(transport_url):
-    with Client(transport_url) as client:
-        yield client
 
 
 @pytest.fixture
