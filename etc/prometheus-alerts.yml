@@ -45,6 +45,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} knows of no host that is up. Check the agents or the bridge."
 
+      - alert: SchedulerHostsDown
+        expr: max(scheduler_worker_hosts{state="down"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Nova says that a host is down. Run scheduler-manage host list --state down.
+
       - alert: SchedulerHostsStale
         expr: >-
           sum without (state) (scheduler_worker_hosts{state="stale"})

@@ -149,11 +149,10 @@ def _claim_marker(claim: Claim) -> str:
 
 def _summary(node: HostState, cache: HostCache, now: float) -> dict[str, Any]:
     """Used figures include claims, and limits include overcommit. A null limit is none."""
-    state = "stale" if cache.is_stale(node, now) else "up" if node.report.enabled else "disabled"
     return {
         "host": node.host,
         "nodename": node.nodename,
-        "state": state,
+        "state": cache.state_of(node, now),
         "zones": sorted(node.zones),
         "report_age": round(now - node.reported_at, 1),
         # Nova's own count lags behind the list.

@@ -9,7 +9,7 @@ from scheduler_worker.claims.holds import HoldBook
 from scheduler_worker.fleet.announcements import Announcements
 from scheduler_worker.fleet.fleet import Change, Fleet
 from scheduler_worker.fleet.settings import CacheSettings
-from scheduler_worker.fleet.state import HostState, Sighting
+from scheduler_worker.fleet.state import HOST_STATES, HostState, Sighting
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.holds import Hold
@@ -114,6 +114,10 @@ class HostCache:
 
     def is_stale(self, node: HostState, now: float) -> bool:
         return now - node.reported_at > self.fleet.settings.stale_after
+
+    def state_of(self, node: HostState, now: float) -> str:
+        """One of `HOST_STATES`."""
+        return "stale" if self.is_stale(node, now) else HOST_STATES[node.condition]
 
     def _seconds_behind(self, report: HostReport, node: HostState, now: float) -> float:
         cached = node.report.timestamp

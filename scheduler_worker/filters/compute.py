@@ -32,7 +32,8 @@ class ComputeFilter(Filter):
 
     def why_not(self, host: HostState, search: Search) -> str:
         if not host.report.enabled:
-            return f"is disabled: {host.report.disabled_reason or 'no reason given'}"
+            state = host.report.outage or "disabled"
+            return f"is {state}: {host.report.disabled_reason or 'no reason given'}"
         kind = _guest_kind(search.request)
         if kind and search.fleet.is_up(search.now)[host.row]:
             return kind.why_not(host)

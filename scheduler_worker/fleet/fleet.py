@@ -52,6 +52,7 @@ class Figures(NamedTuple):
     failed_at: Column
     hypervisor_version: Column
     alive_at: Column
+    condition: Column
 
 
 # A node has an attribute of each name. One that is None counts as 0.

@@ -17,6 +17,7 @@ from scheduler_worker.model.value import NodeKey, Value
 N = TypeVar("N", float, Column)
 
 ZONE_KEY = "availability_zone"
+HOST_STATES = ("up", "disabled", "down", "stale")
 BARE_METAL_HYPERVISORS = frozenset({"ironic", "baremetal"})
 
 _NONE: Mapping[str, Any] = {}
@@ -269,6 +270,12 @@ class HostState:
     @property
     def alive_at(self) -> float:
         return self.reported_at if self.report.enabled else -math.inf
+
+    @property
+    def condition(self) -> int:
+        """The place in `HOST_STATES` of the state that the node has while its report is fresh."""
+        report = self.report
+        return HOST_STATES.index(report.outage or ("up" if report.enabled else "disabled"))
 
     @property
     def cpu_allocation_ratio(self) -> float:

@@ -1,7 +1,7 @@
 """What a compute node says about itself."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from scheduler_worker.model.hardware import HostHardware
 from scheduler_worker.model.providers import Provider
@@ -14,6 +14,10 @@ MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
 # The resource classes that a report may also give as flat figures, and the names of those.
 FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
+
+# Why a node is out of use when nobody decided that it should be. It is "down" if Nova says that
+# its service is, and "stale" if whoever reports for it has no recent news of it.
+Outage = Literal["down", "stale"]
 
 
 class Inventory(Value, frozen=True):
@@ -109,6 +113,8 @@ class HostReport(Value, frozen=True):
     timestamp: float | None = None
     enabled: bool = True
     disabled_reason: str | None = None
+    # If this is set, `enabled` is false.
+    outage: Outage | None = None
     facts: HostFacts = HostFacts()
     usage: Usage = Usage()
     workload: Workload = Workload()

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from scheduler_worker.fleet.state import HOST_STATES
 from scheduler_worker.model.decision import Step
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
 from scheduler_worker.model.request import Request
@@ -63,11 +64,12 @@ class _SchedulerState(Collector):
         scheduler = self._scheduler
         summary = scheduler.owner.summary
         ages, stale_after = scheduler.clock() - summary.alive_at, summary.stale_after
-        is_up, is_disabled = ages <= stale_after, np.isinf(ages)
+        is_enabled = np.isfinite(ages)
+        is_stale = is_enabled & (ages > stale_after)
+        states = np.where(is_stale, HOST_STATES.index("stale"), summary.condition)
         hosts = GaugeMetricFamily(f"{PREFIX}_hosts", "Nodes in the cache.", labels=["state"])
-        hosts.add_metric(["up"], int(is_up.sum()))
-        hosts.add_metric(["stale"], int((~is_up & ~is_disabled).sum()))
-        hosts.add_metric(["disabled"], int(is_disabled.sum()))
+        for number, state in enumerate(HOST_STATES):
+            hosts.add_metric([state], int(np.count_nonzero(states == number)))
         yield hosts
 
         age = GaugeMetricFamily(
@@ -75,7 +77,7 @@ class _SchedulerState(Collector):
             "Time since the last report, over the enabled nodes.",
             labels=["of"],
         )
-        if (known := ages[~is_disabled]).size:
+        if (known := ages[is_enabled]).size:
             for name, pick in ("newest", np.min), ("median", np.median), ("oldest", np.max):
                 age.add_metric([name], float(pick(known)))
         yield age

@@ -41,8 +41,10 @@ class Clocks(NamedTuple):
 class Summary(NamedTuple):
     aggregates: int
     open_claims: int
-    # When each node last reported, as in `Figures`. A read-only view, which later reports alter.
+    # When each node last reported, and what it said of its state, as in `Figures`. These are
+    # read-only views, which later reports alter.
     alive_at: Column
+    condition: Column
     stale_after: float
     # How many nodes were up when a worker last told the ledger.
     fleet_size: int
@@ -125,6 +127,7 @@ class Owner:
                 len(cache.aggregates),
                 cache.claims.open_count,
                 cache.fleet.figures.alive_at,
+                cache.fleet.figures.condition,
                 cache.fleet.settings.stale_after,
                 cache.fleet_size.hosts_up,
                 cache.fleet_size.has_bridge,

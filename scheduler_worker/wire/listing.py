@@ -27,6 +27,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "timestamp": None if measured_at is None else datetime.fromtimestamp(measured_at, UTC),
         "enabled": report.enabled,
         "disabled_reason": report.disabled_reason,
+        "outage": report.outage,
         **msgspec.structs.asdict(report.facts),
         **msgspec.structs.asdict(report.usage),
         "inventories": report.inventories,

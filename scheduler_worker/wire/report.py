@@ -18,6 +18,7 @@ from scheduler_worker.model.report import (
     HostReport,
     Inventory,
     Listing,
+    Outage,
     Usage,
     Workload,
 )
@@ -41,6 +42,7 @@ class _Report(Value, frozen=True):
     timestamp: datetime | None = None
     enabled: bool = True
     disabled_reason: Text | None = None
+    outage: Outage | None = None
     inventories: dict[Identifier, Any] = {}
     instances: Any = None
     consumers: frozenset[Identifier] | None = None
@@ -94,8 +96,9 @@ def read_report(
     return HostReport(
         *key,
         timestamp=_timestamp(report.timestamp) if report.timestamp else None,
-        enabled=report.enabled,
+        enabled=report.enabled and not report.outage,
         disabled_reason=report.disabled_reason,
+        outage=report.outage,
         facts=_facts(given | {"labels": as_text(report.labels)}),
         usage=parse(given, Usage, ""),
         workload=workload,

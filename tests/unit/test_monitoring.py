@@ -112,7 +112,7 @@ def test_metrics(watched):
 
     cloud = watched.cloud
     cloud.wait(200)
-    cloud.report(report("fresh"), report("off", enabled=False))
+    cloud.report(report("fresh"), report("off", enabled=False), report("dead", outage="down"))
     watched.select()
     watched.select(memory_mb=99999)
     for resource in "CUSTOM_A", "CUSTOM_B":
@@ -130,6 +130,7 @@ def test_metrics(watched):
         ("hosts", "up"): 1,
         ("hosts", "stale"): 2,
         ("hosts", "disabled"): 1,
+        ("hosts", "down"): 1,
         ("report_age_seconds", "newest"): 0,
         ("report_age_seconds", "oldest"): 200,
         ("claims",): 1,

@@ -11,6 +11,7 @@ from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import Workers, connect
 from scheduler_worker.filters.near_names import guess
+from scheduler_worker.fleet.state import HOST_STATES
 from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 
@@ -33,7 +34,7 @@ class ListHosts(Listing):
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--state", choices=("up", "stale", "disabled"), help="Only these.")
+        parser.add_argument("--state", choices=HOST_STATES, help="Only these.")
         parser.add_argument("--availability-zone", metavar="ZONE", help="Only this zone.")
 
     def rows(self, args: Arguments) -> Iterator[Row]:
@@ -102,7 +103,7 @@ def export(workers: Workers) -> dict[str, Any]:
     claims = [claim for node in nodes for claim in node["claims"]]
     # A worker of the first release cannot be asked for holds.
     has_slots = any(id.startswith(SLOT_PREFIX) for each in claims for id in each.get("groups", ()))
-    stale = {"enabled": False, "disabled_reason": "stale when exported"}
+    stale = {"outage": "stale"}
     return {
         "taken_at": taken_at,
         "hosts": [node["report"] | (stale if node["state"] == "stale" else {}) for node in nodes],

@@ -250,7 +250,7 @@ class Bridge:
         report["placement_zones"] = sorted(filter(None, zones))
         report["cell_disabled"] = cell.reader.mapping.disabled
         if cell.is_silent:
-            report |= {"enabled": False, "disabled_reason": "its cell's database does not answer"}
+            report |= {"outage": "stale", "disabled_reason": "its cell's database does not answer"}
         else:
             cell_as_of = node.read_at if report["host"] in cell.unread else cell.as_of
             # As old as its older part, so that of two bridges the better informed one wins.

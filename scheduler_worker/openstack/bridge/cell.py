@@ -45,6 +45,7 @@ class CellUpdate(NamedTuple):
 
 class _Service(NamedTuple):
     fault: str | None = None
+    is_down: bool = False
     declares_owner: bool = True
 
 
@@ -138,7 +139,7 @@ class CellReader:
 
     def _report(self, node: Any, key: NodeKey, occupants: Occupants) -> Report:
         previous = self._reports.get(node.host, {}).get(key, {})
-        fault, declares_owner = self._unusual_services.get(node.host, _Service())
+        fault, is_down, declares_owner = self._unusual_services.get(node.host, _Service())
         if node.host in self._unmapped:
             fault = "not mapped to a cell: run nova-manage cell_v2 discover_hosts"
         report = read_compute_node(node._asdict(), self._ratios)
@@ -149,6 +150,7 @@ class CellReader:
             "cell_uuid": self.mapping.uuid,
             "enabled": fault is None,
             "disabled_reason": fault,
+            "outage": "down" if is_down else None,
             "traits": [marks.DECLARES_OWNER] if declares_owner else [],
             "instances": occupants.counted_by(node, previous.get("instances", [])),
         }
@@ -160,12 +162,13 @@ class CellReader:
         hosts_up = self._servicegroup.hosts_up(rows)
         services = {}
         for row in rows:
-            fault = None
+            fault, is_down = None, row.host not in hosts_up
             if row.disabled:
                 fault = row.disabled_reason or "nova-compute is disabled"
-            elif row.host not in hosts_up:
+            elif is_down:
                 fault = "nova-compute is down"
-            services[row.host] = _Service(fault, (row.version or 0) >= FIRST_VERSION_WITH_OWNER)
+            declares_owner = (row.version or 0) >= FIRST_VERSION_WITH_OWNER
+            services[row.host] = _Service(fault, is_down, declares_owner)
         return services
 
     def _unmapped_among(self, hosts: Collection[str]) -> set[str]:

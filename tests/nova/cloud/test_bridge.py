@@ -319,17 +319,19 @@ def test_child_and_sharing_providers_are_added_up_and_marked(heard, new_host, pr
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("change", "said"),
     [
-        ({"disabled": True, "disabled_reason": "new fans"}, "new fans"),
-        ({"forced_down": True}, "nova-compute is down"),
-        ({"last_seen_up": utcnow() - timedelta(days=1)}, "nova-compute is down"),
+        ({"disabled": True, "disabled_reason": "new fans"}, (None, "new fans")),
+        ({"disabled": True, "disabled_reason": "smoke", "forced_down": True}, ("down", "smoke")),
+        ({"forced_down": True}, ("down", "nova-compute is down")),
+        ({"last_seen_up": utcnow() - timedelta(days=1)}, ("down", "nova-compute is down")),
     ],
 )
-def test_the_service_decides_whether_a_host_is_enabled(heard, new_host, cell, change, reason):
+def test_the_service_decides_whether_a_host_is_enabled(heard, new_host, cell, change, said):
     host = new_host()
     cell.update("services", {"host": host}, **change)
-    assert heard.until(host, lambda report: not report.enabled).disabled_reason == reason
+    report = heard.until(host, lambda report: not report.enabled)
+    assert (report.outage, report.disabled_reason) == said
 
     cell.update(
         "services", {"host": host}, disabled=False, forced_down=False, last_seen_up=utcnow()

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from scheduler_worker.cache.snapshot import NodeSnapshot, Snapshot
 from scheduler_worker.cmd.manage.inputs import tables
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
@@ -13,7 +15,7 @@ from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.host_types import read_profiles
 from scheduler_worker.model.records import Claim, HostType, Record
-from scheduler_worker.model.report import HostReport, Usage
+from scheduler_worker.model.report import HostReport, Outage, Usage
 from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.objects import parse
@@ -58,6 +60,12 @@ _LOOKALIKES = {
     "availability_zone": "^az$|^(?!availabilityzone$)(avail|zone).*(zone|name)",
 }
 _VOCABULARY = Vocabulary(_READERS, _ALIASES, _LOOKALIKES, key="host")
+# Exports that were made before reports had `outage` tell of one by these reasons.
+_OUTAGES_BY_REASON: dict[str | None, Outage] = {
+    "nova-compute is down": "down",
+    "its cell's database does not answer": "stale",
+    "stale when exported": "stale",
+}
 
 
 class _Export(Value, frozen=True):
@@ -113,6 +121,8 @@ def _snapshot(path: str, entries: list[Entry]) -> Snapshot:
 
 def _read_host(fields: dict[str, Any]) -> HostReport:
     report = read_report(fields, None)
+    if outage := _OUTAGES_BY_REASON.get(report.disabled_reason):
+        report = replace(report, enabled=False, outage=report.outage or outage)
     try:  # the cache would object only later, and to no line
         read_profiles(report.facts.candidate_host_types)
     except ValueError as error:
