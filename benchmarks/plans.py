@@ -11,7 +11,7 @@ from benchmarks.bus import rig
 from benchmarks.measure import Result, ratio
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.plans import mover_for
-from scheduler_worker.planning import goals, levelling
+from scheduler_worker.planning import goals, levelling, survival
 from scheduler_worker.topology.domains import Domains
 from tests.support.builders import load_conf
 
@@ -53,7 +53,7 @@ def drain(broker):
 def survive(broker):
     def hosts_and_racks(mover):
         divisions = Domains.hosts(mover.fleet), Domains.racks(mover.fleet)
-        return [row for each in divisions for row in goals.survive(mover, each)]
+        return [row for each in divisions for row in survival.survive(mover, each)]
 
     _, ours, nova = _against_nova(_fleet(1000), hosts_and_racks)
     yield ratio("Survive each host and rack of 1,000, against Nova", ours, nova, 100)

@@ -18,6 +18,7 @@ FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
 # Why a node is out of use when nobody decided that it should be. It is "down" if Nova says that
 # its service is, and "stale" if whoever reports for it has no recent news of it.
 Outage = Literal["down", "stale"]
+MoveKind = Literal["live", "cold", "evacuate"]
 
 
 class Inventory(Value, frozen=True):

@@ -1,6 +1,6 @@
-"""Drain hosts, make room for a request, and see what the loss of hosts would leave homeless."""
+"""Drain hosts, or make room for a request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -10,16 +10,12 @@ from scheduler_worker.planning.guests import Guest, unlisted
 from scheduler_worker.planning.mending import Mender
 from scheduler_worker.planning.moving import Errand, Mover
 from scheduler_worker.planning.plan import Plan, Stuck, in_waves, stuck
-from scheduler_worker.planning.rehousing import rehouse, roomiest
+from scheduler_worker.planning.rehousing import rehouse
 from scheduler_worker.plugin import HostState, Request
-from scheduler_worker.topology.domains import Domains
-
-# For each domain that fails, so it is less than a plan gets.
-_SURVIVAL_EFFORT = 300
 
 
 def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
-    short = _close(mover, nodes)
+    short = close(mover, nodes)
     errands = {
         guest: Errand(guest, f"empties {node.host}")
         for node in nodes
@@ -36,7 +32,7 @@ def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
     return Plan(in_waves(mover), left, sorted({node.host for node in nodes}))
 
 
-def _close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
+def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
     """Their free slots leave first, as a worker has them do. Returns the holds left short."""
     cache = mover.draft.cache
     mover.open = mover.open & ~mover.fleet.mask_of(nodes)
@@ -67,48 +63,3 @@ def room(mover: Mover, request: Request) -> Plan:
         return Plan([], [Stuck(uuid, f"No moves were found that help. {reason}") for uuid in uuids])
     mover.draft.remove(mover.draft.cache.claims.unconfirmed(uuids))
     return Plan(in_waves(mover))
-
-
-def survive(mover: Mover, domains: Domains) -> Iterator[tuple[str, list[str], int]]:
-    """Each domain, those of its instances that would find no place, and how many it hides.
-
-    They are built anew, so one that cannot migrate counts like any other, and nobody makes way.
-    """
-    by_domain: dict[str, list[HostState]] = {}
-    for node in mover.fleet.nodes:
-        for name in domains.of(node):
-            by_domain.setdefault(name, []).append(node)
-    choices: dict[str, int] = {}
-    for name, nodes in sorted(by_domain.items()):
-        guests = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
-        for guest in guests:
-            if guest.kind not in choices:
-                choices[guest.kind] = _choices(mover, guest)
-        # One with more nodes to choose from than can be lost or taken need not be tried.
-        most = len(nodes) + len(guests) + sum(node.free_slots for node in nodes)
-        guests = [each for each in guests if choices[each.kind] < most]
-        with mover.trial():
-            _close(mover, nodes)
-            errands = [Errand(_lost(mover, guest, nodes), "") for guest in guests]
-            left = rehouse(mover, errands, roomiest, bystanders=0, effort=_SURVIVAL_EFFORT)
-        yield name, [errand.guest.uuid for errand in left], sum(map(unlisted, nodes))
-
-
-def _choices(mover: Mover, guest: Guest) -> int:
-    """How many nodes would take it, whatever happens on other nodes."""
-    if not guest.is_known or guest.request.group:
-        return 0
-    new = Guest(guest.request, is_new=True)
-    count = int(mover.search(Errand(new, "")).candidates.sum())
-    return count and count * (not any(step.looks_across_nodes for step in mover.funnel(new).steps))
-
-
-def _lost(mover: Mover, guest: Guest, nodes: list[HostState]) -> Guest:
-    if not guest.is_known:
-        return guest
-    # No other matters to the hosts that are left.
-    if guest.request.group or guest.request.hints or guest.request.held:
-        for node in mover.fleet.locate(guest.uuid):
-            if node in nodes:
-                mover.draft.lift(guest.uuid, node, guest.request)
-    return Guest(guest.request, is_new=True)

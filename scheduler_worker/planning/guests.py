@@ -12,7 +12,7 @@ from scheduler_worker.engine.slots import following, guarding
 from scheduler_worker.filters.named_rules import NamedRuleFilter
 from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import SchedulerError
-from scheduler_worker.model.report import Instance
+from scheduler_worker.model.report import Instance, MoveKind
 from scheduler_worker.model.request import Demand, Destination, Flavor, Request, ServerGroup
 from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.topology.occupancy import Locator
@@ -33,6 +33,8 @@ class Guest:
     is_known: bool = True
     # It is to be built, and so has no node to leave.
     is_new: bool = False
+    # How Nova would move it.
+    move_kind: MoveKind = "live"
 
     @property
     def uuid(self) -> str:

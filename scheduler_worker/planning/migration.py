@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from oslo_config import cfg
+
 from scheduler_worker.fleet.state import HostState
+from scheduler_worker.planning.guests import Guest
 from scheduler_worker.plugin import Mask, Search
 from scheduler_worker.topology.occupancy import Locator
 
@@ -12,7 +15,16 @@ class MigrationRules(NamedTuple):
     checks_version: bool = True
     checks_cpu: bool = True
 
-    def limits(self, search: Search, source: HostState | None) -> Iterator[tuple[Mask, str]]:
+    @classmethod
+    def from_conf(cls, conf: cfg.ConfigOpts) -> "MigrationRules":
+        return cls(
+            checks_version=not conf.workarounds.skip_hypervisor_version_check_on_lm,
+            checks_cpu=not conf.workarounds.skip_cpu_compare_on_dest,
+        )
+
+    def limits(
+        self, search: Search, guest: Guest, source: HostState | None
+    ) -> Iterator[tuple[Mask, str]]:
         """The nodes that each limit leaves, and what it asks for."""
         fleet, request, group = search.fleet, search.request, search.request.group
         # Nova names the hosts of all members, the one that moves too. Only its hosts have cells.

@@ -81,7 +81,7 @@ class Mover:
         """Its candidates would take the guest now or, with `ever`, if others made room."""
         search = self.start(errand)
         try:
-            for mask, _ in self._rules.limits(search, self.node_of(errand.guest)):
+            for mask, _ in self._rules.limits(search, errand.guest, self.node_of(errand.guest)):
                 search.candidates &= mask
             funnel = self.funnel(errand.guest)
             if ever:
@@ -113,7 +113,7 @@ class Mover:
         if not search.candidates.any():
             return "no other host is up and may be used"
         try:
-            for mask, need in self._rules.limits(search, self.node_of(errand.guest)):
+            for mask, need in self._rules.limits(search, errand.guest, self.node_of(errand.guest)):
                 search.candidates &= mask
                 if not search.candidates.any():
                     return f"it needs {need}"

@@ -9,6 +9,7 @@ import msgspec
 
 from scheduler_worker.filters.load import IoOpsFilter
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
+from scheduler_worker.model.report import MoveKind
 from scheduler_worker.model.value import Name, Value
 from scheduler_worker.planning.guests import Guest
 from scheduler_worker.planning.moving import Errand, Move, Mover
@@ -21,6 +22,8 @@ class PlannedMove(Value, frozen=True, rename={"source": "from", "target": "to"})
     target: Name
     wave: Annotated[int, msgspec.Meta(ge=0)] = 1
     reason: str = ""
+    # The kind of move that was checked. A plan that was written by hand may leave it to Nova.
+    kind: MoveKind | None = None
 
 
 class Stuck(Value, frozen=True):
@@ -67,8 +70,9 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
         last = max(last, wave)
         for each in (*ties, source):
             free_in[each] = max(free_in[each], wave + 1)
+        guest = errand.guest
         planned.append(
-            PlannedMove(errand.guest.uuid, source.host, target.host, wave, errand.reason)
+            PlannedMove(guest.uuid, source.host, target.host, wave, errand.reason, guest.move_kind)
         )
     return sorted(planned, key=lambda move: move.wave)
 

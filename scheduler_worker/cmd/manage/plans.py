@@ -31,7 +31,7 @@ from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 from scheduler_worker.filters.rules import division
 from scheduler_worker.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning import goals, levelling, repairing
+from scheduler_worker.planning import goals, levelling, repairing, survival
 from scheduler_worker.planning.groups import Groups, Standing
 from scheduler_worker.planning.guests import Guests
 from scheduler_worker.planning.migration import MigrationRules
@@ -46,10 +46,7 @@ from scheduler_worker.worker.assembly import build_driver, cache_settings, reque
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
     guests = Guests(cache, request_reader(conf), openstack.Prefilter(conf))
-    rules = MigrationRules(
-        checks_version=not conf.workarounds.skip_hypervisor_version_check_on_lm,
-        checks_cpu=not conf.workarounds.skip_cpu_compare_on_dest,
-    )
+    rules = MigrationRules.from_conf(conf)
     return Mover(
         build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at), guests, rules
     )
@@ -202,7 +199,7 @@ class Survive(_OnASnapshot, Listing):
         domains = division("" if args.scope == "host" else args.scope)(mover.fleet)
         if not domains.has_any.any():
             raise InvalidRequest(f"--scope: no host has the metadata key {args.scope!r}")
-        for name, uuids, unnamed in goals.survive(mover, domains):
+        for name, uuids, unnamed in survival.survive(mover, domains):
             self.exit_status |= bool(uuids or unnamed)
             yield {"domain": name, "homeless": len(uuids) + unnamed, "instances": sorted(uuids)}
 

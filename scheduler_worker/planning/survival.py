@@ -1,0 +1,58 @@
+"""What the loss of a host, or of a whole domain, would leave homeless."""
+
+from collections.abc import Iterator
+
+from scheduler_worker.planning.goals import close
+from scheduler_worker.planning.guests import Guest, unlisted
+from scheduler_worker.planning.moving import Errand, Mover
+from scheduler_worker.planning.rehousing import rehouse, roomiest
+from scheduler_worker.plugin import HostState
+from scheduler_worker.topology.domains import Domains
+
+# For each domain that fails, so it is less than a plan gets.
+_SURVIVAL_EFFORT = 300
+
+
+def survive(mover: Mover, domains: Domains) -> Iterator[tuple[str, list[str], int]]:
+    """Each domain, those of its instances that would find no place, and how many it hides.
+
+    They are built anew, so one that cannot migrate counts like any other, and nobody makes way.
+    """
+    by_domain: dict[str, list[HostState]] = {}
+    for node in mover.fleet.nodes:
+        for name in domains.of(node):
+            by_domain.setdefault(name, []).append(node)
+    choices: dict[str, int] = {}
+    for name, nodes in sorted(by_domain.items()):
+        guests = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
+        for guest in guests:
+            if guest.kind not in choices:
+                choices[guest.kind] = _choices(mover, guest)
+        # One with more nodes to choose from than can be lost or taken need not be tried.
+        most = len(nodes) + len(guests) + sum(node.free_slots for node in nodes)
+        guests = [each for each in guests if choices[each.kind] < most]
+        with mover.trial():
+            close(mover, nodes)
+            errands = [Errand(_lost(mover, guest, nodes), "") for guest in guests]
+            left = rehouse(mover, errands, roomiest, bystanders=0, effort=_SURVIVAL_EFFORT)
+        yield name, [errand.guest.uuid for errand in left], sum(map(unlisted, nodes))
+
+
+def _choices(mover: Mover, guest: Guest) -> int:
+    """How many nodes would take it, whatever happens on other nodes."""
+    if not guest.is_known or guest.request.group:
+        return 0
+    new = Guest(guest.request, is_new=True)
+    count = int(mover.search(Errand(new, "")).candidates.sum())
+    return count and count * (not any(step.looks_across_nodes for step in mover.funnel(new).steps))
+
+
+def _lost(mover: Mover, guest: Guest, nodes: list[HostState]) -> Guest:
+    if not guest.is_known:
+        return guest
+    # No other matters to the hosts that are left.
+    if guest.request.group or guest.request.hints or guest.request.held:
+        for node in mover.fleet.locate(guest.uuid):
+            if node in nodes:
+                mover.draft.lift(guest.uuid, node, guest.request)
+    return Guest(guest.request, is_new=True)
