@@ -155,8 +155,12 @@ def _report(entry: Entry) -> dict[str, Any]:
     labels = {_label(name): value for name, value in as_written.items()}
     if len(labels) < len(as_written):
         raise InvalidRequest(f"{max(labels, key=[*map(_label, as_written)].count)}: is given twice")
+    # A table cannot list instances, so it can only tell of a host that has none.
+    used = [value for name, value in report.items() if name.endswith("_used")]
+    if used and not any(used):
+        report["instances"] = []
     # A request or a rule may spell a label as the header does.
-    return report | {"labels": labels | as_written, "instances": []}
+    return report | {"labels": labels | as_written}
 
 
 @functools.lru_cache
