@@ -17,6 +17,7 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.listing import plain, write_aggregate, write_report
 from scheduler_worker.wire.objects import parse
 from scheduler_worker.wire.reply import fits_a_message
@@ -34,7 +35,7 @@ _Limit = Annotated[int, msgspec.Meta(ge=1)]
 class OperationsApi:
     """`describe` says what the process knows of itself; `recall` finds a refused request."""
 
-    target = Target(namespace="worker", version="1.1")
+    target = Target(namespace="worker", version="1.2")
 
     def __init__(
         self,
@@ -57,7 +58,10 @@ class OperationsApi:
         return self._describe() | self._scheduler.status() | behind_nova
 
     def release_claims(self, context: Context, instance_uuids: Any) -> int:
-        return len(self._scheduler.release(parse(instance_uuids, list[str], "instance_uuids")))
+        released = self._scheduler.release(parse(instance_uuids, list[str], "instance_uuids"))
+        if released:
+            self._scheduler.ledger.flush()
+        return len(released)
 
     def explain(self, context: Context, host: Any = None, **arguments: Any) -> Any:
         return self._explain(self._request(context, arguments), host)
@@ -115,6 +119,20 @@ class OperationsApi:
         aggregates = self._inspector.look(lambda cache, now: list(cache.aggregates))
         aggregates.sort(key=lambda each: (each.name, each.id))
         return [write_aggregate(aggregate) for aggregate in aggregates]
+
+    def store_aggregate(self, context: Context, aggregate: Any) -> None:
+        """Unlike the cast `update_aggregates`, it tells the caller that the change is stored."""
+        new = read_aggregate(aggregate)
+        self._scheduler.transactions.run_durably(
+            lambda draft: draft.cache.aggregates.update(new, draft.now)
+        )
+
+    def remove_aggregate(self, context: Context, id: Any) -> None:
+        """The same, for the cast `delete_aggregate`."""
+        gone = parse(id, str, "id")
+        self._scheduler.transactions.run_durably(
+            lambda draft: draft.cache.aggregates.delete(gone, draft.now)
+        )
 
     def _request(self, context: Context, arguments: dict[str, Any]) -> Request:
         return request_in(arguments, self._reader, context)

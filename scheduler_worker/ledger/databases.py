@@ -6,7 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ _KEY = ("kind", "id")
 _REPLACED = ("sequence", "body", "written_at")
 # Having waited for the head row, a turn must see what its last holder wrote.
 _ISOLATION = "READ COMMITTED"
+# SQLite starts its write-ahead log afresh after 1,000 pages, which is a little less than this.
+_USUAL_LOG_BYTES = 4 << 20
 
 
 class Database(ABC):
@@ -59,6 +61,12 @@ class Database(ABC):
     def is_detached(self, connection: sa.Connection) -> bool:
         """Whether it still works, but on a database that nobody else can open any more."""
         return False
+
+    def flush(self) -> None:  # noqa: B027
+        """Wait until all that was committed is on the disk. A server sees to that in each commit.
+
+        Any thread may call it. Raises OSError.
+        """
 
     def connect(self) -> sa.Connection:
         try:
@@ -99,7 +107,20 @@ class SQLite(Database):
         }
 
     def session_settings(self) -> list[str]:
-        return ["PRAGMA journal_mode = WAL", "PRAGMA synchronous = NORMAL"]
+        return [
+            "PRAGMA journal_mode = WAL",
+            # A commit does not wait for the disk. What must outlast a power cut calls `flush`.
+            "PRAGMA synchronous = NORMAL",
+            # The log would otherwise keep the largest size that it ever had.
+            f"PRAGMA journal_size_limit = {_USUAL_LOG_BYTES}",
+        ]
+
+    def flush(self) -> None:
+        """SQLite itself would sync while it holds the write lock, and calls would have to wait."""
+        if self.path:
+            # If there is no log, SQLite has moved it into the database, and has synced that.
+            with suppress(FileNotFoundError), open(f"{self.path.resolve()}-wal", "rb") as log:
+                os.fsync(log.fileno())
 
     def upsert(self) -> sa.Insert:
         return _on_conflict_replace(sqlite.insert(records))

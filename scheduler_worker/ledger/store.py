@@ -106,6 +106,14 @@ class Ledger:
             self._check_role(_read_head(connection))
             connection.rollback()
 
+    def flush(self) -> None:
+        """Wait until every turn so far would outlast a power cut. Other turns go on meanwhile."""
+        try:
+            self._database.flush()
+        except OSError as error:
+            message = "The change could not be written to the disk."
+            raise LedgerUnavailable(message, detail_of(error)) from None
+
     def read(self) -> Update:
         """What has been written since the last look. Waits for no turn, and holds up none."""
         with self._connected() as connection:

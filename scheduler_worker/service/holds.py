@@ -75,7 +75,7 @@ class Holds:
             ended[:] = ended or [_named(name, draft.cache)]
             draft.cache.holds.put(ended[0].id, None)
 
-        self._scheduler.transactions.run(end)
+        self._scheduler.transactions.run_durably(end)
 
     def show(self, name: str) -> Json:
         return self.look(lambda cache: describe(_named(name, cache), cache))
@@ -158,7 +158,8 @@ class Holds:
                 holds.put(hold.id, _with_groups(placed, claims))
             return shown
 
-        return self._scheduler.transactions.run(begin, lambda cache: cache.holds.put(hold.id, None))
+        transactions = self._scheduler.transactions
+        return transactions.run_durably(begin, lambda cache: cache.holds.put(hold.id, None))
 
     def _place_alike(self, hold: Hold, draft: Draft) -> tuple[Hold, list[Claim]]:
         """As one request for that many instances would be. Its hard policy becomes a rule."""

@@ -66,6 +66,20 @@ class Transactions:
         """
         return self.queue(work, undo)()
 
+    def run_durably(self, work: Callable[[Draft], T], undo: Correction | None = None) -> T:
+        """Like `run`, but return only once the change would outlast a power cut.
+
+        This is for an operator's changes, which no report from a host would bring back.
+        """
+        result = self.run(work, undo)
+        try:
+            self._ledger.flush()
+        except SchedulerUnavailable:
+            if undo:
+                self.correct(undo)
+            raise
+        return result
+
     def queue(self, work: Callable[[Draft], T], undo: Correction | None = None) -> Callable[[], T]:
         """The first half of `run`. What it returns is the second, and must be called."""
         job = _Job(work, undo, time.monotonic() + self._timeout)

@@ -48,13 +48,9 @@ class SetAggregate(Command):
             hosts = {*old["hosts"], *args.host}
             if absent := ({*args.remove_host} - hosts) | ({*args.remove_property} - {*metadata}):
                 raise InvalidRequest(f"Aggregate {args.name} has no {', '.join(sorted(absent))}.")
-            workers.set_aggregate(
-                old["name"],
-                id=old.get("id"),
-                uuid=old.get("uuid"),
-                hosts=sorted(hosts.difference(args.remove_host)),
-                metadata={key: metadata[key] for key in metadata.keys() - {*args.remove_property}},
-            )
+            hosts.difference_update(args.remove_host)
+            metadata = {key: metadata[key] for key in metadata.keys() - {*args.remove_property}}
+            workers.store_aggregate(old | {"hosts": sorted(hosts), "metadata": metadata})
 
 
 class DeleteAggregate(Command):
@@ -69,7 +65,7 @@ class DeleteAggregate(Command):
             aggregate = _find(workers, parsed_args.name)
             if aggregate is None:
                 raise InvalidRequest(f"No aggregate has the name or id {parsed_args.name!r}.")
-            workers.delete_aggregate(aggregate["name"], id=aggregate["id"])
+            workers.remove_aggregate(aggregate["id"])
 
 
 def _refuse_beside_nova(workers: Workers) -> None:

@@ -50,6 +50,12 @@ class Workers(Client):
     def list_decisions(self, **query: Any) -> Iterator[dict[str, Any]]:
         return self._paged("list_decisions", query, "1.1")
 
+    def store_aggregate(self, aggregate: dict[str, Any]) -> None:
+        self._call("store_aggregate", {"aggregate": aggregate}, version="1.2")
+
+    def remove_aggregate(self, id: str) -> None:
+        self._call("remove_aggregate", {"id": id}, version="1.2")
+
     def shadow_report(self, since: float | None) -> dict[str, Any]:
         return dict(self._call("shadow_report", {"since": since}, version="1.1"))
 
