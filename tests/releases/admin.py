@@ -77,8 +77,11 @@ class Admin:
         [service] = self.nova("GET", f"/os-services?host={host}")["services"]
         self.nova("PUT", f"/os-services/{service['id']}", changes)
 
+    def set_forced_down(self, host, is_down):
+        self._update_service(host, forced_down=is_down)
+
     def force_down(self, host):
-        self._update_service(host, forced_down=True)
+        self.set_forced_down(host, True)
         self.wait_for_hosts(len(HOSTS) - 1)
 
     def add_trait(self, host, trait):

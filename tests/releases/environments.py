@@ -25,7 +25,7 @@ _FOLDER = Path(__file__).parents[2] / ".tox/openstack"
 
 
 def python_of(release):
-    """Makes the environment, unless that has been done. Raises NotInstalled."""
+    """Of a release, or of "keystone". Makes the environment if need be. Raises NotInstalled."""
     packages = Path(__file__).with_name("packages") / f"{release}.txt"
     folder = _FOLDER / release
     python, installed = folder / "bin/python", folder / packages.name
@@ -34,7 +34,7 @@ def python_of(release):
     ):
         uv = find_program("uv", str(Path(sys.executable).parent))
         for step in (
-            ["venv", "--clear", "--python", _interpreter(PYTHONS[release]), folder],
+            ["venv", "--clear", "--python", _interpreter(PYTHONS.get(release)), folder],
             ["pip", "install", "--no-deps", "--python", python, "--requirements", packages],
         ):
             subprocess.run([uv, "--quiet", *step], check=True)

@@ -14,6 +14,8 @@ from cliff.commandmanager import CommandManager
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
+from scheduler_worker.cmd.manage.credentials import Credentials
+from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import abridged
 from scheduler_worker.worker.config_check import log_findings
 
@@ -54,7 +56,7 @@ COMMANDS = {
     "why": "history:Why",
 }
 # They log each try to connect, and then the command fails with one clear line.
-LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging")
+LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging", "keystoneauth", "openstack")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 class Manage(App):
     NAME = "scheduler-manage"
     LOG = logging.getLogger(NAME)
-    arguments: list[str] = []
+    credentials: Credentials
 
     def __init__(self) -> None:
         commands = CommandManager()
@@ -100,12 +102,22 @@ class Manage(App):
             type=float,
             help="How long to wait for a worker: by default 10 for a look-up, 120 for a decision.",
         )
+        parser.add_argument(
+            "--os-cloud",
+            metavar="NAME",
+            help="A cloud of clouds.yaml, for `plan apply` and to look up names. $OS_CLOUD, an "
+            "openrc file and the other --os- flags of the `openstack` command work too.",
+        )
         return parser
 
     def run_subcommand(self, argv: list[str]) -> int:
-        # Which flags keystoneauth takes depends on one of them.
-        self.arguments = argv
-        return super().run_subcommand(argv)
+        cloud = ["--os-cloud", self.options.os_cloud] if self.options.os_cloud else []
+        try:
+            self.credentials = Credentials([*argv, *cloud], self.options.timeout)
+        except ConfigError as error:
+            self.LOG.error("%s", error)
+            return 1
+        return super().run_subcommand(self.credentials.other_arguments)
 
     def load_config(self, *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
         """A command that has `checks` loads the plug-ins, and tells of its findings itself."""

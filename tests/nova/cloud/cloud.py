@@ -79,16 +79,22 @@ class Cloud(contextlib.ExitStack):
     def start_nova(self, hosts):
         """The conductor, the API and a nova-compute for each host. No host is mapped to a cell."""
         self.start("conductor")
+        self.start_computes(hosts)
+        self.wait_for_computes(hosts)
+        self.start("api", self.nova.port)
+        self.wait_for(lambda: is_listening(self.nova.port), "nova-api")
+
+    def start_computes(self, hosts, *config_files):
         for host in hosts:
             folder = self.directory / host
             folder.mkdir()
             (folder / "compute_id").write_text(settings.uuid_of(host))
             own = {"DEFAULT": {"host": host, "state_path": folder}}
-            self.start("compute", write_config(folder / "host.conf", own), name=host)
+            self.start("compute", *config_files, write_config(folder / "host.conf", own), name=host)
+
+    def wait_for_computes(self, hosts):
         self.placement("PUT", "/resource_classes/CUSTOM_WIDGET")
         self.wait_for(lambda: self._count_child_providers() == 2 * len(hosts), "the compute nodes")
-        self.start("api", self.nova.port)
-        self.wait_for(lambda: is_listening(self.nova.port), "nova-api")
 
     def start(self, service, *arguments, name=None):
         name = name or service

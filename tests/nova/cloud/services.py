@@ -42,6 +42,11 @@ def _choose_concurrency():
         monkey_patch.patch()
 
 
+def _add_config_files(paths):
+    for path in paths:
+        sys.argv += ["--config-file", path]
+
+
 def _serve(application, port, processes=1):
     from tests.nova.cloud.web import WebServer
 
@@ -60,13 +65,18 @@ def placement(port, processes=1):
     _serve(application, port, int(processes))
 
 
-def api(port):
+def api(port, has_keystone=False):
     from nova import config, objects
     from oslo_log import log
 
     objects.register_all()
     config.parse_args(sys.argv)
     log.setup(config.CONF, "nova")
+    if has_keystone:
+        from paste import deploy
+
+        pipelines = f"config:{sys.prefix}/etc/nova/api-paste.ini"
+        _serve(deploy.loadapp(pipelines, name="osapi_compute"), port)
     from nova.api import auth, compute_req_id, openstack
     from nova.api.openstack import compute
 
@@ -75,7 +85,8 @@ def api(port):
     )
 
     def as_admin(environ, start_response):
-        return application(environ | _KEYSTONE_HEADERS | {"SCRIPT_NAME": "/v2.1"}, start_response)
+        path = {"SCRIPT_NAME": "/v2.1", "PATH_INFO": environ["PATH_INFO"].removeprefix("/v2.1")}
+        return application(environ | _KEYSTONE_HEADERS | path, start_response)
 
     if _HAS_THREADS:
         _serve(as_admin, port)
@@ -97,7 +108,7 @@ def manage(*commands):
             sys.exit(f"nova-manage {command} failed")
 
 
-def compute(host_conf):
+def compute(*config_files):
     command = importlib.import_module("nova.cmd.compute")
     importlib.import_module("nova.objects").register_all()
     from nova.virt import fake
@@ -106,11 +117,12 @@ def compute(host_conf):
 
     # Nova loads drivers from its own package only.
     fake.Hypervisor = Hypervisor
-    sys.argv += ["--config-file", host_conf]
+    _add_config_files(config_files)
     command.main()
 
 
-def conductor():
+def conductor(*config_files):
+    _add_config_files(config_files)
     importlib.import_module("nova.cmd.conductor").main()
 
 

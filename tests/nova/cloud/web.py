@@ -48,10 +48,12 @@ def reply(start_response, status, content):
 class Api:
     """Call it with a method, a path and a body, and it returns the answer or raises."""
 
-    def __init__(self, port, version):
+    def __init__(self, port, version, root="", token=lambda: "admin"):
         self.port = port
-        self.url = f"http://{LOOPBACK}:{port}"
+        self.url = f"http://{LOOPBACK}:{port}{root}"
+        self._root = root
         self._version = version
+        self._token = token
 
     def __call__(self, method, path, body=None):
         status, content = self.send(method, path, body and json.dumps(body), self._version)
@@ -59,16 +61,16 @@ class Api:
             raise RuntimeError(f"{method} {path}: {status} {content.decode()}")
         return json.loads(content or "{}")
 
-    def send(self, method, path, content, version):
-        headers = {
+    def send(self, method, path, content, version, headers=()):
+        usual = {
             "Content-Type": "application/json",
             "Accept": "application/json",
-            "X-Auth-Token": "admin",
+            "X-Auth-Token": self._token(),
             "OpenStack-API-Version": version,
         }
         connection = http.client.HTTPConnection(LOOPBACK, self.port, timeout=120)
         try:
-            connection.request(method, path, content or None, headers)
+            connection.request(method, self._root + path, content or None, usual | dict(headers))
             response = connection.getresponse()
             return response.status, response.read()
         finally:
@@ -82,6 +84,8 @@ class Proxy(WebServer):
         super().__init__(self._serve)
         self._api = api
         self.calls = []
+        # The token that came with each call.
+        self.tokens = []
         self.intercept = lambda call, forward: forward()
 
     def _serve(self, environ, start_response):
@@ -90,7 +94,11 @@ class Proxy(WebServer):
         version = environ.get("HTTP_OPENSTACK_API_VERSION", "")
         call = f"{method} {urllib.parse.unquote(path)}"
         self.calls.append(call)
-        answer = self.intercept(call, lambda: self._api.send(method, path, content, version))
+        self.tokens.append(token := environ.get("HTTP_X_AUTH_TOKEN", ""))
+        headers = {"Host": environ["HTTP_HOST"], "X-Auth-Token": token}
+        answer = self.intercept(
+            call, lambda: self._api.send(method, path, content, version, headers)
+        )
         return reply(start_response, *answer)
 
     def handle_error(self, request, client_address):

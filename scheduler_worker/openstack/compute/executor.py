@@ -1,0 +1,156 @@
+"""Carries out a plan through Nova's API, wave by wave."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scheduler_worker.model.errors import InvalidRequest, SchedulerUnavailable
+from scheduler_worker.openstack.compute import leftovers
+from scheduler_worker.openstack.compute.api import CloudApi
+from scheduler_worker.openstack.compute.patience import Patience
+from scheduler_worker.openstack.compute.transfer import State, Transfer
+from scheduler_worker.planning.plan import Plan
+
+PROGRESS_SECONDS = 30
+_WRONG_CLOUD = "Check that the credentials and the region are those of the plan's cloud."
+
+
+class Limits(NamedTuple):
+    moves_at_once: int
+    # How long one server may be moving, or busy with something else.
+    seconds_for_a_move: float
+
+
+class Executor:
+    """A host sends one server at a time, as Nova's default is, and receives one.
+
+    A move that fails holds up no other. None is forced, so the scheduler refuses any that counted
+    on it.
+    """
+
+    def __init__(
+        self, cloud: CloudApi, plan: Plan, limits: Limits, say: Callable[[str], None]
+    ) -> None:
+        self._cloud = cloud
+        self._plan = plan
+        self._limits = limits
+        self._say = say
+        self._patiently = Patience(say)
+        # When each transfer came into its state, and when the operator last heard of it.
+        self._since: dict[Transfer, float] = {}
+        self._told_at: dict[Transfer, float] = {}
+        self._transfers: list[Transfer] = []
+        targets: dict[str, list[str]] = defaultdict(list)
+        in_order = sorted(plan.moves, key=lambda move: move.wave)
+        for move in in_order:
+            targets[move.instance].append(move.target)
+        for move in in_order:
+            later = targets[move.instance] = targets[move.instance][1:]
+            self._transfers.append(Transfer(cloud, move, later, plan.drain))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._count(State.DONE) == len(self._transfers)
+
+    def summary(self) -> str:
+        done = f"{self._count(State.DONE)} of {len(self._transfers)} moves are done"
+        if self.is_complete:
+            return f"{done}."
+        failed, moving = self._count(State.FAILED), self._count(State.MOVING)
+        advice = "See to each that failed, and then run" if failed else "Run"
+        return f"{done}, {failed} failed and {moving} under way. {advice} this again to go on."
+
+    def check(self) -> None:
+        """Raises InvalidRequest if the plan is not of this cloud. Changes nothing."""
+        moves, ask = self._plan.moves, self._patiently
+        hosts = {*self._plan.drain, *(m.source for m in moves), *(m.target for m in moves)}
+        if unknown := hosts - ask(self._cloud.services).keys():
+            raise InvalidRequest(
+                f"Nova lists no host named {', '.join(sorted(unknown))}. {_WRONG_CLOUD} "
+                "A cell that is down has this effect too."
+            )
+        if moves and not any(ask(self._cloud.server, move.instance) for move in moves):
+            raise InvalidRequest(
+                f"Nova knows none of the plan's servers. {_WRONG_CLOUD} "
+                "If they have all been deleted, plan again."
+            )
+
+    def run(self) -> None:
+        for host in self._plan.drain:
+            self._patiently(self._disable, host)
+        for _, wave in itertools.groupby(self._transfers, lambda each: each.move.wave):
+            if not self._run_wave(list(wave)):
+                self._say("A move left its server in ERROR, so no more were started.")
+                return
+
+    def whats_left(self) -> list[str]:
+        """Asks Nova afresh whether the plan's goal is true. A sentence for each way it is not."""
+        if self._plan.drain:
+            return leftovers.on_hosts(self._cloud, self._plan, self._patiently)
+        done = [each.move for each in self._transfers if each.state is State.DONE]
+        stuck = [f"{each.instance} is stuck: {each.reason}".strip() for each in self._plan.stuck]
+        return [*leftovers.out_of_place(self._cloud, done, self._patiently), *stuck]
+
+    def _count(self, state: State) -> int:
+        return sum(each.state is state for each in self._transfers)
+
+    def _disable(self, host: str) -> None:
+        if (service := self._cloud.service(host)).status != "disabled":
+            self._cloud.disable(service, "drained by scheduler-manage")
+            self._say(f"Disabled {host}.")
+
+    def _run_wave(self, wave: list[Transfer]) -> bool:
+        """Returns whether it is safe to go on. What harmed one server may harm all the others."""
+        # An earlier run may have left moves under way, which have their turn first.
+        for transfer in wave:
+            self._advance(transfer, may_start=False)
+        while True:
+            is_safe = not any(each.did_harm for each in wave)
+            moving = [each for each in wave if each.state is State.MOVING]
+            for transfer in wave if is_safe else ():
+                if self._has_its_turn(transfer, moving):
+                    self._advance(transfer, may_start=True)
+                    if transfer.state is State.MOVING:
+                        moving.append(transfer)
+            busy = [each for each in wave if is_safe and each.state is State.BUSY]
+            if not (moving or busy):
+                return is_safe
+            self._patiently.pause()
+            for transfer in *moving, *busy:
+                self._advance(transfer, may_start=False)
+
+    def _has_its_turn(self, transfer: Transfer, moving: list[Transfer]) -> bool:
+        if transfer.state is not State.WAITING or len(moving) >= self._limits.moves_at_once:
+            return False
+        ours, others = transfer.move, (each.move for each in moving)
+        return not any(ours.source == each.source or ours.target == each.target for each in others)
+
+    def _advance(self, transfer: Transfer, may_start: bool) -> None:
+        before = transfer.state
+        try:
+            self._patiently(lambda: transfer.advance(self._patiently.now(), may_start))
+        except SchedulerUnavailable as error:
+            # If Nova answers this, the trouble is with one server or its cell, and not with all.
+            self._cloud.services()
+            transfer.fail(f"its state is not known. {error}")
+        now = self._patiently.now()
+        if transfer.state is State.WAITING:
+            return
+        if transfer.state is not before:
+            self._since[transfer] = now
+            self._tell(transfer, transfer.detail)
+        elif (seconds := now - self._since[transfer]) >= self._limits.seconds_for_a_move:
+            transfer.give_up(seconds)
+            self._tell(transfer, transfer.detail)
+        elif now - self._told_at[transfer] >= PROGRESS_SECONDS:
+            self._tell(transfer, f"after {seconds:.0f} s, {self._patiently(transfer.progress)}")
+
+    def _tell(self, transfer: Transfer, detail: str) -> None:
+        move, state = transfer.move, transfer.state.value
+        self._told_at[transfer] = self._patiently.now()
+        self._say(
+            f"[{self._count(State.DONE)}/{len(self._transfers)}] "
+            f"{move.instance} {move.source} -> {move.target}: "
+            + (f"{state}: {detail}" if detail else state)
+        )

@@ -1,0 +1,175 @@
+"""One planned move, followed through Nova from its start to its end.
+
+Nothing is remembered between runs but what Nova says of the server, so a second run of a plan goes
+on from where the first stopped.
+"""
+
+import enum
+from collections.abc import Collection
+
+from openstack.compute.v2.migration import Migration
+from openstack.compute.v2.server import Server
+
+from scheduler_worker.openstack.bridge.queries import ENDED_MIGRATIONS
+from scheduler_worker.openstack.compute.api import CloudApi
+from scheduler_worker.openstack.compute.session import Refused
+from scheduler_worker.planning.plan import PlannedMove
+
+# Nova saves a server and the record of its migration one after the other. If they still disagree
+# after this long, whatever was to save the second has died.
+SETTLING_SECONDS = 60
+_KIND_BY_STATUS = {"ACTIVE": "live", "PAUSED": "live", "SHUTOFF": "cold"}
+_COMMAND_BY_STATUS = {
+    "SUSPENDED": "resume",
+    "RESCUE": "unrescue",
+    "VERIFY_RESIZE": "resize confirm",
+    "ERROR": "event list",
+}
+
+
+class State(enum.Enum):
+    WAITING = "waiting"
+    # Nova is doing something else to the server, such as taking a snapshot.
+    BUSY = "busy"
+    MOVING = "moving"
+    DONE = "done"
+    FAILED = "FAILED"
+
+
+class Transfer:
+    def __init__(
+        self,
+        cloud: CloudApi,
+        move: PlannedMove,
+        later_targets: Collection[str],
+        drained: Collection[str],
+    ) -> None:
+        """`later_targets` are where the plan sends the same server after this move."""
+        self.move = move
+        self.state = State.WAITING
+        # What an operator should know about the state.
+        self.detail = ""
+        # The move that this run was following left the server in ERROR.
+        self.did_harm = False
+        self._cloud = cloud
+        self._later_targets = later_targets
+        self._drained = drained
+        self._disagreeing_since: float | None = None
+
+    def advance(self, now: float, may_start: bool) -> None:
+        """Looks at the server, and takes the next step if it is due."""
+        try:
+            server = self._cloud.server(self.move.instance)
+            self.state, self.detail = self._judge(server, now)
+            if server and may_start and self.state is State.WAITING:
+                self._start(server)
+                self.state = State.MOVING
+        except Refused as error:
+            self.fail(str(error))
+
+    def fail(self, why: str) -> None:
+        self.state, self.detail = State.FAILED, why
+
+    def progress(self) -> str:
+        left = self._cloud.memory_left_to_copy(self.move.instance)
+        return f"{self.detail}, with {left >> 20} MiB of memory left" if left else self.detail
+
+    def give_up(self, seconds: float) -> None:
+        uuid = self.move.instance
+        if self.state is State.MOVING:
+            advice = f"It may yet end: see `openstack server migration list --server {uuid}`"
+        else:
+            advice = f"See `openstack server event list {uuid}`"
+        self.fail(f"after {seconds:.0f} s, {self.detail}. {advice}")
+
+    def _judge(self, server: Server | None, now: float) -> tuple[State, str]:
+        if server is None or server.status == "DELETED":
+            return State.DONE, "the server has been deleted"
+        move, host, task = self.move, server.compute_host, server.task_state
+        was_moving = self.state is State.MOVING
+        if task and task.startswith(("migrating", "resize")):
+            return self._while_moving(task, now)
+        if host == move.source and not was_moving:
+            return (State.BUSY, f"its task is {task}") if task else (State.WAITING, "")
+        record = self._cloud.last_migration(move.instance)
+        if server.status == "ERROR" or host == move.source:
+            self.did_harm = was_moving and server.status == "ERROR"
+            raise Refused(
+                f"it is {server.status} on {host}, and {_described(record)}. "
+                f"See `openstack server event list {move.instance}`"
+            )
+        if host != move.target:
+            if host in self._later_targets:
+                return State.DONE, ""
+            if move.source in self._drained and host not in self._drained:
+                return State.DONE, f"it has gone to {host or 'the shelf'} instead"
+            raise Refused(f"it is on {host or 'no host'} now. Plan again")
+        if server.status == "VERIFY_RESIZE":
+            return self._confirm(record)
+        # The source's room is free only once the migration has ended.
+        if was_moving and not _has_ended(record) and not self._has_had_time_to_settle(now):
+            return State.MOVING, _described(record)
+        return State.DONE, ""
+
+    def _while_moving(self, task: str, now: float) -> tuple[State, str]:
+        uuid = self.move.instance
+        record = self._cloud.last_migration(uuid)
+        if not _has_ended(record):
+            self._disagreeing_since = None
+            return State.MOVING, _described(record)
+        if not self._has_had_time_to_settle(now):
+            return State.MOVING, f"its task is {task}"
+        raise Refused(
+            f"{_described(record)}, but its task is still {task}. Find the host that runs it, and "
+            f"if Nova has that right, use `openstack server set --state active {uuid}`"
+        )
+
+    def _has_had_time_to_settle(self, now: float) -> bool:
+        if self._disagreeing_since is None:
+            self._disagreeing_since = now
+        return now - self._disagreeing_since >= SETTLING_SECONDS
+
+    def _confirm(self, record: Migration | None) -> tuple[State, str]:
+        # To confirm somebody's resize would take away their chance to revert it.
+        if not record or record.migration_type != "migration":
+            raise Refused("its owner has yet to confirm a resize")
+        if record.status == "finished":
+            self._cloud.confirm(self.move.instance)
+        return State.MOVING, "it is being confirmed"
+
+    def _start(self, server: Server) -> None:
+        move = self.move
+        kind = self._kind_for(server)
+        if self._cloud.service(move.source).state != "up":
+            raise Refused(f"{move.source} is down, so its servers can only be evacuated")
+        target = self._cloud.service(move.target)
+        if (target.status, target.state) != ("enabled", "up"):
+            raise Refused(f"{move.target} is {target.status} and {target.state} now. Plan again")
+        self._cloud.migrate(move.instance, move.target, is_live=kind == "live")
+
+    def _kind_for(self, server: Server) -> str:
+        """Only a kind that the plan has checked, as Nova starts some that it cannot finish."""
+        planned, status = self.move.kind, server.status
+        if not (kind := _KIND_BY_STATUS.get(status)):
+            command = _COMMAND_BY_STATUS.get(status, "show")
+            raise Refused(
+                f"Nova does not migrate a server that is {status}. "
+                f"Start with `openstack server {command} {server.id}`"
+            )
+        if planned and kind != planned:
+            raise Refused(f"it is {status} now, and a {planned} move was planned. Plan again")
+        has_secrets = server.attached_volumes or "hw:tpm_version" in server.flavor.extra_specs
+        if not planned and kind == "cold" and has_secrets:
+            raise Refused(
+                "it is stopped and has a vTPM or a volume, and this plan does not say that it "
+                "can be moved so. Plan again"
+            )
+        return kind
+
+
+def _has_ended(record: Migration | None) -> bool:
+    return record is None or record.status in ENDED_MIGRATIONS
+
+
+def _described(record: Migration | None) -> str:
+    return f"its migration is {record.status}" if record else "it has no migration"
