@@ -187,3 +187,24 @@ def test_a_host_that_is_down_is_listed_so_and_is_not_drained(admin, run):
         admin.set_forced_down("compute4", False)
     assert listed.out.split() == ["compute4"]
     assert status == 1 and "No moves" in out and "down" in out and "evacuate" in out
+
+
+def test_a_projects_name_is_looked_up_or_refused(admin, run):
+    hold = "hold", "create", "sale", "--vcpus", 1, "--ram", 512, "--project", "shop", "-f", "json"
+    for command in hold, ("history", "list", "--project", "shop"):
+        status, out, err = run(*command)
+        assert (status, out) == (1, "") and "'shop' is not a project's id" in err
+    status, _, err = run("history", "export", "--project", "shoop", "--os-cloud", "prod")
+    assert status == 1 and "no project named 'shoop'" in err
+
+    created = run(*hold, "--os-cloud", "prod")
+    run("hold", "delete", "sale")
+    assert json.loads(created.out)["project_id"] == admin.cloud.projects["shop"]
+
+
+def test_a_servers_name_finds_its_history(admin, run):
+    server = admin.boot(name="web-1")
+    wait_until(lambda: run("why", server["id"]).status == 0, "the history")
+    assert run("why", "web-1").status == 1
+    assert run("why", "web-1", "--os-cloud", "prod") == run("why", server["id"])
+    assert server["id"] in run("history", "list", "--project", "admin", "--os-cloud", "prod").out

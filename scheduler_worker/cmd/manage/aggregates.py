@@ -69,7 +69,7 @@ class DeleteAggregate(Command):
 
 
 def _refuse_beside_nova(workers: Workers) -> None:
-    if workers.status().get("has_bridge"):
+    if workers.is_behind_nova():
         raise InvalidRequest(
             "The Nova bridge would undo this, as it publishes Nova's whole set of aggregates. "
             "Use `openstack aggregate`."

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Narrated, Row, moment
 from scheduler_worker.cmd.manage.narration import recount
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
@@ -25,14 +25,15 @@ def add_since(parser: argparse.ArgumentParser) -> None:
 
 def _add_filters(parser: argparse.ArgumentParser) -> None:
     add_since(parser)
-    parser.add_argument("--project", metavar="ID", help="Only this project's requests.")
+    parser.add_argument("--project", help="Only this project's requests. A name needs --os-cloud.")
     parser.add_argument("--outcome", choices=("placed", "refused", "failed"), help="Only these.")
 
 
 def _decisions(app: Manage, args: Arguments, detail: bool) -> Iterator[dict[str, Any]]:
     with connect(app, DECISION_SECONDS) as workers:
+        project = names.project_id(args.project, app.credentials, workers.is_behind_nova)
         yield from workers.list_decisions(
-            since=args.since, project=args.project, outcome=args.outcome, detail=detail
+            since=args.since, project=project, outcome=args.outcome, detail=detail
         )
 
 
@@ -40,7 +41,11 @@ class Why(Narrated):
     """Show each decision on an instance or a request as it was taken. Exits 1 if none is known."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("id", metavar="ID", help="An instance's UUID or a request id.")
+        parser.add_argument(
+            "id",
+            metavar="ID",
+            help="An instance's UUID or a request id. With --os-cloud, a server's name.",
+        )
 
     def fields(self, args: Arguments) -> Row:
         with connect(self.app) as workers:
@@ -48,9 +53,14 @@ class Why(Narrated):
             for self._id in dict.fromkeys([args.id, args.id.lower()]):
                 if (found := workers.why(self._id))["decisions"]:
                     break
+            may_be_a_name = not found["decisions"] and names.may_be_a_server_name(args.id)
+            if may_be_a_name and self.app.credentials.are_given and workers.is_behind_nova():
+                self._id = self.app.credentials.cloud().server_id(args.id)
+                found = workers.why(self._id)
         if not found["decisions"]:
             LOG.error(
-                "No decision on %s is known. Give a whole UUID or request id, not a name. "
+                "No decision on %s is known. Give a whole UUID or request id, or a server's name "
+                "with --os-cloud. "
                 "[history] sets how long they are kept, and a malformed request leaves none.",
                 args.id,
             )
@@ -88,8 +98,16 @@ class ExportHistory(Command):
         _add_filters(parser)
 
     def take_action(self, parsed_args: Arguments) -> None:
-        names = "time", "outcome", "selected", "open_claims", "request_id", "instance_uuids", "spec"
+        fields = (
+            "time",
+            "outcome",
+            "selected",
+            "open_claims",
+            "request_id",
+            "instance_uuids",
+            "spec",
+        )
         for decision in _decisions(self.app, parsed_args, detail=True):
             # One that failed took no room, and a replay would give it some.
             if decision["outcome"] != "failed" or parsed_args.outcome:
-                print(json.dumps({name: decision[name] for name in names}), file=self.app.stdout)
+                print(json.dumps({name: decision[name] for name in fields}), file=self.app.stdout)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from scheduler_worker.client import InvalidRequest
-from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage import names, placing
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing, moment
 from scheduler_worker.cmd.manage.inputs.stacks import read_stack
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
@@ -44,6 +44,9 @@ class CreateHold(_OfOneHold, Showing):
         else:
             wanted = {"stack": read_stack(args.stack), "project_id": args.project_id}
         with connect(self.app, DECISION_SECONDS) as workers:
+            wanted["project_id"] = names.project_id(
+                wanted.get("project_id"), self.app.credentials, workers.is_behind_nova
+            )
             return workers.create_hold(
                 args.name, until=args.until, open=args.open, dry_run=args.dry_run, **wanted
             )

@@ -41,6 +41,9 @@ class Workers(Client):
                 return super().status()
         return super().status()
 
+    def is_behind_nova(self) -> bool:
+        return bool(self.status().get("has_bridge"))
+
     def list_hosts_in_detail(self) -> list[dict[str, Any]]:
         return self._all_pages("list_hosts", detail=True)
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
@@ -11,7 +10,6 @@ import keystoneauth1.exceptions as keystone_errors
 import openstack.config
 import openstack.connection
 import openstack.exceptions as sdk_errors
-import openstack.warnings
 import requests.exceptions
 
 from scheduler_worker.model.errors import ConfigError, SchedulerError, SchedulerUnavailable
@@ -46,8 +44,6 @@ class Login:
 
     def connect(self, timeout: float | None) -> openstack.connection.Connection:
         """Makes no request yet."""
-        # The library warns of changes to itself that an operator can do nothing about.
-        warnings.simplefilter("ignore", openstack.warnings.OpenStackDeprecationWarning)
         flags = dict(vars(self._flags))
         with _about_the_credentials():
             region = self._config.get_one(

@@ -1,0 +1,49 @@
+"""The names that operators know things by, to the ids that Nova gives the scheduler."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from oslo_utils.uuidutils import is_uuid_like
+
+from scheduler_worker.cmd.manage.credentials import HOW_TO_GIVE, Credentials
+from scheduler_worker.model.errors import InvalidRequest
+
+# Keystone makes up 32 hex digits, or 64 for what it keeps in LDAP. It also takes a given UUID.
+_KEYSTONE_ID = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f-]{36}", re.IGNORECASE)
+
+
+def project_id(
+    given: str | None, credentials: Credentials, is_behind_nova: Callable[[], bool]
+) -> str | None:
+    """Without Nova, callers choose their own ids, so any text is one."""
+    if not given or not is_behind_nova():
+        return given
+    if _KEYSTONE_ID.fullmatch(given):
+        return given.lower()
+    if not credentials.are_given:
+        raise InvalidRequest(
+            f"{given!r} is not a project's id, and Nova tells the scheduler no names. "
+            f"Give the id or, to have it looked up, {HOW_TO_GIVE}."
+        )
+    return credentials.cloud().project_id(given)
+
+
+def may_be_a_server_name(given: str) -> bool:
+    return not is_uuid_like(given.removeprefix("req-"))
+
+
+def flavor_fields(name: str, credentials: Credentials) -> dict[str, Any]:
+    """As a request file has them."""
+    if not credentials.are_given:
+        raise InvalidRequest(f"--flavor is looked up in Nova: {HOW_TO_GIVE}.")
+    flavor = credentials.cloud().flavor(name)
+    return {
+        "flavor_name": flavor.name,
+        "vcpus": flavor.vcpus,
+        "memory_mb": flavor.ram,
+        "root_gb": flavor.disk,
+        "ephemeral_gb": flavor.ephemeral,
+        "swap": flavor.swap or 0,
+        "extra_specs": flavor.extra_specs,
+    }
