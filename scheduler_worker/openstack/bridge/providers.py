@@ -57,6 +57,15 @@ class Tree(Value, frozen=True):
     read_at: float
 
     @property
+    def aggregates(self) -> frozenset[str]:
+        return self.providers[self.root_uuid].aggregates
+
+    def doubted(self) -> "Tree":
+        """A copy whose next reading does not trust the root's generation, and reads all of it."""
+        root = replace(self.providers[self.root_uuid], generation=None)
+        return replace(self, providers=self.providers | {self.root_uuid: root})
+
+    @property
     def consumers(self) -> set[str]:
         return {uuid for provider in self.providers.values() for uuid in provider.allocations}
 
@@ -76,16 +85,26 @@ class Providers:
         started = time.time()
         listing: dict[str, dict[str, int]] = defaultdict(dict)
         found = self._placement.providers()
-        self._parent_of = {provider["uuid"]: provider["parent_provider_uuid"] for provider in found}
+        parent_of = {provider["uuid"]: provider["parent_provider_uuid"] for provider in found}
         for provider in found:
             listing[provider["root_provider_uuid"]][provider["uuid"]] = provider["generation"]
         changed = _differences(self._listing, listing)
+        if parent_of != self._parent_of:  # a provider keeps its generation under a new parent
+            moved = _differences(self._parent_of, parent_of)
+            changed.update(each["root_provider_uuid"] for each in found if each["uuid"] in moved)
         if changed:
-            shared = self._read_shared()
-            changed |= _differences(self._shared, shared)
-            self._listing, self._shared = dict(listing), shared
+            changed |= self.scan_shared()
+            self._listing, self._parent_of = dict(listing), parent_of
         self.scanned_at = started
         return changed
+
+    def scan_shared(self) -> set[str]:
+        """The roots for which the sharing providers have changed since they were last read."""
+        before, self._shared = self._shared, self._read_shared()
+        return _differences(before, self._shared)
+
+    def members_of(self, aggregate_uuid: str) -> set[str]:
+        return {each["uuid"] for each in self._placement.providers(member_of=aggregate_uuid)}
 
     def read(self, root_uuid: str, old: Tree | None) -> Tree:
         """Safe to call from several threads at once."""

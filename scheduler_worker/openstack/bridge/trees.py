@@ -2,13 +2,14 @@
 
 import heapq
 import time
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge.backlog import Backlog
+from scheduler_worker.openstack.bridge.memberships import Memberships
 from scheduler_worker.openstack.bridge.providers import Providers, Tree
 
 NODES_PER_UPDATE = 50
@@ -39,6 +40,7 @@ class Trees:
         self._readers = ThreadPoolExecutor(READERS)
         self._followed: dict[str, _Followed] = {}
         self._backlog = Backlog()
+        self._memberships = Memberships(providers, interval)
         self._unsettled: dict[str, float] = {}
         self._next_scan = 0.0
         self._next_audit = time.time() + audit_interval
@@ -52,11 +54,15 @@ class Trees:
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._backlog) and not self._is_failing
+        return (bool(self._backlog) or self._memberships.is_in_round) and not self._is_failing
 
     def refresh(self) -> None:
         """Find whatever has changed until now."""
         self._awaited, self._next_scan = None, 0.0
+
+    def watch(self, aggregate_uuids: Iterable[str]) -> None:
+        """These are Nova's aggregates, which any node may join in Placement alone."""
+        self._memberships.watch(aggregate_uuids)
 
     def follow(self, uuid: str, instances: Set[str]) -> None:
         """The node is new, or its usage has changed."""
@@ -104,14 +110,24 @@ class Trees:
             self.scan_seconds = time.time() - now
             pause = min(self.scan_seconds / SCAN_SHARE, LONGEST_PAUSE)
             self._next_scan = now + max(pause, self._interval)
+        if self._memberships.is_due:
+            trees = (each.tree for each in self._followed.values() if each.tree)
+            self._doubt(self._memberships.check(trees), urgent=True)
         if self._awaited is None:
             self._awaited = self._plan_refresh()
         self._backlog.add(
             [uuid for uuid, due in self._unsettled.items() if due <= now], urgent=False
         )
         if now >= self._next_audit:
-            self._backlog.add(self._followed, urgent=False)
+            self._doubt(self._followed.keys(), urgent=False)
             self._next_audit = now + self._audit_interval
+
+    def _doubt(self, uuids: Set[str], *, urgent: bool) -> None:
+        """Read these nodes' own providers again, even if they have the same generation."""
+        for uuid in uuids & self._followed.keys():
+            followed = self._followed[uuid]
+            followed.tree = followed.tree and followed.tree.doubted()
+            self._backlog.add([uuid], urgent=urgent)
 
     def _plan_refresh(self) -> set[str]:
         """Of the unsettled nodes only the latest: a cloud may have leftovers on all of them."""

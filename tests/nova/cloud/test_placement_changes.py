@@ -1,0 +1,92 @@
+"""The bridge notices the changes in a real Placement that raise no provider's generation."""
+
+import json
+
+import pytest
+
+from scheduler_worker.openstack.bridge import providers as bridge
+from scheduler_worker.openstack.bridge.trees import Trees
+from scheduler_worker.openstack.placement import Placement
+from tests.nova.cloud.seeding import Providers
+from tests.nova.cloud.settings import endpoint, uuid_of
+from tests.support.builders import load_conf
+from tests.support.waiting import wait_until
+
+ISOLATED = uuid_of("isolated")
+
+
+@pytest.fixture(scope="module")
+def cloud(new_cloud):
+    cloud = new_cloud()
+    cloud.start_placement()
+    return cloud
+
+
+@pytest.fixture
+def providers(cloud):
+    providers = Providers(cloud.placement)
+    providers.clear()
+    providers.add("host", {"VCPU": 4})
+    return providers
+
+
+def follow(cloud, audit_interval=3600):
+    """Returns the trees, and a function that updates them and gives the host's fields."""
+    placement = Placement(load_conf({"placement": endpoint(cloud.placement.url)}))
+    trees = Trees(bridge.Providers(placement), 0, audit_interval)
+    trees.follow(uuid_of("host"), set())
+
+    def fields():
+        trees.update()
+        return trees.describe(uuid_of("host"))[0]
+
+    fields()
+    return trees, fields
+
+
+def set_aggregates(cloud, name, *aggregates):
+    """As `openstack --os-placement-api-version 1.2 resource provider aggregate set` does."""
+    path = f"/resource_providers/{uuid_of(name)}"
+    before = cloud.placement("GET", path)["generation"]
+    body = json.dumps(aggregates)
+    assert cloud.placement.send("PUT", f"{path}/aggregates", body, "placement 1.2")[0] == 200
+    assert cloud.placement("GET", path)["generation"] == before
+
+
+def test_a_node_that_joins_an_empty_aggregate_of_nova_is_noticed(cloud, providers):
+    trees, fields = follow(cloud)
+    trees.watch([ISOLATED, "no UUID, which Placement would refuse"])
+    set_aggregates(cloud, "host", ISOLATED)
+    wait_until(lambda: fields()["placement_aggregates"] == [ISOLATED])
+
+
+def test_a_node_that_leaves_an_aggregate_is_noticed(cloud, providers):
+    providers.set("host", "aggregates", [ISOLATED])
+    _, fields = follow(cloud)
+    assert fields()["placement_aggregates"] == [ISOLATED]
+    set_aggregates(cloud, "host")
+    wait_until(lambda: fields()["placement_aggregates"] == [])
+
+
+def test_an_aggregate_that_nova_does_not_know_is_found_by_the_audit(cloud, providers):
+    _, fields = follow(cloud, audit_interval=0)
+    set_aggregates(cloud, "host", ISOLATED)
+    wait_until(lambda: fields()["placement_aggregates"] == [ISOLATED])
+
+
+def test_a_sharing_provider_that_joins_a_nodes_aggregate_is_noticed(cloud, providers):
+    providers.add("ceph", {"DISK_GB": 100}, ["MISC_SHARES_VIA_AGGREGATE"])
+    _, fields = follow(cloud)
+    for name in "host", "ceph":
+        set_aggregates(cloud, name, uuid_of("storage"))
+    wait_until(lambda: fields()["inventories"]["DISK_GB"]["total"] == 100)
+
+
+def test_a_provider_that_gets_another_parent_is_noticed(cloud, providers):
+    for child in "card", "port":
+        providers.add(child, {"VGPU": 1}, parent="host")
+    _, fields = follow(cloud)
+    before = fields()["placement_providers"]
+    moved = {"name": "port", "parent_provider_uuid": uuid_of("card")}
+    cloud.placement("PUT", f"/resource_providers/{uuid_of('port')}", moved)
+    wait_until(lambda: fields()["placement_providers"] != before)
