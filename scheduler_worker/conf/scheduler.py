@@ -54,8 +54,10 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         ),
         cfg.BoolOpt(
             "query_placement_for_availability_zone",
-            help="Accepted so that a nova.conf of Yoga or 2023.1 loads. A requested zone is always "
-            "enforced.",
+            default=True,
+            help="Behind Nova, take a node's zone from its aggregates in Placement. If false, as "
+            "Yoga and 2023.1 allow, it comes from its host's aggregates in Nova, and a forced "
+            "host may be in any zone.",
         ),
         cfg.IntOpt(
             "max_placement_results",

@@ -15,6 +15,7 @@ from scheduler_worker.cache.draft import Draft
 from scheduler_worker.cache.host_cache import HostCache
 from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.driver import Driver
+from scheduler_worker.filters import near_names
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
 from scheduler_worker.model.records import Claim
@@ -45,10 +46,10 @@ def by_arithmetic(
         raise InvalidRequest("a rebuild takes no capacity")
     one = _resized(request, 1)
     with Attempt(Draft(cache, now), one) as attempt:
-        refusal = driver.decide(attempt).refusal
+        decision = driver.decide(attempt)
     funnel, search = driver.funnel(one), driver.search(attempt)
     zones = _zones(search)
-    if refusal is not None:
+    if refusal := near_names.for_operator(decision, search):
         return Capacity(0, dict.fromkeys(zones, 0), reason=refusal)
 
     funnel.narrow(search)

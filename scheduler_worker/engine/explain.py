@@ -14,15 +14,17 @@ from scheduler_worker.engine.funnel import Funnel
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.engine.misses import Miss, Reason, Verdicts
 from scheduler_worker.engine.standings import Standings
+from scheduler_worker.filters import near_names
 from scheduler_worker.model.decision import SHOWN, Ranked, Step
 from scheduler_worker.model.errors import InvalidRequest, PluginFailed
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
+from scheduler_worker.model.request import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Filter, HostState, Request, Search
 
 # Read by the scheduler itself, or by Nova's API before the request gets here.
 _OTHER_HINTS = frozenset(
-    {"group", "group_scope", "target_cell", "_nova_check_type", HOLD_HINT, MEMBER_HINT}
+    {"group", "group_scope", "target_cell", CHECK_TYPE_HINT, HOLD_HINT, MEMBER_HINT}
 )
 
 
@@ -62,9 +64,10 @@ def explain(
         raise InvalidRequest(f"host: {host!r} has not reported to the scheduler")
     with Attempt(Draft(cache, now), request) as attempt:
         decision = driver.decide(attempt)
-    is_refused = decision.refusal is not None
+    refusal = near_names.for_operator(decision, driver.search(attempt))
+    is_refused = refusal is not None
     if is_refused and not decision.steps:  # no host is to blame, and the steps would only raise
-        return Explanation(refusal=decision.refusal)
+        return Explanation(refusal=refusal)
     wanted = len(request.instance_uuids)
     fitting = most_that_fit(driver, cache, request, now) if is_refused else wanted
 
@@ -86,7 +89,7 @@ def explain(
 
         return Explanation(
             selected=[choice.host for choice, *_ in decision.selections],
-            refusal=decision.refusal,
+            refusal=refusal,
             fitting=fitting,
             steps=decision.steps,
             ranking=[] if is_refused else standings.top(SHOWN),

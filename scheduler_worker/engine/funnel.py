@@ -134,7 +134,7 @@ class Funnel:
             f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
             needs(culprit, search.request),
             f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
-            near_names.for_step(last.name, search),
+            near_names.for_tenant(last.name, search),
         ]
         return Decision(steps=tuple(counts), refusal="".join(parts))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from scheduler_worker.filters.base import Check
-from scheduler_worker.fleet.fleet import Fleet
+from scheduler_worker.fleet.fleet import Change, Fleet
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 
 
@@ -53,7 +53,30 @@ class ForcedHostsCheck(Check):
         if nodes:
             named = (node for name in nodes for node in fleet.named(name) if node.nodename == name)
             mask = mask & fleet.mask_of(named)
-        return mask
+        return mask & _may_be_home(search) if search.request.is_rebuild else mask
+
+    def requirement(self, request: Request) -> str:
+        return "the instance's own host, for a rebuild" if request.is_rebuild else ""
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        if search.request.is_rebuild and not _may_be_home(search)[host.row]:
+            return "does not have the instance that is to be rebuilt"
+        return self.objection
+
+
+def _may_be_home(search: Search) -> Mask:
+    """A rebuild takes no room and skips most checks, so it is only for where the instance is."""
+    fleet, request = search.fleet, search.request
+    if homes := fleet.locate(request.instance_uuids[0]):
+        return fleet.mask_of(homes)
+    # Nova names a cell only for an instance that it has built, whether or not a report has it yet.
+    if request.destination.cell_uuid or request.is_anonymous:
+        return fleet.everywhere()
+    return fleet.categories("has no list", _has_no_list, Change.USAGE).among([True])
+
+
+def _has_no_list(node: HostState) -> bool:
+    return node.report.instances is None
 
 
 def _on_hosts(fleet: Fleet, hosts: Iterable[str]) -> Mask:
@@ -91,6 +114,8 @@ class ZoneCheck(Check):
         return bool(request.availability_zone)
 
     def mask(self, search: Search) -> Mask:
+        if search.request.is_forced and not search.fleet.settings.zones_from_placement:
+            return search.candidates  # Nova then leaves zones to a filter, which forcing skips
         zone = search.request.availability_zone
         return search.fleet.by_zones.judge(zone, lambda names: zone in names)
 

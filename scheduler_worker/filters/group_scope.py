@@ -1,10 +1,8 @@
 """The scope of a server group: hosts, or the values of a metadata key such as `rack`."""
 
 from scheduler_worker.filters.base import Check
-from scheduler_worker.filters.near_names import guess
 from scheduler_worker.filters.rule_filter import with_label, with_place
 from scheduler_worker.filters.steering import AmendsClaims
-from scheduler_worker.fleet.state import ZONE_KEY
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
@@ -56,7 +54,5 @@ def _resolve(search: Search) -> str:
             f"Server group {group.id} has group_scope {bound or 'host'!r}, not {group.scope!r}."
         )
     if asked and not search.fleet.has_scope(asked):
-        keys = search.fleet.categories("scopes", lambda node: frozenset(node.metadata)).values
-        meant = guess([asked], {"host", ZONE_KEY}.union(*keys))
-        raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.{meant}")
+        raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.")
     return asked

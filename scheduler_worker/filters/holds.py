@@ -12,12 +12,17 @@ from scheduler_worker.filters.rule_filter import RuleFilter, with_label
 from scheduler_worker.filters.rules import Apart, Membership, Rule, Together, division
 from scheduler_worker.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
 from scheduler_worker.fleet.fleet import Change
+from scheduler_worker.fleet.state import ZONE_KEY
 from scheduler_worker.hardware.fit import consume
 from scheduler_worker.model.holds import SLOT_PREFIX, STACK_PREFIX, policy_and_limit
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Offer, ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
+from scheduler_worker.topology.domains import RACK_KEY
 from scheduler_worker.topology.occupancy import Locator, Place
+
+# Any other scope is a metadata key of the operator's own, which a refusal must not tell a tenant.
+_PUBLIC_SCOPES = {"": "host", RACK_KEY: RACK_KEY, ZONE_KEY: ZONE_KEY}
 
 
 class _InstancesOnly(Membership):
@@ -67,7 +72,8 @@ class StackCheck(Check, RuleFilter, AmendsClaims, VetoesAlternates):
 
     def requirement(self, request: Request) -> str:
         needs = {
-            f"{policy_and_limit(id)[0]} by {k or 'host'}" for id, k in _rules_of(request).items()
+            f"{policy_and_limit(id)[0]} by {_PUBLIC_SCOPES.get(key, 'domain')}"
+            for id, key in _rules_of(request).items()
         }
         return f"its stack's {' and '.join(sorted(needs))}"
 

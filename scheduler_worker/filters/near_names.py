@@ -9,6 +9,7 @@ import os_traits
 from scheduler_worker.model.text import closest
 
 if TYPE_CHECKING:  # `host list` has no use for numpy
+    from scheduler_worker.model.decision import Decision
     from scheduler_worker.plugin import Search
 
 # These are spelt right, however like another they look.
@@ -16,14 +17,32 @@ _STANDARD = frozenset({*os_traits.get_traits(), *os_resource_classes.STANDARDS})
 _GUESSES = 3
 
 
-def for_step(step: str, search: "Search") -> str:
-    """What to add to a refusal by the always-on check of this name. Often nothing."""
+def for_tenant(step: str, search: "Search") -> str:
+    """What to add to a refusal by this step. Zones are the only names that tenants may list."""
+    zone = search.request.availability_zone
+    if step == "zone" and zone:
+        return guess([zone], frozenset().union(*search.fleet.by_zones.values))
+    return ""
+
+
+def for_operator(decision: "Decision", search: "Search") -> str | None:
+    """The decision's refusal, with guesses at names that only operators may learn."""
+    if decision.refusal is None:
+        return None
+    step = decision.steps[-1].name if decision.steps else None
+    return decision.refusal + _private_guess(step, search)
+
+
+def _private_guess(step: str | None, search: "Search") -> str:
     request, fleet = search.request, search.fleet
-    if step == "zone" and request.availability_zone:
-        return guess([request.availability_zone], frozenset().union(*fleet.by_zones.values))
     if step == "traits":
         return guess(request.demand.required_traits, frozenset().union(*fleet.by_traits.values))
-    return guess([step], fleet.resource_classes) if step in request.demand.resources else ""
+    if step and step in request.demand.resources:
+        return guess([step], fleet.resource_classes)
+    if step is None and request.group and request.group.scope:
+        keys = fleet.categories("scopes", lambda node: frozenset(node.metadata)).values
+        return guess([request.group.scope], {"host", "availability_zone"}.union(*keys))
+    return ""
 
 
 def guess(names: Iterable[str], known: Collection[str]) -> str:

@@ -347,7 +347,8 @@ class HostState:
     @property
     def zones(self) -> frozenset[str]:
         names = self.report.facts.placement_zones
-        names = self.metadata_values(ZONE_KEY) if names is None else names
+        if names is None or not self.settings.zones_from_placement:
+            names = self.metadata_values(ZONE_KEY)
         return _zones_named(names, self.settings.default_zone)
 
     @property

@@ -8,6 +8,9 @@ from msgspec.structs import replace
 from scheduler_worker.model.hardware import HardwareDemand
 from scheduler_worker.model.value import Count, Identifier, NodeKey, Value
 
+# By this hint Nova says what kind of request it is making.
+CHECK_TYPE_HINT = "_nova_check_type"
+
 
 class Flavor(Value, frozen=True):
     vcpus: Count
@@ -206,4 +209,4 @@ class Request(Value, frozen=True):
     @property
     def is_forced(self) -> bool:
         """Whether the caller has chosen the host, so that filters are skipped."""
-        return bool(self.force_hosts or self.force_nodes) and "_nova_check_type" not in self.hints
+        return bool(self.force_hosts or self.force_nodes) and CHECK_TYPE_HINT not in self.hints

@@ -127,7 +127,7 @@ def _with_aggregates(request: Request, cache: HostCache) -> Request:
     if not first.resources or fleet.categories("member_of", _suits_member_of).among([False]).any():
         return request
     member_of = list(demand.member_of)
-    if zone and zone != fleet.settings.default_zone:
+    if zone and zone != fleet.settings.default_zone and fleet.settings.zones_from_placement:
         member_of.append(
             frozenset(
                 each.uuid or each.id

@@ -13,6 +13,7 @@ from scheduler_worker.model.limits import (
     MAX_REQUEST_BYTES,
 )
 from scheduler_worker.model.request import (
+    CHECK_TYPE_HINT,
     Context,
     Demand,
     Destination,
@@ -190,6 +191,12 @@ class RequestReader(Value, frozen=True):
         )
         flavor, image = _flavor(spec.flavor), _image(spec.image)
         hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
+        is_rebuild = hints.get(CHECK_TYPE_HINT) == ("rebuild",)
+        # Older APIs pass the hint on from a tenant, and keep it for each later move. In a real
+        # rebuild Nova also forces the instance's host, which a tenant cannot.
+        if is_rebuild and not (len(instances) == 1 and (spec.force_hosts or spec.force_nodes)):
+            is_rebuild, spec_obj = False, _without_hint(spec_obj, CHECK_TYPE_HINT)
+            del hints[CHECK_TYPE_HINT]
         target = parse_object(spec.requested_destination, _Destination, "requested_destination")
         cell = parse(fields(target.cell), _Cell, "requested_destination.cell")
         retry = parse_object(spec.retry, _Retry, "retry")
@@ -222,7 +229,7 @@ class RequestReader(Value, frozen=True):
             group=_group(spec.instance_group, hints, instances[0]),
             networks=_networks(spec.requested_networks) if spec.requested_networks else (),
             is_bfv=spec.is_bfv,
-            is_rebuild=hints.get("_nova_check_type") == ("rebuild",),
+            is_rebuild=is_rebuild,
             metadata=as_text(spec.metadata),
             system_metadata=as_text(spec.system_metadata),
             destination=Destination(
@@ -370,11 +377,18 @@ def _tried(entry: Any) -> tuple[str, str | None]:
     return parse(data, tuple[Identifier, Identifier | None], "retry.hosts")
 
 
-def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:
-    def changed(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
-        data = fields(obj) | changes
-        return obj | {DATA: data} if DATA in obj else data
+def _without_hint(spec_obj: dict[str, Any], name: str) -> dict[str, Any]:
+    """Plug-ins that were written for Nova read the hints of the RequestSpec itself."""
+    hints = fields(spec_obj)["scheduler_hints"]
+    return _changed(spec_obj, scheduler_hints={key: hints[key] for key in hints if key != name})
 
+
+def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:
     destination = fields(spec_obj)["requested_destination"]
-    cell = changed(fields(destination)["cell"], transport_url="", database_connection="")
-    return changed(spec_obj, requested_destination=changed(destination, cell=cell))
+    cell = _changed(fields(destination)["cell"], transport_url="", database_connection="")
+    return _changed(spec_obj, requested_destination=_changed(destination, cell=cell))
+
+
+def _changed(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    data = fields(obj) | changes
+    return obj | {DATA: data} if DATA in obj else data

@@ -50,6 +50,7 @@ def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
         ram_allocation_ratio=ram,
         disk_allocation_ratio=disk,
         default_zone=conf.default_availability_zone,
+        zones_from_placement=conf.scheduler.query_placement_for_availability_zone,
         pack_numa_cells=conf.compute.packing_host_numa_cells_allocation_strategy,
         host_types=read_host_types(conf.dynamic_aggregates.host_types_file),
         release_when_empty=conf.dynamic_aggregates.release_when_empty,

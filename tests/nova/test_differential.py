@@ -161,6 +161,11 @@ class Twins:
         fields |= self._random_destination()
         if "force_hosts" in fields and rng.random() < 0.5:
             fields["scheduler_hints"]["_nova_check_type"], count = ["rebuild"], 1
+            # By naming its cell, Nova says that the instance has been built.
+            cell = objects.CellMapping(uuid=cases.CELLS[0])
+            fields["requested_destination"] = objects.Destination(
+                cell=cell, allow_cross_cell_move=True
+            )
         flavor, image = cases.random_flavor(rng, guest), cases.random_image(rng, guest)
         spec = oracle.request_spec(flavor, image, **fields)
         return spec, guest, group, [cases.random_uuid(rng) for _ in range(count)]

@@ -117,12 +117,12 @@ def test_requested_aggregates_are_anded_and_commas_are_ored(cloud):
 
 
 def test_a_rebuild_passes_a_full_disabled_host_and_claims_nothing():
-    cloud = Cloud(report("a", enabled=False, memory_mb_used=16384))
-    ((selection,),) = cloud.decide(force_hosts=["a"], **REBUILD).selections
+    cloud = Cloud(report("a", enabled=False, memory_mb_used=16384, instances=["vm"]))
+    ((selection,),) = cloud.decide(uuids=["vm"], force_hosts=["a"], **REBUILD).selections
     assert (selection.host, selection.resources) == ("a", None)
     assert cloud.scheduler.status()["claims"] == 0
     assert "ImagePropertiesFilter" in cloud.refusal(
-        force_hosts=["a"], image={"hw_architecture": "s390x"}, **REBUILD
+        uuids=["vm"], force_hosts=["a"], image={"hw_architecture": "s390x"}, **REBUILD
     )
 
 

@@ -200,7 +200,9 @@ def test_an_empty_cache_has_no_room():
 
 def test_a_rebuild_is_refused():
     with pytest.raises(InvalidRequest, match="rebuild"):
-        count(Cloud(report("a")), scheduler_hints={"_nova_check_type": "rebuild"})
+        count(
+            Cloud(report("a")), force_hosts=["a"], scheduler_hints={"_nova_check_type": "rebuild"}
+        )
 
 
 def test_a_copy_of_the_cache_has_the_same_figures():

@@ -1,4 +1,4 @@
-"""A name that nearly matches is shown with a refusal, a count of 0 and an explanation."""
+"""A near name is shown with a count of 0, an explanation and, if a zone, a refusal."""
 
 import pytest
 
@@ -46,7 +46,8 @@ def test_near_miss(cloud, fields, guess):
     counted = inspector.capacity(request)
     assert counted.instances == 0
     told = narrate(plain(inspector.explain(request)))[0]
-    for text in cloud.refusal(**fields), counted.reason, told:
+    to_tenant = [cloud.refusal(**fields)] if "availability_zone" in fields else []
+    for text in *to_tenant, counted.reason, told:
         assert text.endswith(f" Did you mean {guess}?") if guess else "Did you mean" not in text
 
 

@@ -91,7 +91,11 @@ TRAITS = {
     ),
     "rebuild": (
         BY_TYPE,
-        {"disk_format": "raw", "scheduler_hints": {"_nova_check_type": ["rebuild"]}},
+        {
+            "disk_format": "raw",
+            "force_hosts": ["a"],
+            "scheduler_hints": {"_nova_check_type": ["rebuild"]},
+        },
         set(),
     ),
 }

@@ -131,9 +131,9 @@ def test_a_repeated_call_keeps_its_nodes():
 
 
 def test_a_rebuild_claims_nothing_even_on_a_full_host(cloud_of):
-    cloud = cloud_of(report("a", memory_mb_used=16384), report("b"))
+    cloud = cloud_of(report("a", memory_mb_used=16384, instances=["vm"]), report("b"))
     hints = {"_nova_check_type": ["rebuild"]}
-    assert cloud.select(force_hosts=["a"], scheduler_hints=hints) == ["a"]
+    assert cloud.select(uuids=["vm"], force_hosts=["a"], scheduler_hints=hints) == ["a"]
     assert cloud.scheduler.status()["claims"] == 0
 
 

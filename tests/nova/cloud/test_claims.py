@@ -154,8 +154,9 @@ def test_many_instances_share_a_write(start, providers, proxy):
 
 
 def test_a_rebuild_or_a_call_with_no_uuids_writes_nothing(start, proxy):
-    worker = start("a")
-    assert worker.select(scheduler_hints={"_nova_check_type": ["rebuild"]}) == ["a"]
+    worker, hints = start(), {"_nova_check_type": ["rebuild"]}
+    worker.host("a", instances=["vm"])
+    assert worker.select(uuids=["vm"], force_hosts=["a"], scheduler_hints=hints) == ["a"]
     assert worker._select(worker.reader.read(builders.spec(), None, False)).selections
     assert proxy.calls == [WHO_IS_DISABLED]
 
