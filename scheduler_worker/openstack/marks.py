@@ -10,6 +10,8 @@ from scheduler_worker.fleet.fleet import Fleet
 
 # The node's nova-compute is recent enough to put OWNER_NOVA on its providers.
 DECLARES_OWNER = "NOVA_DECLARES_OWNER"
+# Followed by the service version of the newest nova-conductor in the node's cell.
+NOVA_VERSION = "NOVA_VERSION_"
 # Followed by a resource class that the node gets from a sharing provider.
 SHARED = "NOVA_SHARED_"
 # Not a trait but a key of the report: the NUMA cell of each PCI device, by its provider.
@@ -23,6 +25,11 @@ def indirect(resource_class: str) -> str:
 
 def shared_classes(traits: frozenset[str]) -> set[str]:
     return {trait.removeprefix(SHARED) for trait in traits if trait.startswith(SHARED)}
+
+
+def nova_versions(traits: frozenset[str]) -> list[int]:
+    versions = (each.removeprefix(NOVA_VERSION) for each in traits if each.startswith(NOVA_VERSION))
+    return [int(version) for version in versions if version.isdecimal()]
 
 
 def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:

@@ -16,8 +16,9 @@ from scheduler_worker.filters.aggregates import TENANT_PREFIX
 from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.model.request import Request
-from scheduler_worker.openstack import marks
+from scheduler_worker.model.request import GranularDemand, Request
+from scheduler_worker.openstack import marks, releases
+from scheduler_worker.wire.demand import named_traits
 from scheduler_worker.wire.demand import setting as demand_setting
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
@@ -49,6 +50,9 @@ class Prefilter:
         """Raises NoValidHost."""
         if request.is_rebuild:
             return request
+        required: set[str] = set()
+        if request.flavor.extra_specs or request.image.properties:
+            request, required = self._as_the_release_asks(request, cache.fleet)
         if self._isolates:
             request = constrain(request, not_member_of=_isolated_from(request, cache))
         if self._limits_tenants:
@@ -57,17 +61,25 @@ class Prefilter:
             elif self._tenants_need_aggregate:
                 raise NoValidHost("Scheduling failed: No hosts available for tenant")
 
-        required = set(_feature_traits(request))
         if self._checks_image_type and not request.is_bfv:
             required |= _if_all_known([_trait("COMPUTE_IMAGE_TYPE", request.image.disk_format)])
-        if self._checks_devices:
-            required |= _device_traits(request)
         if marks.owner_is_declared(cache.fleet):
             required.add(os_traits.OWNER_NOVA)
         request = constrain(request, required=required)
         if self._uses_placement and _spans_providers(request, cache.fleet):
             return _across_providers(request)
         return request
+
+    def _as_the_release_asks(self, request: Request, fleet: Fleet) -> tuple[Request, set[str]]:
+        """The request without traits that are too new, and the traits that its node must have."""
+        features = set(_feature_traits(request))
+        devices = _device_traits(request) if self._checks_devices else set()
+        if releases.NEWER_THAN_YOGA.isdisjoint(request.demand.required_traits | features | devices):
+            return request, features | devices
+        not_asked = releases.traits_not_asked(fleet)
+        if devices & not_asked:  # as for any device that has no trait, Nova then asks for none
+            devices = set()
+        return _without_implied(request, not_asked), (features - not_asked) | devices
 
 
 def constrain(
@@ -92,6 +104,25 @@ def constrain(
     )
 
 
+def _without_implied(request: Request, traits: frozenset[str]) -> Request:
+    """A trait that the flavor or the image requires by name stays."""
+    granular = request.granular
+    first, *others = granular.groups
+    dropped = (first.required_traits & traits) - named_traits(request.flavor, request.image)
+    if not dropped:
+        return request
+    first = replace(first, required_traits=first.required_traits - dropped)
+    granular = replace(granular, groups=(first, *others))
+    required = granular.root_required | _traits_of_groups(granular)
+    return replace(
+        request, granular=granular, demand=replace(request.demand, required_traits=required)
+    )
+
+
+def _traits_of_groups(granular: GranularDemand) -> frozenset[str]:
+    return frozenset[str]().union(*(group.required_traits for group in granular.groups))
+
+
 def _spans_providers(request: Request, fleet: Fleet) -> bool:
     """Whether anything that the request takes may come from another provider than its node."""
     return len(request.granular.groups) > 1 or any(
@@ -113,8 +144,6 @@ def _across_providers(request: Request) -> Request:
 
 def _feature_traits(request: Request) -> Iterator[str]:
     """Features that a flavor or an image turns on. nova-api has refused any conflict of the two."""
-    if not (request.flavor.extra_specs or request.image.properties):
-        return
     setting = functools.partial(demand_setting, flavor=request.flavor, image=request.image)
     if request.flavor.extra_specs.get("accel:device_profile"):
         yield os_traits.COMPUTE_ACCELERATORS
@@ -162,9 +191,7 @@ def _reserved_for(project_id: str | None, cache: HostCache) -> frozenset[str]:
 
 def _isolated_from(request: Request, cache: HostCache) -> set[str]:
     """The aggregates that insist on a trait which the request does not ask for."""
-    asked = request.demand.required_traits.union(
-        *(group.required_traits for group in request.granular.groups)
-    )
+    asked = _traits_of_groups(request.granular)
     return {
         aggregate
         for aggregate, key, value in _metadata(cache)

@@ -50,7 +50,7 @@ def request_groups(
     """
     groups = _groups_in(flavor.extra_specs)
     main = groups[""]
-    main.required.update(image.properties.get("traits_required") or ())
+    main.required.update(_image_traits(image))
     if pinning:
         _add_cpu_policy(main, flavor, image)
 
@@ -92,6 +92,15 @@ def flatten(granular: GranularDemand, unpinned: Iterable[ResourceGroup] | None) 
         member_of=groups[0].member_of,
         not_member_of=groups[0].not_member_of,
     )
+
+
+def named_traits(flavor: Flavor, image: Image) -> set[str]:
+    """The traits of the unsuffixed group that are required by name, and not implied."""
+    return _groups_in(flavor.extra_specs)[""].required.union(_image_traits(image))
+
+
+def _image_traits(image: Image) -> Iterable[str]:
+    return image.properties.get("traits_required") or ()
 
 
 def is_dedicated(flavor: Flavor, image: Image) -> bool:
@@ -161,6 +170,7 @@ def _add_cpu_policy(group: _Group, flavor: Flavor, image: Image) -> None:
 
 
 def _add_features(group: _Group, flavor: Flavor, image: Image) -> None:
+    """As the latest release does. `openstack.prefilters` takes back what an older one would not."""
     for name, traits in _TRAITS_BY_SETTING.items():
         if trait := traits.get(setting(name, flavor, image) or ""):
             group.required.add(trait)

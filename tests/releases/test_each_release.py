@@ -40,6 +40,20 @@ def test_pinned_with_huge_pages_and_pci(admin):
     }
 
 
+def test_a_vtpm_flavor_boots_on_a_host_with_the_traits_of_the_releases_libvirt_driver(admin):
+    flavor = admin.flavor({"hw:tpm_version": "2.0", "hw:tpm_model": "tpm-crb"})
+    servers = admin.boot_many(len(HOSTS), flavor)
+    assert "compute1" not in {server[HOST] for server in servers}
+    for server in servers:
+        admin.delete(server)
+
+
+def test_the_bridge_tells_the_worker_which_release_it_serves(admin):
+    [conductor] = Database(admin.cloud.databases["cell1"]).rows("services", binary="nova-conductor")
+    (node,) = admin.scheduler.show_host(HOSTS[0])
+    assert f"NOVA_VERSION_{conductor.version}" in node["report"]["traits"]
+
+
 def test_child_providers(admin):
     specs = {
         "resources1:CUSTOM_WIDGET": "1",

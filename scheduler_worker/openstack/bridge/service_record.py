@@ -82,12 +82,16 @@ class ServiceRecord:
 
 
 def _conductor_version(database: Database) -> int | None:
+    with database.connect() as connection:
+        return conductor_version(connection)
+
+
+def conductor_version(connection: sa.Connection) -> int | None:
     """The highest, as records of conductors that are long gone stay at theirs."""
     statement = sa.select(sa.func.max(_service.version)).where(
         _service.binary == "nova-conductor", _service.deleted == 0
     )
-    with database.connect() as connection:
-        version: int | None = connection.scalar(statement)
+    version: int | None = connection.scalar(statement)
     return version
 
 

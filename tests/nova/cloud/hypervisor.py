@@ -1,10 +1,11 @@
-"""Nova's fake hypervisor, given NUMA cells, huge pages, PCI devices and two child providers."""
+"""Nova's fake hypervisor, given NUMA cells, huge pages, PCI devices, a vTPM and child providers."""
 
 import json
 
 from nova import objects
 from nova.virt import fake
 
+from tests.nova.cloud.libvirt_traits import vtpm_traits
 from tests.nova.cloud.settings import PCI_CARD, uuid_of
 from tests.support.servers import LOOPBACK
 
@@ -42,7 +43,7 @@ def _pci_device(number):
 
 class Hypervisor(fake.FakeDriver):
     vcpus, memory_mb, local_gb = 16, 65536, 1000
-    capabilities = fake.FakeDriver.capabilities | {"supports_pcpus": True}
+    capabilities = fake.FakeDriver.capabilities | {"supports_pcpus": True, "supports_vtpm": True}
 
     def get_host_ip_addr(self):
         return LOOPBACK
@@ -63,6 +64,8 @@ class Hypervisor(fake.FakeDriver):
         super().update_provider_tree(tree, nodename, allocations)
         tree.update_inventory(nodename, tree.data(nodename).inventory | {"PCPU": {"total": 16}})
         tree.add_traits(nodename, "HW_CPU_X86_AVX2", "HW_CPU_HYPERTHREADING")
+        if nodename != "compute1":  # which the weighers prefer, all else being equal
+            tree.add_traits(nodename, *vtpm_traits())
         for colour in ("red", "blue"):
             child = f"{nodename}_{colour}"
             if not tree.exists(child):
