@@ -1,7 +1,7 @@
-"""Questions for the broker that oslo.messaging has no way to ask."""
+"""Connections of our own, for what oslo.messaging has no way to ask of the broker."""
 
 import contextlib
-import ssl
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -10,41 +10,46 @@ from kombu.connection import Connection
 from oslo_config import cfg
 from oslo_utils.netutils import escape_ipv6
 
+from scheduler_worker.rpc import tls
 from scheduler_worker.rpc.transport import rabbit_options, rpc_url
 
 
 def queue_state(conf: cfg.ConfigOpts, queue: str, url: Any = None) -> tuple[int, int]:
     """How many messages wait in the queue, and how many servers read it."""
-    with connect(conf, url or rpc_url(conf)) as connection:
-        connection.ensure_connection(
-            max_retries=len(connection.alt), interval_start=0, interval_step=0
-        )
-        with contextlib.suppress(amqp.exceptions.NotFound, amqp.exceptions.ChannelError):
-            _, waiting, consumers = connection.channel().queue_declare(queue, passive=True)
-            return waiting, consumers
+    is_missing = amqp.exceptions.NotFound, amqp.exceptions.ChannelError
+    with opened(connect(conf, url)) as connection, contextlib.suppress(*is_missing):
+        _, waiting, consumers = connection.channel().queue_declare(queue, passive=True)
+        return waiting, consumers
     return 0, 0
 
 
-def connect(conf: cfg.ConfigOpts, url: Any) -> Any:
-    """A kombu connection with the transport's brokers, credentials and TLS."""
+def connect(conf: cfg.ConfigOpts, url: Any = None) -> Any:
+    """A kombu connection, not yet open, with the settings that oslo.messaging gives its own.
+
+    The library does not lend those out, so a test holds the two against each other.
+    """
+    url = url or rpc_url(conf)
     options = rabbit_options(conf, url)
     scheme = url.transport.removeprefix("kombu+").replace("rabbit", "amqp")
-    addresses = [
-        f"{scheme}://{quote(host.username or '', '')}:{quote(host.password or '', '')}@"
-        f"{escape_ipv6(host.hostname)}:{host.port or 5672}/{quote(url.virtual_host or '', '')}"
+    brokers = [
+        f"{quote(host.username or '', '')}:{quote(host.password or '', '')}@"
+        f"{escape_ipv6(host.hostname)}:{host.port or 5672}"
         for host in url.hosts
     ]
     return Connection(  # type: ignore[no-untyped-call]
-        addresses or f"{scheme}://",
-        ssl=options["ssl"] and (_tls(options) or True),
+        [f"{scheme}://{each}/{quote(url.virtual_host or '', '')}" for each in brokers or [""]],
+        ssl=tls.settings(options, [host.hostname for host in url.hosts]),
         login_method=options["rabbit_login_method"],
+        heartbeat=options["heartbeat_timeout_threshold"],
+        failover_strategy=options["kombu_failover_strategy"],
     )
 
 
-def _tls(options: dict[str, Any]) -> dict[str, Any]:
-    files = {"keyfile": "ssl_key_file", "certfile": "ssl_cert_file", "ca_certs": "ssl_ca_file"}
-    tls: dict[str, Any] = {key: options[name] for key, name in files.items() if options[name]}
-    if "ca_certs" in tls:
-        # With none, kombu checks the name of whichever broker it is connecting to.
-        tls |= {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None}
-    return tls
+@contextlib.contextmanager
+def opened(connection: Any) -> Iterator[Any]:
+    """Try each of its brokers in turn, with no pause, and close it at the end of the block."""
+    with connection:
+        connection.ensure_connection(
+            max_retries=len(connection.alt), interval_start=0, interval_step=0
+        )
+        yield connection

@@ -16,6 +16,7 @@ from oslo_messaging import opts
 from scheduler_worker.conf import check_value, register
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.rpc import tls
 from scheduler_worker.wire.message import read_message
 from scheduler_worker.wire.plain_json import readable
 
@@ -56,12 +57,18 @@ def check_config(conf: cfg.ConfigOpts) -> None:
     """Register the transport's options, and raise ConfigError for those that cannot work."""
     oslo_messaging.TransportURL(conf)  # registers two, whose defaults a Nova may yet change
     check_options(conf, {section: library_options()[section] for section in _DEFAULTS})
+    _check_tls(conf, rpc_url(conf))
     # A stream is shared with Nova, and cannot be declared with another figure.
     has_streams = rabbit_options(conf, rpc_url(conf))["rabbit_stream_fanout"]
     for section, defaults in _DEFAULTS.items():
         for name, value in defaults.items():
             if not (has_streams and name == "rabbit_transient_queues_ttl"):
                 conf.set_default(name, value, section)
+
+
+def _check_tls(conf: cfg.ConfigOpts, url: Any) -> None:
+    if faults := [f"[{RABBIT}] {fault}" for fault in tls.faults(rabbit_options(conf, url))]:
+        raise ConfigError(*faults)
 
 
 def check_options(conf: cfg.ConfigOpts, groups: Mapping[str | None, Iterable[cfg.Opt]]) -> None:
@@ -101,9 +108,11 @@ def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
 def create_transport(conf: cfg.ConfigOpts, url: Any) -> Any:
     """A transport that has not connected yet, under the options as they stand."""
     try:
-        return oslo_messaging.get_rpc_transport(conf, url)
+        transport = oslo_messaging.get_rpc_transport(conf, url)
     except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
         raise ConfigError(f"[{RABBIT}] {error}") from None
+    _check_tls(conf, url)
+    return transport
 
 
 def open_transport(conf: cfg.ConfigOpts) -> Any:

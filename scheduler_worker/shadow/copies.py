@@ -13,7 +13,6 @@ from oslo_config import cfg
 from scheduler_worker.conf.history import shadow_topic
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.rpc import broker
-from scheduler_worker.rpc.transport import rpc_url
 
 MAX_COPIES = 1_000
 _QUEUE_ARGUMENTS = {
@@ -27,7 +26,6 @@ _QUEUE_ARGUMENTS = {
 }
 # Copies that have been delivered escape the cap.
 _PREFETCH = 10
-_HEARTBEAT_SECONDS = 60
 _ROUND_SECONDS = 1.0
 
 
@@ -50,8 +48,7 @@ class Copies(threading.Thread):
     def run(self) -> None:
         while not self._stopping.is_set():
             try:
-                connection = broker.connect(self._conf, rpc_url(self._conf))
-                with connection.clone(heartbeat=_HEARTBEAT_SECONDS) as connection:
+                with broker.opened(broker.connect(self._conf)) as connection:
                     self._consume(connection)
             except Exception as error:
                 is_taken = isinstance(error, amqp.exceptions.ResourceLocked)
@@ -60,7 +57,6 @@ class Copies(threading.Thread):
                 self._stopping.wait(_ROUND_SECONDS)
 
     def _consume(self, connection: Any) -> None:
-        connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
         topic, channel = self._conf.scheduler.topic, connection.channel()
         # Being exclusive, it goes when this process does.
         channel.queue_declare(self._queue, exclusive=True, arguments=_QUEUE_ARGUMENTS)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from oslo_config import cfg
+from oslo_utils.strutils import bool_from_string
 
 from scheduler_worker.conf import Written, list_opts, log_options, names_of, written_options
 from scheduler_worker.filters.pool_files import read_rules
@@ -79,6 +80,12 @@ def _judge_meaning(conf: cfg.ConfigOpts, written: Written) -> str | None:
                     return f"takes the next pair as part of the value of {key}: put a comma between"
                 if key != _ZONE_KEY and closest(key, [_ZONE_KEY], 0.9):
                     return f"{key} sets no zone: did you mean {_ZONE_KEY}?"
+        case "oslo_messaging_rabbit", "ssl_enforce_hostname_verification":
+            if not bool_from_string(written.value, default=True):
+                return (
+                    "is ignored: with ssl_ca_file, transport_url must call each broker "
+                    "by a name that is in its certificate"
+                )
         case "nova_plugins", "python" if written.value:
             if conf.nova_plugins.timeout >= conf.ledger.timeout:
                 return (

@@ -93,6 +93,24 @@ class RabbitMQ(Server):
             if self.is_running and self.is_ready():
                 self.evaluate(f'rabbit_vhost:delete(<<"{name}">>, <<"test">>).')
 
+    @contextlib.contextmanager
+    def tls_listener(self, certificate, *, clients_signed_by=None, address=LOOPBACK):
+        """`address:port` of one more way in, which speaks TLS with that certificate."""
+        port = free_port()
+        listener = f'{{"{address}", {port}}}'
+        options = f'{{certfile, "{certificate.path}"}}, {{keyfile, "{certificate.key_path}"}}'
+        if clients_signed_by:
+            options += f', {{cacertfile, "{clients_signed_by.path}"}}'
+            options += ", {verify, verify_peer}, {fail_if_no_peer_cert, true}"
+        self.evaluate(
+            "{ok, _} = application:ensure_all_started(ssl),"
+            f"ok = rabbit_networking:start_ssl_listener({listener}, [{options}], 1)."
+        )
+        try:
+            yield f"{address}:{port}"
+        finally:
+            self.evaluate(f"ok = rabbit_networking:stop_tcp_listener({listener}).")
+
     def queues_with_readers(self, url):
         host = url.rpartition("/")[2]
         listing = self.evaluate(
