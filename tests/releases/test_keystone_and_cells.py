@@ -41,7 +41,8 @@ def run(admin, tmp_path, monkeypatch):
     """Runs scheduler-manage beside a clouds.yaml. The cloud is left as it was found."""
     cloud = admin.cloud
     logins = {
-        "prod": cloud.login(short_lived=True),
+        "prod": cloud.login(),
+        "short-lived": cloud.login(short_lived=True),
         "tenant": cloud.login("dev", "shop"),
         "mistyped": cloud.login() | {"password": "battery-staple"},
     }
@@ -99,7 +100,7 @@ def test_a_drain_outlasts_an_outage_and_its_token_and_names_a_late_arrival(admin
         return forward()
 
     proxy.intercept = fail_until_the_first_moves_token_has_expired
-    status, out, err = run("plan", "apply", plan, "--yes", "--os-cloud", "prod")
+    status, out, err = run("plan", "apply", plan, "--yes", "--os-cloud", "short-lived")
 
     assert status == 1 and "3 of 3 moves are done." in out, out + err
     assert f"latecomer ({late['id']}) is on compute3: it arrived after the plan was made" in out
