@@ -21,6 +21,7 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.monitoring.metrics import PREFIX
 from scheduler_worker.rpc.after_reply import after_reply
+from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.request import RequestReader
 
 # So much may wait for a slow database: some ten thousand decisions.
@@ -35,7 +36,10 @@ _DETAILS = ("steps", "ranking", "spec")
 class History:
     """A failure here costs history, and never a decision."""
 
-    def __init__(self, conf: cfg.ConfigOpts, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, conf: cfg.ConfigOpts, registry: CollectorRegistry, scheduler: Scheduler
+    ) -> None:
+        self._scheduler = scheduler
         self.configure(conf)
         self.archive = Archive(ledger_url(conf), conf.ledger.timeout)
         self._is_shadow: bool = conf.scheduler.shadow

@@ -108,7 +108,7 @@ class Assembly:
             build_driver(conf), cache_settings(conf), ledger, conf.ledger.timeout
         )
         self.journal = Journal(self.scheduler)
-        self.history = History(conf, self.journal.metrics.registry)
+        self.history = History(conf, self.journal.metrics.registry, self.scheduler)
         log_findings(conf, self.scheduler.driver)
         self.report_endpoints: list[object] = [ReportApi(self.scheduler), FleetApi(self.scheduler)]
         if ledger.is_sqlite:

@@ -30,7 +30,7 @@ class Recorded(Cloud):
         config = {"ledger": {"connection": url, "timeout": 0.1}} | sections
         super().__init__(*reports, config=config, clock=Clock(time.time()))
         self.registry = CollectorRegistry()
-        self.history = History(self.conf, self.registry)
+        self.history = History(self.conf, self.registry, self.scheduler)
 
     def send(self, request=None, through=None, **fields):
         """Returns the first instance."""
