@@ -262,6 +262,7 @@ class Bridge:
         taken_at = datetime.now(UTC)
         with self._databases.api.connect() as api:
             aggregates = queries.aggregates(api)
+        self._trees.watch(each["uuid"] for each in aggregates)
         if aggregates != self._aggregates:
             _send(self._publisher.sync_aggregates, aggregates, taken_at)
             self._aggregates = aggregates

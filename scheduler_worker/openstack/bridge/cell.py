@@ -17,6 +17,7 @@ from scheduler_worker.openstack.bridge.backlog import Backlog
 from scheduler_worker.openstack.bridge.database import stamp
 from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
 from scheduler_worker.openstack.bridge.occupants import Occupants
+from scheduler_worker.openstack.bridge.service_record import conductor_version
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
 from scheduler_worker.wire.compute_node import read_compute_node
 
@@ -73,6 +74,7 @@ class CellReader:
         self._reports: dict[str, dict[NodeKey, Report]] = {}
         self._unusual_services: dict[str, _Service] = {}
         self._unmapped: set[str] = set()
+        self._nova_version: int | None = None
 
     def poll(self) -> float:
         """Tell what has changed. Returns the seconds until the next poll."""
@@ -103,6 +105,9 @@ class CellReader:
         changed |= {host for host, _ in services.items() ^ self._unusual_services.items()}
         changed |= self._unmapped - self._unmapped_among(self._unmapped)
         self._unusual_services = services
+        if (version := conductor_version(cell)) != self._nova_version:
+            self._nova_version = version
+            changed |= self._reports.keys()
         self._backlog.add(changed, urgent=True)
 
     def _reread(self, cell: sa.Connection, hosts: Collection[str]) -> dict[NodeKey, Report | None]:
@@ -146,12 +151,15 @@ class CellReader:
         pools = [pool for pool in report["pci_device_pools"] if "rp_uuid" in pool["tags"]]
         if cell_of := {pool["tags"]["rp_uuid"]: pool["numa_node"] for pool in pools}:
             report[marks.PCI_PROVIDER_CELLS] = cell_of
+        traits = [marks.DECLARES_OWNER] if declares_owner else []
+        if self._nova_version:
+            traits.append(f"{marks.NOVA_VERSION}{self._nova_version}")
         return report | {
             "cell_uuid": self.mapping.uuid,
             "enabled": fault is None,
             "disabled_reason": fault,
             "outage": "down" if is_down else None,
-            "traits": [marks.DECLARES_OWNER] if declares_owner else [],
+            "traits": traits,
             "instances": occupants.counted_by(node, previous.get("instances", [])),
         }
 
