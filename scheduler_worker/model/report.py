@@ -40,6 +40,22 @@ class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
     request: Request | None
 
 
+class Mobility(Value, frozen=True):
+    """What decides how an instance can move, and cannot be told from its request."""
+
+    # Nova's `vm_state` and `task_state`.
+    state: str = "active"
+    task: str | None = None
+    # Names from the table in `planning/obstacles.py`, such as "encrypted_volume".
+    features: tuple[str, ...] = ()
+    # One of libvirt's named models, or else its CPU mode, such as "host-passthrough".
+    cpu_model: str | None = None
+    # The CPU flags that it requires on top of that model.
+    cpu_flags: tuple[str, ...] = ()
+    # The size of the memory pages that it has now.
+    page_size_kb: int | None = None
+
+
 class Instance(Value, frozen=True):
     """What is known of an instance besides its UUID. Equal ones may be shared."""
 
@@ -50,6 +66,7 @@ class Instance(Value, frozen=True):
     group: ServerGroup | None = None
     # Text says why it is not.
     movable: bool | str = True
+    mobility: Mobility = Mobility()
     # The host cell of each of its NUMA cells, and the host CPUs that are pinned for it.
     numa_cells: tuple[int, ...] = ()
     pinned_cpus: tuple[int, ...] = ()
@@ -77,6 +94,8 @@ class HostFacts(Value, frozen=True):
     traits: frozenset[Identifier] = frozenset()
     labels: dict[Identifier, Text] = {}
     candidate_host_types: dict[Identifier, Any] = {}
+    # The version of its nova-compute's service record, which tells the release.
+    nova_service_version: Count | None = None
     # From the Nova bridge: the node's aggregates in Placement, and the zones of those.
     placement_aggregates: frozenset[Text] | None = None
     placement_zones: frozenset[Text] | None = None

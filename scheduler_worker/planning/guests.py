@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -12,14 +12,21 @@ from scheduler_worker.engine.slots import following, guarding
 from scheduler_worker.filters.named_rules import NamedRuleFilter
 from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import SchedulerError
-from scheduler_worker.model.report import Instance, MoveKind
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
 from scheduler_worker.model.request import Demand, Destination, Flavor, Request, ServerGroup
 from scheduler_worker.model.rules import RULE_PREFIX
+from scheduler_worker.planning.features import Server, describe
+from scheduler_worker.planning.obstacles import Obstacles
 from scheduler_worker.topology.occupancy import Locator
 from scheduler_worker.wire.instances import request_of
 from scheduler_worker.wire.request import RequestReader
 
 _GROUP_HINTS = ("group", "group_scope")
+# The most that a host is believed to keep for itself, where it does not say, and Nova's default.
+_RESERVED_SHARE = 1 / 8
+_NOVAS_RESERVED_MB = 512
+# A disk also holds the system, and copies of images.
+_RESERVED_DISK_SHARE = 1 / 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +42,8 @@ class Guest:
     is_new: bool = False
     # How Nova would move it.
     move_kind: MoveKind = "live"
+    # What Nova looks at before such a move. None for one that has never run.
+    server: Server | None = None
 
     @property
     def uuid(self) -> str:
@@ -45,9 +54,10 @@ class Guest:
         return self.request.flavor.memory_mb
 
     @functools.cached_property
-    def kind(self) -> str:
+    def kind(self) -> Hashable:
         """The same for two guests that the same nodes would take."""
-        return repr(replace(self.request, instance_uuids=(), nova_spec=None))
+        request = replace(self.request, instance_uuids=(), nova_spec=None)
+        return repr(request), self.move_kind, self.server
 
 
 class Guests:
@@ -58,10 +68,12 @@ class Guests:
         cache: HostCache,
         reader: RequestReader,
         prefilter: Callable[[Request, HostCache], Request],
+        may_read_keys: bool = False,
     ) -> None:
         self._cache = cache
         self.prefilter = prefilter
         self._locator = Locator(cache.fleet, cache.claims)
+        self._obstacles = Obstacles(cache.fleet, may_read_keys)
         self._read = functools.cache(lambda each: prefilter(request_of(each, reader), cache))
         self._by_uuid: dict[str, Guest] = {}
         self._groups: dict[str, ServerGroup] = {}
@@ -77,12 +89,26 @@ class Guests:
     def get(self, uuid: str, node: HostState) -> Guest:
         if uuid not in self._by_uuid:
             try:
-                guest = Guest(self._request(uuid, node), self._why_stuck(uuid, node))
+                guest = self._to_migrate(self._request(uuid, node), node)
             except SchedulerError as error:
                 nothing = Request((uuid,), Flavor(0, 0), Demand())
                 guest = Guest(nothing, self._why_stuck(uuid, node) or str(error), is_known=False)
             self._by_uuid[uuid] = guest
         return self._by_uuid[uuid]
+
+    def _to_migrate(self, request: Request, node: HostState) -> Guest:
+        (uuid,) = request.instance_uuids
+        server = describe(self._cache.fleet, node, request)
+        kind: MoveKind = "cold" if server.state == "stopped" else "live"
+        why = self._obstacles.why_not(kind, uuid, server) or self._why_stuck(uuid, node)
+        return Guest(request, why, move_kind=kind, server=server)
+
+    def to_evacuate(self, guest: Guest) -> Guest:
+        """The same instance, as one to be built again because its host has failed."""
+        if guest.server is None:
+            return guest
+        why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
+        return Guest(guest.request, why, is_new=True, move_kind="evacuate", server=guest.server)
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
         """As reported, or else as a worker placed it. If they differ, the first hard policy."""
@@ -142,5 +168,46 @@ def _is_of_a_rule(group_id: str) -> bool:
 
 def unlisted(node: HostState) -> int:
     """At least how many instances the node runs besides those that it names."""
-    is_silent = node.report.instances is None and not node.instances
-    return max(node.num_instances - len(node.instances), is_silent and node.vcpus_used > 0)
+    return max(node.num_instances - len(node.instances), int(bool(why_unlisted(node))))
+
+
+def why_unlisted(node: HostState) -> str:
+    """What shows that the node runs instances which it does not name. Empty if nothing does."""
+    if (missing := node.num_instances - len(node.instances)) > 0:
+        return f"{node.host} does not list {missing} of its {node.num_instances} instances"
+    facts = node.report.facts
+    # The bridge lists all that Nova has. What else Placement counts there is not an instance.
+    if facts.nova_service_version is not None or facts.placement_aggregates is not None:
+        return ""
+    if unexplained := " and ".join(_unexplained_use(node)):
+        rest = " besides the instances that it lists" if node.listed else ", but lists no instances"
+        return f"{node.host} has {unexplained} in use{rest}"
+    has_said = node.report.instances is not None or node.report.workload.num_instances is not None
+    if has_said or node.listed or node.spare:
+        return ""
+    return f"{node.host} does not say which instances it runs, or that it runs none"
+
+
+def _unexplained_use(node: HostState) -> Iterator[str]:
+    """What is in use beyond the listed instances and a reserve that a host could plausibly have."""
+    shapes = [each.shape for each in node.listed.values()]
+    requests = [shape.request for shape in shapes if shape and shape.request]
+    # An instance of unknown size may explain anything, and so may one that has a whole machine.
+    if len(requests) < len(shapes) or (shapes and node.is_bare_metal):
+        return
+    usage, inventories = node.report.usage, node.report.inventories
+
+    def left_over(flat_used: float, *resources: str) -> float:
+        """A flat figure includes the host's own reserve, and an inventory does not."""
+        stocked = sum(inventories[name].used for name in resources if name in inventories)
+        asked = sum(each.demand.resources.get(name, 0) for each in requests for name in resources)
+        return (stocked if resources[0] in inventories else flat_used) - asked
+
+    if (cpus := left_over(usage.vcpus_used, VCPU, PCPU)) > node.vcpus_total * _RESERVED_SHARE:
+        yield f"{cpus:g} vCPUs"
+    ram_mb = left_over(usage.memory_mb_used, MEMORY_MB)
+    if ram_mb > max(node.total_usable_ram_mb * _RESERVED_SHARE, _NOVAS_RESERVED_MB):
+        yield f"{round(ram_mb / 1024, 1):g} GiB of RAM"
+    disk_gb = left_over(usage.local_gb_used, DISK_GB)
+    if disk_gb > node.total_usable_disk_gb * _RESERVED_DISK_SHARE:
+        yield f"{disk_gb:.0f} GiB of disk"

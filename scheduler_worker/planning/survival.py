@@ -1,6 +1,6 @@
 """What the loss of a host, or of a whole domain, would leave homeless."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from scheduler_worker.planning.goals import close
 from scheduler_worker.planning.guests import Guest, unlisted
@@ -16,21 +16,22 @@ _SURVIVAL_EFFORT = 300
 def survive(mover: Mover, domains: Domains) -> Iterator[tuple[str, list[str], int]]:
     """Each domain, those of its instances that would find no place, and how many it hides.
 
-    They are built anew, so one that cannot migrate counts like any other, and nobody makes way.
+    They are evacuated, so what only keeps one from migrating does not count. Nobody makes way.
     """
     by_domain: dict[str, list[HostState]] = {}
     for node in mover.fleet.nodes:
         for name in domains.of(node):
             by_domain.setdefault(name, []).append(node)
-    choices: dict[str, int] = {}
+    choices: dict[Hashable, int] = {}
     for name, nodes in sorted(by_domain.items()):
         guests = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
+        guests = list(map(mover.guests.to_evacuate, guests))
         for guest in guests:
             if guest.kind not in choices:
                 choices[guest.kind] = _choices(mover, guest)
         # One with more nodes to choose from than can be lost or taken need not be tried.
         most = len(nodes) + len(guests) + sum(node.free_slots for node in nodes)
-        guests = [each for each in guests if choices[each.kind] < most]
+        guests = [each for each in guests if each.why_stuck or choices[each.kind] < most]
         with mover.trial():
             close(mover, nodes)
             errands = [Errand(_lost(mover, guest, nodes), "") for guest in guests]
@@ -42,9 +43,8 @@ def _choices(mover: Mover, guest: Guest) -> int:
     """How many nodes would take it, whatever happens on other nodes."""
     if not guest.is_known or guest.request.group:
         return 0
-    new = Guest(guest.request, is_new=True)
-    count = int(mover.search(Errand(new, "")).candidates.sum())
-    return count and count * (not any(step.looks_across_nodes for step in mover.funnel(new).steps))
+    count = int(mover.search(Errand(guest, "")).candidates.sum())
+    return count and count * all(not step.looks_across_nodes for step in mover.funnel(guest).steps)
 
 
 def _lost(mover: Mover, guest: Guest, nodes: list[HostState]) -> Guest:
@@ -55,4 +55,4 @@ def _lost(mover: Mover, guest: Guest, nodes: list[HostState]) -> Guest:
         for node in mover.fleet.locate(guest.uuid):
             if node in nodes:
                 mover.draft.lift(guest.uuid, node, guest.request)
-    return Guest(guest.request, is_new=True)
+    return guest

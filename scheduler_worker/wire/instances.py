@@ -11,7 +11,7 @@ import msgspec
 
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
-from scheduler_worker.model.report import Instance, Listing, Shape
+from scheduler_worker.model.report import Instance, Listing, Mobility, Shape
 from scheduler_worker.model.request import Request, ServerGroup
 from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
 from scheduler_worker.wire.keywords import to_spec
@@ -27,6 +27,12 @@ class ListedInstance(Value, frozen=True):
     image_properties: dict[Identifier, Any] | None = None
     request: dict[str, Any] | None = None
     movable: bool | Text | None = None
+    state: Identifier | None = None
+    task: Identifier | None = None
+    features: tuple[Identifier, ...] = ()
+    cpu_model: Identifier | None = None
+    cpu_flags: tuple[Identifier, ...] = ()
+    page_size_kb: Count | None = None
     numa_cells: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CELLS)] = ()
     pinned_cpus: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CPUS)] = ()
 
@@ -54,6 +60,7 @@ class _Group(Value, frozen=True):
 
 _Entries = list[Identifier | ListedInstance]
 _UNDESCRIBED = Instance()
+_USUAL = Mobility()
 _FIELD = "instances.request"
 _shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
@@ -93,6 +100,14 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
         frozenset((key, str(value)) for key, value in properties.items()) if properties else None,
         _shape(keywords) if keywords else None,
         entry.movable in (True, None) or entry.movable or False,
+        Mobility(
+            entry.state or _USUAL.state,
+            entry.task,
+            entry.features,
+            entry.cpu_model,
+            entry.cpu_flags,
+            entry.page_size_kb,
+        ),
     )
     if group is None and not (entry.numa_cells or entry.pinned_cpus):
         return entry.uuid, common
@@ -118,6 +133,9 @@ def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
         "numa_cells": instance.numa_cells or None,
         "pinned_cpus": instance.pinned_cpus or None,
     }
+    for name, value in msgspec.structs.asdict(instance.mobility).items():
+        if value != getattr(_USUAL, name):
+            fields[name] = value
     described = {name: value for name, value in fields.items() if value is not None}
     return {"uuid": uuid, **described} if described else uuid
 
@@ -136,6 +154,7 @@ def describe_instance(
     image_properties: frozenset[tuple[str, str]] | None,
     shape: Shape | None = None,
     movable: bool | str = True,
+    mobility: Mobility = _USUAL,
 ) -> Instance:
     return Instance(
         project_id and sys.intern(project_id),
@@ -143,6 +162,7 @@ def describe_instance(
         image_properties or _UNDESCRIBED.image_properties,
         shape,
         movable=movable,
+        mobility=mobility,
     )
 
 

@@ -1,10 +1,9 @@
-"""What Nova's databases hold of an instance, to the `request` of a report's entry."""
+"""What Nova's databases hold of an instance, to an entry of a report's `instances`."""
 
 import functools
 from typing import Any
 
 import msgspec
-from oslo_utils.strutils import bool_from_string
 
 from scheduler_worker.model.value import Count, Value
 from scheduler_worker.wire.guest_numa import unpack
@@ -15,7 +14,6 @@ _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs"
 _OF_A_CELL = ("memory", "cpuset", "pcpuset", "pagesize", "cpu_policy", "cpu_thread_policy")
 _OF_A_DEVICE = ("count", "spec", "numa_policy", "alias_name")
 _NOT_HINTS = ("group", "group_scope", "_nova_check_type")
-_FIRST_QEMU_TO_MOVE_A_VGPU = 8001000
 
 
 class _Cell(Value, frozen=True):
@@ -24,10 +22,24 @@ class _Cell(Value, frozen=True):
     id: Count
     cpu_pinning_raw: dict[str, Count] = {}
     cpuset_reserved: list[Count] = []
+    pagesize: int | None = None
 
 
-def read_stored(spec: str, numa_topology: str | None, group: Any) -> dict[str, Any]:
-    """From the JSON of its RequestSpec and of its own NUMA cells. Raises InvalidRequest."""
+class _Cpu(Value, frozen=True):
+    mode: str | None = None
+    model: str | None = None
+    features: list[Any] = []
+
+
+class _CpuFlag(Value, frozen=True):
+    name: str
+    policy: str | None = None
+
+
+def read_stored(
+    spec: str, group: Any, numa_topology: str | None = None, vcpu_model: str | None = None
+) -> dict[str, Any]:
+    """From the JSON of its RequestSpec, its own NUMA cells and its CPU. Raises InvalidRequest."""
     given = _object(unpack(spec, "request_specs.spec"))
     flavor, image = _object(given.get("flavor")), _object(given.get("image"))
     hints, topology = _object(given.get("scheduler_hints")), _object(given.get("numa_topology"))
@@ -56,35 +68,23 @@ def read_stored(spec: str, numa_topology: str | None, group: Any) -> dict[str, A
     if cells := [parse_object(cell, _Cell, "numa_topology") for cell in own]:
         pins = (cpu for c in cells for cpu in (*c.cpu_pinning_raw.values(), *c.cpuset_reserved))
         entry |= {"numa_cells": [cell.id for cell in cells], "pinned_cpus": sorted(pins)}
+        # A negative size is Nova's code for a choice, such as `large`, that is yet to be made.
+        if (cells[0].pagesize or 0) > 0:
+            entry["page_size_kb"] = cells[0].pagesize
+    entry |= _read_cpu(vcpu_model)
     # A worker would drop the whole report for it.
     read_instance(parse(entry | {"uuid": ""}, ListedInstance, ""))
     return entry
 
 
-def why_unmovable(request: dict[str, Any], vm_state: str, hypervisor_version: int) -> str:
-    """What Nova would refuse: a live migration or, for a stopped server, a cold one."""
-    specs = request.get("extra_specs", {})
-
-    def setting(name: str) -> Any:
-        return specs.get(f"hw:{name}") or request["image_properties"].get(f"hw_{name}")
-
-    if vm_state not in ("active", "paused", "stopped"):
-        return f"Nova does not move a server whose state is {vm_state}"
-    if specs.get("accel:device_profile"):
-        return "Nova does not move a server with an accelerator"
-    devices = (each for each in request["spec"]["pci_requests"] if each.get("alias_name"))
-    obstacles = {
-        "a PCI device that is not live_migratable": any(
-            spec.get("live_migratable") != "true" for each in devices for spec in each["spec"]
-        ),
-        "encrypted memory": bool_from_string(setting("mem_encryption")),
-        "persistent memory": specs.get("hw:pmem"),
-        "a vTPM": setting("tpm_version") and specs.get("hw:tpm_secret_security") != "host",
-        "a vGPU on this QEMU": any(name.endswith(":VGPU") for name in specs)
-        and hypervisor_version < _FIRST_QEMU_TO_MOVE_A_VGPU,
-    }
-    found = [name for name, is_there in obstacles.items() if is_there and vm_state != "stopped"]
-    return f"Nova moves a server with {found[0]} only once it is stopped" if found else ""
+@functools.lru_cache(maxsize=1024)
+def _read_cpu(vcpu_model: str | None) -> dict[str, Any]:
+    cpu = parse_object(unpack(vcpu_model, "vcpu_model"), _Cpu, "vcpu_model")
+    if not cpu.model:
+        return {"cpu_model": cpu.mode} if cpu.mode else {}
+    flags = (parse_object(each, _CpuFlag, "vcpu_model.features") for each in cpu.features)
+    required = sorted(flag.name for flag in flags if flag.policy in (None, "require"))
+    return {"cpu_model": cpu.model} | ({"cpu_flags": required} if required else {})
 
 
 def _object(value: Any) -> dict[str, Any]:

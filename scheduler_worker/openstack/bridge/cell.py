@@ -156,6 +156,7 @@ class CellReader:
             traits.append(f"{marks.NOVA_VERSION}{self._nova_version}")
         return report | {
             "cell_uuid": self.mapping.uuid,
+            "nova_service_version": node.service_version,
             "enabled": fault is None,
             "disabled_reason": fault,
             "outage": "down" if is_down else None,

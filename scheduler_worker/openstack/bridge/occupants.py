@@ -18,9 +18,11 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import images, queries
 from scheduler_worker.openstack.bridge.database import Database
 from scheduler_worker.wire.plain_json import size_as_json
-from scheduler_worker.wire.stored_instance import read_stored, why_unmovable
+from scheduler_worker.wire.stored_instance import read_stored
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
+# Nova's numbers for the power states "no state", "shut down", "crashed" and "suspended".
+_NOT_RUNNING = (0, 4, 6, 7)
 
 
 class _Occupant(NamedTuple):
@@ -60,9 +62,7 @@ class Occupants:
                 if properties := self._images.get(uuid):
                     entry["image_properties"] = properties
                 if stored := self._stored.get(uuid):
-                    version = node.hypervisor_version or 0
-                    why = why_unmovable(stored["request"], instance.vm_state, version)
-                    entry |= stored | {"movable": why or True}
+                    entry |= stored | _condition(instance, stored.get("features", []))
                 entries[uuid] = entry
         listed = [entries[uuid] for uuid in sorted(entries)]
         return listed if _is_short(listed) else list(map(_without_size, listed))
@@ -75,12 +75,28 @@ def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, d
             queries.request_specs(connection, uuids),
             queries.groups_of(connection, uuids),
         )
-    own = {uuid: row.numa_topology for uuid, row in queries.numa_topologies(cell, uuids).items()}
+    extras = queries.extras(cell, uuids)
     stored = {}
     for uuid, row in specs.items():
+        own = (extra.numa_topology, extra.vcpu_model) if (extra := extras.get(uuid)) else ()
         with contextlib.suppress(InvalidRequest):
-            stored[uuid] = read_stored(row.spec, own.get(uuid), groups.get(uuid))
+            stored[uuid] = read_stored(row.spec, groups.get(uuid), *own)
+    for uuid, feature in queries.attachments(cell, list(stored)):
+        stored[uuid].setdefault("features", []).append(feature)
     return stored
+
+
+def _condition(instance: Any, features: list[str]) -> dict[str, Any]:
+    """The fields of an entry that say what the instance is doing, where that is not the usual."""
+    condition: dict[str, Any] = {}
+    if instance.vm_state != "active":
+        condition["state"] = instance.vm_state
+    # A build goes through several tasks, and none is worth another report.
+    if instance.task_state and instance.vm_state != "building":
+        condition["task"] = instance.task_state
+    if instance.vm_state in ("active", "paused") and instance.power_state in _NOT_RUNNING:
+        condition["features"] = [*features, "dead_guest"]
+    return condition
 
 
 def _is_short(entries: list[dict[str, Any]]) -> bool:
@@ -92,7 +108,7 @@ def _is_short(entries: list[dict[str, Any]]) -> bool:
 
 def _without_size(entry: dict[str, Any]) -> dict[str, Any]:
     group = entry.get("request", {}).get("group")
-    return entry | {"request": group and {"group": group}, "movable": None}
+    return entry | {"request": group and {"group": group}}
 
 
 def _is_arriving(instance: Any) -> bool:

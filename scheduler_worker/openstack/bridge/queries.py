@@ -1,6 +1,6 @@
 """What the bridge asks of Nova's databases to make its reports."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,11 +10,14 @@ from scheduler_worker.openstack.bridge import tables
 
 ENDED_MIGRATIONS = ("confirmed", "reverted", "error", "failed", "completed", "cancelled", "done")
 _PER_QUERY = 1000
+_LATEST_VOLUMES = 1000
 
 _node = tables.compute_nodes.c
 _service = tables.services.c
 _instance = tables.instances.c
 _migration = tables.migrations.c
+_volume = tables.block_device_mapping.c
+_ports = tables.instance_info_caches.c
 
 _IS_COMPUTE = (_service.binary == "nova-compute") & (_service.deleted == 0)
 _INSTANCES = tables.instances.select().where(
@@ -41,6 +44,20 @@ def hosts_changed(cell: sa.Connection, since: datetime) -> set[str]:
         sa.select(_migration.source_compute, _migration.dest_compute).where(
             _migration.updated_at >= since
         ),
+        _hosts_with_new_volumes(since),
+    )
+
+
+def _hosts_with_new_volumes(since: datetime) -> sa.Executable:
+    """Attaching a volume leaves no trace on its instance's row.
+
+    The volumes' times have no index, so only the latest rows are searched.
+    """
+    last_id = sa.select(sa.func.max(_volume.id)).correlate(None).scalar_subquery()
+    return (
+        sa.select(_instance.host)
+        .join(tables.block_device_mapping, _volume.instance_uuid == _instance.uuid)
+        .where(_volume.id > last_id - _LATEST_VOLUMES, _volume.updated_at >= since)
     )
 
 
@@ -55,6 +72,7 @@ def nodes_of(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
     """A node with no service cannot be reached, so it is left out."""
     statement = (
         tables.compute_nodes.select()
+        .add_columns(_service.version.label("service_version"))
         .join(tables.services, _service.host == _node.host)
         .where(_node.host.in_(hosts), _node.deleted == 0, _IS_COMPUTE)
     )
@@ -110,9 +128,26 @@ def image_metadata_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[A
     return cell.execute(statement).all()
 
 
-def numa_topologies(cell: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
-    extra = tables.instance_extra
-    return _by_instance(cell, extra.select().where(extra.c.numa_topology.is_not(None)), uuids)
+def extras(cell: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
+    return _by_instance(cell, tables.instance_extra.select(), uuids)
+
+
+def attachments(cell: sa.Connection, uuids: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of an instance's UUID and something attached to it that bears on moving it.
+
+    The database searches the JSON itself, because a volume's has the storage's passwords.
+    """
+    volumes = sa.select(_volume.instance_uuid).where(_volume.deleted == 0)
+    ports = sa.select(_ports.instance_uuid).where(_ports.deleted == 0)
+    statements = {
+        "encrypted_volume": volumes.where(_volume.connection_info.contains('"encrypted": true')),
+        "vdpa_port": ports.where(_ports.network_info.contains('"vnic_type": "vdpa"')),
+        "accelerator_port": ports.where(_ports.network_info.contains('"vnic_type": "accelerator-')),
+    }
+    if sa.inspect(cell).has_table(tables.share_mapping.name):
+        statements["share"] = tables.share_mapping.select()
+    for feature, statement in statements.items():
+        yield from ((uuid, feature) for uuid in _by_instance(cell, statement, uuids))
 
 
 def _by_instance(

@@ -1,4 +1,4 @@
-"""The columns that the bridge uses of Nova's tables. Every release from Yoga on has them all."""
+"""The columns that the bridge uses of Nova's tables. Every release from Yoga on has them."""
 
 from typing import Any
 
@@ -67,10 +67,22 @@ instances = _table(
     "instances",
     CELL,
     texts="uuid host node project_id vm_state task_state",
-    integers="deleted instance_type_id",
+    integers="deleted instance_type_id power_state",
     times="updated_at",
 )
-instance_extra = _table("instance_extra", CELL, texts="instance_uuid numa_topology")
+instance_extra = _table("instance_extra", CELL, texts="instance_uuid numa_topology vcpu_model")
+instance_info_caches = _table(
+    "instance_info_caches", CELL, texts="instance_uuid network_info", integers="deleted"
+)
+block_device_mapping = _table(
+    "block_device_mapping",
+    CELL,
+    texts="instance_uuid connection_info",
+    integers="id deleted",
+    times="updated_at",
+)
+# The one exception: older releases lack this table, so it is left out of the schema check.
+share_mapping = _table("share_mapping", sa.MetaData(), texts="instance_uuid")
 migrations = _table(
     "migrations",
     CELL,
