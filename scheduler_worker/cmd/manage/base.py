@@ -2,10 +2,11 @@
 
 import abc
 import argparse
+import contextlib
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, ClassVar
 
 from cliff import command, lister, show
@@ -18,6 +19,19 @@ Arguments = argparse.Namespace
 Row = Mapping[str, Any]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+# The forms of ISO 8601 that mean what they seem to. Python's reader takes more: to it, "10.30" is
+# 0.3 s past ten, and the zone in "2030-02-05+02:00" is the time of day.
+_TIME = re.compile(
+    r"""
+    (?P<date> \d{4}-\d\d-\d\d | \d{8} )
+    (?: [T\ ] (?P<hour> \d\d | \d(?=:) )
+        (?P<rest> :?[0-5]\d (?: :?[0-5]\d (?:[.,]\d+)? )? )?
+        # An offset needs the minutes before it, as "10-12" may be twelve minutes past ten.
+        \ ? (?: Z | UTC | (?(rest) (?P<offset> [+-]\d\d (?: :?[0-5]\d )? ) ) )?
+    )?
+    """,
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
 _STRUCTURED_FORMATS = ("json", "yaml")
 
 
@@ -97,12 +111,15 @@ def cell(value: Any, formatter: str) -> Any:
 
 def moment(text: str, direction: int) -> float:
     """A time, or a span that goes back (-1) or ahead (1) from now."""
-    if age := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", text):
-        return time.time() + direction * int(age[1]) * _UNITS[age[2]]
-    try:
-        return seconds(datetime.fromisoformat(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 2030-01-31T12:00 or 12h") from None
+    words = " ".join(text.split())
+    with contextlib.suppress(ValueError, OverflowError):  # such as the 30th of February
+        if span := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", words):
+            then = time.time() + direction * int(span[1]) * _UNITS[span[2]]
+            return seconds(datetime.fromtimestamp(then, UTC))
+        if parts := _TIME.fullmatch(words):
+            date, hour, rest, offset = parts.groups("")
+            return seconds(datetime.fromisoformat(f"{date}T{hour:0>2}{rest}{offset}"))
+    raise argparse.ArgumentTypeError(f"{text!r} is not like 2030-01-31T12:00 or 12h")
 
 
 def key_value(text: str) -> tuple[str, str]:
