@@ -13,16 +13,14 @@ def without(
     report: HostReport, uuid: str, request: Request, resources: Mapping[str, int]
 ) -> HostReport:
     """`request` is the instance's own, and `resources` what that takes from this node."""
-    instances, flavor, usage = dict(report.instances or {}), request.flavor, report.usage
+    instances, usage = dict(report.instances or {}), report.usage
     instance = instances.pop(uuid)
-    disk_gb = flavor.local_gb(request.is_bfv)
-    flat: dict[str, float] = {}
-    for resource, size in (VCPU, flavor.vcpus), (MEMORY_MB, flavor.memory_mb), (DISK_GB, disk_gb):
-        # With no inventory beside it, the flat figure is the one that capacity goes by.
-        freed = size if resource in report.inventories else resources.get(resource, 0)
-        name = f"{FLAT_FIGURES[resource]}_used"
-        flat[name] = max(getattr(usage, name) - freed, 0)
+    flat: dict[str, float] = {
+        name: max(getattr(usage, name) - freed, 0)
+        for name, freed in flat_usage(report, request, resources).items()
+    }
     if usage.disk_available_least is not None:
+        disk_gb = request.flavor.local_gb(request.is_bfv)
         flat["disk_available_least"] = usage.disk_available_least + disk_gb
     held = resources if report.consumers is None or uuid in report.consumers else {}
     count, hardware = report.workload.num_instances, report.hardware
@@ -40,3 +38,20 @@ def without(
         workload=replace(report.workload, num_instances=count and count - 1),
         hardware=hardware,
     )
+
+
+def flat_usage(
+    report: HostReport, request: Request, resources: Mapping[str, int]
+) -> dict[str, int]:
+    """One instance's part of each of the report's flat `_used` figures."""
+    flavor = request.flavor
+    sizes = {
+        VCPU: flavor.vcpus,
+        MEMORY_MB: flavor.memory_mb,
+        DISK_GB: flavor.local_gb(request.is_bfv),
+    }
+    # With no inventory beside it, the flat figure is the one that capacity goes by.
+    return {
+        f"{name}_used": (sizes if resource in report.inventories else resources).get(resource, 0)
+        for resource, name in FLAT_FIGURES.items()
+    }

@@ -85,6 +85,14 @@ def test_capacity_takes_a_list_of_flavors_as_openstack_prints_it(site, tmp_path)
     assert "ignoring" not in site.run("capacity", "--request", tmp_path / "flavors").err
 
 
+def test_one_flavor_that_cannot_boot_counts_0_and_spoils_no_other_row(site, tmp_path):
+    flavors = "Name,RAM,VCPUs,Properties\nold,1,1,pci_passthrough:alias='retired:1'\nsmall,2048,1,"
+    (tmp_path / "flavors").write_text(flavors)
+    old, small = site.json("capacity", "--request", tmp_path / "flavors")
+    assert (old["instances"], old["west"], small["instances"], small["reason"]) == (0, 0, 5, None)
+    assert "[pci] alias does not define 'retired'" in old["reason"]
+
+
 def test_a_failed_boot_is_diagnosed_with_one_command_and_the_fix_works(site):
     (uuid,) = new_uuids(1)
     with Client(site.url) as client, pytest.raises(NoValidHost):

@@ -65,7 +65,9 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("the request")
     flags.add_argument(
-        "--request", metavar="FILE", help="A JSON file, or - for standard input. Flags override it."
+        "--request",
+        metavar="FILE",
+        help="JSON, YAML or CSV; - is standard input. Flags override it.",
     )
     for flag, field, text, details in _REQUEST_FLAGS:
         text += " May be repeated." * (details.get("action") == "append")
@@ -163,7 +165,8 @@ class Explain(Narrated):
 class Capacity(Showing):
     """Count how many more instances of a kind fit, in all and in each zone. Claims nothing.
 
-    A `--request` file with a list of flavors gives a row for each.
+    A `--request` file with a list of flavors gives a row for each. If one of them is invalid, it
+    counts 0, and a column gives the reasons.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -175,11 +178,13 @@ class Capacity(Showing):
             return super().take_action(parsed_args)
         with connect(self.app, DECISION_SECONDS) as workers:
             rows = [self._row(workers, each, parsed_args) for each in self._flavors]
-        zones = sorted({zone for _, counted in rows for zone in counted["zones"]})
-        return ["flavor", "instances", *map(printable, zones)], [
-            [cell(name, parsed_args.formatter), counted["instances"]]
-            + [counted["zones"].get(zone, 0) for zone in zones]
-            for name, counted in rows
+        zones = sorted({zone for row in rows for zone in row["zones"]})
+        reason = ["reason"] if any(row["is_invalid"] for row in rows) else []
+        return ["flavor", "instances", *map(printable, zones), *reason], [
+            [cell(row["flavor"], parsed_args.formatter), row["instances"]]
+            + [row["zones"].get(zone, 0) for zone in zones]
+            + [cell(row.get(name), parsed_args.formatter) for name in reason]
+            for row in rows
         ]
 
     def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
@@ -199,11 +204,15 @@ class Capacity(Showing):
         with connect(self.app, DECISION_SECONDS) as workers:
             return workers.capacity(**request)
 
-    def _row(self, workers: Workers, flavor: Entry, args: Arguments) -> tuple[str, Row]:
+    def _row(self, workers: Workers, flavor: Entry, args: Arguments) -> Row:
         name = (
             flavor.fields.get("name") or flavor.fields.get("flavor_name") or f"line {flavor.line}"
         )
         with flavor.blamed():
-            return name, workers.capacity(
-                **_with_flags(args, {"flavor_name": name} | flavor.fields)
-            )
+            request = _with_flags(args, {"flavor_name": name} | flavor.fields)
+        try:
+            return workers.capacity(**request) | {"flavor": name, "is_invalid": False}
+        except InvalidRequest as fault:
+            # Clouds keep flavors that can no longer boot, such as those for retired devices.
+            nothing = {"instances": 0, "zones": {}, "reason": str(fault)}
+            return nothing | {"flavor": name, "is_invalid": True}

@@ -17,6 +17,7 @@ from scheduler_worker import conf as config
 from scheduler_worker import openstack
 from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.client.request import to_arguments
+from scheduler_worker.cmd.manage import fleet_changes
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
@@ -54,8 +55,8 @@ class Simulate(Listing):
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("fleet", help="Hosts as CSV or JSON Lines, or a `host export`.")
-        parser.add_argument("requests", help="Requests as CSV or JSON Lines.")
+        parser.add_argument("fleet", help="Hosts as CSV, JSON or YAML, or a `host export`.")
+        parser.add_argument("requests", help="Requests as CSV, JSON or YAML.")
         parser.add_argument(
             "--compare",
             metavar="FILE",
@@ -65,11 +66,13 @@ class Simulate(Listing):
         )
         parser.add_argument("--chart", metavar="FILE", help="Draw the runs as PNG, SVG or PDF.")
         parser.add_argument("--seed", type=int, default=0, help="For options that pick at random.")
+        fleet_changes.add_flags(parser)
 
     def rows(self, args: Arguments) -> list[Row]:
         chart = charts(args.chart) if args.chart else None
         confs = self._confs(args.compare or [])
-        fleet, entries = read_fleet(args.fleet), read_requests(args.requests)
+        fleet = fleet_changes.apply(read_fleet(args.fleet), args, *confs.values())
+        entries = read_requests(args.requests)
         if not entries:
             raise InvalidRequest(f"{args.requests}: has no requests")
         _warn_of_lookalikes(_names(fleet, entries))

@@ -3,19 +3,21 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from scheduler_worker.cache.snapshot import NodeSnapshot, Snapshot
-from scheduler_worker.cmd.manage.inputs import tables
-from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
+from scheduler_worker.cmd.manage.inputs import host_tables, instances, tables
+from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
+from scheduler_worker.cmd.manage.inputs.instances import Warn
+from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.host_types import read_profiles
 from scheduler_worker.model.records import Claim, HostType, Record
-from scheduler_worker.model.report import HostReport, Outage, Usage
+from scheduler_worker.model.report import HostReport, Inventory, Outage
 from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.objects import parse
@@ -26,40 +28,6 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-
-def _as_given(name: str, value: Any) -> Any:
-    return value
-
-
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    **{
-        name: tables.decimal_number if name.endswith("_ratio") else tables.whole_number
-        for name in (*Usage.__struct_fields__, "hypervisor_version")
-    },
-    **dict.fromkeys(("host", "hypervisor_hostname", "hypervisor_type"), _as_given),
-    "enabled": tables.truth,
-    "traits": tables.words,
-}
-_ALIASES = {"ram": "memory_mb", "ram_mb": "memory_mb", "disk": "local_gb", "disk_gb": "local_gb"}
-_CPU, _RAM, _DISK = "cpu|core|thread|processor", "ram|mem", "disk|storage|hdd|ssd"
-_RATIO, _USE = "^(?=.*(ratio|overcommit)).*", "^(?=.*(use|usage|free|avail|alloc)).*"
-# The first that matches counts.
-_LOOKALIKES = {
-    "cpu_allocation_ratio": f"{_RATIO}({_CPU})",
-    "ram_allocation_ratio": f"{_RATIO}({_RAM})",
-    "disk_allocation_ratio": f"{_RATIO}({_DISK})",
-    "vcpus_used": f"{_USE}({_CPU})",
-    "memory_mb_used": f"{_USE}({_RAM})",
-    "local_gb_used": f"{_USE}({_DISK})",
-    "vcpus": _CPU,
-    "memory_mb": _RAM,
-    "local_gb": _DISK,
-    "enabled": "status|^state$|disabled|maintenance|^(active|online|up|down)$",
-    "traits": "flags|features",
-    "host": "^(host|node|server|machine|hypervisor)?(name)?$",
-    "availability_zone": "^az$|^(?!availabilityzone$)(avail|zone).*(zone|name)",
-}
-_VOCABULARY = Vocabulary(_READERS, _ALIASES, _LOOKALIKES, key="host")
 # Exports that were made before reports had `outage` tell of one by these reasons.
 _OUTAGES_BY_REASON: dict[str | None, Outage] = {
     "nova-compute is down": "down",
@@ -83,40 +51,95 @@ class _Export(Value, frozen=True):
                 raise ValueError(f"claim {claim.id!r} has an amount that no host could give")
 
 
+class _Fleet:
+    """What has been read so far."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._reports: dict[NodeKey, HostReport] = {}
+        self._records: list[Record] = []
+        self._now = time.time()
+        # The first line of each.
+        self._doubts: dict[str, int] = {}
+
+    def add(self, reports: Iterable[HostReport]) -> None:
+        for report in reports:
+            if self._reports.setdefault(report.key, report) is not report:
+                raise InvalidRequest(f"host {report.host!r} is listed twice")
+
+    def add_records(self, export: _Export) -> None:
+        self._records += _still_valid(export.aggregates, read_aggregate, "name")
+        self._records += [*export.claims, *export.host_types, *export.holds]
+        self._now = export.taken_at or self._now
+
+    def doubt(self, line: int, text: str) -> None:
+        self._doubts.setdefault(text, line)
+
+    def snapshot(self) -> Snapshot:
+        for doubt, line in self._doubts.items():
+            LOG.warning("%s, line %d: %s", self._path, line, doubt)
+        if not self._reports:
+            raise InvalidRequest(f"{self._path}: has no hosts")
+        nodes = [NodeSnapshot(report, self._now) for report in self._reports.values()]
+        return Snapshot(nodes, self._records, self._now)
+
+
 def read_fleet(path: str) -> Snapshot:
-    return _snapshot(path, tables.read_entries(path, _VOCABULARY))
+    fleet = _Fleet(path)
+    for entry in tables.read_entries(path, VOCABULARY):
+        with entry.blamed():
+            _read_entry(entry, fleet)
+    return fleet.snapshot()
 
 
 def read_export(export: dict[str, Any]) -> Snapshot:
-    return _snapshot("The worker", [Entry("The worker's cache", 1, export)])
+    """What a worker has just sent, which nobody has edited."""
+    fleet = _Fleet("The worker")
+    with Entry("The worker's cache", 1, export).blamed():
+        parsed = parse(export, _Export, "")
+        fleet.add(_still_valid(parsed.hosts, _read_host, "host"))
+        fleet.add_records(parsed)
+    return fleet.snapshot()
 
 
-def _snapshot(path: str, entries: list[Entry]) -> Snapshot:
-    reports: dict[NodeKey, HostReport] = {}
-    records: list[Record] = []
-    # The first line of each.
-    doubts: dict[str, int] = {}
-    now = time.time()
-    for entry in entries:
-        with entry.blamed():
-            if isinstance(entry.fields.get("hosts"), list):
-                export = parse(entry.fields, _Export, "")
-                read = _still_valid(export.hosts, _read_host, "host")
-                records += _still_valid(export.aggregates, read_aggregate, "name")
-                records += [*export.claims, *export.host_types, *export.holds]
-                now = export.taken_at or now
-            else:
-                read = [_read_host(_report(entry))]
-                for doubt in _doubts(entry, read[0]):
-                    doubts.setdefault(doubt, entry.line)
-            for report in read:
-                if reports.setdefault(report.key, report) is not report:
-                    raise InvalidRequest(f"host {report.host!r} is listed twice")
-    for doubt, line in doubts.items():
-        LOG.warning("%s, line %d: %s", path, line, doubt)
-    if not reports:
-        raise InvalidRequest(f"{path}: has no hosts")
-    return Snapshot([NodeSnapshot(report, now) for report in reports.values()], records, now)
+def _read_entry(entry: Entry, fleet: _Fleet) -> None:
+    warn = functools.partial(fleet.doubt, entry.line)
+    if host_tables.is_row(entry):
+        fleet.add([_read_host(host_tables.report_of(entry, warn))])
+    elif not isinstance(entry.fields.get("hosts"), list):
+        fleet.add([_typed_host(entry.fields, warn)])
+    elif (export := parse(entry.fields, _Export, "")).taken_at is None:  # so no worker wrote it
+        fleet.add(_typed_host(VOCABULARY.respelt(fields), warn) for fields in export.hosts)
+        fleet.add_records(export)
+    else:
+        fleet.add(_still_valid(export.hosts, functools.partial(_exported_host, warn=warn), "host"))
+        fleet.add_records(export)
+
+
+def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
+    """A report that a person wrote. A worker would pass over its slips, and we must not."""
+    if "host" not in fields:
+        raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
+    check_plain(fields)
+    fields = instances.understood(host_tables.with_text_read(fields), warn)
+    report = _read_host(fields)
+    for name in sorted(report.extra):
+        warn(f"{name!r} is no field of a report, nor in `labels`{VOCABULARY.guess(name, fields)}")
+    for inventory in (fields.get("inventories") or {}).values():
+        for name in sorted(set(inventory or ()) - set(Inventory.__struct_fields__)):
+            warn(f"ignoring the field {name!r} of an inventory")
+    report = instances.with_usage(report, fields, warn)
+    instances.check_usage(report, warn)
+    return report
+
+
+def _exported_host(fields: dict[str, Any], warn: Warn) -> HostReport:
+    """People edit exports too. But one must open whole, with whatever a worker once took in."""
+    try:
+        fields = instances.understood(fields, warn)
+    except InvalidRequest as fault:
+        warn(str(fault))
+    return instances.with_usage(_read_host(fields), fields, warn)
 
 
 def _read_host(fields: dict[str, Any]) -> HostReport:
@@ -139,43 +162,3 @@ def _still_valid(exported: list[dict[str, Any]], read: Callable[[Any], T], name:
         except InvalidRequest as fault:
             LOG.warning("Leaving %.300r of the export out: %s", fields.get(name), fault)
     return valid
-
-
-def _report(entry: Entry) -> dict[str, Any]:
-    """A table's other columns are labels, such as `rack` and `availability_zone`."""
-    given = entry.fields
-    for name in ("host", "memory_mb") if entry.is_row else ("host",):
-        if name not in given:
-            raise InvalidRequest(f"{name}: is missing{_VOCABULARY.near_miss(name, given)}")
-    if not entry.is_row:
-        check_plain(given)
-        return given
-    report = {name: _READERS[name](name, given[name]) for name in given if name in _READERS}
-    as_written = {name: value for name, value in given.items() if name not in _READERS}
-    labels = {_label(name): value for name, value in as_written.items()}
-    if len(labels) < len(as_written):
-        raise InvalidRequest(f"{max(labels, key=[*map(_label, as_written)].count)}: is given twice")
-    # A table cannot list instances, so it can only tell of a host that has none.
-    used = [value for name, value in report.items() if name.endswith("_used")]
-    if used and not any(used):
-        report["instances"] = []
-    # A request or a rule may spell a label as the header does.
-    return report | {"labels": labels | as_written}
-
-
-@functools.lru_cache
-def _label(column: str) -> str:
-    _VOCABULARY.check_spelling(column)
-    label = "_".join(column.lower().replace("-", " ").split())
-    return "availability_zone" if label == "zone" else label
-
-
-def _doubts(entry: Entry, report: HostReport) -> Iterator[str]:
-    for name in sorted(report.extra):
-        yield f"{name!r} is no field of a report, nor in `labels`{_VOCABULARY.guess(name)}"
-    for name, value in entry.fields.items() if entry.is_row else ():
-        if name not in _READERS and (field := _VOCABULARY.likely(name)):
-            # "CPU model" and "Disk type" are labels indeed.
-            is_figure = field in Usage.__struct_fields__
-            if field != "host" and (value[0].isdigit() or not is_figure):
-                yield f"the column {name!r} is only a label{_VOCABULARY.guess(name)}"

@@ -2,50 +2,39 @@
 
 import functools
 import logging
-import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 from scheduler_worker.client import Group, InvalidRequest, Request
-from scheduler_worker.cmd.manage.inputs import tables
+from scheduler_worker.cmd.manage.inputs import cells, tables
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
 from scheduler_worker.wire.demand import why_passed_over
-from scheduler_worker.wire.objects import DATA, parse, text
+from scheduler_worker.wire.objects import DATA, text
 from scheduler_worker.wire.plain_json import check_plain
 
 LOG = logging.getLogger(__name__)
 
 POLICIES = ("affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity")
-_PROPERTY = r"([^=']++)='([^']*+)'(?:, |$)"
+_GROUP_FIELDS = {"id": "group"} | {
+    name: name for name in ("policy", "scope", "members", "max_server_per_host")
+}
 
 
 def _text(name: str, value: Any) -> str:
     return text(value)
 
 
-def _mapping(name: str, value: Any) -> dict[str, Any]:
-    return parse(value, dict[str, Any], name)
-
-
-def _properties(name: str, value: Any) -> dict[str, Any]:
-    """Older `openstack` commands print them as one text: a='1', b='2'."""
-    if isinstance(value, str) and re.fullmatch(f"({_PROPERTY})+", value):
-        return dict(re.findall(_PROPERTY, value))
-    return _mapping(name, value)
-
-
 _NUMBERS = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "count", "max_server_per_host")
 _LISTS = ("instance_uuids", "members", "force_hosts", "force_nodes", "ignore_hosts")
 _TEXTS = ("availability_zone", "project_id", "user_id", "image_id", "flavor_id", "flavor_name")
 _READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(_NUMBERS, tables.whole_number),
-    **dict.fromkeys(_LISTS, tables.words),
+    **dict.fromkeys(_NUMBERS, cells.whole_number),
+    **dict.fromkeys(_LISTS, cells.words),
     **dict.fromkeys((*_TEXTS, "group", "policy", "scope", "name", "delete"), _text),
-    "extra_specs": _properties,
-    **dict.fromkeys(("image_properties", "hints", "spec"), _mapping),
-    "is_bfv": tables.truth,
-    "open_claims": tables.whole_number,
+    **dict.fromkeys(("extra_specs", "image_properties", "hints", "spec"), cells.mapping),
+    "is_bfv": cells.truth,
+    "open_claims": cells.whole_number,
 }
 # Chiefly the names that `openstack flavor show` uses.
 _ALIASES = {
@@ -55,6 +44,7 @@ _ALIASES = {
     "disk_gb": "root_gb",
     "OS-FLV-EXT-DATA:ephemeral": "ephemeral_gb",
     "ephemeral": "ephemeral_gb",
+    "swap_mb": "swap",
     "properties": "extra_specs",
     "zone": "availability_zone",
     "spec_obj": "spec",
@@ -68,28 +58,28 @@ _LOOKALIKES = {
     "project_id": "project|tenant",
     "group": "group",
 }
-_VOCABULARY = Vocabulary(_READERS, _ALIASES, _LOOKALIKES, key="vcpus")
+VOCABULARY = Vocabulary(_READERS, _ALIASES, _LOOKALIKES, key="vcpus")
 _OF_NO_CONCERN = frozenset(
     {
         *("id", "description", "rxtx_factor", "access_project_ids"),
         *("ID", "Description", "RXTX Factor", "Is Public"),
         *("OS-FLV-DISABLED:disabled", "os-flavor-access:is_public"),
-        *("return_objects", "return_alternates"),
+        *("return_objects", "return_alternates", "request_id"),
     }
 )
 
 
 def read_requests(path: str) -> list[Entry]:
     """Entries whose fields `to_keywords` takes, or that `delete` an earlier entry by its `name`."""
-    entries = tables.read_entries(path, _VOCABULARY)
-    ignored = set(_OF_NO_CONCERN)
+    entries = tables.read_entries(path, VOCABULARY)
+    ignored: set[str] = set()
     for entry in entries:
         with entry.blamed():
+            _check_is_long(entry.names)
             check_plain(entry.fields)
-            fields = _understood(entry.fields)
-            for name in _unknown(entry.fields.keys() - ignored, is_spec="spec" in fields):
-                _VOCABULARY.check_spelling(name)
-                guess = _VOCABULARY.guess(name)
+            fields, spare = understand(entry.fields)
+            for name in sorted(spare - ignored):
+                guess = VOCABULARY.guess(name, entry.names)
                 LOG.warning("%s, line %d: ignoring the field %r%s", path, entry.line, name, guess)
                 ignored.add(name)
             entry.fields.clear()
@@ -106,11 +96,30 @@ def read_request_file(path: str) -> dict[str, Any]:
 
 def read_fields(given: dict[str, Any]) -> dict[str, Any]:
     """A request that is part of another file, where no field is to be passed over."""
-    given = dict(zip(_VOCABULARY.spelt(given), given.values(), strict=True))
-    for name in _unknown(given.keys() - _OF_NO_CONCERN, is_spec=False):
-        _VOCABULARY.check_spelling(name)
-        raise InvalidRequest(f"unknown field {name!r}")
-    return _understood(given)
+    fields, spare = understand(given)
+    if spare:
+        raise InvalidRequest(f"unknown field {min(spare)!r}")
+    return fields
+
+
+def understand(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """A request's fields, and the names that are none. A slip for a field is a fault."""
+    given = VOCABULARY.respelt(given)
+    if DATA in given or isinstance(given.get("flavor"), dict):
+        return {"spec": given}, set()
+    if isinstance(given.get("group"), dict):
+        group = _group_fields(given.pop("group"))
+        given = cells.each_once([*given.items(), *group.items()])
+    fields = {name: _READERS[name](name, given[name]) for name in given.keys() & _READERS.keys()}
+    spare = set()
+    for name in sorted(given.keys() - _READERS.keys() - _OF_NO_CONCERN):
+        if ":" in name:
+            field, key = _scoped(name)
+            fields[field] = fields.get(field, {}) | {key: given[name]}
+        elif "spec" not in fields:
+            VOCABULARY.check_spelling(name, given)
+            spare.add(name)
+    return fields, spare
 
 
 def policy_named(words: str) -> str:
@@ -124,6 +133,11 @@ def missing_size(fields: dict[str, Any]) -> list[str]:
 def to_keywords(fields: dict[str, Any]) -> Request:
     if missing := missing_size(fields):
         raise InvalidRequest(f"{missing[0]}: is missing")
+    return given_keywords(fields)
+
+
+def given_keywords(fields: dict[str, Any]) -> Request:
+    """Like `to_keywords`, for a request that need not have a size."""
     keywords = {name: fields[name] for name in fields.keys() & Request.__annotations__.keys()}
     if specs := keywords.get("extra_specs"):
         keywords["extra_specs"] = {
@@ -152,15 +166,21 @@ def _spec_value(key: str, value: str) -> str:
     return value
 
 
-def _understood(given: dict[str, Any]) -> dict[str, Any]:
-    if DATA in given or isinstance(given.get("flavor"), dict):
-        return {"spec": given}
-    fields = {name: _READERS[name](name, given[name]) for name in given.keys() & _READERS.keys()}
-    for name in given.keys() - _READERS.keys() - _OF_NO_CONCERN:
-        if ":" in name:
-            field, key = _scoped(name)
-            fields.setdefault(field, {})[key] = given[name]
-    return fields
+def _check_is_long(names: Collection[str]) -> None:
+    if "Is Public" in names and "extra_specs" not in map(VOCABULARY.field, names):
+        raise InvalidRequest(
+            "lacks the flavors' properties and swap, which decide where they fit: "
+            "use `openstack flavor list --long`"
+        )
+
+
+def _group_fields(group: dict[str, Any]) -> dict[str, Any]:
+    """From a group that is an object, as in a host's report."""
+    if unknown := group.keys() - _GROUP_FIELDS.keys():
+        known = ", ".join(_GROUP_FIELDS)
+        raise InvalidRequest(f"group: unknown field {min(unknown)!r}; it may have {known}")
+    given = {field: group.get(name) for name, field in _GROUP_FIELDS.items()}
+    return {field: value for field, value in given.items() if value not in (None, "")}
 
 
 def _scoped(name: str) -> tuple[str, str]:
@@ -172,7 +192,3 @@ def _scoped(name: str) -> tuple[str, str]:
     if scope in ("hint", "image"):
         return "hints" if scope == "hint" else "image_properties", key.lower()
     return "extra_specs", f"{scope}:{key.lower() if scope == 'hw' else key}"
-
-
-def _unknown(names: Iterable[str], is_spec: bool) -> Iterator[str]:
-    return (name for name in sorted(names) if not (is_spec or name in _READERS or ":" in name))

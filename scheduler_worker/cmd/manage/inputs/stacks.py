@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from scheduler_worker.cmd.manage.inputs import tables
+from scheduler_worker.cmd.manage.inputs import cells, tables, yaml_text
 from scheduler_worker.cmd.manage.inputs.requests import policy_named, read_fields, to_keywords
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import Value
@@ -16,19 +16,6 @@ from scheduler_worker.wire.objects import parse_object, text
 class _Stack(Value, frozen=True, forbid_unknown_fields=True):
     members: list[dict[str, Any]]
     rules: list[dict[str, Any]] = []
-
-
-class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """Leaves values as typed, or 010 would be eight, and a member named `no` false."""
-
-    yaml_implicit_resolvers = {
-        first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        tables.each_once([(str(key.value), value) for key, value in node.value])
-        return super().construct_mapping(node, deep)
 
 
 def read_stack(path: str) -> dict[str, Any]:
@@ -43,8 +30,8 @@ def read_stack(path: str) -> dict[str, Any]:
 
 def _load(content: str) -> Any:
     with contextlib.suppress(ValueError):  # JSON may have tabs, which YAML may not
-        return json.loads(content, object_pairs_hook=tables.each_once)
-    return yaml.load(content, _Loader)
+        return json.loads(content, object_pairs_hook=cells.each_once)
+    return yaml_text.load(content)
 
 
 def _member(given: dict[str, Any], position: int) -> dict[str, Any]:
@@ -59,5 +46,5 @@ def _member(given: dict[str, Any], position: int) -> dict[str, Any]:
 
 def _rule(given: dict[str, Any]) -> dict[str, Any]:
     members = given.get("members", [])
-    names = map(text, members) if isinstance(members, list) else tables.words("members", members)
+    names = map(text, members) if isinstance(members, list) else cells.words("members", members)
     return given | {"members": list(names), "policy": policy_named(text(given.get("policy")))}

@@ -1,4 +1,4 @@
-"""Reads CSV, JSON and JSON Lines into entries, whatever spreadsheet or editor saved them."""
+"""Reads CSV, JSON, JSON Lines and YAML into entries, whatever spreadsheet or program saved them."""
 
 import contextlib
 import csv
@@ -8,13 +8,17 @@ import itertools
 import json
 import re
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
+from scheduler_worker.cmd.manage.inputs import yaml_text
+from scheduler_worker.cmd.manage.inputs.cells import each_once
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.text import closest
+from scheduler_worker.wire.objects import parse
 
 _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.
@@ -24,15 +28,20 @@ _BLANK = re.compile(r"\s*")
 # No decoded file holds a lone surrogate.
 _END = "\ud800"
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+# The lines that frame a table of `openstack`, or underline a header in Markdown.
+_RULE = re.compile(r"(?=.*---)[-+:| ]+")
+_FORMAT_ADVICE = "; if `openstack` printed it, add -f json"
 
 
 class Entry(NamedTuple):
-    """A row of a table, or a JSON object."""
+    """A row of a table, or an object of JSON or YAML."""
 
     path: str
     line: int
     fields: dict[str, Any]
     is_row: bool = False
+    # The names as the file has them, those of empty fields too.
+    names: Collection[str] = ()
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -55,14 +64,16 @@ class Vocabulary:
         aliases: Mapping[str, str],
         lookalikes: Mapping[str, str],
         key: str,
+        other_keys: Collection[str] = (),
     ) -> None:
         self._lookalikes = lookalikes
         # Every row asks about the same few names.
         self.likely = functools.lru_cache(self._likely)
         self._fields = {_folded(name): name for name in names}
         self._fields |= {_folded(alias): name for alias, name in aliases.items()}
-        # The column by which a header is recognised.
+        # The column by which a header is recognised, and any others that will do.
         self.key = key
+        self.keys = {key, *other_keys}
 
     def field(self, name: str) -> str | None:
         return self._fields.get(_folded(name))
@@ -72,25 +83,52 @@ class Vocabulary:
         spelt = [self.field(name) or name for name in names]
         return list(each_once([(name, None) for name in spelt]))
 
-    def check_spelling(self, name: str) -> None:
-        """For a name that is no field: it must not be a slip for one."""
-        if close := closest(_folded(name), self._fields):
-            raise InvalidRequest(f"unknown field {name!r}: did you mean {self._fields[close]}?")
+    def respelt(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.spelt(fields), fields.values(), strict=True))
+
+    def check_spelling(self, name: str, others: Iterable[str] = ()) -> None:
+        """For a name that is no field: it must not be a slip for one that the `others` lack."""
+        if (field := self._misspelt(name)) and field not in map(self.field, others):
+            raise InvalidRequest(f"unknown field {name!r}{_question(name, field)}")
+
+    def _misspelt(self, name: str) -> str | None:
+        """A slip keeps a word's first letter and about its length: "vRAM" is another word."""
+        typed = _folded(name)
+        alike = [x for x in self._fields if x[0] == typed[:1] and abs(len(x) - len(typed)) <= 1]
+        return self._fields.get(closest(typed, alike) or "")
 
     def _likely(self, name: str) -> str | None:
         """The field that an unknown name probably stands for."""
-        folded = _folded(name)
-        if close := closest(folded, self._fields):
-            return self._fields[close]
-        return next((f for f, words in self._lookalikes.items() if re.search(words, folded)), None)
+        return self._misspelt(name) or first_match(self._lookalikes, name)
 
-    def guess(self, name: str) -> str:
-        return f": did you mean {field}?" if (field := self.likely(name)) else ""
+    def guess(self, name: str, others: Iterable[str] = ()) -> str:
+        field = self.likely(name)
+        return _question(name, field) if field and field not in map(self.field, others) else ""
 
     def near_miss(self, field: str, names: Iterable[str]) -> str:
         """For a field that is missing."""
-        alike = (name for name in names if not self.field(name) and self.likely(name) == field)
-        return next((f"; if that is {name!r}, rename it" for name in alike), "")
+        for name in names:
+            if not self.field(name) and self.likely(name) == field:
+                remedy = "convert and rename" if _other_unit(name, field) else "rename"
+                return f"; if that is {name!r}, {remedy} it"
+        return ""
+
+
+def first_match(patterns: Mapping[str, str], name: str) -> str | None:
+    """The first field whose pattern is found in the name, less its capitals, gaps and brackets."""
+    folded = _folded(name)
+    return next((field for field, words in patterns.items() if re.search(words, folded)), None)
+
+
+def _question(name: str, field: str) -> str:
+    unit = _other_unit(name, field)
+    return f": did you mean {field}{f', which is not in {unit}' if unit else ''}?"
+
+
+def _other_unit(name: str, field: str) -> str | None:
+    """The unit that the name ends in, if the field has another."""
+    given, wanted = (re.search("([kmgt])i?b$", _folded(each)) for each in (name, field))
+    return f"{given[1].upper()}B" if given and wanted and given[1] != wanted[1] else None
 
 
 def read_text(path: str) -> str:
@@ -108,59 +146,33 @@ def read_text(path: str) -> str:
 def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
     """Known fields get their own spelling, and empty cells are left out."""
     text = read_text(path)
-    is_json = text.lstrip().startswith(("{", "["))
+    if text.lstrip().startswith(("{", "[")):
+        found = _json_entries(path, text)
+    elif yaml_text.is_yaml(text):
+        found = _yaml_entries(path, text)
+    else:
+        found = _csv_entries(path, text, vocabulary)
     entries = []
-    for entry in _json_entries(path, text) if is_json else _csv_entries(path, text, vocabulary):
+    for entry in found:
+        given = {name: value for name, value in entry.fields.items() if value not in (None, "")}
         with entry.blamed():
-            fields = zip(vocabulary.spelt(entry.fields), entry.fields.values(), strict=True)
-        entries.append(entry._replace(fields=dict(fields)))
+            fields = vocabulary.respelt(given)
+        entries.append(entry._replace(fields=fields, names=entry.names or tuple(entry.fields)))
     return entries
 
 
-def whole_number(name: str, value: Any) -> int:
-    """Text with a point or a comma in it might mean thousands or a fraction."""
-    if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", str(value).strip()):
-        return int(match[1])
-    if (number := _scientific(str(value))) is not None and number.is_integer():
-        return int(number)
-    raise InvalidRequest(f"{name}: {value!r} is not a whole number; write only digits, as in 8192")
-
-
-def decimal_number(name: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"[0-9]+(\.[0-9]*|,[0-9]{1,2})?", value.strip()):
-        return float(value.replace(",", "."))
-    if (number := _scientific(value)) is not None:
-        return number
-    raise InvalidRequest(f"{name}: {value!r} is not a number; write it as in 1.5")
-
-
-def _scientific(text: str) -> float | None:
-    """As a spreadsheet writes a number that is too wide for its column."""
-    is_such = re.fullmatch(r"[0-9]([.,][0-9]+)?[eE][-+]?[0-9]{1,2}", text.strip())
-    return float(text.replace(",", ".")) if is_such else None
-
-
-def truth(name: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    for meaning, words in (True, ("true", "yes", "y", "1")), (False, ("false", "no", "n", "0")):
-        if value.strip().lower() in words:
-            return meaning
-    raise InvalidRequest(f"{name}: {value!r} is neither true nor false")
-
-
-def words(name: str, value: Any) -> Any:
-    return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
-
-
-def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's and YAML's readers would keep the last of a repeated key, and say nothing."""
-    if len(unique := dict(pairs)) < len(pairs):
-        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise InvalidRequest(f"{name}: is given twice")
-    return unique
+def _yaml_entries(path: str, text: str) -> Iterator[Entry]:
+    line = 1
+    try:
+        for line, load in yaml_text.members(text):
+            with Entry(path, line, {}).blamed():
+                fields = parse(load(), dict[str, Any], "")
+            yield Entry(path, line, fields)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else line
+        raise _fault(path, line, f"is not YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise _fault(path, line, f"is not YAML: {error}") from None
 
 
 def _json_entries(path: str, text: str) -> Iterator[Entry]:
@@ -171,7 +183,7 @@ def _json_entries(path: str, text: str) -> Iterator[Entry]:
             line, counted_to = line + text.count("\n", counted_to, position), position
             if not isinstance(fields, dict):
                 raise _fault(path, line, "expected a JSON object")
-            yield Entry(path, line, {k: v for k, v in fields.items() if v not in (None, "")})
+            yield Entry(path, line, fields)
     except json.JSONDecodeError as error:
         raise _fault(path, error.lineno, f"is not JSON: {error.msg}") from None
 
@@ -207,7 +219,7 @@ def _after_blanks(text: str, position: int) -> int:
 def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry]:
     header, rows = _find_header(path, text, vocabulary)
     for line, cells in rows:
-        if cells in (header, [_END]) or not any(cells):
+        if cells in (header, [_END]) or not any(cells) or _RULE.fullmatch("".join(cells)):
             continue
         if cells[-1].endswith(_END):
             raise _fault(path, line, "opens a quote that is never closed")
@@ -216,7 +228,7 @@ def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry
         if _TOTALS_LABEL.fullmatch(label := next(filter(None, cells))):
             raise _fault(path, line, f"{label!r} looks like a row of totals: delete or rename it")
         named = zip(header, cells, strict=False)
-        yield Entry(path, line, {name: cell for name, cell in named if name and cell}, True)
+        yield Entry(path, line, {name: cell for name, cell in named if name}, True, header)
 
 
 def _find_header(
@@ -228,7 +240,9 @@ def _find_header(
         rows = _rows(path, text, separator)
         for line, cells in itertools.islice(rows, _HEADER_SEARCH_ROWS):
             names = list(filter(None, cells))
-            if vocabulary.key in map(vocabulary.field, names) and len(names) > 1:
+            if names == ["Field", "Value"]:
+                raise _fault(path, line, f"has a row for each field, not a column{_FORMAT_ADVICE}")
+            if vocabulary.keys.intersection(map(vocabulary.field, names)) and len(names) > 1:
                 with Entry(path, line, {}).blamed():
                     vocabulary.spelt(names)
                 return cells, rows
@@ -236,7 +250,8 @@ def _find_header(
     if re.search(r"^\s?[{[]", text, re.MULTILINE):
         raise _fault(path, 1, "is not JSON: delete the text before the first { or [")
     problem = f"is not JSON, and has no header with {vocabulary.key!r} and others"
-    raise _fault(path, 1, problem + vocabulary.near_miss(vocabulary.key, seen[:_GUESSES]))
+    advice = vocabulary.near_miss(vocabulary.key, seen[:_GUESSES]) or _FORMAT_ADVICE
+    raise _fault(path, 1, problem + advice)
 
 
 def _rows(path: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

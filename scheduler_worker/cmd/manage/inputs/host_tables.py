@@ -1,0 +1,160 @@
+"""A row of a table of hosts, to the fields of a report."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from scheduler_worker.cmd.manage.inputs import cells
+from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary, first_match
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.report import Usage
+from scheduler_worker.wire.objects import text
+
+
+def _as_given(name: str, value: Any) -> Any:
+    return value
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **{
+        name: cells.decimal_number if name.endswith("_ratio") else cells.whole_number
+        for name in (*Usage.__struct_fields__, "hypervisor_version")
+    },
+    **dict.fromkeys(("host", "host_ip", "hypervisor_hostname", "hypervisor_type"), _as_given),
+    "enabled": cells.truth,
+    "traits": cells.words,
+}
+_ALIASES = {"ram": "memory_mb", "ram_mb": "memory_mb", "disk": "local_gb", "disk_gb": "local_gb"}
+# What a column named `state` says, in the words of `host list` and `openstack hypervisor list`.
+_STATES: dict[str, dict[str, Any]] = {
+    "up": {},
+    "disabled": {"enabled": False},
+    "down": {"outage": "down"},
+    "stale": {"outage": "stale"},
+}
+
+_CPU = "(v?cpus?|(cpu)?(cores?|threads?)|processors?)"
+_RAM = "(ram|mem|memory)"
+_DISK = "(local)?(disk|storage|hdd|ssd)"
+_WHOLE = "(total|physical|logical|installed|num|size|capacity|count|[kmgt]i?b)*"
+_USED, _RATIO = "(used|inuse|allocated)", "((allocation|overcommit)?ratio|overcommit)"
+
+
+def _either_way(resource: str, word: str) -> str:
+    return f"^({word}{resource}|{resource}([kmgt]i?b)?{word})([kmgt]i?b)?$"
+
+
+# Names that say all that the field says, and no more. Only for these is renaming safe advice.
+_LOOKALIKES = {
+    "cpu_allocation_ratio": _either_way(_CPU, _RATIO),
+    "ram_allocation_ratio": _either_way(_RAM, _RATIO),
+    "disk_allocation_ratio": _either_way(_DISK, _RATIO),
+    "vcpus_used": _either_way(_CPU, _USED),
+    "memory_mb_used": _either_way(_RAM, _USED),
+    "local_gb_used": _either_way(_DISK, _USED),
+    # In RVTools, "# CPU" counts sockets and "# vCPUs" those of the guests.
+    "vcpus": f"^{_WHOLE}{_CPU}{_WHOLE}$|^#(cores|threads)$",
+    "memory_mb": f"^#?{_WHOLE}{_RAM}{_WHOLE}$",
+    "local_gb": f"^{_WHOLE}{_DISK}{_WHOLE}$",
+    "enabled": "^(status|active|online|up)$",
+    "traits": "^(cpu)?(flags|features)$",
+    "host": "^(host|node|server|machine|hypervisor)?(name)?$",
+    "availability_zone": "^(az|avail(ability)?zonename|availzone|zonename)$",
+}
+# Names that bear on a field but may say something else, such as a share, or what is free.
+# The first that matches counts.
+_IN_USE = "^(?=.*(use|usage|util|free|avail|alloc)).*"
+_RELATED = {
+    "cpu_allocation_ratio": f"^(?=.*{_RATIO}).*{_CPU}",
+    "ram_allocation_ratio": f"^(?=.*{_RATIO}).*{_RAM}",
+    "disk_allocation_ratio": f"^(?=.*{_RATIO}).*{_DISK}",
+    "vcpus_used": _IN_USE + _CPU,
+    "memory_mb_used": _IN_USE + _RAM,
+    "local_gb_used": _IN_USE + _DISK,
+    "vcpus": _CPU,
+    "local_gb": _DISK,
+    "enabled": "status|^state$|disabled|maintenance|^(down|offline)$",
+}
+VOCABULARY = Vocabulary(
+    _READERS, _ALIASES, _LOOKALIKES, key="host", other_keys=["hypervisor_hostname"]
+)
+
+
+def is_row(entry: Entry) -> bool:
+    """What `openstack hypervisor list` prints is a table in JSON and YAML too."""
+    return entry.is_row or ("Hypervisor Hostname" in entry.names and "host" not in entry.fields)
+
+
+def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
+    """A table's other columns are labels, such as `rack` and `availability_zone`."""
+    given = {name: text(value) for name, value in row.fields.items()}
+    columns = _fields_among(tuple(row.names))
+    if "host" not in columns and "hypervisor_hostname" in given:
+        given["host"] = given["hypervisor_hostname"]
+    for name in "host", "memory_mb":
+        if name not in given:
+            raise InvalidRequest(f"{name}: is missing{_advice(name, row)}")
+    report = with_text_read({name: given[name] for name in given if name in _READERS})
+    as_written = {name: value for name, value in given.items() if name not in _READERS}
+    labels = cells.each_once([(_label(name), value) for name, value in as_written.items()])
+    if (state := labels.get("state", "").lower()) in _STATES:
+        report, columns = report | _STATES[state], columns | {"enabled"}
+    for doubt in _doubts(as_written, columns | labels.keys()):
+        warn(doubt)
+    # A table cannot list instances, so it can only tell of a host that has none.
+    used = [value for name, value in report.items() if name.endswith("_used")]
+    if used and not any(used):
+        report["instances"] = []
+    # A request or a rule may spell a label as the header does.
+    return report | {"labels": labels | as_written}
+
+
+def with_text_read(fields: dict[str, Any]) -> dict[str, Any]:
+    """Flat fields that are given as text, as in CSV and YAML, get the value that it stands for."""
+    return fields | {
+        name: _READERS[name](name, value)
+        for name, value in fields.items()
+        if name in _READERS and isinstance(value, str)
+    }
+
+
+def _advice(missing: str, row: Entry) -> str:
+    if advice := VOCABULARY.near_miss(missing, row.fields):
+        return advice
+    if missing == "memory_mb" and "Hypervisor Hostname" in row.names:
+        # Nova has left the figures out since microversion 2.88.
+        return "; use `openstack --os-compute-api-version 2.87 hypervisor list --long`"
+    return ""
+
+
+@functools.lru_cache
+def _fields_among(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(filter(None, map(VOCABULARY.field, names)))
+
+
+@functools.lru_cache
+def _label(column: str) -> str:
+    label = "_".join(column.lower().replace("-", " ").split())
+    return "availability_zone" if label == "zone" else label
+
+
+@functools.lru_cache
+def _field_near(column: str) -> str | None:
+    return VOCABULARY.likely(column) or first_match(_RELATED, column)
+
+
+def _doubts(labels: dict[str, str], present: frozenset[str]) -> Iterator[str]:
+    """Labels that may have been meant for a field which the table lacks."""
+    by_field: dict[str, list[str]] = {}
+    for name, value in labels.items():
+        field = _field_near(name)
+        # "CPU model" and "Disk type" are labels indeed.
+        is_plausible = value[0].isdigit() or field not in Usage.__struct_fields__
+        if field and field not in present and field not in ("host", "host_ip") and is_plausible:
+            by_field.setdefault(field, []).append(name)
+    for field, names in by_field.items():
+        if alike := next(filter(VOCABULARY.likely, names), None):
+            yield f"the column {alike!r} is only a label{VOCABULARY.guess(alike)}"
+        else:
+            verdict = "is only a label" if len(names) == 1 else "are only labels"
+            yield f"{field} is missing, and {', '.join(map(repr, names))} {verdict}"
