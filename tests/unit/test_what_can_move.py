@@ -1,9 +1,12 @@
 """Plans and `survive` keep to what Nova will do with each server, and to what is safe."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+from scheduler_worker.planning import obstacles
 from tests.support.builders import instance, report, running
 from tests.support.hardware import cell, devices, pool
 from tests.support.manage import manage
@@ -298,3 +301,13 @@ def test_use_that_no_listed_instance_explains_is_not_called_safe(run, fields, hi
     hosts = [report("a", **SIZE | fields), report("b", **SIZE)]
     assert run(hosts, "survive")[0] == hides
     assert run(hosts, "plan", "drain", "a")[0] == hides
+
+
+def test_the_manual_has_the_same_table():
+    page = (Path(__file__).parents[2] / "docs/what-can-move.rst").read_text()
+    rows = [re.split(r"  +", line) for line in page.splitlines() if line.startswith("``")]
+    printed = {row[0].strip("`"): row[2:] for row in rows if len(row) == 5}
+    assert printed == {
+        name: [getattr(each, "release", each) for each in (row.live, row.cold, row.evacuate)]
+        for name, row in obstacles.TABLE.items()
+    }
