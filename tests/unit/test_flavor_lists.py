@@ -63,7 +63,12 @@ SHORT = {name: SMALL[name] for name in ("ID", "Name", "RAM", "Disk", "VCPUs", "I
 FAULTS = {
     "JSON without --long": (json.dumps([SHORT]), "line 1: .*flavor list --long"),
     "CSV without --long": ("Name,RAM,VCPUs,Is Public\na,1,1,True\n", "line 2: .*list --long"),
-    "-f value": ("1 small 1024 10 0 2 True 0 1.0 {}\n", "line 1: .*-f json"),
+    "headers in capitals": ("NAME,RAM,VCPUS,IS PUBLIC\na,1,1,True\n", "line 2: .*list --long"),
+    "nothing, from a command that failed": ("", "flavors: is empty"),
+    "-f value": (
+        "1 a 512 1 0 2 True 0 1.0 {'hw:cpu_policy': 'shared', 'a': 'b'}\n",
+        "line 1: .*-f json",
+    ),
     "-f shell": ('name="small"\nram="1024"\nvcpus="2"\n', "line 1: .*-f json"),
     "a table of one": ("| Field | Value |\n| ram | 512 |\n| vcpus | 2 |\n", "line 1: .*-f json"),
     "a bad number in YAML": ("- RAM: 1\n  VCPUs: 1\n- RAM: 1.5\n", "line 3: memory_mb: '1.5'"),

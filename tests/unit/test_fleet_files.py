@@ -227,6 +227,10 @@ WARNED = {
         host(guest(extra_specs={"hw:numa_nodes": "1"}), numa_cells=[cell(0, 16)]),
         "numa_cells have no memory_usage",
     ),
+    "groups that look alike": (
+        host(guest(group=DB), guest("o", group=DB | {"id": "DB"})),
+        "group: 'db' and 'DB' look alike",
+    ),
     "a slip in an inventory": (
         host(inventories={"VGPU": {"total": 4, "use": 4}}),
         "'use' of an inventory",

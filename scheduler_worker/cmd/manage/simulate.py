@@ -2,9 +2,7 @@
 
 import argparse
 import importlib.util
-import logging
 import random
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +17,7 @@ from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage import fleet_changes
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
+from scheduler_worker.cmd.manage.inputs import lookalikes
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
@@ -30,8 +29,6 @@ from scheduler_worker.wire.instances import request_of
 from scheduler_worker.wire.request import RequestReader
 from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
 from scheduler_worker.worker.config_check import log_findings
-
-LOG = logging.getLogger(__name__)
 
 _NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -75,7 +72,7 @@ class Simulate(Listing):
         entries = read_requests(args.requests)
         if not entries:
             raise InvalidRequest(f"{args.requests}: has no requests")
-        _warn_of_lookalikes(_names(fleet, entries))
+        lookalikes.warn_of(_names(entries), checked=lookalikes.names_in(fleet))
         listed = dict(
             each for node in fleet.nodes for each in (node.report.instances or {}).items()
         )
@@ -137,22 +134,10 @@ def charts(path: str) -> ModuleType:
     return chart
 
 
-def _names(fleet: Snapshot, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
-    """The values that tie rows together, each with its field."""
-    for node in fleet.nodes:
-        yield from ((key.lower(), value) for key, value in node.report.facts.labels.items())
+def _names(entries: Sequence[Entry]) -> Iterator[lookalikes.Name]:
     for entry in entries:
         for field in entry.fields.keys() & {"availability_zone", "group"}:
             yield field, entry.fields[field]
-
-
-def _warn_of_lookalikes(names: Iterable[tuple[str, str]]) -> None:
-    """A worker tells `east` from `East`, so a replay does too. In a typed file it is a slip."""
-    first: dict[tuple[str, str], str] = {}
-    for field, name in dict.fromkeys(names):
-        folded = unicodedata.normalize("NFKC", name).casefold().strip(" .")
-        if (other := first.setdefault((field, folded), name)) != name:
-            LOG.warning("%s: %a and %a look alike, but count as two", field, other, name)
 
 
 def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int, has_builds: bool) -> Replay:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from scheduler_worker.cache.snapshot import NodeSnapshot, Snapshot
-from scheduler_worker.cmd.manage.inputs import host_tables, instances, tables
+from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
 from scheduler_worker.cmd.manage.inputs.tables import Entry
@@ -22,7 +22,7 @@ from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.objects import parse
 from scheduler_worker.wire.plain_json import check_plain
-from scheduler_worker.wire.report import read_report
+from scheduler_worker.wire.report import check_report_size, read_report
 
 LOG = logging.getLogger(__name__)
 
@@ -89,7 +89,9 @@ def read_fleet(path: str) -> Snapshot:
     for entry in tables.read_entries(path, VOCABULARY):
         with entry.blamed():
             _read_entry(entry, fleet)
-    return fleet.snapshot()
+    snapshot = fleet.snapshot()
+    lookalikes.warn_of(lookalikes.names_in(snapshot))
+    return snapshot
 
 
 def read_export(export: dict[str, Any]) -> Snapshot:
@@ -135,6 +137,7 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
 
 def _exported_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     """People edit exports too. But one must open whole, with whatever a worker once took in."""
+    check_report_size(fields)  # and that it is plain JSON
     try:
         fields = instances.understood(fields, warn)
     except InvalidRequest as fault:

@@ -9,6 +9,7 @@ from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary, first_m
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import Usage
 from scheduler_worker.wire.objects import text
+from scheduler_worker.wire.plain_json import check_plain
 
 
 def _as_given(name: str, value: Any) -> Any:
@@ -87,6 +88,7 @@ def is_row(entry: Entry) -> bool:
 
 def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
     """A table's other columns are labels, such as `rack` and `availability_zone`."""
+    check_plain(row.fields)
     given = {name: text(value) for name, value in row.fields.items()}
     columns = _fields_among(tuple(row.names))
     if "host" not in columns and "hypervisor_hostname" in given:

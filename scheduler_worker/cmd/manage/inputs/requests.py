@@ -58,11 +58,11 @@ _LOOKALIKES = {
     "project_id": "project|tenant",
     "group": "group",
 }
-VOCABULARY = Vocabulary(_READERS, _ALIASES, _LOOKALIKES, key="vcpus")
+VOCABULARY = Vocabulary([*_READERS, "is_public", "rxtx_factor"], _ALIASES, _LOOKALIKES, key="vcpus")
 _OF_NO_CONCERN = frozenset(
     {
         *("id", "description", "rxtx_factor", "access_project_ids"),
-        *("ID", "Description", "RXTX Factor", "Is Public"),
+        *("ID", "Description", "is_public"),
         *("OS-FLV-DISABLED:disabled", "os-flavor-access:is_public"),
         *("return_objects", "return_alternates", "request_id"),
     }
@@ -167,7 +167,8 @@ def _spec_value(key: str, value: str) -> str:
 
 
 def _check_is_long(names: Collection[str]) -> None:
-    if "Is Public" in names and "extra_specs" not in map(VOCABULARY.field, names):
+    fields = set(map(VOCABULARY.field, names))
+    if "is_public" in fields and "extra_specs" not in fields:
         raise InvalidRequest(
             "lacks the flavors' properties and swap, which decide where they fit: "
             "use `openstack flavor list --long`"

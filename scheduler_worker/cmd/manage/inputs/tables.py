@@ -24,6 +24,7 @@ _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.
 _HEADER_SEARCH_ROWS = 50
 _GUESSES = 200
+_COLUMN_NAME = re.compile(r"[^=:{}]{1,40}")
 _BLANK = re.compile(r"\s*")
 # No decoded file holds a lone surrogate.
 _END = "\ud800"
@@ -146,6 +147,8 @@ def read_text(path: str) -> str:
 def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
     """Known fields get their own spelling, and empty cells are left out."""
     text = read_text(path)
+    if not text.strip():
+        raise InvalidRequest(f"{path}: is empty")
     if text.lstrip().startswith(("{", "[")):
         found = _json_entries(path, text)
     elif yaml_text.is_yaml(text):
@@ -246,7 +249,7 @@ def _find_header(
                 with Entry(path, line, {}).blamed():
                     vocabulary.spelt(names)
                 return cells, rows
-            seen += names if len(names) > 1 else ()
+            seen += filter(_COLUMN_NAME.fullmatch, names) if len(names) > 1 else ()
     if re.search(r"^\s?[{[]", text, re.MULTILINE):
         raise _fault(path, 1, "is not JSON: delete the text before the first { or [")
     problem = f"is not JSON, and has no header with {vocabulary.key!r} and others"

@@ -10,7 +10,7 @@ import yaml
 from scheduler_worker.cmd.manage.inputs.cells import each_once
 
 # A line at the margin that is no comment, marker, member of a list or key.
-_FOREIGN_LINE = re.compile(r"^(?![\s#]|---|\.\.\.|-\s|[^\n,;|\t]+:(\s|\Z)).", re.MULTILINE)
+_FOREIGN_LINE = re.compile(r"^(?![\s#]|---|\.\.\.|-\s|[^\n,;|\t{]+:(\s|\Z)).", re.MULTILINE)
 _KEY = re.compile(r"^[^#\n]*:(\s|\Z)", re.MULTILINE)
 
 

@@ -1,0 +1,36 @@
+"""Names that tie the entries of files together, and that differ by what looks like a slip.
+
+A worker tells `east` from `East`, so a replay or a plan does too. In a typed file that is seldom
+meant.
+"""
+
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from scheduler_worker.cache.snapshot import Snapshot
+
+LOG = logging.getLogger(__name__)
+
+# A field, such as `rack` or `group`, and a value of it.
+Name = tuple[str, str]
+
+
+def names_in(fleet: Snapshot) -> Iterator[Name]:
+    for node in fleet.nodes:
+        yield from ((key.lower(), value) for key, value in node.report.facts.labels.items())
+        instances = (node.report.instances or {}).values()
+        yield from (("group", each.group.id) for each in instances if each.group)
+
+
+def warn_of(names: Iterable[Name], checked: Iterable[Name] = ()) -> None:
+    """Compares the names with each other, and with those that were `checked` before."""
+    first: dict[Name, str] = {}
+    known = dict.fromkeys(checked)
+    for field, name in known | dict.fromkeys(names):
+        folded = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if (other := first.setdefault((field, folded), name)) != name and (
+            field,
+            name,
+        ) not in known:
+            LOG.warning("%s: %a and %a look alike, but count as two", field, other, name)
