@@ -73,6 +73,7 @@ FAULTS = {
     "a table of one": ("| Field | Value |\n| ram | 512 |\n| vcpus | 2 |\n", "line 1: .*-f json"),
     "a bad number in YAML": ("- RAM: 1\n  VCPUs: 1\n- RAM: 1.5\n", "line 3: memory_mb: '1.5'"),
     "a key twice in YAML": ("- RAM: 1\n- RAM: 1\n  RAM: 2\n", "line 2: RAM: is given twice"),
+    "a wrong tag in YAML": ("- RAM: !!bool x\n", "line 1: memory_mb: 'x'"),
     "broken YAML": ("- RAM: 1\n- RAM: 'a\n", "line 3: is not YAML"),
     "code for properties": ("vcpus,properties\n1,{'a': f()}\n", "line 2: extra_specs: .* as in"),
     "bytes for properties": ("vcpus,properties\n1,{'a': 1j}\n", "line 2: extra_specs.a: "),

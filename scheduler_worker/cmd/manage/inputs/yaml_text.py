@@ -27,6 +27,11 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
         return super().construct_mapping(node, deep)
 
 
+# A value with one of these tags stays text too. PyYAML would crash on one that does not fit it.
+for _tag in "bool", "int", "float", "timestamp":
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
 def is_yaml(text: str) -> bool:
     """As against a table, whose title may look like a key too, but whose header does not."""
     return bool(_KEY.search(text)) and not _FOREIGN_LINE.search(text)
