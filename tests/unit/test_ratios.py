@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from tests.support.builders import instance, running
 from tests.support.manage import manage
+from tests.support.processes import write_config
 
 FLAT = {"host": "a", "vcpus": 2, "memory_mb": 65536}
 OWN_RATIOS = {
@@ -78,3 +80,15 @@ def test_a_ratio_is_a_positive_number(simulate, capsys, ratio):
     with pytest.raises(SystemExit, match="2"):
         simulate([FLAT], "--ratio", ratio)
     assert "argument --ratio: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [("plan", "drain", "a"), ("survive",)])
+def test_plans_too_tell_whose_ratio_wins_and_take_the_override(tmp_path, command):
+    hosts = [running(x, instance(x, vcpus=8), vcpus=8, cpu_allocation_ratio=1) for x in "ab"]
+    (tmp_path / "fleet").write_text(json.dumps(hosts))
+    conf = write_config(tmp_path / "conf", {"DEFAULT": {"cpu_allocation_ratio": 2}})
+    arguments = "--config-file", conf, *command, "--fleet", tmp_path / "fleet"
+    status, _, err = manage(*arguments)
+    assert (status, "--ratio VCPU=2." in err) == (1, True)
+    status, _, err = manage(*arguments, "--ratio", "VCPU=2")
+    assert (status, err) == (0, "")

@@ -13,7 +13,7 @@ from scheduler_worker import openstack
 from scheduler_worker.cache.draft import Draft
 from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.client.request import to_arguments
-from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage import fleet_changes, placing
 from scheduler_worker.cmd.manage.base import (
     Arguments,
     Command,
@@ -78,14 +78,17 @@ class _OnASnapshot(Command):
         parser.add_argument(
             "--fleet", metavar="FILE", help="Hosts as for `simulate`, in place of a worker's."
         )
+        fleet_changes.add_flags(parser)
         return parser
 
     def mover(self, args: Arguments) -> Mover:
         self.conf = self.app.load_config(cache_settings, request_reader, build_driver)
         if args.fleet:
-            return mover_for(self.conf, read_fleet(args.fleet))
-        with connect(self.app, DECISION_SECONDS) as workers:
-            return mover_for(self.conf, read_export(export(workers)))
+            fleet = read_fleet(args.fleet)
+        else:
+            with connect(self.app, DECISION_SECONDS) as workers:
+                fleet = read_export(export(workers))
+        return mover_for(self.conf, fleet_changes.apply(fleet, args, self.conf))
 
     def groups(self, mover: Mover) -> Groups:
         return Groups(mover, by_aggregate(self.conf))
