@@ -111,6 +111,13 @@ class Funnel:
             setattr(funnel, name, tuple(step for step in steps if step is not dropped))
         return funnel
 
+    def including(self, added: Filter) -> "Funnel":
+        """The same funnel with one more step at its end, unless it has one of that class."""
+        funnel = copy.copy(self)
+        if not any(isinstance(step, type(added)) for step in self.steps):
+            funnel.steps, funnel._listed = [*self.steps, added], [*self._listed, added]
+        return funnel
+
     def room(self, search: Search) -> Column:
         """How many instances each candidate can take, by the tightest step."""
         room = np.where(search.candidates, np.inf, 0.0)

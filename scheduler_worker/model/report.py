@@ -54,6 +54,8 @@ class Mobility(Value, frozen=True):
     cpu_flags: tuple[str, ...] = ()
     # The size of the memory pages that it has now.
     page_size_kb: int | None = None
+    # It has something that its request cannot ask for, so no other host could build it again.
+    tied_to_host: bool = False
 
 
 class Instance(Value, frozen=True):

@@ -42,6 +42,9 @@ class Server(NamedTuple):
     page_sizes: tuple[int, ...]
     # Where it runs before the plan.
     home: Machine
+    tied_to_host: bool = False
+    # It has NUMA cells, and its host reports the cells that they are in.
+    is_in_cells: bool = False
 
 
 def machines(fleet: Fleet) -> Categories[HostState, Machine]:
@@ -76,6 +79,8 @@ def describe(fleet: Fleet, node: HostState, request: Request) -> Server:
         given.cpu_flags,
         current_page_sizes(instance, request, node.report.hardware),
         machine_of(fleet, node),
+        given.tied_to_host,
+        bool(request.hardware and request.hardware.topology and node.report.hardware.cells),
     )
 
 

@@ -108,6 +108,8 @@ class Guests:
         if guest.server is None:
             return guest
         why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
+        if guest.server.tied_to_host:
+            why = guest.why_stuck
         return Guest(guest.request, why, is_new=True, move_kind="evacuate", server=guest.server)
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
@@ -157,7 +159,10 @@ class Guests:
             return "it runs on bare metal"
         if (group := self.group(uuid, node)) and not group.policy:
             return f"the policy of its group {group.id} is not known"
-        movable = node.listed.get(uuid, Instance()).movable
+        instance = node.listed.get(uuid, Instance())
+        movable = instance.movable
+        if movable is True and instance.mobility.tied_to_host:
+            return "it has something that only its own host is known to have"
         return "" if movable is True else movable or "its host says that it cannot move"
 
 

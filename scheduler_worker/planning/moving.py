@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from oslo_config import cfg
 
 from scheduler_worker.cache.draft import Draft
 from scheduler_worker.engine.attempt import Attempt
@@ -15,6 +16,7 @@ from scheduler_worker.engine.driver import Driver
 from scheduler_worker.engine.funnel import NO_HOSTS, Funnel
 from scheduler_worker.engine.guard import passing
 from scheduler_worker.engine.slots import in_the_way
+from scheduler_worker.filters.numa import NUMATopologyFilter
 from scheduler_worker.model.errors import (
     NoValidHost,
     SchedulerUnavailable,
@@ -75,7 +77,11 @@ class Mover:
 
     def _funnel(self, guest: Guest) -> Funnel:
         self.driver.check_policy(guest.request)
-        return self.driver.funnel(guest.request)
+        funnel = self.driver.funnel(guest.request)
+        if guest.server and guest.server.is_in_cells:
+            # It cannot start without its pages and pins, whether or not that filter is enabled.
+            return funnel.including(NUMATopologyFilter(cfg.ConfigOpts()))
+        return funnel
 
     def search(self, errand: Errand, ever: bool = False) -> Search:
         """Its candidates would take the guest now or, with `ever`, if others made room."""

@@ -33,6 +33,7 @@ class ListedInstance(Value, frozen=True):
     cpu_model: Identifier | None = None
     cpu_flags: tuple[Identifier, ...] = ()
     page_size_kb: Count | None = None
+    tied_to_host: bool = False
     numa_cells: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CELLS)] = ()
     pinned_cpus: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CPUS)] = ()
 
@@ -107,6 +108,7 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
             entry.cpu_model,
             entry.cpu_flags,
             entry.page_size_kb,
+            entry.tied_to_host,
         ),
     )
     if group is None and not (entry.numa_cells or entry.pinned_cpus):
