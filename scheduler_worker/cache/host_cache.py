@@ -9,7 +9,7 @@ from scheduler_worker.claims.holds import HoldBook
 from scheduler_worker.fleet.announcements import Announcements
 from scheduler_worker.fleet.fleet import Change, Fleet
 from scheduler_worker.fleet.settings import CacheSettings
-from scheduler_worker.fleet.state import HOST_STATES, HostState, Sighting
+from scheduler_worker.fleet.state import HostState, Sighting
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.holds import Hold
@@ -23,7 +23,7 @@ from scheduler_worker.model.records import (
     RecordKey,
     Update,
 )
-from scheduler_worker.model.report import HostReport, Listing
+from scheduler_worker.model.report import HOST_STATES, HostReport, Listing
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.spares.pool import Pool
 from scheduler_worker.topology.aggregates import AggregateBook

@@ -10,14 +10,21 @@ from scheduler_worker.columns.table import Column
 from scheduler_worker.fleet.settings import CacheSettings
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware
 from scheduler_worker.model.records import Aggregate, Claim
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, HostReport, Instance
+from scheduler_worker.model.report import (
+    DISK_GB,
+    HOST_STATES,
+    MEMORY_MB,
+    PCPU,
+    VCPU,
+    HostReport,
+    Instance,
+)
 from scheduler_worker.model.request import Demand
 from scheduler_worker.model.value import NodeKey, Value
 
 N = TypeVar("N", float, Column)
 
 ZONE_KEY = "availability_zone"
-HOST_STATES = ("up", "disabled", "down", "stale")
 BARE_METAL_HYPERVISORS = frozenset({"ironic", "baremetal"})
 
 _NONE: Mapping[str, Any] = {}

@@ -15,6 +15,7 @@ DISK_GB = "DISK_GB"
 # The resource classes that a report may also give as flat figures, and the names of those.
 FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
 
+HOST_STATES = ("up", "disabled", "down", "stale")
 # Why a node is out of use when nobody decided that it should be. It is "down" if Nova says that
 # its service is, and "stale" if whoever reports for it has no recent news of it.
 Outage = Literal["down", "stale"]

@@ -209,3 +209,11 @@ def test_a_servers_name_finds_its_history(admin, run):
     assert run("why", "web-1").status == 1
     assert run("why", "web-1", "--os-cloud", "prod") == run("why", server["id"])
     assert server["id"] in run("history", "list", "--project", "admin", "--os-cloud", "prod").out
+
+
+def test_a_flavor_is_looked_up_with_its_extra_specs(admin, run):
+    admin.flavor({"resources:CUSTOM_WIDGET": "4"}, name="widgets", vcpus=1)
+    status, _, err = run("capacity", "--flavor", "widgets")
+    assert status == 1 and "--os-cloud" in err
+    counted = run("capacity", "--flavor", "widgets", "--os-cloud", "prod", "-f", "json")
+    assert json.loads(counted.out)["instances"] == 2 * len(HOSTS)

@@ -17,7 +17,7 @@ class _OfOneHold(Command):
         parser.add_argument("name", help="The hold's name, which requests give as the hint `hold`.")
 
 
-class CreateHold(_OfOneHold, Showing):
+class CreateHold(placing.TakesARequest, _OfOneHold, Showing):
     """Keep room for --count instances of a request, or for a stack: for all of them or none."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -33,17 +33,17 @@ class CreateHold(_OfOneHold, Showing):
             "--open", action="store_true", help="The project's requests need no hint to use it."
         )
         parser.add_argument("--dry-run", action="store_true", help="Show it, and hold nothing.")
-        placing.add_request_flags(parser)
 
     def fields(self, args: Arguments) -> Row:
         wanted: dict[str, Any]
         if not args.stack:
             wanted = dict(placing.request_from(args))
-        elif args.request or placing.flagged_fields(args).keys() - {"project_id"}:
+        elif placing.gives_a_request(args) or placing.flagged_fields(args).keys() - {"project_id"}:
             raise InvalidRequest("Give either --stack or a request, not both.")
         else:
             wanted = {"stack": read_stack(args.stack), "project_id": args.project_id}
         with connect(self.app, DECISION_SECONDS) as workers:
+            # A request file may name the project too, and a hold for no real one is of no use.
             wanted["project_id"] = names.project_id(
                 wanted.get("project_id"), self.app.credentials, workers.is_behind_nova
             )

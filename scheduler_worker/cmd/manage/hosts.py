@@ -11,9 +11,8 @@ from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import Workers, connect
 from scheduler_worker.filters.near_names import guess
-from scheduler_worker.fleet.state import HOST_STATES
 from scheduler_worker.model.holds import SLOT_PREFIX
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
 
 LOG = logging.getLogger(__name__)
 

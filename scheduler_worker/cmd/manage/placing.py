@@ -8,8 +8,10 @@ from typing import Any
 from cliff.formatters.base import ListFormatter
 
 from scheduler_worker.client import InvalidRequest, Request
+from scheduler_worker.cmd.manage import names
 from scheduler_worker.cmd.manage.base import (
     Arguments,
+    Command,
     Listing,
     Narrated,
     Row,
@@ -45,7 +47,7 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--count", "count", "How many instances, all or none.", _NUMBER),
     ("--instance", "instance_uuids", "An instance to place. Made up if not given.", _UUIDS),
     ("--availability-zone", "availability_zone", "Only this zone.", {"metavar": "ZONE"}),
-    ("--project", "project_id", "The project's id.", {"metavar": "ID"}),
+    ("--project", "project_id", "An id or, with --os-cloud, a name.", {"metavar": "PROJECT"}),
     ("--hint", "hints", "A scheduler hint.", _PAIRS),
     ("--group", "group", "A server group. Without it, --policy makes one.", {"metavar": "ID"}),
     ("--policy", "policy", f"The group's policy, such as {', '.join(POLICIES)}.", {}),
@@ -62,17 +64,38 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
 )
 
 
-def add_request_flags(parser: argparse.ArgumentParser) -> None:
-    flags = parser.add_argument_group("the request")
-    flags.add_argument(
-        "--request",
-        metavar="FILE",
-        help="JSON, YAML or CSV; - is standard input. Flags override it.",
-    )
-    for flag, field, text, details in _REQUEST_FLAGS:
-        text += " May be repeated." * (details.get("action") == "append")
-        text += f" In a file: `{field}`."
-        flags.add_argument(flag, dest=field, default=None, help=text, **details)
+class TakesARequest(Command):
+    """By the time that the command runs, `project_id` is an id and `flavor` has its fields."""
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        flags = parser.add_argument_group("the request")
+        source = flags.add_mutually_exclusive_group()
+        source.add_argument(
+            "--request",
+            metavar="FILE",
+            help="JSON, YAML or CSV; - is standard input. Flags override it.",
+        )
+        source.add_argument(
+            "--flavor", help="A flavor's name or id, which needs --os-cloud. Flags override it."
+        )
+        for flag, field, text, details in _REQUEST_FLAGS:
+            text += " May be repeated." * (details.get("action") == "append")
+            text += f" In a file: `{field}`."
+            flags.add_argument(flag, dest=field, default=None, help=text, **details)
+        return parser
+
+    def run(self, parsed_args: Arguments) -> int:
+        args, credentials = parsed_args, self.app.credentials
+        args.flavor = args.flavor and names.flavor_fields(args.flavor, credentials)
+        args.project_id = names.project_id(
+            args.project_id, credentials, lambda: self.is_behind_nova(args)
+        )
+        return super().run(args)
+
+    def is_behind_nova(self, args: Arguments) -> bool:
+        with connect(self.app) as workers:
+            return workers.is_behind_nova()
 
 
 def flagged_fields(args: Arguments) -> dict[str, Any]:
@@ -80,12 +103,17 @@ def flagged_fields(args: Arguments) -> dict[str, Any]:
     return {field: value for field, value in given.items() if value is not None}
 
 
+def gives_a_request(args: Arguments) -> bool:
+    """As a whole, where the other flags each give a part."""
+    return bool(args.request or args.flavor)
+
+
 def request_from(args: Arguments, stored: dict[str, Any] | None = None) -> Request:
     return _with_flags(args, read_request_file(args.request) if args.request else stored or {})
 
 
 def _with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
-    flagged = flagged_fields(args)
+    flagged, fields = flagged_fields(args), fields | (args.flavor or {})
     for name in flagged.keys() & {"extra_specs", "image_properties"}:
         flagged[name] = fields.get(name, {}) | dict(flagged[name])
     if pairs := flagged.get("hints"):
@@ -109,13 +137,10 @@ def _stored_request(workers: Workers, instance_uuid: str) -> dict[str, Any]:
     raise InvalidRequest(f"The history has no request for {instance_uuid}: give --vcpus and --ram.")
 
 
-class Select(Listing):
+class Select(TakesARequest, Listing):
     """Choose hosts and claim them, as a conductor does. `claim release` gives them back."""
 
     columns = ("instance_uuid", "host", "nodename", "availability_zone", "alternates")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add_request_flags(parser)
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         request = request_from(args)
@@ -126,7 +151,7 @@ class Select(Listing):
             yield vars(selection) | {"nodename": selection.node, "alternates": alternates}
 
 
-class Explain(Narrated):
+class Explain(TakesARequest, Narrated):
     """Say where a request would go and why, or why it cannot be placed. Claims nothing.
 
     With `--instance` and no sizes, the request is that instance's latest in the history.
@@ -139,15 +164,15 @@ class Explain(Narrated):
             metavar="ID",
             help="In place of a request: the instance UUID or request id of a refusal.",
         )
-        add_request_flags(parser)
 
     def lines(self, fields: Row) -> list[str]:
         return narrate(fields)
 
     def fields(self, args: Arguments) -> Row:
-        if args.refused and (args.request or flagged_fields(args)):
+        if args.refused and (gives_a_request(args) or flagged_fields(args)):
             raise InvalidRequest("Give either --refused or a request, not both.")
-        is_stored = args.instance_uuids and not args.request and missing_size(flagged_fields(args))
+        lacks_size = not gives_a_request(args) and missing_size(flagged_fields(args))
+        is_stored = args.instance_uuids and lacks_size
         request = None if args.refused or is_stored else request_from(args)
         with connect(self.app, DECISION_SECONDS) as workers:
             if is_stored:
@@ -162,15 +187,12 @@ class Explain(Narrated):
         )
 
 
-class Capacity(Showing):
+class Capacity(TakesARequest, Showing):
     """Count how many more instances of a kind fit, in all and in each zone. Claims nothing.
 
     A `--request` file with a list of flavors gives a row for each. If one of them is invalid, it
     counts 0, and a column gives the reasons.
     """
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add_request_flags(parser)
 
     def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
         self._flavors = read_requests(parsed_args.request) if parsed_args.request else []
@@ -193,8 +215,8 @@ class Capacity(Showing):
         if not isinstance(self.formatter, ListFormatter):
             raise InvalidRequest(f"-f {parsed_args.formatter} cannot show a list of flavors.")
         shown = [name in (parsed_args.columns or column_names) for name in column_names]
-        names, *rows = (list(itertools.compress(row, shown)) for row in (column_names, *data))
-        self.formatter.emit_list(names, rows, self.app.stdout, parsed_args)
+        header, *rows = (list(itertools.compress(row, shown)) for row in (column_names, *data))
+        self.formatter.emit_list(header, rows, self.app.stdout, parsed_args)
         return 0
 
     def fields(self, args: Arguments) -> Row:

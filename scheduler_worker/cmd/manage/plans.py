@@ -162,11 +162,11 @@ class Repair(_Planning):
         return repairing.repair(mover, self.groups(mover))
 
 
-class Room(_Planning):
+class Room(placing.TakesARequest, _Planning):
     """Plan the moves that would make a request fit."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        placing.add_request_flags(parser)
+    def is_behind_nova(self, args: Arguments) -> bool:
+        return self.app.credentials.are_given if args.fleet else super().is_behind_nova(args)
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         request = request_reader(self.conf).read(**to_arguments(placing.request_from(args)))
