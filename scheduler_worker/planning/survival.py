@@ -1,6 +1,7 @@
 """What the loss of a host, or of a whole domain, would leave homeless."""
 
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from scheduler_worker.planning.goals import close
 from scheduler_worker.planning.guests import Guest, unlisted
@@ -13,8 +14,16 @@ from scheduler_worker.topology.domains import Domains
 _SURVIVAL_EFFORT = 300
 
 
-def survive(mover: Mover, domains: Domains) -> Iterator[tuple[str, list[str], int]]:
-    """Each domain, those of its instances that would find no place, and how many it hides.
+class Loss(NamedTuple):
+    domain: str
+    # The instances that would not be built again, each with the reason.
+    homeless: dict[str, str]
+    # At least how many more it runs, of which nothing is known.
+    unlisted: int
+
+
+def survive(mover: Mover, domains: Domains) -> Iterator[Loss]:
+    """What the failure of each domain would do to its instances.
 
     They are evacuated, so what only keeps one from migrating does not count. Nobody makes way.
     """
@@ -36,7 +45,15 @@ def survive(mover: Mover, domains: Domains) -> Iterator[tuple[str, list[str], in
             close(mover, nodes)
             errands = [Errand(_lost(mover, guest, nodes), "") for guest in guests]
             left = rehouse(mover, errands, roomiest, bystanders=0, effort=_SURVIVAL_EFFORT)
-        yield name, [errand.guest.uuid for errand in left], sum(map(unlisted, nodes))
+            homeless = _reasons(mover, left)
+        yield Loss(name, homeless, sum(map(unlisted, nodes)))
+
+
+def _reasons(mover: Mover, errands: list[Errand]) -> dict[str, str]:
+    """Guests of one kind find no host for the same reason, which is looked for only once."""
+    one_of_each = {each.guest.kind: each for each in errands if not each.guest.why_stuck}
+    by_kind = {kind: mover.why_stuck(errand) for kind, errand in one_of_each.items()}
+    return {each.guest.uuid: each.guest.why_stuck or by_kind[each.guest.kind] for each in errands}
 
 
 def _choices(mover: Mover, guest: Guest) -> int:
