@@ -9,7 +9,7 @@ attributes that are public; the others may change in any release.
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
@@ -84,8 +84,10 @@ class Search:
 
 
 class Plugin:
-    # The scheduler hints that it reads, so that a hint which nothing reads can be reported.
+    # The scheduler hints that it reads, and the image properties other than Nova's own. Those that
+    # nothing reads are left out of the history, holds and exports.
     hints: ClassVar[tuple[str, ...]] = ()
+    image_properties: Container[str] = ()
     # The server group policies that it enforces.
     policies: ClassVar[tuple[str, ...]] = ()
 

@@ -68,12 +68,18 @@ class HoldsApi:
     ) -> list[Json]:
         """With `detail`, as the ledger has them."""
 
-        def list_page(cache: HostCache) -> list[Json]:
-            page = page_of(cache.holds, lambda hold: hold.name, marker, limit, _PAGE_SIZE)
-            rows = [(plain(x) if detail else describe(x, cache)) | {"marker": k} for k, x in page]
-            return [{key: row[key] for key in row if key != "slots"} for row in rows]
+        def page(cache: HostCache) -> list[Hold]:
+            marked = page_of(cache.holds, lambda hold: hold.name, marker, limit, _PAGE_SIZE)
+            return [hold for _, hold in marked]
 
-        return within_message_limit(self._holds.look(list_page))
+        if detail:
+            rows = plain(self._holds.redacted(self._holds.look(page)))
+        else:
+            rows = self._holds.look(lambda cache: [describe(hold, cache) for hold in page(cache)])
+        for row in rows:
+            row.pop("slots", None)
+            row["marker"] = row["name"]
+        return within_message_limit(rows)
 
     def _member(self, given: _Member, project_id: str | None) -> Member:
         try:

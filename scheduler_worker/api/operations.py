@@ -16,6 +16,7 @@ from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.redaction import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.fanouts import read_aggregate
 from scheduler_worker.wire.listing import plain, write_aggregate, write_report
@@ -92,7 +93,8 @@ class OperationsApi:
             page = page_of(cache.fleet.nodes, _node_marker, marker, limit, most)
             return [view(node, cache, now) | {"marker": key} for key, node in page]
 
-        return within_message_limit(self._inspector.look(list_page))
+        nodes = self._inspector.look(list_page)
+        return within_message_limit(self._redacted(nodes) if detail else nodes)
 
     def show_host(self, context: Context, host: Any) -> list[dict[str, Any]]:
         """One entry for each node of the host."""
@@ -105,7 +107,7 @@ class OperationsApi:
         )
         if not nodes:
             raise InvalidRequest(f"host: {name!r} has not reported to the scheduler")
-        return nodes
+        return self._redacted(nodes)
 
     def list_claims(
         self, context: Context, marker: Any = None, limit: Any = None
@@ -133,6 +135,10 @@ class OperationsApi:
         self._scheduler.transactions.run_durably(
             lambda draft: draft.cache.aggregates.delete(gone, draft.now)
         )
+
+    def _redacted(self, nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        redactor = redactor_of(self._scheduler)
+        return [node | {"report": redactor.report(node["report"])} for node in nodes]
 
     def _request(self, context: Context, arguments: dict[str, Any]) -> Request:
         return request_in(arguments, self._reader, context)

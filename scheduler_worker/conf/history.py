@@ -1,4 +1,4 @@
-"""Options of the history of decisions, and of the shadow."""
+"""Options of the history of decisions, of what is stored of a request, and of the shadow."""
 
 from oslo_config import cfg
 
@@ -16,6 +16,13 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         ),
     ],
     "scheduler": [
+        cfg.ListOpt(
+            "stored_keys",
+            default=[],
+            help="More hints, metadata keys and image properties to keep in the history, in holds "
+            "and in `host export`. List those that a plug-in reads without naming them, as one "
+            "that was written for Nova does.",
+        ),
         cfg.BoolOpt(
             "shadow",
             default=False,

@@ -61,6 +61,8 @@ class Driver(abc.ABC):
         self._rng = rng
         self._max_attempts: int = catalogue.conf.scheduler.max_attempts
         self._requested_filters = Memo(KEPT_FILTER_LISTS)
+        # The keys of a request that the operator says its plug-ins read, beyond those they name.
+        self.stored_keys = frozenset[str](catalogue.conf.scheduler.stored_keys)
 
     @property
     def plugins(self) -> list[Plugin]:

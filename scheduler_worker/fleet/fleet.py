@@ -211,8 +211,12 @@ class Fleet(Store[HostState]):
 
     def has_metadata_key(self, key: str) -> bool:
         """False only if no node has the key. Far cheaper than `metadata` for a new key."""
+        return key in self.metadata_keys()
+
+    def metadata_keys(self) -> set[str]:
+        """Those that any node has, and perhaps some that one had lately. Do not change the set."""
         self._metadata_keys.refresh(self.nodes, self.changes)
-        return key in self._metadata_keys.names
+        return self._metadata_keys.names
 
     def has_scope(self, key: str) -> bool:
         """Whether a group can go by the key. Every node has a zone, if only the default one."""

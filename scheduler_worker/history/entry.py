@@ -1,8 +1,6 @@
 """What is kept of one decision."""
 
-import re
 import time
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from scheduler_worker.model.decision import Decision, Ranked, Step
@@ -11,13 +9,12 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import Value
 from scheduler_worker.service.scheduler import Refusal
 from scheduler_worker.wire.objects import fields
+from scheduler_worker.wire.redaction import Redactor
 
 Outcome = Literal["placed", "refused", "failed"]
 
 # Parts of a RequestSpec that are kept as they came, as a null one is not the same as none.
 _VERBATIM = ("numa_topology", "pci_requests", "network_metadata", "requested_resources")
-_SECRET_NAME = re.compile(r"passw|admin_?pass|token|secret|credential|_url$|connection$", re.I)
-_URL_WITH_PASSWORD = re.compile(r"://[^/:]*:[^/]*@")
 
 
 class Entry(Value, frozen=True):
@@ -43,7 +40,9 @@ class Entry(Value, frozen=True):
         return {*self.instance_uuids, *filter(None, [self.request_id])}
 
 
-def entry_of(request: Request, result: Decision | Exception, is_shadow: bool) -> Entry:
+def entry_of(
+    request: Request, result: Decision | Exception, is_shadow: bool, redactor: Redactor
+) -> Entry:
     outcome: Outcome
     match result:
         case Decision():
@@ -67,7 +66,7 @@ def entry_of(request: Request, result: Decision | Exception, is_shadow: bool) ->
         decision.refusal,
         decision.steps,
         decision.ranking,
-        _spec_of(request),
+        redactor.spec(_spec_of(request)),
         request.filter_names,
         is_shadow,
         decision.open_claims,
@@ -76,23 +75,19 @@ def entry_of(request: Request, result: Decision | Exception, is_shadow: bool) ->
 
 
 def _spec_of(request: Request) -> dict[str, Any]:
-    """A RequestSpec of only what the scheduler reads: the rest may hold anything."""
+    """A RequestSpec that reads back as the same request, in whichever form that one came."""
     sent, image, target = fields(request.nova_spec or {}), request.image, request.destination
     group, wanted = request.group, fields(sent.get("requested_destination")) or {}
     spec = {
         "flavor": request.flavor,
-        "image": {
-            "id": image.id,
-            "disk_format": image.disk_format,
-            "properties": _without_secrets(image.properties),
-        },
+        "image": {"id": image.id, "disk_format": image.disk_format, "properties": image.properties},
         "project_id": request.project_id,
         "user_id": request.user_id,
         "availability_zone": request.availability_zone,
         "is_bfv": request.is_bfv,
-        "scheduler_hints": _without_secrets(request.hints),
-        "metadata": _without_secrets(request.metadata),
-        "system_metadata": _without_secrets(request.system_metadata),
+        "scheduler_hints": request.hints,
+        "metadata": request.metadata,
+        "system_metadata": request.system_metadata,
         "ignore_hosts": request.ignore_hosts,
         "force_hosts": request.force_hosts,
         "force_nodes": request.force_nodes,
@@ -121,11 +116,3 @@ def _spec_of(request: Request) -> dict[str, Any]:
     }
     verbatim = {name: fields(sent[name]) for name in _VERBATIM if name in sent}
     return {name: value for name, value in spec.items() if value} | verbatim
-
-
-def _without_secrets(pairs: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in pairs.items()
-        if not (_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(str(value)))
-    }

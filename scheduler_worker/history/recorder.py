@@ -21,6 +21,7 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.monitoring.metrics import PREFIX
 from scheduler_worker.rpc.after_reply import after_reply
+from scheduler_worker.service.redaction import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.request import RequestReader
 
@@ -94,7 +95,9 @@ class History:
     def _after_reply(self, request: Request, result: Decision | Exception) -> None:
         def enqueue() -> None:
             with self._tolerating(lost=1):
-                row = Row.of(entry_of(request, result, self._is_shadow))
+                row = Row.of(
+                    entry_of(request, result, self._is_shadow, redactor_of(self._scheduler))
+                )
                 with self._lock:
                     if self._waiting_bytes > MAX_WAITING_BYTES:
                         raise LedgerUnavailable("The database is too slow.")

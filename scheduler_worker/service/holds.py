@@ -1,6 +1,7 @@
 """Making, showing and ending holds."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -39,7 +40,10 @@ from scheduler_worker.planning.stacks import (
 )
 from scheduler_worker.rpc import arrival
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.redaction import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
+
+LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -59,6 +63,7 @@ class Holds:
 
     def create(self, hold: Hold, dry_run: bool = False) -> Json:
         """All of its slots or, with NoValidHost, none."""
+        hold = self._as_stored(hold)
         if self._scheduler.bridges.are_expected:
             with contextlib.suppress(NoValidHost):
                 return self._create(hold, dry_run)
@@ -80,6 +85,10 @@ class Holds:
     def show(self, name: str) -> Json:
         return self.look(lambda cache: describe(_named(name, cache), cache))
 
+    def redacted(self, holds: list[Hold]) -> list[Hold]:
+        """For an export. An earlier release stored each member's whole request."""
+        return list(map(redactor_of(self._scheduler).hold, holds))
+
     def look(self, work: Callable[[HostCache], T]) -> T:
         """Once the holds are mended, so that a slot which shows as free can be taken."""
 
@@ -88,6 +97,18 @@ class Holds:
             return work(draft.cache)
 
         return self._scheduler.transactions.run(mend_and_look)
+
+    def _as_stored(self, given: Hold) -> Hold:
+        """Slots are placed by what is stored, now just as when they have to move later."""
+        hold = redactor_of(self._scheduler).hold(given)
+        if dropped := _hint_names(given) - _hint_names(hold):
+            LOG.warning(
+                "Hold %r goes without the scheduler hints %s. If a plug-in reads them, "
+                "list them in [scheduler] stored_keys.",
+                hold.name,
+                sorted(dropped),
+            )
+        return hold
 
     def _create(self, hold: Hold, dry_run: bool) -> Json:
         if hold.is_plain:
@@ -209,6 +230,10 @@ def describe(hold: Hold, cache: HostCache) -> Json:
         "rules": list(map(str, hold.rules)),
         "slots": slots,
     }
+
+
+def _hint_names(hold: Hold) -> set[str]:
+    return {name for member in hold.members for name in member.request.hints}
 
 
 def _placed(outcome: Outcome) -> list[Claim]:

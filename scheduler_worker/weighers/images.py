@@ -8,12 +8,19 @@ from scheduler_worker.plugin import Column, Request, Search
 from scheduler_worker.weighers.base import ConfiguredWeigher
 
 
+class _EveryName:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 class ImagePropertiesWeigher(ConfiguredWeigher):
     multiplier_key = "image_props_weight_multiplier"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         super().__init__(conf)
         self._weights = dict(conf.filter_scheduler.image_props_weight_setting)
+        if self.multiplier:
+            self.image_properties = self._weights or _EveryName()
 
     def applies(self, request: Request) -> bool:
         # As in Nova, aggregate metadata alone does not turn it on.

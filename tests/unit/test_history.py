@@ -93,8 +93,8 @@ def test_no_secret_is_kept(recorded):
     cell = wire.fields(wire.fields(spec["requested_destination"])["cell"])
     cell |= {"transport_url": "rabbit://u:SECRET@mq", "database_connection": "mysql://SECRET"}
     wire.fields(spec["image"])["direct_url"] = "swift://SECRET"
-    spec["system_metadata"] = {"password_0": "SECRET", "image_os": "linux"}
-    spec["metadata"] = {"admin_pass": "SECRET", "db": "mysql://u:SECRET@db"}
+    spec["system_metadata"] = {"password_0": "SECRET"}
+    spec["metadata"] = {"admin_pass": "SECRET", "vnf_instance_id": "vnf-1"}
     spec["admin_password"] = "SECRET"
     context = wire.context("cold_migrate") | {"auth_token": "SECRET"}
     request = cloud.reader.read(arguments["spec_obj"], context=context)
@@ -108,7 +108,7 @@ def test_no_secret_is_kept(recorded):
 
     kept = cloud.history.about(context["request_id"])
     assert {each["outcome"] for each in kept} == {"placed", "failed"}
-    assert kept[0]["spec"]["system_metadata"] == {"image_os": "linux"}
+    assert kept[0]["spec"]["metadata"] == {"vnf_instance_id": "vnf-1"}
     assert "SECRET" not in json.dumps(kept)
 
 
