@@ -4,6 +4,8 @@ from oslo_config import cfg
 
 from scheduler_worker.conf.kinds import number
 
+DEFAULT_MAX_SIZE_MB = 3072
+
 OPTIONS: dict[str, list[cfg.Opt]] = {
     "history": [
         number("keep_days", 14, "Days for which a decision is kept. 0: no history.", minimum=0),
@@ -13,6 +15,14 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             min=0,
             max=2**53,
             help="The most decisions to keep. 0: no history.",
+        ),
+        cfg.IntOpt(
+            "max_size_mb",
+            default=DEFAULT_MAX_SIZE_MB,
+            min=32,
+            max=2**32,
+            help="The most space that the history takes, in MiB. Decisions get half of it, and the "
+            "rest is the database's working room. On SQLite it takes less if the disk is short.",
         ),
     ],
     "scheduler": [

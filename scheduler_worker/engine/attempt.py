@@ -15,6 +15,10 @@ from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 
+# A move or a retry names a few hosts that the instance is leaving. A longer list only says where it
+# may not go, and each claim would store a copy of it in the ledger.
+_MOST_ORIGINS = 32
+
 
 def new_attempt_id() -> str:
     return os.urandom(6).hex()
@@ -63,8 +67,7 @@ class Attempt:
         request, flavor, now = self.request, self.request.flavor, self.draft.now
         fleet, claims = self.draft.cache.fleet, self.draft.cache.claims
         homes = fleet.locate(instance_uuid)
-        origins = {*request.ignore_hosts, *(host for host, _ in request.tried)}
-        origins.update(each.host for each in homes)
+        origins = {*self._hosts_left_behind, *(each.host for each in homes)}
         origins.update(claim.host for claim in claims.of_instance(instance_uuid))
         group = request.group
         return Claim(
@@ -128,6 +131,12 @@ class Attempt:
             elif rest := attempts.without(earlier, self.id):
                 kept.append(rest)
         return [*kept, pick]
+
+    @functools.cached_property
+    def _hosts_left_behind(self) -> set[str]:
+        """The hosts that the request keeps its instances from, since they may be there now."""
+        hosts = {*self.request.ignore_hosts, *(host for host, _ in self.request.tried)}
+        return hosts if len(hosts) <= _MOST_ORIGINS else set()
 
     @functools.cached_property
     def digest(self) -> str:

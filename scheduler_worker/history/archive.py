@@ -2,16 +2,18 @@
 
 import contextlib
 import hashlib
-import math
+import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
+from scheduler_worker.conf.history import DEFAULT_MAX_SIZE_MB
 from scheduler_worker.history.entry import Entry, Outcome
+from scheduler_worker.history.sqlite_file import Pages, SQLiteFile
 from scheduler_worker.ledger.databases import SQLite, database_at
 from scheduler_worker.ledger.errors import LedgerUnavailable, detail_of
 from scheduler_worker.ledger.schema import Schema
@@ -20,14 +22,22 @@ from scheduler_worker.model.value import Value
 SCHEMA = Schema(
     "history", "scheduler_worker.history.migrations", "scheduler_history_version", "0001"
 )
-# The most rows that one statement reads or purges.
+# The most rows that one statement reads or deletes.
 PAGE_SIZE = 1_000
-PURGE_SIZE = 5_000
+# The most that one transaction adds or deletes, unless a single decision is larger.
+PORTION_BYTES = 1 << 20
+# About what a row of either table takes with its indexes, besides a decision's body.
+ROW_BYTES = 110
 
 _WRITTEN = "time", "outcome", "project", "body"
 _decisions = sa.table("scheduler_decisions", *map(sa.column, ("id", *_WRITTEN)))
 # A decision's instances and request id. They lead to its time, which very few others share.
 _names = sa.table("scheduler_decision_names", sa.column("time"), sa.column("name"))
+_TABLES = _decisions.name, _names.name, "scheduler_comparisons"
+
+_NAME_COUNT = sa.select(sa.func.count()).where(_names.c.time == _decisions.c.time)
+_SIZE = sa.func.length(_decisions.c.body) + ROW_BYTES * (1 + _NAME_COUNT.scalar_subquery())
+_STORED = sa.select(_decisions.c.id, _decisions.c.time, _decisions.c.project, _SIZE.label("size"))
 
 
 class Row(NamedTuple):
@@ -46,6 +56,27 @@ class Row(NamedTuple):
         body = packer.compress(msgspec.json.encode(entry)) + packer.flush()
         return cls(entry.time, entry.outcome, _hash(entry.project_id or ""), body, names)
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + ROW_BYTES * (1 + len(self.names))
+
+
+class Stored(NamedTuple):
+    """A row that is in the table, without its contents."""
+
+    id: int
+    time: float
+    project: int
+    size: int
+
+
+class Span(NamedTuple):
+    """Decisions that were stored one after the other, and how many they were when counted."""
+
+    first_id: int
+    last_id: int
+    decisions: int
+
 
 class Query(Value, frozen=True, forbid_unknown_fields=True):
     # In seconds since the epoch.
@@ -63,27 +94,34 @@ class Archive:
     """Any thread may use it. Each method raises LedgerUnavailable."""
 
     def __init__(self, ledger_url: str, timeout: float) -> None:
+        self.max_bytes = DEFAULT_MAX_SIZE_MB << 20
+        self.file: SQLiteFile | None = None
         database = database_at(ledger_url, timeout)
         self._is_in_memory = isinstance(database, SQLite) and not database.path
         if isinstance(database, SQLite) and (path := database.path):
             # SQLite has one lock for the whole file.
             beside = path.with_name(f"{path.stem}-history{path.suffix}")
             database = SQLite(database.url.set(database=str(beside)), timeout)
+            self.file = SQLiteFile(beside)
         self._database = database
         self._lock = threading.Lock()
         self._connection: sa.Connection | None = None
 
     def migrate(self) -> None:
-        with _outages(), self._database.migration() as connection:
-            SCHEMA.upgrade(connection)
+        with _outages():
+            if self.file and isinstance(self._database, SQLite):
+                with self._database.sole_migrator():
+                    self.file.create()
+            with self._database.migration() as connection:
+                SCHEMA.upgrade(connection)
 
     def close(self) -> None:
         self._disconnect()
         self._database.engine.dispose()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        """One transaction, on the connection that is kept."""
+    def writing(self, adds_bytes: int = 0) -> Iterator[sa.Connection]:
+        """One transaction, on the connection that is kept. Raises if it would add too much."""
         with self._lock, _outages():
             try:
                 if self._connection and self._database.is_detached(self._connection):
@@ -95,6 +133,8 @@ class Archive:
                     SCHEMA.check(self._connection)
                     tables = sa.table(_decisions.name, *map(sa.column, _WRITTEN)), _names
                     self._inserts = [self._database.inserting(sa.insert(x)) for x in tables]
+                if self.file and adds_bytes:
+                    self.file.check_room(self._connection, adds_bytes, self.max_bytes)
                 yield self._connection
                 self._connection.commit()
             except BaseException:
@@ -110,22 +150,77 @@ class Archive:
 
     def add(self, rows: Sequence[Row]) -> None:
         names = dict.fromkeys((row.time, name) for row in rows for name in row.names)
-        with self.writing() as connection:
+        with self.writing(sum(row.size for row in rows)) as connection:
             add_decisions, add_names = self._inserts
             add_decisions.run(connection, *(dict(zip(_WRITTEN, x, strict=False)) for x in rows))
             add_names.run(connection, *({"time": time, "name": name} for time, name in names))
 
-    def purge(self, before: float, keep: int) -> bool:
-        """Drop some of what is too old, or beyond the newest `keep`. Says whether more is left."""
-        time = _decisions.c.time
+    def allowance(self) -> int:
+        """The bytes that the history may take: `max_bytes`, or less on a disk that is filling."""
+        with _outages():
+            return self.file.allowance(self.max_bytes) if self.file else self.max_bytes
+
+    def pages(self) -> Pages | None:
+        """Only for a SQLite file."""
         with self.writing() as connection:
-            one = sa.select(time).limit(1)
-            surplus = connection.scalar(one.order_by(time.desc()).offset(keep))
-            last = max(before, surplus or -math.inf)
-            portion = connection.scalar(one.where(time < last).order_by(time).offset(PURGE_SIZE))
-            for table in _decisions, _names:
-                connection.execute(sa.delete(table).where(table.c.time <= (portion or last)))
-        return portion is not None
+            return self.file and Pages.of(connection)
+
+    def count(self) -> int:
+        with self.writing() as connection:
+            return connection.execute(sa.select(sa.func.count(_decisions.c.time))).scalar_one()
+
+    def usage(self) -> Iterator[tuple[Span, list[tuple[int, int, int]]]]:
+        """For each span, oldest first: its projects, each with its decisions and their bytes."""
+        last_id = -1
+        while True:
+            rows = _STORED.where(_decisions.c.id > last_id).order_by(_decisions.c.id)
+            id, _, project, size = rows.limit(PAGE_SIZE).subquery().c
+            totals = sa.select(project, sa.func.count(), sa.func.sum(size), sa.func.max(id))
+            with self.writing() as connection:
+                found = connection.execute(totals.group_by(project)).all()
+            if not found:
+                return
+            span = Span(last_id + 1, max(row[3] for row in found), sum(row[1] for row in found))
+            yield span, [(project, count, int(size)) for project, count, size, _ in found]
+            last_id = span.last_id
+
+    def within(self, span: Span) -> list[Stored]:
+        id = _decisions.c.id
+        return self._stored(_STORED.where(id.between(span.first_id, span.last_id)).order_by(id))
+
+    def older_than(self, moment: float) -> list[Stored]:
+        """The oldest few."""
+        time = _decisions.c.time
+        return self._stored(_STORED.where(time < moment).order_by(time).limit(PAGE_SIZE))
+
+    def delete(self, rows: Sequence[Stored]) -> None:
+        has_a_decision = sa.exists().where(_decisions.c.time == _names.c.time)
+        of_these = _names.c.time.in_({row.time for row in rows})
+        with self.writing() as connection:
+            if self.file:
+                self.file.empty_log(connection, self.max_bytes)
+            connection.execute(sa.delete(_decisions).where(_decisions.c.id.in_(x.id for x in rows)))
+            connection.execute(sa.delete(_names).where(of_these, ~has_a_decision))
+
+    def vacuum(self) -> None:
+        """Have the space of deleted rows used again, or given back."""
+        if self.file:
+            with self.writing() as connection:
+                self.file.empty_log(connection, self.max_bytes)
+        with _outages():
+            self._database.vacuum(_TABLES)
+
+    def compact(self) -> None:
+        """Have a server write the tables anew, with no gaps. They are locked meanwhile."""
+        with _outages():
+            self._database.compact(_TABLES)
+
+    def rebuild(self, dropped_ids: list[int], kept_bytes: int) -> None:
+        """Only for a SQLite file."""
+        assert self.file and isinstance(self._database, SQLite)
+        with self._lock, _outages(), self._database.sole_migrator():
+            self._disconnect()
+            self.file.rebuild(dropped_ids, kept_bytes)
 
     def about(self, name: str) -> list[Entry]:
         """The latest decisions on this instance or request, newest first."""
@@ -155,6 +250,10 @@ class Archive:
             rows = connection.execute(statement).all()
         return [(row.id, _entry(row.body)) for row in rows]
 
+    def _stored(self, statement: sa.Select[Any]) -> list[Stored]:
+        with self.writing() as connection:
+            return list(map(Stored._make, connection.execute(statement)))
+
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
@@ -166,7 +265,7 @@ class Archive:
 def _outages() -> Iterator[None]:
     try:
         yield
-    except (sa.exc.SQLAlchemyError, OSError) as error:
+    except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
         raise LedgerUnavailable("The history is unavailable.", detail_of(error)) from None
 
 

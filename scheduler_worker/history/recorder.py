@@ -13,8 +13,10 @@ from oslo_config import cfg
 from prometheus_client import CollectorRegistry, Counter
 
 from scheduler_worker.conf.worker import ledger_url
-from scheduler_worker.history.archive import Archive, Query, Row
+from scheduler_worker.history.archive import PORTION_BYTES, Archive, Query, Row
+from scheduler_worker.history.backlog import Backlog
 from scheduler_worker.history.entry import Entry, entry_of
+from scheduler_worker.history.retention import Retention
 from scheduler_worker.ledger import LedgerUnavailable
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.request import Request
@@ -25,11 +27,8 @@ from scheduler_worker.service.redaction import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.wire.request import RequestReader
 
-# So much may wait for a slow database: some ten thousand decisions.
-MAX_WAITING_BYTES = 8 << 20
-# Finding the surplus walks an index, so it gets only this share of the time.
-_PURGE_SHARE = 0.01
-_SHORTEST_PURGE_PAUSE = 2.0
+# A round of upkeep ends after this long, so that a worker which is told to stop can.
+_ROUND_SECONDS = 2.0
 _DAY = 86_400
 _DETAILS = ("steps", "ranking", "spec")
 
@@ -40,23 +39,30 @@ class History:
     def __init__(
         self, conf: cfg.ConfigOpts, registry: CollectorRegistry, scheduler: Scheduler
     ) -> None:
-        self._scheduler = scheduler
-        self.configure(conf)
         self.archive = Archive(ledger_url(conf), conf.ledger.timeout)
+        self._scheduler = scheduler
         self._is_shadow: bool = conf.scheduler.shadow
         self._dropped = Counter(
             f"{PREFIX}_history_dropped", "Decisions that could not be stored.", registry=registry
         )
         self._throttle = Throttle()
-        # Guards the next two.
-        self._lock = threading.Lock()
-        self._waiting: list[Row] = []
-        self._waiting_bytes = 0
-        self._purge_at = 0.0
+        self._backlog = Backlog()
+        # A reader that has stored the backlog must also see what another thread took from it.
+        self._storing = threading.Lock()
+        self._retention = Retention(self.archive)
+        self._upkeep: Iterator[None] | None = None
+        self.configure(conf)
+        if self._is_on:
+            with self._tolerating(lost=0):
+                self._retention.free_a_full_disk()
 
     def configure(self, conf: cfg.ConfigOpts) -> None:
-        self._options = options = conf.history
+        options = conf.history
         self._is_on = bool(options.keep_days and options.max_decisions)
+        self.archive.max_bytes = options.max_size_mb << 20
+        if self._is_on:  # Upkeep that is under way must not take 0 for a limit.
+            self._retention.keep_seconds = options.keep_days * _DAY
+            self._retention.max_decisions = options.max_decisions
 
     # Writing
 
@@ -78,15 +84,19 @@ class History:
         return recorded
 
     def keep_up(self) -> None:
-        """Store what is waiting and, now and then, purge."""
+        """Store what is waiting, and drop what the limits leave no room for."""
         self._store()
-        if self._is_on and (began := time.monotonic()) >= self._purge_at:
-            has_more = False
-            with self._tolerating(lost=0):
-                oldest = time.time() - self._options.keep_days * _DAY
-                has_more = self.archive.purge(max(oldest, 0), self._options.max_decisions)
-            pause = max((time.monotonic() - began) / _PURGE_SHARE, _SHORTEST_PURGE_PAUSE)
-            self._purge_at = began + (0 if has_more else min(pause, 60))
+        if not self._is_on:
+            return
+        deadline = time.monotonic() + _ROUND_SECONDS
+        upkeep, self._upkeep = self._upkeep or self._retention.steps(), None
+        with self._tolerating(lost=0):
+            for _ in upkeep:
+                self._store()
+                if time.monotonic() > deadline:
+                    self._upkeep = upkeep
+                    return
+        self._store()
 
     def close(self) -> None:
         self._store()
@@ -95,23 +105,21 @@ class History:
     def _after_reply(self, request: Request, result: Decision | Exception) -> None:
         def enqueue() -> None:
             with self._tolerating(lost=1):
-                row = Row.of(
-                    entry_of(request, result, self._is_shadow, redactor_of(self._scheduler))
-                )
-                with self._lock:
-                    if self._waiting_bytes > MAX_WAITING_BYTES:
-                        raise LedgerUnavailable("The database is too slow.")
-                    self._waiting.append(row)
-                    self._waiting_bytes += len(row.body)
+                entry = entry_of(request, result, self._is_shadow, redactor_of(self._scheduler))
+                if not self._backlog.add(Row.of(entry)):
+                    raise LedgerUnavailable("Decisions come faster than they can be stored.")
 
         after_reply(enqueue)
 
     def _store(self) -> None:
-        with self._lock:
-            rows, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        if rows:
-            with self._tolerating(lost=len(rows)):
-                self.archive.add(rows)
+        with self._storing, self._tolerating(lost=0):
+            while self._retention.admits_more and (rows := self._backlog.take(PORTION_BYTES)):
+                try:
+                    self.archive.add(rows)
+                except Exception:
+                    self._dropped.inc(len(rows))
+                    raise
+                self._retention.note_added(sum(row.size for row in rows))
 
     @contextlib.contextmanager
     def _tolerating(self, lost: int) -> Iterator[None]:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -67,6 +67,12 @@ class Database(ABC):
 
         Any thread may call it. Raises OSError.
         """
+
+    def vacuum(self, tables: Sequence[str]) -> None:  # noqa: B027
+        """Let new rows take the space of deleted ones, where that does not happen at once."""
+
+    def compact(self, tables: Sequence[str]) -> None:  # noqa: B027
+        """Have a server write the tables anew, which gives their unused space back to its disk."""
 
     def connect(self) -> sa.Connection:
         try:
@@ -144,13 +150,13 @@ class SQLite(Database):
 
     @contextmanager
     def migration(self) -> Iterator[sa.Connection]:
-        with self._sole_migrator(), super().migration() as connection:
+        with self.sole_migrator(), super().migration() as connection:
             # The driver opens no transaction for DDL, so a crash would leave half the tables.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     @contextmanager
-    def _sole_migrator(self) -> Iterator[None]:
+    def sole_migrator(self) -> Iterator[None]:
         """Queue workers that start together: the switch to WAL does not wait for a lock."""
         if self.path is None:
             yield
@@ -243,6 +249,17 @@ class PostgreSQL(Server):
             "keepalives_interval": 1,
         }
 
+    def vacuum(self, tables: Sequence[str]) -> None:
+        """Autovacuum comes only once a minute, in which a flood may write gigabytes."""
+        self._outside_a_transaction(f"VACUUM (SKIP_LOCKED) {', '.join(tables)}")
+
+    def compact(self, tables: Sequence[str]) -> None:
+        self._outside_a_transaction(f"VACUUM FULL {', '.join(tables)}")
+
+    def _outside_a_transaction(self, statement: str) -> None:
+        with self.connect() as connection, driver_cursor(connection) as cursor:
+            cursor.execute(statement)
+
     def inserting(self, statement: sa.Insert) -> Prepared:
         return PreparedAtOnce(statement, self.engine.dialect)
 
@@ -268,6 +285,12 @@ class MariaDB(Server):
             f"SET SESSION innodb_lock_wait_timeout = {self.seconds}"
             f" /*M! , idle_transaction_timeout = {self.seconds} */"
         ]
+
+    def compact(self, tables: Sequence[str]) -> None:
+        # OPTIMIZE TABLE does the same, but reports a failure as a row of its result.
+        with self.connect() as connection:
+            for table in tables:
+                connection.exec_driver_sql(f"ALTER TABLE {table} FORCE")
 
     def upsert(self) -> sa.Insert:
         insert = mysql.insert(records)

@@ -3,14 +3,17 @@
 import collections
 import contextlib
 import logging
+import threading
 import time
+
+import msgspec
 
 from scheduler_worker.engine.explain import unread_hints
 from scheduler_worker.model.decision import Decision, Select, Step
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import abridged
-from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.model.throttle import WINDOW_SECONDS, Throttle
 from scheduler_worker.monitoring.metrics import Metrics
 from scheduler_worker.rpc.after_reply import after_reply
 from scheduler_worker.service.inspector import Inspector
@@ -20,7 +23,44 @@ from scheduler_worker.wire.demand import GROUP_PREFIXES, why_passed_over
 LOG = logging.getLogger(__name__)
 
 KEPT_REFUSALS = 200
+_KEPT_REFUSAL_BYTES = 32 << 20
+# What one project's refusals may add to the log in a minute. It is some 200 ordinary lines.
+_LOGGED_REFUSAL_BYTES = 64 << 10
 _LISTED_INSTANCES = 5
+
+
+class _Refusals:
+    """The latest refused requests, and how much of the log each project's have taken lately."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: collections.deque[tuple[Request, int]] = collections.deque()
+        self._kept_bytes = 0
+        self._logged_bytes: collections.Counter[str | None] = collections.Counter()
+        self._window_ends = 0.0
+
+    def keep(self, request: Request) -> None:
+        size = len(msgspec.json.encode((request.nova_spec, request.instance_uuids)))
+        with self._lock:
+            self._kept.append((request, size))
+            self._kept_bytes += size
+            while len(self._kept) > KEPT_REFUSALS or self._kept_bytes > _KEPT_REFUSAL_BYTES:
+                self._kept_bytes -= self._kept.popleft()[1]
+
+    def newest_first(self) -> list[Request]:
+        with self._lock:
+            return [request for request, _ in reversed(self._kept)]
+
+    def may_log(self, project_id: str | None) -> bool:
+        with self._lock:
+            if (now := time.monotonic()) >= self._window_ends:
+                self._window_ends = now + WINDOW_SECONDS
+                self._logged_bytes.clear()
+            return self._logged_bytes[project_id] < _LOGGED_REFUSAL_BYTES
+
+    def note_logged(self, project_id: str | None, text: str) -> None:
+        with self._lock:
+            self._logged_bytes[project_id] += len(text.encode())
 
 
 class Journal:
@@ -29,7 +69,7 @@ class Journal:
     def __init__(self, scheduler: Scheduler) -> None:
         self.metrics = Metrics(scheduler)
         self._scheduler = scheduler
-        self._refused: collections.deque[Request] = collections.deque(maxlen=KEPT_REFUSALS)
+        self._refusals = _Refusals()
         self._throttle = Throttle()
 
     def wrap(self, select: Select, inspector: Inspector, since: float | None = None) -> Select:
@@ -47,11 +87,11 @@ class Journal:
             except NoValidHost as refusal:
                 steps = refusal.decision.steps if isinstance(refusal, Refusal) else ()
                 self.metrics.refused(request, steps, time.perf_counter() - started)
-                self._refused.append(request)
+                self._refusals.keep(request)
                 reason = refusal.reason
                 if isinstance(refusal, Refusal) and refusal.decision.holds:
                     reason += f" In the way: hold {', '.join(refusal.decision.holds)}."
-                after_reply(lambda: _log(request, _refusal(request, reason, steps, inspector)))
+                after_reply(lambda: self._log_refusal(request, reason, steps, inspector))
                 raise
             except Exception as error:  # which the RPC server logs
                 result = "unavailable" if isinstance(error, SchedulerUnavailable) else "error"
@@ -67,10 +107,23 @@ class Journal:
 
     def refused_request(self, name: str) -> Request | None:
         """The latest refused request with this request id or instance UUID."""
-        for request in reversed(self._refused.copy()):
+        for request in self._refusals.newest_first():
             if name == request.request_id or name in request.instance_uuids:
                 return request
         return None
+
+    def _log_refusal(
+        self, request: Request, reason: str, steps: tuple[Step, ...], inspector: Inspector
+    ) -> None:
+        """A refusal costs a tenant no quota, so nothing else limits how many there are."""
+        project_id = request.project_id
+        if self._refusals.may_log(project_id):
+            text = abridged(_refusal(request, reason, steps, inspector))
+            self._refusals.note_logged(project_id, text)
+            _log(request, text)
+        else:
+            message = "Project %s is refused too often to log each time: see 'history list'"
+            self._throttle.warn(("refusals", project_id), message, project_id)
 
     def _warn_if_passed_over(self, request: Request, key: str) -> None:
         value = request.flavor.extra_specs[key]

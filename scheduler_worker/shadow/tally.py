@@ -1,5 +1,6 @@
 """The verdicts, kept beside the history so that a restart loses none."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from oslo_messaging import Target
 from prometheus_client import CollectorRegistry, Counter
 
-from scheduler_worker.history.archive import Archive
+from scheduler_worker.history.archive import ROW_BYTES, Archive
 from scheduler_worker.ledger import LedgerUnavailable
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.monitoring.metrics import PREFIX
@@ -22,6 +23,8 @@ KEEP_SECONDS = 30 * 86_400
 # A report has only the latest so many.
 MAX_DIFFERENCES = 1_000
 _TIMED_CALLS = 10_000
+# The verdicts get this share of the history's room.
+_SHARE_OF_ROOM = 1 / 16
 
 _table = sa.table(
     "scheduler_comparisons", *map(sa.column, ("id", "time", "verdict", "seconds", "differences"))
@@ -37,27 +40,46 @@ class Tally:
         )
         self._verdicts = {verdict: verdicts.labels(verdict) for verdict in get_args(Verdict)}
         self._throttle = Throttle()
+        self._bytes_since_trim = math.inf
 
     def open(self, call: Call) -> None:
         self._calls.inc()
         self._write(
+            2 * ROW_BYTES,
             sa.insert(_table).values(id=call.id, time=call.copied_at, verdict="unknown"),
             sa.delete(_table).where(_table.c.time < time.time() - KEEP_SECONDS),
         )
 
     def close(self, call: Call, verdict: Verdict, differences: Sequence[Difference] = ()) -> None:
         self._verdicts[verdict].inc()
-        body = msgspec.json.encode(differences) if differences else None
+        body = msgspec.json.encode(differences[-MAX_DIFFERENCES:]) if differences else None
         update = sa.update(_table).values(verdict=verdict, seconds=call.seconds, differences=body)
-        self._write(update.where(_table.c.id == call.id))
+        self._write(len(body or ""), update.where(_table.c.id == call.id))
 
-    def _write(self, *statements: sa.Executable) -> None:
+    def _write(self, size: int, *statements: sa.Executable) -> None:
         try:
-            with self._archive.writing() as connection:
+            budget = self._archive.allowance() * _SHARE_OF_ROOM
+            if self._bytes_since_trim > budget / 8:
+                self._trim(budget)
+            self._bytes_since_trim += size
+            with self._archive.writing(size) as connection:
                 for statement in statements:
                     connection.execute(statement)
         except LedgerUnavailable as error:
             self._throttle.warn(str(error), "Lost a comparison: %s", error.for_operators())
+
+    def _trim(self, budget: float) -> None:
+        """Drop the oldest verdicts, if all of them take more bytes than this."""
+        size = 2 * ROW_BYTES + sa.func.coalesce(sa.func.length(_table.c.differences), 0)
+        since_then = sa.func.sum(size).over(order_by=_table.c.time.desc())
+        totals = sa.select(_table.c.time, since_then.label("size")).subquery()
+        with self._archive.writing() as connection:
+            last = connection.scalar(
+                sa.select(sa.func.max(totals.c.time)).where(totals.c.size > budget)
+            )
+            if last is not None:
+                connection.execute(sa.delete(_table).where(_table.c.time <= last))
+        self._bytes_since_trim = 0
 
 
 class ShadowApi:

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from scheduler_worker.api.nova_api import request_in
 from scheduler_worker.engine.explain import explain
-from scheduler_worker.history import History, Query, recorder
+from scheduler_worker.history import History, Query, backlog
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.wire.listing import plain
 from tests.support import wire
@@ -112,8 +112,7 @@ def test_no_secret_is_kept(recorded):
     assert "SECRET" not in json.dumps(kept)
 
 
-def test_each_database_finds_pages_and_purges(recorded, database_url, monkeypatch):
-    monkeypatch.setattr("scheduler_worker.history.archive.PURGE_SIZE", 1)
+def test_each_database_finds_pages_and_purges(recorded, database_url):
     cloud = recorded(*FLEET, url=database_url, ledger={"connection": database_url})
     archive = cloud.history.archive
     for _ in range(2):
@@ -128,9 +127,7 @@ def test_each_database_finds_pages_and_purges(recorded, database_url, monkeypatc
     marker = cloud.history.page(Query(limit=2))[-1]["marker"]
     assert cloud.listed(marker=marker) == placed
 
-    assert [archive.purge(before=0, keep=3) for _ in range(2)] == [True, False]
-    assert cloud.listed() == placed[1:]
-    archive.purge(before=cloud.clock() - 0.0005, keep=3)
+    archive.delete(archive.older_than(cloud.clock() - 0.0005))
     assert cloud.listed() == placed[3:]
     with archive.reading() as connection:
         assert connection.exec_driver_sql("SELECT * FROM scheduler_decision_names").all()[1:] == []
@@ -156,7 +153,7 @@ def test_zero_turns_it_off(recorded, tmp_path, option):
 
 
 def test_a_stuck_database_costs_history_and_no_decision(recorded, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_WAITING_BYTES", 0)
+    monkeypatch.setattr(backlog, "MAX_WAITING_BYTES", 0)
     cloud = recorded(*FLEET)
     cloud.history.keep_up()
     with contextlib.closing(sqlite3.connect(tmp_path / "ledger-history.db")) as other:
