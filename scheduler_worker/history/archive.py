@@ -5,8 +5,8 @@ import hashlib
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -17,7 +17,10 @@ from scheduler_worker.history.sqlite_file import Pages, SQLiteFile
 from scheduler_worker.ledger.databases import SQLite, database_at
 from scheduler_worker.ledger.errors import LedgerUnavailable, detail_of
 from scheduler_worker.ledger.schema import Schema
+from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.value import Value
+
+T = TypeVar("T")
 
 SCHEMA = Schema(
     "history", "scheduler_worker.history.migrations", "scheduler_history_version", "0001"
@@ -35,6 +38,7 @@ _decisions = sa.table("scheduler_decisions", *map(sa.column, ("id", *_WRITTEN)))
 _names = sa.table("scheduler_decision_names", sa.column("time"), sa.column("name"))
 _TABLES = _decisions.name, _names.name, "scheduler_comparisons"
 
+_LISTED = sa.select(_decisions.c.id, sa.func.length(_decisions.c.body))
 _NAME_COUNT = sa.select(sa.func.count()).where(_names.c.time == _decisions.c.time)
 _SIZE = sa.func.length(_decisions.c.body) + ROW_BYTES * (1 + _NAME_COUNT.scalar_subquery())
 _STORED = sa.select(_decisions.c.id, _decisions.c.time, _decisions.c.project, _SIZE.label("size"))
@@ -163,7 +167,7 @@ class Archive:
     def pages(self) -> Pages | None:
         """Only for a SQLite file."""
         with self.writing() as connection:
-            return self.file and Pages.of(connection)
+            return Pages.of(connection) if self.file else None
 
     def count(self) -> int:
         with self.writing() as connection:
@@ -225,19 +229,17 @@ class Archive:
     def about(self, name: str) -> list[Entry]:
         """The latest decisions on this instance or request, newest first."""
         statement = (
-            sa.select(_decisions.c.body)
-            .join(_names, _names.c.time == _decisions.c.time)
+            _LISTED.join(_names, _names.c.time == _decisions.c.time)
             .where(_names.c.name == _hash(name))
             .order_by(_names.c.time.desc(), _decisions.c.id.desc())
         )
-        with self.reading() as connection:
-            bodies = connection.scalars(statement.limit(PAGE_SIZE)).all()
-        return [entry for entry in map(_entry, bodies) if name in entry.names]
+        found = self._entries(statement.limit(PAGE_SIZE))
+        return [entry for _, entry in found if name in entry.names]
 
     def page(self, query: Query) -> list[tuple[int, Entry]]:
         """Oldest first, each with its id."""
-        id, time, outcome, project, body = _decisions.c
-        statement = sa.select(id, body).order_by(time, id).limit(min(query.limit, PAGE_SIZE))
+        id, time, outcome, project, _ = _decisions.c
+        statement = _LISTED.order_by(time, id).limit(min(query.limit, PAGE_SIZE))
         if query.since is not None:
             statement = statement.where(time >= query.since)
         if query.project is not None:
@@ -246,9 +248,21 @@ class Archive:
             statement = statement.where(outcome == query.outcome)
         if marker := query.marker:
             statement = statement.where(time >= marker[0], (time > marker[0]) | (id > marker[1]))
+        return self._entries(statement)
+
+    def _entries(self, listing: sa.Select[Any]) -> list[tuple[int, Entry]]:
+        """The first of those listed, until they fill a reply. A page of a flood is gigabytes."""
         with self.reading() as connection:
-            rows = connection.execute(statement).all()
-        return [(row.id, _entry(row.body)) for row in rows]
+            listed = connection.execute(listing).all()
+            ids = [id for id, _ in _filling_a_reply(listed, lambda x: x[1])]
+            statement = sa.select(_decisions.c.id, _decisions.c.body)
+            found = connection.execute(statement.where(_decisions.c.id.in_(ids)))
+            bodies = {row.id: row.body for row in found}
+        texts = ((id, zlib.decompress(bodies[id])) for id in ids if id in bodies)
+        return [
+            (id, msgspec.json.decode(text, type=Entry))
+            for id, text in _filling_a_reply(texts, lambda x: len(x[1]))
+        ]
 
     def _stored(self, statement: sa.Select[Any]) -> list[Stored]:
         with self.writing() as connection:
@@ -275,5 +289,9 @@ def _hash(name: str) -> int:
     return int.from_bytes(digest, signed=True)
 
 
-def _entry(body: bytes) -> Entry:
-    return msgspec.json.decode(zlib.decompress(body), type=Entry)
+def _filling_a_reply(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[T]:
+    room = MAX_REPLY_BYTES
+    for item in items:
+        yield item
+        if (room := room - size_of(item)) <= 0:
+            return

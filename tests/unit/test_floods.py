@@ -192,6 +192,14 @@ def test_a_long_reader_cannot_make_the_files_outgrow_the_size(open_archive, tmp_
     assert size_of_history(tmp_path) < LIMIT * 0.6
 
 
+def test_a_flood_is_listed_in_pages_that_fit_in_memory(open_archive):
+    archive = open_archive()
+    archive.add([row("flood", str(number), {"hint": "x" * 4_000_000}) for number in range(6)])
+    *first, (last_id, last) = archive.page(Query())
+    rest = archive.page(Query(marker=(last.time, last_id)))
+    assert (len(first) + 1, len(rest)) == (4, 2)
+
+
 def test_a_flood_that_waits_to_be_stored_leaves_room_for_others_and_lets_them_go_first():
     backlog, large, small = Backlog(), row("flood", "large", LARGE), row("shop", "small")
     assert not all(backlog.add(large) for _ in range(100))
