@@ -250,7 +250,7 @@ class Archive:
             statement = statement.where(time >= marker[0], (time > marker[0]) | (id > marker[1]))
         return self._entries(statement)
 
-    def _entries(self, listing: sa.Select[Any]) -> list[tuple[int, Entry]]:
+    def _entries(self, listing: sa.Select[Any, Any]) -> list[tuple[int, Entry]]:
         """The first of those listed, until they fill a reply. A page of a flood is gigabytes."""
         with self.reading() as connection:
             listed = connection.execute(listing).all()
