@@ -11,13 +11,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from scheduler_worker.filters.inventory import ResourceFilter
+from scheduler_worker.planning.choosing import best_targets
 from scheduler_worker.planning.guests import Guest
-from scheduler_worker.planning.moving import Errand, Move, Mover, cost
+from scheduler_worker.planning.moving import Errand, Move, Mover, cost, groups_of
 from scheduler_worker.plugin import Column, HostState, Search
 from scheduler_worker.topology.occupancy import Locator
 
 # How many nodes are tried for one guest. In a smaller fleet the search leaves out nothing.
 WIDTH = 16
+# In decisions: how long the search goes on for a way that breaks no soft rule, once it has a way.
+_EFFORT_FOR_SOFT_RULES = 200
 
 # An errand, and the node that is being cleared for it.
 _Task = tuple[Errand, HostState | None]
@@ -27,7 +30,7 @@ def clear_way(
     mover: Mover, errands: Sequence[Errand], bystanders: int, effort: int
 ) -> list[Move] | None:
     """Leaves the draft as it was. `effort` is how many decisions each round may take."""
-    if _exceed_the_totals(mover, errands):
+    if exceed_the_totals(mover, errands):
         return None
     for spare in range(int(min(bystanders, mover.moves_left - len(errands))) + 1):
         attempt = _Round(mover, effort)
@@ -37,7 +40,7 @@ def clear_way(
     return _Round(mover, effort).evict_for(errands[0]) if bystanders and len(errands) == 1 else None
 
 
-def _exceed_the_totals(mover: Mover, errands: Sequence[Errand]) -> bool:
+def exceed_the_totals(mover: Mover, errands: Sequence[Errand]) -> bool:
     """Bystanders only shift the free room about, so it must suffice for those from outside."""
     homes = ((errand.guest, mover.node_of(errand.guest)) for errand in errands)
     wanted = [guest.request.demand for guest, home in homes if not (home and mover.open[home.row])]
@@ -54,10 +57,12 @@ def _exceed_the_totals(mover: Mover, errands: Sequence[Errand]) -> bool:
     )
 
 
-def _making_way(blocker: Guest, guest: Guest, node: HostState) -> Errand:
-    return Errand(
-        blocker, f"makes way for {'the request' if guest.is_new else guest.uuid} on {node.host}"
-    )
+def _making_way(blocker: Guest, errand: Errand, node: HostState) -> Errand:
+    guest = errand.guest
+    reason = f"makes way for {'the request' if guest.is_new else guest.uuid} on {node.host}"
+    # A member must not leave the domain in which its group is being gathered.
+    is_fellow = not set(groups_of(guest)).isdisjoint(groups_of(blocker))
+    return Errand(blocker, reason, errand.within if is_fellow else None)
 
 
 class _Round:
@@ -66,13 +71,13 @@ class _Round:
         self._effort = effort
         self._start = len(mover.moves)
         self.best: list[Move] | None = None
-        self._best_ram = math.inf
+        self._best_harm, self._best_ram = math.inf, math.inf
 
     def run(self, tasks: list[_Task], spare: int, ram: int) -> None:
         """`spare` more bystanders may move, and those so far have `ram`."""
         mover = self._mover
         if not tasks:
-            self.best, self._best_ram = mover.moves[self._start :], ram
+            self._note(mover.moves[self._start :], ram)
             return
         self._effort -= 1
         (errand, target), *rest = tasks
@@ -80,7 +85,7 @@ class _Round:
         if target and not search.candidates[target.row]:
             self._unblock(tasks, target, spare, ram)
             return
-        for node in [target] if target else self._best_nodes(search):
+        for node in [target] if target else best_targets(mover, errand.guest, search, WIDTH):
             if self._is_worth_trying(ram):
                 with mover.trial():
                     mover.move(errand, node)
@@ -92,6 +97,13 @@ class _Round:
                     break
                 self._unblock([(errand, node), *rest], node, spare, ram)
 
+    def _note(self, moves: list[Move], ram: int) -> None:
+        _, harm, _ = cost(moves)
+        if (harm, ram) < (self._best_harm, self._best_ram):
+            self.best, self._best_harm, self._best_ram = moves, harm, ram
+        if harm:
+            self._effort = min(self._effort, _EFFORT_FOR_SOFT_RULES)
+
     def evict_for(self, errand: Errand) -> list[Move] | None:
         """For when a few bystanders are not enough: clear a node greedily, with no detours."""
         mover, plans = self._mover, []
@@ -102,20 +114,20 @@ class _Round:
                         mover.move(errand, node)
                         plans.append(mover.moves[self._start :])
                         break
-                    if not self._evict_one(errand.guest, node):
+                    if not self._evict_one(errand, node):
                         break
         return min(plans, key=cost, default=None)
 
-    def _evict_one(self, guest: Guest, node: HostState) -> bool:
+    def _evict_one(self, errand: Errand, node: HostState) -> bool:
         """The smallest that is enough or, if none is, the largest."""
-        mover = self._mover
+        mover, guest = self._mover, errand.guest
         busy = {guest, *(move.errand.guest for move in mover.moves[self._start :])}
         enough, any_ = (self._blockers(guest, node, n, busy) for n in (1, len(node.instances)))
         for blocker in (*enough, *reversed(any_)):
             self._effort -= 1
-            errand = _making_way(blocker, guest, node)
-            for target in self._best_nodes(mover.search(errand))[:1]:
-                mover.move(errand, target)
+            eviction = _making_way(blocker, errand, node)
+            for target in best_targets(mover, blocker, mover.search(eviction)):
+                mover.move(eviction, target)
                 return True
         return False
 
@@ -130,16 +142,11 @@ class _Round:
                 if self._is_worth_trying(ram):
                     self.run([task, *(each for each in tasks if each is not task)], spare, ram)
             elif spare and self._is_worth_trying(ram + blocker.ram):
-                errand = _making_way(blocker, guest, node)
+                errand = _making_way(blocker, tasks[0][0], node)
                 self.run([(errand, None), *tasks], spare - 1, ram + blocker.ram)
 
     def _is_worth_trying(self, ram: int) -> bool:
-        return self._effort > 0 and ram < self._best_ram
-
-    def _best_nodes(self, search: Search) -> list[HostState]:
-        rows = np.flatnonzero(search.candidates)
-        order = np.argsort(-self._mover.weights(search), kind="stable") if rows.size else rows
-        return [search.fleet.nodes[row] for row in rows[order[:WIDTH]]]
+        return self._effort > 0 and (ram < self._best_ram or self._best_harm > 0)
 
     def _nearest_misses(self, errand: Errand, now: Search) -> Iterator[HostState]:
         """The nodes that might be cleared for it, those that lack the least first."""
@@ -161,7 +168,7 @@ class _Round:
             found = [mover.guests.get(uuid, place[0]) for uuid, place in members.items()]
         else:
             found = mover.guests.on([node])
-        found = [each for each in found if not (each.why_stuck or each in busy)]
+        found = [each for each in found if not (mover.why_fixed(each) or each in busy)]
         if isinstance(step, ResourceFilter):
             size = {
                 each: node.resources_for(each.request.demand).get(step.resource, 0)

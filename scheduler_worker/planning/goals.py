@@ -6,30 +6,40 @@ from msgspec.structs import replace
 
 from scheduler_worker.engine.attempt import Attempt
 from scheduler_worker.engine.slots import bind
-from scheduler_worker.planning.guests import Guest, unlisted
+from scheduler_worker.planning import facts
+from scheduler_worker.planning.guests import Guest
 from scheduler_worker.planning.mending import Mender
 from scheduler_worker.planning.moving import Errand, Mover
-from scheduler_worker.planning.plan import Plan, Stuck, in_waves, stuck
+from scheduler_worker.planning.plan import Plan, in_waves
+from scheduler_worker.planning.pursuit import of_the_goal, pursue, stuck
 from scheduler_worker.planning.rehousing import rehouse
 from scheduler_worker.plugin import HostState, Request
 
 
 def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
-    short = close(mover, nodes)
+    """The distance from the goal is the number of instances on the nodes."""
+    unknown = facts.unknown_instances(mover, nodes)
+    short = [f"hold {name} would be short of a slot" for name in close(mover, nodes)]
     errands = {
         guest: Errand(guest, f"empties {node.host}")
         for node in nodes
         for guest in mover.guests.on([node])
         if not mover.guests.is_slot(guest)
     }
-    left = stuck(mover, rehouse(mover, list(errands.values())))
-    left += [
-        Stuck("", f"{node.host} runs instances that it does not list")
-        for node in nodes
-        if unlisted(node)
-    ]
-    left += [Stuck("", f"hold {name} would be short of a slot") for name in short]
-    return Plan(in_waves(mover), left, sorted({node.host for node in nodes}))
+
+    def undone() -> list[Errand]:
+        moved = {move.errand.guest for move in mover.moves}
+        return [errand for guest, errand in errands.items() if guest not in moved]
+
+    def advance() -> None:
+        rehouse(mover, undone())
+
+    pursue(mover, advance, lambda: (len(undone()),))
+    left = stuck(mover, advance, undone) + of_the_goal(unknown + short)
+    hosts = {node.host for node in nodes}
+    whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}
+    parts = {node.nodename for node in nodes if node.host not in whole}
+    return Plan(in_waves(mover), left, sorted(whole), sorted(parts))
 
 
 def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
@@ -51,15 +61,23 @@ def room(mover: Mover, request: Request) -> Plan:
 
     if (reason := refusal()) is None:
         return Plan([])
-    uuids = request.instance_uuids
+    unknown, uuids = facts.unknown_requests(mover, mover.fleet.nodes), request.instance_uuids
     guests = [Guest(replace(request, instance_uuids=(uuid,)), is_new=True) for uuid in uuids]
+    errands = [Errand(guest, "") for guest in guests]
     mover.guests.add(guests)
     mover.max_moves += len(guests)
-    with mover.trial() as trial:
-        left = rehouse(mover, [Errand(guest, "") for guest in guests])
-        trial.is_kept = not left and refusal() is None
-    if not trial.is_kept:
-        reason += mover.holds_in_the_way(request)
-        return Plan([], [Stuck(uuid, f"No moves were found that help. {reason}") for uuid in uuids])
+
+    def undone() -> list[Errand]:
+        return errands if refusal() else []
+
+    def advance() -> None:
+        if undone():
+            with mover.trial() as trial:
+                trial.is_kept = not (rehouse(mover, errands) or undone())
+
+    pursue(mover, advance, lambda: (len(undone()),))
+    if undone():
+        reason = f"No moves were found that help. {reason}{mover.holds_in_the_way(request)}"
+        return Plan([], stuck(mover, advance, undone, lambda _: reason) + of_the_goal(unknown))
     mover.draft.remove(mover.draft.cache.claims.unconfirmed(uuids))
     return Plan(in_waves(mover))

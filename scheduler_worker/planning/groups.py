@@ -1,14 +1,17 @@
 """Where the members of each server group are, and whether its policy holds."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from scheduler_worker.filters.rules import Division, division
+from scheduler_worker.filters.server_groups import ServerGroupAntiAffinityFilter
 from scheduler_worker.model.holds import STACK_PREFIX, policy_and_limit
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.planning.moving import Mover
-from scheduler_worker.topology.domains import Domains
+from scheduler_worker.topology.domains import Domains, Names
 from scheduler_worker.topology.occupancy import Locator, Place
 
 NOWHERE = ""
@@ -37,21 +40,49 @@ class Standing:
 
     @property
     def limit(self) -> int:
-        return self.group.max_server_per_host
+        """How many members a domain may hold under anti-affinity."""
+        return 1 if self._is_by_aggregate else self.group.max_server_per_host
 
     @property
-    def crowded(self) -> dict[str, list[str]]:
-        """The domains that hold more members than anti-affinity allows."""
-        by_domain = self.by_domain.items()
-        return {name: each for name, each in by_domain if name and len(each) > self.limit}
+    def _is_by_aggregate(self) -> bool:
+        return self.group.policy.startswith("aggregate-")
+
+    @property
+    def surplus(self) -> dict[str, int]:
+        """By domain, how many members it holds beyond what anti-affinity allows.
+
+        The filter refuses a host that is in no domain, unless the domains are aggregates.
+        """
+        limits = {NOWHERE: len(self.members) if self._is_by_aggregate else 0}
+        counts = {name: len(x) - limits.get(name, self.limit) for name, x in self.by_domain.items()}
+        return {name: count for name, count in counts.items() if count > 0}
+
+    @property
+    def outsiders(self) -> dict[Names, list[str]]:
+        """For the domains of each member's node, the members that affinity would not let stay.
+
+        The filter passes a node that is in a domain, and in none but those of the first member.
+        """
+        homes = {uuid: list(map(self.domains.of, place)) for uuid, place in self.members.items()}
+
+        def outside(chosen: set[str]) -> list[str]:
+            return [uuid for uuid in homes if not any(x and chosen >= {*x} for x in homes[uuid])]
+
+        choices = sorted({names for each in homes.values() for names in each if names})
+        return {names: outside(set(names)) for names in choices or [()]}
+
+    @property
+    def breaches(self) -> int:
+        """How many members are where the group's hard policy does not allow them."""
+        if not self.group.is_hard:
+            return 0
+        if self.is_apart:
+            return sum(self.surplus.values())
+        return min(map(len, self.outsiders.values()))
 
     @property
     def is_broken(self) -> bool:
-        if not self.group.is_hard:
-            return False
-        if self.is_apart:
-            return bool(self.crowded)
-        return all(len(each) < len(self.members) for each in self.by_domain.values())
+        return self.breaches > 0
 
 
 class Groups:
@@ -65,10 +96,17 @@ class Groups:
         listed = [(u, n) for n in mover.fleet.nodes for u, each in n.listed.items() if each.group]
         found = filter(None, (mover.guests.group(*each) for each in (*placed, *listed)))
         rules = (rule for claim in claims if not claim.slot for rule in _stack_rules(claim))
-        self.by_id = dict(sorted({each.id: each for each in (*found, *rules)}.items()))
+        by_id = {each.id: _as_enforced(each, mover) for each in (*found, *rules)}
+        self.by_id = dict(sorted(by_id.items()))
 
     def __iter__(self) -> Iterator[Standing]:
         return map(self.standing, self.by_id)
+
+    def unknown_policies(self, ids: Iterable[str]) -> list[str]:
+        """A sentence for each of these groups of which it cannot be said whether it is kept."""
+        return [
+            f"The policy of group {id} is not known." for id in ids if not self.by_id[id].policy
+        ]
 
     def standing(self, group_id: str) -> Standing:
         group = self.by_id[group_id]
@@ -80,6 +118,15 @@ class Groups:
             uuid: at for uuid, at in self._locator.members(group).items() if uuid not in slots
         }
         return Standing(group, divide(self._fleet), members)
+
+
+def _as_enforced(group: ServerGroup, mover: Mover) -> ServerGroup:
+    """A group from before there were policies has that of the filter which is enabled for it."""
+    for step in mover.driver.filters if group.policy == "legacy" else ():
+        if "legacy" in step.policies:
+            is_apart = isinstance(step, ServerGroupAntiAffinityFilter)
+            return replace(group, policy="anti-affinity" if is_apart else "affinity", scope="host")
+    return group
 
 
 def _stack_rules(claim: Claim) -> Iterator[ServerGroup]:

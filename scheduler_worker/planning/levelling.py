@@ -1,21 +1,34 @@
 """Consolidate onto few hosts, or balance the load over all of them."""
 
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from scheduler_worker.columns.table import Rows
 from scheduler_worker.fleet.fleet import Fleet
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
+from scheduler_worker.planning import facts
+from scheduler_worker.planning.choosing import best_targets
+from scheduler_worker.planning.clearing import clear_way, exceed_the_totals
 from scheduler_worker.planning.guests import Guest, unlisted
 from scheduler_worker.planning.moving import Errand, Move, Mover, cost
 from scheduler_worker.planning.plan import Plan, in_waves
-from scheduler_worker.planning.rehousing import hardest_first, move_directly, tightest
-from scheduler_worker.plugin import Column, HostState, Mask
+from scheduler_worker.planning.pursuit import of_the_goal, pursue
+from scheduler_worker.planning.rehousing import FEW_GUESTS, hardest_first, move_directly, tightest
+from scheduler_worker.planning.soft_rules import has_soft_rule
+from scheduler_worker.plugin import Column, HostState, Mask, Search
 
 # A move must leave its target less loaded than its source was, by this share of a host.
 LEAST_GAIN = 0.05
+# The weighers choose among the targets that would end up this near to the least loaded.
+_AS_GOOD = 0.01
 _LOAD = VCPU, PCPU, MEMORY_MB
 # How often a choice of hosts is put right: first by exchanging some, and then by adding.
 _EXCHANGES, _TRIES = 3, 8
+# In decisions, for each host that a first try could not empty.
+_EMPTYING_EFFORT = 100
 
 
 def loads(fleet: Fleet, guest: Guest | None = None, more: int = 0) -> Column:
@@ -31,52 +44,144 @@ def loads(fleet: Fleet, guest: Guest | None = None, more: int = 0) -> Column:
     return load
 
 
-def balance(mover: Mover) -> Plan:
-    """Takes from the fullest host, until no host has a move that gains enough."""
-    before = -1
-    while before < len(mover.moves):
-        before, unsettled = len(mover.moves), mover.open.copy()
-        while unsettled.any() and mover.moves_left >= 1:
-            row = np.where(unsettled, loads(mover.fleet), -1).argmax()
-            unsettled[row] = _relieve(mover, mover.fleet.nodes[row])
-    return Plan(in_waves(mover))
+def _unknowns(mover: Mover) -> list[str]:
+    """These goals are about the nodes that are up. One that is stale may be."""
+    nodes = (n for n in mover.fleet.nodes if mover.open[n.row] or mover.outages.get(n) == "stale")
+    return facts.unknown_requests(mover, nodes)
 
 
-def _relieve(mover: Mover, node: HostState) -> bool:
-    """Makes the move that brings both hosts nearest to the mean, if there is one."""
-    fleet, load = mover.fleet, loads(mover.fleet)
-    ours, mean, options = load[node.row], load[mover.open].mean(), []
-    if ours - LEAST_GAIN < load[mover.open].min():
+def _is_cut_short(mover: Mover, step: Callable[[Mover], bool]) -> bool:
+    """Whether there is a step that only the limit on moves has kept out of the plan."""
+    if mover.max_moves == math.inf:
         return False
-    guests = {each.kind: each for each in mover.guests.on([node]) if not each.why_stuck}
+    with mover.trial():
+        mover.max_moves = math.inf
+        return step(mover)
+
+
+def balance(mover: Mover) -> Plan:
+    """Takes from the fullest host, until no host has a move that gains enough.
+
+    The distance from the goal is the hosts' loads, the highest first. A move lowers one of them,
+    and raises another to less than that was.
+    """
+
+    def distance() -> tuple[float, ...]:
+        return tuple(np.sort(loads(mover.fleet)[mover.open].round(9))[::-1])
+
+    def advance() -> None:
+        _sweep(mover, may_harm=False)
+        while _sweep(mover, may_harm=True):
+            pass
+
+    left = _unknowns(mover)
+    pursue(mover, advance, distance)
+    if _is_cut_short(mover, _relieve_any):
+        left.append("The load is still uneven. A higher --max-moves would help.")
+    return Plan(in_waves(mover), of_the_goal(left))
+
+
+def _sweep(mover: Mover, may_harm: bool) -> bool:
+    """Relieves the fullest host, until each has been found with no move left. Says if any moved."""
+    before, unsettled = len(mover.moves), mover.open.copy()
+    while unsettled.any() and mover.moves_left >= 1:
+        row = np.where(unsettled, loads(mover.fleet), -1).argmax()
+        unsettled[row] = _relieve(mover, mover.fleet.nodes[row], may_harm)
+    return len(mover.moves) > before
+
+
+def _relieve_any(mover: Mover) -> bool:
+    fullest = np.argsort(-loads(mover.fleet))
+    return any(_relieve(mover, mover.fleet.nodes[row], True) for row in fullest if mover.open[row])
+
+
+class _Relief(NamedTuple):
+    """A guest that could leave a host."""
+
+    # The least is best: the harm to its soft rule, the gain in evenness with a minus, and its RAM.
+    rank: tuple[float, float, int]
+    guest: Guest
+    # Its candidates are the targets that are about as good as the best.
+    search: Search
+
+
+def _relieve(mover: Mover, node: HostState, may_harm: bool) -> bool:
+    """Makes the move that brings both hosts nearest to the mean, if there is one.
+
+    A move against a soft rule comes last, and only if it `may_harm` one.
+    """
+    fleet, load = mover.fleet, loads(mover.fleet)
+    ours, peers = load[node.row], load[mover.open & mover.reach(node)]
+    if ours - LEAST_GAIN < peers.min():
+        return False
+    mean, options = peers.mean(), []
+    guests = {each.kind: each for each in mover.guests.on([node]) if not mover.why_fixed(each)}
     for guest in guests.values():
         left, after = loads(fleet, guest, -1)[node.row], loads(fleet, guest, 1)
-        errand = Errand(guest, f"{node.host} is {ours:.0%} full", after <= ours - LEAST_GAIN)
-        if left < ours and (candidates := mover.search(errand).candidates).any():
-            row = np.where(candidates, after, np.inf).argmin()
-            gain = (
-                abs(ours - mean) - abs(left - mean) + abs(load[row] - mean) - abs(after[row] - mean)
-            )
-            reason = f"{errand.reason}, and {fleet.nodes[row].host} {load[row]:.0%}"
-            options.append(((-round(gain, 6), guest.ram), Errand(guest, reason), fleet.nodes[row]))
+        gains = after <= ours - LEAST_GAIN
+        if left >= ours or not (gains & mover.open).any():
+            continue
+        search = mover.search(Errand(guest, "", gains))
+        if not search.candidates.any():
+            continue
+        least_harm = _keep_least_harmful(mover, guest, node, search)
+        row = np.where(search.candidates, after, np.inf).argmin()
+        search.candidates = search.candidates & (after <= after[row] + _AS_GOOD)
+        gain = abs(ours - mean) - abs(left - mean) + abs(load[row] - mean) - abs(after[row] - mean)
+        if may_harm or not least_harm:
+            options.append(_Relief((least_harm, -round(gain, 6), guest.ram), guest, search))
     if options:
-        mover.move(*min(options, key=lambda option: option[0])[1:])
+        _, guest, search = min(options, key=lambda option: option.rank)
+        errand = Errand(guest, f"{node.host} is {ours:.0%} full, and the mean is {mean:.0%}")
+        mover.move(errand, *best_targets(mover, guest, search))
     return bool(options)
 
 
+def _keep_least_harmful(mover: Mover, guest: Guest, source: HostState, search: Search) -> float:
+    """Narrows the search to where its soft rule suffers least, and says by how much it does."""
+    if not has_soft_rule(guest.request):
+        return 0
+    strain = mover.strain(guest)
+    harms = np.maximum(strain - strain[source.row], 0)
+    least = float(harms[search.candidates].min())
+    search.candidates = search.candidates & (harms == least)
+    return least
+
+
 def consolidate(mover: Mover) -> Plan:
-    """Makes no move that does not help to empty a host."""
-    fleet, before = mover.fleet, -1
-    while before < len(mover.moves):
-        before = len(mover.moves)
-        count, size = fleet.figures.num_instances, _sizes(mover)
-        fullest, largest = np.lexsort((-size, -count)), np.lexsort((-count, -size))
+    """The distance from the goal is the number of hosts in use. Every move helps to lower it."""
+
+    def advance() -> None:
+        while any([_repack_zones(mover), *_empty_each(mover)]):
+            pass
+
+    left = _unknowns(mover)
+    pursue(mover, advance, lambda: (_in_use(mover).sum(),))
+    if _is_cut_short(mover, lambda mover: any(_empty_each(mover)) or _repack_zones(mover)):
+        left.append("More hosts can be emptied. A higher --max-moves would help.")
+    return Plan(in_waves(mover), of_the_goal(left))
+
+
+def _repack_zones(mover: Mover) -> bool:
+    """Each zone needs hosts enough for its own instances. Says whether any host was emptied."""
+    before, everywhere, zones = len(mover.moves), mover.open, mover.fleet.by_zones.codes
+    for part in [everywhere] if mover.crosses_zones else (zones == x for x in np.unique(zones)):
+        mover.open = everywhere & part
+        count, size, soft = mover.fleet.figures.num_instances, _sizes(mover), _soft_members(mover)
+        fullest, largest = np.lexsort((-soft, -size, -count)), np.lexsort((-soft, -count, -size))
         orders = [fullest] if (fullest == largest).all() else [fullest, largest]
         plans = [(_in_use(mover).sum(), []), *(_repack(mover, each) for each in orders)]
         mover.repeat(min(plans, key=lambda plan: (plan[0], cost(plan[1])))[1])
-        for row in np.argsort(fleet.figures.num_instances, kind="stable"):
-            _empty(mover, fleet.nodes[row])
-    return Plan(in_waves(mover))
+    mover.open = everywhere
+    return len(mover.moves) > before
+
+
+def _soft_members(mover: Mover) -> Column:
+    """How many of each node's instances have a soft rule. Of two equal hosts, that one is kept."""
+    counts = np.zeros(len(mover.fleet))
+    for node in map(mover.fleet.nodes.__getitem__, np.flatnonzero(mover.open)):
+        counts[node.row] = sum(has_soft_rule(each.request) for each in mover.guests.on([node]))
+    return counts
 
 
 def _sizes(mover: Mover) -> Column:
@@ -91,25 +196,41 @@ def _in_use(mover: Mover) -> Mask:
 
 
 def _is_anchored(mover: Mover, node: HostState) -> bool:
-    return bool(unlisted(node)) or any(each.why_stuck for each in mover.guests.on([node]))
+    return bool(unlisted(node)) or any(map(mover.why_fixed, mover.guests.on([node])))
 
 
-def _errands(mover: Mover, nodes: Mask) -> list[tuple[Errand, HostState]]:
-    homes = {
+def _errands(mover: Mover, nodes: Mask) -> dict[Errand, HostState]:
+    """For all that the nodes run, each with the node that it is on."""
+    return {
         Errand(guest, f"empties {node.host}"): node
         for node in map(mover.fleet.nodes.__getitem__, np.flatnonzero(nodes))
         for guest in mover.guests.on([node])
     }
-    return [(errand, homes[errand]) for errand in hardest_first(mover, list(homes))]
 
 
-def _empty(mover: Mover, node: HostState) -> None:
+def _empty_each(mover: Mover) -> Iterator[bool]:
+    """Tries each host, from the one with the fewest instances, and says whether it was emptied."""
+    for row in np.lexsort((_soft_members(mover), mover.fleet.figures.num_instances)):
+        node = mover.fleet.nodes[row]
+        if _in_use(mover)[row] and not _is_anchored(mover, node):
+            moves = _way_to_empty(mover, node)
+            mover.repeat(moves)
+            yield bool(moves)
+
+
+def _way_to_empty(mover: Mover, node: HostState) -> list[Move]:
     """Onto the other hosts that are in use, if they take all that it runs."""
-    if _in_use(mover)[node.row] and not _is_anchored(mover, node):
+    errands = list(_errands(mover, itself := mover.fleet.mask_of([node])))
+    with mover.trial():
+        mover.open = _in_use(mover) & mover.reach(node) & ~itself
+        if len(errands) > mover.moves_left or exceed_the_totals(mover, errands):
+            return []
+        errands = hardest_first(mover, errands)
         with mover.trial() as trial:
-            mover.open = _in_use(mover)
-            errands = _errands(mover, mover.fleet.mask_of([node]))
-            trial.is_kept = all(move_directly(mover, errand, tightest) for errand, _ in errands)
+            is_empty = all(move_directly(mover, errand, tightest) for errand in errands)
+        if is_empty or len(errands) > FEW_GUESTS:
+            return trial.moves if is_empty else []
+        return clear_way(mover, errands, 0, _EMPTYING_EFFORT) or []
 
 
 def _repack(mover: Mover, order: Rows) -> tuple[float, list[Move]]:
@@ -126,7 +247,9 @@ def _repack(mover: Mover, order: Rows) -> tuple[float, list[Move]]:
             break
         with mover.trial() as trial:
             everywhere, mover.open = mover.open, kept
-            for errand, home in _errands(mover, in_use & ~kept):
+            homes = _errands(mover, in_use & ~kept)
+            for errand in hardest_first(mover, list(homes)):
+                home = homes[errand]
                 if not mover.open[home.row] and not move_directly(mover, errand, tightest):
                     # The first host that would help is kept after all, be it the guest's own.
                     so_far, mover.open = mover.open, everywhere

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from scheduler_worker.engine.funnel import NO_HOSTS, Funnel
 from scheduler_worker.engine.guard import passing
 from scheduler_worker.engine.slots import in_the_way
 from scheduler_worker.filters.numa import NUMATopologyFilter
+from scheduler_worker.filters.rules import Division
 from scheduler_worker.model.errors import (
     NoValidHost,
     SchedulerUnavailable,
@@ -25,6 +27,7 @@ from scheduler_worker.model.errors import (
 from scheduler_worker.model.holds import kept_by
 from scheduler_worker.planning.guests import Guest, Guests
 from scheduler_worker.planning.migration import MigrationRules
+from scheduler_worker.planning.soft_rules import has_soft_rule, strain
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 # Each says something of one instance. A plug-in that fails ends the whole plan.
@@ -38,12 +41,18 @@ class Errand(NamedTuple):
     guest: Guest
     reason: str
     within: Mask | None = None
+    # It may leave its availability zone, even in a plan in which no other may.
+    crosses_zones: bool = False
 
 
 class Move(NamedTuple):
     errand: Errand
     source: HostState | None
     target: HostState
+    # By how much it adds to the strain on its guest's soft group policy. Negative if it eases it.
+    harm: float
+    # Where the draft stood before it.
+    savepoint: int
 
 
 class Mover:
@@ -55,6 +64,7 @@ class Mover:
         draft: Draft,
         guests: Guests,
         rules: MigrationRules,
+        by_aggregate: Division,
         max_moves: float = math.inf,
     ) -> None:
         self.driver = driver
@@ -65,7 +75,14 @@ class Mover:
         self.moves: list[Move] = []
         # The nodes that may be given anything.
         self.open = self.fleet.is_up(draft.now)
+        self.crosses_zones = False
+        # Guests that are left where they are, to see whether the goal can do without moving them.
+        self.spared: set[Guest] = set()
+        states = ((n, draft.cache.state_of(n, draft.now)) for n in self.fleet.nodes)
+        # The nodes that are "down" or "stale".
+        self.outages = {node: state for node, state in states if state in ("down", "stale")}
         self._rules = rules
+        self._by_aggregate = by_aggregate
         self.funnel = functools.lru_cache(1024)(self._funnel)
 
     @property
@@ -74,6 +91,40 @@ class Mover:
 
     def node_of(self, guest: Guest) -> HostState | None:
         return None if guest.is_new else next(iter(self.fleet.locate(guest.uuid)), None)
+
+    def why_fixed(self, guest: Guest) -> str:
+        """Why it can go nowhere, whatever room there is. Empty if it can move."""
+        if guest in self.spared:
+            return "it is spared for the sake of its group"
+        node = self.node_of(guest) if self.outages and guest.move_kind != "evacuate" else None
+        if node is None or node not in self.outages:
+            return guest.why_stuck
+        if self.outages[node] == "stale":
+            return f"there is no recent news of its host {node.host}"
+        return (
+            f"its host {node.host} is down: evacuate it, once you are sure that the host is off,"
+            f" with `openstack server evacuate {shlex.quote(guest.uuid)}`"
+        )
+
+    def reach(self, node: HostState) -> Mask:
+        """The nodes that the zones let any guest of this one go to."""
+        if self.crosses_zones:
+            return self.fleet.everywhere()
+        zones = node.zones
+        return self.fleet.by_zones.judge(("any of", zones), lambda theirs: bool(zones & theirs))
+
+    def own_zone(self, request: Request, source: HostState) -> Mask:
+        """The nodes to which an instance of the source can go, and stay in its zone."""
+        zones = zones_of(request, source)
+        return self.fleet.by_zones.judge(("all of", zones), zones.issubset)
+
+    def _limits(self, errand: Errand, search: Search) -> Iterator[tuple[Mask, str]]:
+        """What holds for a move beyond what the scheduler checks, and how to ask for it."""
+        guest, source = errand.guest, self.node_of(errand.guest)
+        may_cross = self.crosses_zones or errand.crosses_zones or guest.move_kind == "evacuate"
+        if source and not may_cross:
+            yield self.own_zone(guest.request, source), "another host in the zone that it is in"
+        yield from self._rules.limits(search, guest, source)
 
     def _funnel(self, guest: Guest) -> Funnel:
         self.driver.check_policy(guest.request)
@@ -87,7 +138,7 @@ class Mover:
         """Its candidates would take the guest now or, with `ever`, if others made room."""
         search = self.start(errand)
         try:
-            for mask, _ in self._rules.limits(search, errand.guest, self.node_of(errand.guest)):
+            for mask, _ in self._limits(errand, search):
                 search.candidates &= mask
             funnel = self.funnel(errand.guest)
             if ever:
@@ -113,17 +164,17 @@ class Mover:
         return None
 
     def why_stuck(self, errand: Errand) -> str:
-        if errand.guest.why_stuck:
-            return errand.guest.why_stuck
+        if reason := self.why_fixed(errand.guest):
+            return reason
         search = self.start(errand)
         if not search.candidates.any():
             return "no other host is up and may be used"
         try:
-            for mask, need in self._rules.limits(search, errand.guest, self.node_of(errand.guest)):
+            for mask, need in self._limits(errand, search):
                 search.candidates &= mask
                 if not search.candidates.any():
                     return f"it needs {need}"
-            funnel = self.funnel(errand.guest)
+            funnel, allowed = self.funnel(errand.guest), search.candidates.copy()
             counts = funnel.narrow(search)
         except _REFUSALS as error:
             return str(error)
@@ -134,7 +185,7 @@ class Mover:
                 else "the others of its group cannot follow"
             )
         refusal = str(funnel.refusal(counts, search, ()).refusal).removeprefix(NO_HOSTS).strip()
-        rows = np.flatnonzero(~self.start(errand).candidates).tolist()
+        rows = np.flatnonzero(~allowed).tolist()
         closed = frozenset(self.fleet.nodes[row].key for row in rows)
         return refusal + self.holds_in_the_way(replace(errand.guest.request, refused_nodes=closed))
 
@@ -142,13 +193,22 @@ class Mover:
         names = in_the_way(self.driver, self.draft, request)
         return f" {kept_by(names)}" if names else ""
 
-    def weights(self, search: Search) -> Column:
-        """What the weighers make of each candidate."""
-        return sum(self.driver.shares(search).values(), np.zeros(search.candidates.sum()))
+    def strain(self, guest: Guest) -> Column:
+        """For each node, how much its soft group policy would object to the guest being there."""
+        if has_soft_rule(guest.request):
+            with contextlib.suppress(*_REFUSALS):  # then no node takes it in any case
+                return strain(
+                    self.driver.search(Attempt(self.draft, guest.request)), self._by_aggregate
+                )
+        return np.zeros(len(self.fleet))
 
     def move(self, errand: Errand, target: HostState) -> None:
         """The target must be a candidate of the errand's search."""
         guest, source = errand.guest, self.node_of(errand.guest)
+        savepoint, harm = self.draft.savepoint(), 0.0
+        if has_soft_rule(guest.request):
+            strain = self.strain(guest)
+            harm = strain[target.row] - (strain[source.row] if source else 0)
         attempt = Attempt(self.draft, guest.request)
         search = self.driver.search(attempt)
         self.draft.add(
@@ -156,22 +216,30 @@ class Mover:
         )
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
-        self.moves.append(Move(errand, source, target))
+        self.moves.append(Move(errand, source, target, harm, savepoint))
 
     def repeat(self, moves: Iterable[Move]) -> None:
         """Make for good the moves of a trial that began where the draft is now."""
-        for errand, _, target in moves:
-            self.move(errand, target)
+        for move in moves:
+            self.move(move.errand, move.target)
+
+    def take_back(self, start: int) -> list[Move]:
+        """Undoes the moves from this place in the plan on, and returns them."""
+        moves = self.moves[start:]
+        self.draft.roll_back(moves[0].savepoint)
+        del self.moves[start:]
+        return moves
 
     @contextlib.contextmanager
     def trial(self) -> Iterator["Trial"]:
-        """Moves are undone at the end, and nodes opened again, unless the trial is kept."""
-        trial, savepoint, was_open = Trial(self.moves), self.draft.savepoint(), self.open
+        """At the end the mover's limits are as they were. Its moves are undone, unless kept."""
+        trial, savepoint = Trial(self.moves), self.draft.savepoint()
+        limits = self.open, self.max_moves, self.crosses_zones
         try:
             yield trial
         finally:
             trial.moves = self.moves[trial.start :]
-            self.open = was_open
+            self.open, self.max_moves, self.crosses_zones = limits
             if not trial.is_kept:
                 self.draft.roll_back(savepoint)
                 del self.moves[trial.start :]
@@ -193,6 +261,23 @@ class Trial:
         self.moves: list[Move] = []
 
 
-def cost(moves: list[Move]) -> tuple[int, int]:
-    """A calm plan has the fewest moves, and then moves the least RAM."""
-    return len(moves), sum(move.errand.guest.ram for move in moves)
+def zones_of(request: Request, node: HostState) -> frozenset[str]:
+    """A node may be in several zones. Its instance is then in all, unless it asked for one."""
+    zones, asked = node.zones, request.availability_zone
+    return frozenset([asked]) if asked and asked in zones else zones
+
+
+def groups_of(guest: Guest) -> list[str]:
+    """The ids of its server group, and of the rules of its stack."""
+    group, held = guest.request.group, guest.request.held
+    places = [id for each in held.places.values() for id in each] if held else []
+    return [group.id, *places] if group else places
+
+
+def harm(moves: Iterable[Move]) -> float:
+    return round(sum(move.harm for move in moves), 6)
+
+
+def cost(moves: list[Move]) -> tuple[int, float, int]:
+    """A calm plan has the fewest moves, then breaks the fewest soft rules, then moves least RAM."""
+    return len(moves), max(harm(moves), 0), sum(move.errand.guest.ram for move in moves)

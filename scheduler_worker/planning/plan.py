@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -12,7 +11,8 @@ from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.report import MoveKind
 from scheduler_worker.model.value import Name, Value
 from scheduler_worker.planning.guests import Guest
-from scheduler_worker.planning.moving import Errand, Move, Mover
+from scheduler_worker.planning.moving import Errand, Move, Mover, groups_of, zones_of
+from scheduler_worker.planning.soft_rules import has_soft_rule
 from scheduler_worker.plugin import HostState
 
 
@@ -24,9 +24,14 @@ class PlannedMove(Value, frozen=True, rename={"source": "from", "target": "to"})
     reason: str = ""
     # The kind of move that was checked. A plan that was written by hand may leave it to Nova.
     kind: MoveKind | None = None
+    # The availability zone that it enters, if it leaves its own.
+    new_zone: str | None = None
 
 
 class Stuck(Value, frozen=True):
+    """Something that keeps the goal from being true once the moves are done."""
+
+    # Empty if no one instance is to blame.
     instance: str
     reason: str
 
@@ -36,10 +41,8 @@ class Plan(Value, frozen=True):
     stuck: list[Stuck] = []
     # The hosts to disable before the first move.
     drain: list[Name] = []
-
-
-def stuck(mover: Mover, errands: Iterable[Errand]) -> list[Stuck]:
-    return [Stuck(errand.guest.uuid, mover.why_stuck(errand)) for errand in errands]
+    # The nodes that are emptied although others of their host are not, so that it stays enabled.
+    drain_nodes: list[Name] = []
 
 
 def in_waves(mover: Mover) -> list[PlannedMove]:
@@ -49,15 +52,13 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
     free_in: dict[object, int] = defaultdict(lambda: 1)
     arrivals: Counter[tuple[HostState, int]] = Counter()
     first = last = 0
-    for errand, source, target in _without_detours(mover.moves):
+    for errand, source, target, *_ in _without_detours(mover.moves):
         if source is None:
             continue
-        request = errand.guest.request
-        ties: list[object] = [errand.guest]
-        if request.group and "soft" not in request.group.policy:
-            ties.append(request.group.id)
-        if request.held:
-            ties += (id for places in request.held.places.values() for id in places)
+        guest, request = errand.guest, errand.guest.request
+        ties: list[object] = [guest, *groups_of(guest)]
+        if request.group and has_soft_rule(request):
+            ties.remove(request.group.id)
         if request.hardware:  # the cells that a guest gets depend on who came and went before
             ties += source, target
         wave = max(first, *(free_in[each] for each in (*ties, target)))
@@ -70,9 +71,17 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
         last = max(last, wave)
         for each in (*ties, source):
             free_in[each] = max(free_in[each], wave + 1)
-        guest = errand.guest
+        stays_in_zone = zones_of(request, source) <= target.zones
         planned.append(
-            PlannedMove(guest.uuid, source.host, target.host, wave, errand.reason, guest.move_kind)
+            PlannedMove(
+                guest.uuid,
+                source.host,
+                target.host,
+                wave,
+                errand.reason,
+                guest.move_kind,
+                new_zone=None if stays_in_zone else min(zones_of(request, target)),
+            )
         )
     return sorted(planned, key=lambda move: move.wave)
 
@@ -93,9 +102,9 @@ def _without_detours(moves: list[Move]) -> list[Move]:
         is_free = not (guest.request.group or guest.request.hints or guest.request.hardware)
         is_free &= not guest.request.held
         if is_free and guest in place_of:
-            errand, home, _ = kept[earlier := place_of[guest]]
+            errand, home, *_ = kept[earlier := place_of[guest]]
             if home is None or last_arrival.get(home, -1) < earlier:
                 del kept[earlier]
-                move = Move(errand, home, move.target)
+                move = move._replace(errand=errand, source=home)
         kept[place], place_of[guest] = move, place
     return list(kept.values())

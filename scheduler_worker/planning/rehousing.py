@@ -1,12 +1,14 @@
 """Finds nodes for many guests: directly if that can be done, and else by moving bystanders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from scheduler_worker.model.report import MEMORY_MB, VCPU
+from scheduler_worker.planning.choosing import Preference, best_targets
 from scheduler_worker.planning.clearing import clear_way
 from scheduler_worker.planning.moving import Errand, Move, Mover, cost
+from scheduler_worker.planning.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, Search
 
 # How many the search for the fewest moves goes up to, for one guest or for a few together.
@@ -14,9 +16,6 @@ BYSTANDERS = 3
 FEW_GUESTS = 12
 # In decisions. A large job shares it out.
 EFFORT = 10_000
-
-# A score for each of a search's candidates.
-Preference = Callable[[Search], Column]
 
 
 def roomiest(search: Search) -> Column:
@@ -48,15 +47,15 @@ def hardest_first(mover: Mover, errands: Sequence[Errand]) -> list[Errand]:
     return sorted(errands, key=difficulty, reverse=True)
 
 
-def move_directly(mover: Mover, errand: Errand, prefer: Preference) -> bool:
-    if errand.guest.why_stuck or mover.moves_left < 1:
+def move_directly(
+    mover: Mover, errand: Errand, prefer: Preference | None, soft_first: bool = True
+) -> bool:
+    if mover.why_fixed(errand.guest) or mover.moves_left < 1:
         return False
-    search = mover.search(errand)
-    if (rows := np.flatnonzero(search.candidates)).size:
-        scores = prefer(search)
-        best = rows[scores == scores.max()]
-        mover.move(errand, mover.fleet.nodes[best[mover.fleet.name_rank[best].argmin()]])
-    return bool(rows.size)
+    for target in best_targets(mover, errand.guest, mover.search(errand), 1, prefer, soft_first):
+        mover.move(errand, target)
+        return True
+    return False
 
 
 def rehouse(
@@ -67,11 +66,11 @@ def rehouse(
     effort: int = EFFORT,
 ) -> list[Errand]:
     """Runs as many of the errands as it can, and returns the others."""
-    able = hardest_first(mover, [each for each in errands if not each.guest.why_stuck])
+    able = hardest_first(mover, [each for each in errands if not mover.why_fixed(each.guest)])
     plans = []
-    for preference in prefer or mover.weights, tightest:
+    for tactic in _tactics(able, prefer):
         with mover.trial() as trial:
-            left = [each for each in able if not move_directly(mover, each, preference)]
+            left = [each for each in able if not move_directly(mover, each, *tactic)]
             trial.is_kept = not left
         if trial.is_kept:  # one move each cannot be bettered
             return _undone(errands, trial.moves)
@@ -88,6 +87,16 @@ def rehouse(
     moves = min(plans, key=lambda moves: (len(_undone(able, moves)), cost(moves)))
     mover.repeat(moves)
     return _undone(errands, moves)
+
+
+def _tactics(
+    errands: Sequence[Errand], prefer: Preference | None
+) -> list[tuple[Preference | None, bool]]:
+    """Each packs more tightly than the last. The soft rules give way only if they must."""
+    tactics = [(prefer, True), (tightest, True)]
+    if any(has_soft_rule(errand.guest.request) for errand in errands):
+        tactics.append((tightest, False))
+    return tactics
 
 
 def _one_by_one(mover: Mover, errands: list[Errand], bystanders: int, effort: int) -> None:

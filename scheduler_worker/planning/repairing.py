@@ -1,93 +1,136 @@
 """Ends every breach of a requested zone or of a group's hard policy."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.planning import facts
 from scheduler_worker.planning.groups import NOWHERE, Groups, Standing
 from scheduler_worker.planning.guests import Guest
-from scheduler_worker.planning.moving import Errand, Move, Mover, cost
-from scheduler_worker.planning.plan import Plan, in_waves, stuck
+from scheduler_worker.planning.moving import Errand, Move, Mover, cost, groups_of
+from scheduler_worker.planning.plan import Plan, in_waves
+from scheduler_worker.planning.pursuit import of_the_goal, pursue, stuck
 from scheduler_worker.planning.rehousing import EFFORT, rehouse
 
-# Errands that would end a breach. The first are the cheapest, if nobody is in their way.
-_Remedies = list[list[Errand]]
+
+class _Breach(NamedTuple):
+    # Each is the errands that would lessen it. The first is the cheapest, if nobody is in its way.
+    remedies: list[list[Errand]]
+    # How many of the remedies it takes to end it.
+    needed: int = 1
 
 
 def repair(mover: Mover, groups: Groups) -> Plan:
-    broken = [each.group.id for each in groups if each.is_broken]
-    strays = list(_outside_their_zones(mover))
-    before = -1
-    while before < len(mover.moves):  # one remedy may open the way for another
-        before = len(mover.moves)
-        # These have to move in any case, which may mend their groups too.
-        strays = rehouse(mover, strays)
-        for group_id in broken:
-            while any(
-                _apply_best(mover, each) for each in _breaches(mover, groups.standing(group_id))
-            ):
-                pass
-    left = [*strays]
-    for standing in map(groups.standing, broken):
-        left += _to_blame(mover, standing)
-    return Plan(in_waves(mover), stuck(mover, {each.guest: each for each in left}.values()))
+    """The distance from the goal is the instances outside their zones, then groups' breaches."""
+    unknown = facts.unknown_requests(mover, mover.fleet.nodes)
+    unknown += groups.unknown_policies(groups.by_id)
+    broken = {each.group.id for each in groups if each.is_broken}
+    zones = dict(_outside_their_zones(mover))
+
+    def strays() -> list[Errand]:
+        return [
+            Errand(guest, f"belongs in zone {zone}", crosses_zones=True)
+            for guest, zone in zones.items()
+            if any(zone not in node.zones for node in mover.fleet.locate(guest.uuid))
+        ]
+
+    def suspects() -> list[Standing]:
+        return list(map(groups.standing, sorted(broken | _groups_moved(groups, mover.moves))))
+
+    def advance() -> None:
+        before = -1
+        while before < len(mover.moves):  # one remedy may open the way for another
+            before = len(mover.moves)
+            # These have to move in any case, which may mend their groups too.
+            rehouse(mover, strays())
+            for group_id in sorted(broken):
+                while _lessen_a_breach(mover, groups, group_id):
+                    pass
+
+    def undone() -> Iterable[Errand]:
+        members = (errand for standing in suspects() for errand in _to_blame(mover, standing))
+        return {errand.guest: errand for errand in (*members, *strays())}.values()
+
+    pursue(mover, advance, lambda: (len(strays()), sum(each.breaches for each in suspects())))
+    return Plan(in_waves(mover), stuck(mover, advance, undone) + of_the_goal(unknown))
 
 
-def _outside_their_zones(mover: Mover) -> Iterator[Errand]:
+def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
+    """Each with the zone that it asked for."""
     for node in mover.fleet.nodes:
         for uuid, instance in node.listed.items():
             if not (shape := instance.shape):
                 continue
             zone = (shape.request or mover.guests.get(uuid, node).request).availability_zone
             if zone and zone not in node.zones:
-                yield Errand(mover.guests.get(uuid, node), f"belongs in zone {zone}")
+                yield mover.guests.get(uuid, node), zone
 
 
-def _breaches(mover: Mover, standing: Standing) -> Iterator[_Remedies]:
+def _breaches(mover: Mover, standing: Standing) -> Iterator[_Breach]:
     if not standing.is_broken:
         return
-    group, noun = standing.group, standing.domains.noun
+    group, domains, noun = standing.group, standing.domains, standing.domains.noun
 
     def guests(uuids: Iterable[str]) -> list[Guest]:
         found = (mover.guests.get(uuid, standing.members[uuid][0]) for uuid in uuids)
-        return sorted(found, key=lambda each: (bool(each.why_stuck), each.ram, each.uuid))
+        return sorted(found, key=lambda each: (bool(mover.why_fixed(each)), each.ram, each.uuid))
 
+    nowhere = f"its host is in no {noun}, by which group {group.id} goes"
     if standing.is_apart:
-        for name, uuids in standing.crowded.items():
-            reason = f"{noun} {name} holds too many of anti-affinity group {group.id}"
-            yield [[Errand(guest, reason)] for guest in guests(uuids)]
+        members = standing.by_domain
+        for name, surplus in standing.surplus.items():
+            crowded = f"{noun} {name} holds too many of anti-affinity group {group.id}"
+            reason = nowhere if name == NOWHERE else crowded
+            yield _Breach([[Errand(guest, reason)] for guest in guests(members[name])], surplus)
         return
     remedies = []
-    for name, inside in standing.by_domain.items():
-        if name != NOWHERE:
-            chosen = np.isin(np.arange(standing.domains.size), standing.domains.ids([name]))
-            reason = f"joins affinity group {group.id} in {noun} {name}"
-            outside, within = standing.members.keys() - inside, standing.domains.touching(chosen)
-            remedies.append([Errand(guest, reason, within) for guest in guests(outside)])
-    yield sorted(remedies, key=_least_cost)
+    for names, outside in standing.outsiders.items():
+        reason, within = nowhere, None
+        if names:
+            reason = f"joins affinity group {group.id} in {noun} {', '.join(names)}"
+            within = domains.within(np.isin(np.arange(domains.size), domains.ids(names)))
+        remedies.append([Errand(guest, reason, within) for guest in guests(outside)])
+    yield _Breach(sorted(remedies, key=_least_cost))
 
 
-def _least_cost(errands: list[Errand]) -> tuple[int, int]:
-    return len(errands), sum(errand.guest.ram for errand in errands)
+def _least_cost(errands: list[Errand]) -> tuple[int, float, int]:
+    return len(errands), 0, sum(errand.guest.ram for errand in errands)
 
 
-def _apply_best(mover: Mover, remedies: _Remedies) -> bool:
-    best: list[Move] = []
-    for errands in remedies:
-        if any(each.guest.why_stuck for each in errands) or (
-            best and cost(best) <= _least_cost(errands)
-        ):
-            continue
-        with mover.trial() as trial:
-            left = rehouse(mover, errands, effort=EFFORT // len(remedies))
-        if not left and (not best or cost(trial.moves) < cost(best)):
-            best = trial.moves
-    mover.repeat(best)
-    return bool(best)
+def _lessen_a_breach(mover: Mover, groups: Groups, group_id: str) -> bool:
+    for breach in _breaches(mover, groups.standing(group_id)):
+        best: list[Move] = []
+        for errands in breach.remedies:
+            is_able = not any(mover.why_fixed(each.guest) for each in errands)
+            if is_able and not (best and cost(best) <= _least_cost(errands)):
+                moves = _remedy(mover, groups, errands, EFFORT // len(breach.remedies))
+                best = min(filter(None, (best, moves)), key=cost, default=[])
+        if best:
+            mover.repeat(best)
+            return True
+    return False
+
+
+def _remedy(mover: Mover, groups: Groups, errands: list[Errand], effort: int) -> list[Move]:
+    """The moves that run the errands, or none. Leaves the draft as it was.
+
+    Those that make way may belong to broken groups too. If they add as many breaches as the
+    errands end, the next remedy might only undo this one, and so on for ever.
+    """
+    with mover.trial() as trial:
+        left = rehouse(mover, errands, effort=effort)
+        touched = _groups_moved(groups, mover.moves[trial.start :])
+        after = sum(groups.standing(id).breaches for id in touched)
+    is_nearer = not left and after < sum(groups.standing(id).breaches for id in touched)
+    return trial.moves if is_nearer else []
+
+
+def _groups_moved(groups: Groups, moves: Iterable[Move]) -> set[str]:
+    return {id for move in moves for id in groups_of(move.errand.guest) if id in groups.by_id}
 
 
 def _to_blame(mover: Mover, standing: Standing) -> Iterator[Errand]:
     """As few of a broken group's members as would have to move."""
-    for remedies in _breaches(mover, standing):
-        count = len(remedies) - standing.limit if standing.is_apart else 1
-        yield from (errand for errands in remedies[:count] for errand in errands)
+    for remedies, needed in _breaches(mover, standing):
+        yield from (errand for errands in remedies[:needed] for errand in errands)

@@ -1,5 +1,6 @@
 """The plan, survive and group commands, on fleet files."""
 
+import functools
 import json
 
 import pytest
@@ -7,11 +8,10 @@ import pytest
 from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.cmd.manage.plans import mover_for
 from scheduler_worker.planning.goals import drain
-from tests.support.builders import group, instance, running
+from tests.support.builders import group, instance
 from tests.support.domains import RULES, cloud_of, racked, under
 from tests.support.hardware import cell
-from tests.support.manage import manage
-from tests.support.processes import write_config
+from tests.support.plans import host, moves, run_on_fleet
 
 GB = 1024
 APART = {"id": "db", "policy": "anti-affinity", "scope": "rack"}
@@ -19,26 +19,9 @@ TOGETHER = {"id": "app", "policy": "affinity"}
 PINNED = {"vcpus": 2, "extra_specs": {"hw:cpu_policy": "dedicated"}}
 
 
-def host(name, *instances, rack=None, **fields):
-    return running(name, *instances, labels={"rack": rack or name}, **fields)
-
-
 @pytest.fixture
 def run(tmp_path):
-    def run(hosts, *arguments, config=None, form="json"):
-        (tmp_path / "fleet").write_text(json.dumps(hosts))
-        conf = write_config(tmp_path / "conf", config or {})
-        result = manage(
-            "--config-file", conf, *arguments, "--fleet", tmp_path / "fleet", "-f", form
-        )
-        is_json = form == "json" and result.out
-        return result.status, json.loads(result.out) if is_json else result.out + result.err
-
-    return run
-
-
-def moves(plan):
-    return [(move["instance"], move["to"], move["wave"]) for move in plan["moves"]]
+    return functools.partial(run_on_fleet, tmp_path)
 
 
 def test_a_bystander_moves_first_and_says_why(run, tmp_path):

@@ -2,9 +2,10 @@
 
 import abc
 import argparse
+import logging
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 from oslo_config import cfg
@@ -31,37 +32,47 @@ from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 from scheduler_worker.filters.rules import division
 from scheduler_worker.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning import goals, levelling, repairing, survival
+from scheduler_worker.planning import facts, goals, levelling, repairing, survival
 from scheduler_worker.planning.groups import Groups, Standing
 from scheduler_worker.planning.guests import Guests
 from scheduler_worker.planning.migration import MigrationRules
 from scheduler_worker.planning.moving import Mover
-from scheduler_worker.planning.plan import Plan
+from scheduler_worker.planning.plan import Plan, PlannedMove
 from scheduler_worker.plugin import HostState
 from scheduler_worker.topology.domains import Domains
 from scheduler_worker.wire.listing import plain
 from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
+
+LOG = logging.getLogger(__name__)
 
 
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
     guests = Guests(cache, request_reader(conf), openstack.Prefilter(conf))
     rules = MigrationRules.from_conf(conf)
-    return Mover(
-        build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at), guests, rules
-    )
+    driver, draft = build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
+    return Mover(driver, draft, guests, rules, by_aggregate(conf))
 
 
-def describe(plan: Plan) -> Iterator[str]:
+def describe(plan: Plan, may_cross_zones: bool = False) -> Iterator[str]:
     if plan.moves:
-        rows = [(m.wave, m.instance, m.source, m.target, m.reason) for m in plan.moves]
-        yield from columns([("wave", "instance", "from", "to", "reason"), *rows], "><<<<")
+        table = [(m.wave, m.instance, m.source, _target(m), m.reason) for m in plan.moves]
+        yield from columns([("wave", "instance", "from", "to", "reason"), *table], "><<<<")
     counts = (len(plan.moves), "move"), (len({move.wave for move in plan.moves}), "wave")
     moves, waves = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
     yield f"{moves} in {waves}." if plan.moves else "No moves."
+    crossings = sum(move.new_zone is not None for move in plan.moves)
+    if crossings or (may_cross_zones and plan.moves):
+        yield f"{crossings} of {moves} {'changes' if crossings == 1 else 'change'} zone."
     if plan.stuck:
         yield "Stuck:"
-        yield from columns([(each.instance, each.reason) for each in plan.stuck], "<<")
+        if rows := [(each.instance, each.reason) for each in plan.stuck if each.instance]:
+            yield from columns(rows, "<<")
+        yield from (f"  {each.reason}" for each in plan.stuck if not each.instance)
+
+
+def _target(move: PlannedMove) -> str:
+    return move.target if move.new_zone is None else f"{move.target} (zone {move.new_zone})"
 
 
 def whole_number(text: str) -> int:
@@ -93,6 +104,12 @@ class _OnASnapshot(Command):
     def groups(self, mover: Mover) -> Groups:
         return Groups(mover, by_aggregate(self.conf))
 
+    def admit(self, unknowns: Iterable[str]) -> None:
+        """Says which facts are lacking. What is known is printed all the same."""
+        for sentence in unknowns:
+            LOG.error("%s", sentence)
+            self.exit_status = 1
+
 
 class _Planning(_OnASnapshot, Narrated):
     @abc.abstractmethod
@@ -107,6 +124,11 @@ class _Planning(_OnASnapshot, Narrated):
             default=math.inf,
             help="The most moves that the plan may have.",
         )
+        parser.add_argument(
+            "--cross-zones",
+            action="store_true",
+            help="Let an instance that asked for no availability zone leave the one that it is in.",
+        )
         parser.add_argument("--chart", metavar="FILE", help="Draw the load before and after.")
         return parser
 
@@ -114,15 +136,19 @@ class _Planning(_OnASnapshot, Narrated):
         chart = charts(args.chart) if args.chart else None
         mover = self.mover(args)
         mover.max_moves, before = args.max_moves, levelling.loads(mover.fleet)
+        mover.crosses_zones = self._may_cross_zones = args.cross_zones
         self._plan = self.plan(mover, args)
         if chart:
             hosts = [node.nodename for node in mover.fleet.nodes]
             chart.draw_loads(hosts, before, levelling.loads(mover.fleet), args.chart)
         self.exit_status = int(bool(self._plan.stuck))
-        return dict(plain(self._plan))
+        fields = dict(plain(self._plan))
+        if not self._plan.drain_nodes:  # only a host of several nodes can have any
+            del fields["drain_nodes"]
+        return fields
 
     def lines(self, fields: Row) -> Iterator[str]:
-        return describe(self._plan)
+        return describe(self._plan, self._may_cross_zones)
 
 
 class Drain(_Planning):
@@ -202,6 +228,8 @@ class Survive(_OnASnapshot, Listing):
         domains = division("" if args.scope == "host" else args.scope)(mover.fleet)
         if not domains.has_any.any():
             raise InvalidRequest(f"--scope: no host has the metadata key {args.scope!r}")
+        self.admit(facts.unknown_requests(mover, mover.fleet.nodes))
+        mover.crosses_zones = True  # as Nova would, when it builds them again
         for name, uuids, unnamed in survival.survive(mover, domains):
             self.exit_status |= bool(uuids or unnamed)
             yield {"domain": name, "homeless": len(uuids) + unnamed, "instances": sorted(uuids)}
@@ -216,7 +244,10 @@ class ListGroups(_OnASnapshot, Listing):
         parser.add_argument("--broken", action="store_true", help="Only broken policies.")
 
     def rows(self, args: Arguments) -> Iterator[Row]:
-        for each in self.groups(self.mover(args)):
+        groups = self.groups(mover := self.mover(args))
+        self.admit(facts.unknown_instances(mover, mover.fleet.nodes))
+        self.admit(groups.unknown_policies(groups.by_id))
+        for each in groups:
             if each.is_broken or not args.broken:
                 yield _summary(each) | {"members": len(each.members)}
 
@@ -228,9 +259,11 @@ class ShowGroup(_OnASnapshot, Showing):
         parser.add_argument("id", help="The group's id.")
 
     def fields(self, args: Arguments) -> Row:
-        groups = self.groups(self.mover(args))
+        groups = self.groups(mover := self.mover(args))
+        self.admit(facts.unknown_instances(mover, mover.fleet.nodes))
         if args.id not in groups.by_id:
             raise InvalidRequest(f"No instance is known to be in group {args.id!r}.")
+        self.admit(groups.unknown_policies([args.id]))
         standing = groups.standing(args.id)
         members = [
             {"instance": uuid, "host": nodes[0].host, "domains": standing.domains_of(uuid)}
@@ -245,5 +278,5 @@ def _summary(standing: Standing) -> dict[str, object]:
         "policy": standing.group.policy or None,
         "scope": standing.domains.noun,
         "domains": list(filter(None, standing.by_domain)),
-        "is_kept": not standing.is_broken,
+        "is_kept": not standing.is_broken if standing.group.policy else None,
     }
