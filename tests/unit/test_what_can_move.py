@@ -249,6 +249,21 @@ def test_a_server_that_nova_will_not_evacuate_is_homeless(homeless, server, expe
     assert homeless(host("a", server), *(host(name) for name in "bcde")) == expected
 
 
+def test_survive_says_why_each_server_would_be_homeless(run):
+    servers = vm(extra_specs=TPM), instance("large", 12 * GB)
+    rows = run([host("a", *servers), host("b", instance("other", 8 * GB))], "survive")[1]
+    assert rows[0]["reasons"]["vm"] == "Nova does not evacuate a server with a vTPM"
+    assert "needs 12288 MB" in rows[0]["reasons"]["large"]
+
+
+def test_an_operator_who_may_read_every_key_can_move_what_needs_one(drain):
+    config = {"moves": {"may_read_tenant_keys": True}}
+    server = vm(STOPPED | {"features": ["encrypted_volume"]}, extra_specs=TPM)
+    assert drain(host("a", server), host("b"), config=config) == "cold to b"
+    running_one = host("a", vm(extra_specs=TPM))
+    assert "`openstack server stop vm`" in drain(running_one, host("b"), config=config)
+
+
 def test_an_evacuation_stays_in_its_cell(homeless):
     assert homeless(host("a", vm(), cell_uuid="one"), host("b", cell_uuid="two")) == 1
 

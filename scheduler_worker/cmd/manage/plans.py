@@ -48,7 +48,8 @@ LOG = logging.getLogger(__name__)
 
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
-    guests = Guests(cache, request_reader(conf), openstack.Prefilter(conf))
+    reader, prefilter = request_reader(conf), openstack.Prefilter(conf)
+    guests = Guests(cache, reader, prefilter, conf.moves.may_read_tenant_keys)
     rules = MigrationRules.from_conf(conf)
     driver, draft = build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
     return Mover(driver, draft, guests, rules, by_aggregate(conf))
@@ -216,7 +217,7 @@ class Balance(_Planning):
 class Survive(_OnASnapshot, Listing):
     """For each host or domain, count the instances that would find no place if it failed."""
 
-    columns = ("domain", "homeless", "instances")
+    columns = ("domain", "homeless", "instances", "reasons")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
@@ -230,9 +231,14 @@ class Survive(_OnASnapshot, Listing):
             raise InvalidRequest(f"--scope: no host has the metadata key {args.scope!r}")
         self.admit(facts.unknown_requests(mover, mover.fleet.nodes))
         mover.crosses_zones = True  # as Nova would, when it builds them again
-        for name, uuids, unnamed in survival.survive(mover, domains):
-            self.exit_status |= bool(uuids or unnamed)
-            yield {"domain": name, "homeless": len(uuids) + unnamed, "instances": sorted(uuids)}
+        for loss in survival.survive(mover, domains):
+            self.exit_status |= bool(loss.homeless or loss.unlisted)
+            yield {
+                "domain": loss.domain,
+                "homeless": len(loss.homeless) + loss.unlisted,
+                "instances": sorted(loss.homeless),
+                "reasons": loss.homeless,
+            }
 
 
 class ListGroups(_OnASnapshot, Listing):
