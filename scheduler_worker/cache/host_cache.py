@@ -28,6 +28,9 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.spares.pool import Pool
 from scheduler_worker.topology.aggregates import AggregateBook
 
+# More workers than this hardly start within the seconds for which a ticket matters.
+_MAX_TICKETS = 32
+
 
 class HostCache:
     """Not thread-safe, and does no I/O. The time is always passed in."""
@@ -43,6 +46,8 @@ class HostCache:
         self.pool = Pool(self.fleet, self.claims, self.aggregates, self.unsaved)
         self.fleet.aggregates_listing = self.aggregates.listing
         self.fleet_size = FleetSize(0)
+        # How often the ledger has turned out to be replaced or set back.
+        self.rewinds = 0
 
     def configure(self, settings: CacheSettings) -> None:
         if settings != self.fleet.settings:
@@ -147,6 +152,7 @@ class HostCache:
     def absorb(self, update: Update, now: float) -> None:
         """Catch up with the other workers."""
         changes = update.changes
+        self.rewinds += update.is_rewound
         if update.is_complete:
             missing = {(type(each), each.id) for each in self.records()} - changes.keys()
             if update.is_rewound:  # a claim too many errs on the safe side
@@ -178,9 +184,17 @@ class HostCache:
     def record_fleet_size(self, hosts_up: int | None = None, has_bridge: bool = False) -> None:
         old = self.fleet_size
         hosts_up = old.hosts_up if hosts_up is None else hosts_up
-        self.fleet_size = FleetSize(hosts_up, has_bridge=has_bridge or old.has_bridge)
+        self.fleet_size = msgspec.structs.replace(
+            old, hosts_up=hosts_up, has_bridge=has_bridge or old.has_bridge
+        )
         if self.fleet_size != old:
             self.unsaved.add((FleetSize, self.fleet_size.id))
+
+    def record_ticket(self, ticket: str) -> None:
+        """Only with the ledger locked and read, or another worker's ticket could be lost."""
+        tickets = (*self.fleet_size.tickets, ticket)[-_MAX_TICKETS:]
+        self.fleet_size = msgspec.structs.replace(self.fleet_size, tickets=tickets)
+        self.unsaved.add((FleetSize, self.fleet_size.id))
 
     def records(self) -> list[Record]:
         """The claims, aggregates, host types and holds."""

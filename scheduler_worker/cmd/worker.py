@@ -43,6 +43,7 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
         if received:
             _reload(worker, argv, is_ready)
         if not is_ready and worker.wait_until_ready(_WATCHDOG_SECONDS):
+            # One that stands by counts as started, or a change of ledger could never be rolled out.
             is_ready, pause = True, _WATCHDOG_SECONDS
             systemd.notify("READY=1")
         if time.monotonic() >= gather_at and worker.conf.scheduler.keep_to_one_cpu:

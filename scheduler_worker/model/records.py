@@ -110,6 +110,8 @@ class FleetSize(Value, frozen=True, omit_defaults=True):
     id: str = "fleet"
     # A Nova bridge has been heard.
     has_bridge: bool = False
+    # What the latest workers wrote to prove that they share this ledger with those before them.
+    tickets: tuple[str, ...] = ()
 
 
 Record = Claim | Aggregate | HostType | FleetSize | Hold

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import cachetools
 import msgspec
@@ -33,6 +33,7 @@ from scheduler_worker.wire.reply import fits_a_message
 _QUICK_METHODS = ("status", "ping", "oslo_rpc_server_ping")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _TICK_SECONDS = 0.25
+_CLOSED_POLL_SECONDS = 0.05
 # A backlog arrives with no pause as long as this.
 _BACKLOG_SECONDS = 3.0
 # oslo.messaging's default for `rpc_response_timeout`.
@@ -47,6 +48,25 @@ class _Header(msgspec.Struct):
     namespace: str | None = None
     version: Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}(\.\d{1,9}){1,2}$")] = "1.0"
     args: dict[str, Any] = {}
+
+
+class Permit(Protocol):
+    """Whether this process may serve the topic. While neither is true, that is being found out."""
+
+    @property
+    def is_admitted(self) -> bool: ...
+
+    @property
+    def standby(self) -> str | None:
+        """Why it may not."""
+
+
+class _Unconditional:
+    is_admitted = True
+    standby = None
+
+
+ALWAYS: Permit = _Unconditional()
 
 
 @dataclasses.dataclass
@@ -73,16 +93,24 @@ class _Pool(ThreadPoolExecutor):
 
 
 class Dispatcher:
-    """`endpoints` is read for each message. Only quick calls are served until `is_open` is set."""
+    """`endpoints` is read for each message.
+
+    Only quick calls are served unless `is_open` is set and the `permit` admits this process.
+    """
 
     def __init__(
-        self, endpoints: Sequence[object], threads: int, is_open: threading.Event | None
+        self,
+        endpoints: Sequence[object],
+        threads: int,
+        is_open: threading.Event | None,
+        permit: Permit,
     ) -> None:
         self._backlog = 0
         self._backlog_ends_at = 0.0
         self._library = oslo_messaging.RPCDispatcher([], None)
         self._library.endpoints = endpoints
         self._is_open = is_open
+        self._permit = permit
         self._pool, self._quick_pool = _Pool(max(threads, 1)), _Pool(max(threads, 1))
         self._recent = cachetools.FIFOCache[object, None](_REMEMBERED_IDS)
         self._calls: dict[Any, _Call] = {}
@@ -170,17 +198,20 @@ class Dispatcher:
     def _admit(self, incoming: Any, call: _Call) -> None:
         if call.is_refused:
             raise SchedulerUnavailable("The scheduler has too many calls waiting.")
-        deadline, is_open = call.sent_at + call.patience, self._is_open
-        while (
-            is_open
-            and not is_open.is_set()
-            and incoming.message.get("method") not in _QUICK_METHODS
-        ):
-            if self._stopping.is_set() or time.monotonic() > deadline:
-                raise SchedulerUnavailable("The scheduler is waiting for its hosts to report.")
-            is_open.wait(_TICK_SECONDS)
+        deadline = call.sent_at + call.patience
+        while (why := self._why_closed()) and incoming.message.get("method") not in _QUICK_METHODS:
+            if self._permit.standby or self._stopping.is_set() or time.monotonic() > deadline:
+                raise SchedulerUnavailable(why)
+            time.sleep(_CLOSED_POLL_SECONDS)
         if time.monotonic() > deadline:
             raise SchedulerUnavailable("The call waited so long that its caller may be gone.")
+
+    def _why_closed(self) -> str | None:
+        if not self._permit.is_admitted:
+            return "This worker is standing by, as another may use a different ledger."
+        if self._is_open and not self._is_open.is_set():
+            return "The scheduler is waiting for its hosts to report."
+        return None
 
     def _run(self, incoming: Any) -> Any:
         try:

@@ -19,7 +19,7 @@ from oslo_messaging.rpc.server import RPCServer
 
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.rpc import broker
-from scheduler_worker.rpc.dispatcher import Dispatcher
+from scheduler_worker.rpc.dispatcher import ALWAYS, Dispatcher, Permit
 from scheduler_worker.rpc.transport import rabbit_options, rpc_url
 
 LOG = logging.getLogger(__name__)
@@ -44,7 +44,10 @@ class _OrderedServer(RPCServer):  # type: ignore[misc]
 
 
 class Server:
-    """`probe` must cast something harmless, in the given context, to all servers of the topic."""
+    """`probe` must cast something harmless, in the given context, to all servers of the topic.
+
+    It subscribes once the `permit` admits it, and unsubscribes while that has it stand by.
+    """
 
     def __init__(
         self,
@@ -53,16 +56,20 @@ class Server:
         endpoints: Sequence[object],
         probe: Callable[[dict[str, str]], None],
         is_open: threading.Event | None = None,
+        permit: Permit = ALWAYS,
     ) -> None:
         self.topic: str = target.topic
         # Rises when it begins to hear the topic, and whenever fanouts may have been lost.
+        # It starts again from 0 after standing by.
         self.connections = 0
         # Why the broker refused the options, if it did. Trying again is unlikely to help.
         self.refusal: str | None = None
         self._transport = transport
         self._target = target
         self._probe = probe
-        self._dispatcher = Dispatcher(endpoints, transport.conf.executor_thread_pool_size, is_open)
+        self._permit = permit
+        threads = transport.conf.executor_thread_pool_size
+        self._dispatcher = Dispatcher(endpoints, threads, is_open, permit)
         self._probe_prefix = f"probe-{secrets.token_hex(4)}-"
         self._probes_sent = 0
         self._probe_expected = -1
@@ -84,7 +91,7 @@ class Server:
     @property
     def is_consuming(self) -> bool:
         now = time.monotonic()
-        if not self.connections or self._stopping.is_set():
+        if not self.connections or self._stopping.is_set() or self._permit.standby:
             return False
         if self._busy_since < now:
             return now - self._busy_since < _STUCK_SECONDS
@@ -112,14 +119,16 @@ class Server:
             # An idle listener sleeps for up to five seconds, unless a message wakes it.
             while not stopped.wait(_WAKE_SECONDS):
                 self._send_probe()
+            if not self._permit.is_admitted:
+                self.connections, self._probe_expected = 0, -1
 
     def _watch(self) -> None:
-        """Until told to stop, or until the broker takes probes and the listener hears none.
+        """Until told to stop or stand by, or until the listener hears none of the probes.
 
-        It may be reading a new stream from its place in one that was deleted.
+        In that case it may be reading a new stream from its place in one that was deleted.
         """
         unheard, pause = 0, 0.0
-        while not self._stopping.wait(pause):
+        while not (self._stopping.wait(pause) or self._permit.standby):
             is_deaf = time.monotonic() - self._unanswered_since > _SILENT_SECONDS
             unheard = unheard + 1 if self._send_probe() and is_deaf else 0
             if unheard > _UNHEARD_PROBES and self._busy_since == math.inf:
@@ -129,6 +138,9 @@ class Server:
 
     def _connect(self) -> Any:
         while not self._stopping.is_set():
+            if not self._permit.is_admitted:
+                self._stopping.wait(_WAKE_SECONDS)
+                continue
             try:
                 waiting, _ = broker.queue_state(self._transport.conf, self.topic)
                 self._dispatcher.expect_backlog(waiting)

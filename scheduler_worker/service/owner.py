@@ -51,6 +51,9 @@ class Summary(NamedTuple):
     has_bridge: bool
     # How many slots of all holds are free, taken and short.
     slots: tuple[int, int, int]
+    # The workers' tickets in the ledger, and how often it has been replaced or set back.
+    tickets: tuple[str, ...]
+    rewinds: int
 
     def status(self, now: float) -> dict[str, int]:
         return {
@@ -132,6 +135,8 @@ class Owner:
                 cache.fleet_size.hosts_up,
                 cache.fleet_size.has_bridge,
                 cache.holds.counts(),
+                cache.fleet_size.tickets,
+                cache.rewinds,
             )
 
 

@@ -36,6 +36,8 @@ class Copies(threading.Thread):
         super().__init__(name="copies", daemon=True)
         self.problem: str | None = "it has not tried yet"
         self.has_tried = threading.Event()
+        # Only one shadow can have the copies, and it must be the one that takes the calls.
+        self.stands_by: Callable[[], bool] = lambda: False
         self._conf = conf
         self._hear = hear
         self._queue = f"{shadow_topic(conf)}-copies"
@@ -47,6 +49,11 @@ class Copies(threading.Thread):
 
     def run(self) -> None:
         while not self._stopping.is_set():
+            if self.stands_by():
+                self.problem = "it is standing by"
+                self.has_tried.set()
+                self._stopping.wait(_ROUND_SECONDS)
+                continue
             try:
                 with broker.opened(broker.connect(self._conf)) as connection:
                     self._consume(connection)
@@ -63,7 +70,7 @@ class Copies(threading.Thread):
         channel.basic_qos(0, _PREFETCH, False)
         channel.basic_consume(self._queue, callback=self._take)
         bind_at = 0.0
-        while not self._stopping.is_set():
+        while not (self._stopping.is_set() or self.stands_by()):
             # An exchange may come late, or be made anew, and takes its bindings with it.
             if time.monotonic() >= bind_at:
                 self._bind(connection, f"{topic}_fanout", "")

@@ -102,9 +102,10 @@ class Shadow:
         """An endpoint for casts, which takes its turn among the calls."""
         return _Deferred(endpoint, self._enqueue)
 
-    def start(self, is_warm: threading.Event) -> None:
+    def start(self, is_warm: threading.Event, stands_by: Callable[[], bool]) -> None:
         LOG.info("This is a shadow: what it logs as placed or refused has no effect")
         self._is_warm = is_warm
+        self._copies.stands_by = stands_by
         for thread in self._thread, self._answers, self._copies:
             thread.start()
         self._copies.has_tried.wait(HOLD_SECONDS)

@@ -20,8 +20,10 @@ from scheduler_worker.model.bridge import refresh_topic
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.monitoring import http
 from scheduler_worker.openstack import notifications
+from scheduler_worker.rpc.dispatcher import ALWAYS, Permit
 from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import RABBIT, fanout, open_transport
+from scheduler_worker.worker.admission import Admission
 from scheduler_worker.worker.assembly import Assembly
 from scheduler_worker.worker.housekeeping import BusTask, HistoryTask, LedgerTask
 from scheduler_worker.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
@@ -68,6 +70,7 @@ class Worker:
         except LedgerUnavailable as error:
             raise ConfigError(f"[ledger] connection: {error.for_operators()}") from None
         self._peers = peers = Peers(self.name, own_topic(conf))
+        self._admission = Admission(conf, assembly.scheduler, peers)
         assembly.endpoints.append(PingEndpoint())
         self._is_warm = threading.Event()
         client = oslo_messaging.get_rpc_client(transport, oslo_messaging.Target(), retry=1)
@@ -84,13 +87,16 @@ class Worker:
             endpoints: list[object],
             probe: _Probe,
             is_open: threading.Event | None = None,
+            permit: Permit = ALWAYS,
         ) -> Server:
             method, arguments, version = probe
             send = functools.partial(fanout, client, method, arguments, topic=topic, **version)
             target = oslo_messaging.Target(topic=topic, server=conf.host)
-            return Server(transport, target, endpoints, send, is_open)
+            return Server(transport, target, endpoints, send, is_open, permit)
 
-        self._calls = server(own_topic(conf), assembly.endpoints, _PING, self._is_warm)
+        self._calls = server(
+            own_topic(conf), assembly.endpoints, _PING, self._is_warm, self._admission
+        )
         self._reports = server(conf.host_cache.report_topic, assembly.report_endpoints, _NO_REPORT)
         self._servers = (
             self._calls,
@@ -107,6 +113,7 @@ class Worker:
             self._reports,
             self._is_warm,
             peers,
+            self._admission,
             self.describe,
             self._ledger_task.has_tried,
             assembly.rehearse,
@@ -130,15 +137,25 @@ class Worker:
 
     @property
     def takes_calls(self) -> bool:
-        return self._is_warm.is_set() and self._calls.is_consuming and self._reports.is_consuming
+        return self._is_open and self._calls.is_consuming and self._reports.is_consuming
+
+    @property
+    def standby(self) -> str | None:
+        """Why it leaves the calls to the workers of another ledger, if it does."""
+        return self._admission.standby
+
+    @property
+    def _is_open(self) -> bool:
+        return self._is_warm.is_set() and self._admission.is_admitted
 
     def start(self, *, wait: bool = True) -> Self:
-        """With `wait`, return when calls are taken, however long the broker is away."""
+        """With `wait`, return when it takes calls or stands by, however long the broker is away."""
         for server in self._servers:
             if server is not self._calls:  # which waits for the warm-up
                 server.start()
+        self._admission.start()
         if shadow := self.assembly.shadow:
-            shadow.start(self._is_warm)
+            shadow.start(self._is_warm, lambda: bool(self.standby))
         self._ledger_task.start()
         self._history_task.start()
         self._bus_task.start()
@@ -147,15 +164,18 @@ class Worker:
         return self
 
     def wait_until_ready(self, timeout: float) -> bool:
-        """Raises ConfigError, and stops, if the broker refuses the queue options."""
+        """Says whether it takes calls or stands by.
+
+        Raises ConfigError, and stops, if the broker refuses the queue options.
+        """
         deadline = time.monotonic() + timeout
-        while not self.takes_calls and time.monotonic() < deadline:
+        while not (self.takes_calls or self.standby) and time.monotonic() < deadline:
             for server in self._servers:
                 if refusal := server.refusal:
                     self.stop()
                     raise ConfigError(f"[{RABBIT}] must match the broker's queues: {refusal}")
             time.sleep(0.01)
-        return self.takes_calls
+        return self.takes_calls or bool(self.standby)
 
     def reload(self, conf: cfg.ConfigOpts) -> None:
         """Take up new settings and keep the cache. Raises ConfigError, having changed nothing."""
@@ -178,6 +198,7 @@ class Worker:
         ]
         for topic in unanswered:
             LOG.warning("Stopping with calls on %s unanswered", topic)
+        self._admission.stop(_GOODBYE_SECONDS)
         if shadow := self.assembly.shadow:
             shadow.stop(_GOODBYE_SECONDS)
         has_stopped = self._ledger_task.stop(_GOODBYE_SECONDS)
@@ -194,7 +215,7 @@ class Worker:
 
     def describe(self) -> Peer:
         """This worker, as the others hear of it."""
-        scheduler = self.assembly.scheduler
+        scheduler, is_admitted = self.assembly.scheduler, self._admission.is_admitted
         return Peer(
             name=self.name,
             server=self._first_conf.host,
@@ -203,17 +224,25 @@ class Worker:
             problems=tuple(self.problems()),
             last_heard=time.time(),
             interval=ANNOUNCE_SECONDS,
-            takes_calls=self._calls.is_consuming,
-            is_warm=self._is_warm.is_set(),
+            takes_calls=is_admitted and self._calls.is_consuming,
+            is_warm=self._is_open,
+            is_admitted=is_admitted,
+            tickets=self._admission.tickets,
         )
 
     def problems(self) -> list[str]:
         """What is wrong just now, in words for operators. Empty when healthy."""
         own_id = self.assembly.scheduler.ledger.id
         plugin = self.assembly.scheduler.owner.stuck_in()
-        strangers = [each for each in self.peers() if each.ledger_id not in (None, own_id)]
+        # A worker of an earlier release takes calls without asking to be admitted.
+        strangers = [
+            each
+            for each in self.peers()
+            if each.takes_calls and not each.is_admitted and each.ledger_id not in (None, own_id)
+        ]
         return [
             *(f"The broker is not delivering topic {topic}." for topic in self._silent_topics()),
+            *filter(None, [self.standby]),
             *([f"Plug-in {plugin} is stuck."] if plugin else self._ledger_task.problems()),
             *(self.assembly.shadow.problems() if self.assembly.shadow else ()),
             *(["The Nova bridge is silent."] if self.assembly.scheduler.bridges.are_silent else []),
@@ -225,8 +254,9 @@ class Worker:
         ]
 
     def _silent_topics(self) -> list[str]:
-        """That of the calls is not missed until the warm-up has started its server."""
-        servers = (each for each in self._servers if each is not self._calls or each.connections)
+        """That of the calls is not missed before the warm-up's end, nor while standing by."""
+        expects_calls = self._calls.connections and not self.standby
+        servers = (each for each in self._servers if each is not self._calls or expects_calls)
         return [server.topic for server in servers if not server.is_consuming]
 
     def _why_not_serving(self) -> list[str]:

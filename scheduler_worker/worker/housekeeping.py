@@ -19,6 +19,7 @@ from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import fanout
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.worker.admission import Admission
 from scheduler_worker.worker.peers import ANNOUNCE_SECONDS, Peer, Peers
 from scheduler_worker.worker.warmup import QUIET_SECONDS, StaleWatch, Warmup
 
@@ -130,6 +131,7 @@ class BusTask(PeriodicTask):
         reports: Server,
         is_warm: threading.Event,
         peers: Peers,
+        admission: Admission,
         describe: Callable[[], Peer],
         may_begin: Callable[[], bool],
         rehearse: Callable[[], None],
@@ -141,6 +143,7 @@ class BusTask(PeriodicTask):
         self._calls, self._reports = calls, reports
         self._is_warm = is_warm
         self._peers = peers
+        self._admission = admission
         self._describe = describe
         self._may_begin = may_begin
         self._rehearse = functools.cache(rehearse)  # only the first warm-up needs it
@@ -156,15 +159,20 @@ class BusTask(PeriodicTask):
     def _do_round(self) -> float:
         if not self._may_begin():
             return _WARMUP_ROUND_SECONDS
-        worker = self._describe()
-        if self._reports.is_consuming:
+        worker, stands_by = self._describe(), bool(self._admission.standby)
+        if stands_by:
+            # It will ask for reports and warm up when it takes over, as if it had just started.
+            self._is_warm.clear()
+            self._connections = 0, 0
+            self._announce(worker)
+        elif self._reports.is_consuming:
             self._keep_warm(worker.hosts_up, worker.status["hosts"] - worker.hosts_up)
             self._announce(worker)
         elif worker.hosts_up < (self._hosts_up or 0):  # before the broker is back with calls
             self._is_warm.clear()
-        if self._hosts_up is not None:
+        if stands_by or self._logged_problems or self._hosts_up is not None:
             self._log_changes(set(worker.problems))
-        return _ROUND_SECONDS / 2 if self._is_warm.is_set() else _WARMUP_ROUND_SECONDS
+        return _ROUND_SECONDS / 2 if stands_by or self._is_warm.is_set() else _WARMUP_ROUND_SECONDS
 
     def _finish(self) -> None:
         if self._announced:
@@ -220,7 +228,9 @@ class BusTask(PeriodicTask):
             self._fanout("publish_service_capabilities", {}, topic=topic, version="2.0")
 
     def _announce(self, worker: Peer) -> None:
-        if (now := time.monotonic()) >= self._announce_at:
+        # A worker that waits to be admitted should hear at once that its ticket has been read.
+        has_news = self._announced and self._announced.tickets != worker.tickets
+        if (now := time.monotonic()) >= self._announce_at or has_news:
             self._announced, self._announce_at = worker, now + ANNOUNCE_SECONDS
             self._tell_peers("announce", worker=msgspec.to_builtins(worker))
 

@@ -33,6 +33,9 @@ class Peer(Value, frozen=True):
     interval: float = 5.0
     takes_calls: bool = True
     is_warm: bool = True
+    # Whether its ledger is the one that has the calls, and if so, the tickets that it read there.
+    is_admitted: bool = False
+    tickets: tuple[str, ...] = ()
 
     @property
     def hosts_up(self) -> int:
@@ -82,4 +85,4 @@ def _judged(peer: Peer, silence: float) -> Peer:
     if silence <= _MISSED_ANNOUNCEMENTS * peer.interval:
         return peer
     problem = f"It has been silent for {silence:.0f} s."
-    return msgspec.structs.replace(peer, problems=(problem,), takes_calls=False)
+    return msgspec.structs.replace(peer, problems=(problem,), takes_calls=False, is_admitted=False)

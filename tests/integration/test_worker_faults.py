@@ -186,21 +186,6 @@ def test_with_the_ledger_down_calls_are_refused_and_casts_kept(site, postgresql,
     assert status(site.worker())["aggregates"] == 1
 
 
-def test_workers_on_different_ledgers_notice_until_the_stranger_leaves(site, tmp_path, caplog):
-    first, second = site.worker(), site.worker()
-    wait_until(lambda: first.peers() and second.peers())
-    assert first.problems() == second.problems() == []
-
-    stranger = site.worker(DEFAULT={"state_path": tmp_path / "elsewhere"})
-
-    wait_until(lambda: len(stranger.problems()) == 2)
-    (problem,) = wait_until(first.problems)
-    assert problem.startswith(f"Worker {stranger.name!r} uses another ledger")
-    wait_until(lambda: problem in caplog.messages)
-    stranger.stop()
-    wait_until(lambda: not first.problems())
-
-
 def test_a_node_that_goes_stale_is_asked_to_report(site):
     fleet = site.hosts(report("a"))
     worker = site.worker(host_cache={"stale_after": 0.5})
