@@ -176,7 +176,7 @@ class HostCache:
 
     def expire(self, now: float) -> None:
         """Only with the ledger locked and read, as another worker may have renewed a claim."""
-        self.claims.expire(now)
+        self.claims.expire(now, self.fleet_size.has_bridge)
         self.holds.expire(now)
         self.holds.settle(now)
         self.pool.release_empty(now)

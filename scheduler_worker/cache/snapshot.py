@@ -29,7 +29,7 @@ class Snapshot(Value, frozen=True):
             NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
             for node in cache.fleet.nodes
         ]
-        return cls(nodes, cache.records(), now)
+        return cls(nodes, [*cache.records(), cache.fleet_size], now)
 
     def restore(self, settings: CacheSettings) -> HostCache:
         cache = HostCache(settings)

@@ -41,7 +41,9 @@ class ClaimBook:
         self._expiries: list[tuple[float, str]] = []
         # The attempts of each claim that has ended here, until the ledger has heard of that.
         self._ended: dict[str, tuple[str, ...]] = {}
-        self._overdue: list[Claim] = []
+        # The ids of open claims that are past their time, and kept until a Nova bridge is asked.
+        self._awaiting_nova: set[str] = set()
+        self._expired: list[Claim] = []
         # The latest that any worker has kept, until a weigher that learns from them takes them.
         self.recent = deque[Claim](maxlen=RECENT_CLAIMS)
 
@@ -172,28 +174,52 @@ class ClaimBook:
         self.save(unused)
         self._confirm(node, now)
 
-    def expire(self, now: float) -> None:
+    def renew(self, instance_uuids: Iterable[str], now: float) -> None:
+        """Give the instances' open claims a whole `claim_ttl` from now."""
+        expires_at = now + self._fleet.settings.claim_ttl
+        for claim in self.unconfirmed(instance_uuids):
+            self.amend(replace(claim, expires_at=max(claim.expires_at, expires_at)))
+
+    def expire(self, now: float, has_bridge: bool = False) -> None:
+        settings = self._fleet.settings
+        longest_silence = max(settings.forget_after, settings.stale_after)
         ending = []
         while self._expiries and self._expiries[0][0] <= now:
             tracked = self._by_id.get(heapq.heappop(self._expiries)[1])
             if tracked is None or tracked.claim.expires_at > now:
                 continue
             claim = tracked.claim
+            give_up_at = claim.expires_at + longest_silence
+            if has_bridge and now < give_up_at and self._may_be_built_by_nova(claim):
+                self._awaiting_nova.add(claim.id)
+                heapq.heappush(self._expiries, (give_up_at, claim.id))
+                continue
             is_group_place = claim.is_confirmed and claim.groups
             if is_group_place and self._fleet.get(claim.node_key):
                 continue  # it ends when a report leaves the instance out, or the node is forgotten
             if is_group_place and tracked.forget_at is None:
-                settings = self._fleet.settings
-                tracked.forget_at = now + max(settings.forget_after, settings.stale_after)
+                tracked.forget_at = now + longest_silence
                 heapq.heappush(self._expiries, (tracked.forget_at, claim.id))
             if now >= (tracked.forget_at or now):
                 ending.append(claim)
-        self.end(ending)
-        self._overdue += (claim for claim in ending if claim.loan and not claim.is_confirmed)
+        self.lapse(ending)
 
-    def take_overdue(self) -> list[Claim]:
-        """The claims with a loan that have expired here since the last time."""
-        overdue, self._overdue = self._overdue, []
+    def lapse(self, claims: list[Claim]) -> None:
+        """End claims whose time has run out."""
+        self.end(claims)
+        # A claim may be due twice over, as each change to it sets another alarm.
+        self._expired += {each.id: each for each in claims if not each.is_confirmed}.values()
+
+    def take_expired(self) -> list[Claim]:
+        """The open claims that have run out in this worker since the last time."""
+        expired, self._expired = self._expired, []
+        return expired
+
+    def awaiting_nova(self, now: float) -> list[Claim]:
+        """The open claims that `expire` has spared, and that nobody has renewed since."""
+        still_open = (self._by_id[id].claim for id in self._awaiting_nova & self._open_ids)
+        overdue = [claim for claim in still_open if claim.expires_at <= now]
+        self._awaiting_nova = {claim.id for claim in overdue}
         return overdue
 
     def postpone(self, seconds: float, now: float) -> None:
@@ -235,6 +261,11 @@ class ClaimBook:
         if (node.hardware, node.hardware_overbooked, node.held_hardware) != hardware_before:
             change = min(change, Change.HARDWARE)
         self._fleet.write(node, change)
+
+    def _may_be_built_by_nova(self, claim: Claim) -> bool:
+        """A node that has not reported to this worker yet may be in one of Nova's cells too."""
+        node = self._fleet.get(claim.node_key)
+        return not claim.is_confirmed and (node is None or bool(node.report.facts.cell_uuid))
 
     def _knows_better(self, claim_id: str, ours: TrackedClaim | None, theirs: Claim | None) -> bool:
         """Whether we have ended it, or seen its instance, and the ledger is about to hear."""

@@ -89,6 +89,14 @@ class Client(BusUser):
         """Give up the claims of instances that will not be built. Returns how many there were."""
         return int(self._call("release_claims", {"instance_uuids": as_list(instance_uuids)}))
 
+    def renew(self, instance_uuids: str | Iterable[str]) -> list[str]:
+        """Keep the claims of slow builds for another `[ledger] claim_ttl`.
+
+        Returns the instances that still have their room. Select again for any other.
+        """
+        arguments = {"instance_uuids": as_list(instance_uuids)}
+        return list(self._call("renew_claims", arguments, version="1.2"))
+
     def explain(self, *, host: str | None = None, **request: Unpack[Request]) -> dict[str, Any]:
         """What `select` would do and why, with the fate of `host` if named. Claims nothing."""
         arguments = to_arguments(request) | ({"host": host} if host else {})

@@ -81,8 +81,9 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         number(
             "claim_ttl",
             300,
-            "Seconds for which a claim holds if no report confirms it. Keep it above the time "
-            "from a selection to the first report that lists the instance.",
+            "Seconds for which a claim holds if no report confirms it. Behind Nova, it is "
+            "renewed while the instance is being built or moved. Other callers must renew it, or "
+            "keep this above the time from a selection to the first report of the instance.",
             minimum=0.01,
         ),
         number(

@@ -100,6 +100,11 @@ class _SchedulerState(Collector):
         claims = summary.open_claims
         yield GaugeMetricFamily(f"{PREFIX}_claims", "Claims that no report has confirmed.", claims)
         yield CounterMetricFamily(
+            f"{PREFIX}_claims_expired",
+            "Claims that ran out before a report confirmed them.",
+            scheduler.expired_claims,
+        )
+        yield CounterMetricFamily(
             f"{PREFIX}_conflicts",
             "Ledger turns that were lost and retried.",
             scheduler.transactions.conflicts,

@@ -21,6 +21,7 @@ from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, out
 from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
+from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.planning.mending import Mender
 from scheduler_worker.planning.stacks import Prefilter
 from scheduler_worker.service.bridges import Bridges
@@ -67,6 +68,9 @@ class Scheduler:
         self.transactions = Transactions(self.owner, ledger, timeout)
         self.bridges = Bridges(self.owner)
         self.allocator: Allocator | None = None
+        # How many open claims have run out in this worker.
+        self.expired_claims = 0
+        self._throttle = Throttle()
         # For the requests that holds keep.
         self.prefilter: Prefilter = lambda request, cache: request
 
@@ -177,6 +181,17 @@ class Scheduler:
                 self.allocator.give_back(list(released.values()))
         return list(released.values())
 
+    def renew(self, instance_uuids: Iterable[str]) -> list[str]:
+        """Extend the instances' open claims. Returns those that have a claim, or are reported."""
+        uuids = list(dict.fromkeys(instance_uuids))
+
+        def extend(draft: Draft) -> list[str]:
+            claims, fleet = draft.cache.claims, draft.cache.fleet
+            claims.renew(uuids, draft.now)
+            return [uuid for uuid in uuids if claims.of_instance(uuid) or fleet.locate(uuid)]
+
+        return self.transactions.run(extend)
+
     def sync(self) -> None:
         """Hear the other workers, tell the ledger what casts changed, and let old things go."""
 
@@ -187,8 +202,18 @@ class Scheduler:
 
         self.transactions.catch_up()
         self.transactions.run(tidy)
+        expired = self.owner.run(lambda cache, now: cache.claims.take_expired())
+        self.expired_claims += len(expired)
+        for claim in expired:
+            self._throttle.warn(
+                claim.id,
+                "The claim of instance %s on host %r has expired, and its room is free again: "
+                "no report showed the instance there within [ledger] claim_ttl",
+                claim.instance_uuid,
+                claim.host,
+            )
         if self.allocator:
-            self.allocator.keep_up(self.owner.run(lambda cache, now: cache.claims.take_overdue()))
+            self.allocator.keep_up(expired)
 
     def status(self) -> dict[str, int]:
         return self.owner.summary.status(self.clock())

@@ -14,6 +14,7 @@ import oslo_messaging
 from oslo_config import cfg
 from oslo_messaging.rpc.dispatcher import PingEndpoint
 
+from scheduler_worker.api.claims import ClaimsApi
 from scheduler_worker.conf.history import own_topic
 from scheduler_worker.ledger import LedgerUnavailable
 from scheduler_worker.model.bridge import refresh_topic
@@ -25,7 +26,7 @@ from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import RABBIT, fanout, open_transport
 from scheduler_worker.worker.admission import Admission
 from scheduler_worker.worker.assembly import Assembly
-from scheduler_worker.worker.housekeeping import BusTask, HistoryTask, LedgerTask
+from scheduler_worker.worker.housekeeping import BuildsTask, BusTask, HistoryTask, LedgerTask
 from scheduler_worker.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
 
 LOG = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Worker:
             raise ConfigError(f"[ledger] connection: {error.for_operators()}") from None
         self._peers = peers = Peers(self.name, own_topic(conf))
         self._admission = Admission(conf, assembly.scheduler, peers)
-        assembly.endpoints.append(PingEndpoint())
+        assembly.endpoints += PingEndpoint(), ClaimsApi(assembly.scheduler)
         self._is_warm = threading.Event()
         client = oslo_messaging.get_rpc_client(transport, oslo_messaging.Target(), retry=1)
 
@@ -105,6 +106,7 @@ class Worker:
         )
         self._ledger_task = LedgerTask(assembly.scheduler, conf.ledger.timeout, assembly.close)
         self._history_task = HistoryTask(assembly.history)
+        self._builds_task = BuildsTask(conf, client, assembly.scheduler)
         self._bus_task = BusTask(
             conf,
             client,
@@ -158,6 +160,7 @@ class Worker:
             shadow.start(self._is_warm, lambda: bool(self.standby))
         self._ledger_task.start()
         self._history_task.start()
+        self._builds_task.start()
         self._bus_task.start()
         while wait and not self.wait_until_ready(timeout=1):
             pass
@@ -191,6 +194,7 @@ class Worker:
         patience = _DRAIN_SECONDS if self.is_consuming else _GOODBYE_SECONDS
         deadline = time.monotonic() + patience
         self._bus_task.stop(_GOODBYE_SECONDS)
+        self._builds_task.stop(_GOODBYE_SECONDS)
         for server in self._servers:
             server.stop()
         unanswered = [

@@ -11,14 +11,18 @@ from typing import Any
 
 import msgspec
 from oslo_config import cfg
+from oslo_messaging import MessagingException
 
 from scheduler_worker.history import History
 from scheduler_worker.ledger import LedgerUnavailable
+from scheduler_worker.model.bridge import outcome_topic
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.rpc.server import Server
 from scheduler_worker.rpc.transport import fanout
+from scheduler_worker.service.builds import settle_overdue_claims
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.wire.objects import parse
 from scheduler_worker.worker.admission import Admission
 from scheduler_worker.worker.peers import ANNOUNCE_SECONDS, Peer, Peers
 from scheduler_worker.worker.warmup import QUIET_SECONDS, StaleWatch, Warmup
@@ -28,6 +32,7 @@ LOG = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.0
 # Until calls are taken, every moment counts.
 _WARMUP_ROUND_SECONDS = 0.05
+_BRIDGE_SECONDS = 10.0
 
 
 class PeriodicTask(ABC):
@@ -40,8 +45,8 @@ class PeriodicTask(ABC):
     def _do_round(self) -> float:
         """Returns the seconds until the next round."""
 
-    @abstractmethod
-    def _finish(self) -> None: ...
+    def _finish(self) -> None:  # noqa: B027
+        """Runs on its thread after the last round."""
 
     def start(self) -> None:
         self._thread.start()
@@ -119,6 +124,27 @@ class HistoryTask(PeriodicTask):
         self._history.close()
 
 
+class BuildsTask(PeriodicTask):
+    """Asks a Nova bridge about the claims that are overdue."""
+
+    def __init__(self, conf: cfg.ConfigOpts, client: Any, scheduler: Scheduler) -> None:
+        super().__init__()
+        topic = outcome_topic(conf.host_cache.report_topic)
+        self._bridge = client.prepare(topic=topic, timeout=_BRIDGE_SECONDS)
+        self._scheduler = scheduler
+
+    def _do_round(self) -> float:
+        try:
+            settle_overdue_claims(self._scheduler, self._ask)
+        except (SchedulerUnavailable, MessagingException) as error:
+            self._throttle.warn("ask", "Keeping overdue claims until a bridge answers: %s", error)
+        return _ROUND_SECONDS
+
+    def _ask(self, instance_uuids: list[str]) -> dict[str, bool]:
+        answer = self._bridge.call({}, "under_way", instance_uuids=instance_uuids)
+        return parse(answer, dict[str, bool], "under_way")
+
+
 class BusTask(PeriodicTask):
     """Asks for reports, lets calls in once they have come, and greets the peers."""
 
@@ -148,6 +174,7 @@ class BusTask(PeriodicTask):
         self._may_begin = may_begin
         self._rehearse = functools.cache(rehearse)  # only the first warm-up needs it
         self._connections = 0, 0
+        self._asked_on_connection = 0
         self._warmup: Warmup | None = None
         self._stale_watch = StaleWatch()
         # As of the last round in which it was warm.
@@ -161,9 +188,7 @@ class BusTask(PeriodicTask):
             return _WARMUP_ROUND_SECONDS
         worker, stands_by = self._describe(), bool(self._admission.standby)
         if stands_by:
-            # It will ask for reports and warm up when it takes over, as if it had just started.
-            self._is_warm.clear()
-            self._connections = 0, 0
+            self._stand_by()
             self._announce(worker)
         elif self._reports.is_consuming:
             self._keep_warm(worker.hosts_up, worker.status["hosts"] - worker.hosts_up)
@@ -177,6 +202,14 @@ class BusTask(PeriodicTask):
     def _finish(self) -> None:
         if self._announced:
             self._tell_peers("leave", name=self._announced.name)
+
+    def _stand_by(self) -> None:
+        """It goes on hearing the hosts, and warms up again when it takes over."""
+        self._is_warm.clear()
+        self._connections = 0, 0
+        if self._asked_on_connection != self._reports.connections:
+            self._asked_on_connection = self._reports.connections
+            self._ask_for_reports()
 
     def _keep_warm(self, hosts_up: int, hosts_down: int) -> None:
         now, options = time.monotonic(), self.conf.host_cache

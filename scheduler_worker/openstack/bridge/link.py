@@ -22,8 +22,8 @@ class Link(Publisher):
     def on_question(self, callback: Callable[[Question], object], name: str) -> None:
         self._bus.listen(refresh_topic(self._topic), name, [_RefreshEndpoint(callback)])
 
-    def serve_outcomes(self, endpoint: object, name: str) -> None:
-        self._bus.listen(outcome_topic(self._topic), name, [endpoint])
+    def serve_outcomes(self, endpoints: list[object], name: str) -> None:
+        self._bus.listen(outcome_topic(self._topic), name, endpoints)
 
     def beat(self, beat: Beat, name: str) -> None:
         """On the reports' topic, so that it stays in order with them."""

@@ -10,6 +10,7 @@ from scheduler_worker.client import Client
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge import service_record, servicegroup
 from scheduler_worker.openstack.bridge.bridge import Bridge
+from scheduler_worker.openstack.bridge.builds import Builds
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.discovery import HostDiscovery
 from scheduler_worker.openstack.bridge.link import Link
@@ -30,11 +31,11 @@ def assemble(conf: cfg.ConfigOpts) -> list[PeriodicTask]:
 
     def serve_outcomes() -> float:
         outcomes = Outcomes(Placement(conf), databases, bridge.key_of)
-        link.serve_outcomes(outcomes, f"nova-bridge.{conf.host}")
+        link.serve_outcomes([outcomes, Builds(databases)], f"nova-bridge.{conf.host}")
         answering.stop()
         return 0
 
-    tasks.append(answering := PeriodicTask("tell shadows what Nova chose", serve_outcomes))
+    tasks.append(answering := PeriodicTask("tell workers what became of requests", serve_outcomes))
     if conf.scheduler.shadow:  # all the rest writes to Nova's databases
         return tasks
     if databases.main is None:

@@ -16,7 +16,7 @@ import pytest
 from oslo_cache import core as oslo_cache
 from oslo_config import cfg
 
-from scheduler_worker.client import Client, InvalidRequest, NoValidHost
+from scheduler_worker.client import Client, Group, InvalidRequest, NoValidHost
 from scheduler_worker.openstack import marks
 from scheduler_worker.openstack.bridge import refresh
 from scheduler_worker.wire.report import read_report
@@ -488,6 +488,39 @@ def test_a_storm_of_refusals_shares_refreshes_that_find_what_no_poll_has(
         providers.api("DELETE", f"/allocations/{instance}")
         assert client.select(**request)
     bridge.start()
+
+
+def test_a_build_that_outlasts_its_claim_keeps_its_group_until_it_fails(cloud, new_host, cell, api):
+    host, slow = new_host(), str(uuid.uuid4())
+    request = {"vcpus": 1, "memory_mb": 1024, "group": Group("pair", "anti-affinity")}
+    request["ignore_hosts"] = [row.host for row in cell.rows("compute_nodes") if row.host != host]
+    config = {"ledger": {"claim_ttl": 0.5}, "host_cache": {"stale_after": 3600}}
+    with (
+        cloud.daemon("scheduler-worker", "patient", config) as worker,
+        Client(cloud.transport_url) as client,
+    ):
+
+        def assert_is_renewed():
+            since = time.time()
+            wait_until(lambda: client.list_claims()[0]["expires_at"] > since + 1, "a renewal")
+            with pytest.raises(NoValidHost):
+                client.select(**request)
+
+        wait_until(lambda: client.show_host(host), ignore=InvalidRequest)
+        api.insert("build_requests", instance_uuid=slow, project_id=PROJECT)
+        client.select(**request, instance_uuids=[slow])
+        assert_is_renewed()
+
+        # The conductor hands it to the host, where it waits for its turn.
+        cell.add_instance(None, uuid=slow, vm_state="building")
+        mapping = {"cell_id": api.rows("cell_mappings", name="cell1")[0].id, "project_id": PROJECT}
+        api.insert("instance_mappings", instance_uuid=slow, **mapping)
+        api.execute("DELETE FROM build_requests")
+        assert_is_renewed()
+
+        cell.update("instances", {"uuid": slow}, vm_state="error")
+        worker.wait_for_log(f"The claim of instance {slow} on host {host!r} has expired")
+        assert client.select(**request)[0].host == host
 
 
 def test_a_second_bridge_agrees_and_discovers_hosts(heard, new_host, start_bridge, cell):
