@@ -54,12 +54,13 @@ class ClusterTransport(pyamqp.Transport):
     """
 
     def establish_connection(self) -> Any:
-        shared = self.client.ssl
-        self.client.ssl = copy.copy(shared)
+        connection: Any = self.client
+        shared = connection.ssl
+        connection.ssl = copy.copy(shared)
         try:
             return super().establish_connection()  # type: ignore[no-untyped-call]
         finally:
-            self.client.ssl = shared
+            connection.ssl = shared
 
 
 # oslo.messaging makes its own connections, so this table is the only way to reach them.

@@ -79,6 +79,7 @@ def test_programs_of_one_machine_share_no_queue_under_the_queue_manager(
         "oslo_concurrency": {"lock_path": tmp_path},
         "oslo_messaging_rabbit": KOLLA | {"rabbit_stream_fanout": has_streams},
         "agent": {"use_libvirt": False},
+        "ledger": {"connection": f"sqlite:///{tmp_path}/ledger.sqlite"},
     }
     daemons = [
         start_daemon(command, config, wait=False, start_new_session=True)
