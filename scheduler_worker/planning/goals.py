@@ -39,7 +39,8 @@ def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
     hosts = {node.host for node in nodes}
     whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}
     parts = {node.nodename for node in nodes if node.host not in whole}
-    return Plan(in_waves(mover), left, sorted(whole), sorted(parts))
+    uuids = {node.uuid for node in nodes if node.uuid and node.cell_uuid and node.host in whole}
+    return Plan(in_waves(mover), left, sorted(whole), sorted(parts), sorted(uuids))
 
 
 def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:

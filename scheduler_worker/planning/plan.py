@@ -43,6 +43,8 @@ class Plan(Value, frozen=True):
     drain: list[Name] = []
     # The nodes that are emptied although others of their host are not, so that it stays enabled.
     drain_nodes: list[Name] = []
+    # Nova's UUIDs of the drained hosts' nodes. Another region may have hosts of the same names.
+    node_uuids: list[Name] = []
 
 
 def in_waves(mover: Mover) -> list[PlannedMove]:

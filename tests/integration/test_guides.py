@@ -60,7 +60,7 @@ def guest(name, gigabytes, **more):
 def fleet():
     guests = {
         1: [guest("web-3", 8)],
-        2: [guest("db-1", 64), guest("render-1", 8, movable="has a vTPM, and is running")],
+        2: [guest("db-1", 64), guest("render-1", 8, features=["pci_device"])],
         3: [guest("cache-2", 16)],
         **{number: [guest(f"app-{number}", 72)] for number in (4, 5, 6, 7, 8)},
     }
@@ -88,8 +88,7 @@ def test_each_command_has_flags_that_exist(page):
     for words, _ in examples(page):
         if words[0] == "scheduler-manage":
             app = Manage()
-            app.arguments = arguments(words)
-            _, rest = app.parser.parse_known_args(app.arguments)
+            _, rest = app.parser.parse_known_args(arguments(words))
             command, name, rest = app.command_manager.find_command(rest)
             command(app, None).get_parser(name).parse_args(rest)
 

@@ -230,7 +230,7 @@ def test_a_host_is_drained_by_an_apply_that_is_killed_and_run_again(admin, tmp_p
             assert admin.settled(server, state)[HOST] == targets[server["id"]]
             [migration] = nova("GET", f"/os-migrations?instance_uuid={server['id']}")["migrations"]
             assert migration["status"] in ("completed", "confirmed")
-        wait_until(lambda: drain() == {"moves": [], "stuck": [], "drain": [source]}, "no plan")
+        wait_until(lambda: drain() == plan | {"moves": []}, "no plan")
     finally:
         nova("PUT", f"/os-services/{service['id']}", {"status": "enabled"})
         admin.wait_for_hosts(len(HOSTS))

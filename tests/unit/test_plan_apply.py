@@ -146,6 +146,20 @@ def test_a_cloud_that_knows_none_of_the_servers_is_left_alone(nova):
     assert "none of the plan's servers" in err and "region" in err
 
 
+def test_a_cloud_whose_hosts_only_have_the_same_names_is_left_alone(nova):
+    nova.plan = {"moves": [], "drain": ["e"], "node_uuids": ["of-another-region"]}
+    status, _, err = nova.apply("--yes")
+    assert (status, nova.disabled) == (1, set()) and "other hosts than the plan's" in err
+    nova.plan["node_uuids"] = ["node-e"]
+    assert nova.apply("--yes").status == 0
+
+
+def test_a_node_that_cannot_be_disabled_is_not_called_drained(nova):
+    nova.plan |= {"drain": [], "drain_nodes": ["a-1"]}
+    status, out, _ = nova.apply("--yes")
+    assert status == 1 and "the node a-1 may be given new servers" in out
+
+
 def test_a_cloud_that_lacks_a_host_is_left_alone(nova):
     del nova.services["e"]
     status, _, err = nova.apply("--yes")

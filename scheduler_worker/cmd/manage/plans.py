@@ -45,6 +45,9 @@ from scheduler_worker.worker.assembly import build_driver, cache_settings, reque
 
 LOG = logging.getLogger(__name__)
 
+# Most plans have none of these, and then do not print them.
+_RARE_FIELDS = ("drain_nodes", "node_uuids")
+
 
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
@@ -144,9 +147,7 @@ class _Planning(_OnASnapshot, Narrated):
             chart.draw_loads(hosts, before, levelling.loads(mover.fleet), args.chart)
         self.exit_status = int(bool(self._plan.stuck))
         fields = dict(plain(self._plan))
-        if not self._plan.drain_nodes:  # only a host of several nodes can have any
-            del fields["drain_nodes"]
-        return fields
+        return {name: each for name, each in fields.items() if each or name not in _RARE_FIELDS}
 
     def lines(self, fields: Row) -> Iterator[str]:
         return describe(self._plan, self._may_cross_zones)

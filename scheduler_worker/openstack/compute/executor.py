@@ -70,6 +70,12 @@ class Executor:
                 f"Nova lists no host named {', '.join(sorted(unknown))}. {_WRONG_CLOUD} "
                 "A cell that is down has this effect too."
             )
+        if planned := set(self._plan.node_uuids):
+            found = (ask(self._cloud.occupancy, host).node_uuids for host in self._plan.drain)
+            if planned.difference(*found):
+                raise InvalidRequest(
+                    f"These are other hosts than the plan's, with the same names. {_WRONG_CLOUD}"
+                )
         if moves and not any(ask(self._cloud.server, move.instance) for move in moves):
             raise InvalidRequest(
                 f"Nova knows none of the plan's servers. {_WRONG_CLOUD} "
@@ -86,11 +92,18 @@ class Executor:
 
     def whats_left(self) -> list[str]:
         """Asks Nova afresh whether the plan's goal is true. A sentence for each way it is not."""
+        still_open = [
+            f"Nova disables only whole hosts, so the node {node} may be given new servers."
+            for node in self._plan.drain_nodes
+        ]
         if self._plan.drain:
-            return leftovers.on_hosts(self._cloud, self._plan, self._patiently)
+            return leftovers.on_hosts(self._cloud, self._plan, self._patiently) + still_open
         done = [each.move for each in self._transfers if each.state is State.DONE]
-        stuck = [f"{each.instance} is stuck: {each.reason}".strip() for each in self._plan.stuck]
-        return [*leftovers.out_of_place(self._cloud, done, self._patiently), *stuck]
+        stuck = [
+            f"{each.instance} is stuck: {each.reason}" if each.instance else each.reason
+            for each in self._plan.stuck
+        ]
+        return [*leftovers.out_of_place(self._cloud, done, self._patiently), *stuck, *still_open]
 
     def _count(self, state: State) -> int:
         return sum(each.state is state for each in self._transfers)
