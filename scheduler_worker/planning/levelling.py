@@ -1,6 +1,7 @@
 """Consolidate onto few hosts, or balance the load over all of them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -96,13 +97,18 @@ def _relieve_any(mover: Mover) -> bool:
 
 
 class _Relief(NamedTuple):
-    """A guest that could leave a host."""
+    """A guest whose leaving would lower its host's load."""
 
-    # The least is best: the harm to its soft rule, the gain in evenness with a minus, and its RAM.
-    rank: tuple[float, float, int]
     guest: Guest
-    # Its candidates are the targets that are about as good as the best.
-    search: Search
+    # For each node as its target: that node's load, and how much nearer to the mean the two come.
+    after: Column
+    gain: Column
+    # The nodes that would stay far enough below the host, if they took it.
+    targets: Mask
+
+    @property
+    def best_gain(self) -> float:
+        return float(self.gain[self.targets].max())
 
 
 def _relieve(mover: Mover, node: HostState, may_harm: bool) -> bool:
@@ -110,31 +116,45 @@ def _relieve(mover: Mover, node: HostState, may_harm: bool) -> bool:
 
     A move against a soft rule comes last, and only if it `may_harm` one.
     """
-    fleet, load = mover.fleet, loads(mover.fleet)
-    ours, peers = load[node.row], load[mover.open & mover.reach(node)]
-    if ours - LEAST_GAIN < peers.min():
+    load, peers = loads(mover.fleet), mover.open & mover.reach(node)
+    if load[node.row] - LEAST_GAIN < load[peers].min():
         return False
-    mean, options = peers.mean(), []
+    best, best_rank = None, (math.inf if may_harm else 0, math.inf, 0)
+    # Asking the scheduler takes most of the time, so it is not asked about one that cannot win.
+    for relief in sorted(_reliefs(mover, node, load, peers), key=lambda each: -each.best_gain):
+        guest, after = relief.guest, relief.after
+        if (0, -relief.best_gain, guest.ram) >= best_rank:
+            continue
+        search = mover.search(Errand(guest, "", relief.targets))
+        if search.candidates.any():
+            least_harm = _keep_least_harmful(mover, guest, node, search)
+            row = np.where(search.candidates, after, np.inf).argmin()
+            search.candidates = search.candidates & (after <= after[row] + _AS_GOOD)
+            if (rank := (least_harm, -relief.gain[row], guest.ram)) < best_rank:
+                best, best_rank = (guest, search), rank
+    if best:
+        reason = (
+            f"{node.host} is {load[node.row]:.0%} full, and the mean is {load[peers].mean():.0%}"
+        )
+        mover.move(Errand(best[0], reason), *best_targets(mover, *best))
+    return best is not None
+
+
+def _reliefs(mover: Mover, node: HostState, load: Column, peers: Mask) -> Iterator[_Relief]:
+    """One for each kind of guest on the node, by the figures alone."""
+    ours, mean = load[node.row], load[peers].mean()
     guests = {each.kind: each for each in mover.guests.on([node]) if not mover.why_fixed(each)}
+    by_size = defaultdict(list)
     for guest in guests.values():
-        left, after = loads(fleet, guest, -1)[node.row], loads(fleet, guest, 1)
-        gains = after <= ours - LEAST_GAIN
-        if left >= ours or not (gains & mover.open).any():
-            continue
-        search = mover.search(Errand(guest, "", gains))
-        if not search.candidates.any():
-            continue
-        least_harm = _keep_least_harmful(mover, guest, node, search)
-        row = np.where(search.candidates, after, np.inf).argmin()
-        search.candidates = search.candidates & (after <= after[row] + _AS_GOOD)
-        gain = abs(ours - mean) - abs(left - mean) + abs(load[row] - mean) - abs(after[row] - mean)
-        if may_harm or not least_harm:
-            options.append(_Relief((least_harm, -round(gain, 6), guest.ram), guest, search))
-    if options:
-        _, guest, search = min(options, key=lambda option: option.rank)
-        errand = Errand(guest, f"{node.host} is {ours:.0%} full, and the mean is {mean:.0%}")
-        mover.move(errand, *best_targets(mover, guest, search))
-    return bool(options)
+        demand = guest.request.demand
+        sizes = (demand.on_node(has).get(each) for each in _LOAD for has in (True, False))
+        by_size[tuple(sizes)].append(guest)
+    for alike in by_size.values():
+        left, after = loads(mover.fleet, alike[0], -1)[node.row], loads(mover.fleet, alike[0], 1)
+        targets = peers & (after <= ours - LEAST_GAIN)
+        if left < ours and targets.any():
+            gain = abs(ours - mean) - abs(left - mean) + abs(load - mean) - abs(after - mean)
+            yield from (_Relief(guest, after, gain.round(6), targets) for guest in alike)
 
 
 def _keep_least_harmful(mover: Mover, guest: Guest, source: HostState, search: Search) -> float:
@@ -169,8 +189,10 @@ def _repack_zones(mover: Mover) -> bool:
         mover.open = everywhere & part
         count, size, soft = mover.fleet.figures.num_instances, _sizes(mover), _soft_members(mover)
         fullest, largest = np.lexsort((-soft, -size, -count)), np.lexsort((-soft, -count, -size))
-        orders = [fullest] if (fullest == largest).all() else [fullest, largest]
-        plans = [(_in_use(mover).sum(), []), *(_repack(mover, each) for each in orders)]
+        in_use = _in_use(mover).sum()
+        plans = [(in_use, []), _repack(mover, largest, in_use - 1)]
+        if (fullest != largest).any():  # it may take fewer moves, but must not take more hosts
+            plans.append(_repack(mover, fullest, min(plans[1][0], in_use - 1)))
         mover.repeat(min(plans, key=lambda plan: (plan[0], cost(plan[1])))[1])
     mover.open = everywhere
     return len(mover.moves) > before
@@ -233,17 +255,18 @@ def _way_to_empty(mover: Mover, node: HostState) -> list[Move]:
         return clear_way(mover, errands, 0, _EMPTYING_EFFORT) or []
 
 
-def _repack(mover: Mover, order: Rows) -> tuple[float, list[Move]]:
+def _repack(mover: Mover, order: Rows, most: float) -> tuple[float, list[Move]]:
     """Keeps the first hosts that can hold everything, and empties the rest at one go.
 
-    Returns how many are then in use, and the moves. Leaves the draft as it was.
+    Returns how many are then in use, and the moves. It gives up if it would have to keep more
+    than `most`. Leaves the draft as it was.
     """
     in_use = _in_use(mover)
     needed = in_use & mover.fleet.mask_of(n for n in mover.fleet.nodes if _is_anchored(mover, n))
     for turn in range(_TRIES):
         kept = _enough(mover, needed, order)
         leaving = mover.fleet.figures.num_instances[in_use & ~kept].sum()
-        if kept.sum() >= in_use.sum() or leaving > mover.moves_left:
+        if kept.sum() > most or leaving > mover.moves_left:
             break
         with mover.trial() as trial:
             everywhere, mover.open = mover.open, kept

@@ -75,6 +75,7 @@ class Mover:
         self.moves: list[Move] = []
         # The nodes that may be given anything.
         self.open = self.fleet.is_up(draft.now)
+        self.has_zones = len(self.fleet.by_zones.values) > 1
         self.crosses_zones = False
         # Guests that are left where they are, to see whether the goal can do without moving them.
         self.spared: set[Guest] = set()
@@ -122,7 +123,7 @@ class Mover:
         """What holds for a move beyond what the scheduler checks, and how to ask for it."""
         guest, source = errand.guest, self.node_of(errand.guest)
         may_cross = self.crosses_zones or errand.crosses_zones or guest.move_kind == "evacuate"
-        if source and not may_cross:
+        if source and self.has_zones and not may_cross:
             yield self.own_zone(guest.request, source), "another host in the zone that it is in"
         yield from self._rules.limits(search, guest, source)
 

@@ -38,7 +38,7 @@ def stuck(
         if left and mover.max_moves < math.inf:
             mover.max_moves = math.inf
             advise("A higher --max-moves")
-        if left and not mover.crosses_zones and len(mover.fleet.by_zones.values) > 1:
+        if left and mover.has_zones and not mover.crosses_zones:
             mover.crosses_zones = True
             advise("--cross-zones")
     return [Stuck(uuid, reason) for uuid, reason in reasons.items()]
