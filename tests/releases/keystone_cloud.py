@@ -13,7 +13,7 @@ from tests.support.processes import Process, write_config
 from tests.support.servers import LOOPBACK, free_port, is_listening
 
 CELLS = {"cell1": ["compute1", "compute2"], "cell2": ["compute3", "compute4"]}
-SHORT_TOKEN_SECONDS = 10
+SHORT_TOKEN_SECONDS = 20
 
 
 class KeystoneCloud(Cloud):
@@ -66,6 +66,7 @@ class KeystoneCloud(Cloud):
             "DEFAULT": {"transport_url": self.transport_url, "log_options": False},
             "database": {"connection": self.new_sqlite("keystone")},
             "oslo_messaging_notifications": {"driver": "noop"},
+            "cache": {"enabled": True, "backend": "dogpile.cache.memory"},
             "identity": {"password_hash_rounds": 4},
             **dict.fromkeys(("fernet_tokens", "fernet_receipts", "credential"), keys),
         }

@@ -145,7 +145,7 @@ class FakeNova:
 
     def _hypervisor(self, host):
         uuids = [uuid for uuid in self.servers if self.host_of(uuid) == host]
-        servers = [{"uuid": uuid, "name": f"vm-{uuid}"} for uuid in uuids]
+        servers = [{"uuid": uuid, "name": "instance-00000001"} for uuid in uuids]
         return {"id": f"node-{host}", "service": {"host": host}, "servers": servers}
 
 

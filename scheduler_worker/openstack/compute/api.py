@@ -36,8 +36,7 @@ class Occupancy(NamedTuple):
     """What Nova has on one host."""
 
     node_uuids: set[str]
-    # The name of each server, by its UUID.
-    servers: dict[str, str]
+    server_uuids: list[str]
 
 
 class CloudApi:
@@ -70,7 +69,8 @@ class CloudApi:
             with contextlib.suppress(NotFoundException):
                 found = self._connection.compute.hypervisors(True, with_servers=True, **query)
                 if nodes := [node for node in found if node.service_details["host"] == host]:
-                    servers = {each["uuid"]: each["name"] for each in nodes[0].servers or ()}
+                    # Each node is shown with the servers of its whole host.
+                    servers = [each["uuid"] for each in nodes[0].servers or ()]
                     return Occupancy({node.id for node in nodes}, servers)
         raise Refused(f"Nova lists no hypervisor of {host}, so it cannot say what runs there.")
 

@@ -24,12 +24,12 @@ def on_hosts(cloud: CloudApi, plan: Plan, ask: Patience) -> list[str]:
     why = {move.instance: "its move is not done" for move in plan.moves} | why_stuck
     for host in plan.drain:
         in_transit = dict(_in_transit(cloud, host, ask))
-        servers = ask(cloud.occupancy, host).servers
-        left += [sentence for uuid, sentence in in_transit.items() if uuid not in servers]
-        left += [
-            f"{name} ({uuid}) is on {host}: {why.get(uuid, 'it arrived after the plan was made')}"
-            for uuid, name in servers.items()
-        ]
+        uuids = ask(cloud.occupancy, host).server_uuids
+        left += [sentence for uuid, sentence in in_transit.items() if uuid not in uuids]
+        for uuid in uuids:
+            name = _named(server) if (server := ask(cloud.server, uuid)) else uuid
+            reason = why.get(uuid, "it arrived after the plan was made")
+            left.append(f"{name} is on {host}: {reason}")
         if ask(cloud.service, host).status != "disabled":
             left.append(f"{host} has been enabled again, so it may be given new servers.")
     return left
