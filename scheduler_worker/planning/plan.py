@@ -101,8 +101,9 @@ def _without_detours(moves: list[Move]) -> list[Move]:
     place_of: dict[Guest, int] = {}
     for place, move in enumerate(moves):
         guest = move.errand.guest
-        is_free = not (guest.request.group or guest.request.hints or guest.request.hardware)
-        is_free &= not guest.request.held
+        request = guest.request
+        has_hard_rule = request.group and not has_soft_rule(request)
+        is_free = not (has_hard_rule or request.hints or request.hardware or request.held)
         if is_free and guest in place_of:
             errand, home, *_ = kept[earlier := place_of[guest]]
             if home is None or last_arrival.get(home, -1) < earlier:

@@ -65,7 +65,10 @@ def rehouse(
     bystanders: int = BYSTANDERS,
     effort: int = EFFORT,
 ) -> list[Errand]:
-    """Runs as many of the errands as it can, and returns the others."""
+    """Runs as many of the errands as it can, and returns the others.
+
+    `prefer` is for a caller that asks only whether they fit. It takes the weighers' place.
+    """
     able = hardest_first(mover, [each for each in errands if not mover.why_fixed(each.guest)])
     plans = []
     for tactic in _tactics(able, prefer):
@@ -93,10 +96,22 @@ def _tactics(
     errands: Sequence[Errand], prefer: Preference | None
 ) -> list[tuple[Preference | None, bool]]:
     """Each packs more tightly than the last. The soft rules give way only if they must."""
-    tactics = [(prefer, True), (tightest, True)]
+    if prefer:
+        return [(_then_by_name(prefer), False), (_then_by_name(tightest), False)]
+    tactics: list[tuple[Preference | None, bool]] = [(None, True), (tightest, True)]
     if any(has_soft_rule(errand.guest.request) for errand in errands):
         tactics.append((tightest, False))
     return tactics
+
+
+def _then_by_name(prefer: Preference) -> Preference:
+    """It leaves no tie, and so spares the time that the weighers would take."""
+
+    def only_the_best(search: Search) -> Column:
+        scores = prefer(search)
+        return np.where(scores == scores.max(), -search.fleet.name_rank[search.candidates], -np.inf)
+
+    return only_the_best
 
 
 def _one_by_one(mover: Mover, errands: list[Errand], bystanders: int, effort: int) -> None:

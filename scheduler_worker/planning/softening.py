@@ -7,11 +7,10 @@ taken a better one, or another instance could have gone instead.
 import functools
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from scheduler_worker.planning.choosing import best_targets
 from scheduler_worker.planning.guests import Guest
 from scheduler_worker.planning.moving import Move, Mover, groups_of, harm
+from scheduler_worker.planning.rehousing import roomiest
 from scheduler_worker.planning.soft_rules import has_soft_rule
 from scheduler_worker.plugin import HostState, Mask
 
@@ -61,11 +60,12 @@ def _optional(mover: Mover) -> list[Guest]:
 
     A guest has to leave a node that is being drained, or a zone that it did not ask for.
     """
-    moves = sorted(mover.moves, key=lambda move: -move.harm)
-    free = (
-        x for x in moves if x.source and mover.open[x.source.row] and not x.errand.crosses_zones
+    found = (
+        errand.guest
+        for errand, source, *_ in sorted(mover.moves, key=lambda move: -move.harm)
+        if source and mover.open[source.row] and not errand.crosses_zones
     )
-    return list(dict.fromkeys(move.errand.guest for move in free))
+    return list(dict.fromkeys(found))
 
 
 def _retarget(mover: Mover, distance: Callable[[], Distance]) -> bool:
@@ -77,9 +77,8 @@ def _retarget(mover: Mover, distance: Callable[[], Distance]) -> bool:
             if (moves_again := len(mover.moves) - min(change)) > effort:
                 continue
             effort -= moves_again
-            if _adopt_if_better(
-                mover, min(change), distance, functools.partial(_redo, mover, change)
-            ):
+            redo = functools.partial(_redo, mover, change)
+            if _adopt_if_better(mover, min(change), distance, redo):
                 has_altered, place = True, len(mover.moves)
                 break
         place -= 1
@@ -123,12 +122,15 @@ def _changes(mover: Mover, place: int) -> Iterator[_Change]:
     if not strain[move.target.row]:
         return
     is_better = strain < strain[move.target.row]
-    has_room = mover.search(move.errand).candidates
+    search = mover.search(move.errand)
+    # The members that move may all go to one node, where none would gain by going alone.
+    members = _affine_moves(mover, guest)
+    roomy = best_targets(mover, guest, search, _WIDTH, roomiest, False) if members[1:] else []
 
-    for node in _first(mover, is_better & has_room):
-        yield {place: node}
+    search.candidates = search.candidates & is_better
+    yield from ({place: node} for node in best_targets(mover, guest, search, _WIDTH))
     yield from _displacing(mover, place, is_better)
-    yield from _regrouping(mover, place, has_room)
+    yield from (dict.fromkeys(members, node) for node in roomy)
 
 
 def _displacing(mover: Mover, place: int, is_better: Mask) -> Iterator[_Change]:
@@ -141,18 +143,9 @@ def _displacing(mover: Mover, place: int, is_better: Mask) -> Iterator[_Change]:
             yield {place: theirs.target, at: node}
 
 
-def _regrouping(mover: Mover, place: int, has_room: Mask) -> Iterator[_Change]:
-    """All the members that move go to one node, as none would gain by going there alone."""
-    group = mover.moves[place].errand.guest.request.group
-    assert group
-    members = [at for at, x in enumerate(mover.moves) if group.id in groups_of(x.errand.guest)]
-    if "anti" not in group.policy and len(members) > 1:
-        for node in _first(mover, has_room):
-            yield dict.fromkeys(members, node)
-
-
-def _first(mover: Mover, nodes: Mask) -> list[HostState]:
-    """A few of them: those with the most free RAM."""
-    rows = np.flatnonzero(nodes)
-    order = np.argsort(-mover.fleet.figures.free_ram_mb[rows], kind="stable")
-    return [mover.fleet.nodes[row] for row in rows[order[:_WIDTH]]]
+def _affine_moves(mover: Mover, guest: Guest) -> list[int]:
+    """The places in the plan of the moves of its group, if that wants to be together."""
+    group = guest.request.group
+    if group is None or "anti" in group.policy:
+        return []
+    return [at for at, move in enumerate(mover.moves) if group.id in groups_of(move.errand.guest)]

@@ -189,10 +189,13 @@ def test_consolidate_keeps_soft_members_apart_on_as_few_hosts(run):
 
 
 def test_a_drain_leaves_a_soft_member_the_one_host_that_suits_it(run):
+    # This one has fewer hosts to choose from, so it has the first pick.
+    web = instance("web", 4 * GB, extra_specs={"trait:CUSTOM_SSD": "required"})
     hosts = [
-        host("a", member("etcd1", 4 * GB), instance("web", 4 * GB, vcpus=2)),
-        host("b", member("etcd2", 10 * GB)),
-        host("c", instance("c1", 10 * GB)),
+        host("a", member("etcd1", 4 * GB), web),
+        host("b", member("etcd2", 10 * GB), traits=["CUSTOM_SSD"]),
+        host("c", instance("c1", 9 * GB), traits=["CUSTOM_SSD"]),
+        host("d", member("etcd3", 10 * GB)),
     ]
     assert targets(run(hosts, "plan", "drain", "a")[1]) == {"etcd1": "c", "web": "b"}
 
@@ -247,6 +250,14 @@ def test_a_group_is_gathered_by_moving_a_stranger_out_rather_than_a_member(run):
     ]
     status, plan = run(hosts, "plan", "repair", "--max-moves", 20)
     assert (status, moves(plan)) == (0, [("stranger", "b", 1), ("app3", "a", 2)])
+
+
+@pytest.mark.parametrize("goal", ["balance", "consolidate"])
+def test_an_instance_that_the_scheduler_refuses_outright_does_not_stop_a_plan(run, goal):
+    odd = instance("odd", 2 * GB, group={"id": "g", "policy": "odd"})
+    hosts = [host("a", odd), host("b", instance("x", 6 * GB), instance("y", 6 * GB))]
+    status, plan = run(hosts, "plan", goal)
+    assert status == 0 and plan["moves"] and "odd" not in targets(plan)
 
 
 # Whether a group is broken

@@ -32,7 +32,7 @@ from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 from scheduler_worker.filters.rules import division
 from scheduler_worker.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning import facts, goals, levelling, repairing, survival
+from scheduler_worker.planning import balancing, facts, goals, levelling, repairing, survival
 from scheduler_worker.planning.groups import Groups, Standing
 from scheduler_worker.planning.guests import Guests
 from scheduler_worker.planning.migration import MigrationRules
@@ -139,12 +139,12 @@ class _Planning(_OnASnapshot, Narrated):
     def fields(self, args: Arguments) -> Row:
         chart = charts(args.chart) if args.chart else None
         mover = self.mover(args)
-        mover.max_moves, before = args.max_moves, levelling.loads(mover.fleet)
+        mover.max_moves, before = args.max_moves, balancing.loads(mover.fleet)
         mover.crosses_zones = self._may_cross_zones = args.cross_zones
         self._plan = self.plan(mover, args)
         if chart:
             hosts = [node.nodename for node in mover.fleet.nodes]
-            chart.draw_loads(hosts, before, levelling.loads(mover.fleet), args.chart)
+            chart.draw_loads(hosts, before, balancing.loads(mover.fleet), args.chart)
         self.exit_status = int(bool(self._plan.stuck))
         fields = dict(plain(self._plan))
         return {name: each for name, each in fields.items() if each or name not in _RARE_FIELDS}
