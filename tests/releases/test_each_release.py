@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.nova.cloud.seeding import Database
-from tests.nova.cloud.settings import PROJECT
+from tests.nova.cloud.settings import PROJECT, uuid_of
 from tests.releases.admin import HOST, HOSTS, LARGE, SMALL
 from tests.support.manage import manage
 from tests.support.processes import Process, script
@@ -234,3 +234,19 @@ def test_a_host_is_drained_by_an_apply_that_is_killed_and_run_again(admin, tmp_p
     finally:
         nova("PUT", f"/os-services/{service['id']}", {"status": "enabled"})
         admin.wait_for_hosts(len(HOSTS))
+
+
+def test_a_node_that_joins_an_aggregate_as_novas_manual_shows_is_noticed(admin):
+    """Placement's microversion 1.2 does not raise the provider's generation."""
+    aggregate = admin.nova("POST", "/os-aggregates", {"aggregate": {"name": "kept"}})["aggregate"]
+    placement, path = admin.cloud.placement, f"/resource_providers/{uuid_of(HOSTS[0])}/aggregates"
+    before = placement("GET", path)["aggregates"]
+
+    def is_member():
+        (node,) = admin.scheduler.show_host(HOSTS[0])
+        return aggregate["uuid"] in node["report"]["placement_aggregates"]
+
+    placement.send("PUT", path, json.dumps([*before, aggregate["uuid"]]), "placement 1.2")
+    wait_until(is_member, "the node to join")
+    placement.send("PUT", path, json.dumps(before), "placement 1.2")
+    wait_until(lambda: not is_member(), "the node to leave")
