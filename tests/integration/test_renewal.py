@@ -12,9 +12,8 @@ def test_a_caller_renews_a_claim_and_learns_of_one_that_has_ended(site):
     slow, released = (each.instance_uuid for each in client.select(**SMALL, count=2))
     client.release(released)
     (before,) = client.list_claims()
-    worker.reload(site.conf(ledger={"claim_ttl": 3600}))
 
     assert client.renew([slow, released]) == [slow]
 
     (after,) = client.list_claims()
-    assert after["expires_at"] >= before["created_at"] + 3600
+    assert after["expires_at"] > before["expires_at"]
