@@ -59,6 +59,8 @@ class Machine(Value, frozen=True):
     cells: tuple[Cell, ...]
     # Those that are ready for passthrough, by address.
     devices: dict[str, Device]
+    # What a guest gets that asks for huge pages and names no size.
+    default_huge_page_kb: int
 
 
 def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
@@ -78,6 +80,7 @@ def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
         disk=Space(disk.total, disk.free),
         cells=tuple(sorted(cells, key=lambda cell: cell.id)),
         devices={path.name: _device(path) for path in sorted(passthrough)},
+        default_huge_page_kb=_default_huge_page_kb(root / "proc/meminfo"),
     )
 
 
@@ -100,6 +103,12 @@ def _cell(path: Path, sockets: dict[int, int]) -> Cell:
         socket=min(own_sockets) if len(own_sockets) == 1 and -1 not in own_sockets else None,
         pages={SMALL_PAGE_KB: Pages(small_kb // SMALL_PAGE_KB), **huge},
     )
+
+
+def _default_huge_page_kb(meminfo: Path) -> int:
+    """A kernel without huge pages names no size. It runs no guest that wants them either."""
+    facts = _table(meminfo) if meminfo.exists() else {}
+    return int(facts.get("Hugepagesize", "2048").removesuffix("kB"))
 
 
 def _device(path: Path) -> Device:

@@ -5,8 +5,11 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
+from scheduler_worker.agent.background import in_background
+from scheduler_worker.agent.disks import DiskGauge
 from scheduler_worker.agent.hypervisor import HypervisorUnreachable, read_hypervisor
 from scheduler_worker.agent.machine import read_machine
 from scheduler_worker.agent.report import build_report
@@ -17,9 +20,12 @@ LOG = logging.getLogger(__name__)
 
 Report = dict[str, Any]
 
+# How long a measurement may take. It is well under the time that systemd's watchdog allows.
+PATIENCE_SECONDS = 30
 
-def measure(settings: AgentSettings) -> Report:
-    hypervisor = read_hypervisor(settings.libvirt_uri) if settings.libvirt_uri else None
+
+def measure(settings: AgentSettings, gauge: DiskGauge | None = None) -> Report:
+    hypervisor = read_hypervisor(settings.libvirt_uri, gauge) if settings.libvirt_uri else None
     return build_report(settings, read_machine(settings.instances_path), hypervisor)
 
 
@@ -38,6 +44,8 @@ class Reporter:
         self._on_resync = on_resync
         self._clock = clock
         self._is_listening = False
+        self._gauge = DiskGauge()
+        self._measuring: Future[Report] | None = None
         self._measured: Report = {}
         self._published: Report | None = None
         self._published_at = -math.inf
@@ -65,7 +73,7 @@ class Reporter:
 
     def _measure(self) -> Report:
         try:
-            self._measured = measure(self.settings)
+            self._measured = self._measure_in_time()
         except (HypervisorUnreachable, OSError) as error:
             self._note("measure", str(error))
             # The guests may well be running, so the last figures and instances stand.
@@ -74,6 +82,14 @@ class Reporter:
             return self._measured | disabled
         self._note("measure", None)
         return self._measured
+
+    def _measure_in_time(self) -> Report:
+        """A measurement that ends late is out of date, so it is dropped and another is taken."""
+        if self._measuring is None or self._measuring.done():
+            self._measuring = in_background(lambda: measure(self.settings, self._gauge))
+            if wait([self._measuring], PATIENCE_SECONDS).done:
+                return self._measuring.result()
+        raise TimeoutError("libvirt or the file system of instances_path does not answer")
 
     def _note(self, job: str, trouble: str | None) -> None:
         """Log the start and the end of a trouble, not every poll in between."""

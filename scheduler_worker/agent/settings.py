@@ -9,7 +9,7 @@ import os_traits
 from oslo_config import cfg
 from oslo_utils.strutils import string_to_bytes
 
-from scheduler_worker.agent.hypervisor import HAS_LIBVIRT
+from scheduler_worker.agent.bindings import HAS_LIBVIRT
 from scheduler_worker.agent.machine import Machine
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.options import is_set

@@ -16,6 +16,7 @@ def two_socket_tree(root):
     """
     files = {
         "proc/cpuinfo": "vendor_id\t: GenuineIntel\nmodel name\t: Xeon\nflags\t: fpu aes sse4_2\n",
+        "proc/meminfo": "Hugepagesize:       2048 kB",
         "sys/devices/system/cpu/online": "0-6",
     }
     for cpu in range(7):
@@ -38,12 +39,12 @@ def two_socket_tree(root):
     return root
 
 
-def domain(uuid, vcpus=1, memory_mb=512, xml="", *, stopped=False):
+def domain(uuid, vcpus=1, memory_mb=512, xml="", *, stopped=False, vcpu_attributes=""):
     state = "<test:runstate>5</test:runstate>" if stopped else ""
     return f"""
         <domain type="test" xmlns:test="http://libvirt.org/schemas/domain/test/1.0">
           <name>{uuid}</name> <uuid>{uuid}</uuid> <os><type>hvm</type></os> {state}
-          <memory unit="MiB">{memory_mb}</memory> <vcpu>{vcpus}</vcpu> {xml}
+          <memory unit="MiB">{memory_mb}</memory> <vcpu {vcpu_attributes}>{vcpus}</vcpu> {xml}
         </domain>"""
 
 
@@ -56,7 +57,7 @@ def pool(name, kind, source="", volumes=""):
 
 
 def libvirt_node(path, *domains):
-    """The URI of a hypervisor with these domains and pools. Each connection reads the file anew."""
+    """The URI of a hypervisor with these domains, pools and networks, read at each connection."""
     draft = path.with_suffix(".draft")
     draft.write_text(f"<node>{''.join(domains)}</node>")
     draft.replace(path)

@@ -226,6 +226,7 @@ def test_each_listed_guest_is_counted(machine, settings, tmp_path):
     assert pinned == {
         "uuid": FIRST,
         "movable": "it has a PCI device of its host",
+        "tied_to_host": True,
         "numa_cells": [1],
         "pinned_cpus": [2, 3, 6],
         "request": {

@@ -1,0 +1,10 @@
+"""libvirt-python, which is an extra."""
+
+try:
+    import libvirt
+except ImportError:
+    libvirt = None
+
+__all__ = ["HAS_LIBVIRT", "libvirt"]
+
+HAS_LIBVIRT = libvirt is not None
