@@ -181,6 +181,7 @@ class BusTask(PeriodicTask):
         self._hosts_up: int | None = None
         self._announced: Peer | None = None
         self._announce_at = 0.0
+        self._has_started = False
         self._logged_problems: set[str] = set()
 
     def _do_round(self) -> float:
@@ -195,7 +196,11 @@ class BusTask(PeriodicTask):
             self._announce(worker)
         elif worker.hosts_up < (self._hosts_up or 0):  # before the broker is back with calls
             self._is_warm.clear()
-        if stands_by or self._logged_problems or self._hosts_up is not None:
+        # Until it has started, a topic that is not heard yet is no news.
+        self._has_started |= self._hosts_up is not None or (
+            stands_by and self._reports.is_consuming
+        )
+        if self._has_started:
             self._log_changes(set(worker.problems))
         return _ROUND_SECONDS / 2 if stands_by or self._is_warm.is_set() else _WARMUP_ROUND_SECONDS
 

@@ -68,15 +68,16 @@ def test_a_worker_on_another_ledger_stands_by_says_why_and_books_nothing(
         with pytest.raises(NoValidHost):
             client.select(**SMALL)
 
+    wait_until(lambda: later.is_alive)
     (why,) = later.problems()
     assert why.startswith(f"Standing by: worker {first.name!r} takes the calls, on another ledger")
-    assert (readers_of_calls(site), first.problems(), later.is_alive) == (1, [], True)
+    assert (readers_of_calls(site), first.problems()) == (1, [])
     wait_until(lambda: why in caplog.messages)
     with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as monitor:
         monitor.request("GET", "/healthz")
         health = monitor.getresponse()
         assert (health.status, health.read().decode()) == (503, f"{why}\n")
-    wait_until(lambda: any(peer.problems for peer in first.peers()))
+    wait_until(lambda: any(why in peer.problems for peer in first.peers()))
     shown = manage("--config-file", *site.conf().config_file, "status", "-f", "json")
     assert (shown.status, why in shown.out) == (1, True)
 
@@ -112,7 +113,7 @@ def test_a_worker_on_a_restored_copy_of_the_ledger_stands_by(
     later = on_ledger("copy")
 
     assert later.describe().ledger_id == first.describe().ledger_id
-    assert "a copy" in later.problems()[0]
+    assert any("a copy" in each for each in later.problems())
     assert (later.takes_calls, readers_of_calls(site)) == (False, 1)
 
 
