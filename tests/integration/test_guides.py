@@ -26,9 +26,9 @@ GUIDES = [
     *("troubleshooting", "history-and-shadow", "moving", "holds"),
     *("spreading-over-racks", "spare-pool", "simulating"),
 ]
-# These need Nova, an outside data set or the reader's own configs. The tests of whole clouds run the
-# first two, and those of ratios the last.
-ONLY_PARSED = ("plan apply", "shadow report", "--compare spread.conf", "--compare today.conf")
+# These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
+# the first two, and those of ratios the last.
+ONLY_PARSED = ("plan apply", "shadow report", "--compare spread.conf", "simulate fleet.json")
 REFUSED = "6f1c2a9e-53b7-4d08-9a41-7e0c8d2b35f6"
 PLACED = "884b382a-6d1e-4f0b-8c55-2a9e7b3f41d0"
 
