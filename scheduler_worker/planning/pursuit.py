@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from scheduler_worker.planning.moving import Errand, Mover
 from scheduler_worker.planning.plan import Stuck
+from scheduler_worker.planning.rehousing import FEW_GUESTS
 from scheduler_worker.planning.softening import Advance, Distance, soften
 
 
@@ -26,21 +27,26 @@ def stuck(
 ) -> list[Stuck]:
     """The errands that are undone. A reason names a flag if the plan would get further with it."""
     reasons = {errand.guest.uuid: (why or mover.why_stuck)(errand) for errand in undone()}
+    # The flags that might help, each with whether instances may change zone while it is tried.
+    flags = {"A higher --max-moves": mover.crosses_zones} if mover.max_moves < math.inf else {}
+    if mover.has_zones and not mover.crosses_zones:
+        flags["--cross-zones"] = True
     left = set(reasons)
-
-    def advise(flag: str) -> None:
-        advance()
-        for uuid in left - {errand.guest.uuid for errand in undone()}:
-            reasons[uuid] = f"{reasons[uuid].removesuffix('.')}. {flag} would help."
-            left.remove(uuid)
-
-    with mover.trial():
-        if left and mover.max_moves < math.inf:
-            mover.max_moves = math.inf
-            advise("A higher --max-moves")
-        if left and mover.has_zones and not mover.crosses_zones:
-            mover.crosses_zones = True
-            advise("--cross-zones")
+    # The plan's own moves may be in the way of a better one, so a short plan is made anew.
+    is_made_anew = left and flags and 0 < len(mover.moves) <= FEW_GUESTS
+    made = mover.take_back(0) if is_made_anew else []
+    for flag, crosses_zones in flags.items():
+        if not left:
+            break
+        with mover.trial():
+            mover.max_moves, mover.crosses_zones = math.inf, crosses_zones
+            advance()
+            left_even_so = {errand.guest.uuid for errand in undone()}
+        if len(left_even_so) < len(left):
+            for uuid in left - left_even_so:
+                reasons[uuid] = f"{reasons[uuid].removesuffix('.')}. {flag} would help."
+            left &= left_even_so
+    mover.repeat(made)
     return [Stuck(uuid, reason) for uuid, reason in reasons.items()]
 
 

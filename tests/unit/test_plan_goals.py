@@ -360,6 +360,18 @@ def test_the_flag_is_not_named_where_it_would_not_help(run):
     assert "--cross-zones" not in reasons(plan)
 
 
+def test_the_flag_is_named_even_if_the_plans_own_moves_use_up_the_room(run):
+    bound = instance("bound", 4 * GB, availability_zone="east")
+    hosts = [
+        host("a", instance("free", 4 * GB, vcpus=2), bound, zone="east"),
+        host("b", instance("b1", 12 * GB, entry=FIXED), zone="east"),
+        host("c", zone="west"),
+    ]
+    status, plan = run(hosts, "plan", "drain", "a")
+    assert (status, len(plan["moves"])) == (1, 1) and "--cross-zones" in reasons(plan)
+    assert run(hosts, "plan", "drain", "a", "--cross-zones")[0] == 0
+
+
 def test_with_the_flag_a_drain_crosses_only_where_it_must(run):
     hosts = [
         host("a", instance("small"), instance("large", 12 * GB), zone="east"),
