@@ -173,17 +173,18 @@ def _is_of_a_rule(group_id: str) -> bool:
 
 def unlisted(node: HostState) -> int:
     """At least how many instances the node runs besides those that it names."""
-    return max(node.num_instances - len(node.instances), int(bool(why_unlisted(node))))
+    return max(node.num_instances - len(node.instances), 1) if why_unlisted(node) else 0
 
 
 def why_unlisted(node: HostState) -> str:
     """What shows that the node runs instances which it does not name. Empty if nothing does."""
-    if (missing := node.num_instances - len(node.instances)) > 0:
-        return f"{node.host} does not list {missing} of its {node.num_instances} instances"
     facts = node.report.facts
-    # The bridge lists all that Nova has. What else Placement counts there is not an instance.
+    # The bridge lists all that Nova has. What else Placement counts there is not an instance, and
+    # the host's own count stays as it was when the host died.
     if facts.nova_service_version is not None or facts.placement_aggregates is not None:
         return ""
+    if (missing := node.num_instances - len(node.instances)) > 0:
+        return f"{node.host} does not list {missing} of its {node.num_instances} instances"
     if unexplained := " and ".join(_unexplained_use(node)):
         rest = " besides the instances that it lists" if node.listed else ", but lists no instances"
         return f"{node.host} has {unexplained} in use{rest}"

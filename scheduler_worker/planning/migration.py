@@ -59,7 +59,7 @@ class MigrationRules(NamedTuple):
                 yield _hosts(search, since, since.is_met_by), need
         if guest.move_kind == "live":
             for mask, need in self._live_limits(search, server, ours):
-                yield mask, f"{need}, to move while it runs"
+                yield mask, f"{need}, to move while it runs. Once stopped, it does not need that"
 
     def _live_limits(self, search: Search, server: Server, ours: Machine) -> Iterator[Limit]:
         def is_no_older(theirs: Machine) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from scheduler_worker.model.errors import (
 from scheduler_worker.model.holds import kept_by
 from scheduler_worker.planning.guests import Guest, Guests
 from scheduler_worker.planning.migration import MigrationRules
+from scheduler_worker.planning.obstacles import how_to_evacuate
 from scheduler_worker.planning.soft_rules import has_soft_rule, strain
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
@@ -102,10 +102,9 @@ class Mover:
             return guest.why_stuck
         if self.outages[node] == "stale":
             return f"there is no recent news of its host {node.host}"
-        return (
-            f"its host {node.host} is down: evacuate it, once you are sure that the host is off,"
-            f" with `openstack server evacuate {shlex.quote(guest.uuid)}`"
-        )
+        if guest.server and (obstacle := self.guests.to_evacuate(guest).why_stuck):
+            return f"its host {node.host} is down, and {obstacle}"
+        return f"its host {node.host} is down: {how_to_evacuate(guest.uuid)}"
 
     def reach(self, node: HostState) -> Mask:
         """The nodes that the zones let any guest of this one go to."""

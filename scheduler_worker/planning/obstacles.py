@@ -4,6 +4,7 @@ The checks that compare two hosts are in `migration.py`. tests/releases/test_mov
 both against the code of each release.
 """
 
+import shlex
 from typing import Literal, NamedTuple
 
 from scheduler_worker.fleet.fleet import Fleet
@@ -117,6 +118,14 @@ _WAYS_OUT = {
     "error": "it is in ERROR: repair it, as with `openstack server reboot --hard {}`",
 }
 _VERBS = {"live": "live migrate", "cold": "cold migrate", "evacuate": "evacuate"}
+
+
+def how_to_evacuate(uuid: str) -> str:
+    """From microversion 2.95, which current clients use, an evacuated server arrives stopped."""
+    return (
+        "evacuate it, once you are sure that the host is off, with "
+        f"`openstack server evacuate {shlex.quote(uuid)}`, and then start it if it should run"
+    )
 
 
 def verdict(feature: str, kind: MoveKind) -> Verdict:

@@ -52,8 +52,11 @@ def repair(mover: Mover, groups: Groups) -> Plan:
         members = (errand for standing in suspects() for errand in _to_blame(mover, standing))
         return {errand.guest: errand for errand in (*members, *strays())}.values()
 
+    def why(errand: Errand) -> str:
+        return f"{mover.why_stuck(errand).removesuffix('.')}. The move is needed: {errand.reason}"
+
     pursue(mover, advance, lambda: (len(strays()), sum(each.breaches for each in suspects())))
-    return Plan(in_waves(mover), stuck(mover, advance, undone) + of_the_goal(unknown))
+    return Plan(in_waves(mover), stuck(mover, advance, undone, why) + of_the_goal(unknown))
 
 
 def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:

@@ -4,6 +4,7 @@ import io
 import json
 
 import pytest
+import yaml
 
 from tests.nova.cloud.web import WebServer
 from tests.support.fake_nova import FakeNova
@@ -215,7 +216,7 @@ def test_a_busy_server_moves_once_it_is_free(nova):
     ("host", "change", "advice"),
     [
         ("c", {"status": "disabled"}, "c is disabled and up now"),
-        ("a", {"state": "down"}, "a is down, so its servers can only be evacuated"),
+        ("a", {"state": "down"}, "`openstack server evacuate x`"),
     ],
 )
 def test_a_move_is_checked_against_its_hosts_as_they_are(nova, host, change, advice):
@@ -255,6 +256,17 @@ def test_one_503_at_any_point_changes_nothing(nova, spoiled):
     status, out, err = nova.apply("--yes")
     assert (status, list(answers)) == (0, []) and "FAILED" not in out, out + err
     assert sorted(each["status"] for each in nova.migrations) == ["completed"] * 3 + ["confirmed"]
+
+
+def test_a_target_that_the_scheduler_now_refuses_calls_for_a_new_plan(nova):
+    nova.fault = lambda call: call == "POST /v2.1/servers/x/action" and 400
+    status, out, _ = nova.apply("--yes")
+    assert status == 1 and "400: on demand. Plan again" in out and "Run this again" not in out
+
+
+def test_a_plan_may_be_saved_as_yaml(nova):
+    nova.plan = yaml.safe_dump(nova.plan)
+    assert (nova.apply("--yes").status, nova.host_of("last")) == (0, "c")
 
 
 def test_a_start_whose_answer_was_lost_is_not_repeated(nova):

@@ -48,9 +48,29 @@ def test_a_drain_of_a_host_that_is_down_says_to_evacuate(run, state):
     status, plan = run([host("a", instance("web"), **state), host("b")], "plan", "drain", "a")
     assert (status, plan["moves"], plan["stuck"][0]["instance"]) == (1, [], "web")
     assert "a is down: evacuate" in reasons(plan)
-    assert "`openstack server evacuate web`" in reasons(plan)
+    assert "`openstack server evacuate web`, and then start it" in reasons(plan)
 
     assert run([host("a", **state), host("b")], "plan", "drain", "a")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"state": "paused"}, "`openstack server set --state error web`"),
+        ({"features": ["vtpm"]}, "Nova does not evacuate a server with a vTPM"),
+    ],
+)
+def test_a_drain_advises_no_evacuation_that_nova_would_refuse(run, fields, advice):
+    fleet = [host("a", instance("web") | fields, outage="down"), host("b")]
+    status, plan = run(fleet, "plan", "drain", "a")
+    assert status == 1 and advice in reasons(plan) and "server evacuate" not in reasons(plan)
+
+
+@pytest.mark.parametrize("command", ["plan drain a", "plan repair", "survive", "group list"])
+def test_behind_nova_the_last_count_of_a_dead_host_that_was_evacuated_is_no_obstacle(run, command):
+    dead = host("a", outage="down", stats={"num_instances": 3})
+    assert run([dead, host("b")], *command.split())[0] == 1
+    assert run([dead | {"placement_aggregates": []}, host("b")], *command.split())[0] == 0
 
 
 @pytest.mark.parametrize("instances", [[], [instance("web")]])

@@ -47,7 +47,7 @@ class Apply(Command):
         executor.check()
         self.say(*describe(plan))
         if plan.drain:
-            self.say(f"First, these are disabled: {', '.join(plan.drain)}")
+            self.say(f"These hosts will be disabled first: {', '.join(plan.drain)}")
         if not (parsed_args.yes or self._is_agreed()):
             raise InvalidRequest("Nothing was done. To go ahead with no question, give --yes.")
         try:
@@ -74,7 +74,7 @@ def _read_plan(path: str) -> Plan:
     try:
         entries = read_entries(path, _VOCABULARY)
     except InvalidRequest as fault:
-        raise InvalidRequest(f"{fault}. Only a plan made with `-f json` can be applied.") from None
+        raise InvalidRequest(f"{fault}. Save a plan with `-f json` or `-f yaml`.") from None
     if len(entries) != 1:
         raise InvalidRequest(f"{path}: is not one plan, as `-f json` prints it")
     with entries[0].blamed():

@@ -234,11 +234,12 @@ class Survive(_OnASnapshot, Listing):
         mover.crosses_zones = True  # as Nova would, when it builds them again
         for loss in survival.survive(mover, domains):
             self.exit_status |= bool(loss.homeless or loss.unlisted)
+            unknown = f"at least {loss.unlisted} whose names and sizes are not known"
             yield {
                 "domain": loss.domain,
                 "homeless": len(loss.homeless) + loss.unlisted,
                 "instances": sorted(loss.homeless),
-                "reasons": loss.homeless,
+                "reasons": loss.homeless | ({"(unlisted)": unknown} if loss.unlisted else {}),
             }
 
 

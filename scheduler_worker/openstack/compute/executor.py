@@ -58,8 +58,8 @@ class Executor:
         if self.is_complete:
             return f"{done}."
         failed, moving = self._count(State.FAILED), self._count(State.MOVING)
-        advice = "See to each that failed, and then run" if failed else "Run"
-        return f"{done}, {failed} failed and {moving} under way. {advice} this again to go on."
+        advice = "Each failure says what to do" if failed else "Run this again to go on"
+        return f"{done}, {failed} failed and {moving} under way. {advice}."
 
     def check(self) -> None:
         """Raises InvalidRequest if the plan is not of this cloud. Changes nothing."""

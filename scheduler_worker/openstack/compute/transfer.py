@@ -13,11 +13,13 @@ from openstack.compute.v2.server import Server
 from scheduler_worker.openstack.bridge.queries import ENDED_MIGRATIONS
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.session import Refused
+from scheduler_worker.planning.obstacles import how_to_evacuate
 from scheduler_worker.planning.plan import PlannedMove
 
 # Nova saves a server and the record of its migration one after the other. If they still disagree
 # after this long, whatever was to save the second has died.
 SETTLING_SECONDS = 60
+_SAME_TARGET = "Plan again if the target is at fault, as this plan would try the same one"
 _KIND_BY_STATUS = {"ACTIVE": "live", "PAUSED": "live", "SHUTOFF": "cold"}
 _COMMAND_BY_STATUS = {
     "SUSPENDED": "resume",
@@ -96,7 +98,7 @@ class Transfer:
             self.did_harm = was_moving and server.status == "ERROR"
             raise Refused(
                 f"it is {server.status} on {host}, and {_described(record)}. "
-                f"See `openstack server event list {move.instance}`"
+                f"See `openstack server event list {move.instance}`. {_SAME_TARGET}"
             )
         if host != move.target:
             if host in self._later_targets:
@@ -141,11 +143,14 @@ class Transfer:
         move = self.move
         kind = self._kind_for(server)
         if self._cloud.service(move.source).state != "up":
-            raise Refused(f"{move.source} is down, so its servers can only be evacuated")
+            raise Refused(f"{move.source} is down: {how_to_evacuate(move.instance)}")
         target = self._cloud.service(move.target)
         if (target.status, target.state) != ("enabled", "up"):
             raise Refused(f"{move.target} is {target.status} and {target.state} now. Plan again")
-        self._cloud.migrate(move.instance, move.target, is_live=kind == "live")
+        try:
+            self._cloud.migrate(move.instance, move.target, is_live=kind == "live")
+        except Refused as error:
+            raise Refused(f"{str(error).removesuffix('.')}. {_SAME_TARGET}") from None
 
     def _kind_for(self, server: Server) -> str:
         """Only a kind that the plan has checked, as Nova starts some that it cannot finish."""
