@@ -142,5 +142,5 @@ class SQLiteFile:
 def _size_of(path: Path) -> int:
     try:
         return path.stat().st_size
-    except FileNotFoundError:
+    except OSError:  # whatever opens the file will say what is wrong with its path
         return 0

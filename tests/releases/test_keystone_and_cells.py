@@ -4,6 +4,7 @@ import json
 
 import pytest
 import yaml
+from keystoneauth1.identity import BaseIdentityPlugin
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client
@@ -81,7 +82,11 @@ def is_accepted(cloud, token):
     return status == 200
 
 
-def test_a_drain_outlasts_an_outage_and_its_token_and_names_a_late_arrival(admin, run, plan_drain):
+def test_a_drain_outlasts_an_outage_and_its_token_and_names_a_late_arrival(
+    admin, run, plan_drain, monkeypatch
+):
+    # These tokens last seconds, not an hour, so the margin in which they are replaced shrinks too.
+    monkeypatch.setattr(BaseIdentityPlugin, "MIN_TOKEN_LIFE_SECONDS", 1)
     cloud, proxy = admin.cloud, admin.cloud.proxy
     running = admin.boot(host="compute1")
     paused = admin.act(admin.boot(host="compute1"), "pause", status="PAUSED")
