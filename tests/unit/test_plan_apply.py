@@ -195,6 +195,7 @@ def test_a_move_that_ruins_its_server_stops_the_run_but_not_the_next(nova):
     [
         ({"status": "SUSPENDED"}, "`openstack server resume x`"),
         ({"status": "VERIFY_RESIZE"}, "`openstack server resize confirm x`"),
+        ({"host": None}, "Nova does not show its host"),
         ({"status": "SHUTOFF"}, "it is SHUTOFF now, and a live move was planned"),
         ({"task": "image_uploading"}, "after 100 s, its task is image_uploading"),
     ],

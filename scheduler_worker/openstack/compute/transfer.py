@@ -89,6 +89,8 @@ class Transfer:
             return State.DONE, "the server has been deleted"
         move, host, task = self.move, server.compute_host, server.task_state
         was_moving = self.state is State.MOVING
+        if not host and server.status in _KIND_BY_STATUS:
+            raise Refused("Nova does not show its host. This needs an administrator's credentials")
         if task and task.startswith(("migrating", "resize")):
             return self._while_moving(task, now)
         if host == move.source and not was_moving:
