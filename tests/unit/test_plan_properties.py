@@ -1,5 +1,6 @@
 """Plans on random fleets, against a checker and a brute force that share no code with them."""
 
+import abc
 import collections
 import os
 import random
@@ -13,7 +14,7 @@ from tests.support.plans import run_on_fleet
 ROUNDS = int(os.environ.get("PLAN_ROUNDS", 1))
 
 
-class Goal:
+class Goal(abc.ABC):
     """A plan command, and what the checker takes its exit 0 to mean."""
 
     # The hosts that may be given nothing.
@@ -22,8 +23,9 @@ class Goal:
     def __init__(self, rng, groups):
         self.arguments = []
 
+    @abc.abstractmethod
     def holds(self, world):
-        raise NotImplementedError
+        """Whether the goal is true of this world."""
 
     def distance(self, world):
         """A plan is as good as another if this is no higher."""
