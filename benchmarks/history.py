@@ -12,7 +12,7 @@ from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.measure import Result, in_turns, ratio, timed
 from scheduler_worker.client import Client
-from scheduler_worker.history.archive import Archive, Query, Row
+from scheduler_worker.storage.history.archive import Archive, Query, Row
 
 _BATCH = 10_000
 

@@ -7,9 +7,9 @@ from benchmarks import workload
 from benchmarks.bus import no_op_server
 from benchmarks.measure import Result, in_turns, ratio, timed
 from benchmarks.over_the_bus import WITH_NUMA
-from scheduler_worker.cache.draft import Draft
+from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.engine.selecting import select
-from scheduler_worker.wire.fanouts import read_aggregate
+from scheduler_worker.state.draft import Draft
 from tests.support import wire
 from tests.support.builders import Cloud, group
 

@@ -14,8 +14,8 @@ import statistics
 from pathlib import Path
 
 from benchmarks.measure import Result
-from scheduler_worker.cache.draft import Draft
 from scheduler_worker.engine.selecting import select
+from scheduler_worker.state.draft import Draft
 from tests.support.builders import Cloud, report
 from tests.support.hardware import cell
 

@@ -11,8 +11,9 @@ from benchmarks.bus import rig
 from benchmarks.measure import Result, ratio
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.plans import mover_for
-from scheduler_worker.planning import goals, levelling, survival
-from scheduler_worker.topology.domains import Domains
+from scheduler_worker.planning import failover as survival
+from scheduler_worker.planning.moves import goals, levelling
+from scheduler_worker.state.topology.domains import Domains
 from tests.support.builders import load_conf
 
 

@@ -15,12 +15,12 @@ from typing import Any, ClassVar, TypeVar, cast
 import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.claims.book import ClaimBook
-from scheduler_worker.columns.table import Column, Mask
-from scheduler_worker.fleet.fleet import Change, Figures, Fleet
-from scheduler_worker.fleet.state import HostState
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.request import Request
+from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.columns.table import Column, Mask
+from scheduler_worker.state.fleet.fleet import Change, Figures, Fleet
+from scheduler_worker.state.fleet.state import HostState
 
 __all__ = [
     "Column",

@@ -10,10 +10,10 @@ import kombu.exceptions
 import oslo_messaging
 from oslo_config import cfg
 
+from scheduler_worker.bus.rpc import broker
+from scheduler_worker.bus.rpc.transport import create_transport, fanout, rpc_url
 from scheduler_worker.conf import register
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
-from scheduler_worker.rpc import broker
-from scheduler_worker.rpc.transport import create_transport, fanout, rpc_url
 
 # An idle listener takes up to five seconds to notice that it should stop.
 _CLOSE_SECONDS = 6

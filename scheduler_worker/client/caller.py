@@ -8,12 +8,13 @@ from typing import Any, Unpack
 
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.keywords import as_list
+from scheduler_worker.bus.wire.objects import DATA, seconds
+from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.client.bus import BusUser
 from scheduler_worker.client.request import Request, to_arguments
 from scheduler_worker.model.errors import InvalidRequest, outcome_of
-from scheduler_worker.wire.keywords import as_list
-from scheduler_worker.wire.objects import DATA, parse, seconds
-from scheduler_worker.wire.plain_json import size_as_json
+from scheduler_worker.model.parsing import parse
 
 _TOPIC = cfg.StrOpt("topic", default="scheduler")
 _PAGE_SIZE = 1000

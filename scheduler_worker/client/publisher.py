@@ -9,12 +9,12 @@ import msgspec
 import oslo_messaging
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.report import check_report_size
 from scheduler_worker.client.bus import BusUser
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.text import abridged
-from scheduler_worker.wire.objects import parse
-from scheduler_worker.wire.plain_json import check_plain
-from scheduler_worker.wire.report import check_report_size
 
 T = TypeVar("T")
 

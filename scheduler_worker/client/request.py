@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
+from scheduler_worker.bus.wire.keywords import as_list, spec_fields, to_spec
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.wire.keywords import as_list, spec_fields, to_spec
 
 
 @dataclasses.dataclass(frozen=True)

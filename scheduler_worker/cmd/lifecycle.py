@@ -11,11 +11,11 @@ import oslo_messaging
 from oslo_config import cfg
 from oslo_log import log
 
+from scheduler_worker.bus.rpc.transport import is_worth_logging
+from scheduler_worker.cmd.safe_log import SafeFormatter
 from scheduler_worker.conf import PROJECT, file_arguments
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import printable
-from scheduler_worker.monitoring.safe_log import SafeFormatter
-from scheduler_worker.rpc.transport import is_worth_logging
 
 Signals = queue.SimpleQueue[int]
 

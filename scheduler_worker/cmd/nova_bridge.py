@@ -4,11 +4,10 @@ import signal
 from collections.abc import Sequence
 
 from scheduler_worker import conf as config
-from scheduler_worker.cmd import lifecycle
+from scheduler_worker.bus.rpc import transport
+from scheduler_worker.cmd import lifecycle, systemd
+from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.rpc import transport
-from scheduler_worker.worker import systemd
-from scheduler_worker.worker.config_check import log_findings
 
 
 def main() -> int:

@@ -12,9 +12,9 @@ from typing import Any
 from oslo_config import cfg
 from stevedore import NamedExtensionManager
 
+from scheduler_worker.engine.solver import constraints
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.plugin import Filter, Plugin, Weigher
-from scheduler_worker.solver import constraints
 
 FILTERS = "scheduler_worker.filters"
 WEIGHERS = "scheduler_worker.weighers"

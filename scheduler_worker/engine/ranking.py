@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from scheduler_worker.columns.table import Rows
 from scheduler_worker.engine.guard import blame
 from scheduler_worker.engine.scale import Scale
-from scheduler_worker.fleet.fleet import Change
 from scheduler_worker.model.decision import Ranked
 from scheduler_worker.plugin import Column, HostState, Mask, Search, Weigher
+from scheduler_worker.state.columns.table import Rows
+from scheduler_worker.state.fleet.fleet import Change
 
 # One score in this many gives a quick lower bound on the top few.
 _STRIDE = 32

@@ -3,23 +3,23 @@
 import contextlib
 from collections.abc import Iterable
 
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.engine.attempt import Attempt
-from scheduler_worker.engine.driver import Driver
-from scheduler_worker.engine.funnel import Funnel
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.guard import P
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.plugin import Request
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
 
 
 def rehearse(driver: Driver, requests: Iterable[Request], cache: HostCache, now: float) -> None:
     fleet = cache.fleet
     _ = fleet.name_rank, fleet.by_nova_cell, fleet.by_zones
     for request in requests:
-        search = driver.search(Attempt(Draft(cache, now), request))
+        search = driver.search(Booking(Draft(cache, now), request))
         with contextlib.suppress(SchedulerError):
-            for step in Funnel(request, _built_in(driver.filters)).steps:
+            for step in FilterChain(request, _built_in(driver.filters)).steps:
                 step.mask(search)
             for weigher in _built_in(driver.weighers):
                 if weigher.applies(request):

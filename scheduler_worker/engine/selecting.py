@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.claims import attempts
-from scheduler_worker.engine.attempt import Attempt
-from scheduler_worker.engine.driver import Driver
-from scheduler_worker.engine.slots import bind
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.holds.offers import bind
 from scheduler_worker.model.decision import Decision, Selection
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
+from scheduler_worker.state.claims import attempts
+from scheduler_worker.state.draft import Draft
 
 
 def select(driver: Driver, draft: Draft, request: Request, attempt_id: str) -> Decision:
@@ -39,10 +39,10 @@ def _decide(driver: Driver, draft: Draft, request: Request, attempt_id: str) -> 
         request = bind(driver, draft, request)
     except NoValidHost as refusal:
         return Decision(refusal=refusal.reason)
-    with Attempt(draft, request, attempt_id) as attempt:
-        decision = driver.decide(attempt)
+    with Booking(draft, request, attempt_id) as booking:
+        decision = driver.decide(booking)
         if decision.refusal is None:
-            attempt.accept()
+            booking.accept()
     return decision
 
 
@@ -54,12 +54,12 @@ def _standing_answers(
     claims = [claim for uuid in request.instance_uuids for claim in cache.claims.of_instance(uuid)]
     if not claims or request.is_rebuild:
         return {}
-    attempt = Attempt(draft, replace(request, offered_nodes=None))
-    funnel, search = driver.funnel(attempt.request), driver.search(attempt)
+    booking = Booking(draft, replace(request, offered_nodes=None))
+    chain, search = driver.chain(booking.request), driver.search(booking)
     eligible = None
     standing = {}
     for claim in sorted(claims, key=lambda claim: claim.created_at):
-        if claim.request_digest != attempt.digest or claim.node_key in request.refused_nodes:
+        if claim.request_digest != booking.digest or claim.node_key in request.refused_nodes:
             continue
         if claim.is_confirmed and request.destination.cell_uuid:
             continue  # Nova asks for each move of an instance in the same words
@@ -67,15 +67,15 @@ def _standing_answers(
             if claim.is_confirmed:
                 continue
             raise SchedulerUnavailable("The instance has a claim on a host that has yet to report.")
-        if not attempts.knows_less_than(claim, node):
+        if not attempts.report_predates_claim(claim, node):
             # A node that counts the instance already may look too full for it.
             if not (claim.is_confirmed or claim.allocation or claim.resources_seen_at):
                 continue
             if eligible is None:
-                eligible = funnel.eligible(search)
+                eligible = chain.eligible(search)
             if not eligible[node.row]:
                 continue
-        selection = driver.selection(node, funnel, search)
+        selection = driver.selection(node, chain, search)
         standing[claim.instance_uuid] = (
             claim,
             replace(selection, allocation_request=claim.allocation),

@@ -34,4 +34,4 @@ class NovaCall(Value, frozen=True):
 
 
 # The node that Nova gave each instance. Empty if it refused.
-Outcome = tuple[NodeKey, ...]
+ChosenNodes = tuple[NodeKey, ...]

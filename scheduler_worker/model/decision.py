@@ -56,7 +56,7 @@ class Selection(Value, frozen=True):
 class Decision(Value, frozen=True):
     # For each instance, the chosen node and then its alternates. Empty if refused.
     selections: tuple[tuple[Selection, ...], ...] = ()
-    # The funnel of the first instance or, if refused, of the one that found no node.
+    # The chain of the first instance or, if refused, of the one that found no node.
     steps: tuple[Step, ...] = ()
     # Why the request was refused, in words that a tenant may read.
     refusal: str | None = None

@@ -7,6 +7,7 @@ import msgspec
 from scheduler_worker.model.value import Count, Value
 
 CpuPolicy = Literal["shared", "dedicated", "mixed"]
+EmulatorPolicy = Literal["share", "isolate"]
 ThreadPolicy = Literal["prefer", "isolate", "require"]
 PciPolicy = Literal["required", "socket", "legacy", "preferred"]
 # A size in KiB, or a choice among the sizes that a host cell has.

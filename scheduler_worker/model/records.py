@@ -7,7 +7,7 @@ from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.value import NodeKey, Value
 
 
-class Loan(Value, frozen=True, omit_defaults=True):
+class OwnedAllocation(Value, frozen=True, omit_defaults=True):
     """Allocations that were written for our own client, so that nobody else will delete them."""
 
     # Amounts by resource class, by provider: all that the instance held after the write.
@@ -59,7 +59,7 @@ class Claim(Value, frozen=True, omit_defaults=True):
     allocation: dict[str, Any] | None = None
     # The attempts that have done so, and what to give back if the claim is never used.
     allocated_by: tuple[str, ...] = ()
-    loan: Loan | None = None
+    loan: OwnedAllocation | None = None
     # When the report of `instance_seen_at` arrived, by a worker's clock.
     confirmed_at: float | None = None
     # The id of the free slot that this is, if it is no instance's.

@@ -106,7 +106,7 @@ class HostFacts(Value, frozen=True):
     placement_providers: tuple[Provider, ...] | None = None
 
 
-class Usage(Value, frozen=True):
+class FlatUsage(Value, frozen=True):
     """The flat figures of a report. None is a figure that the node did not give."""
 
     vcpus: Figure | None = None
@@ -139,7 +139,7 @@ class HostReport(Value, frozen=True):
     # If this is set, `enabled` is false.
     outage: Outage | None = None
     facts: HostFacts = HostFacts()
-    usage: Usage = Usage()
+    usage: FlatUsage = FlatUsage()
     workload: Workload = Workload()
     inventories: dict[str, Inventory] = {}
     hardware: HostHardware = HostHardware()

@@ -7,11 +7,11 @@ from typing import Any
 import oslo_messaging as messaging
 from oslo_config import cfg
 
+from scheduler_worker.bus.rpc import transport
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
-from scheduler_worker.rpc import transport
 
 LOG = logging.getLogger(__name__)
 

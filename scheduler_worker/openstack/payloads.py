@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from scheduler_worker.wire.objects import DATA, fields, items, versioned
+from scheduler_worker.bus.wire.objects import DATA, fields, items, versioned
 
 Fields = dict[str, Any]
 

@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.claims.holds import as_slot, stand_in
-from scheduler_worker.engine.attempt import Attempt
+from scheduler_worker.bus.rpc import arrival
+from scheduler_worker.engine.booking import Booking
 from scheduler_worker.model.errors import (
     InvalidRequest,
     NoValidHost,
@@ -30,18 +28,20 @@ from scheduler_worker.model.holds import (
 from scheduler_worker.model.limits import MAX_HOLDS
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.planning.stacks import (
+from scheduler_worker.planning.holds.search import (
     EFFORT,
     SECONDS,
-    Outcome,
+    SearchResult,
     StackSearch,
     brief_effort,
-    funnel_for_slots,
+    chain_for_slots,
 )
-from scheduler_worker.rpc import arrival
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.redaction import redactor_of
+from scheduler_worker.service.redactor import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.holds.book import as_slot, stand_in
 
 LOG = logging.getLogger(__name__)
 
@@ -187,8 +187,8 @@ class Holds:
         driver, slots, (member,) = self._scheduler.driver, hold.slots(), hold.members
         request = replace(member.request, instance_uuids=tuple(map(stand_in, slots)))
         request = self._scheduler.prefilter(request, draft.cache)
-        with Attempt(draft, request) as attempt:
-            refusal = driver.decide(attempt, funnel_for_slots(driver, request)).refusal
+        with Booking(draft, request) as attempt:
+            refusal = driver.decide(attempt, chain_for_slots(driver, request)).refusal
             picks = attempt.claims
         if refusal is not None:
             raise NoValidHost(refusal)
@@ -236,7 +236,7 @@ def _hint_names(hold: Hold) -> set[str]:
     return {name for member in hold.members for name in member.request.hints}
 
 
-def _placed(outcome: Outcome) -> list[Claim]:
+def _placed(outcome: SearchResult) -> list[Claim]:
     if outcome.is_proven:
         raise NoValidHost(f"{outcome.reason} The search was complete.")
     if not outcome.claims:

@@ -7,19 +7,19 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.cache.snapshot import Snapshot
-from scheduler_worker.engine.capacity import Capacity, by_arithmetic, by_placing
-from scheduler_worker.engine.driver import Driver
-from scheduler_worker.engine.explain import Explanation, explain, last_to_go
-from scheduler_worker.engine.misses import Miss
-from scheduler_worker.engine.slots import bind, free_slots_for, in_the_way
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.holds.offers import bind, free_slots_for, in_the_way
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.request import Request
-from scheduler_worker.planning.stacks import Prefilter
+from scheduler_worker.planning.capacity import Capacity, by_arithmetic, by_placing
+from scheduler_worker.planning.explain.explanation import Explanation, explain, last_to_go
+from scheduler_worker.planning.explain.misses import Miss
+from scheduler_worker.planning.holds.search import Prefilter
 from scheduler_worker.service.owner import Work
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.snapshot import Snapshot
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.columns.table import Column
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.plugin import Plugin
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.columns.table import Column
 
 LOG = logging.getLogger(__name__)
 

@@ -7,30 +7,30 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.claims import attempts
-from scheduler_worker.engine.attempt import new_attempt_id
-from scheduler_worker.engine.driver import Driver
+from scheduler_worker.bus.wire.reply import within_message_limit
+from scheduler_worker.engine.booking import new_attempt_id
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.holds.offers import in_the_way
 from scheduler_worker.engine.selecting import select
-from scheduler_worker.engine.slots import in_the_way
-from scheduler_worker.fleet.settings import CacheSettings
-from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of
 from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
-from scheduler_worker.planning.mending import Mender
-from scheduler_worker.planning.stacks import Prefilter
-from scheduler_worker.service.bridges import Bridges
+from scheduler_worker.planning.holds.reconciler import SlotReconciler
+from scheduler_worker.planning.holds.search import Prefilter
+from scheduler_worker.service.committer import Transactions
+from scheduler_worker.service.nova.bridges import Bridges
 from scheduler_worker.service.owner import Clocks, Owner
-from scheduler_worker.service.transactions import Transactions
-from scheduler_worker.wire.reply import within_message_limit
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.claims import attempts
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.settings import CacheSettings
+from scheduler_worker.storage.ledger import Ledger
 
 
-class Refusal(NoValidHost):
+class Refused(NoValidHost):
     """NoValidHost with the engine's record, which stays in the worker."""
 
     def __init__(self, decision: Decision) -> None:
@@ -108,7 +108,7 @@ class Scheduler:
                 decision = replace(decision, holds=in_the_way(self.driver, draft, asked))
                 if self.allocator and self._is_contended(draft, asked, attempt_id):
                     raise Contended("Other requests that are under way hold the room.")
-                raise Refusal(decision)
+                raise Refused(decision)
             return within_message_limit(decision, request.share_of_reply)
 
         undo = functools.partial(_withdraw, attempt_id, request.instance_uuids)
@@ -129,7 +129,7 @@ class Scheduler:
 
     def mend_holds(self, draft: Draft) -> None:
         if draft.cache.holds:
-            Mender(self.driver, draft, self.prefilter).mend()
+            SlotReconciler(self.driver, draft, self.prefilter).mend()
             draft.keep()
 
     def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:

@@ -11,8 +11,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from scheduler_worker.client import Client, Group, InvalidRequest, Publisher
-from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
+from scheduler_worker.storage.ledger import Ledger
 from tests.faults.fleet import RACKS, Fleet, Placed, violations
 from tests.support.builders import load_conf
 from tests.support.processes import Daemon

@@ -5,8 +5,8 @@ import json
 import pytest
 from nova import objects
 
+from scheduler_worker.bus.wire.compute_node import read_compute_node
 from scheduler_worker.openstack.bridge import images
-from scheduler_worker.wire.compute_node import read_compute_node
 from tests.support import wire
 
 objects.register_all()

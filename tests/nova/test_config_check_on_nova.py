@@ -2,7 +2,7 @@
 
 import nova.conf.opts
 
-from scheduler_worker.worker.config_check import _Names
+from scheduler_worker.cmd.config_check import _Names
 from tests.support.builders import load_conf
 
 

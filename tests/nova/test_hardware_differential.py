@@ -13,21 +13,21 @@ from nova.scheduler.filters import numa_topology_filter
 from nova.scheduler.utils import ResourceRequest
 from nova.virt import hardware as nova_hardware
 
-from scheduler_worker.cache.host_cache import HostCache
-from scheduler_worker.filters.numa import NUMATopologyFilter
-from scheduler_worker.filters.pci import PciPassthroughFilter
-from scheduler_worker.fleet.settings import CacheSettings
-from scheduler_worker.hardware import consume
-from scheduler_worker.hardware.fit import count_guests
+from scheduler_worker.bus.wire.hardware import numa_limits_primitive, parse_hardware_demand
+from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
+from scheduler_worker.engine.filters.numa import NUMATopologyFilter
+from scheduler_worker.engine.filters.pci import PciPassthroughFilter
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, Networks, NumaLimits
+from scheduler_worker.model.numa_specs import cpu_split
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.report import HostReport, Usage
+from scheduler_worker.model.report import FlatUsage, HostReport
 from scheduler_worker.model.request import Demand, Flavor, Image, Request
 from scheduler_worker.plugin import Search
-from scheduler_worker.wire.hardware import numa_limits_primitive, parse_hardware_demand
-from scheduler_worker.wire.host_hardware import parse_host_hardware
-from scheduler_worker.wire.numa_specs import cpu_split
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.fleet.settings import CacheSettings
+from scheduler_worker.state.hardware import consume
+from scheduler_worker.state.hardware.fit import count_guests
 from tests.nova.hardware_cases import (
     Guest,
     nova_numa_topology,
@@ -161,7 +161,7 @@ def test_single_cell_guests_equal_nova_as_shipped(pack):
 
 
 def report_random_hardware(rng, cache, host):
-    usage = Usage(cpu_allocation_ratio=rng.choice([1, 1.5, 4]), ram_allocation_ratio=1.1)
+    usage = FlatUsage(cpu_allocation_ratio=rng.choice([1, 1.5, 4]), ram_allocation_ratio=1.1)
     report = random_hardware(rng)
     for cell in report["numa_cells"] or ():
         if rng.random() < 0.1:  # which Nova's hosts never do

@@ -24,7 +24,7 @@ FILTERS = (
 )
 ENABLED = [f"{name}Filter" for name in FILTERS.split()]
 # Named by a path that only the worker can import.
-OUR_KIND = "scheduler_worker.filters.compute.AllHostsFilter"
+OUR_KIND = "scheduler_worker.engine.filters.compute.AllHostsFilter"
 CONFIG = {
     "DEFAULT": {"allow_resize_to_same_host": True},
     "scheduler": {"discover_hosts_in_cells_interval": 1},

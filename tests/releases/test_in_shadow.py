@@ -9,7 +9,7 @@ import uuid
 import kombu
 import pytest
 
-from scheduler_worker.shadow.copies import MAX_COPIES
+from scheduler_worker.service.shadow.copies import MAX_COPIES
 from tests.releases.admin import HOST, HOSTS
 from tests.releases.environments import LATEST
 from tests.support.manage import manage

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from scheduler_worker.cache.snapshot import Snapshot
 from scheduler_worker.cmd.manage.plans import mover_for
 from scheduler_worker.model.hardware import FitRules
-from scheduler_worker.planning import obstacles
-from scheduler_worker.planning.pages import keeps_page_size
+from scheduler_worker.planning.moves import obstacles
+from scheduler_worker.planning.moves.pages import keeps_page_size
+from scheduler_worker.state.snapshot import Snapshot
 from tests.releases.environments import python_of
 from tests.releases.nova_refusals import REVIEWED, refusals
 from tests.support.builders import Cloud, instance, running

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from scheduler_worker.openstack import Prefilter, marks
-from scheduler_worker.openstack.releases import FIRST_ASKED_BY, Release
+from scheduler_worker.engine.prefilters import marks
+from scheduler_worker.engine.prefilters.releases import FIRST_ASKED_BY, Release
+from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from tests.releases.environments import PYTHONS, python_of
 from tests.support.builders import Cloud, new_uuids, report
 

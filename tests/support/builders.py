@@ -7,18 +7,18 @@ import tempfile
 from pathlib import Path
 
 from scheduler_worker import conf as options
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.engine.attempt import Attempt
-from scheduler_worker.engine.driver import load_driver
+from scheduler_worker.bus.wire.fanouts import read_aggregate
+from scheduler_worker.bus.wire.report import read_report
+from scheduler_worker.cmd.worker import assembly
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.drivers.driver import load_driver
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
-from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.wire.fanouts import read_aggregate
-from scheduler_worker.wire.report import read_report
-from scheduler_worker.worker import assembly
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.storage.ledger import Ledger
 from tests.support.processes import write_config
 
 _serial = itertools.count(1)
@@ -163,11 +163,11 @@ class Cloud:
     def weights(self, **fields):
         """The score of each node that passes. Claims nothing."""
         request, driver = self.request(**fields), self.scheduler.driver
-        with Attempt(Draft(self.cache, self.clock()), request) as attempt:
+        with Booking(Draft(self.cache, self.clock()), request) as attempt:
             search = driver.search(attempt)
-            funnel = driver.funnel(request)
-            funnel.narrow(search)
-            funnel.shortlist(search)
+            chain = driver.chain(request)
+            chain.narrow(search)
+            chain.shortlist(search)
             ranking = Ranking.of(applicable(driver.weighers, request), search)
         names = [self.cache.fleet.nodes[row].nodename for row in ranking.rows]
         return dict(zip(names, ranking.scores.tolist(), strict=True))
@@ -175,9 +175,9 @@ class Cloud:
     def why_not(self, name, **fields):
         """The first step that refuses the node, and its reason."""
         request, driver, node = self.request(**fields), self.scheduler.driver, self.node(name)
-        with Attempt(Draft(self.cache, self.clock()), request) as attempt:
+        with Booking(Draft(self.cache, self.clock()), request) as attempt:
             search = driver.search(attempt)
-            for step in driver.funnel(request).steps:
+            for step in driver.chain(request).steps:
                 mask = step.mask(search)
                 if not mask[node.row]:
                     return f"{step.name}: {step.why_not(node, search)}"

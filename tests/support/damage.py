@@ -9,17 +9,17 @@ import copy
 import json
 import math
 
-from scheduler_worker.api.nova_api import SchedulerApi
-from scheduler_worker.api.reports import ReportApi
+from scheduler_worker.bus.wire.listing import plain, write_report
+from scheduler_worker.bus.wire.plain_json import readable
+from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests
 from scheduler_worker.cmd.manage.simulate import to_events
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, PluginFailed, SchedulerError
 from scheduler_worker.model.limits import MAX_MESSAGE_LENGTH
-from scheduler_worker.simulation.replay import Replay
-from scheduler_worker.wire.listing import plain, write_report
-from scheduler_worker.wire.plain_json import readable
-from scheduler_worker.wire.report import read_report
+from scheduler_worker.planning.simulation.replay import Replay
+from scheduler_worker.service.api.nova_api import SchedulerApi
+from scheduler_worker.service.api.reports import ReportApi
 from tests.support import wire
 from tests.support.builders import report, spec
 from tests.support.domains import GROUP_FILTERS, RULE_FILTERS, cloud_of, profile, under

@@ -6,8 +6,8 @@ import random
 import sqlite3
 import time
 
-from scheduler_worker.history.archive import Archive, Row
-from scheduler_worker.history.entry import Entry
+from scheduler_worker.model.history import Entry
+from scheduler_worker.storage.history.archive import Archive, Row
 
 _times = itertools.count(time.time() - 3600, 0.001)
 

@@ -1,6 +1,6 @@
 """The calls for holds on a scheduler, with no broker between."""
 
-from scheduler_worker.api.holds import HoldsApi
+from scheduler_worker.service.api.holds import HoldsApi
 from scheduler_worker.service.holds import Holds
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import spec

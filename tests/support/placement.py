@@ -3,7 +3,7 @@
 import itertools
 
 from scheduler_worker.model.errors import AllocationUpdateFailed
-from scheduler_worker.openstack.placement import Consumer
+from scheduler_worker.openstack.placement.api import Consumer
 
 
 class Consumers:

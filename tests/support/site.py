@@ -6,7 +6,7 @@ import kombu
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client, Publisher
-from scheduler_worker.worker.daemon import Worker
+from scheduler_worker.cmd.worker.daemon import Worker
 from tests.support.processes import write_config
 
 SMALL = {"vcpus": 1, "memory_mb": 1024}

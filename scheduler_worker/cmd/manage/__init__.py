@@ -14,10 +14,10 @@ from cliff.commandmanager import CommandManager
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
+from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.manage.credentials import Credentials
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import abridged
-from scheduler_worker.worker.config_check import log_findings
 
 # Each is imported only when it is run, as most need neither numpy nor SQLAlchemy.
 COMMANDS = {

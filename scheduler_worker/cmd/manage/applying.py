@@ -8,8 +8,8 @@ from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.inputs.tables import Vocabulary, read_entries
 from scheduler_worker.cmd.manage.plans import describe, whole_number
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning.plan import Plan
-from scheduler_worker.wire.objects import parse
+from scheduler_worker.model.parsing import parse
+from scheduler_worker.planning.moves.plan import Plan
 
 if TYPE_CHECKING:
     from scheduler_worker.openstack.compute.executor import Executor

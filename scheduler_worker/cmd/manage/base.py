@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from cliff import command, lister, show
 
+from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.cmd.manage import Manage
 from scheduler_worker.model.text import printable
-from scheduler_worker.wire.objects import seconds
 
 Arguments = argparse.Namespace
 Row = Mapping[str, Any]

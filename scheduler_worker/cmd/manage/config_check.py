@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 from oslo_config import cfg
 
-from scheduler_worker.agent.settings import read_settings
+from scheduler_worker.bus.rpc import transport
+from scheduler_worker.cmd.agent.settings import read_settings
+from scheduler_worker.cmd.config_check import Finding, findings
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
+from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, build_driver, check_ledger
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.rpc import transport
-from scheduler_worker.worker.assembly import CONFIG_CHECKS, build_driver, check_ledger
-from scheduler_worker.worker.config_check import Finding, findings
 
 
 class CheckConfig(Listing):

@@ -7,9 +7,9 @@ from sqlalchemy import make_url
 
 from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.conf.worker import ledger_url
-from scheduler_worker.history.archive import Archive
-from scheduler_worker.ledger import Ledger, LedgerUnavailable
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.storage.history.archive import Archive
+from scheduler_worker.storage.ledger import Ledger, LedgerUnavailable
 
 # Writing the history's tables anew takes far longer than any call may wait.
 _COMPACT_SECONDS = 3600

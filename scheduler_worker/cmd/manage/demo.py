@@ -10,6 +10,7 @@ from typing import Any
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
+from scheduler_worker.bus.rpc.transport import check_config
 from scheduler_worker.client import (
     Client,
     Group,
@@ -24,11 +25,10 @@ from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import columns, narrate
 from scheduler_worker.cmd.manage.plans import describe, mover_for
 from scheduler_worker.cmd.manage.workers import Workers
+from scheduler_worker.cmd.worker.daemon import Worker
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from scheduler_worker.conf.history import own_topic
-from scheduler_worker.planning.goals import drain
-from scheduler_worker.rpc.transport import check_config
-from scheduler_worker.worker.daemon import Worker
+from scheduler_worker.planning.moves.goals import drain
 
 _OPTIONS = (
     (None, "transport_url", "kombu+memory://"),

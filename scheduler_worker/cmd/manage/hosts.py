@@ -10,7 +10,7 @@ from typing import Any
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import Workers, connect
-from scheduler_worker.filters.near_names import guess
+from scheduler_worker.engine.filters.near_names import guess
 from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
 

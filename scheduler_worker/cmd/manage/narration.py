@@ -13,7 +13,7 @@ _NAMED_HOSTS = 10
 def narrate(explanation: Json) -> list[str]:
     sections = [
         _outcome(explanation),
-        _funnel(explanation["steps"]),
+        _chain(explanation["steps"]),
         _ranking(explanation["ranking"]),
         _nearest_misses(explanation["nearest_misses"]),
         _remedies(explanation),
@@ -38,7 +38,7 @@ def recount(decision: Json, asked: str) -> list[str]:
     if decision["is_shadow"]:
         heading.append("That was only a shadow's decision: nova-scheduler's may have differed.")
     return _paragraphs(
-        [heading, _funnel(decision["steps"]), _ranking(decision["ranking"]), _holds(decision)]
+        [heading, _chain(decision["steps"]), _ranking(decision["ranking"]), _holds(decision)]
     )
 
 
@@ -73,7 +73,7 @@ def _outcome(explanation: Json) -> Iterator[str]:
         yield f"The request would be refused: {explanation['refusal']}"
 
 
-def _funnel(steps: Sequence[Json]) -> Iterator[str]:
+def _chain(steps: Sequence[Json]) -> Iterator[str]:
     if not steps:
         return
     rows = [("all", steps[0]["before"], "")]

@@ -2,6 +2,7 @@
 
 import abc
 import argparse
+import functools
 import logging
 import math
 import random
@@ -10,9 +11,8 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 from oslo_config import cfg
 
-from scheduler_worker import openstack
-from scheduler_worker.cache.draft import Draft
-from scheduler_worker.cache.snapshot import Snapshot
+from scheduler_worker.bus.wire.instances import request_of
+from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage import fleet_changes, placing
 from scheduler_worker.cmd.manage.base import (
@@ -29,19 +29,22 @@ from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
 from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.cmd.manage.simulate import charts
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
-from scheduler_worker.filters.rules import division
-from scheduler_worker.filters.server_groups import by_aggregate
+from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings, request_reader
+from scheduler_worker.engine.filters.rules import division
+from scheduler_worker.engine.filters.server_groups import by_aggregate
+from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning import balancing, facts, goals, levelling, repairing, survival
-from scheduler_worker.planning.groups import Groups, Standing
-from scheduler_worker.planning.guests import Guests
-from scheduler_worker.planning.migration import MigrationRules
-from scheduler_worker.planning.moving import Mover
-from scheduler_worker.planning.plan import Plan, PlannedMove
+from scheduler_worker.planning import failover as survival
+from scheduler_worker.planning.moves import balancing, facts, goals, levelling, repairing
+from scheduler_worker.planning.moves.groups import Groups, Standing
+from scheduler_worker.planning.moves.guests import Guests
+from scheduler_worker.planning.moves.migration import MigrationRules
+from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.planning.moves.plan import Plan, PlannedMove
 from scheduler_worker.plugin import HostState
-from scheduler_worker.topology.domains import Domains
-from scheduler_worker.wire.listing import plain
-from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.snapshot import Snapshot
+from scheduler_worker.state.topology.domains import Domains
 
 LOG = logging.getLogger(__name__)
 
@@ -51,8 +54,13 @@ _RARE_FIELDS = ("drain_nodes", "node_uuids")
 
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
-    reader, prefilter = request_reader(conf), openstack.Prefilter(conf)
-    guests = Guests(cache, reader, prefilter, conf.moves.may_read_tenant_keys)
+    reader, prefilter = request_reader(conf), Prefilter(conf)
+    guests = Guests(
+        cache,
+        functools.partial(request_of, reader=reader),
+        prefilter,
+        conf.moves.may_read_tenant_keys,
+    )
     rules = MigrationRules.from_conf(conf)
     driver, draft = build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
     return Mover(driver, draft, guests, rules, by_aggregate(conf))
@@ -198,7 +206,7 @@ class Room(placing.TakesARequest, _Planning):
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         request = request_reader(self.conf).read(**to_arguments(placing.request_from(args)))
-        return goals.room(mover, openstack.Prefilter(self.conf)(request, mover.draft.cache))
+        return goals.room(mover, Prefilter(self.conf)(request, mover.draft.cache))
 
 
 class Consolidate(_Planning):

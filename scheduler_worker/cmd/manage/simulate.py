@@ -12,23 +12,23 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
-from scheduler_worker import openstack
-from scheduler_worker.cache.snapshot import Snapshot
+from scheduler_worker.bus.wire.instances import request_of
+from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.client.request import to_arguments
+from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.manage import fleet_changes
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.manage.inputs import lookalikes
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
+from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings, request_reader
+from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.report import Instance
 from scheduler_worker.model.text import printable
-from scheduler_worker.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
-from scheduler_worker.wire.instances import request_of
-from scheduler_worker.wire.request import RequestReader
-from scheduler_worker.worker.assembly import build_driver, cache_settings, request_reader
-from scheduler_worker.worker.config_check import log_findings
+from scheduler_worker.planning.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
+from scheduler_worker.state.snapshot import Snapshot
 
 _NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -129,7 +129,7 @@ def charts(path: str) -> ModuleType:
         raise InvalidRequest(f"--chart: name a {', '.join(_CHART_FORMATS)} file in a directory")
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--chart needs scheduler-worker[chart] installed")
-    from scheduler_worker.simulation import chart
+    from scheduler_worker.planning.simulation import chart
 
     return chart
 
@@ -144,7 +144,7 @@ def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int, has_builds: bool) 
     driver = build_driver(conf, random.Random(seed))
     log_findings(conf, driver)
     cache = fleet.restore(replace(cache_settings(conf), claims_are_builds=has_builds))
-    return Replay(driver, cache, fleet.taken_at, openstack.Prefilter(conf))
+    return Replay(driver, cache, fleet.taken_at, Prefilter(conf))
 
 
 def to_events(

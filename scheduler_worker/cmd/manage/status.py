@@ -5,7 +5,7 @@ from typing import Any
 
 from scheduler_worker.cmd.manage.base import Arguments, Row, Showing
 from scheduler_worker.cmd.manage.workers import connect
-from scheduler_worker.worker.peers import WARMING_UP
+from scheduler_worker.cmd.worker.peers import WARMING_UP
 
 _TOTALS = ("hosts", "hosts_up", "aggregates", "claims")
 _SILENCE_SECONDS = 5

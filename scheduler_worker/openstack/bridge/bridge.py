@@ -13,7 +13,6 @@ from typing import Any
 from oslo_config import cfg
 
 from scheduler_worker.client import InvalidRequest
-from scheduler_worker.fleet.state import ZONE_KEY
 from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
@@ -25,7 +24,8 @@ from scheduler_worker.openstack.bridge.providers import Providers
 from scheduler_worker.openstack.bridge.refresh import Refreshes
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
 from scheduler_worker.openstack.bridge.trees import Trees
-from scheduler_worker.openstack.placement import Placement
+from scheduler_worker.openstack.placement.api import Placement
+from scheduler_worker.state.fleet.state import ZONE_KEY
 
 LOG = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from oslo_messaging import Target
 
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.openstack.bridge import tables
 from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
-from scheduler_worker.wire.objects import parse
 
 _instance, _mapping = tables.instances.c, tables.instance_mappings.c
 _request = sa.table("build_requests", sa.column("instance_uuid")).c

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.compute_node import read_compute_node
 from scheduler_worker.conf.worker import DEFAULT_RATIOS
+from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.openstack import marks
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.backlog import Backlog
 from scheduler_worker.openstack.bridge.database import stamp
@@ -19,7 +20,6 @@ from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
 from scheduler_worker.openstack.bridge.occupants import Occupants
 from scheduler_worker.openstack.bridge.service_record import conductor_version
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
-from scheduler_worker.wire.compute_node import read_compute_node
 
 LOG = logging.getLogger(__name__)
 

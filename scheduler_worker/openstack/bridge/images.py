@@ -5,8 +5,8 @@ from typing import Any
 
 from oslo_utils.strutils import bool_from_string
 
-from scheduler_worker.filters.guest_kind import GuestKind
-from scheduler_worker.wire.request import image_properties
+from scheduler_worker.bus.wire.request import image_properties
+from scheduler_worker.engine.filters.guest_kind import GuestKind
 
 # Any other name means nothing to Nova, so no request has it.
 _PREFIXES = ("hw_", "img_", "os_", "traits_required")

@@ -5,11 +5,11 @@ from typing import Any
 
 import oslo_messaging
 
+from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client import Publisher
 from scheduler_worker.model.bridge import SERVICE_NAME, Beat, outcome_topic, refresh_topic
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import Name, Value
-from scheduler_worker.wire.listing import plain
-from scheduler_worker.wire.objects import parse
 
 
 class Question(Value, frozen=True):

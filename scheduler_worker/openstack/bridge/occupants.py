@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from scheduler_worker.bus.wire.plain_json import size_as_json
+from scheduler_worker.bus.wire.stored_instance import read_stored
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import images, queries
 from scheduler_worker.openstack.bridge.database import Database
-from scheduler_worker.wire.plain_json import size_as_json
-from scheduler_worker.wire.stored_instance import read_stored
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
 # Nova's numbers for the power states "no state", "shut down", "crashed" and "suspended".

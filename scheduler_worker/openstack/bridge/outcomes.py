@@ -7,14 +7,14 @@ from typing import Any
 import sqlalchemy as sa
 from oslo_messaging import Target
 
-from scheduler_worker.model.bridge import NovaCall, Outcome
+from scheduler_worker.model.bridge import ChosenNodes, NovaCall
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries, tables
 from scheduler_worker.openstack.bridge.database import stamp
 from scheduler_worker.openstack.bridge.databases import CELL0, Databases
-from scheduler_worker.openstack.placement import Placement
-from scheduler_worker.wire.objects import parse
+from scheduler_worker.openstack.placement.api import Placement
 
 # Within this long of the request, Nova has made the record of its migration.
 _USUAL_DELAY = 5
@@ -34,13 +34,13 @@ class Outcomes:
         self._databases = databases
         self._key_of = key_of
 
-    def outcome(self, context: object, call: Any) -> Outcome | None:
+    def outcome(self, context: object, call: Any) -> ChosenNodes | None:
         """None while it is not known."""
         with contextlib.suppress(ConfigError, SchedulerUnavailable):  # the other tasks log those
             return self._outcome(parse(call, NovaCall, "call"))
         return None
 
-    def _outcome(self, call: NovaCall) -> Outcome | None:
+    def _outcome(self, call: NovaCall) -> ChosenNodes | None:
         cell_uuid, recorded = self._cell_of(call.instance_uuids[0]), {}
         if cell_uuid == CELL0:
             return ()

@@ -9,11 +9,11 @@ import os_resource_classes as orc
 import os_traits
 from msgspec.structs import replace
 
+from scheduler_worker.bus.wire.listing import plain
+from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model import providers as model
 from scheduler_worker.model.value import LARGEST_FIGURE, Value
-from scheduler_worker.openstack import marks
-from scheduler_worker.openstack.placement import Placement, allocations_of
-from scheduler_worker.wire.listing import plain
+from scheduler_worker.openstack.placement.api import Placement, allocations_of
 
 # A node that lacks one of these has none, whatever its flat figures say.
 _BASIC_CLASSES = (orc.VCPU, orc.MEMORY_MB, orc.DISK_GB)

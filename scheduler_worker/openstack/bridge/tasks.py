@@ -16,7 +16,7 @@ from scheduler_worker.openstack.bridge.discovery import HostDiscovery
 from scheduler_worker.openstack.bridge.link import Link
 from scheduler_worker.openstack.bridge.outcomes import Outcomes
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
-from scheduler_worker.openstack.placement import Placement
+from scheduler_worker.openstack.placement.api import Placement
 
 LOG = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from scheduler_worker.openstack.compute import leftovers
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.patience import Patience
 from scheduler_worker.openstack.compute.transfer import State, Transfer
-from scheduler_worker.planning.plan import Plan
+from scheduler_worker.planning.moves.plan import Plan
 
 PROGRESS_SECONDS = 30
 _WRONG_CLOUD = "Check that the credentials and the region are those of the plan's cloud."

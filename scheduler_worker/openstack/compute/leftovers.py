@@ -6,7 +6,7 @@ from openstack.compute.v2.server import Server
 
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.patience import Patience
-from scheduler_worker.planning.plan import Plan, PlannedMove
+from scheduler_worker.planning.moves.plan import Plan, PlannedMove
 
 # How long to wait for Nova to say where a new server is being built.
 LANDING_SECONDS = 120

@@ -13,8 +13,8 @@ from openstack.compute.v2.server import Server
 from scheduler_worker.openstack.bridge.queries import ENDED_MIGRATIONS
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.session import Refused
-from scheduler_worker.planning.obstacles import how_to_evacuate
-from scheduler_worker.planning.plan import PlannedMove
+from scheduler_worker.planning.moves.obstacles import how_to_evacuate
+from scheduler_worker.planning.moves.plan import PlannedMove
 
 # Nova saves a server and the record of its migration one after the other. If they still disagree
 # after this long, whatever was to save the second has died.

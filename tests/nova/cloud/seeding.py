@@ -30,8 +30,10 @@ class Providers:
         for kind, names in (("resource_classes", inventories), ("traits", traits)):
             for custom in (each for each in names if each.startswith("CUSTOM_")):
                 self.api("PUT", f"/{kind}/{custom}")
-        stocks = {k: v if isinstance(v, dict) else {"total": v} for k, v in inventories.items()}
-        self.set(name, "inventories", stocks, generation=0)
+        resource_usage = {
+            k: v if isinstance(v, dict) else {"total": v} for k, v in inventories.items()
+        }
+        self.set(name, "inventories", resource_usage, generation=0)
         if traits:
             self.set(name, "traits", list(traits))
 

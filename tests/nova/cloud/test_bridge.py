@@ -16,10 +16,10 @@ import pytest
 from oslo_cache import core as oslo_cache
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.client import Client, Group, InvalidRequest, NoValidHost
-from scheduler_worker.openstack import marks
+from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.openstack.bridge import refresh
-from scheduler_worker.wire.report import read_report
 from tests.nova.cloud.seeding import BASIC, Database, Providers, utcnow
 from tests.nova.cloud.settings import PROJECT, endpoint, uuid_of
 from tests.nova.cloud.web import Proxy

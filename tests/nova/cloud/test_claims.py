@@ -9,12 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from scheduler_worker import openstack
+from scheduler_worker.engine.prefilters import marks
+from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
-from scheduler_worker.openstack import candidates, claims, marks, placement, retry
 from scheduler_worker.openstack.bridge import providers as bridge
-from scheduler_worker.openstack.cleanup import Cleanup
+from scheduler_worker.openstack.placement import api as placement
+from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.nova import candidates, claims
+from scheduler_worker.service.nova.cleanup import Cleanup
+from scheduler_worker.service.nova.wrap import wrap
 from tests.nova.cloud.cloud import Cloud
 from tests.nova.cloud.seeding import BASIC, Providers
 from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
@@ -59,8 +63,8 @@ class Worker(builders.Cloud):
     def __init__(self, providers, config):
         super().__init__(config=config)
         self.providers = providers
-        self._select = openstack.wrap(self.conf, self.scheduler)
-        self._inspector = Inspector(self.scheduler, openstack.Prefilter(self.conf))
+        self._select = wrap(self.conf, self.scheduler)
+        self._inspector = Inspector(self.scheduler, Prefilter(self.conf))
 
     def host(self, name, in_placement=BASIC, **report):
         self.providers.add(name, in_placement)
@@ -640,13 +644,16 @@ def test_capacity_agrees_with_placements_candidates(start, providers, proxy, see
     classes, traits = ["VGPU", "SRIOV_NET_VF"], ["HW_NIC_SRIOV", "HW_GPU_API_VULKAN"]
     providers.add("0")
     for name in "123":
-        stocks = {
+        resource_usage = {
             resource: {"total": rng.randint(2, 5), "max_unit": rng.randint(2, 4)}
             for resource in rng.sample(classes, rng.choice([1, 2, 2]))
         }
         parent = str(rng.randrange(int(name)))
-        providers.add(name, stocks, rng.sample(traits, rng.randint(0, 2)), parent)
-        free |= {(uuid_of(name), resource): stock["total"] for resource, stock in stocks.items()}
+        providers.add(name, resource_usage, rng.sample(traits, rng.randint(0, 2)), parent)
+        free |= {
+            (uuid_of(name), resource): amounts["total"]
+            for resource, amounts in resource_usage.items()
+        }
     worker.hear_of("0")
 
     counts = set()

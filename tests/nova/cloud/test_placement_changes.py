@@ -6,7 +6,7 @@ import pytest
 
 from scheduler_worker.openstack.bridge import providers as bridge
 from scheduler_worker.openstack.bridge.trees import Trees
-from scheduler_worker.openstack.placement import Placement
+from scheduler_worker.openstack.placement.api import Placement
 from tests.nova.cloud.seeding import Providers
 from tests.nova.cloud.settings import endpoint, uuid_of
 from tests.support.builders import load_conf

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from scheduler_worker import conf as options
-from scheduler_worker import openstack
+from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings
 from scheduler_worker.model.errors import ConfigError, PluginFailed
+from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.worker.assembly import build_driver, cache_settings
 from tests.support.builders import Cloud, new_uuids, report, spec
 from tests.support.fork import fork_nova
 from tests.support.processes import is_alive, write_config
@@ -54,7 +54,7 @@ def conf(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
         yield loaded
-    openstack.stop_plugins(loaded)
+    stop_plugins(loaded)
     wait_until(lambda: not processes(), "the processes to end")
 
 
@@ -155,5 +155,5 @@ def test_a_fork_in_the_workers_own_interpreter_is_found(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "nova", raising=False)
     conf = load(tmp_path, enabled_filters="ComputeFilter, RoleFilter")
     names = [plugin.name for plugin in build_driver(conf).plugins]
-    openstack.stop_plugins(conf)
+    stop_plugins(conf)
     assert (names[:2], names[-1]) == (["ComputeFilter", "RoleFilter"], "FavouriteWeigher")

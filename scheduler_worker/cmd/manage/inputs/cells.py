@@ -8,9 +8,9 @@ import re
 from collections import Counter
 from typing import Any
 
+from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.wire.objects import parse
-from scheduler_worker.wire.plain_json import check_plain
+from scheduler_worker.model.parsing import parse
 
 TRUTHS = {
     **dict.fromkeys(("true", "yes", "y", "1", "enabled"), True),

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from scheduler_worker.cache.snapshot import NodeSnapshot, Snapshot
+from scheduler_worker.bus.wire.fanouts import read_aggregate
+from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.report import check_report_size, read_report
 from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
@@ -16,13 +18,11 @@ from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.host_types import read_profiles
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Claim, HostType, Record
 from scheduler_worker.model.report import HostReport, Inventory, Outage
 from scheduler_worker.model.value import Amount, NodeKey, Value
-from scheduler_worker.wire.fanouts import read_aggregate
-from scheduler_worker.wire.objects import parse
-from scheduler_worker.wire.plain_json import check_plain
-from scheduler_worker.wire.report import check_report_size, read_report
+from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
 
 LOG = logging.getLogger(__name__)
 

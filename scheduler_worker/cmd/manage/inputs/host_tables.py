@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from scheduler_worker.bus.wire.objects import text
+from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.cmd.manage.inputs import cells
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary, first_match
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.report import Usage
-from scheduler_worker.wire.objects import text
-from scheduler_worker.wire.plain_json import check_plain
+from scheduler_worker.model.report import FlatUsage
 
 
 def _as_given(name: str, value: Any) -> Any:
@@ -19,7 +19,7 @@ def _as_given(name: str, value: Any) -> Any:
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **{
         name: cells.decimal_number if name.endswith("_ratio") else cells.whole_number
-        for name in (*Usage.__struct_fields__, "hypervisor_version")
+        for name in (*FlatUsage.__struct_fields__, "hypervisor_version")
     },
     **dict.fromkeys(("host", "host_ip", "hypervisor_hostname", "hypervisor_type"), _as_given),
     "enabled": cells.truth,
@@ -151,7 +151,7 @@ def _doubts(labels: dict[str, str], present: frozenset[str]) -> Iterator[str]:
     for name, value in labels.items():
         field = _field_near(name)
         # "CPU model" and "Disk type" are labels indeed.
-        is_plausible = value[0].isdigit() or field not in Usage.__struct_fields__
+        is_plausible = value[0].isdigit() or field not in FlatUsage.__struct_fields__
         if field and field not in present and field not in ("host", "host_ip") and is_plausible:
             by_field.setdefault(field, []).append(name)
     for field, names in by_field.items():

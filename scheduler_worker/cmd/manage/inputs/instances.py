@@ -13,17 +13,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from scheduler_worker.cache.departure import flat_usage
+from scheduler_worker.bus.wire.instances import ListedInstance
+from scheduler_worker.bus.wire.keywords import to_spec
+from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.cmd.manage.inputs import cells, requests
 from scheduler_worker.cmd.manage.inputs.tables import Vocabulary
-from scheduler_worker.engine.driver import ENFORCERS
+from scheduler_worker.engine.drivers.driver import ENFORCERS
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import FLAT_FIGURES, PCPU, HostReport, Instance, Shape
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import closest
-from scheduler_worker.wire.instances import ListedInstance
-from scheduler_worker.wire.keywords import to_spec
-from scheduler_worker.wire.request import RequestReader
+from scheduler_worker.state.departure import flat_usage
 
 Warn = Callable[[str], None]
 

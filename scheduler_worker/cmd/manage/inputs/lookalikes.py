@@ -8,7 +8,7 @@ import logging
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from scheduler_worker.cache.snapshot import Snapshot
+from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
 

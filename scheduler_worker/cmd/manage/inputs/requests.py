@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, cast
 
+from scheduler_worker.bus.wire.objects import DATA, text
+from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.client import Group, InvalidRequest, Request
 from scheduler_worker.cmd.manage.inputs import cells, tables
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
-from scheduler_worker.wire.demand import why_passed_over
-from scheduler_worker.wire.objects import DATA, text
-from scheduler_worker.wire.plain_json import check_plain
+from scheduler_worker.model.demand import why_passed_over
 
 LOG = logging.getLogger(__name__)
 

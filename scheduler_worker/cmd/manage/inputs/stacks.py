@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from scheduler_worker.bus.wire.objects import parse_object, text
 from scheduler_worker.cmd.manage.inputs import cells, tables, yaml_text
 from scheduler_worker.cmd.manage.inputs.requests import policy_named, read_fields, to_keywords
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import Value
-from scheduler_worker.wire.objects import parse_object, text
 
 
 class _Stack(Value, frozen=True, forbid_unknown_fields=True):

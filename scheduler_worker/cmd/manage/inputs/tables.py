@@ -17,8 +17,8 @@ import yaml
 from scheduler_worker.cmd.manage.inputs import yaml_text
 from scheduler_worker.cmd.manage.inputs.cells import each_once
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.text import closest
-from scheduler_worker.wire.objects import parse
 
 _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.

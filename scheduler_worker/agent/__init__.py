@@ -1,1 +1,0 @@
-"""scheduler-agent: measures the machine that it runs on, and publishes reports of it."""

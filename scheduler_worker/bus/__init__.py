@@ -1,0 +1,1 @@
+"""The message bus: the formats of the messages, and the RPC server and transport."""

@@ -1,0 +1,182 @@
+"""oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import kombu.serialization
+import kombu.utils.json
+import msgspec
+import oslo_messaging
+from oslo_config import cfg
+from oslo_messaging import opts
+
+from scheduler_worker.bus.rpc import tls
+from scheduler_worker.bus.wire.message import read_message
+from scheduler_worker.bus.wire.plain_json import readable
+from scheduler_worker.conf import check_value, register
+from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.throttle import Throttle
+
+RABBIT = "oslo_messaging_rabbit"
+
+_BAD_URL = "transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
+_DEFAULTS: dict[str | None, dict[str, Any]] = {
+    None: {"control_exchange": "nova"},
+    RABBIT: {
+        # A backlog stays in the broker, and only this many casts can stand before a call.
+        "rabbit_qos_prefetch_count": 32,
+        # The longest pause between tries to reach the broker.
+        "rabbit_interval_max": 2,
+        # How long the fanout queues of a killed worker go on filling.
+        "rabbit_transient_queues_ttl": 120,
+    },
+}
+# The library has a connection for each thread, and each learns by itself that an exchange is gone.
+_FANOUT_TRIES = 3
+
+_throttle = Throttle()
+
+
+@functools.cache
+def library_options() -> dict[str | None, list[cfg.Opt]]:
+    return dict(opts.list_opts())
+
+
+def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
+    """For oslo-config-generator: the library's options, with the defaults that we give them."""
+    sections = opts.list_opts()
+    for section, options in sections:
+        cfg.set_defaults(options, **_DEFAULTS.get(section, {}))
+    return list(sections)
+
+
+def check_config(conf: cfg.ConfigOpts) -> None:
+    """Register the transport's options, and raise ConfigError for those that cannot work."""
+    oslo_messaging.TransportURL(conf)  # registers two, whose defaults a Nova may yet change
+    check_options(conf, {section: library_options()[section] for section in _DEFAULTS})
+    _check_tls(conf, rpc_url(conf))
+    # A stream is shared with Nova, and cannot be declared with another figure.
+    has_streams = rabbit_options(conf, rpc_url(conf))["rabbit_stream_fanout"]
+    for section, defaults in _DEFAULTS.items():
+        for name, value in defaults.items():
+            if not (has_streams and name == "rabbit_transient_queues_ttl"):
+                conf.set_default(name, value, section)
+
+
+def _check_tls(conf: cfg.ConfigOpts, url: Any) -> None:
+    if faults := [f"[{RABBIT}] {fault}" for fault in tls.faults(rabbit_options(conf, url))]:
+        raise ConfigError(*faults)
+
+
+def check_options(conf: cfg.ConfigOpts, groups: Mapping[str | None, Iterable[cfg.Opt]]) -> None:
+    """Register options of the library, and name those with bad values."""
+    faults = []
+    for group, options in groups.items():
+        register(conf, group, options)
+        for option in options:
+            default = _DEFAULTS.get(group, {}).get(option.dest, option.default)
+            if fault := check_value(conf, group, option, default):
+                faults.append(fault)
+    if faults:
+        raise ConfigError(*faults)
+
+
+def parse_url(conf: cfg.ConfigOpts, url: str | None, section: str) -> Any:
+    """`url`, or else the one in `[DEFAULT]`. Raises ConfigError, which blames `section`."""
+    try:
+        return oslo_messaging.TransportURL.parse(conf, url)
+    except (oslo_messaging.MessagingException, ValueError, cfg.Error):
+        # The library's own words quote the password.
+        raise ConfigError(f"[{section}] {_BAD_URL}") from None
+
+
+def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
+    """Like `parse_url`, for the one driver that is supported."""
+    parsed = parse_url(conf, url, "DEFAULT")
+    # The library would take an empty URL for none.
+    if url == "" or parsed.transport.partition("+")[0] not in ("rabbit", "kombu"):
+        raise ConfigError(f"[DEFAULT] {_BAD_URL}")
+    # The queue manager numbers queues within a process group, so it gives two programs of one
+    # machine the same names. A URL overrides the option and leaves a caller's ConfigOpts alone.
+    parsed.query["use_queue_manager"] = "false"
+    return parsed
+
+
+def create_transport(conf: cfg.ConfigOpts, url: Any) -> Any:
+    """A transport that has not connected yet, under the options as they stand."""
+    try:
+        transport = oslo_messaging.get_rpc_transport(conf, url)
+    except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
+        raise ConfigError(f"[{RABBIT}] {error}") from None
+    _check_tls(conf, url)
+    return transport
+
+
+def open_transport(conf: cfg.ConfigOpts) -> Any:
+    """A transport that has not connected yet, with a worker's defaults."""
+    check_config(conf)
+    kombu.serialization.register("json", None, _read_envelope, "application/json")  # type: ignore[no-untyped-call]
+    return create_transport(conf, rpc_url(conf))
+
+
+class _Envelope(msgspec.Struct):
+    version: Literal["2.0"] = msgspec.field(name="oslo.version")
+    message: str = msgspec.field(name="oslo.message")
+
+
+def _read_envelope(body: Any) -> Any:
+    """The library parses the message in it whole, and drops a cast for one bad report."""
+    # It takes a bare message too, and strict JSON can be read in a third of its time.
+    with contextlib.suppress(ValueError, RecursionError):
+        return read_message(readable(msgspec.json.decode(body, type=_Envelope).message))
+    envelope = kombu.utils.json.loads(body)  # type: ignore[no-untyped-call]
+    if isinstance(envelope, dict) and isinstance(text := envelope.get("oslo.message"), str):
+        envelope["oslo.message"] = readable(text)
+    return envelope
+
+
+def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:
+    """As the library reads them: the query of the URL goes before the files."""
+    try:
+        return {
+            each.dest: each.type(url.query[each.dest])
+            if each.dest in url.query
+            else conf[RABBIT][each.dest]
+            for each in library_options()[RABBIT]
+        }
+    except ValueError:
+        raise ConfigError("[DEFAULT] transport_url: has a bad value after the '?'") from None
+
+
+def fanout(
+    client: Any, method: str, arguments: Mapping[str, Any], context: object = None, **target: Any
+) -> None:
+    """The exchange goes with its last listener. The library declares it again after one failure."""
+    for tries_left in reversed(range(_FANOUT_TRIES)):
+        try:
+            client.prepare(fanout=True, **target).cast(context or {}, method, **arguments)
+            return
+        except oslo_messaging.MessageDeliveryFailure as error:
+            if not (tries_left and "NOT_FOUND" in str(error)):
+                raise
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A log filter. The library writes a traceback for each bad message, at any rate."""
+    if record.name == "amqp":  # it remarks on the library's own way of closing a channel
+        return "during closing channel" not in record.getMessage()
+    if record.levelno < logging.WARNING or not record.name.startswith(
+        ("oslo.messaging", "oslo_messaging")
+    ):
+        return True
+    if "NOT_FOUND - no exchange" in record.getMessage():  # `fanout` tries again
+        return False
+    if not hasattr(record, "is_worth_logging"):  # every handler asks
+        record.is_worth_logging = _throttle.admits((record.pathname, record.lineno))
+        if record.exc_info and record.exc_info[0]:
+            record.msg, record.args = f"{record.getMessage()} ({record.exc_info[0].__name__})", ()
+            record.exc_info = record.exc_text = None
+    return bool(vars(record)["is_worth_logging"])

@@ -1,0 +1,198 @@
+"""The entries of a report's `instances`. What many have alike is stored once."""
+
+import contextlib
+import functools
+import sys
+from array import array
+from typing import Annotated, Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from scheduler_worker.bus.wire.keywords import to_spec
+from scheduler_worker.bus.wire.objects import parse_object
+from scheduler_worker.bus.wire.plain_json import size_as_json
+from scheduler_worker.bus.wire.request import RequestReader
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
+from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.report import Instance, Listing, Mobility, Shape
+from scheduler_worker.model.request import Request, ServerGroup
+from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
+
+
+class ListedInstance(Value, frozen=True):
+    uuid: Identifier
+    project_id: Identifier | None = None
+    flavor_id: int | Identifier | None = None
+    image_properties: dict[Identifier, Any] | None = None
+    request: dict[str, Any] | None = None
+    movable: bool | Text | None = None
+    state: Identifier | None = None
+    task: Identifier | None = None
+    features: tuple[Identifier, ...] = ()
+    cpu_model: Identifier | None = None
+    cpu_flags: tuple[Identifier, ...] = ()
+    page_size_kb: Count | None = None
+    tied_to_host: bool = False
+    numa_cells: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CELLS)] = ()
+    pinned_cpus: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CPUS)] = ()
+
+
+class _Keywords(Value, frozen=True):
+    vcpus: Count = 0
+    memory_mb: Count = 0
+    root_gb: Count = 0
+    ephemeral_gb: Count = 0
+    swap: Count = 0
+    extra_specs: dict[str, Any] = {}
+    image_properties: dict[str, Any] = {}
+    hints: dict[str, Any] = {}
+    availability_zone: str = ""
+    is_bfv: bool = False
+    spec: dict[str, Any] = {}
+
+
+class _Group(Value, frozen=True):
+    id: Name
+    policy: Name
+    max_server_per_host: Count = 1
+    scope: Identifier = ""
+
+
+_Entries = list[Identifier | ListedInstance]
+_UNDESCRIBED = Instance()
+_USUAL = Mobility()
+_FIELD = "instances.request"
+_shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
+
+
+class Unread(list[bytes]):
+    """Entries that are still JSON text."""
+
+
+def read_instances(entries: Any, earlier: Listing | None = None) -> dict[str, Instance]:
+    """Text that the `earlier` listing was read from is not read again."""
+    if not isinstance(entries, Unread):
+        return dict(map(read_instance, parse(entries, _Entries, "instances")))
+    hashes = array("q", list(map(hash, entries)))  # from a list, it takes no spare room
+    known = dict(zip(earlier.hashes, earlier.items(), strict=False)) if earlier else {}
+    found = list(map(known.get, hashes))
+    # A blank keeps the place of each known one, so that a fault is named by the right index.
+    text = b",".join([b'""' if old else new for old, new in zip(found, entries, strict=True)])
+    try:
+        fresh = msgspec.json.decode(b"[%b]" % text)
+    except ValueError as error:
+        raise InvalidRequest(f"instances: {error}") from None
+    size_as_json({"instances": fresh}, "")
+    pairs = zip(found, parse(fresh, _Entries, "instances"), strict=True)
+    listing = Listing([old or read_instance(new) for old, new in pairs])
+    listing.hashes = hashes if len(listing) == len(hashes) else ()  # a UUID may be there twice
+    return listing
+
+
+def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
+    if isinstance(entry, str):
+        return entry, _UNDESCRIBED
+    properties, keywords = entry.image_properties, dict(entry.request or ())
+    group = keywords.pop("group", None)
+    common = describe_instance(
+        entry.project_id,
+        entry.flavor_id,
+        frozenset((key, str(value)) for key, value in properties.items()) if properties else None,
+        _shape(keywords) if keywords else None,
+        entry.movable in (True, None) or entry.movable or False,
+        Mobility(
+            entry.state or _USUAL.state,
+            entry.task,
+            entry.features,
+            entry.cpu_model,
+            entry.cpu_flags,
+            entry.page_size_kb,
+            entry.tied_to_host,
+        ),
+    )
+    if group is None and not (entry.numa_cells or entry.pinned_cpus):
+        return entry.uuid, common
+    # Few others have the same of these, so looking for one to share them with does not pay.
+    return entry.uuid, msgspec.structs.replace(
+        common,
+        group=None if group is None else _group(parse_object(group, _Group, f"{_FIELD}.group")),
+        numa_cells=entry.numa_cells,
+        pinned_cpus=entry.pinned_cpus,
+    )
+
+
+def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
+    request = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
+    if group := instance.group:
+        request["group"] = {name: getattr(group, name) for name in _Group.__struct_fields__}
+    fields = {
+        "project_id": instance.project_id,
+        "flavor_id": instance.flavor_id,
+        "image_properties": dict(instance.image_properties) or None,
+        "request": request or None,
+        "movable": instance.movable if request or instance.movable is not True else None,
+        "numa_cells": instance.numa_cells or None,
+        "pinned_cpus": instance.pinned_cpus or None,
+    }
+    for name, value in msgspec.structs.asdict(instance.mobility).items():
+        if value != getattr(_USUAL, name):
+            fields[name] = value
+    described = {name: value for name, value in fields.items() if value is not None}
+    return {"uuid": uuid, **described} if described else uuid
+
+
+def request_of(instance: Instance, reader: RequestReader) -> Request:
+    """What it would take to place it again, under the reader's options. Raises InvalidRequest."""
+    given = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
+    own = {name: getattr(instance, name) for name in ("project_id", "flavor_id", "group")}
+    return _read(given | {name: value for name, value in own.items() if value}, reader)
+
+
+@functools.lru_cache(maxsize=16384)
+def describe_instance(
+    project_id: str | None,
+    flavor_id: int | str | None,
+    image_properties: frozenset[tuple[str, str]] | None,
+    shape: Shape | None = None,
+    movable: bool | str = True,
+    mobility: Mobility = _USUAL,
+) -> Instance:
+    return Instance(
+        project_id and sys.intern(project_id),
+        None if flavor_id is None else sys.intern(str(flavor_id)),
+        image_properties or _UNDESCRIBED.image_properties,
+        shape,
+        movable=movable,
+        mobility=mobility,
+    )
+
+
+def _read(keywords: dict[str, Any], reader: RequestReader) -> Request:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if "spec" not in given and not given.keys() >= {"vcpus", "memory_mb"}:
+        raise InvalidRequest("its size is not known")
+    return reader.read(to_spec(given, ["reported"]), ["reported"])
+
+
+def _shape(keywords: dict[str, Any]) -> Shape:
+    text = msgspec.json.encode(keywords, order="sorted")
+    if (shape := _shapes.get(text)) is None:
+        parse_object(keywords, _Keywords, _FIELD)
+        request = None
+        # An extra spec that makes no sense here is no reason to lose the instance's host.
+        with contextlib.suppress(InvalidRequest):
+            request = _read(keywords, RequestReader())
+        shape = _shapes.setdefault(text, Shape(text, request))
+    return shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _group(given: _Group) -> ServerGroup:
+    return ServerGroup(
+        given.id,
+        sys.intern(given.policy),
+        max_server_per_host=given.max_server_per_host,
+        scope=None if given.scope in ("", "host") else sys.intern(given.scope),
+    )

@@ -1,0 +1,54 @@
+"""Reports and records, back to the plain JSON in which they arrive."""
+
+from datetime import UTC, datetime
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from scheduler_worker.bus.wire.instances import write_instance
+from scheduler_worker.model.hardware import PciPool
+from scheduler_worker.model.records import Aggregate
+from scheduler_worker.model.report import HostReport
+
+
+def plain(value: Any) -> Any:
+    """Sets come out sorted, so that two listings can be compared."""
+    return msgspec.json.decode(msgspec.json.encode(value, order="deterministic"))
+
+
+def write_report(report: HostReport) -> dict[str, Any]:
+    """What `read_report` would turn into an equal report."""
+    measured_at = report.timestamp
+    instances = report.instances
+    fields = {
+        "host": report.host,
+        "hypervisor_hostname": report.node,
+        "timestamp": None if measured_at is None else datetime.fromtimestamp(measured_at, UTC),
+        "enabled": report.enabled,
+        "disabled_reason": report.disabled_reason,
+        "outage": report.outage,
+        **msgspec.structs.asdict(report.facts),
+        **msgspec.structs.asdict(report.usage),
+        "inventories": report.inventories,
+        "numa_cells": report.hardware.cells or None,
+        "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
+        "instances": None if instances is None else [*starmap(write_instance, instances.items())],
+        "consumers": report.consumers,
+        "stats": report.stats,
+        "metrics": report.metrics,
+    }
+    return dict(plain(report.extra | _given(fields)))
+
+
+def write_aggregate(aggregate: Aggregate) -> dict[str, Any]:
+    names = ("id", "uuid", "name", "hosts", "metadata")
+    return {name: plain(getattr(aggregate, name)) for name in names}
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _pool(pool: PciPool) -> dict[str, Any]:
+    return {"count": pool.count, "numa_node": pool.numa_node, "tags": dict(pool.properties)}

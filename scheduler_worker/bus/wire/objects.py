@@ -1,0 +1,61 @@
+"""Nova's versioned objects, which reach us as plain dicts."""
+
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from scheduler_worker.model.parsing import parse
+
+T = TypeVar("T")
+
+DATA = "nova_object.data"
+
+
+def fields(value: Any) -> Any:
+    """The fields of a versioned object. Anything else passes through."""
+    return value.get(DATA, value) if isinstance(value, dict) else value
+
+
+def items(value: Any) -> Any:
+    """The members of a versioned list object. Anything else passes through."""
+    data = fields(value)
+    return data.get("objects") if isinstance(data, dict) else data
+
+
+def versioned(name: str, version: str, /, **data: Any) -> dict[str, Any]:
+    return {
+        "nova_object.name": name,
+        "nova_object.namespace": "nova",
+        "nova_object.version": version,
+        DATA: data,
+    }
+
+
+def parse_object(value: Any, kind: type[T], field_name: str) -> T:
+    """Like `parse` for an object, where a null field means the same as an absent one."""
+    data = fields(value)
+    if isinstance(data, dict) and None in data.values():
+        data = {key: item for key, item in data.items() if item is not None}
+    return parse({} if data is None else data, kind, field_name)
+
+
+def parse_list(value: Any, field_name: str) -> list[Any]:
+    members = items(value)
+    if isinstance(members, list | tuple):
+        return list(members)
+    return parse(members, list[Any], field_name)
+
+
+def as_text(mapping: dict[str, Any]) -> dict[str, str]:
+    """Nova keeps these maps as strings; other callers put numbers and booleans in them."""
+    return {key: text(value) for key, value in mapping.items() if value is not None}
+
+
+def text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def seconds(moment: datetime) -> float:
+    """Seconds since the epoch. A time with no zone is in UTC, as in all of OpenStack."""
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -1,0 +1,146 @@
+"""A decision, to the replies that callers expect."""
+
+import json
+import re
+import uuid
+from typing import Any
+
+import msgspec
+
+from scheduler_worker.bus.wire.hardware import numa_limits_primitive
+from scheduler_worker.bus.wire.objects import versioned
+from scheduler_worker.engine.filter_chain import NO_HOSTS
+from scheduler_worker.model.decision import Decision, Limits, Selection
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.model.limits import MAX_REPLY_BYTES
+
+PLACEMENT_VERSION = "1.36"
+_FAULT_BYTES = 255
+
+# Nova's Selection must have both UUIDs, so hosts that report none get stable, made-up ones.
+_NAMESPACE = uuid.UUID("6f1c3b0e-52a4-4d0b-9a57-3f6f2f1f8c11")
+_ONLY_CELL = str(uuid.uuid5(_NAMESPACE, "cell"))
+
+
+def size_in_message(value: Any) -> int:
+    """oslo.messaging wraps its JSON in more JSON."""
+    return len(json.dumps(json.dumps(value)))
+
+
+def fits_a_message(reply: Any) -> bool:
+    # No byte grows to more than eight, and this is much the quicker count.
+    is_small = 8 * len(msgspec.json.encode(reply)) <= MAX_REPLY_BYTES
+    return is_small or size_in_message(reply) <= MAX_REPLY_BYTES
+
+
+def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
+    """With as many alternates as a reply can carry. Raises InvalidRequest if none would do."""
+    count, room = sum(map(len, decision.selections)), share * MAX_REPLY_BYTES
+    # Far more than a selection's own fields can grow by, which spares most replies the counting.
+    if 2000 * count + 8 * len(msgspec.json.encode(decision.selections)) <= room:
+        return decision
+    objects = selection_objects(decision)
+    distinct = {id(each): each for choices in objects for each in choices}
+    size_of = {key: size_in_message(each) + len("[], ") for key, each in distinct.items()}
+    for rank in range(max(map(len, objects))):
+        room -= sum(size_of[id(choices[rank])] for choices in objects if rank < len(choices))
+        if room < 0 and rank:
+            kept = tuple(choices[:rank] for choices in decision.selections)
+            return msgspec.structs.replace(decision, selections=kept)
+        if room < 0:
+            raise InvalidRequest(
+                f"The reply would be over the limit of {MAX_REPLY_BYTES} bytes: ask for fewer "
+                "instances at a time."
+            )
+    return decision
+
+
+def within_novas_fault(reason: str) -> str:
+    """Nova would cut a long one in mid-word. The counts go first, and the cause last."""
+    room = _FAULT_BYTES - len(NoValidHost.PREFIX)
+    brief = re.sub(r" Hosts left: .*?\d\.(?= |$)", "", reason)
+    for text in reason, brief, (cause := brief.removeprefix(f"{NO_HOSTS} ")):
+        if len(text.encode(errors="replace")) <= room:
+            return text
+    start = cause.encode(errors="replace")[: room - len(" ...")].decode(errors="ignore")
+    return f"{start.rsplit(' ', 1)[0]} ..."
+
+
+def selection_objects(decision: Decision) -> list[list[dict[str, Any]]]:
+    """Version 4.5: for each instance, a list of Selection objects."""
+    built: dict[int, dict[str, Any]] = {}  # the instances of a request share their alternates
+    for selections in decision.selections:
+        for selection in selections:
+            if id(selection) not in built:
+                built[id(selection)] = _selection_object(selection)
+    return [[built[id(each)] for each in selections] for selections in decision.selections]
+
+
+def destinations(decision: Decision) -> list[dict[str, Any]]:
+    """Earlier versions: for each instance, one plain dict."""
+    return [
+        {
+            "host": first.host,
+            "nodename": first.node,
+            "limits": {
+                name: limit for name, limit in _limits(first.limits).items() if limit is not None
+            },
+        }
+        for first, *_ in decision.selections
+    ]
+
+
+def brief_selections(decision: Decision) -> list[list[tuple[str, ...]]]:
+    """What our own client reads of the Selection objects, in a sixth of their size."""
+    return [
+        [
+            (x.host, x.node, x.availability_zone, _node_uuid(x), x.cell_uuid or _ONLY_CELL)
+            for x in selections
+        ]
+        for selections in decision.selections
+    ]
+
+
+def allocation_request(selection: Selection) -> dict[str, Any] | None:
+    """The selection as a Placement candidate. None if nothing is claimed."""
+    if selection.allocation_request is not None or selection.resources is None:
+        return selection.allocation_request
+    provider = _node_uuid(selection)
+    return {
+        "allocations": {provider: {"resources": selection.resources}},
+        "mappings": {"": [provider]},
+    }
+
+
+def _selection_object(selection: Selection) -> dict[str, Any]:
+    candidate = allocation_request(selection)
+    limits = {
+        name: int(limit) if isinstance(limit, float) else limit
+        for name, limit in _limits(selection.limits).items()
+    }
+    return versioned(
+        "Selection",
+        "1.1",
+        compute_node_uuid=_node_uuid(selection),
+        service_host=selection.host,
+        nodename=selection.node,
+        cell_uuid=selection.cell_uuid or _ONLY_CELL,
+        limits=versioned("SchedulerLimits", "1.0", **limits),
+        allocation_request=msgspec.json.encode(candidate).decode(),
+        allocation_request_version=PLACEMENT_VERSION if candidate else None,
+        availability_zone=selection.availability_zone,
+    )
+
+
+def _node_uuid(selection: Selection) -> str:
+    return selection.node_uuid or str(uuid.uuid5(_NAMESPACE, repr(selection.node_key)))
+
+
+def _limits(limits: Limits) -> dict[str, Any]:
+    numa = limits.numa_topology
+    return {
+        "numa_topology": numa_limits_primitive(numa) if numa else None,
+        "vcpu": limits.vcpu,
+        "disk_gb": limits.disk_gb,
+        "memory_mb": limits.memory_mb,
+    }

@@ -1,0 +1,164 @@
+"""A host's capabilities, to a HostReport."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Mapping
+from datetime import datetime
+from types import MappingProxyType
+from typing import Annotated, Any
+
+import msgspec
+
+from scheduler_worker.bus.wire.dialects import modernise
+from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
+from scheduler_worker.bus.wire.instances import Unread, read_instances
+from scheduler_worker.bus.wire.objects import as_text, parse_object, seconds
+from scheduler_worker.bus.wire.plain_json import size_as_json
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.limits import MAX_REPORT_BYTES, MAX_RESOURCE_CLASSES
+from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.report import (
+    FLAT_FIGURES,
+    FlatUsage,
+    HostFacts,
+    HostReport,
+    Inventory,
+    Listing,
+    Outage,
+    Workload,
+)
+from scheduler_worker.model.value import Identifier, Name, NodeKey, Text, Value
+
+# Any finite number: counters of nanoseconds pass the limit of other figures within days.
+_Metric = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+_Fields = dict[Identifier, Any]
+_SHARED_FACTS = ("traits", "supported_instances", "cpu_info")
+
+
+class _Report(Value, frozen=True):
+    host: Name
+    hypervisor_hostname: Name | None = None
+    timestamp: datetime | None = None
+    enabled: bool = True
+    disabled_reason: Text | None = None
+    outage: Outage | None = None
+    inventories: dict[Identifier, Any] = {}
+    instances: Any = None
+    consumers: frozenset[Identifier] | None = None
+    stats: dict[Identifier, Any] = {}
+    metrics: dict[Identifier, _Metric] = {}
+    labels: dict[Identifier, Text | int | _Metric | bool | None] = {}
+    numa_cells: Any = None
+    pci_device_pools: Any = None
+
+
+_KNOWN_KEYS = frozenset(
+    (*_Report.__struct_fields__, *HostFacts.__struct_fields__, *FlatUsage.__struct_fields__)
+)
+_EARLIEST, _LATEST = seconds(datetime.min), seconds(datetime(9999, 1, 1))
+_FEW_STATS = 8
+# A hundred thousand nodes need not each have empty dicts of their own. Reports are never changed.
+_EMPTY: dict[str, Any] = {}
+
+
+def read_report(
+    capabilities: Any, host: Any, listings: Mapping[NodeKey, Listing] = MappingProxyType({})
+) -> HostReport:
+    """Raises InvalidRequest naming the field. The report's own `host` wins over the cast's.
+
+    `listings` are those of the nodes' last reports, which save reading an instance twice.
+    """
+    given = parse_object(capabilities, _Fields, "capabilities")
+    given.setdefault("host", host)
+    if given.get("hypervisor_hostname") == "":
+        del given["hypervisor_hostname"]
+    is_unread = isinstance(given.get("instances"), Unread)  # and then known to be short enough
+    check_report_size(given | {"instances": None} if is_unread else given)
+    given = modernise(given)
+    report = parse(given, _Report, "")
+    if len(report.inventories) > MAX_RESOURCE_CLASSES:
+        raise InvalidRequest(f"inventories: has more than {MAX_RESOURCE_CLASSES} resource classes")
+    inventories = {
+        resource: parse_object(inventory, Inventory, f"inventories.{resource}")
+        for resource, inventory in report.inventories.items()
+    }
+    # Where a report gives only an inventory, weighers and filters read that.
+    for resource, flat in FLAT_FIGURES.items():
+        if flat not in given and (inventory := inventories.get(resource)):
+            given[flat], given[f"{flat}_used"] = inventory.total, inventory.used
+    try:
+        hardware = parse_host_hardware(report.numa_cells, report.pci_device_pools)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise InvalidRequest(str(error)) from None
+    stats, workload = _stats(report.stats)
+    key, entries = (report.host, report.hypervisor_hostname or report.host), report.instances
+    return HostReport(
+        *key,
+        timestamp=_timestamp(report.timestamp) if report.timestamp else None,
+        enabled=report.enabled and not report.outage,
+        disabled_reason=report.disabled_reason,
+        outage=report.outage,
+        facts=_facts(given | {"labels": as_text(report.labels)}),
+        usage=parse(given, FlatUsage, ""),
+        workload=workload,
+        inventories=inventories or _EMPTY,
+        hardware=hardware,
+        instances=None if entries is None else read_instances(entries, listings.get(key)),
+        consumers=report.consumers,
+        stats=stats,
+        metrics=report.metrics or _EMPTY,
+        extra={name: given[name] for name in given.keys() - _KNOWN_KEYS} or _EMPTY,
+    )
+
+
+def check_report_size(report: dict[str, Any]) -> int:
+    if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
+        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
+    return size
+
+
+def _timestamp(moment: datetime) -> float:
+    """At the ends of the calendar, a time in seconds cannot be written as a date again."""
+    if not _EARLIEST <= (timestamp := seconds(moment)) < _LATEST:
+        raise InvalidRequest("timestamp: must be in the years 1 to 9998")
+    return timestamp
+
+
+def _facts(given: dict[str, Any]) -> HostFacts:
+    model = msgspec.json.encode({key: given.pop(key) for key in _SHARED_FACTS if key in given})
+    shared, own = _facts_of_model(model), parse(given, HostFacts, "")
+    return msgspec.structs.replace(
+        own,
+        cell_uuid=own.cell_uuid and sys.intern(own.cell_uuid),
+        hypervisor_type=own.hypervisor_type and sys.intern(own.hypervisor_type),
+        labels=own.labels or _EMPTY,
+        candidate_host_types=own.candidate_host_types or _EMPTY,
+        traits=shared.traits,
+        supported_instances=shared.supported_instances,
+        cpu_info=shared.cpu_info,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts_of_model(model: bytes) -> HostFacts:
+    """The bulky facts, read once and shared by all the machines of one model."""
+    given = msgspec.json.decode(model)
+    if isinstance(given.get("cpu_info"), str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # then it is a description
+            given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
+        size_as_json(given["cpu_info"], "cpu_info")
+    return parse(given, HostFacts, "")
+
+
+def _stats(given: dict[str, Any]) -> tuple[dict[str, Any], Workload]:
+    """Short ones are a few small counts, which many nodes have alike and can share."""
+    if len(given) <= _FEW_STATS and all(type(value) is int for value in given.values()):
+        return _shared_stats(tuple(given.items()))
+    return given, parse_object(given, Workload, "stats")
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_stats(counts: tuple[tuple[str, int], ...]) -> tuple[dict[str, Any], Workload]:
+    return dict(counts), parse(dict(counts), Workload, "stats")

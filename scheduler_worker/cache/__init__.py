@@ -1,1 +1,0 @@
-"""The fleet, its topology and its claims put together, with drafts and snapshots."""

@@ -1,0 +1,1 @@
+"""scheduler-agent: the daemon that reports a libvirt host."""

@@ -1,0 +1,133 @@
+"""The agent's options, parsed and checked against the machine."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import os_traits
+from oslo_config import cfg
+from oslo_utils.strutils import string_to_bytes
+
+from scheduler_worker.cmd.agent.bindings import HAS_LIBVIRT
+from scheduler_worker.cmd.agent.machine import Machine
+from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.numa_specs import parse_cpu_set
+from scheduler_worker.model.options import is_set
+from scheduler_worker.model.value import Value
+
+T = TypeVar("T")
+
+
+class AgentSettings(Value, frozen=True):
+    host: str
+    host_ip: str | None = None
+    disabled_reason: str | None = None
+    # None if libvirt is not asked.
+    libvirt_uri: str | None = None
+    instances_path: Path = Path("/")
+    # None is every CPU that is online.
+    shared_cpus: frozenset[int] | None = None
+    dedicated_cpus: frozenset[int] = frozenset()
+    reserved_cpus: int = 0
+    reserved_memory_mb: int = 0
+    reserved_disk_mb: int = 0
+    # By cell and size in KiB.
+    reserved_pages: dict[tuple[int, int], int] = {}
+    # Only those that the config sets, by option name. For the others the workers' own apply.
+    ratios: dict[str, float] = {}
+    traits: frozenset[str] = frozenset()
+    labels: dict[str, str] = {}
+    poll_interval: float = 5
+    report_interval: float = 60
+
+
+def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> AgentSettings:
+    """Raises one ConfigError for all the faults: with no `machine`, those that any would have."""
+    faults: list[str] = []
+
+    def checked(option: str, parse: Callable[[], T], fallback: T) -> T:
+        try:
+            return parse()
+        except ValueError as error:
+            faults.append(f"{option}: {error}")
+            return fallback
+
+    def cpu_set(name: str) -> frozenset[int]:
+        return checked(f"[compute] {name}", lambda: _cpus(conf.compute[name], machine), frozenset())
+
+    shared, dedicated = cpu_set("cpu_shared_set"), cpu_set("cpu_dedicated_set")
+    if both := shared & dedicated:
+        faults.append(f"[compute] cpu_shared_set and cpu_dedicated_set both have {sorted(both)}")
+    settings = AgentSettings(
+        host=conf.host,
+        host_ip=conf.my_ip or None,
+        disabled_reason=conf.agent.disabled_reason or None,
+        libvirt_uri=checked(
+            "[agent] use_libvirt", lambda: _libvirt_uri(conf) if machine else None, None
+        ),
+        instances_path=Path(conf.instances_path),
+        shared_cpus=shared if shared or dedicated else None,
+        dedicated_cpus=dedicated,
+        reserved_cpus=conf.reserved_host_cpus,
+        reserved_memory_mb=conf.reserved_host_memory_mb,
+        reserved_disk_mb=conf.reserved_host_disk_mb,
+        reserved_pages=checked(
+            "[DEFAULT] reserved_huge_pages",
+            lambda: dict(_reservation(line, machine) for line in conf.reserved_huge_pages if line),
+            {},
+        ),
+        ratios=_ratios(conf),
+        traits=checked("[agent] traits", lambda: _traits(conf.agent.traits), frozenset()),
+        labels=conf.agent.labels,
+        poll_interval=conf.agent.poll_interval,
+        report_interval=conf.agent.report_interval,
+    )
+    if faults:
+        raise ConfigError(*faults)
+    return settings
+
+
+def _libvirt_uri(conf: cfg.ConfigOpts) -> str | None:
+    wanted = HAS_LIBVIRT if conf.agent.use_libvirt is None else conf.agent.use_libvirt
+    if wanted and not HAS_LIBVIRT:
+        raise ValueError("libvirt-python is not installed")
+    return (conf.libvirt.connection_uri or "qemu:///system") if wanted else None
+
+
+def _cpus(text: str | None, machine: Machine | None) -> frozenset[int]:
+    try:
+        cpus = frozenset(parse_cpu_set(text or "", "CPUs"))
+    except InvalidRequest:
+        raise ValueError(f"{text!r} is not a list like 0-7,^2,12") from None
+    if text and not cpus:
+        raise ValueError(f"{text!r} leaves no CPU")
+    if machine and (absent := cpus - machine.cpus):
+        raise ValueError(f"CPU {min(absent)} is not online")
+    return cpus
+
+
+def _reservation(line: str, machine: Machine | None) -> tuple[tuple[int, int], int]:
+    fields = dict(re.findall(r"(\w+)\s*:\s*(\w+)", line.lower()))
+    try:
+        size = fields["size"].upper().replace("I", "")
+        size_kb = int(size) if size.isdigit() else int(string_to_bytes(size)) // 1024
+        cell_id, count = int(fields["node"]), int(fields["count"])
+    except (KeyError, ValueError):
+        raise ValueError(f"{line!r} is not like node:0,size:2048,count:64") from None
+    if machine and not any(cell.id == cell_id and size_kb in cell.pages for cell in machine.cells):
+        raise ValueError(f"there is no node {cell_id} with pages of {size_kb} KiB")
+    return (cell_id, size_kb), count
+
+
+def _ratios(conf: cfg.ConfigOpts) -> dict[str, float]:
+    names = [f"{resource}_allocation_ratio" for resource in ("cpu", "ram", "disk")]
+    return {name: conf[name] for name in names if conf[name] and is_set(conf, None, name)}
+
+
+def _traits(names: list[str]) -> frozenset[str]:
+    traits = frozenset(name.upper() for name in names if name)
+    _, others = os_traits.check_traits(traits)
+    if unknown := sorted(name for name in others if not re.fullmatch(r"CUSTOM_\w+", name)):
+        raise ValueError(f"{', '.join(unknown)}: neither a standard trait nor CUSTOM_NAME")
+    return traits

@@ -1,0 +1,1 @@
+"""scheduler-worker: the daemon that answers calls."""

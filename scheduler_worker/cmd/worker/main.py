@@ -1,0 +1,80 @@
+"""scheduler-worker: the RPC server, as a process that systemd can manage."""
+
+import gc
+import logging
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+from oslo_config import cfg
+
+from scheduler_worker import conf as config
+from scheduler_worker.bus.rpc import transport
+from scheduler_worker.cmd import lifecycle, systemd
+from scheduler_worker.cmd.worker import affinity
+from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
+from scheduler_worker.cmd.worker.daemon import Worker
+from scheduler_worker.model.errors import ConfigError
+
+LOG = logging.getLogger(__name__)
+
+_WATCHDOG_SECONDS = 0.5
+_GATHER_SECONDS = 2.0
+# More than a cast of a hundred reports holds. If collections began in the middle of casts, their
+# contents would be taken for lasting objects, and set off collections of the whole cache.
+_OBJECTS_PER_COLLECTION = 100_000
+
+
+def main() -> int:
+    return lifecycle.run("scheduler-worker", _serve)
+
+
+def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
+    conf = _load(argv)
+    lifecycle.set_up_logging(conf)
+    worker = Worker(conf)
+    gc.collect()
+    gc.freeze()  # walking the imported modules would stall calls for a tenth of a second
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    worker.start(wait=False)
+    is_ready, pause, gather_at = False, 0.0, 0.0
+    while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):
+        if received:
+            _reload(worker, argv, is_ready)
+        if not is_ready and worker.wait_until_ready(_WATCHDOG_SECONDS):
+            # One that stands by counts as started, or a change of ledger could never be rolled out.
+            is_ready, pause = True, _WATCHDOG_SECONDS
+            systemd.notify("READY=1")
+        if time.monotonic() >= gather_at and worker.conf.scheduler.keep_to_one_cpu:
+            gather_at = time.monotonic() + _GATHER_SECONDS
+            affinity.gather_threads()
+        if worker.is_alive:
+            systemd.notify("WATCHDOG=1")
+    LOG.info("Stopping")
+    systemd.notify("STOPPING=1")
+    if not worker.stop():
+        # Python would wait for the threads that wait for a dead broker, or for a plug-in.
+        logging.shutdown()
+        os._exit(0)
+
+
+def _load(argv: Sequence[str]) -> cfg.ConfigOpts:
+    return config.load(argv, transport.check_config, check_ledger, *CONFIG_CHECKS)
+
+
+def _reload(worker: Worker, argv: Sequence[str], is_ready: bool) -> None:
+    if is_ready:
+        systemd.notify_reloading()
+    try:
+        worker.reload(_load(argv))
+    except Exception as error:
+        is_explained = isinstance(error, ConfigError)
+        LOG.error("Reload failed; keeping the old settings: %s", error, exc_info=not is_explained)
+    else:
+        logging.root.setLevel(logging.DEBUG if worker.conf.debug else logging.INFO)
+        if not worker.conf.scheduler.keep_to_one_cpu:
+            affinity.release_threads()
+        LOG.info("Reloaded the settings")
+    if is_ready:
+        systemd.notify("READY=1")

@@ -1,0 +1,152 @@
+"""One try at placing a request: its picks, as claims in a draft."""
+
+import functools
+import hashlib
+import os
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from scheduler_worker.model.holds import SLOT_PREFIX
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.request import Request
+from scheduler_worker.state.claims import attempts
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.state import HostState
+
+# A move or a retry names a few hosts that the instance is leaving. A longer list only says where it
+# may not go, and each claim would store a copy of it in the ledger.
+_MOST_ORIGINS = 32
+
+
+def new_attempt_id() -> str:
+    return os.urandom(6).hex()
+
+
+class Booking:
+    """A context manager: a savepoint, to which the draft returns unless `accept` is called.
+
+    Inside, the open claims of the request's own instances do not count, nor the slots on offer.
+    """
+
+    def __init__(self, draft: Draft, request: Request, id: str = "") -> None:
+        self.draft = draft
+        self.request = request
+        self.id = id
+        self.claims: list[Claim] = []
+        self._earlier: dict[str, list[Claim]] = {}
+        self._is_accepted = False
+
+    def __enter__(self) -> Self:
+        draft, request = self.draft, self.request
+        self._outside = draft.savepoint()
+        if not request.is_rebuild and (
+            own := draft.cache.claims.unconfirmed(request.instance_uuids)
+        ):
+            draft.remove(own)
+            for claim in sorted(own, key=lambda claim: claim.created_at):
+                self._earlier.setdefault(claim.instance_uuid, []).append(claim)
+        self._with_slots = draft.savepoint()
+        if request.held:
+            draft.remove(filter(None, map(draft.cache.claims.get, request.held.set_aside)))
+        self._start = draft.savepoint()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if not self._is_accepted:
+            self.draft.roll_back(self._outside)
+
+    def earlier_nodes(self) -> dict[str, HostState]:
+        """Where the last call placed each instance whose claim is still open."""
+        get = self.draft.cache.fleet.get
+        return {uuid: node for uuid, c in self._earlier.items() if (node := get(c[-1].node_key))}
+
+    def claim_for(self, instance_uuid: str, node: HostState) -> Claim:
+        """The claim that the instance would make on the node."""
+        request, flavor, now = self.request, self.request.flavor, self.draft.now
+        fleet, claims = self.draft.cache.fleet, self.draft.cache.claims
+        homes = fleet.locate(instance_uuid)
+        origins = {*self._hosts_left_behind, *(each.host for each in homes)}
+        origins.update(claim.host for claim in claims.of_instance(instance_uuid))
+        group = request.group
+        return Claim(
+            id=os.urandom(16).hex(),
+            instance_uuid=instance_uuid,
+            host=node.host,
+            node=node.nodename,
+            created_at=now,
+            expires_at=now + fleet.settings.claim_ttl,
+            resources=node.resources_for(request.demand),
+            vcpus=flavor.vcpus,
+            memory_mb=flavor.memory_mb,
+            disk_gb=flavor.local_gb(request.is_bfv),
+            hardware=request.hardware,
+            project_id=request.project_id,
+            flavor_id=flavor.id,
+            groups={group.id: group.scope or ""} if group else {},
+            policy=group.policy if group else None,
+            max_server_per_host=group.max_server_per_host if group else 1,
+            host_type=node.host_type,
+            origins=frozenset(map(str.lower, origins)),
+            in_place=node in homes,
+            attempts=(self.id,),
+            request_digest=self.digest,
+            report_timestamp=node.report.timestamp,
+        )
+
+    def place(self, claims: list[Claim]) -> None:
+        self.draft.add(claims)
+        self.claims += claims
+
+    def start_over(self) -> None:
+        self.draft.roll_back(self._start)
+        self.claims = []
+
+    def accept(self) -> None:
+        """Leave the picks in the draft, beside whatever other attempts may have answered."""
+        self._is_accepted = True
+        if self._earlier or self.request.held:
+            picks, self.claims = self.claims, []
+            self.draft.roll_back(self._with_slots)
+            slots = (id for pick in picks for id in pick.groups if id.startswith(SLOT_PREFIX))
+            taken = [c for id in slots for c in self.draft.cache.claims.of_group(id) if c.slot]
+            self.draft.remove(taken)
+            self.place([claim for pick in picks for claim in self._with_earlier(pick)])
+
+    def _with_earlier(self, pick: Claim) -> list[Claim]:
+        kept = []
+        for earlier in self._earlier.get(pick.instance_uuid, ()):
+            if attempts.is_same_claim(earlier, pick):
+                pick = replace(
+                    pick,
+                    id=earlier.id,
+                    attempts=attempts.joined(earlier, self.id, pick.expires_at).attempts,
+                    origins=pick.origins | earlier.origins,
+                    resources_seen_at=earlier.resources_seen_at,
+                    allocation=earlier.allocation,
+                    allocated_by=earlier.allocated_by,
+                    loan=earlier.loan,
+                )
+            elif rest := attempts.without(earlier, self.id):
+                kept.append(rest)
+        return [*kept, pick]
+
+    @functools.cached_property
+    def _hosts_left_behind(self) -> set[str]:
+        """The hosts that the request keeps its instances from, since they may be there now."""
+        hosts = {*self.request.ignore_hosts, *(host for host, _ in self.request.tried)}
+        return hosts if len(hosts) <= _MOST_ORIGINS else set()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for two calls that ask the same, whichever worker takes them and when."""
+        request, group = self.request, self.request.group
+        terms = (
+            (request.flavor, request.image, request.demand.resources, request.hardware),
+            (request.project_id, request.availability_zone, request.hints, request.destination),
+            (request.ignore_hosts, request.force_hosts, request.force_nodes),
+            (group and (group.id, group.policy), sorted(map(ascii, request.tried))),
+        )
+        text = msgspec.json.encode(terms, order="deterministic")
+        return hashlib.blake2b(text, digest_size=8).hexdigest()

@@ -1,0 +1,74 @@
+"""A request as the solver's arrays: what the constraints allow, and why that may be too little."""
+
+import numpy as np
+
+from scheduler_worker.engine.filter_chain import NO_HOSTS, FilterChain, needs
+from scheduler_worker.engine.filters.rules import Apart, Rule, Together
+from scheduler_worker.engine.guard import capacity_under
+from scheduler_worker.engine.solver.costs import Line
+from scheduler_worker.engine.solver.problem import Ints, Problem, Quotas
+from scheduler_worker.model.decision import Decision, Step
+from scheduler_worker.plugin import Filter, HostState, Search
+
+
+def fits_the_model(chain: FilterChain, search: Search) -> bool:
+    """Whether a cap for each node, and one rule over disjoint domains, say all that steps ask."""
+    if not chain.has_exact_capacity(search.request):
+        return False
+    match [each for each, step in chain.couplings(search).items() if not step.once_per_request]:
+        case []:
+            return True
+        case [Rule() as rule]:  # but no quorum, for which empty domains come first
+            return type(rule) in (Together, Apart) and not rule.domains.overlap
+    return False
+
+
+class Batch:
+    """Its rows are the search's candidates, in the order of their names."""
+
+    def __init__(self, chain: FilterChain, search: Search) -> None:
+        self._chain = chain
+        self._search = search
+        self._count = len(search.request.instance_uuids)
+        rows = np.flatnonzero(search.candidates)
+        self._rows = rows[np.argsort(search.fleet.name_rank[rows])]
+        couplings = chain.couplings(search).items()
+        self._rules = {each: step for each, step in couplings if isinstance(each, Rule)}
+
+    def problem(self, prices: Line) -> Problem:
+        rows, count = self._rows, self._count
+        caps = np.clip(self._chain.room(self._search)[rows], 0, count).astype(np.intp)
+        quotas, teams = Quotas.unlimited(len(rows), count), None
+        for rule in self._rules:
+            numbers = np.arange(rule.domains.size, dtype=np.float64)
+            domain_of_rows = rule.domains.gather(numbers)[rows].astype(np.intp)
+            if isinstance(rule, Apart):
+                quotas = Quotas(domain_of_rows, np.minimum(rule.free(), count).astype(np.intp))
+            else:
+                teams = domain_of_rows
+        return Problem(count, caps, prices.base[rows], prices.slope, quotas, teams)
+
+    def nodes(self, counts: Ints) -> list[HostState]:
+        """A node for each instance."""
+        nodes = self._search.fleet.nodes
+        return [nodes[row] for row in np.repeat(self._rows, counts).tolist()]
+
+    def refusal(self, steps: list[Step]) -> Decision:
+        (culprit, room), left = self._bottleneck(), steps[-1].after
+        reason = (
+            f"{NO_HOSTS} {culprit.name} leaves room for {room} of the {self._count} instances"
+            f"{needs(culprit, self._search.request)}. "
+            f"Hosts left: {steps[0].before} at first, {left} with room for one or more."
+        )
+        return Decision(steps=(*steps, Step(culprit.name, left, 0)), refusal=reason)
+
+    def _bottleneck(self) -> tuple[Filter, int]:
+        """For a batch that does not fit, the step that makes it so and how many it allows."""
+        room = np.where(self._search.candidates, np.inf, 0.0)
+        for step in self._chain.steps:
+            if not step.once_per_request:
+                room = np.minimum(room, np.floor(capacity_under(step, self._search)).clip(min=0))
+                if room.sum() < self._count:
+                    return step, int(room.sum())
+        ((rule, step),) = self._rules.items()
+        return step, int(rule.total(room) or 0)

@@ -1,0 +1,192 @@
+"""What all the ways of choosing hosts have in common."""
+
+import abc
+import random
+from collections.abc import Iterable, Sequence
+
+from oslo_config import cfg
+
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.catalogue import Catalogue, Resolver, entry_points, last_part, unknown
+from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.guard import applicable
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.model.decision import Decision, Ranked, Selection, Step
+from scheduler_worker.model.errors import (
+    ConfigError,
+    NoValidHost,
+    SchedulerHostFilterNotFound,
+    UnsupportedPolicyException,
+)
+from scheduler_worker.plugin import Column, Filter, HostState, Plugin, Request, Search, Weigher
+from scheduler_worker.state.columns.memo import Memo
+
+DRIVERS = "scheduler_worker.drivers"
+KEPT_FILTER_LISTS = 32
+
+ENFORCERS = {
+    "affinity": "ServerGroupAffinityFilter",
+    "anti-affinity": "ServerGroupAntiAffinityFilter",
+    "soft-affinity": "ServerGroupSoftAffinityWeigher",
+    "soft-anti-affinity": "ServerGroupSoftAntiAffinityWeigher",
+    "aggregate-affinity": "ServerGroupAggregateAffinityFilter",
+    "aggregate-anti-affinity": "ServerGroupAggregateAntiAffinityFilter",
+    "aggregate-soft-affinity": "ServerGroupAggregateSoftAffinityWeigher",
+    "aggregate-soft-anti-affinity": "ServerGroupAggregateSoftAntiAffinityWeigher",
+}
+
+
+def load_driver(
+    conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
+) -> "Driver":
+    """Build the configured driver and its plug-ins, or raise ConfigError naming every fault."""
+    catalogue = Catalogue(conf, resolve)
+    drivers, name = entry_points(DRIVERS), last_part(conf.scheduler.driver)
+    if name not in drivers:
+        catalogue.faults.append(unknown("[scheduler] driver", name, drivers))
+        name = "filter_scheduler"  # to find the faults of the plug-ins too
+    driver: Driver = drivers[name].load()(catalogue, rng or random.Random())
+    catalogue.raise_faults()
+    return driver
+
+
+class Driver(abc.ABC):
+    """A constructor adds its faults to `catalogue.faults` and does not raise."""
+
+    filters: Sequence[Filter] = ()
+    weighers: Sequence[Weigher] = ()
+
+    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+        self._catalogue = catalogue
+        self._rng = rng
+        self._max_attempts: int = catalogue.conf.scheduler.max_attempts
+        self._requested_filters = Memo(KEPT_FILTER_LISTS)
+        # The keys of a request that the operator says its plug-ins read, beyond those they name.
+        self.stored_keys = frozenset[str](catalogue.conf.scheduler.stored_keys)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [*self.filters, *self.weighers]
+
+    def decide(self, booking: Booking, chain: FilterChain | None = None) -> Decision:
+        """Place the booking's request. The picks stay in the booking, for the caller to accept."""
+        request = booking.request
+        self.check_policy(request)
+        search = self.search(booking)
+        try:
+            self._check_attempts(request)
+            return self._place(booking, chain or self.chain(request), search)
+        except NoValidHost as refusal:
+            return Decision(refusal=refusal.reason)
+        finally:
+            search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
+
+    @abc.abstractmethod
+    def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision: ...
+
+    def chain(self, request: Request) -> FilterChain:
+        return FilterChain(request, self._filters_for(request))
+
+    @staticmethod
+    def search(booking: Booking) -> Search:
+        cache, now, earlier = booking.draft.cache, booking.draft.now, booking.earlier_nodes()
+        fleet = cache.fleet
+        return Search(
+            booking.request, fleet, cache.claims, now, fleet.everywhere(), [], earlier, {}
+        )
+
+    def shares(self, search: Search) -> dict[str, Column]:
+        """What each weigher adds to the scores of the candidates. Higher is better."""
+        weighers = applicable(self.weighers, search.request)
+        return {each.name: Ranking([each]).update(search).scores for each in weighers}
+
+    def _filters_for(self, request: Request) -> Sequence[Filter]:
+        names = request.filter_names
+        if not names:
+            return self.filters
+        return self._requested_filters.fetch(names, lambda: self._build_requested(names))
+
+    def _build_requested(self, names: Sequence[str]) -> Sequence[Filter]:
+        # Callers choose among known filters; they do not get to name a module to import.
+        if missing := [name for name in names if not self._catalogue.has_filter(name)]:
+            raise SchedulerHostFilterNotFound(
+                f"Scheduler Host Filter {', '.join(missing)} could not be found."
+            )
+        filters = self._catalogue.filters([last_part(name) for name in names])
+        try:
+            self._catalogue.raise_faults()
+        except ConfigError as error:
+            raise SchedulerHostFilterNotFound(str(error)) from None
+        return filters
+
+    def check_policy(self, request: Request) -> None:
+        if request.group is None or request.group.policy == "legacy":
+            return
+        policy = request.group.policy
+        plugins = [*self._filters_for(request), *self.plugins[len(self.filters) :]]
+        if not any(policy in plugin.policies for plugin in plugins):
+            raise UnsupportedPolicyException(
+                f"ServerGroup policy is not supported: {self.enforcer(policy)} not configured"
+            )
+
+    def enforcer(self, policy: str) -> str:
+        return ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
+
+    def _check_attempts(self, request: Request) -> None:
+        is_pinned = request.force_hosts or request.force_nodes
+        if request.attempt > self._max_attempts > 1 and not is_pinned:
+            raise NoValidHost(f"Exceeded max scheduling attempts {self._max_attempts}.")
+
+    # Pieces for `_place`
+
+    @staticmethod
+    def _charge(
+        nodes: Iterable[HostState], booking: Booking, chain: FilterChain, search: Search
+    ) -> None:
+        """Claim these nodes for the next instances, one each."""
+        claims = []
+        for node in nodes:
+            if not booking.request.is_rebuild:
+                claims.append(
+                    chain.amend(booking.claim_for(search.instance_uuid, node), node, search)
+                )
+            search.picks.append(node)
+        booking.place(claims)
+
+    def _wants_alternates(self, chain: FilterChain, search: Search) -> bool:
+        wanted = search.request.wants_alternates and self._max_attempts > 1
+        return wanted and chain.allows_alternates(search)
+
+    def _placed(
+        self,
+        steps: Sequence[Step],
+        leaders: tuple[Ranked, ...],
+        ranking: Ranking | None,
+        chain: FilterChain,
+        search: Search,
+    ) -> Decision:
+        """Each pick and, given a ranking, the best nodes of its Nova cell that nobody was given."""
+        picks = dict.fromkeys(search.picks)
+        alternates: dict[str | None, list[Selection]] = {}
+        choices = {}
+        for node in picks:
+            if (cell := node.cell_uuid) not in alternates:
+                best = ranking.alternates(self._max_attempts - 1, cell, picks) if ranking else ()
+                alternates[cell] = [self.selection(each, chain, search) for each in best]
+            choices[node] = self.selection(node, chain, search), *alternates[cell]
+        return Decision(
+            tuple(map(choices.__getitem__, search.picks)), tuple(steps), ranking=leaders
+        )
+
+    def selection(self, node: HostState, chain: FilterChain, search: Search) -> Selection:
+        request, facts, zones = search.request, node.report.facts, node.zones
+        zone = request.availability_zone
+        return Selection(
+            host=node.host,
+            node=node.nodename,
+            availability_zone=zone if zone is not None and zone in zones else min(zones),
+            node_uuid=facts.uuid,
+            cell_uuid=facts.cell_uuid or request.destination.cell_uuid,
+            limits=chain.limits(node, search),
+            resources=None if request.is_rebuild else node.resources_for(request.demand),
+        )

@@ -1,0 +1,152 @@
+"""Nova's way to choose: filter, weigh, pick and charge, one instance at a time."""
+
+import functools
+import itertools
+import operator
+import random
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.catalogue import Catalogue
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.filters.rules import Together
+from scheduler_worker.engine.guard import applicable, ask
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.engine.weighers.least_cost import weigher_names
+from scheduler_worker.model.decision import SHOWN, Decision, Ranked, Step
+from scheduler_worker.plugin import Filter, HostState, Mask, Search
+from scheduler_worker.state.topology.domains import Domains
+
+# Under one rule the look-ahead needs one new start. Under several it may have to try many, and
+# gives up once their picks, all undone, come to this number.
+MAX_WASTED_PICKS = 100
+
+
+class FilterDriver(Driver):
+    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+        super().__init__(catalogue, rng)
+        options = catalogue.conf.filter_scheduler
+        self.filters = catalogue.filters(options.enabled_filters)
+        self.weighers = catalogue.weighers(weigher_names(catalogue.conf))
+        self._subset_size: int = options.host_subset_size
+        self._shuffle_ties: bool = options.shuffle_best_same_weighed_hosts
+
+    def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
+        everywhere = search.candidates
+        if _bound_by_first_pick(chain, search) and (reserve := chain.reserve(search)).any():
+            # Or the best-weighed rack might draw on its reserve while another has room enough.
+            search.candidates = everywhere & ~reserve
+            decision = self._look_ahead(booking, chain, search)
+            if not decision.refusal:
+                return decision
+            search = self._start_over(booking, everywhere)
+        return self._look_ahead(booking, chain, search)
+
+    def _look_ahead(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
+        """Pick as Nova would. Only if that leads to a dead end, ask the rules for a way round."""
+        allowed = search.candidates
+        first_try = self._place_in_turn(booking, chain, search)
+        if not (first_try.refusal and search.picks):
+            return first_try
+
+        search = self._start_over(booking, allowed)
+        routes, divisions = _routes(chain, search), _bound_by_first_pick(chain, search)
+        route = _common_route(route for _, route in routes)
+        wasted = 0
+        while route and wasted < MAX_WASTED_PICKS:
+            search = self._start_over(booking, allowed)
+            decision = self._place_in_turn(booking, chain, search, route)
+            if not decision.refusal:
+                return decision
+            if not search.picks:
+                break
+            wasted += len(search.picks)
+            route[0] = route[0] & ~_starts_like(search.picks[0], divisions, search)
+        if not routes:
+            return first_try
+        # The step that removed the last host may be only the one that the rule ran into.
+        needs = " and ".join(dict.fromkeys(step.requirement(booking.request) for step, _ in routes))
+        return replace(first_try, refusal=f"{first_try.refusal} No other start meets {needs}.")
+
+    def _start_over(self, booking: Booking, allowed: Mask) -> Search:
+        booking.start_over()
+        search = self.search(booking)
+        search.candidates = allowed
+        return search
+
+    def _place_in_turn(
+        self, booking: Booking, chain: FilterChain, search: Search, route: Sequence[Mask] = ()
+    ) -> Decision:
+        weighers = applicable(self.weighers, booking.request)
+        first_counts: list[Step] = []
+        leaders: tuple[Ranked, ...] = ()
+        for turn in range(len(booking.request.instance_uuids)):
+            counts = chain.narrow(search)
+            if not (counts and counts[-1].after):
+                return chain.refusal(counts, search, first_counts)
+            passing = search.candidates
+            if turn < len(route):
+                search.candidates = passing & route[turn]
+                if not search.candidates.any():
+                    return Decision(refusal="The look-ahead has no start left.")
+            # A call that is sent twice gets the same answer, if that is still a good one.
+            earlier = search.earlier.get(search.instance_uuid)
+            earlier = earlier if earlier and search.candidates[earlier.row] else None
+            counts += chain.shortlist(search)
+            first_counts = first_counts or counts
+            ranking = Ranking.of(weighers, search)
+            leaders = leaders or self._leaders(ranking, search)
+            self._charge([earlier or self._choose(ranking, search)], booking, chain, search)
+            search.candidates = passing
+
+        if not self._wants_alternates(chain, search):
+            return self._placed(first_counts, leaders, None, chain, search)
+        # As in Nova, a sole instance's alternates are ranked as they were before its pick.
+        if is_batch := len(search.picks) > 1:
+            chain.narrow(search)
+        if chain.preference_filters:
+            search.candidates = search.candidates & ~chain.reserve(search)
+            chain.shortlist(search)
+        if is_batch or route or chain.preference_filters:
+            ranking.update(search)
+        return self._placed(first_counts, leaders, ranking, chain, search)
+
+    def _leaders(self, ranking: Ranking, search: Search) -> tuple[Ranked, ...]:
+        return ranking.leaders(SHOWN) if search.request.wants_ranking else ()
+
+    def _choose(self, ranking: Ranking, search: Search) -> HostState:
+        if self._shuffle_ties and len(tied := ranking.tied_for_first()) >= self._subset_size:
+            return search.fleet.nodes[int(tied[self._rng.randrange(len(tied))])]
+        best = ranking.best(self._subset_size)
+        return best[0] if len(best) == 1 else self._rng.choice(best)
+
+
+def _bound_by_first_pick(chain: FilterChain, search: Search) -> list[Domains]:
+    """The divisions of the fleet in which later instances must follow the first."""
+    if len(search.request.instance_uuids) == 1:
+        return []
+    return [each.domains for each in chain.couplings(search) if isinstance(each, Together)]
+
+
+def _starts_like(start: HostState, divisions: list[Domains], search: Search) -> Mask:
+    alike = [domains.kind_of_node == domains.kind_of_node[start.row] for domains in divisions]
+    return functools.reduce(operator.and_, alike) if alike else search.fleet.mask_of([start])
+
+
+def _routes(chain: FilterChain, search: Search) -> list[tuple[Filter, list[Mask]]]:
+    if not (couplings := chain.couplings(search)):
+        return []
+    chain.narrow(search)
+    room = chain.room(search)
+    routes = ((step, ask(step, each.route, room)) for each, step in couplings.items())
+    return [(step, route) for step, route in routes if route]
+
+
+def _common_route(routes: Iterable[list[Mask]]) -> list[Mask]:
+    """For each instance, the nodes that every route allows."""
+    stages = itertools.zip_longest(*routes)
+    return [np.logical_and.reduce([mask for mask in masks if mask is not None]) for masks in stages]

@@ -1,0 +1,90 @@
+"""The batch solver's way to choose: all the instances of a request at once."""
+
+import random
+
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.catalogue import Catalogue
+from scheduler_worker.engine.drivers.batch import Batch, fits_the_model
+from scheduler_worker.engine.drivers.filter_driver import FilterDriver
+from scheduler_worker.engine.drivers.solver_plugins import Algorithm, TotalCost, load_constraints
+from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.filters.rules import Together
+from scheduler_worker.engine.guard import applicable
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.engine.solver.racks import TenantRackConstraint
+from scheduler_worker.engine.standings import Standings
+from scheduler_worker.model.decision import SHOWN, Decision, Ranked
+from scheduler_worker.plugin import Column, Plugin, Request, Search
+
+
+class SolverDriver(FilterDriver):
+    """What the solver's model cannot express is placed in turn, each on the cheapest node."""
+
+    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+        super().__init__(catalogue, rng)
+        self._algorithm = Algorithm(catalogue)
+        self._total_cost = TotalCost(catalogue)
+        self.filters = load_constraints(catalogue, self.filters)
+        self.weighers = [self._total_cost]
+        self._subset_size, self._shuffle_ties = 1, False
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [*super().plugins, *self._total_cost.costs]
+
+    def chain(self, request: Request) -> FilterChain:
+        def offers(search: Search) -> tuple[Column, Column]:
+            room = chain.room(search)
+            for each in chain.couplings(search):
+                if isinstance(each, Together):  # no use for a domain that cannot hold them all
+                    room[~each.has_room_for_all(room)] = 0
+            return room, self._total_cost.line(search).first
+
+        constraints = [
+            each.informed_by(offers) if isinstance(each, TenantRackConstraint) else each
+            for each in self._filters_for(request)
+        ]
+        chain = FilterChain(request, constraints, forcing_skips=False)
+        return chain
+
+    def shares(self, search: Search) -> dict[str, Column]:
+        lines = self._total_cost.lines(search)
+        return {name: -line.first[search.candidates] for name, line in lines.items()}
+
+    def enforcer(self, policy: str) -> str:
+        return super().enforcer(policy).replace("Filter", "Constraint")
+
+    def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
+        if not self._is_for_the_solver(chain, search):
+            return super()._place(booking, chain, search)
+        steps = chain.narrow(search)
+        if not search.candidates.any():
+            return chain.refusal(steps, search, first=())
+        batch = Batch(chain, search)
+        nodes = batch.nodes(self._algorithm.solve(batch.problem(self._total_cost.line(search))))
+        if len(nodes) < len(booking.request.instance_uuids):
+            return batch.refusal(steps)
+
+        leaders = self._leaders(None, search)
+        self._charge(nodes, booking, chain, search)
+        runners_up = None
+        if self._wants_alternates(chain, search):
+            chain.narrow(search)
+            runners_up = Ranking.of(self.weighers, search)
+        return self._placed(steps, leaders, runners_up, chain, search)
+
+    def _leaders(self, ranking: Ranking | None, search: Search) -> tuple[Ranked, ...]:
+        """A ranking knows only the sum of the costs."""
+        is_wanted = search.request.wants_ranking
+        return tuple(Standings(search, self.shares).top(SHOWN)) if is_wanted else ()
+
+    def _is_for_the_solver(self, chain: FilterChain, search: Search) -> bool:
+        request = search.request
+        return (
+            len(request.instance_uuids) > 1
+            # Instances that have a place already are not interchangeable.
+            and not search.earlier
+            and not any(map(search.fleet.locate, request.instance_uuids))
+            and all(cost.judges_batches for cost in applicable(self._total_cost.costs, request))
+            and fits_the_model(chain, search)
+        )

@@ -1,0 +1,221 @@
+"""The steps that narrow the fleet for one request: always-on checks, then filters."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scheduler_worker.engine.filters import destination, inventory, near_names
+from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
+from scheduler_worker.engine.filters.providers import ProviderCheck
+from scheduler_worker.engine.filters.steering import (
+    AmendsClaims,
+    CouplesNodes,
+    Coupling,
+    OpensReserve,
+    PrefersNodes,
+    SetsLimits,
+    Steers,
+    VetoesAlternates,
+)
+from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
+from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
+from scheduler_worker.model.decision import Decision, Limits, Step
+from scheduler_worker.model.records import Claim
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+
+_CHECKS: tuple[Check, ...] = (
+    GroupScopeCheck(),
+    destination.RequestedHostCheck(),
+    destination.IgnoredHostsCheck(),
+    destination.ForcedHostsCheck(),
+    destination.NovaCellCheck(),
+    destination.ZoneCheck(),
+    destination.AggregateCheck(),
+    destination.PlacementCheck(),
+    inventory.TraitCheck(),
+    inventory.OpenNodeCheck(),
+)
+_HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
+_PROVIDER_CHECK = ProviderCheck()
+_NO_LIMITS = Limits()
+NO_HOSTS = "There are not enough hosts available."
+
+
+class FilterChain:
+    def __init__(self, request: Request, filters: Sequence[Filter], forcing_skips: bool = True):
+        checks: list[Filter] = applicable(
+            _CHECKS + _HOLD_CHECKS if request.held else _CHECKS, request
+        )
+        checks += _resource_checks(request, filters)
+        checks += applicable([_PROVIDER_CHECK], request)
+        if request.is_rebuild:
+            checks = [check for check in checks if check.run_on_rebuild]
+            filters = [each for each in filters if each.run_on_rebuild]
+        active = applicable(filters, request)
+        # Forcing skips the filters' verdicts, but not all else that they have to say.
+        self._steering = _those(Steers, (*checks, *active))
+        if request.is_forced and forcing_skips:
+            filters, active = [], []
+
+        # The steps that have a say, in order.
+        self.steps: list[Filter] = [*checks, *active]
+        # These and the enabled filters that have none, which the record shows all the same.
+        self._listed = [*checks, *filters]
+        self._limiters: Sequence[SetsLimits] = ()
+        # Those with a preference, in the order in which they are heard.
+        self.preference_filters: Sequence[PrefersNodes] = ()
+        if self._steering:
+            self._hear_steering(request)
+
+    def _hear_steering(self, request: Request) -> None:
+        self._limiters = _those(SetsLimits, steps := tuple(self.steps))
+        preference_filters = _those(PrefersNodes, steps)
+        self.preference_filters = sorted(
+            preference_filters, key=lambda each: isinstance(each, OpensReserve)
+        )
+        for overseer in _those(OpensReserve, self._steering):
+            judges = {step: overseer.oversee(step, request) for step in self.steps}
+            self.steps = list(judges.values())
+            self._listed = [judges.get(step, step) for step in self._listed]
+
+    @property
+    def _repeated(self) -> list[Filter]:
+        return [step for step in self.steps if not step.once_per_request]
+
+    def narrow(self, search: Search) -> list[Step]:
+        """Cut `search.candidates` down, up to the step that leaves none. Returns the counts."""
+        counts = []
+        left = int(np.count_nonzero(search.candidates))
+        for step in self._repeated if search.picks else self._listed:
+            if not left:
+                break
+            before = left
+            if step in self.steps and (passed := passing(step, search)) is not search.candidates:
+                search.candidates, left = passed, int(np.count_nonzero(passed))
+            counts.append(Step(step.name, before, left))
+        return counts
+
+    def eligible(self, search: Search) -> Mask:
+        """The nodes that pass every step whose verdict does not depend on what a node holds."""
+        for step in self.steps:
+            if step.once_per_request and search.candidates.any():
+                search.candidates = passing(step, search)
+        return search.candidates
+
+    def without(self, dropped: Filter) -> "FilterChain":
+        """The same chain less one step, to ask what would happen if it were not there."""
+        chain = copy.copy(self)
+        for name, steps in vars(self).items():
+            setattr(chain, name, tuple(step for step in steps if step is not dropped))
+        return chain
+
+    def including(self, added: Filter) -> "FilterChain":
+        """The same chain with one more step at its end, unless it has one of that class."""
+        chain = copy.copy(self)
+        if not any(isinstance(step, type(added)) for step in self.steps):
+            chain.steps, chain._listed = [*self.steps, added], [*self._listed, added]
+        return chain
+
+    def room(self, search: Search) -> Column:
+        """How many instances each candidate can take, by the tightest step."""
+        room = np.where(search.candidates, np.inf, 0.0)
+        for step in self._repeated:
+            np.minimum(room, capacity_under(step, search), out=room)
+        return room
+
+    def refusal(self, counts: Sequence[Step], search: Search, first: Sequence[Step]) -> Decision:
+        """Why no node is left. `first` has the counts of the first instance, if that was placed."""
+        if not counts:
+            return Decision(refusal=f"{NO_HOSTS} No host has reported to the scheduler.")
+        last, total = counts[-1], len(search.request.instance_uuids)
+        if first:  # the step that refused stays the last, and no host is removed twice
+            counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
+        culprit = next(step for step in self.steps if step.name == last.name)
+        narrowing = [f"{step.name} {step.after}" for step in counts if step.after < step.before]
+        # The cause comes first, as Nova cuts long faults.
+        parts = [
+            f"{NO_HOSTS} {last.name} removed the last ",
+            "host" if last.before == 1 else f"{last.before} hosts",
+            f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
+            needs(culprit, search.request),
+            f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
+            near_names.for_tenant(last.name, search),
+        ]
+        return Decision(steps=tuple(counts), refusal="".join(parts))
+
+    # What `filters.steering` adds
+
+    def shortlist(self, search: Search) -> list[Step]:
+        """Cut `search.candidates` down to the preferred, but never to none. Returns the counts."""
+        counts = []
+        for step in self.preference_filters:
+            preferred = search.candidates & ask(step, step.preference, search)
+            before, after = (int(np.count_nonzero(each)) for each in (search.candidates, preferred))
+            if 0 < after < before:
+                search.candidates = preferred
+                counts.append(Step(step.name, before, after))
+        return counts
+
+    def reserve(self, search: Search) -> Mask:
+        """The nodes that the request may use only as a last resort."""
+        masks = [
+            step.reserve(search)
+            for step in self.preference_filters
+            if isinstance(step, OpensReserve)
+        ]
+        return functools.reduce(np.logical_or, masks, search.fleet.mask_of(()))
+
+    def couplings(self, search: Search) -> dict[Coupling, Filter]:
+        """Each with the step that it comes from."""
+        steps = (step for step in self.steps if isinstance(step, CouplesNodes))
+        return {each: step for step in steps for each in ask(step, step.couplings, search)}
+
+    def has_exact_capacity(self, request: Request) -> bool:
+        return all(ask(step, step.has_exact_capacity, request) for step in self.steps)
+
+    def limits(self, host: HostState, search: Search) -> Limits:
+        fields: dict[str, Any] = {}
+        for step in self._limiters:
+            fields |= ask(step, step.limits, host, search)
+        return Limits(**fields) if fields else _NO_LIMITS
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        for step in _those(AmendsClaims, self._steering):
+            claim = ask(step, step.amend, claim, host, search)
+        return claim
+
+    def allows_alternates(self, search: Search) -> bool:
+        steps = _those(VetoesAlternates, self._steering)
+        return all(step.allows_alternates(search) for step in steps)
+
+
+def needs(step: Filter, request: Request) -> str:
+    """What to say after the name of a step that refused."""
+    requirement = ask(step, step.requirement, request)
+    return f" (needs {requirement})" if requirement else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _those(role: type, steps: tuple[Filter, ...]) -> tuple[Any, ...]:
+    """`isinstance` is slow for abstract classes."""
+    return tuple(step for step in steps if isinstance(step, role))
+
+
+def _resource_checks(request: Request, filters: Sequence[Filter]) -> Sequence[Filter]:
+    resources = request.demand.on_node(True) | request.demand.on_node(False)
+    return _checks_of(tuple(resources), tuple(filters))
+
+
+@functools.lru_cache(maxsize=64)
+def _checks_of(resources: Sequence[str], filters: Sequence[Filter]) -> Sequence[Filter]:
+    """An enabled filter that takes a ratio from aggregates does so for the check too."""
+    keys = {
+        each.resource: each.ratio_key
+        for each in filters
+        if isinstance(each, inventory.ResourceFilter) and each.ratio_key
+    }
+    return [inventory.ResourceCheck(resource, keys.get(resource)) for resource in resources]

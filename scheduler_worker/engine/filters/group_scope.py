@@ -1,0 +1,58 @@
+"""The scope of a server group: hosts, or the values of a metadata key such as `rack`."""
+
+from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.filters.rule_filter import with_label, with_place
+from scheduler_worker.engine.filters.steering import AmendsClaims
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.rules import RULE_PREFIX
+from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.state.topology.occupancy import Locator
+
+_STOCK_POLICIES = frozenset({"affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"})
+
+
+class GroupScopeCheck(Check, AmendsClaims):
+    """Refuses a bad scope whatever the policy, and hands the group's scope on to each place."""
+
+    name = "group scope"
+    looks_across_nodes = True
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None
+
+    def mask(self, search: Search) -> Mask:
+        assert search.request.group
+        if search.request.group.id.startswith(RULE_PREFIX):
+            raise NoValidHost(f"The name of a server group may not start with {RULE_PREFIX!r}.")
+        scope_of(search)
+        return search.candidates
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        assert search.request.group
+        group_id, scope = search.request.group.id, scope_of(search)
+        if claim.groups.get(group_id) != scope:
+            claim = with_place(claim, group_id, scope)
+        return with_label(claim, host, scope)
+
+
+def scope_of(search: Search) -> str:
+    """The metadata key that the request's server group goes by. Empty for hosts."""
+    return search.prepared(_resolve)
+
+
+def _resolve(search: Search) -> str:
+    group = search.request.group
+    if group is None or group.policy not in _STOCK_POLICIES:
+        return ""
+    bound = Locator(search.fleet, search.claims).scope(group.id)
+    if group.scope is None:
+        return bound or ""
+
+    asked = "" if group.scope == "host" else group.scope
+    if bound is not None and asked != bound:
+        raise NoValidHost(
+            f"Server group {group.id} has group_scope {bound or 'host'!r}, not {group.scope!r}."
+        )
+    if asked and not search.fleet.has_scope(asked):
+        raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.")
+    return asked

@@ -1,0 +1,42 @@
+"""The kinds of guest that a host lists in `supported_instances`."""
+
+from typing import NamedTuple, Self
+
+from scheduler_worker.plugin import HostState, Mask
+from scheduler_worker.state.fleet.fleet import Fleet
+
+# For each field, the old spellings and today's.
+_ALIASES = (
+    dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
+    {"xapi": "xen"},
+    {"pv": "xen", "hv": "hvm", "baremetal": "hvm"},
+)
+
+
+class GuestKind(NamedTuple):
+    """An empty field stands for any."""
+
+    architecture: str
+    hypervisor_type: str
+    vm_mode: str
+
+    @classmethod
+    def named(cls, *names: object) -> Self:
+        spelt = (str(name or "").strip().lower() for name in names)
+        return cls._make(known.get(name, name) for known, name in zip(_ALIASES, spelt, strict=True))
+
+    def mask(self, fleet: Fleet) -> Mask:
+        """The nodes that can run it."""
+        offers = fleet.categories(GuestKind, lambda node: node.supported_instances)
+        return offers.judge(self, lambda triples: any(map(self._is_met_by, triples)))
+
+    def why_not(self, host: HostState) -> str:
+        offers = ", ".join("/".join(triple) for triple in host.supported_instances)
+        return f"needs {self}, supports {offers or 'nothing that it reports'}"
+
+    def _is_met_by(self, triple: tuple[str, str, str]) -> bool:
+        pairs = zip(self, self.named(*triple), strict=True)
+        return all(wanted in ("", offered) for wanted, offered in pairs)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{field} {name}" for field, name in self._asdict().items() if name)

@@ -1,0 +1,106 @@
+"""Always-on checks: the traits and resources that a request needs."""
+
+import numpy as np
+import os_traits
+
+from scheduler_worker.engine.filters.base import Check, CountingFilter
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+from scheduler_worker.state.fleet.fleet import Fleet, ResourceColumns
+
+_UNITS = {VCPU: "vCPUs", PCPU: "dedicated CPUs", MEMORY_MB: "MB", DISK_GB: "GB"}
+_ALWAYS_FORBIDDEN = frozenset({os_traits.COMPUTE_STATUS_DISABLED})
+
+
+class TraitCheck(Check):
+    name = "traits"
+
+    def mask(self, search: Search) -> Mask:
+        demand = search.request.demand
+        required, forbidden = demand.required_traits, demand.forbidden_traits | _ALWAYS_FORBIDDEN
+        return search.fleet.by_traits.judge(
+            (required, forbidden), lambda traits: required <= traits and not forbidden & traits
+        )
+
+    def requirement(self, request: Request) -> str:
+        demand = request.demand
+        forbidden = [f"no {trait}" for trait in sorted(demand.forbidden_traits)]
+        return ", ".join([*sorted(demand.required_traits), *forbidden]) or "an enabled host"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        demand = search.request.demand
+        missing = demand.required_traits - host.traits
+        unwanted = (demand.forbidden_traits | _ALWAYS_FORBIDDEN) & host.traits
+        return "; ".join(
+            f"{verb} trait {', '.join(sorted(traits))}"
+            for verb, traits in (("lacks", missing), ("has forbidden", unwanted))
+            if traits
+        )
+
+
+class OpenNodeCheck(Check, CountingFilter):
+    """A bare-metal node takes one instance, and a node that reports no RAM takes none."""
+
+    name = "vacancy"
+    once_per_request = False
+
+    def capacity(self, search: Search) -> Column:
+        return search.fleet.figures.instances_left
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return host.why_closed
+
+
+class ResourceFilter(Filter):
+    """`used + claims + demand <= (total - reserved) * ratio`, and `demand <= total`."""
+
+    resource: str
+    # The metadata key that replaces a host's own ratio.
+    ratio_key: str | None = None
+
+    def mask(self, search: Search) -> Mask:
+        return self.resource_usage(search.fleet).largest >= self._amounts(search)
+
+    def capacity(self, search: Search) -> Column:
+        amounts, free = self._amounts(search), self.resource_usage(search.fleet).free
+        with np.errstate(divide="ignore", invalid="ignore"):
+            count = np.where(amounts > 0, np.floor(free / amounts), np.inf)
+        return np.where(self.mask(search), count, 0.0)
+
+    def requirement(self, request: Request) -> str:
+        return self._quantity(next(filter(None, self._both_amounts(request)), 0))
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        needed = self._quantity(host.resources_for(search.request.demand).get(self.resource, 0))
+        return f"needs {needed}, has {self.resource_usage(search.fleet).largest[host.row]:.0f}"
+
+    def _quantity(self, amount: int) -> str:
+        return f"{amount} {_UNITS.get(self.resource, self.resource)}"
+
+    def resource_usage(self, fleet: Fleet) -> ResourceColumns:
+        """The resource under the ratios that this filter goes by."""
+        own = fleet.resource_usage(self.resource)
+        if self.ratio_key is None:
+            return own
+        override = fleet.override(self.ratio_key, np.nan)
+        return own.under(np.where(np.isnan(override), own.ratio, override))
+
+    def _both_amounts(self, request: Request) -> tuple[int, int]:
+        """On a node with a PCPU inventory, and on one without."""
+        on_node = request.demand.on_node
+        return on_node(True).get(self.resource, 0), on_node(False).get(self.resource, 0)
+
+    def _amounts(self, search: Search) -> Column | float:
+        if (demand := search.request.demand).resources_without_pcpu is None:
+            return demand.resources.get(self.resource, 0)
+        amount, fallback = amounts = self._both_amounts(search.request)
+        if amount == fallback:
+            return amount
+        has_pcpu = search.fleet.categories("has PCPU", lambda node: node.has_pcpu)
+        return has_pcpu.judge(amounts, lambda has: amount if has else fallback, np.float64)
+
+
+class ResourceCheck(ResourceFilter):
+    def __init__(self, resource: str, ratio_key: str | None) -> None:
+        self.name = self.resource = resource
+        self.ratio_key = ratio_key

@@ -1,0 +1,81 @@
+"""Filters on how busy a host is."""
+
+from typing import ClassVar
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.engine.filters.base import CountingFilter
+from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+from scheduler_worker.state.fleet.capabilities import metric
+from scheduler_worker.state.fleet.fleet import Fleet
+
+
+class _CeilingFilter(CountingFilter):
+    """Keeps a count, to which each instance adds one, at or under a ceiling."""
+
+    # The name of the option and, for the aggregate forms, of the metadata key.
+    ceiling_key: ClassVar[str]
+    per_aggregate: ClassVar[bool] = False
+    # The count, by its name in `Figures` and in words.
+    figure: ClassVar[str]
+    counted: ClassVar[str]
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._ceiling: int = conf.filter_scheduler[self.ceiling_key]
+
+    def capacity(self, search: Search) -> Column:
+        count: Column = getattr(search.figures, self.figure)
+        return np.maximum(self._ceilings(search.fleet) - count, 0)
+
+    def requirement(self, request: Request) -> str:
+        return f"a host under its limit of {self.counted}"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        count = getattr(search.figures, self.figure)
+        ceiling = np.broadcast_to(self._ceilings(search.fleet), count.shape)[host.row]
+        return f"has {count[host.row]:.0f} {self.counted}, and {self.ceiling_key} is {ceiling:.0f}"
+
+    def _ceilings(self, fleet: Fleet) -> Column | float:
+        if self.per_aggregate:
+            return fleet.override(self.ceiling_key, self._ceiling, int)
+        return self._ceiling
+
+
+class IoOpsFilter(_CeilingFilter):
+    ceiling_key = "max_io_ops_per_host"
+    counted = "I/O operations"
+    figure = "num_io_ops"
+
+
+class AggregateIoOpsFilter(IoOpsFilter):
+    per_aggregate = True
+
+
+class NumInstancesFilter(_CeilingFilter):
+    ceiling_key = "max_instances_per_host"
+    counted = "instances"
+    figure = "num_instances"
+
+
+class AggregateNumInstancesFilter(NumInstancesFilter):
+    per_aggregate = True
+
+
+class MetricsFilter(Filter):
+    once_per_request = True
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._names = [name for name, _ in conf.metrics.weight_setting]
+
+    def mask(self, search: Search) -> Mask:
+        mask = search.candidates
+        for name in self._names:
+            mask = mask & ~np.isnan(metric(search.fleet, name))
+        return mask
+
+    def requirement(self, request: Request) -> str:
+        return "a host that reports its metrics"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return f"reports no {', '.join(name for name in self._names if name not in host.metrics)}"

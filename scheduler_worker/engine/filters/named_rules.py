@@ -1,0 +1,136 @@
+"""The operator's placement rules, which a request names in `valet_groups`."""
+
+import json
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+from oslo_config import cfg
+
+from scheduler_worker.engine.filters.pool_files import read_rules
+from scheduler_worker.engine.filters.rule_filter import RuleFilter, with_label, with_place
+from scheduler_worker.engine.filters.rules import Apart, Members, Quorum, Rule, Together, division
+from scheduler_worker.engine.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
+from scheduler_worker.model.limits import MAX_IDENTIFIER_LENGTH
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.model.rules import RULE_PREFIX, NamedRule
+from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.state.fleet.state import ZONE_KEY, split_values
+from scheduler_worker.state.topology.domains import RACK_KEY
+
+RULES_HINT = "valet_groups"
+# The metadata key of each level. Hosts need none.
+LEVEL_KEYS = {"host": "", "rack": RACK_KEY}
+
+_SCOPE_HINTS = {
+    "lcp": (),
+    "service": ("service_instance_id",),
+    "vnf": ("service_instance_id", "vnf_instance_id"),
+}
+
+
+class RuleGroup(NamedTuple):
+    """The instances that share a rule and whatever its `app_scope` asks for."""
+
+    id: str
+    rule: NamedRule
+
+
+def _class_names(paths: Iterable[str]) -> set[str]:
+    return {path.rpartition(".")[2] for path in paths}
+
+
+class NamedRuleFilter(AmendsClaims, VetoesAlternates):
+    """Finds the request's groups under the rules of one type, and gives each pick its places."""
+
+    hints = (RULES_HINT, *_SCOPE_HINTS["vnf"])
+    looks_across_nodes = True
+    rule_type: ClassVar[str]
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._rules = read_rules(conf.dynamic_aggregates.rules_file)
+        self._enabled = _class_names(conf.filter_scheduler.enabled_filters)
+        if "solver" in conf.scheduler.driver.lower():
+            self._enabled |= _class_names(conf.solver_scheduler.scheduler_solver_constraints)
+
+    def groups(self, request: Request) -> list[RuleGroup]:
+        """Raises NoValidHost if any rule that the request names, of any type, cannot be used."""
+        given = [*request.hints.get(RULES_HINT, ()), request.metadata.get(RULES_HINT, "")]
+        named = [self._group(name, request) for name in sorted(split_values(given) - {""})]
+        return [group for group in named if group.rule.type == self.rule_type]
+
+    def _group(self, name: str, request: Request) -> RuleGroup:
+        rule = self._rules.get(name)
+        if rule is None:
+            raise NoValidHost(f"Unknown placement rule {name!r}.")
+        if rule.status != "enabled":
+            raise NoValidHost(f"Placement rule {name!r} is not enabled.")
+        if rule.members and request.project_id not in rule.members:
+            raise NoValidHost(f"Placement rule {name!r} is not open to this project.")
+        enforcer = rule.type.title().replace("-", "") + "Filter"
+        if enforcer not in (_class_names(request.filter_names) or self._enabled):
+            raise NoValidHost(f"Placement rule {name!r} needs {enforcer}, which is not configured.")
+
+        shared = {
+            key: request.hint(key) or request.metadata.get(key)
+            for key in _SCOPE_HINTS[rule.app_scope]
+        }
+        if missing := [key for key, value in shared.items() if not value]:
+            raise NoValidHost(f"Placement rule {name!r} needs the hint {' and '.join(missing)}.")
+        if any(len(value or "") > MAX_IDENTIFIER_LENGTH for value in shared.values()):
+            raise NoValidHost(f"Placement rule {name!r} has a hint that is too long.")
+        return RuleGroup(RULE_PREFIX + json.dumps([name, *shared.values()]), rule)
+
+    def applies(self, request: Request) -> bool:
+        is_named = RULES_HINT in request.hints or RULES_HINT in request.metadata
+        return is_named and bool(self.groups(request))
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        for group in self.groups(search.request):
+            claim = with_place(claim, group.id, group.rule.level)
+        return with_label(with_label(claim, host, RACK_KEY), host, ZONE_KEY)
+
+    def allows_alternates(self, search: Search) -> bool:
+        return all(group.rule.level == "host" for group in self.groups(search.request))
+
+    def requirement(self, request: Request) -> str:
+        return ", ".join(
+            f"the {rule.level} {rule.type} of rule {rule.name}" for _, rule in self.groups(request)
+        )
+
+
+class _CountedRuleFilter(NamedRuleFilter, RuleFilter):
+    rule_class: ClassVar[type[Together | Apart]]
+    spans_zones: ClassVar[bool] = False
+
+    def make_rules(self, search: Search) -> list[Rule]:
+        zone = None if self.spans_zones else search.request.availability_zone
+        return [
+            self.rule_class(
+                Members(search, ServerGroup(id, rule.type), division(LEVEL_KEYS[rule.level]), zone)
+            )
+            for id, rule in self.groups(search.request)
+        ]
+
+
+class AffinityFilter(_CountedRuleFilter):
+    rule_type = "affinity"
+    rule_class = Together
+
+
+class DiversityFilter(_CountedRuleFilter):
+    rule_type = "diversity"
+    rule_class = Apart
+
+
+class QuorumDiversityFilter(_CountedRuleFilter, PrefersNodes):
+    rule_type = "quorum-diversity"
+    rule_class = Quorum
+    spans_zones = True
+
+    def preference(self, search: Search) -> Mask:
+        preferred = search.candidates
+        for rule in self.rules(search):
+            narrower = preferred & rule.unoccupied()
+            preferred = narrower if narrower.any() else preferred
+        return preferred

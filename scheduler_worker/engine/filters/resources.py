@@ -1,0 +1,140 @@
+"""The RAM, core and disk filters that Nova had before Placement."""
+
+import abc
+from typing import Any, ClassVar
+
+import numpy as np
+
+from scheduler_worker.engine.filters.base import CountingFilter
+from scheduler_worker.engine.filters.inventory import ResourceFilter
+from scheduler_worker.engine.filters.steering import SetsLimits
+from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU
+from scheduler_worker.plugin import Column, HostState, Request, Search
+from scheduler_worker.state.fleet.fleet import Figures
+
+_FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
+
+
+def _limit(host: HostState, resource: str, ratio: float) -> dict[str, Any]:
+    """Tells the compute host how far it may fill the resource."""
+    total = getattr(host.report.usage, FLAT_FIGURES[resource])
+    return {_FIELDS_OF_LIMITS[resource]: total * ratio} if total else {}
+
+
+class _OvercommitFilter(ResourceFilter, SetsLimits):
+    def limits(self, host: HostState, search: Search) -> dict[str, Any]:
+        ratio = self.resource_usage(search.fleet).ratio.item(host.row)
+        return _limit(host, self.resource, ratio)
+
+
+class RamFilter(_OvercommitFilter):
+    resource = MEMORY_MB
+
+
+class CoreFilter(_OvercommitFilter):
+    resource = VCPU
+
+
+class DiskFilter(_OvercommitFilter):
+    resource = DISK_GB
+
+
+class AggregateRamFilter(RamFilter):
+    ratio_key = "ram_allocation_ratio"
+
+
+class AggregateCoreFilter(CoreFilter):
+    ratio_key = "cpu_allocation_ratio"
+
+
+class AggregateDiskFilter(DiskFilter):
+    ratio_key = "disk_allocation_ratio"
+
+
+class _ExactFilter(CountingFilter, SetsLimits):
+    """The instance must use up all that is free, as on bare metal."""
+
+    resource: ClassVar[str]
+    unit: ClassVar[str]
+
+    @abc.abstractmethod
+    def free(self, figures: Figures) -> Column: ...
+
+    @abc.abstractmethod
+    def demand(self, request: Request) -> int: ...
+
+    def capacity(self, search: Search) -> Column:
+        demand = self.demand(search.request)
+        if not demand:
+            return np.full(len(search.fleet), np.inf)
+        return np.where(self.free(search.fleet.figures) == demand, 1.0, 0.0)
+
+    def limits(self, host: HostState, search: Search) -> dict[str, Any]:
+        return _limit(host, self.resource, 1.0)
+
+    def requirement(self, request: Request) -> str:
+        return f"exactly {self.demand(request)} {self.unit} free"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        free = self.free(search.fleet.figures)[host.row]
+        return f"needs {self.requirement(search.request)}, has {free:.0f}"
+
+
+class ExactRamFilter(_ExactFilter):
+    resource = MEMORY_MB
+    unit = "MB of RAM"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.free_ram_mb
+
+    def demand(self, request: Request) -> int:
+        return request.flavor.memory_mb
+
+
+class ExactCoreFilter(_ExactFilter):
+    resource = VCPU
+    unit = "vCPUs"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.vcpus_total - figures.vcpus_used
+
+    def demand(self, request: Request) -> int:
+        return request.flavor.vcpus
+
+
+class ExactDiskFilter(_ExactFilter):
+    resource = DISK_GB
+    unit = "MB of disk"
+
+    def free(self, figures: Figures) -> Column:
+        return figures.free_disk_mb
+
+    def demand(self, request: Request) -> int:
+        return disk_mb(request)
+
+
+def disk_mb(request: Request) -> int:
+    return 1024 * request.flavor.local_gb(request.is_bfv) + request.flavor.swap
+
+
+def flavor_room(search: Search) -> Column:
+    """How many instances the free RAM and disk of each node cover, with no overcommit."""
+    figures, request = search.fleet.figures, search.request
+    room = np.full(len(search.fleet), np.inf)
+    for free, demand in (
+        (figures.free_ram_mb, request.flavor.memory_mb),
+        (figures.free_disk_mb, disk_mb(request)),
+    ):
+        if demand:
+            np.minimum(room, np.floor(free / demand), out=room)
+    return room.clip(min=0)
+
+
+def describe_flavor(request: Request) -> str:
+    return f"{request.flavor.memory_mb} MB of RAM and {disk_mb(request)} MB of disk free"
+
+
+def why_no_flavor_room(host: HostState, request: Request) -> str:
+    return (
+        f"needs {describe_flavor(request)}, has {host.free_ram_mb:.0f} and {host.free_disk_mb:.0f}"
+    )

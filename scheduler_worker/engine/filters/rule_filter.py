@@ -1,0 +1,49 @@
+"""Turns any number of rules into a filter."""
+
+import abc
+import functools
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler_worker.engine.filters.rules import Rule
+from scheduler_worker.engine.filters.steering import CouplesNodes
+from scheduler_worker.model.records import Claim
+from scheduler_worker.plugin import Column, HostState, Mask, Search
+
+
+class RuleFilter(CouplesNodes):
+    """A node must satisfy each of the rules."""
+
+    looks_across_nodes = True
+
+    @abc.abstractmethod
+    def make_rules(self, search: Search) -> list[Rule]:
+        """At least one, for a request that it applies to."""
+
+    def rules(self, search: Search) -> list[Rule]:
+        return search.prepared(self.make_rules)
+
+    def capacity(self, search: Search) -> Column:
+        return functools.reduce(np.minimum, (rule.capacity() for rule in self.rules(search)))
+
+    def mask(self, search: Search) -> Mask:
+        masks = (rule.mask() for rule in self.rules(search))
+        return functools.reduce(np.logical_and, masks, search.candidates)
+
+    def couplings(self, search: Search) -> list[Rule]:
+        return [rule for rule in self.rules(search) if rule.couples_nodes()]
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        broken = (rule for rule in self.rules(search) if not rule.mask()[host.row])
+        return "; ".join(rule.why_not(host) for rule in broken)
+
+
+def with_place(claim: Claim, group_id: str, scope: str) -> Claim:
+    return replace(claim, groups=claim.groups | {group_id: scope})
+
+
+def with_label(claim: Claim, host: HostState, key: str) -> Claim:
+    """Let the place count even for a worker that never hears from the node."""
+    label = host.report.facts.labels.get(key)
+    return claim if label is None else replace(claim, labels=claim.labels | {key: label})

@@ -1,0 +1,279 @@
+"""The one mechanism for "together" and "apart": a group, a way to divide the fleet, and a rule.
+
+A rule lasts for one search, and counts each new pick without looking at the others again.
+"""
+
+import abc
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from scheduler_worker.engine.filters.steering import Coupling
+from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.plugin import Column, HostState, Mask, Search
+from scheduler_worker.state.fleet.fleet import Change, Fleet
+from scheduler_worker.state.topology.domains import Domains
+from scheduler_worker.state.topology.occupancy import Locator, Occupancy, Place
+
+# Packing instances into domains that overlap is a hard problem, so the search for it is cut off.
+MAX_PACKING_STEPS = 50_000
+
+Division = Callable[[Fleet], Domains]
+
+
+def division(key: str, or_host: bool = False) -> Division:
+    """By the values of a metadata key, or by host if the key is empty."""
+    return (lambda fleet: Domains.by_metadata(fleet, key, or_host)) if key else Domains.hosts
+
+
+class Members:
+    """A group's members by domain, leaving out the instance being placed so that it can move."""
+
+    def __init__(
+        self, search: Search, group: ServerGroup, divide: Division, zone: str | None = None
+    ) -> None:
+        self.search = search
+        self.group = group
+        self._divide = divide
+        # If set, members in other zones do not count.
+        self._zone = zone
+        self._taken_for: tuple[int, str | None] | None = None
+
+    @property
+    def occupancy(self) -> Occupancy:
+        search = self.search
+        situation = search.fleet.changes.latest[Change.FACTS], self._mover()
+        if situation != self._taken_for:
+            self._taken_for = situation
+            self._occupancy = Occupancy(self._divide(search.fleet), self._places(situation[1]))
+        else:
+            for node in search.picks[self._picks_counted :]:
+                self._occupancy.add([node])
+        self._picks_counted: int = len(search.picks)
+        return self._occupancy
+
+    def _mover(self) -> str | None:
+        """The instance being placed, if it has a place already."""
+        search, uuid = self.search, self.search.instance_uuid
+        if len(search.picks) == len(search.request.instance_uuids):
+            return None
+        return uuid if search.fleet.locate(uuid) or search.claims.of_instance(uuid) else None
+
+    def _places(self, mover: str | None) -> Iterator[Place]:
+        places = self._locate(Locator(self.search.fleet, self.search.claims), mover)
+        return (p for p in places if not self._zone or any(self._zone in n.zones for n in p))
+
+    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
+        members = finder.members(self.group)
+        own = members.pop(mover or "", [])
+        own += self.search.fleet.locate(mover or "")
+        return [*members.values(), *finder.named(self.group, [*members.values(), own])]
+
+
+class MembersWithMover(Members):
+    """Counts the instance being placed as well, as Nova's weighers do."""
+
+    def _mover(self) -> None:
+        return None
+
+
+class MembersAsNamed(Members):
+    """Counts every host that the caller names, as Nova's affinity does, even the mover's own."""
+
+    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
+        members = finder.members(self.group)
+        members.pop(mover or "", None)
+        return [*members.values(), *finder.named(self.group, members.values())]
+
+
+class Rule(Coupling, abc.ABC):
+    """A hard rule for one group."""
+
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._search = members.search
+        self._wanted = len(members.search.request.instance_uuids)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return self._members.occupancy
+
+    @property
+    def domains(self) -> Domains:
+        return self.occupancy.domains
+
+    @abc.abstractmethod
+    def capacity(self) -> Column: ...
+
+    @abc.abstractmethod
+    def mask(self) -> Mask:
+        """Where `capacity` is at least 1."""
+
+    @abc.abstractmethod
+    def couples_nodes(self) -> bool:
+        """Whether it binds the request's instances to each other, across nodes."""
+
+    @abc.abstractmethod
+    def _objection(self, counts: dict[str, int]) -> str: ...
+
+    def unoccupied(self) -> Mask:
+        """The nodes whose domains hold no member."""
+        mask: Mask = self.domains.gather(self._members.occupancy.by_domain) == 0
+        return mask
+
+    def why_not(self, host: HostState) -> str:
+        occupancy = self._members.occupancy
+        domains = occupancy.domains
+        names = domains.of(host)
+        if not names:
+            return f"is in no {domains.noun}"
+        counts = occupancy.by_domain[domains.ids(names)].astype(int).tolist()
+        titles = {each.id: each.name for each in host.aggregates if domains.noun == "aggregate"}
+        described = (f"{domains.noun} {titles.get(name) or name}" for name in names)
+        return self._objection(dict(zip(described, counts, strict=True)))
+
+
+class Together(Rule):
+    """A node passes if it is in a domain, and in none but those that the group is in."""
+
+    def __init__(self, members: Members) -> None:
+        super().__init__(members)
+        search, domains = self._search, self.domains
+        finder = Locator(search.fleet, search.claims)
+        for claim in search.claims.of_group(members.group.id):
+            if claim.is_confirmed or claim.instance_uuid == search.instance_uuid:
+                continue
+            # Whichever domain the next member joined, this one might end up in the other.
+            claimed = map(finder.node_of, search.claims.of_instance(claim.instance_uuid))
+            if len(set(map(domains.of, (*claimed, *search.fleet.locate(claim.instance_uuid))))) > 1:
+                raise SchedulerUnavailable("A member of the group is between two places just now.")
+
+    def capacity(self) -> Column:
+        return np.where(self.mask(), np.inf, 0.0)
+
+    def mask(self) -> Mask:
+        occupancy = self._members.occupancy
+        return occupancy.domains.within((occupancy.by_domain > 0) | (not occupancy.members))
+
+    def couples_nodes(self) -> bool:
+        """The first member decides for all."""
+        return not self._members.occupancy.members
+
+    def total(self, room: Column) -> float:
+        return float(self.domains.within_reach(room).max(initial=0))
+
+    def route(self, room: Column) -> list[Mask]:
+        return [self.has_room_for_all(room)]
+
+    def has_room_for_all(self, room: Column) -> Mask:
+        """The nodes on which the request could start."""
+        return self.domains.within_reach(room) >= self._wanted
+
+    def _objection(self, counts: dict[str, int]) -> str:
+        return f"the group is not in {min(counts, key=counts.__getitem__)}"
+
+
+class Apart(Rule):
+    """No domain takes more than `limit` members."""
+
+    def __init__(self, members: Members, limit: int = 1, needs_domain: bool = True) -> None:
+        super().__init__(members)
+        self.limit = limit
+        self._needs_domain = needs_domain
+
+    def capacity(self) -> Column:
+        capacity = self.domains.gather(self.free(), np.minimum)
+        # Staying where it is, as in a resize, an instance makes nothing worse.
+        for node in self._search.fleet.locate(self._search.instance_uuid):
+            capacity[node.row] = max(capacity[node.row], 1)
+        return capacity
+
+    def mask(self) -> Mask:
+        mask = self.domains.within(self.free() >= 1, or_in_none=not self._needs_domain)
+        for node in self._search.fleet.locate(self._search.instance_uuid):
+            mask[node.row] = True
+        return mask
+
+    def couples_nodes(self) -> bool:
+        return bool(self.domains.totals(np.ones(len(self._search.fleet))).max() > 1)
+
+    def total(self, room: Column) -> float | None:
+        domains = self.domains
+        if domains.overlap:
+            return None
+        inside = np.minimum(domains.totals(room), self.free())
+        return float(inside.sum() + room[~domains.has_any].sum())
+
+    def route(self, room: Column) -> list[Mask] | None:
+        """A node in several domains uses them all up, which may be one too many."""
+        domains = self.domains
+        if not domains.overlap:
+            return None
+        kinds = _pack(domains, domains.totals_by_kind(room), self.free(), self._wanted)
+        masks = {kind: domains.kind_of_node == kind for kind in set(kinds)}
+        return [masks[kind] for kind in kinds] or None
+
+    def free(self) -> Column:
+        """How many more each domain may take."""
+        free = np.maximum(self.limit - self._members.occupancy.by_domain, 0)
+        free[0] = 0 if self._needs_domain else np.inf
+        return free
+
+    def _objection(self, counts: dict[str, int]) -> str:
+        fullest = max(counts, key=counts.__getitem__)
+        return f"{fullest} holds {counts[fullest]} of the group, and may hold {self.limit}"
+
+
+class Quorum(Apart):
+    """No domain takes so many members that its loss would cost the majority."""
+
+    def __init__(self, members: Members) -> None:
+        search = members.search
+        to_come = len(search.request.instance_uuids) - len(search.picks)
+        super().__init__(members, max((members.occupancy.members + to_come - 1) // 2, 1))
+
+    def couples_nodes(self) -> bool:
+        return True
+
+    def total(self, room: Column) -> None:
+        """The limit rises with the size of the request."""
+
+
+def closeness(members: Members) -> Column:
+    """What the soft policies weigh: the mean number of members in a node's domains."""
+    occupancy = members.occupancy
+    domains = occupancy.domains
+    counts = domains.gather(occupancy.by_domain)
+    return counts / np.maximum(domains.per_node, 1) if domains.overlap else counts
+
+
+def _pack(domains: Domains, room: Column, free: Column, wanted: int) -> list[int]:
+    """A kind of node for each instance, within `room` by kind and `free` by domain, or nothing."""
+    ids = {kind: domains.ids_of_kind(kind) for kind in np.flatnonzero(room >= 1).tolist()}
+    kinds = sorted(ids, key=lambda kind: len(ids[kind]))
+    left_of_kind, left_in_domain = room.tolist(), free.tolist()
+
+    def take(kind: int, amount: int) -> None:
+        left_of_kind[kind] -= amount
+        for id in ids[kind]:
+            left_in_domain[id] -= amount
+
+    chosen: list[int] = []
+    position = 0
+    for _ in range(MAX_PACKING_STEPS):
+        if len(chosen) == wanted:
+            return [kinds[each] for each in chosen]
+        if position == len(kinds):
+            if not chosen:
+                break
+            position = chosen.pop()
+            take(kinds[position], -1)
+        elif left_of_kind[kind := kinds[position]] >= 1 and all(
+            left_in_domain[id] >= 1 for id in ids[kind]
+        ):
+            take(kind, 1)
+            chosen.append(position)
+            continue
+        position += 1
+    return []

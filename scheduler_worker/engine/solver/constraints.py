@@ -1,0 +1,65 @@
+"""The filters under the solver's names. A constraint's cap is its filter's `capacity`."""
+
+from scheduler_worker.engine.filters import (
+    aggregates,
+    capabilities,
+    compute,
+    image,
+    load,
+    neighbours,
+    numa,
+    pci,
+    query,
+    resources,
+    server_groups,
+)
+from scheduler_worker.plugin import Filter
+
+# By name, less the ending "Constraint".
+_FILTERS: dict[str, type[Filter]] = {
+    "Ram": resources.RamFilter,
+    "Vcpu": resources.CoreFilter,
+    "Disk": resources.DiskFilter,
+    "AggregateRam": resources.AggregateRamFilter,
+    "AggregateVcpu": resources.AggregateCoreFilter,
+    "AggregateDisk": resources.AggregateDiskFilter,
+    "ExactRam": resources.ExactRamFilter,
+    "ExactVcpu": resources.ExactCoreFilter,
+    "ExactDisk": resources.ExactDiskFilter,
+    "NumInstances": load.NumInstancesFilter,
+    "AggregateNumInstances": load.AggregateNumInstancesFilter,
+    "IoOps": load.IoOpsFilter,
+    "NUMATopology": numa.NUMATopologyFilter,
+    "PciPassthrough": pci.PciPassthroughFilter,
+    "ServerGroupAffinity": server_groups.ServerGroupAffinityFilter,
+    "ServerGroupAntiAffinity": server_groups.ServerGroupAntiAffinityFilter,
+    "ServerGroupAggregateAffinity": server_groups.ServerGroupAggregateAffinityFilter,
+    "ServerGroupAggregateAntiAffinity": server_groups.ServerGroupAggregateAntiAffinityFilter,
+    "No": compute.AllHostsFilter,
+    "ActiveHosts": compute.ComputeFilter,
+    "AvailabilityZone": compute.AvailabilityZoneFilter,
+    "Retry": compute.RetryFilter,
+    "ComputeCapabilities": capabilities.ComputeCapabilitiesFilter,
+    "ImageProperties": image.ImagePropertiesFilter,
+    "IsolatedHosts": image.IsolatedHostsFilter,
+    "AggregateInstanceExtraSpecs": aggregates.AggregateInstanceExtraSpecsFilter,
+    "AggregateImagePropertiesIsolation": aggregates.AggregateImagePropertiesIsolation,
+    "AggregateTypeAffinity": aggregates.AggregateTypeAffinityFilter,
+    "AggregateMultiTenancyIsolation": aggregates.AggregateMultiTenancyIsolation,
+    "Metrics": load.MetricsFilter,
+    "TypeAffinity": neighbours.TypeAffinityFilter,
+    "SameHost": neighbours.SameHostFilter,
+    "DifferentHost": neighbours.DifferentHostFilter,
+    "SimpleCidrAffinity": neighbours.SimpleCIDRAffinityFilter,
+}
+
+
+class JsonConstraint(query.JsonFilter):
+    """Judges each node as it is before the batch."""
+
+    once_per_request = True
+
+
+BUILT_IN: dict[str, type] = {"JsonConstraint": JsonConstraint} | {
+    f"{name}Constraint": type(f"{name}Constraint", (base,), {}) for name, base in _FILTERS.items()
+}

@@ -1,0 +1,124 @@
+"""The constraints and the cost that know of racks: the values of metadata or label `rack`."""
+
+import copy
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.engine.filters.neighbours import NamedInstancesFilter
+from scheduler_worker.engine.filters.steering import CouplesNodes, Coupling, VetoesAlternates
+from scheduler_worker.engine.solver.costs import ConfiguredCost, Line, considered
+from scheduler_worker.engine.solver.problem import DECIMALS
+from scheduler_worker.model.report import Instance
+from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
+from scheduler_worker.state.columns.table import Rows
+from scheduler_worker.state.topology.domains import Domains
+
+
+class _RackConstraint(VetoesAlternates):
+    once_per_request = True
+    looks_across_nodes = True
+
+    def allows_alternates(self, search: Search) -> bool:
+        return False
+
+
+class _RackHintConstraint(_RackConstraint, NamedInstancesFilter):
+    def _places(self, search: Search, racks: Domains) -> Mask:
+        """Their nodes, and those nodes of the same hosts that no rack tells apart."""
+        fleet, named = search.fleet, self._named(search.request)
+        own = fleet.mask_of(node for uuid in named for node in fleet.locate(uuid))
+        return own | (fleet.beside(named) & ~racks.has_any)
+
+
+class SameRackConstraint(_RackHintConstraint):
+    hints = ("same_rack",)
+
+    def mask(self, search: Search) -> Mask:
+        racks = Domains.racks(search.fleet)
+        places = self._places(search, racks)
+        return places | racks.within(racks.containing(places))
+
+    def requirement(self, request: Request) -> str:
+        return "the rack of an instance in the same_rack hint"
+
+
+class DifferentRackConstraint(_RackHintConstraint):
+    hints = ("different_rack",)
+
+    def mask(self, search: Search) -> Mask:
+        racks = Domains.racks(search.fleet)
+        places = self._places(search, racks)
+        return ~(places | racks.touching(racks.containing(places)))
+
+    def requirement(self, request: Request) -> str:
+        return "a rack with no instance in the different_rack hint"
+
+
+# What the other constraints and the costs say of each node: its room, and the next one's price.
+Offers = Callable[[Search], tuple[Column, Column]]
+
+
+class TenantRackConstraint(_RackConstraint, CouplesNodes):
+    """Keeps a project within a few racks. It has the last word, so the driver runs it last."""
+
+    _offers: Offers
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._most: int = conf.max_racks_per_tenant
+
+    def informed_by(self, offers: Offers) -> Self:
+        informed = copy.copy(self)
+        informed._offers = offers
+        return informed
+
+    def applies(self, request: Request) -> bool:
+        return request.project_id is not None
+
+    def mask(self, search: Search) -> Mask:
+        racks, homes = Domains.racks(search.fleet), _project_nodes(search)
+        allowed = racks.containing(homes)
+        if (to_add := self._most - np.count_nonzero(allowed)) > 0:
+            best = self._best_first(racks, search)
+            allowed[best[~allowed[best]][:to_add]] = True
+        return homes | racks.within(allowed) | ~racks.has_any
+
+    def couplings(self, search: Search) -> list[Coupling]:
+        in_use = Domains.racks(search.fleet).containing(_project_nodes(search))
+        return [Coupling()] if np.count_nonzero(in_use) < self._most else []
+
+    def requirement(self, request: Request) -> str:
+        return f"a rack within the project's limit of {self._most}"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        return f"is outside the project's racks, and max_racks_per_tenant is {self._most}"
+
+    def _best_first(self, racks: Domains, search: Search) -> Rows:
+        """The racks that have a node which the request may use."""
+        (room, price), counted = self._offers(search), considered(search)
+        room = np.minimum(room, len(search.request.instance_uuids))
+        sizes = racks.totals(counted.astype(np.float64))
+        prices = (racks.totals(price * counted) / np.maximum(sizes, 1)).round(DECIMALS)
+        is_new = ~racks.containing(search.fleet.mask_of(search.earlier.values()) & (room > 0))
+        order = np.lexsort((racks.name_rank, prices, -racks.totals(room), is_new))
+        return order[sizes[order] > 0]
+
+
+class TenantRackAffinityCost(ConfiguredCost):
+    option = "tenant_rack_affinity_cost_multiplier"
+
+    def line(self, search: Search) -> Line:
+        racks, homes = Domains.racks(search.fleet), _project_nodes(search)
+        is_near = homes | racks.touching(racks.containing(homes))
+        return Line(np.where(is_near, 0.0, self.multiplier))
+
+
+def _project_nodes(search: Search) -> Mask:
+    """The nodes that run the project's instances or hold claims for them."""
+    return search.fleet.tally(_project).count(search.request.project_id) > 0
+
+
+def _project(instance: Instance) -> tuple[str, ...]:
+    return () if instance.project_id is None else (instance.project_id,)

@@ -1,0 +1,1 @@
+"""Placing on the spare pool, whose hosts take their type from their first instance."""

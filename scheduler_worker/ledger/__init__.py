@@ -1,6 +1,0 @@
-"""What must outlive a process or be shared between workers, in an SQL database."""
-
-from scheduler_worker.ledger.errors import LedgerConflict, LedgerInService, LedgerUnavailable
-from scheduler_worker.ledger.store import FarBehind, Ledger, Turn
-
-__all__ = ["FarBehind", "Ledger", "LedgerConflict", "LedgerInService", "LedgerUnavailable", "Turn"]

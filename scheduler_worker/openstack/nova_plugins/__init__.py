@@ -1,0 +1,1 @@
+"""Filters and weighers that were written for Nova, run in a child process."""

@@ -1,0 +1,1 @@
+"""The HTTP clients of Placement and Neutron."""

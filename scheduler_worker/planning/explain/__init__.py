@@ -1,0 +1,1 @@
+"""Why a request would be placed where it would, or refused."""

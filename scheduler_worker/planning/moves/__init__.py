@@ -1,0 +1,1 @@
+"""Plans that move instances: drain, room, repair, balance and consolidate."""

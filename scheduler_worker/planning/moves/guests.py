@@ -1,0 +1,217 @@
+"""The instances that a plan may move, each with the request that would place it again."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from scheduler_worker.engine.filters.named_rules import NamedRuleFilter
+from scheduler_worker.engine.holds.offers import following, guarding
+from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
+from scheduler_worker.model.request import Demand, Destination, Flavor, Request, ServerGroup
+from scheduler_worker.model.rules import RULE_PREFIX
+from scheduler_worker.planning.moves.features import Server, describe
+from scheduler_worker.planning.moves.obstacles import Obstacles
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.topology.occupancy import Locator
+
+_GROUP_HINTS = ("group", "group_scope")
+# The most that a host is believed to keep for itself, where it does not say, and Nova's default.
+_RESERVED_SHARE = 1 / 8
+_NOVAS_RESERVED_MB = 512
+# A disk also holds the system, and copies of images.
+_RESERVED_DISK_SHARE = 1 / 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Guest:
+    """One instance, wherever the draft has it."""
+
+    request: Request
+    # Why it must stay where it is, if it must.
+    why_stuck: str = ""
+    # If not, `request` says nothing true of it.
+    is_known: bool = True
+    # It is to be built, and so has no node to leave.
+    is_new: bool = False
+    # How Nova would move it.
+    move_kind: MoveKind = "live"
+    # What Nova looks at before such a move. None for one that has never run.
+    server: Server | None = None
+
+    @property
+    def uuid(self) -> str:
+        return self.request.instance_uuids[0]
+
+    @property
+    def ram(self) -> int:
+        return self.request.flavor.memory_mb
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """The same for two guests that the same nodes would take."""
+        request = replace(self.request, instance_uuids=(), nova_spec=None)
+        return repr(request), self.move_kind, self.server
+
+
+class Guests:
+    """Reads each instance once, as it was before the draft touched it."""
+
+    def __init__(
+        self,
+        cache: HostCache,
+        read_request: Callable[[Instance], Request],
+        prefilter: Callable[[Request, HostCache], Request],
+        may_read_keys: bool = False,
+    ) -> None:
+        self._cache = cache
+        self.prefilter = prefilter
+        self._locator = Locator(cache.fleet, cache.claims)
+        self._obstacles = Obstacles(cache.fleet, may_read_keys)
+        self._read = functools.cache(lambda each: prefilter(read_request(each), cache))
+        self._by_uuid: dict[str, Guest] = {}
+        self._groups: dict[str, ServerGroup] = {}
+
+    def add(self, guests: Iterable[Guest]) -> None:
+        """Instances that are yet to be built. Nothing moves them once they have a place."""
+        self._by_uuid |= {each.uuid: Guest(each.request, "it is new") for each in guests}
+
+    def on(self, nodes: Iterable[HostState]) -> list[Guest]:
+        found = {uuid: node for node in nodes for uuid in node.instances}
+        return [self.get(uuid, node) for uuid, node in sorted(found.items())]
+
+    def get(self, uuid: str, node: HostState) -> Guest:
+        if uuid not in self._by_uuid:
+            try:
+                guest = self._to_migrate(self._request(uuid, node), node)
+            except SchedulerError as error:
+                nothing = Request((uuid,), Flavor(0, 0), Demand())
+                guest = Guest(nothing, self._why_stuck(uuid, node) or str(error), is_known=False)
+            self._by_uuid[uuid] = guest
+        return self._by_uuid[uuid]
+
+    def _to_migrate(self, request: Request, node: HostState) -> Guest:
+        (uuid,) = request.instance_uuids
+        server = describe(self._cache.fleet, node, request)
+        kind: MoveKind = "cold" if server.state == "stopped" else "live"
+        why = self._obstacles.why_not(kind, uuid, server) or self._why_stuck(uuid, node)
+        return Guest(request, why, move_kind=kind, server=server)
+
+    def to_evacuate(self, guest: Guest) -> Guest:
+        """The same instance, as one to be built again because its host has failed."""
+        if guest.server is None:
+            return guest
+        why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
+        if guest.server.tied_to_host:
+            why = guest.why_stuck
+        return Guest(guest.request, why, is_new=True, move_kind="evacuate", server=guest.server)
+
+    def group(self, uuid: str, node: HostState) -> ServerGroup | None:
+        """As reported, or else as a worker placed it. If they differ, the first hard policy."""
+        placed = (
+            ServerGroup(id, claim.policy or "", max_server_per_host=claim.max_server_per_host)
+            for claim in self._cache.claims.of_instance(uuid)
+            for id in claim.groups
+            if not id.startswith(RULE_PREFIX)
+        )
+        group = node.listed.get(uuid, Instance()).group or next(placed, None)
+        if group is None:
+            return None
+        known = self._groups.get(group.id)
+        if not (known and known.policy) or group.is_hard > known.is_hard:
+            self._groups[group.id] = replace(group, scope=self._locator.scope(group.id) or "host")
+        return self._groups[group.id]
+
+    def _request(self, uuid: str, node: HostState) -> Request:
+        request: Request = self._read(node.listed.get(uuid, Instance()))
+        places = (id for claim in self._cache.claims.of_instance(uuid) for id in claim.groups)
+        rules = [json.loads(id.removeprefix(RULE_PREFIX)) for id in places if _is_of_a_rule(id)]
+        hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
+        for rule in rules:
+            for name, value in zip(NamedRuleFilter.hints, rule, strict=False):
+                hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
+        return replace(
+            following(guarding(request, self._cache), self._cache.claims.of_instance(uuid)),
+            instance_uuids=(uuid,),
+            group=self.group(uuid, node),
+            hints=hints,
+            destination=Destination(cell_uuid=node.cell_uuid),
+            force_hosts=frozenset(),
+            force_nodes=frozenset(),
+        )
+
+    def is_slot(self, guest: Guest) -> bool:
+        """Whether it is only a free slot of a hold, which a worker moves by itself."""
+        return any(claim.slot for claim in self._cache.claims.of_instance(guest.uuid))
+
+    def _why_stuck(self, uuid: str, node: HostState) -> str:
+        if names := self._cache.holds.names(self._cache.claims.of_instance(uuid)):
+            return f"it is a free slot of hold {names[0]}"
+        if self._cache.claims.unconfirmed([uuid]) or len(self._cache.fleet.locate(uuid)) > 1:
+            return "it is being built or moved just now"
+        if node.is_bare_metal:
+            return "it runs on bare metal"
+        if (group := self.group(uuid, node)) and not group.policy:
+            return f"the policy of its group {group.id} is not known"
+        instance = node.listed.get(uuid, Instance())
+        movable = instance.movable
+        if movable is True and instance.mobility.tied_to_host:
+            return "it has something that only its own host is known to have"
+        return "" if movable is True else movable or "its host says that it cannot move"
+
+
+def _is_of_a_rule(group_id: str) -> bool:
+    """Such an id lists the rule's name and the values of its hints."""
+    return group_id.startswith(f"{RULE_PREFIX}[")
+
+
+def unlisted(node: HostState) -> int:
+    """At least how many instances the node runs besides those that it names."""
+    return max(node.num_instances - len(node.instances), 1) if why_unlisted(node) else 0
+
+
+def why_unlisted(node: HostState) -> str:
+    """What shows that the node runs instances which it does not name. Empty if nothing does."""
+    facts = node.report.facts
+    # The bridge lists all that Nova has. What else Placement counts there is not an instance, and
+    # the host's own count stays as it was when the host died.
+    if facts.nova_service_version is not None or facts.placement_aggregates is not None:
+        return ""
+    if (missing := node.num_instances - len(node.instances)) > 0:
+        return f"{node.host} does not list {missing} of its {node.num_instances} instances"
+    if unexplained := " and ".join(_unexplained_use(node)):
+        rest = " besides the instances that it lists" if node.listed else ", but lists no instances"
+        return f"{node.host} has {unexplained} in use{rest}"
+    has_said = node.report.instances is not None or node.report.workload.num_instances is not None
+    if has_said or node.listed or node.spare:
+        return ""
+    return f"{node.host} does not say which instances it runs, or that it runs none"
+
+
+def _unexplained_use(node: HostState) -> Iterator[str]:
+    """What is in use beyond the listed instances and a reserve that a host could plausibly have."""
+    shapes = [each.shape for each in node.listed.values()]
+    requests = [shape.request for shape in shapes if shape and shape.request]
+    # An instance of unknown size may explain anything, and so may one that has a whole machine.
+    if len(requests) < len(shapes) or (shapes and node.is_bare_metal):
+        return
+    usage, inventories = node.report.usage, node.report.inventories
+
+    def left_over(flat_used: float, *resources: str) -> float:
+        """A flat figure includes the host's own reserve, and an inventory does not."""
+        stocked = sum(inventories[name].used for name in resources if name in inventories)
+        asked = sum(each.demand.resources.get(name, 0) for each in requests for name in resources)
+        return (stocked if resources[0] in inventories else flat_used) - asked
+
+    if (cpus := left_over(usage.vcpus_used, VCPU, PCPU)) > node.vcpus_total * _RESERVED_SHARE:
+        yield f"{cpus:g} vCPUs"
+    ram_mb = left_over(usage.memory_mb_used, MEMORY_MB)
+    if ram_mb > max(node.total_usable_ram_mb * _RESERVED_SHARE, _NOVAS_RESERVED_MB):
+        yield f"{round(ram_mb / 1024, 1):g} GiB of RAM"
+    disk_gb = left_over(usage.local_gb_used, DISK_GB)
+    if disk_gb > node.total_usable_disk_gb * _RESERVED_DISK_SHARE:
+        yield f"{disk_gb:.0f} GiB of disk"

@@ -1,0 +1,105 @@
+"""Where an instance cannot be moved to, although the scheduler would place it there.
+
+What keeps an instance from moving at all is in `obstacles.py`.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from oslo_config import cfg
+
+from scheduler_worker.planning.moves import cpus, obstacles
+from scheduler_worker.planning.moves.features import Machine, Server, machine_of, machines
+from scheduler_worker.planning.moves.guests import Guest
+from scheduler_worker.planning.moves.pages import keeps_page_size
+from scheduler_worker.plugin import Mask, Search
+from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.topology.occupancy import Locator
+
+# The nodes that a limit leaves, and what it asks for, in words that follow "it needs".
+Limit = tuple[Mask, str]
+
+
+class MigrationRules(NamedTuple):
+    checks_version: bool = True
+    checks_cpu: bool = True
+    # The CPU models that every host is configured to give its guests, in lower case.
+    common_cpu_models: tuple[str, ...] = ()
+
+    @classmethod
+    def from_conf(cls, conf: cfg.ConfigOpts) -> "MigrationRules":
+        models = conf.libvirt.cpu_models if conf.libvirt.cpu_mode == "custom" else ()
+        return cls(
+            checks_version=not conf.workarounds.skip_hypervisor_version_check_on_lm,
+            checks_cpu=not conf.workarounds.skip_cpu_compare_on_dest,
+            common_cpu_models=tuple(model.lower() for model in models),
+        )
+
+    def limits(self, search: Search, guest: Guest, source: HostState | None) -> Iterator[Limit]:
+        """`source` is where the guest is now, which is None if it is to be built."""
+        fleet, request, group = search.fleet, search.request, search.request.group
+        # Nova names the hosts of all members, the one that moves too. Only its hosts have cells.
+        is_bound = group and (group.policy, group.scope) == ("affinity", "host")
+        if group and is_bound and request.destination.cell_uuid:
+            members = Locator(fleet, search.claims).members(group)
+            yield fleet.beside(members), f"a host of affinity group {group.id}, as Nova insists"
+        if (server := guest.server) is None:
+            return
+        ours = machine_of(fleet, source) if source else server.home
+        # Nova checks this only for a live migration, but no other hypervisor could start it.
+        yield (
+            _hosts(search, ("kind", ours), lambda theirs: _is_alike(ours, theirs)),
+            "a host with the same hypervisor and architecture",
+        )
+        for feature in server.features:
+            since = obstacles.verdict(feature, guest.move_kind)
+            if isinstance(since, obstacles.Since):
+                need = f"a host with {since} or later, as it has {obstacles.TABLE[feature].what}"
+                yield _hosts(search, since, since.is_met_by), need
+        if guest.move_kind == "live":
+            for mask, need in self._live_limits(search, server, ours):
+                yield mask, f"{need}, to move while it runs. Once stopped, it does not need that"
+
+    def _live_limits(self, search: Search, server: Server, ours: Machine) -> Iterator[Limit]:
+        def is_no_older(theirs: Machine) -> bool:
+            return not 0 < theirs.hypervisor_version < ours.hypervisor_version
+
+        def has_the_cpu(theirs: Machine) -> bool:
+            return cpus.can_take_over(
+                ours.cpu, theirs.cpu, server.cpu_model, server.cpu_flags, self.common_cpu_models
+            )
+
+        if self.checks_version:
+            question = "version", ours.hypervisor_version
+            yield _hosts(search, question, is_no_older), "a hypervisor no older than its host's"
+        if self.checks_cpu:
+            need = "a CPU with all the features of its host's"
+            if model := cpus.named_model(server.cpu_model):
+                need = f"a CPU that is known to run the model {model}"
+            cpu = self, ours.cpu, server.cpu_model, server.cpu_flags
+            yield _hosts(search, cpu, has_the_cpu), need
+        if server.page_sizes:
+            yield _same_page_size(search, server.page_sizes)
+
+
+def _hosts(search: Search, question: Hashable, passes: Callable[[Machine], bool]) -> Mask:
+    """`question` must hold all that `passes` depends on, as the answers are kept."""
+    return machines(search.fleet).judge(question, passes)
+
+
+def _is_alike(ours: Machine, theirs: Machine) -> bool:
+    pairs = (ours.hypervisor, theirs.hypervisor), (ours.cpu.arch, theirs.cpu.arch)
+    return not any(cpus.differ(*pair) for pair in pairs)
+
+
+def _same_page_size(search: Search, sizes_kb: tuple[int, ...]) -> Limit:
+    fleet, demand = search.fleet, search.request.hardware
+    assert demand
+    if len(sizes_kb) > 1:
+        return fleet.mask_of(()), "its host to report its `page_size_kb`"
+    nodes = (fleet.nodes[row] for row in np.flatnonzero(search.candidates).tolist())
+    alike = (
+        node for node in nodes if keeps_page_size(node.hardware, demand, node.fit_rules, *sizes_kb)
+    )
+    return fleet.mask_of(alike), f"a host that would give it pages of {sizes_kb[0]} KiB again"

@@ -1,0 +1,24 @@
+"""How far each node is from what an instance's soft group policy asks for."""
+
+from scheduler_worker.engine.filters.group_scope import scope_of
+from scheduler_worker.engine.filters.rules import Division, Members, closeness, division
+from scheduler_worker.plugin import Column, Request, Search
+
+
+def has_soft_rule(request: Request) -> bool:
+    return request.group is not None and "soft" in request.group.policy
+
+
+def strain(search: Search, by_aggregate: Division) -> Column:
+    """For each node, how many members would be beside the instance, or away from it, unwanted.
+
+    The weighers give the same order. But their scores are scaled to the candidates of one search,
+    so they cannot compare a move with staying, or with the move of another instance.
+    """
+    group = search.request.group
+    assert group
+    is_by_aggregate = group.policy.startswith("aggregate-")
+    divide = by_aggregate if is_by_aggregate else division(scope_of(search), or_host=True)
+    others = Members(search, group, divide)
+    beside = closeness(others)
+    return beside if "anti" in group.policy else others.occupancy.members - beside

@@ -1,0 +1,72 @@
+"""Draws replays side by side, and what a plan does. Needs the `chart` extra."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+
+from scheduler_worker.model.report import MEMORY_MB, VCPU
+from scheduler_worker.model.text import printable
+from scheduler_worker.planning.simulation.replay import Sample
+from scheduler_worker.state.columns.table import Column
+
+_COUNTS: dict[str, Callable[[Sample], float]] = {
+    "Hosts in use": lambda sample: sample.hosts_in_use,
+    "Instances refused so far": lambda sample: sample.refused,
+}
+_SHARES: dict[str, Callable[[Sample], float]] = {
+    "RAM in use": lambda sample: sample.used.get(MEMORY_MB, 0),
+    "vCPUs stranded on hosts that no flavor fits": lambda sample: sample.stranded.get(VCPU, 0),
+}
+# Lines often coincide, and not every reader tells colours apart.
+_LINE_STYLES = ("-", "--", "-.", ":")
+_NAMED_HOSTS = 50
+
+
+def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
+    """The file's extension chooses the format."""
+    figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True)
+    for panel, (title, figure_of) in zip(panels.flat, (_COUNTS | _SHARES).items(), strict=True):
+        for number, samples in enumerate(runs.values()):
+            style = _LINE_STYLES[number % len(_LINE_STYLES)]
+            panel.plot([each.events for each in samples], list(map(figure_of, samples)), style)
+        panel.set_title(title, loc="left", fontsize=11)
+        if title in _SHARES:
+            panel.set_ylim(0, max(panel.get_ylim()[1], 0.01))
+            panel.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            panel.set_ylim(0, max(panel.get_ylim()[1], 1))
+        for axis in [panel.xaxis] if title in _SHARES else [panel.xaxis, panel.yaxis]:
+            axis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+            axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        panel.grid(alpha=0.3)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Requests replayed", fontsize=10)
+    names = list(map(_label, runs))
+    figure.legend(panels[0, 0].lines, names, loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path)
+
+
+def draw_loads(hosts: Sequence[str], before: Column, after: Column, path: str) -> None:
+    """Each host keeps its place, the fullest beforehand first."""
+    figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
+    order = np.argsort(-before, kind="stable")
+    panels = figure.subplots(2, sharex=True, sharey=True)
+    for panel, title, load in zip(panels, ("Before", "After"), (before, after), strict=True):
+        panel.stairs(load[order], np.arange(len(order) + 1) - 0.5, fill=True)
+        panel.set_title(
+            f"{title}: {np.count_nonzero(load):,} hosts in use", loc="left", fontsize=11
+        )
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+        panel.spines[["top", "right"]].set_visible(False)
+    if len(hosts) <= _NAMED_HOSTS:
+        panel.set_xticks(range(len(hosts)), [_label(hosts[row]) for row in order], rotation=90)
+    figure.supxlabel("Hosts, by the used share of their RAM or CPUs", fontsize=10)
+    figure.savefig(path)
+
+
+def _label(name: str) -> str:
+    """Between dollar signs, a name would be typeset as mathematics."""
+    return printable(name).replace("$", r"\$")

@@ -1,0 +1,156 @@
+"""One run of a list of requests, under one set of options."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.selecting import select
+from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
+from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
+from scheduler_worker.model.request import Request
+from scheduler_worker.plugin import Mask
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+
+RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
+SAMPLES = 100
+# Room is stranded where none of this many of the commonest flavors fits.
+PROBED_FLAVORS = 50
+# Every answer is heard here, so an instance that is placed again leaves its earlier node.
+_ONLY_ATTEMPT = "simulation"
+
+
+class Deletion(NamedTuple):
+    instance_uuids: tuple[str, ...]
+    # For an instance that a host lists, what it takes there.
+    request: Request | None = None
+
+
+class Event(NamedTuple):
+    # Where it stands in its file.
+    line: int
+    action: Request | Deletion
+    # How many of the latest instances are still being built, if the file says.
+    open_claims: int | None = None
+
+
+class Sample(NamedTuple):
+    """The state after a number of events. Shares are of the up hosts' limits, by resource."""
+
+    events: int
+    placed: int
+    refused: int
+    hosts_in_use: int
+    used: dict[str, float]
+    stranded: dict[str, float]
+
+
+class Refused(NamedTuple):
+    line: int
+    reason: str
+
+
+class Replay:
+    """The clock stands still, so no host goes stale and no claim runs out."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        cache: HostCache,
+        now: float,
+        prefilter: Callable[[Request, HostCache], Request],
+    ) -> None:
+        self._driver = driver
+        self._cache = cache
+        self._now = now
+        self._prefilter = prefilter
+        # These count instances.
+        self._placed = self._refused = 0
+        self.first_refusal: Refused | None = None
+        self._building = collections.deque(sorted(cache.claims.open(), key=lambda c: c.created_at))
+
+    def run(self, events: Sequence[Event]) -> Iterator[Sample]:
+        """Yields a sample at the start, at the end, and evenly between."""
+        probes = _commonest_flavors(events)
+        stride = max(len(events) // SAMPLES, 1)
+        yield self._sample(0, probes)
+        for done, (line, action, open_claims) in enumerate(events, 1):
+            if open_claims is not None:
+                self._finish_builds(open_claims)
+            if isinstance(action, Deletion):
+                self._delete(action)
+            elif (reason := self._place(action)) is None:
+                self._placed += len(action.instance_uuids)
+                self._building += self._cache.claims.unconfirmed(action.instance_uuids)
+            else:
+                self._refused += len(action.instance_uuids)
+                self.first_refusal = self.first_refusal or Refused(line, reason)
+            if done % stride == 0 or done == len(events):
+                yield self._sample(done, probes)
+
+    def _delete(self, deletion: Deletion) -> None:
+        with Draft(self._cache, self._now) as draft:
+            for uuid in deletion.instance_uuids:
+                draft.remove(self._cache.claims.of_instance(uuid))
+                if deletion.request:
+                    for node in self._cache.fleet.locate(uuid):
+                        draft.lift(uuid, node, deletion.request)
+            draft.keep()
+
+    def _finish_builds(self, keep: int) -> None:
+        claims = self._cache.claims
+        while len(self._building) > keep:
+            if claim := claims.get(self._building.popleft().id):
+                claims.amend(replace(claim, is_built=True))
+                claims.confirm([claim], self._now)  # which counts its node's claims afresh
+
+    def _place(self, request: Request) -> str | None:
+        """Returns the reason, if it is refused."""
+        try:
+            with Draft(self._cache, self._now) as draft:
+                request = self._prefilter(request, self._cache)
+                refusal = select(self._driver, draft, request, _ONLY_ATTEMPT).refusal
+                draft.keep()
+                return refusal
+        except (NoValidHost, UnsupportedPolicyException) as error:
+            return str(error)
+
+    def _sample(self, events: int, probes: Sequence[Request]) -> Sample:
+        fleet = self._cache.fleet
+        is_up = fleet.is_up(self._now)
+        is_full = np.logical_and.reduce([is_up, *(~self._fitting(probe) for probe in probes)])
+        used, stranded = {}, {}
+        for resource in RESOURCES:
+            resource_usage = fleet.resource_usage(resource)
+            counted = is_up & np.isfinite(resource_usage.limit)
+            if total := resource_usage.limit[counted].sum():
+                used[resource] = float(resource_usage.used[counted].sum() / total)
+                free = np.maximum(resource_usage.free, 0)
+                stranded[resource] = float(free[counted & is_full].sum() / total)
+        in_use = int(np.count_nonzero(fleet.figures.num_instances))
+        return Sample(events, self._placed, self._refused, in_use, used, stranded)
+
+    def _fitting(self, request: Request) -> Mask:
+        search = self._driver.search(Booking(Draft(self._cache, self._now), request))
+        try:
+            self._driver.chain(request).narrow(search)
+        except NoValidHost:
+            return search.fleet.mask_of([])
+        return search.candidates
+
+
+def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
+    """A lone instance of each, free of groups, hints and zones."""
+    requests = [action for _, action, _ in events if isinstance(action, Request)]
+    shapes = [repr((request.flavor, request.demand)) for request in requests]
+    by_shape = dict(zip(shapes, requests, strict=True))
+    return [
+        Request(("probe",), like.flavor, like.demand, like.granular, like.hardware, like.image)
+        for shape, _ in collections.Counter(shapes).most_common(PROBED_FLAVORS)
+        for like in [by_shape[shape]]
+    ]

@@ -1,0 +1,1 @@
+"""Recording each decision, with its request and its reasons."""

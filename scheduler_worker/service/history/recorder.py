@@ -1,0 +1,170 @@
+"""Records decisions behind their replies, and answers questions about them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from oslo_config import cfg
+from prometheus_client import CollectorRegistry, Counter
+
+from scheduler_worker.bus.rpc.after_reply import after_reply
+from scheduler_worker.bus.wire.request import RequestReader
+from scheduler_worker.conf.worker import ledger_url
+from scheduler_worker.model.decision import Decision, Select
+from scheduler_worker.model.history import Entry
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.service.history.entry import entry_of
+from scheduler_worker.service.monitoring.metrics import PREFIX
+from scheduler_worker.service.redactor import redactor_of
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.storage.history.archive import PORTION_BYTES, Archive, Query, Row
+from scheduler_worker.storage.history.backlog import Backlog
+from scheduler_worker.storage.history.retention import Retention
+from scheduler_worker.storage.ledger import LedgerUnavailable
+
+# A round of upkeep ends after this long, so that a worker which is told to stop can.
+_ROUND_SECONDS = 2.0
+_DAY = 86_400
+_DETAILS = ("steps", "ranking", "spec")
+
+
+class History:
+    """A failure here costs history, and never a decision."""
+
+    def __init__(
+        self, conf: cfg.ConfigOpts, registry: CollectorRegistry, scheduler: Scheduler
+    ) -> None:
+        self.archive = Archive(ledger_url(conf), conf.ledger.timeout)
+        self._scheduler = scheduler
+        self._is_shadow: bool = conf.scheduler.shadow
+        self._dropped = Counter(
+            f"{PREFIX}_history_dropped", "Decisions that could not be stored.", registry=registry
+        )
+        self._throttle = Throttle()
+        self._backlog = Backlog()
+        # A reader that has stored the backlog must also see what another thread took from it.
+        self._storing = threading.Lock()
+        self._retention = Retention(self.archive)
+        self._upkeep: Iterator[None] | None = None
+        self.configure(conf)
+        if self._is_on:
+            with self._tolerating(lost=0):
+                self._retention.free_a_full_disk()
+
+    def configure(self, conf: cfg.ConfigOpts) -> None:
+        options = conf.history
+        self._is_on = bool(options.keep_days and options.max_decisions)
+        self.archive.max_bytes = options.max_size_mb << 20
+        if self._is_on:  # Upkeep that is under way must not take 0 for a limit.
+            self._retention.keep_seconds = options.keep_days * _DAY
+            self._retention.max_decisions = options.max_decisions
+
+    # Writing
+
+    def prepared(self, request: Request) -> Request:
+        return replace(request, wants_ranking=self._is_on)
+
+    def wrap(self, select: Select) -> Select:
+        def recorded(request: Request) -> Decision:
+            if not self._is_on:
+                return select(request)
+            try:
+                decision = select(self.prepared(request))
+            except Exception as error:
+                self._after_reply(request, error)
+                raise
+            self._after_reply(request, decision)
+            return decision
+
+        return recorded
+
+    def keep_up(self) -> None:
+        """Store what is waiting, and drop what the limits leave no room for."""
+        self._store()
+        if not self._is_on:
+            return
+        deadline = time.monotonic() + _ROUND_SECONDS
+        upkeep, self._upkeep = self._upkeep or self._retention.steps(), None
+        with self._tolerating(lost=0):
+            for _ in upkeep:
+                self._store()
+                if time.monotonic() > deadline:
+                    self._upkeep = upkeep
+                    return
+        self._store()
+
+    def close(self) -> None:
+        self._store()
+        self.archive.close()
+
+    def _after_reply(self, request: Request, result: Decision | Exception) -> None:
+        def enqueue() -> None:
+            with self._tolerating(lost=1):
+                entry = entry_of(request, result, self._is_shadow, redactor_of(self._scheduler))
+                if not self._backlog.add(Row.of(entry)):
+                    raise LedgerUnavailable("Decisions come faster than they can be stored.")
+
+        after_reply(enqueue)
+
+    def _store(self) -> None:
+        with self._storing, self._tolerating(lost=0):
+            while self._retention.admits_more and (rows := self._backlog.take(PORTION_BYTES)):
+                try:
+                    self.archive.add(rows)
+                except Exception:
+                    self._dropped.inc(len(rows))
+                    raise
+                self._retention.note_added(sum(row.size for row in rows))
+
+    @contextlib.contextmanager
+    def _tolerating(self, lost: int) -> Iterator[None]:
+        try:
+            yield
+        except LedgerUnavailable as error:
+            self._dropped.inc(lost)
+            self._throttle.warn(str(error), "Keeping no history: %s", error.for_operators())
+        except Exception as error:
+            self._dropped.inc(lost)
+            self._throttle.warn("fault", "Could not record a decision", cause=error)
+
+    # Reading
+
+    def about(self, name: str) -> list[dict[str, Any]]:
+        """Newest first."""
+        return [_shown(entry) for entry in self._about(name)]
+
+    def refused_request(self, name: str, reader: RequestReader) -> Request | None:
+        """The latest refused request with this request id or instance UUID."""
+        with contextlib.suppress(LedgerUnavailable):  # another worker may remember it
+            for entry in self._about(name):
+                if entry.outcome == "refused":
+                    request = reader.read(entry.spec, entry.instance_uuids)
+                    return replace(request, filter_names=entry.filter_names)
+        return None
+
+    def page(self, query: Query) -> list[dict[str, Any]]:
+        self._store()
+        return [
+            _shown(entry, query.detail) | {"marker": [entry.time, id]}
+            for id, entry in (self.archive.page(query) if self._is_on else ())
+        ]
+
+    def _about(self, name: str) -> list[Entry]:
+        self._store()
+        return self.archive.about(name) if self._is_on else []
+
+
+def _shown(entry: Entry, detail: bool = True) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(entry)
+    fields["time"] = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="microseconds")
+    return {
+        name: msgspec.to_builtins(value)
+        for name, value in fields.items()
+        if detail or name not in _DETAILS
+    }

@@ -1,0 +1,70 @@
+"""A claim ends with its allocation, even one that came and went between two reports."""
+
+import contextlib
+import math
+import threading
+import time
+
+from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.records import Claim
+from scheduler_worker.openstack.placement.api import Placement, allocations_of
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+
+# Unless a refusal hangs on it, a claim is left in peace for so long, at first and after each look.
+REST_SECONDS = 10.0
+_CLAIMS_AT_A_TIME = 50
+
+
+class Audit:
+    """Asks Placement about the claims that are allocated, and that no report bears out."""
+
+    def __init__(self, placement: Placement, scheduler: Scheduler) -> None:
+        self._placement = placement
+        self._scheduler = scheduler
+        self._lock = threading.Lock()
+        self._looked_at: dict[str, float] = {}
+
+    def start(self) -> None:
+        if not self._lock.locked() and self._scheduler.owner.summary.open_claims:
+            threading.Thread(target=self._run_at_leisure, name="audit", daemon=True).start()
+
+    def run(self, rest: float = 0) -> None:
+        """Callers that wait for each other share the looks."""
+        cutoff = time.monotonic() - rest
+        with self._lock:
+            began = time.monotonic()
+            suspects = self._scheduler.owner.run(lambda cache, now: _suspects(cache, now - rest))
+            self._looked_at = {id: self._looked_at.get(id, -math.inf) for id in suspects}
+            due = [id for id, looked_at in self._looked_at.items() if looked_at < cutoff]
+            due = sorted(due, key=self._looked_at.__getitem__)[:_CLAIMS_AT_A_TIME]
+            if gone := [suspects[id] for id in due if self._is_gone(suspects[id])]:
+                self._scheduler.transactions.run(lambda draft: _end_unchanged(gone, draft))
+            self._looked_at |= dict.fromkeys(due, began)
+
+    def _run_at_leisure(self) -> None:
+        with contextlib.suppress(SchedulerUnavailable):  # it is in the log
+            self.run(REST_SECONDS)
+
+    def _is_gone(self, claim: Claim) -> bool:
+        assert claim.allocation
+        held = self._placement.consumer(claim.instance_uuid).allocations
+        return held.keys().isdisjoint(allocations_of(claim.allocation))
+
+
+def _suspects(cache: HostCache, made_by: float) -> dict[str, Claim]:
+    def is_reported(claim: Claim) -> bool:
+        node = cache.fleet.get(claim.node_key)
+        return claim.instance_uuid in ((node and node.report.consumers) or ())
+
+    return {
+        claim.id: claim
+        for claim in cache.claims.open()
+        if claim.is_allocated and claim.created_at <= made_by and not is_reported(claim)
+    }
+
+
+def _end_unchanged(claims: list[Claim], draft: Draft) -> None:
+    """An attempt that has joined since may have allocated again."""
+    draft.remove([claim for claim in claims if draft.cache.claims.get(claim.id) == claim])

@@ -1,0 +1,88 @@
+"""What a worker knows of the Nova bridges, and how it has them bring its cache up to date."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.service.owner import Owner
+from scheduler_worker.state.cache import HostCache
+
+# The least silence that counts as an outage.
+SILENT_SECONDS = 10.0
+_MISSED_BEATS = 3
+# nova-api tells the workers of a change to an aggregate, and only then Placement.
+_MIRRORING_SECONDS = 5.0
+# A bridge that has just started has not heard the earlier questions.
+_ASK_AGAIN_SECONDS = 1.0
+
+
+class Bridges:
+    """Any thread may use it. Times are this process's `time.monotonic`."""
+
+    def __init__(self, owner: Owner) -> None:
+        # Sends every bridge this worker's name and a time, which their answer repeats.
+        self.ask: Callable[[str, float], None] = lambda asker, asked_at: None
+        # When a bridge was last heard, if ever.
+        self.heard_at: float | None = None
+        # The cache has all that Nova's API had finished by then.
+        self.fresh_as_of = -math.inf
+        # The enabled cells whose database does not answer the bridge that was heard last.
+        self.silent_cells: frozenset[str] = frozenset()
+        self._owner = owner
+        self._name = secrets.token_hex(8)
+        self._changed = threading.Condition()
+        self._asked_at = self._outdated_until = -math.inf
+        self._silent_at = time.monotonic() + SILENT_SECONDS
+
+    @property
+    def are_expected(self) -> bool:
+        """After a start only the ledger knows, and only until some host has reported."""
+        summary = self._owner.summary
+        return self.heard_at is not None or (summary.has_bridge and not len(summary.alive_at))
+
+    @property
+    def are_silent(self) -> bool:
+        return self.are_expected and time.monotonic() > self._silent_at
+
+    @property
+    def are_behind(self) -> bool:
+        """Whether the cache may be wrong about aggregates, even to a request that it can place."""
+        return self.fresh_as_of < self._outdated_until
+
+    def note_aggregate_change(self) -> None:
+        self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
+
+    def hear(self, beat: Beat) -> None:
+        """The reports that it follows must have been posted to the owner."""
+        with self._changed:
+            self.heard_at = now = time.monotonic()
+            self._silent_at = now + max(SILENT_SECONDS, _MISSED_BEATS * beat.interval)
+            self.silent_cells = beat.silent_cells
+            self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
+            self._changed.notify_all()
+        if not self._owner.summary.has_bridge:
+            self._owner.post(_note_bridge)
+
+    def refresh(self, since: float, timeout: float = 30.0) -> None:
+        """Wait for a refresh that began after that time. Raises SchedulerUnavailable."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._changed:
+                now = time.monotonic()
+                if self.fresh_as_of >= since:
+                    return
+                if now > min(deadline, self._silent_at):
+                    raise SchedulerUnavailable("The scheduler has no fresh news of Nova's hosts.")
+                if self._asked_at >= max(since, now - _ASK_AGAIN_SECONDS):
+                    self._changed.wait(self._asked_at + _ASK_AGAIN_SECONDS - now)
+                    continue
+                self._asked_at = now
+            self.ask(self._name, now)
+
+
+def _note_bridge(cache: HostCache, now: float) -> None:
+    cache.record_fleet_size(has_bridge=True)

@@ -1,0 +1,187 @@
+"""Taking back allocations that no instance will use.
+
+An attempt undoes only what it wrote itself, and only at the consumer generation that its write
+made. Whoever has written since knows better.
+"""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from scheduler_worker.model.errors import AllocationUpdateFailed, SchedulerUnavailable
+from scheduler_worker.model.records import Claim, OwnedAllocation
+from scheduler_worker.model.value import NodeKey
+from scheduler_worker.openstack.placement.api import Allocations, Consumer, Placement, Refused
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.draft import Draft
+
+LOG = logging.getLogger(__name__)
+
+# The seconds between looks at a write that may still be on its way. They outlast a claim.
+PAUSES = (1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30, 60, 120, 120, 120)
+# A caller waits while no more loans than this are given back.
+_FEW_LOANS = 50
+
+
+class Write(NamedTuple):
+    """One instance's allocations as an attempt wrote them, which may or may not have arrived."""
+
+    instance_uuid: str
+    node: NodeKey
+    consumer: Consumer
+    # What the instance held already: an evacuation's source, or another attempt's answer.
+    before: Allocations = {}
+    # The node of each provider that is held only for the sake of a claim.
+    nodes: Mapping[str, NodeKey] = {}
+    # The loan that `before` was, if it was one.
+    replaces: OwnedAllocation | None = None
+
+    @property
+    def generation(self) -> int:
+        """The one that it makes."""
+        return (self.consumer.generation or 0) + 1
+
+    @property
+    def loan(self) -> OwnedAllocation:
+        before = self.replaces.before if self.replaces else self.before
+        return OwnedAllocation(self.consumer.allocations, self.generation, before)
+
+    @property
+    def is_on_several_nodes(self) -> bool:
+        return len({self.nodes.get(uuid) for uuid in self.consumer.allocations} - {None}) > 1
+
+
+def is_latest(write: Write | OwnedAllocation, found: Consumer) -> bool:
+    """Whether Placement shows that write, and none since."""
+    written = write if isinstance(write, OwnedAllocation) else write.consumer
+    return (found.generation, found.allocations) == (write.generation, written.allocations)
+
+
+class Whereabouts(NamedTuple):
+    """The nodes of one instance."""
+
+    listed: set[NodeKey]
+    claimed: set[NodeKey]
+    # Those of `claimed` that a caller may have been told of.
+    answered: set[NodeKey]
+    loans: list[OwnedAllocation]
+
+
+def whereabouts(scheduler: Scheduler, instance_uuid: str) -> Whereabouts:
+    """By the ledger, which has every attempt that can have written to Placement so far."""
+
+    def look(draft: Draft) -> Whereabouts:
+        claims, nodes = draft.cache.claims.of_instance(instance_uuid), draft.cache.fleet.locate
+        return Whereabouts(
+            {node.key for node in nodes(instance_uuid) if instance_uuid in node.listed}
+            | {claim.node_key for claim in claims if claim.is_confirmed},
+            {claim.node_key for claim in claims},
+            {claim.node_key for claim in claims if claim.allocation or not claim.attempts},
+            [claim.loan for claim in claims if claim.loan],
+        )
+
+    return scheduler.transactions.run(look)
+
+
+@dataclasses.dataclass(eq=False)
+class _Watch:
+    write: Write
+    has_failed: bool
+    may_be_on_its_way: bool = True
+    looks: int = 0
+    due: float = 0.0
+
+
+class Cleanup:
+    def __init__(self, placement: Placement, scheduler: Scheduler) -> None:
+        self._placement = placement
+        self._scheduler = scheduler
+        self._lock = threading.Lock()
+        self.watches: list[_Watch] = []
+        self._is_looking = False
+
+    def undo(self, writes: Iterable[Write], now: bool) -> None:
+        """Their attempt has failed. With `now`, try before returning."""
+        watches = [_Watch(write, has_failed=True) for write in writes]
+        self._watch(self.look(watches) if now else watches)
+
+    def give_back(self, unused: Iterable[Claim], now: bool) -> None:
+        """The loans of claims that have ended. A conductor's allocation may be a live server's."""
+        watches = []
+        for claim in unused:
+            if (loan := claim.loan) and claim.is_allocated:
+                consumer = Consumer(loan.allocations, loan.generation - 1)
+                write = Write(claim.instance_uuid, claim.node_key, consumer, loan.before)
+                watches.append(_Watch(write, has_failed=True, may_be_on_its_way=False))
+        self._watch(self.look(watches) if now and len(watches) <= _FEW_LOANS else watches)
+
+    def trim(self, writes: Iterable[Write]) -> None:
+        """Their instances have two answers. Once a report shows which was used, drop the other."""
+        self._watch([_Watch(write, has_failed=False) for write in writes])
+
+    def look(self, watches: list[_Watch]) -> list[_Watch]:
+        """Returns those that need another look."""
+        try:
+            for watch in watches:
+                if watch.due <= time.monotonic():
+                    is_over = self._settle(watch)
+                    watch.due = time.monotonic() + PAUSES[watch.looks]
+                    watch.looks = len(PAUSES) if is_over else watch.looks + 1
+        except SchedulerUnavailable:
+            pass  # it is in the log already, and a look that fails does not count
+        return [watch for watch in watches if watch.looks < len(PAUSES)]
+
+    def _watch(self, watches: list[_Watch]) -> None:
+        with self._lock:
+            self.watches = [*self.watches, *watches]
+            if self.watches and not self._is_looking:
+                self._is_looking = True
+                self._start_looking()
+
+    def _start_looking(self) -> None:
+        threading.Thread(target=self._keep_looking, name="cleanup", daemon=True).start()
+
+    def _keep_looking(self) -> None:
+        while True:
+            with self._lock:
+                watches = self.watches = [w for w in self.watches if w.looks < len(PAUSES)]
+                self._is_looking = bool(watches)
+            if not watches:
+                return
+            try:
+                self.look(watches)
+            except Exception:
+                LOG.exception("Cannot check for unused allocations")
+            time.sleep(PAUSES[0])
+
+    def _settle(self, watch: _Watch) -> bool:
+        """Says whether there is nothing more to wait for."""
+        write = watch.write
+        found = self._placement.consumer(write.instance_uuid)
+        if not is_latest(write, found):
+            return not watch.may_be_on_its_way or (found.generation or 0) >= write.generation
+
+        nodes = whereabouts(self._scheduler, write.instance_uuid)
+        if not watch.has_failed:
+            held, in_use = found.allocations, nodes.listed & set(write.nodes.values())
+            if not in_use:
+                return False
+        elif write.node in nodes.listed | nodes.claimed:  # another attempt's, which may yet fail
+            return write.node in nodes.listed | nodes.answered
+        else:
+            held, in_use = write.before, nodes.listed | nodes.claimed
+        wanted = {uuid: held[uuid] for uuid in held if write.nodes.get(uuid) in (None, *in_use)}
+        if wanted == found.allocations:
+            return True
+        try:
+            self._placement.write({write.instance_uuid: replace(found, allocations=wanted)})
+        except (Refused, AllocationUpdateFailed) as error:
+            LOG.warning("Cannot take back the allocation of %s: %s", write.instance_uuid, error)
+            return False
+        LOG.info("Took back an unused allocation of %s", write.instance_uuid)
+        return True

@@ -1,0 +1,32 @@
+"""One call of Nova's, from its copy to its verdict."""
+
+import dataclasses
+import os
+from concurrent.futures import Future
+
+from scheduler_worker.model.bridge import ChosenNodes, NovaCall
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.request import Request
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    request: Request
+    began_at: float
+    copied_at: float
+    id: str = dataclasses.field(default_factory=lambda: os.urandom(16).hex())
+    # What we would have answered, if we were in a state to. A failure is given as a refusal.
+    ours: Decision | None = None
+    has_failed: bool = False
+    seconds: float | None = None
+    # None if it never came to be known.
+    theirs: Future[ChosenNodes | None] = dataclasses.field(default_factory=Future)
+    ask_at: float = 0.0
+
+    @property
+    def question(self) -> NovaCall:
+        request = self.request
+        # Nova keeps only a move within a cell.
+        is_move = request.destination.cell_uuid is not None
+        times = self.began_at, self.copied_at
+        return NovaCall(request.instance_uuids, is_move, request.ignore_hosts, *times)

@@ -1,5 +1,0 @@
-"""Deciding on a copy of each call to nova-scheduler, and comparing with what Nova chose."""
-
-from scheduler_worker.shadow.follower import Shadow, check_shadow_config, turn_away
-
-__all__ = ["Shadow", "check_shadow_config", "turn_away"]

@@ -1,1 +1,0 @@
-"""The spare pool: hosts that take a type on demand."""

@@ -1,0 +1,67 @@
+"""A claim belongs to its attempts: the calls that were given that node for that instance.
+
+A worker cannot tell a late call from a retry, so no attempt may take away what another one has
+answered. They share the claim, and it fails only when the last of them has withdrawn.
+"""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from scheduler_worker.model.records import Claim, OwnedAllocation
+from scheduler_worker.state.fleet.state import HostState
+
+# Stands for the attempt behind a claim that lists none, which is taken to have been answered.
+_UNKNOWN = ("",)
+
+
+class Allocated(NamedTuple):
+    """What an attempt has got for one instance, in Placement's form."""
+
+    allocation: dict[str, Any] | None
+    # False if the caller named no instance to write it for.
+    is_written: bool = True
+    loan: OwnedAllocation | None = None
+
+
+def is_same_claim(one: Claim, other: Claim) -> bool:
+    """Whether either would do in place of the other."""
+    return all(
+        getattr(one, name) == getattr(other, name)
+        for name in ("node_key", "resources", "hardware", "flavor_id", "groups", "host_type")
+    )
+
+
+def joined(claim: Claim, attempt_id: str, expires_at: float) -> Claim:
+    attempts = dict.fromkeys((*(claim.attempts or _UNKNOWN), attempt_id))
+    return replace(claim, attempts=tuple(attempts), expires_at=max(claim.expires_at, expires_at))
+
+
+def noted(claim: Claim, attempt_id: str, got: Allocated) -> Claim:
+    """Any of the instance's claims, once the attempt has allocated. Its write ends older loans."""
+    if attempt_id not in claim.attempts:
+        return replace(claim, loan=None)
+    writers = {*claim.allocated_by, attempt_id} if got.is_written else ()
+    allocated_by = tuple(each for each in claim.attempts if each in writers)
+    return replace(claim, allocation=got.allocation, allocated_by=allocated_by, loan=got.loan)
+
+
+def is_undecided(claim: Claim) -> bool:
+    """Whether an open claim may still fail in Placement, and so give its room back."""
+    return bool(claim.attempts) and claim.allocation is None and claim.resources_seen_at is None
+
+
+def without(claim: Claim, attempt_id: str) -> Claim | None:
+    """The claim once the attempt has withdrawn. None if it was that attempt's alone."""
+    if attempt_id not in claim.attempts or claim.is_confirmed:
+        return claim
+    others = tuple(each for each in claim.attempts if each != attempt_id)
+    return replace(claim, attempts=others) if others else None
+
+
+def report_predates_claim(claim: Claim, node: HostState) -> bool:
+    """Whether our report of the node is older than the one on which the claim was decided."""
+    ours, theirs = node.report.timestamp, claim.report_timestamp
+    if ours is None or theirs is None:
+        return node.reported_at < claim.created_at and ours is theirs
+    return ours < theirs

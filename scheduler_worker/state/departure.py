@@ -1,0 +1,57 @@
+"""What a node would report once one of its instances had left."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU, HostReport
+from scheduler_worker.model.request import Request
+from scheduler_worker.state.hardware.release import release
+
+
+def without(
+    report: HostReport, uuid: str, request: Request, resources: Mapping[str, int]
+) -> HostReport:
+    """`request` is the instance's own, and `resources` what that takes from this node."""
+    instances, usage = dict(report.instances or {}), report.usage
+    instance = instances.pop(uuid)
+    flat: dict[str, float] = {
+        name: max(getattr(usage, name) - freed, 0)
+        for name, freed in flat_usage(report, request, resources).items()
+    }
+    if usage.disk_available_least is not None:
+        disk_gb = request.flavor.local_gb(request.is_bfv)
+        flat["disk_available_least"] = usage.disk_available_least + disk_gb
+    held = resources if report.consumers is None or uuid in report.consumers else {}
+    count, hardware = report.workload.num_instances, report.hardware
+    if request.hardware:
+        hardware = release(hardware, request.hardware, instance.numa_cells, instance.pinned_cpus)
+    return replace(
+        report,
+        instances=instances,
+        consumers=report.consumers and report.consumers - {uuid},
+        usage=replace(usage, **flat),
+        inventories={
+            name: replace(each, used=max(each.used - held.get(name, 0), 0))
+            for name, each in report.inventories.items()
+        },
+        workload=replace(report.workload, num_instances=count and count - 1),
+        hardware=hardware,
+    )
+
+
+def flat_usage(
+    report: HostReport, request: Request, resources: Mapping[str, int]
+) -> dict[str, int]:
+    """One instance's part of each of the report's flat `_used` figures."""
+    flavor = request.flavor
+    sizes = {
+        VCPU: flavor.vcpus,
+        MEMORY_MB: flavor.memory_mb,
+        DISK_GB: flavor.local_gb(request.is_bfv),
+    }
+    # With no inventory beside it, the flat figure is the one that capacity goes by.
+    return {
+        f"{name}_used": (sizes if resource in report.inventories else resources).get(resource, 0)
+        for resource, name in FLAT_FIGURES.items()
+    }

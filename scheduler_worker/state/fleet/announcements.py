@@ -1,0 +1,57 @@
+"""What Nova's instance fanouts say runs where."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from scheduler_worker.model.limits import MAX_NODES
+from scheduler_worker.model.report import Instance
+from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.state import HostState
+
+# An instance, and its node if the fanout names one.
+Announced = tuple[Instance, str | None]
+
+_UNDESCRIBED: Announced = Instance(), None
+
+
+class Announcements:
+    """The fanouts name hosts, not nodes, and may arrive before a host's first report."""
+
+    def __init__(self, fleet: Fleet, recount: Callable[[HostState], None]) -> None:
+        self._fleet = fleet
+        self._recount = recount
+        self._by_host: dict[str, dict[str, Announced]] = {}
+
+    def update(self, host: str, instances: Mapping[str, Announced]) -> None:
+        self._set(host, {**self._by_host.get(host, {}), **instances})
+
+    def delete(self, host: str, instance_uuid: str) -> None:
+        self.sync(host, self._by_host.get(host, {}).keys() - {instance_uuid})
+
+    def sync(self, host: str, instance_uuids: Iterable[str]) -> None:
+        known = self._by_host.get(host, {})
+        self._set(host, {uuid: known.get(uuid, _UNDESCRIBED) for uuid in instance_uuids})
+
+    def forget(self, host: str) -> None:
+        self._by_host.pop(host, None)
+
+    def on(self, node: HostState) -> dict[str, Instance]:
+        """The node's share: the instances that name it and, for the host's first, the rest."""
+        announced = self._by_host.get(node.host)
+        if not announced:
+            return {}
+        is_first = self._fleet.nodes_of(node.host)[0] is node
+        return {
+            uuid: instance
+            for uuid, (instance, nodename) in announced.items()
+            if nodename == node.nodename
+            or (is_first and not self._fleet.get((node.host, nodename or "")))
+        }
+
+    def _set(self, host: str, instances: dict[str, Announced]) -> None:
+        if host not in self._by_host and len(self._by_host) >= MAX_NODES:
+            return
+        self._by_host[host] = instances
+        for node in self._fleet.nodes_of(host):
+            if node.report.instances is None:
+                node.announced = self.on(node)
+                self._recount(node)

@@ -1,0 +1,335 @@
+"""All the nodes, as objects to look up and as numpy columns to compute on."""
+
+import enum
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import os_resource_classes
+from msgspec.structs import astuple, replace
+
+from scheduler_worker.model.records import Aggregate, Claim
+from scheduler_worker.model.report import HostReport, Instance, Shape
+from scheduler_worker.model.value import NodeKey
+from scheduler_worker.state.columns.derived import Categories
+from scheduler_worker.state.columns.index import Index
+from scheduler_worker.state.columns.store import Store
+from scheduler_worker.state.columns.table import Column, Mask, Rows, Table
+from scheduler_worker.state.columns.tally import Tally, Vocabulary
+from scheduler_worker.state.fleet.settings import CacheSettings
+from scheduler_worker.state.fleet.state import ZONE_KEY, HostState, ResourceUsage
+
+_STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
+_KEPT_CUSTOM_CLASSES = 500
+
+
+class Change(enum.IntEnum):
+    """What changed about a node. Each kind implies the later ones."""
+
+    FACTS = 0  # report.facts, unknown report keys, or aggregates
+    HARDWARE = 1  # NUMA cells, PCI pools, or the rules for fitting them
+    USAGE = 2  # anything
+
+
+class Figures(NamedTuple):
+    """The flat figures of every node, claims included, by their names on `HostState`."""
+
+    total_usable_ram_mb: Column
+    free_ram_mb: Column
+    total_usable_disk_gb: Column
+    free_disk_mb: Column
+    vcpus_total: Column
+    vcpus_used: Column
+    free_vcpus: Column
+    num_instances: Column
+    num_io_ops: Column
+    instances_left: Column
+    failed_builds: Column
+    failed_at: Column
+    hypervisor_version: Column
+    alive_at: Column
+    condition: Column
+
+
+# A node has an attribute of each name. One that is None counts as 0.
+_figures_of = operator.attrgetter(*Figures._fields)
+
+
+def _lower_names(node: HostState) -> set[str]:
+    return {name if name.islower() else name.lower() for name in node.key}  # not a needless copy
+
+
+def _beyond(
+    these: Mapping[str, Instance], those: Mapping[str, Instance]
+) -> list[tuple[str, Instance]]:
+    return [(uuid, each) for uuid, each in these.items() if those.get(uuid) is not each]
+
+
+def _inventories(node: HostState) -> Iterable[str]:
+    return node.report.inventories
+
+
+class ResourceColumns(ResourceUsage[Column], frozen=True):
+    """One resource class of every node. All zero where a node has none."""
+
+    # The most that one more instance could take.
+    largest: Column
+
+    def take(self, rows: Rows) -> "ResourceColumns":
+        return ResourceColumns(*(column[rows] for column in astuple(self)))
+
+    def under(self, ratio: Column) -> "ResourceColumns":
+        """With other allocation ratios. No figure is no limit, whatever the ratio."""
+        resource_usage = replace(self, ratio=np.where(np.isinf(self.usable), self.ratio, ratio))
+        return replace(resource_usage, largest=_largest(resource_usage, np.minimum, np.maximum))
+
+
+def _largest(amounts: ResourceUsage[Any], at_most: Any = min, at_least: Any = max) -> Any:
+    return at_least(at_most(amounts.free, amounts.max_unit), 0)
+
+
+def _smallest(default: float, number: Callable[[str], float], values: frozenset[str]) -> float:
+    try:
+        numbers = [float(number(value)) for value in values]
+    except (ValueError, OverflowError):
+        return default
+    return min(numbers, default=default) if all(map(math.isfinite, numbers)) else default
+
+
+class Fleet(Store[HostState]):
+    """Node `i` is row `i` of every column. Rows are dense, so removing a node moves another."""
+
+    def __init__(self, settings: CacheSettings) -> None:
+        super().__init__(len(Change))
+        self.settings = settings
+        self.nodes = self.items
+        # The aggregates that list any of these names, be they of a known node or not.
+        self.aggregates_listing: Callable[..., tuple[Aggregate, ...]] = lambda *names: ()
+        # How many of the listed instances have each request.
+        self.shapes: Counter[Shape] = Counter()
+        self._by_key: dict[NodeKey, HostState] = {}
+        self._by_name: Index[str, HostState] = Index()
+        self._by_listed: Index[str, HostState] = Index()
+        self._by_group: Index[str, tuple[str, HostState]] = Index()
+        self._by_arriving: Index[str, HostState] = Index()
+        self._figures = Table(len(Figures._fields))
+        self._resource_tables: dict[str, Table] = {}
+        self._resource_columns: dict[str, ResourceColumns] = {}
+        self._metadata_keys = Vocabulary(HostState.metadata_keys, Change.FACTS)
+
+    # Look-ups
+
+    def get(self, key: NodeKey) -> HostState | None:
+        return self._by_key.get(key)
+
+    def named(self, name: str) -> tuple[HostState, ...]:
+        """The nodes with this host name or node name, in any letter case."""
+        return self._by_name[name.lower()]
+
+    def nodes_of(self, host: str) -> list[HostState]:
+        return [node for node in self.named(host) if node.host == host]
+
+    def locate(self, instance_uuid: str) -> tuple[HostState, ...]:
+        """The nodes that run the instance or hold a claim for it."""
+        listing, claimed = self._by_listed[instance_uuid], self._by_arriving[instance_uuid]
+        return (
+            tuple(dict.fromkeys(listing + claimed)) if listing and claimed else listing or claimed
+        )
+
+    def listed_in(self, group_id: str) -> tuple[tuple[str, HostState], ...]:
+        """The instances that reports name as members of the group, each with its node."""
+        return self._by_group[group_id]
+
+    # Columns
+
+    @functools.cached_property
+    def figures(self) -> Figures:
+        return Figures(*self._figures.head(len(self)))
+
+    @property
+    def resource_classes(self) -> Collection[str]:
+        """Those that nodes list as inventories, and perhaps some that one did lately."""
+        return self.view(_inventories, lambda: Vocabulary(_inventories, Change.FACTS)).names
+
+    def resource_usage(self, resource: str) -> ResourceColumns:
+        if resource not in self._resource_tables and resource in self.resource_classes:
+            self._tabulate(resource)
+        if resource not in self._resource_tables:
+            return ResourceColumns(*np.zeros((len(ResourceColumns.__struct_fields__), len(self))))
+        if resource not in self._resource_columns:
+            self._resource_columns[resource] = ResourceColumns(
+                *self._resource_tables[resource].head(len(self))
+            )
+        return self._resource_columns[resource]
+
+    @functools.cached_property
+    def name_rank(self) -> Rows:
+        """Each node's place in the order of host and node names, which breaks ties."""
+        return np.argsort([self._by_key[key].row for key in sorted(self._by_key)]).astype(np.intp)
+
+    def everywhere(self) -> Mask:
+        return np.frombuffer(bytearray(b"\1") * len(self.nodes), np.bool_)  # quicker than np.ones
+
+    def is_up(self, now: float) -> Mask:
+        """Which nodes are enabled and have reported lately."""
+        return self.figures.alive_at >= now - self.settings.stale_after
+
+    def mask_of(self, nodes: Iterable[HostState]) -> Mask:
+        mask = np.zeros(len(self), np.bool_)
+        for node in nodes:
+            mask[node.row] = True
+        return mask
+
+    def beside(self, instance_uuids: Iterable[str]) -> Mask:
+        """All the nodes of the hosts that hold these instances."""
+        hosts = {node.host for uuid in instance_uuids for node in self.locate(uuid)}
+        return self.mask_of(node for host in hosts for node in self.nodes_of(host))
+
+    def tally(self, tags_of: Callable[[Instance], Iterable[Hashable]]) -> Tally[HostState]:
+        """Each node's instances by tag. `tags_of` also names the tally, so it is no lambda."""
+        return self.view(
+            (Tally, tags_of), lambda: Tally(lambda node: node.instances, tags_of, Change.USAGE)
+        )
+
+    @property
+    def by_zones(self) -> Categories[HostState, frozenset[str]]:
+        return self.categories("zones", lambda node: node.zones)
+
+    @property
+    def by_traits(self) -> Categories[HostState, frozenset[str]]:
+        return self.categories("traits", lambda node: node.traits)
+
+    @property
+    def by_nova_cell(self) -> Categories[HostState, str | None]:
+        return self.categories("cell_uuid", lambda node: node.cell_uuid)
+
+    def metadata(self, key: str) -> Categories[HostState, frozenset[str]]:
+        """The nodes by their values for one key of aggregate metadata or labels."""
+        return self.categories(("metadata", key), lambda node: node.metadata_values(key))
+
+    def has_metadata_key(self, key: str) -> bool:
+        """False only if no node has the key. Far cheaper than `metadata` for a new key."""
+        return key in self.metadata_keys()
+
+    def metadata_keys(self) -> set[str]:
+        """Those that any node has, and perhaps some that one had lately. Do not change the set."""
+        self._metadata_keys.refresh(self.nodes, self.changes)
+        return self._metadata_keys.names
+
+    def has_scope(self, key: str) -> bool:
+        """Whether a group can go by the key. Every node has a zone, if only the default one."""
+        return key == ZONE_KEY or self.has_metadata_key(key)
+
+    def override(
+        self, key: str, default: float, number: Callable[[str], float] = float
+    ) -> Column | float:
+        """Each node's smallest value for a metadata key, or `default` if it has no good one.
+
+        A plain number where no node has the key.
+        """
+        if not self.has_metadata_key(key):
+            return default
+        smallest = functools.partial(_smallest, default, number)
+        return self.metadata(key).judge((default, number), smallest, np.float64)
+
+    # Changes, which only the cache makes
+
+    def add(self, report: HostReport) -> HostState:
+        """A node whose columns are empty until it is written."""
+        node = self._by_key[report.key] = HostState(report, len(self), self.settings)
+        node.look_up_aggregates(self.aggregates_listing)
+        self._index_listed(node, {}, node.listed)
+        self.nodes.append(node)
+        for name in _lower_names(node):
+            self._by_name.add(name, node)
+        for table in (self._figures, *self._resource_tables.values()):
+            table.reserve(len(self))
+        self._forget_row_order()
+        return node
+
+    def remove(self, node: HostState) -> None:
+        del self._by_key[node.key]
+        for name in _lower_names(node):
+            self._by_name.remove(name, node)
+        self.drop_claims(node)
+        self._index_listed(node, node.listed, {})
+        self._forget_row_order()
+
+        last = self.nodes.pop()
+        self.changes.record(last.row, Change.FACTS)
+        if last is not node:
+            last.row = node.row
+            self.nodes[last.row] = last
+            self.write(last, Change.FACTS)
+
+    def drop_claims(self, node: HostState) -> None:
+        """Go back to what the node itself says, which may have changed."""
+        for instance_uuid in node.arriving or ():
+            self._by_arriving.remove(instance_uuid, node)
+        listed_before = node.listed
+        node.drop_claims()
+        self._index_listed(node, listed_before, node.listed)
+
+    def charge_instance(self, node: HostState, claim: Claim) -> None:
+        node.charge_instance(claim)
+        self._by_arriving.add(claim.instance_uuid, node)
+
+    def write(self, node: HostState, change: Change) -> None:
+        """Bring the node's row up to date with its state."""
+        self.changes.record(node.row, change)
+        self._figures.write(node.row, [figure or 0 for figure in _figures_of(node)])
+        if change is Change.FACTS:  # the node may have lost a resource class
+            for table in self._resource_tables.values():
+                table.write(node.row, 0)
+        for resource, amounts in node.resource_usage().items():
+            if resource in self._resource_tables or resource in _STANDARD_CLASSES:
+                self._write_resource(node, resource, amounts)
+
+    def _forget_row_order(self) -> None:
+        """Drop what holds only until a node comes or goes."""
+        self._resource_columns.clear()
+        for name in ("figures", "name_rank"):
+            vars(self).pop(name, None)
+
+    def _index_listed(
+        self, node: HostState, before: Mapping[str, Instance], after: Mapping[str, Instance]
+    ) -> None:
+        if after is before:
+            return
+        for uuid, instance in _beyond(before, after):
+            self._by_listed.remove(uuid, node)
+            if instance.group:
+                self._by_group.remove(instance.group.id, (uuid, node))
+            if shape := instance.shape:
+                self.shapes[shape] -= 1
+                if not self.shapes[shape]:
+                    del self.shapes[shape]
+        for uuid, instance in _beyond(after, before):
+            self._by_listed.add(uuid, node)
+            if instance.group:
+                self._by_group.add(instance.group.id, (uuid, node))
+            if instance.shape:
+                self.shapes[instance.shape] += 1
+
+    def _tabulate(self, resource: str) -> None:
+        """A custom class gets columns only once it is asked for, so hosts may make up any."""
+        for node in self.nodes:
+            if resource in node.report.inventories:
+                self._write_resource(node, resource, node.resource_usage()[resource])
+        custom = [each for each in self._resource_tables if each not in _STANDARD_CLASSES]
+        if len(custom) > _KEPT_CUSTOM_CLASSES:
+            del self._resource_tables[custom[0]]
+            self._resource_columns.pop(custom[0], None)
+
+    def _write_resource(
+        self, node: HostState, resource: str, amounts: ResourceUsage[float]
+    ) -> None:
+        table = self._resource_tables.get(resource)
+        if table is None:
+            table = self._resource_tables[resource] = Table(len(ResourceColumns.__struct_fields__))
+            table.reserve(len(self))
+        table.write(node.row, (*astuple(amounts), _largest(amounts)))

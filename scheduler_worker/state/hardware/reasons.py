@@ -1,0 +1,105 @@
+"""A guest's hardware demand, and why a host cannot meet it, in words."""
+
+from collections.abc import Sequence
+
+from scheduler_worker.model.hardware import (
+    FitRules,
+    GuestCell,
+    GuestTopology,
+    HostHardware,
+    PciRequest,
+)
+from scheduler_worker.state.hardware.fit import choose_cells, has_threads, shortage
+from scheduler_worker.state.hardware.pci import serves
+from scheduler_worker.state.hardware.room import room_of
+
+OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
+
+
+def describe_topology(topology: GuestTopology, pci: Sequence[PciRequest]) -> str:
+    """The devices come first: few hosts have them, and a long text is cut at its end."""
+    cells = list(map(_describe_cell, topology.cells))
+    if len(cells) == 1:
+        text = f"a NUMA cell with {cells[0]}"
+    elif len(set(cells)) == 1:
+        text = f"{len(cells)} NUMA cells, each with {cells[0]}"
+    else:
+        text = f"{len(cells)} NUMA cells, with {'; '.join(cells)}"
+    if networks := topology.networks:
+        names = [*sorted(networks.physnets), *["tunnels"] * networks.tunneled]
+        text += f", next to {' and '.join(names)}" if names else ""
+    return f"{describe_devices(pci)} and {text}" if pci else text
+
+
+def describe_devices(requests: Sequence[PciRequest]) -> str:
+    return " and ".join(
+        f"{_counted(request.count, 'free PCI device')} ({_describe_specs(request)})"
+        for request in requests
+    )
+
+
+def why_no_cells(
+    host: HostHardware, topology: GuestTopology, pci: tuple[PciRequest, ...], rules: FitRules
+) -> str:
+    """For a host on which `choose_cells` finds nothing."""
+    if missing := _missing_devices(host, pci):
+        return missing
+    if len(host.cells) < len(topology.cells):
+        return f"has {_counted(len(host.cells), 'NUMA cell')}, needs {len(topology.cells)}"
+    if topology.needs_threads and not has_threads(host):
+        return "has one thread per core, and the thread policy is 'require'"
+    if choose_cells(host, GuestTopology(topology.cells), (), rules) is None:
+        return _why_too_small(host, topology, rules)
+    if choose_cells(host, topology, (), rules) is None:
+        return "the NUMA cells with room are not next to all of the instance's networks"
+    policies = " and ".join(sorted({repr(request.numa_policy) for request in pci}))
+    return f"the NUMA cells with room cannot reach {describe_devices(pci)} under policy {policies}"
+
+
+def why_no_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str:
+    """For a host on which `take_devices` falls short."""
+    competing = f"needs {describe_devices(requests)}, which compete for the same devices"
+    return _missing_devices(host, requests) or competing
+
+
+def _missing_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str | None:
+    for request in requests:
+        free = sum(pool.count for pool in host.pools if serves(pool.properties, request.specs))
+        if free < request.count:
+            return f"needs {describe_devices([request])}, has {free}"
+    return None
+
+
+def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules) -> str:
+    """Says what each host cell lacks for the guest cell that fits the fewest."""
+
+    def lacks(guest: GuestCell) -> list[str]:
+        return [
+            f"cell {cell.id}: {need.what}: needs {need.amount}, has {max(0, *need.stocks):.0f}"
+            for cell in host.cells
+            if (need := shortage(room_of(cell), guest, rules))
+        ]
+
+    shortages = max(map(lacks, topology.cells), key=len)
+    return "; ".join(shortages)
+
+
+def _describe_cell(cell: GuestCell) -> str:
+    parts = []
+    if cell.shared_cpus:
+        parts.append(_counted(cell.shared_cpus, "shared CPU"))
+    if pins := cell.pinned_cpus:
+        policy = "" if cell.thread_policy == "prefer" else f" (threads: {cell.thread_policy})"
+        parts.append(_counted(pins, "dedicated CPU") + policy)
+    size = f"{cell.page_size} KiB" if isinstance(cell.page_size, int) else cell.page_size
+    parts.append(f"{cell.memory} MiB in {size} pages" if size else f"{cell.memory} MiB")
+    return " and ".join(parts)
+
+
+def _describe_specs(request: PciRequest) -> str:
+    specs = (", ".join(f"{name}={value}" for name, value in spec) for spec in request.specs)
+    return " or ".join(spec or "any" for spec in specs)
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'' if count == 1 else 's'}"

@@ -1,0 +1,57 @@
+"""What a guest gives back when it leaves. Where it may be in several places, nothing is."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from scheduler_worker.model.hardware import GuestCell, HardwareDemand, HostHardware, NumaCell
+from scheduler_worker.state.hardware.pci import serves
+
+
+def release(
+    host: HostHardware, demand: HardwareDemand, cell_ids: Sequence[int], pins: Collection[int]
+) -> HostHardware:
+    """`cell_ids` and `pins` are where the guest is, if the host says."""
+    guests = demand.topology.cells if demand.topology else ()
+    if guests and not cell_ids:
+        cell_ids = [cell.id for cell in host.cells if any(_may_hold(cell, each) for each in guests)]
+    on = dict(zip(cell_ids, guests, strict=True)) if len(cell_ids) == len(guests) else {}
+    pools = list(host.pools)
+    for request in demand.pci:
+        homes = [i for i, pool in enumerate(pools) if serves(pool.properties, request.specs)]
+        if len(homes) > 1 and request.numa_policy != "preferred":
+            homes = [i for i in homes if pools[i].numa_node in (None, *on)] if on else []
+        if len(homes) == 1:
+            pools[homes[0]] = replace(pools[homes[0]], count=pools[homes[0]].count + request.count)
+    cells = (_vacate(cell, on[cell.id], pins) if cell.id in on else cell for cell in host.cells)
+    return HostHardware(tuple(cells), tuple(pools))
+
+
+def _may_hold(cell: NumaCell, guest: GuestCell) -> bool:
+    return len(cell.pinned_cpus) >= guest.pinned_cpus and bool(
+        cell.memory_usage or cell.cpu_usage or cell.pinned_cpus
+    )
+
+
+def _vacate(cell: NumaCell, guest: GuestCell, pins: Collection[int]) -> NumaCell:
+    pins = pins or cell.pinned_cpus[: guest.pinned_cpus]
+    small_kb = min((each.size_kb for each in cell.mempages), default=0)
+    sizes = [
+        each.size_kb
+        for each in cell.mempages
+        if each.used * each.size_kb >= guest.memory_kb
+        and guest.page_size
+        in (each.size_kb, "any", *(("small", None) if each.size_kb == small_kb else ("large",)))
+    ]
+    return replace(
+        cell,
+        memory_usage=max(cell.memory_usage - guest.memory, 0),
+        cpu_usage=max(cell.cpu_usage - guest.shared_cpus, 0),
+        pinned_cpus=tuple(cpu for cpu in cell.pinned_cpus if cpu not in pins),
+        mempages=tuple(
+            replace(each, used=each.used - guest.memory_kb // each.size_kb)
+            if sizes == [each.size_kb]
+            else each
+            for each in cell.mempages
+        ),
+    )

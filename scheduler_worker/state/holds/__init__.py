@@ -1,0 +1,1 @@
+"""The holds in force, and their slots."""

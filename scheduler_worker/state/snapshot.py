@@ -1,0 +1,48 @@
+"""A cache's contents as plain values, from which slow work can build a cache of its own."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from scheduler_worker.model.records import Record, Update
+from scheduler_worker.model.report import HostReport, Instance
+from scheduler_worker.model.value import Value
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.fleet.settings import CacheSettings
+
+
+class NodeSnapshot(Value, frozen=True):
+    report: HostReport
+    reported_at: float
+    failed_at: float = 0.0
+    announced: Mapping[str, Instance] = {}
+
+
+class Snapshot(Value, frozen=True):
+    nodes: list[NodeSnapshot]
+    records: list[Record]
+    taken_at: float
+
+    @classmethod
+    def of(cls, cache: HostCache, now: float) -> Self:
+        """Quick, as reports and records are immutable and need no copying."""
+        nodes = [
+            NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
+            for node in cache.fleet.nodes
+        ]
+        return cls(nodes, [*cache.records(), cache.fleet_size], now)
+
+    def restore(self, settings: CacheSettings) -> HostCache:
+        cache = HostCache(settings)
+        for node in self.nodes:
+            report = node.report
+            cache.apply_report(report, node.reported_at)
+            if node.failed_at and (restored := cache.fleet.get(report.key)):
+                restored.failed_at = node.failed_at
+                cache.claims.recount(restored)
+            if node.announced:
+                instances = {uuid: (each, report.node) for uuid, each in node.announced.items()}
+                cache.announcements.update(report.host, instances)
+        changes = {(type(record), record.id): record for record in self.records}
+        cache.absorb(Update({**changes}), self.taken_at)
+        cache.expire(self.taken_at)
+        return cache

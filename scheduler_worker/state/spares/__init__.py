@@ -1,0 +1,1 @@
+"""The spare pool: hosts that take their type from their first instance."""

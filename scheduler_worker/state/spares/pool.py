@@ -1,0 +1,156 @@
+"""The spare pool: which nodes are in it, and the types that the ledger records for them."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.host_types import Profiles, read_profiles
+from scheduler_worker.model.records import Aggregate, HostType, RecordKey
+from scheduler_worker.model.report import HostReport
+from scheduler_worker.model.value import NodeKey
+from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.columns.table import Mask
+from scheduler_worker.state.fleet.fleet import Change, Fleet
+from scheduler_worker.state.fleet.state import ZONE_KEY, HostState
+from scheduler_worker.state.spares.spare import Spare, spare_of
+from scheduler_worker.state.topology.aggregates import AggregateBook
+from scheduler_worker.state.topology.domains import RACK_KEY
+
+_LOCATION_KEYS = (ZONE_KEY, RACK_KEY)
+
+
+def untyped(fleet: Fleet) -> Mask:
+    """The spares that are free to take a type."""
+    return fleet.derive(untyped, _is_untyped, dtype=np.bool_)
+
+
+def _is_untyped(node: HostState) -> bool:
+    return (spare := spare_of(node)) is not None and spare.is_untyped
+
+
+class Pool:
+    """A type is recorded when a report shows an instance, and forgotten when one shows none."""
+
+    def __init__(
+        self, fleet: Fleet, claims: ClaimBook, aggregates: AggregateBook, unsaved: set[RecordKey]
+    ) -> None:
+        self._fleet = fleet
+        self._claims = claims
+        self._aggregates = aggregates
+        self._unsaved = unsaved
+        self._by_id: dict[str, HostType] = {}
+        # Nodes with a recorded type whose last report showed no instance.
+        self._emptied: set[NodeKey] = set()
+        # What each type's aggregate says, shared with every spare.
+        self._metadata: dict[str, dict[str, str]] = {}
+        # None until there is a spare.
+        self._aggregates_seen: list[Aggregate] | None = None
+
+    def __iter__(self) -> Iterator[HostType]:
+        return iter(self._by_id.values())
+
+    def get(self, record_id: str) -> HostType | None:
+        return self._by_id.get(record_id)
+
+    def record_of(self, key: NodeKey) -> HostType | None:
+        return self.get(_record_id(key))
+
+    def profiles_for(self, report: HostReport, node: HostState | None) -> Profiles | None:
+        """None for an ordinary host. Raises InvalidRequest if the report's are malformed."""
+        given = report.facts.candidate_host_types
+        if not given:
+            return self._fleet.settings.host_types.get(report.host)
+        if (spare := spare_of(node)) and spare.report.facts.candidate_host_types == given:
+            return spare.profiles
+        try:
+            return read_profiles(given)
+        except ValueError as error:
+            raise InvalidRequest(f"candidate_host_types: {error}") from None
+
+    def enrol(self, node: HostState, report: HostReport, profiles: Profiles | None) -> None:
+        """Give a node its own report, in the pool or out of it. It must be recounted next."""
+        if not profiles:
+            node.spare, node.report = None, report
+        elif spare := spare_of(node):
+            spare.report, spare.profiles = report, profiles
+        else:
+            if self._aggregates_seen is None:
+                self._read_aggregates()
+            node.spare = spare = Spare(report, profiles, self._metadata)
+            record = self.record_of(node.key)
+            spare.recorded_type = record.type if record else None
+
+    def review(self, node: HostState) -> None:
+        """Take note of the report that has just arrived from a node."""
+        if not (spare := spare_of(node)):
+            return
+        if spare.is_empty:
+            if spare.recorded_type:
+                self._emptied.add(node.key)
+        elif spare.type != spare.recorded_type:
+            self._record(node, spare.type)
+
+    def release_empty(self, now: float) -> None:
+        """Only right after catching up with the ledger, which may hold a claim on such a node."""
+        settings = self._fleet.settings
+        for key in list(self._emptied):
+            node = self._fleet.get(key)
+            if (
+                node
+                and (spare := spare_of(node))
+                and spare.is_empty
+                and settings.release_when_empty
+                and now - node.reported_at <= settings.stale_after
+            ):
+                # A confirmed claim outlasts every live report that is older than its instance.
+                if self._claims.on_node(key):
+                    continue
+                self._record(node, None)
+            self._emptied.discard(key)
+
+    def absorb(self, record_id: str, record: HostType | None) -> None:
+        """Take in what another worker wrote. The next report puts right whatever is outdated."""
+        self._unsaved.discard((HostType, record_id))
+        old = self._by_id.pop(record_id, None)
+        if record:
+            self._by_id[record_id] = record
+        known = record or old
+        node = self._fleet.get((known.host, known.node)) if known else None
+        if node and (spare := spare_of(node)):
+            spare.recorded_type = record.type if record else None
+            self._claims.recount(node)
+
+    def _record(self, node: HostState, host_type: str | None) -> None:
+        record_id = _record_id(node.key)
+        self.absorb(record_id, HostType(record_id, *node.key, host_type) if host_type else None)
+        self._unsaved.add((HostType, record_id))
+
+    def follow_aggregates(self) -> None:
+        """Pass on to the spares any change in the aggregates that they join."""
+        seen = self._aggregates_seen
+        if seen is not None and seen != list(self._aggregates) and self._read_aggregates():
+            for node in self._fleet.nodes:
+                if node.spare:
+                    self._claims.recount(node, Change.FACTS)
+
+    def _read_aggregates(self) -> bool:
+        """A type has what all of its aggregates agree on, except where they are. True if new."""
+        self._aggregates_seen = list(self._aggregates)
+        shared: dict[str, set[tuple[str, str]]] = {}
+        for aggregate in self._aggregates_seen:
+            items = {item for item in aggregate.metadata.items() if item[0] not in _LOCATION_KEYS}
+            for host_type in (key.lower() for key, value in items if value == "true"):
+                shared[host_type] = shared.get(host_type, items) & items
+        metadata = {host_type: dict(items) for host_type, items in shared.items()}
+        if metadata == self._metadata:
+            return False
+        self._metadata.clear()
+        self._metadata.update(metadata)
+        return True
+
+
+def _record_id(key: NodeKey) -> str:
+    """Two names may be longer together than an id can be."""
+    return hashlib.sha256(ascii(key).encode()).hexdigest()

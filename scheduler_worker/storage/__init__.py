@@ -1,0 +1,1 @@
+"""What outlives a process, in SQL: the ledger, the history of decisions, and their migrations."""

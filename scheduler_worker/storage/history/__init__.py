@@ -1,0 +1,1 @@
+"""Every decision with its request and its reasons, kept in the ledger's database."""

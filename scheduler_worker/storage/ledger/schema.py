@@ -1,0 +1,120 @@
+"""The tables, and the form that a record takes in them."""
+
+import contextlib
+import json
+from importlib import resources
+from threading import Lock
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+
+from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, Record
+from scheduler_worker.storage.ledger.errors import LedgerUnavailable
+
+REVISION = "0001"
+
+head = sa.table(
+    "scheduler_head",
+    sa.column("ledger_id"),
+    sa.column("sequence"),
+    # Tombstones up to this sequence are gone.
+    sa.column("purged_to"),
+)
+records = sa.table(
+    "scheduler_records",
+    sa.column("kind"),
+    # Bytes, so that no database folds case, pads with spaces or refuses a character.
+    sa.column("id"),
+    sa.column("sequence"),
+    # JSON, or NULL for a tombstone, which tells other workers that the record is gone.
+    sa.column("body"),
+    sa.column("written_at"),
+)
+
+KINDS: dict[str, type[Record]] = {
+    "claim": Claim,
+    "aggregate": Aggregate,
+    "host_type": HostType,
+    "fleet_size": FleetSize,
+    "hold": Hold,
+}
+KIND_NAMES = {kind: name for name, kind in KINDS.items()}
+
+# Alembic keeps the migration in progress in module globals.
+_alembic_lock = Lock()
+
+
+# Whatever a JSON message can carry must be storable, or one odd name would fail every turn.
+# That includes half a surrogate pair and infinity, which msgspec's own encoder does not keep.
+def encode_id(record_id: str) -> bytes:
+    return record_id.encode(errors="surrogatepass")
+
+
+def decode_id(stored: bytes) -> str:
+    return str(stored, errors="surrogatepass")
+
+
+def encode_body(record: Record) -> str:
+    with contextlib.suppress(UnicodeError):
+        if "null" not in (text := msgspec.json.encode(record).decode("ascii")):  # may be infinity
+            return text
+    return json.dumps(msgspec.to_builtins(record))
+
+
+def decode_body(kind: type[Record], body: str) -> Record:
+    try:
+        return msgspec.json.decode(body, type=kind)  # five times as fast
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(body), kind, str_keys=True)
+
+
+class Schema(NamedTuple):
+    """Tables that are versioned together, and apart from any others in their database."""
+
+    name: str
+    # The package of their migrations.
+    versions: str
+    version_table: str
+    revision: str
+
+    def upgrade(self, connection: sa.Connection) -> None:
+        config = Config(attributes={"connection": connection, "version_table": self.version_table})
+        config.set_main_option("path_separator", "newline")
+        for option, package in (
+            ("script_location", "scheduler_worker.storage.ledger.migrations"),
+            ("version_locations", self.versions),
+        ):
+            config.set_main_option(option, str(resources.files(package)).replace("%", "%%"))
+        with _alembic_lock:
+            try:
+                command.upgrade(config, self.revision)
+            except CommandError:
+                self.check(connection)
+                raise
+
+    def check(self, connection: sa.Connection) -> None:
+        """Refuse a database whose tables are not the ones that this release reads."""
+        found, table = None, sa.table(self.version_table, sa.column("version_num"))
+        if sa.inspect(connection).has_table(table.name):
+            found = connection.scalar(sa.select(table))
+        if found is None:
+            raise LedgerUnavailable(
+                f"The {self.name} has no tables yet: run 'scheduler-manage db sync'.",
+                f"{table.name} is missing or empty",
+            )
+        if found != self.revision:
+            raise LedgerUnavailable(
+                f"The {self.name} has schema {found}, and this release needs {self.revision}: "
+                "run the newest release everywhere, and its 'scheduler-manage db sync'.",
+                f"{table.name} holds {found!r}",
+            )
+
+
+LEDGER = Schema(
+    "ledger", "scheduler_worker.storage.ledger.migrations.versions", "scheduler_version", REVISION
+)

@@ -1,1 +1,0 @@
-"""The running worker: its parts put together, its upkeep and its health."""

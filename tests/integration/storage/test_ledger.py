@@ -1,0 +1,337 @@
+"""The same tests of the ledger on real SQLite, PostgreSQL (also behind PgBouncer) and MariaDB."""
+
+import contextlib
+import math
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import sqlalchemy
+
+from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.records import Aggregate, Claim, Update
+from scheduler_worker.storage.ledger import (
+    Ledger,
+    LedgerConflict,
+    LedgerInService,
+    LedgerUnavailable,
+    store,
+)
+from tests.support.servers import LOOPBACK, free_port
+from tests.support.waiting import wait_until
+
+SERVERS = ["postgresql", "pgbouncer", "mariadb"]
+on_servers = pytest.mark.parametrize("database_url", SERVERS, indirect=True)
+
+
+@pytest.fixture
+def open_ledger(database_url):
+    with contextlib.ExitStack() as stack:
+
+        def opened(timeout=30):
+            return stack.enter_context(contextlib.closing(Ledger(database_url, timeout)))
+
+        opened().migrate()
+        yield opened
+
+
+def aggregates(*ids, **fields):
+    return {(Aggregate, id): Aggregate(id, **fields) for id in ids}
+
+
+def tombstones(*ids):
+    return dict.fromkeys(aggregates(*ids))
+
+
+def take_turn(ledger, changes=()):
+    with ledger.turn() as turn:
+        turn.write(dict(changes))
+    return turn.update
+
+
+def run_sql(url, *statements):
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+    with engine.begin() as connection:
+        result = [connection.exec_driver_sql(statement) for statement in statements][-1]
+        return result.all() if result.returns_rows else None
+
+
+def test_a_worker_hears_what_others_wrote_once_and_its_own_writes_never(open_ledger):
+    ours, theirs = open_ledger(), open_ledger()
+    assert take_turn(ours, aggregates("old", "kept")) == Update(is_complete=True)
+
+    update = take_turn(theirs, aggregates("new") | tombstones("old"))
+
+    assert update == Update(aggregates("old", "kept"), is_complete=True)
+    assert take_turn(ours) == Update(aggregates("new") | tombstones("old"))
+    assert take_turn(ours) == take_turn(theirs) == Update()
+    assert take_turn(open_ledger()) == Update(aggregates("kept", "new"), is_complete=True)
+    assert ours.id == theirs.id is not None
+
+
+def test_a_turn_that_fails_stores_nothing_and_its_update_comes_again(open_ledger):
+    ours, theirs = open_ledger(), open_ledger()
+    take_turn(ours)
+    take_turn(theirs, aggregates("theirs"))
+
+    with pytest.raises(ZeroDivisionError), ours.turn() as turn:
+        turn.write(aggregates("ours"))
+        raise ZeroDivisionError
+
+    assert take_turn(theirs) == Update()
+    assert take_turn(ours) == Update(aggregates("theirs"))
+
+
+# MariaDB would take the clash for a record to replace.
+@pytest.mark.parametrize("database_url", ["sqlite", "postgresql"], indirect=True)
+def test_a_write_that_fails_half_way_stores_nothing(open_ledger, database_url):
+    ledger = open_ledger()
+    run_sql(database_url, "CREATE UNIQUE INDEX one_a_turn ON scheduler_records (sequence)")
+
+    with pytest.raises(LedgerUnavailable):
+        take_turn(ledger, aggregates("first", "second"))
+
+    take_turn(open_ledger(), aggregates("other"))
+    assert take_turn(ledger).changes == aggregates("other")
+
+
+def test_a_ledger_without_its_head_row_grants_no_turn(open_ledger, database_url):
+    run_sql(database_url, "DELETE FROM scheduler_head")
+
+    with pytest.raises(LedgerUnavailable, match="lost its head row"):
+        take_turn(open_ledger())
+
+
+def test_turns_are_serial_so_no_update_is_lost(open_ledger):
+    def count_to_25(ledger):
+        total = 0
+        for _ in range(25):
+            with ledger.turn() as turn:
+                if latest := turn.update.changes.get((Aggregate, "total")):
+                    total = int(latest.name)
+                total += 1
+                turn.write(aggregates("total", name=str(total)))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count_to_25, [open_ledger() for _ in range(4)]))
+
+    assert take_turn(open_ledger()).changes == aggregates("total", name="100")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"name": "\0\ud800🗄"}, {"name": "\0\\x00'\"%s"}, {"name": "null"}, {"as_of": math.inf}],
+)
+def test_any_text_or_number_is_stored_exactly(open_ledger, fields):
+    ids = "rack", "RACK", "rack ", "räck", "a\0b", "\ud800", "'; DROP TABLE x; --%s", "🗄" * 255
+    changes = aggregates(*ids, metadata={"k": "v" * 100_000}, **fields)
+
+    take_turn(open_ledger(), changes)
+
+    assert take_turn(open_ledger()).changes == changes
+
+
+def test_a_thousand_claims_are_written_in_one_turn(open_ledger):
+    claims = {(Claim, str(n)): Claim(str(n), "uuid", "host", "node", 1.0, 2.0) for n in range(1000)}
+
+    take_turn(open_ledger(), claims)
+
+    assert take_turn(open_ledger()).changes == claims
+
+
+def test_old_tombstones_go_and_a_worker_that_missed_them_reads_everything(
+    open_ledger, database_url, monkeypatch
+):
+    monkeypatch.setattr(store, "TOMBSTONE_SECONDS", 0)
+    busy, late = open_ledger(), open_ledger()
+    take_turn(busy, aggregates("gone", "kept"))
+    take_turn(late)
+
+    take_turn(busy, tombstones("gone"))
+    for _ in range(2):
+        take_turn(busy)
+
+    assert run_sql(database_url, "SELECT count(*) FROM scheduler_records") == [(1,)]
+    assert take_turn(late) == Update(aggregates("kept"), is_complete=True)
+    assert take_turn(busy) == Update()
+
+
+@pytest.mark.parametrize("change", ["ledger_id = 'another'", "sequence = 0"])
+def test_a_ledger_that_was_replaced_or_set_back_is_noticed(open_ledger, database_url, change):
+    ledger = open_ledger()
+    with ledger.turn() as turn:
+        assert not turn.update.is_rewound
+        turn.write(aggregates("lost"))
+
+    run_sql(database_url, f"UPDATE scheduler_head SET {change}", "DELETE FROM scheduler_records")
+
+    with ledger.turn() as turn:
+        assert turn.update == Update(is_complete=True, is_rewound=True)
+    with ledger.turn() as turn:
+        assert not turn.update.is_rewound
+
+
+def test_records_of_a_later_release_or_damaged_ones_hide_no_others(open_ledger, database_url):
+    take_turn(open_ledger(), aggregates("a", name="later") | aggregates("b", name="damaged"))
+    run_sql(
+        database_url,
+        "UPDATE scheduler_records SET kind = 'new' WHERE length(body) < 30",
+        "UPDATE scheduler_records SET body = '{' WHERE kind = 'aggregate'",
+    )
+    take_turn(open_ledger(), aggregates("c"))
+
+    assert take_turn(open_ledger()).changes == aggregates("c")
+
+
+def test_migrating_again_keeps_the_records(open_ledger):
+    ledger = open_ledger()
+    take_turn(ledger, aggregates("kept"))
+
+    open_ledger().migrate()
+
+    assert take_turn(open_ledger()).changes == aggregates("kept")
+
+
+def test_a_database_without_tables_says_what_to_run(database_url):
+    with pytest.raises(LedgerUnavailable, match=r"no tables yet.*db sync"):
+        take_turn(Ledger(database_url))
+
+
+def test_a_schema_of_another_release_is_refused(open_ledger, database_url):
+    run_sql(database_url, "UPDATE scheduler_version SET version_num = '9999'")
+
+    for use in take_turn, Ledger.migrate:
+        with pytest.raises(LedgerUnavailable, match="has schema 9999"):
+            use(open_ledger())
+
+
+def test_the_wait_for_another_workers_turn_ends(open_ledger):
+    with open_ledger().turn(), pytest.raises(LedgerConflict, match="busy"):
+        take_turn(open_ledger(timeout=0.2))
+
+
+@on_servers
+def test_a_frozen_worker_loses_its_turn(open_ledger):
+    frozen, other = open_ledger(timeout=1), open_ledger()
+
+    with pytest.raises(LedgerUnavailable), frozen.turn() as turn:
+        turn.write(aggregates("late"))
+        take_turn(other, aggregates("meanwhile"))
+
+    assert take_turn(frozen).changes == aggregates("meanwhile")
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
+def test_records_outlive_a_killed_server_and_the_ledger_recovers_alone(kind, request):
+    server = request.getfixturevalue(kind)
+    with contextlib.closing(Ledger(server.create_database())) as ledger:
+        ledger.migrate()
+        take_turn(ledger, aggregates("kept"))
+
+        server.kill()
+        with pytest.raises(LedgerConflict):
+            take_turn(ledger)
+        with pytest.raises(LedgerUnavailable) as failure:
+            take_turn(ledger)
+        server.start()
+
+        assert type(failure.value) is LedgerUnavailable
+        update = wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        assert update == Update(aggregates("kept"), is_complete=True)
+
+
+HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
+def test_a_frozen_server_does_not_hang_a_turn(kind, request):
+    server = request.getfixturevalue(kind)
+    url = server.create_database()
+    Ledger(url).migrate()
+    with contextlib.closing(Ledger(url, timeout=1)) as ledger, contextlib.ExitStack() as thaw:
+        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        for process in [psutil.Process(server.pid), *psutil.Process(server.pid).children()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                thaw.callback(process.resume)
+                # The signal takes a moment, in which another thread of the server could answer.
+                wait_until(lambda process=process: process.status() in HALTED, "the freeze")
+
+        with pytest.raises(LedgerUnavailable):
+            take_turn(ledger)
+
+        thaw.close()
+        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+
+
+def test_processes_may_create_one_sqlite_file_together_and_be_killed(tmp_path):
+    url = f"sqlite:///{tmp_path / 'new' / 'ledger.sqlite'}"
+    program = f"""
+import os, signal, sys
+from scheduler_worker.ledger import Ledger
+from scheduler_worker.model.records import Aggregate
+ledger = Ledger({url!r}, timeout=60)
+ledger.migrate()
+with ledger.turn() as turn:
+    turn.write({{(Aggregate, sys.argv[1]): Aggregate(sys.argv[1])}})
+with ledger.turn() as turn:
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    children = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
+
+    assert [child.wait() for child in children] == [-signal.SIGKILL] * 3
+    assert take_turn(Ledger(url)).changes == aggregates(*"abc")
+
+
+def test_a_ledger_in_memory_serves_any_thread():
+    ledger = Ledger("sqlite://")
+    ledger.migrate()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(take_turn, ledger, aggregates("a")).result().is_complete
+    assert take_turn(ledger) == Update()
+
+
+@on_servers
+def test_a_caller_learns_nothing_of_an_unreachable_database(database_url):
+    url = sqlalchemy.make_url(database_url).set(port=free_port(), password="hunter2")
+
+    with pytest.raises(LedgerUnavailable) as failure:
+        take_turn(Ledger(url.render_as_string(hide_password=False)))
+
+    assert str(failure.value) == "The ledger is unavailable."
+    assert LOOPBACK in failure.value.detail
+    assert "hunter2" not in failure.value.detail
+
+
+@pytest.mark.parametrize(
+    ("url", "fault"),
+    [
+        ("hunter2", "is not a URL"),
+        ("oracle://u:hunter2@db/x", "is not a URL"),
+        ("mysql://u:hunter2@db:x/y", "is not a URL"),
+        ("postgresql://u:my@hunter2@db/x", "has an @ in its password"),
+        ("mysql://u:my@hunter2/2@db/x", "has an @ in its password"),
+    ],
+)
+def test_a_bad_url_is_refused_without_being_quoted(url, fault):
+    with pytest.raises(ConfigError, match=rf"\[ledger\] connection {fault}") as failure:
+        Ledger(url)
+    assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize("shadow_is_first", [True, False])
+def test_a_shadow_gives_way_to_a_worker_that_serves(database_url, shadow_is_first):
+    serving, shadow = Ledger(database_url), Ledger(database_url, is_shadow=True)
+    with contextlib.closing(serving), contextlib.closing(shadow):
+        serving.migrate()
+        if shadow_is_first:
+            with shadow.turn():
+                pass
+        serving.read()
+        with pytest.raises(LedgerInService), shadow.turn():
+            pass
+        with serving.turn():
+            pass

@@ -1,0 +1,126 @@
+"""A worker behind a bridge, which is played here by hand."""
+
+import contextvars
+import time
+
+import pytest
+
+from scheduler_worker.bus.rpc.arrival import arrived_at
+from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
+from scheduler_worker.service.api.nova_api import SchedulerApi
+from scheduler_worker.service.api.reports import ReportApi
+from scheduler_worker.service.nova import bridges
+from scheduler_worker.service.nova.claims import PlacementClaims
+from scheduler_worker.service.nova.wrap import wrap
+from tests.support.builders import Cloud, new_uuids, report
+from tests.support.placement import Consumers
+
+FULL = report("a", memory_mb_used=16384)
+
+
+class Bridged(Cloud):
+    def __init__(self, *reports, **more):
+        super().__init__(*reports, **more)
+        self.questions, self.news, self.silent_cells = [], [], []
+        self.scheduler.bridges.ask = self._answer
+        self._select = wrap(self.conf, self.scheduler)
+
+    def beat(self, **answers):
+        beat = {"interval": 0, "silent_cells": self.silent_cells, "answers": answers}
+        ReportApi(self.scheduler).update_service_capabilities({}, "nova-bridge", "bridge", beat)
+
+    def decide(self, *args, **fields):
+        return self._select(self.request(*args, **fields))
+
+    def _answer(self, asker, asked_at):
+        self.questions.append(asked_at)
+        self.report(*self.news)
+        self.beat(**{asker: asked_at})
+
+
+@pytest.fixture
+def cloud():
+    cloud = Bridged(FULL)
+    cloud.beat()
+    return cloud
+
+
+def test_with_no_bridge_a_refusal_waits_for_nothing():
+    cloud = Bridged(FULL)
+    assert "MEMORY_MB" in cloud.refusal()
+    assert not cloud.questions
+
+
+def test_only_a_refusal_waits_for_a_refresh(cloud):
+    assert "MEMORY_MB" in cloud.refusal()
+    cloud.news = [report("a")]
+    assert cloud.select() == cloud.select() == ["a"]
+    assert len(cloud.questions) == 2
+
+
+def test_calls_that_arrived_before_a_refresh_share_it(cloud):
+    context = contextvars.copy_context()
+    context.run(arrived_at.set, time.monotonic())
+    for _ in range(3):
+        context.run(cloud.refusal)
+    assert len(cloud.questions) == 1
+
+
+def test_the_answer_to_an_earlier_question_or_to_another_worker_does_not_count(cloud, monkeypatch):
+    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0.05)
+    earlier = time.monotonic()
+    cloud.scheduler.bridges.ask = lambda asker, at: cloud.beat(**{asker: earlier, "other": at})
+    with pytest.raises(SchedulerUnavailable, match="no fresh news"):
+        cloud.select()
+
+
+@pytest.mark.parametrize(("cell", "error"), [(None, SchedulerUnavailable), ("up", NoValidHost)])
+def test_a_silent_cell_is_an_outage_to_the_requests_that_could_use_it(cloud, cell, error):
+    cloud.silent_cells = ["down"]
+    with pytest.raises(error):
+        cloud.select(requested_destination=cell and {"cell": {"uuid": cell}})
+
+
+def test_a_change_to_an_aggregate_is_followed_into_placement_before_the_next_decision():
+    cloud = Bridged(*(report(name, placement_zones=["east"]) for name in "ab"))
+    cloud.beat()
+    cloud.news = [report("a", placement_zones=[])]
+    aggregate = {"name": "east", "hosts": ["b"], "metadata": {"availability_zone": "east"}}
+    SchedulerApi(cloud.scheduler, None, None, False).update_aggregates({}, [aggregate])
+
+    assert cloud.select(availability_zone="east") == ["b"]
+
+
+def test_a_restarted_worker_misses_the_bridge_until_any_host_reports(tmp_path, monkeypatch):
+    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0)
+    url = f"sqlite:///{tmp_path / 'ledger'}"
+    first = Bridged(ledger_url=url)
+    assert not first.scheduler.bridges.are_silent
+    first.beat()
+    first.scheduler.sync()
+
+    second = Bridged(ledger_url=url)
+    second.scheduler.sync()
+    assert second.scheduler.bridges.are_silent
+    with pytest.raises(SchedulerUnavailable):
+        second.select()
+
+    second.report(FULL)
+    assert "MEMORY_MB" in second.refusal()
+
+
+@pytest.mark.parametrize("is_asked_again", [False, True])
+def test_a_claim_ends_with_its_allocation_unless_an_attempt_joins_meanwhile(is_asked_again):
+    cloud, placement, [uuid] = Cloud(report("a", uuid="a")), Consumers(), new_uuids(1)
+    claims, request = (
+        PlacementClaims(cloud.conf, placement, cloud.scheduler),
+        cloud.request(uuids=[uuid]),
+    )
+    claims.select(request)
+    del placement.by_instance[uuid]
+    if is_asked_again:
+        placement.after_read[uuid] = lambda _: cloud.scheduler.select(request)
+
+    for _ in range(2):
+        claims.audit.run()
+        assert cloud.cache.claims.open_count == is_asked_again

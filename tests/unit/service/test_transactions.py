@@ -1,0 +1,131 @@
+"""Drafts, the transaction that waiting calls share, and catching up."""
+
+import contextlib
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.model.records import Claim
+from scheduler_worker.service import committer as transactions
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.topology.aggregates import AggregateBook
+from scheduler_worker.storage.ledger import store
+from tests.support.builders import Cloud, report
+from tests.support.waiting import wait_until
+
+
+def claim(name, cloud):
+    now = cloud.clock()
+    return Claim(name, name, "a", "a", now, now + 60, resources={"MEMORY_MB": 1024})
+
+
+def gigabytes(cloud):
+    return cloud.node("a").resource_usage()["MEMORY_MB"].used / 1024
+
+
+@pytest.fixture
+def database(tmp_path):
+    connection = sqlite3.connect(tmp_path / "db", timeout=0, check_same_thread=False)
+    with contextlib.closing(connection):
+        yield connection
+
+
+def test_a_draft_rolls_back_to_a_savepoint_and_saves_only_what_it_keeps():
+    cloud = Cloud(report("a"))
+    one, two, three = (claim(name, cloud) for name in "123")
+    with Draft(cloud.cache, cloud.clock()) as draft:
+        draft.add([one])
+        savepoint = draft.savepoint()
+        draft.remove([one])
+        draft.add([two, three])
+        assert gigabytes(cloud) == 2
+        draft.roll_back(savepoint)
+        assert not cloud.cache.unsaved
+        draft.keep()
+        draft.add([two])
+
+    assert gigabytes(cloud) == 1
+    assert cloud.cache.take_unsaved() == {(Claim, "1"): one}
+
+
+@pytest.mark.parametrize(("admit_seconds", "commits"), [(3600, 1), (0, 4)])
+def test_waiting_calls_share_a_transaction_and_one_fails_alone(
+    worker, database, monkeypatch, admit_seconds, commits
+):
+    monkeypatch.setattr(transactions, "ADMIT_SECONDS", admit_seconds)
+    cloud = worker(report("a"))
+    cloud.scheduler.sync()
+    is_free = threading.Event()
+    cloud.scheduler.owner.post(lambda cache, now: is_free.wait())
+
+    with ThreadPoolExecutor(5) as callers:
+        calls = [callers.submit(cloud.select, count) for count in (1, 1, 17, 1, 1)]
+        wait_until(lambda: len(cloud.scheduler.transactions._waiting) == len(calls))
+        assert cloud.scheduler.status()["hosts"] == 1  # it does not wait for the owner
+        is_free.set()
+
+    assert isinstance(calls.pop(2).exception(), NoValidHost)
+    assert [call.result() for call in calls] == 4 * [["a"]]
+    assert gigabytes(cloud) == 4
+    stored = database.execute("SELECT count(*), count(DISTINCT sequence) FROM scheduler_records")
+    assert stored.fetchone() == (4, commits)
+
+
+@pytest.mark.parametrize("backlog", ["a start", "many records", "large records"])
+def test_a_long_catch_up_leaves_the_ledger_to_other_workers(worker, database, monkeypatch, backlog):
+    monkeypatch.setattr(store, "BRIEF_RECORDS", 5)
+    monkeypatch.setattr(store, "BRIEF_BYTES", 10_000)
+    busy, behind = worker(report("a")), worker(report("a"))
+    if backlog != "a start":
+        behind.scheduler.sync()
+    if backlog == "large records":
+        busy.aggregate("all", map(str, range(5000)))
+    busy.select(10 if backlog == "many records" else 1)
+    absorb, taken_in = HostCache.absorb, []
+
+    def absorb_with_the_ledger_free(cache, update, now):
+        if update.changes:
+            database.executescript("BEGIN IMMEDIATE; ROLLBACK")
+            taken_in.extend(update.changes)
+        absorb(cache, update, now)
+
+    monkeypatch.setattr(HostCache, "absorb", absorb_with_the_ledger_free)
+    behind.select()
+
+    assert len(taken_in) == len(busy.cache.records())
+    assert gigabytes(behind) == gigabytes(busy) + 1
+
+
+def spy_on(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or method(*given))
+    return calls
+
+
+def test_many_claims_of_one_node_are_read_or_ended_with_one_count_of_it(worker, monkeypatch):
+    first, second = worker(report("a")), worker(report("a"))
+    first.select(10)
+    counts = spy_on(monkeypatch, ClaimBook, "recount")
+
+    second.scheduler.sync()
+    assert (gigabytes(second), len(counts)) == (10, 1)
+
+    first.clock.now += first.conf.ledger.claim_ttl + 1
+    first.scheduler.sync()
+    assert (gigabytes(first), len(counts)) == (0, 2)
+
+
+def test_a_nodes_aggregates_are_looked_up_once_however_many_arrive(monkeypatch):
+    look_ups = spy_on(monkeypatch, AggregateBook, "listing")
+    cloud = Cloud(report("a"))
+    look_ups.clear()
+
+    for number in range(10):
+        cloud.aggregate(f"all-{number}", ["a"])
+
+    assert (len(cloud.node("a").aggregates), len(look_ups)) == (10, 1)

@@ -1,0 +1,139 @@
+"""A ledger that the first release wrote must mean the same to every later one.
+
+Never change the sample. A new field or kind of record gets a sample of its own.
+"""
+
+import contextlib
+import sqlite3
+
+import pytest
+
+from scheduler_worker.model.hardware import (
+    GuestCell,
+    GuestTopology,
+    HardwareDemand,
+    Networks,
+    PciRequest,
+)
+from scheduler_worker.model.holds import Hold, Member, StackRule
+from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, OwnedAllocation
+from scheduler_worker.model.request import Demand, Flavor, Image, Request, ServerGroup
+from scheduler_worker.storage.ledger import Ledger
+from tests.support.project import TOP
+
+DATA = TOP / "tests/data"
+
+RECORDS = [
+    Claim("bare", "vm-1", "cn-1", "cn-1", created_at=1.5, expires_at=301.5),
+    Claim(
+        id="full",
+        instance_uuid="vm-2",
+        host="cn-2",
+        node="cn-2.example.org",
+        created_at=2.5,
+        expires_at=362.5,
+        resources={"PCPU": 3, "MEMORY_MB": 2048},
+        vcpus=4,
+        memory_mb=2048,
+        disk_gb=20,
+        hardware=HardwareDemand(
+            topology=GuestTopology(
+                cells=(
+                    GuestCell(
+                        memory=1024,
+                        shared_cpus=1,
+                        dedicated_cpus=2,
+                        emulator_cpus=1,
+                        page_size=2048,
+                        cpu_policy="mixed",
+                        thread_policy="require",
+                    ),
+                    GuestCell(memory=1024, page_size="large"),
+                ),
+                networks=Networks(physnets=frozenset({"physnet1"}), tunneled=True),
+                needs_threads=True,
+            ),
+            pci=(
+                PciRequest(count=2, specs=((("product_id", "1520"),),), numa_policy="preferred"),
+                PciRequest(count=1),
+            ),
+        ),
+        project_id="project",
+        flavor_id="5",
+        groups={"web": "rack"},
+        labels={"rack": "r7"},
+        host_type="large",
+        origins=frozenset({"cn-1"}),
+        in_place=True,
+        resources_seen_at=3.5,
+        instance_seen_at=4.5,
+    ),
+    Aggregate("7", "räck", "aggregate-uuid", frozenset({"cn-1"}), {"ssd": "true"}, as_of=5.5),
+    HostType("spare", "cn-2", "cn-2.example.org", "large"),
+]
+
+ATTEMPTS = [
+    Claim(
+        *("joined", "vm-3", "cn-1", "cn-1", 6.5, 306.5),
+        attempts=("first", "retry"),
+        request_digest="digest",
+        report_timestamp=5.5,
+        allocation={"allocations": {"provider": {"resources": {"VCPU": 1}}}},
+        confirmed_at=7.5,
+    ),
+    FleetSize(2),
+]
+LOANS = [
+    Claim(
+        *("lent", "vm-4", "cn-1", "cn-1", 8.5, 308.5),
+        attempts=("only",),
+        allocated_by=("only",),
+        loan=OwnedAllocation(
+            {"provider": {"VCPU": 1}}, generation=2, before={"source": {"VCPU": 1}}
+        ),
+    ),
+    FleetSize(3, has_bridge=True),
+]
+HELD = Request(
+    ("db",),
+    Flavor(2, 2048, extra_specs={"hw:cpu_policy": "dedicated"}),
+    Demand({"PCPU": 2}, {"VCPU": 2}, required_traits=frozenset({"CUSTOM_A"})),
+    hardware=RECORDS[1].hardware,
+    image=Image("image"),
+    availability_zone="east",
+    hints={"different_host": ("vm-1",)},
+    group=ServerGroup("web", "anti-affinity", scope="rack"),
+)
+HOLDS = [
+    Hold(
+        *("ab12", "shop", (Member("db", 2, HELD, {"web": "rack"}),)),
+        rules=(StackRule(("db",), "anti-affinity", "rack", 2),),
+        project_id="project",
+        until=9.5,
+        is_open=True,
+    ),
+    Claim("free", "stand-in", "cn-1", "cn-1", 8.5, 9.5, slot="rule:slot:ab12:0:1"),
+]
+# Each adds to those before it.
+SAMPLES = {
+    "ledger-0001.sql": RECORDS,
+    "ledger-0001-attempts.sql": ATTEMPTS,
+    "ledger-0001-loans.sql": LOANS,
+    "ledger-0001-holds.sql": HOLDS,
+}
+SAMPLES["ledger-0001-policies.sql"] = [
+    Claim("ruled", "vm-9", "cn-1", "cn-1", 1.5, 9.5, policy="anti-affinity", max_server_per_host=2)
+]
+
+
+@pytest.mark.parametrize("count", range(1, len(SAMPLES) + 1), ids=list(SAMPLES))
+def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
+    meant = []
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
+        for name in list(SAMPLES)[:count]:
+            database.executescript((DATA / name).read_text())
+            meant += SAMPLES[name]
+
+    with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
+        ledger.migrate()
+        assert ledger.read().changes == {(type(each), each.id): each for each in meant}
