@@ -8,7 +8,6 @@ from benchmarks.bus import no_op_server
 from benchmarks.measure import Result, in_turns, ratio, timed
 from benchmarks.over_the_bus import WITH_NUMA
 from scheduler_worker.bus.wire.fanouts import read_aggregate
-from scheduler_worker.engine.selecting import select
 from scheduler_worker.state.draft import Draft
 from tests.support import wire
 from tests.support.builders import Cloud, group
@@ -39,7 +38,7 @@ class Engine:
         return seconds
 
     def _decide(self, draft, request):
-        if refusal := select(self._cloud.scheduler.driver, draft, request, "timed").refusal:
+        if refusal := self._cloud.scheduler.engine.place(draft, request, "timed").refusal:
             raise RuntimeError(refusal)
 
 

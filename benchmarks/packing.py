@@ -14,7 +14,6 @@ import statistics
 from pathlib import Path
 
 from benchmarks.measure import Result
-from scheduler_worker.engine.selecting import select
 from scheduler_worker.state.draft import Draft
 from tests.support.builders import Cloud, report
 from tests.support.hardware import cell
@@ -31,7 +30,7 @@ def placed(fleet, requests, options, leaving=0.0):
     for count, sizes in enumerate(requests):
         request = cloud.request(**sizes)
         with Draft(cloud.cache, cloud.clock()) as draft:
-            if select(cloud.scheduler.driver, draft, request, "packing").refusal:
+            if cloud.scheduler.engine.place(draft, request, "packing").refusal:
                 return count
             running += request.instance_uuids
             if rng.random() < leaving:

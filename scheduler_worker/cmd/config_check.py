@@ -15,11 +15,12 @@ from scheduler_worker.bus.rpc.transport import library_options
 from scheduler_worker.conf import Written, list_opts, log_options, names_of, written_options
 from scheduler_worker.engine.filters.pool_files import read_rules
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.policies import NOVAS_HARD_POLICIES, NOVAS_SOFT_POLICIES
 from scheduler_worker.model.text import closest, printable
 from scheduler_worker.model.value import Value
 
 if TYPE_CHECKING:  # an agent has no use for numpy
-    from scheduler_worker.engine.drivers.driver import Driver
+    from scheduler_worker.engine.engine import Engine
 
 LOG = logging.getLogger(__name__)
 
@@ -36,8 +37,6 @@ _PLUGIN_SECTIONS = ("scheduler", "filter_scheduler", "solver_scheduler", "metric
 _NO_SUCH_OPTION = "is ignored: this scheduler has no such option"
 _OF_WEIGHING = re.compile(r"weight_classes|\w+_weight_multiplier|host_subset_size|shuffle_best_\w+")
 _ZONE_KEY = "availability_zone"
-_HARD_POLICIES = ("affinity", "anti-affinity")
-_SOFT_POLICIES = ("soft-affinity", "soft-anti-affinity")
 
 
 class Finding(Value, frozen=True):
@@ -51,20 +50,20 @@ class Finding(Value, frozen=True):
         return ": ".join(filter(None, (self.file, self.option, self.problem)))
 
 
-def log_findings(conf: cfg.ConfigOpts, driver: "Driver | None" = None) -> None:
+def log_findings(conf: cfg.ConfigOpts, engine: "Engine | None" = None) -> None:
     """A program that loads no plug-ins has no `driver`."""
-    for finding in findings(conf, driver):
+    for finding in findings(conf, engine):
         LOG.warning("Config check: %s", printable(str(finding)))
 
 
-def findings(conf: cfg.ConfigOpts, driver: "Driver | None") -> Iterator[Finding]:
-    if driver:
-        yield from _unenforced_groups(conf, driver)
+def findings(conf: cfg.ConfigOpts, engine: "Engine | None") -> Iterator[Finding]:
+    if engine:
+        yield from _unenforced_groups(conf, engine)
     names = _Names(conf)
     for each in written_options(conf):
         section, name = each.section, each.name
         misnamed = names.judge(section, name)
-        if misnamed == _NO_SUCH_OPTION and section in _PLUGIN_SECTIONS and not driver:
+        if misnamed == _NO_SUCH_OPTION and section in _PLUGIN_SECTIONS and not engine:
             misnamed = None  # a plug-in may register it
         misread = names.judge_value(section, name, each.value) or _judge_meaning(conf, each)
         unused = names.judge_use(section, name) or names.judge_repeats(each)
@@ -95,17 +94,17 @@ def _judge_meaning(conf: cfg.ConfigOpts, written: Written) -> str | None:
     return None
 
 
-def _unenforced_groups(conf: cfg.ConfigOpts, driver: "Driver") -> Iterator[Finding]:
-    enforced = {policy for plugin in driver.plugins for policy in plugin.policies}
+def _unenforced_groups(conf: cfg.ConfigOpts, engine: "Engine") -> Iterator[Finding]:
+    enforced = {policy for plugin in engine.plugins for policy in plugin.policies}
     # A driver that uses no weighers has no way to honour a soft policy.
-    for policy in _HARD_POLICIES + (_SOFT_POLICIES if driver.weighers else ()):
+    for policy in NOVAS_HARD_POLICIES + (NOVAS_SOFT_POLICIES if engine.weighers else ()):
         if policy not in enforced:
             yield Finding(
                 f"nothing enforces server groups with the policy {policy}, so their requests "
-                f"fail: enable {driver.enforcer(policy)}"
+                f"fail: enable {engine.driver.enforcer(policy)}"
             )
     rules_file = conf.dynamic_aggregates.rules_file
-    types = {getattr(plugin, "rule_type", None) for plugin in driver.plugins}
+    types = {getattr(plugin, "rule_type", None) for plugin in engine.plugins}
     try:
         rules = read_rules(rules_file)
     except ConfigError as error:  # which only an enabled filter would have raised at start

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
+from scheduler_worker.plugin import Search
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.state import HostState
@@ -22,6 +23,14 @@ _MOST_ORIGINS = 32
 
 def new_attempt_id() -> str:
     return os.urandom(6).hex()
+
+
+def start_search(draft: Draft, request: Request) -> Search:
+    """A search in which every node is still a candidate."""
+    cache = draft.cache
+    return Search(
+        request, cache.fleet, cache.claims, draft.now, cache.fleet.everywhere(), [], {}, {}
+    )
 
 
 class Booking:
@@ -57,10 +66,13 @@ class Booking:
         if not self._is_accepted:
             self.draft.roll_back(self._outside)
 
-    def earlier_nodes(self) -> dict[str, HostState]:
-        """Where the last call placed each instance whose claim is still open."""
-        get = self.draft.cache.fleet.get
-        return {uuid: node for uuid, c in self._earlier.items() if (node := get(c[-1].node_key))}
+    def search(self) -> Search:
+        """A new search, which knows where the last call placed each instance of the request."""
+        search = start_search(self.draft, self.request)
+        for uuid, claims in self._earlier.items():
+            if node := search.fleet.get(claims[-1].node_key):
+                search.earlier[uuid] = node
+        return search
 
     def claim_for(self, instance_uuid: str, node: HostState) -> Claim:
         """The claim that the instance would make on the node."""

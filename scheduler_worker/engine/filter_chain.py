@@ -23,8 +23,9 @@ from scheduler_worker.engine.filters.steering import (
 )
 from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
-from scheduler_worker.model.decision import Decision, Limits, Step
+from scheduler_worker.model.decision import Decision, Limits
 from scheduler_worker.model.records import Claim
+from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 _CHECKS: tuple[Check, ...] = (
@@ -42,7 +43,6 @@ _CHECKS: tuple[Check, ...] = (
 _HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
 _PROVIDER_CHECK = ProviderCheck()
 _NO_LIMITS = Limits()
-NO_HOSTS = "There are not enough hosts available."
 
 
 class FilterChain:
@@ -130,22 +130,20 @@ class FilterChain:
     def refusal(self, counts: Sequence[Step], search: Search, first: Sequence[Step]) -> Decision:
         """Why no node is left. `first` has the counts of the first instance, if that was placed."""
         if not counts:
-            return Decision(refusal=f"{NO_HOSTS} No host has reported to the scheduler.")
-        last, total = counts[-1], len(search.request.instance_uuids)
+            return Decision(refusal=Refusal(is_fleet_empty=True))
+        last = counts[-1]
         if first:  # the step that refused stays the last, and no host is removed twice
             counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
         culprit = next(step for step in self.steps if step.name == last.name)
-        narrowing = [f"{step.name} {step.after}" for step in counts if step.after < step.before]
-        # The cause comes first, as Nova cuts long faults.
-        parts = [
-            f"{NO_HOSTS} {last.name} removed the last ",
-            "host" if last.before == 1 else f"{last.before} hosts",
-            f" for instance {len(search.picks) + 1} of {total}" if total > 1 else "",
-            needs(culprit, search.request),
-            f". Hosts left: {counts[0].before} at first, {', '.join(narrowing)}.",
-            near_names.for_tenant(last.name, search),
-        ]
-        return Decision(steps=tuple(counts), refusal="".join(parts))
+        refusal = Refusal(
+            step=last,
+            need=ask(culprit, culprit.requirement, search.request),
+            counts=tuple(counts),
+            wanted=len(search.request.instance_uuids),
+            placed=len(search.picks),
+            remark=near_names.for_tenant(last.name, search).strip(),
+        )
+        return Decision(steps=refusal.counts, refusal=refusal)
 
     # What `filters.steering` adds
 
@@ -191,12 +189,6 @@ class FilterChain:
     def allows_alternates(self, search: Search) -> bool:
         steps = _those(VetoesAlternates, self._steering)
         return all(step.allows_alternates(search) for step in steps)
-
-
-def needs(step: Filter, request: Request) -> str:
-    """What to say after the name of a step that refused."""
-    requirement = ask(step, step.requirement, request)
-    return f" (needs {requirement})" if requirement else ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterable
 
-from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.booking import start_search
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.guard import P
 from scheduler_worker.model.errors import SchedulerError
@@ -13,15 +13,15 @@ from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 
 
-def rehearse(driver: Driver, requests: Iterable[Request], cache: HostCache, now: float) -> None:
+def rehearse(engine: Engine, requests: Iterable[Request], cache: HostCache, now: float) -> None:
     fleet = cache.fleet
     _ = fleet.name_rank, fleet.by_nova_cell, fleet.by_zones
     for request in requests:
-        search = driver.search(Booking(Draft(cache, now), request))
+        search = start_search(Draft(cache, now), request)
         with contextlib.suppress(SchedulerError):
-            for step in FilterChain(request, _built_in(driver.filters)).steps:
+            for step in FilterChain(request, _built_in(engine.filters)).steps:
                 step.mask(search)
-            for weigher in _built_in(driver.weighers):
+            for weigher in _built_in(engine.weighers):
                 if weigher.applies(request):
                     weigher.multipliers(search)
                     weigher.weigh(search)

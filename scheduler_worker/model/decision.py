@@ -4,19 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from scheduler_worker.model.hardware import NumaLimits
+from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import NodeKey, Value
 
 # How many of the best nodes, or of the nearest misses, are shown.
 SHOWN = 5
-
-
-class Step(Value, frozen=True):
-    """How many nodes one check or filter was given, and how many it left."""
-
-    name: str
-    before: int
-    after: int
 
 
 class Ranked(Value, frozen=True):
@@ -58,8 +51,7 @@ class Decision(Value, frozen=True):
     selections: tuple[tuple[Selection, ...], ...] = ()
     # The chain of the first instance or, if refused, of the one that found no node.
     steps: tuple[Step, ...] = ()
-    # Why the request was refused, in words that a tenant may read.
-    refusal: str | None = None
+    refusal: Refusal | None = None
     # The best nodes for the first instance, if the request `wants_ranking`.
     ranking: tuple[Ranked, ...] = ()
     # When it was taken. Decisions follow each other in the ledger in this order.

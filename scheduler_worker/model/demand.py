@@ -10,7 +10,7 @@ from oslo_utils import strutils
 
 from scheduler_worker.model.numa_specs import cpu_split
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
-from scheduler_worker.model.request import Demand, Flavor, GranularDemand, Image, ResourceGroup
+from scheduler_worker.model.spec import Demand, Flavor, GranularDemand, Image, ResourceGroup
 from scheduler_worker.model.value import LARGEST_FIGURE
 
 GROUP_PREFIXES = ("resources", "trait")

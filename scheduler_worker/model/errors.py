@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.text import abridged
 
 T = TypeVar("T")
@@ -18,9 +19,10 @@ class NoValidHost(SchedulerError):
 
     PREFIX = "No valid host was found. "
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(self.PREFIX + reason)
-        self.reason = reason
+    def __init__(self, reason: str | Refusal) -> None:
+        self.refusal = reason if isinstance(reason, Refusal) else Refusal(remark=reason)
+        self.reason = str(reason)
+        super().__init__(self.PREFIX + self.reason)
 
 
 class InvalidRequest(SchedulerError):

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from scheduler_worker.model.decision import Ranked, Step
+from scheduler_worker.model.decision import Ranked
+from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.value import Value
 
 Outcome = Literal["placed", "refused", "failed"]

@@ -19,7 +19,7 @@ from scheduler_worker.model.hardware import (
     ThreadPolicy,
 )
 from scheduler_worker.model.parsing import parse
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.spec import Flavor, Image
 from scheduler_worker.model.value import LARGEST_FIGURE, Count
 
 _CellCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_CELLS)]

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from scheduler_worker.model.request import GranularDemand, ResourceGroup
+from scheduler_worker.model.spec import GranularDemand, ResourceGroup
 from scheduler_worker.model.value import LARGEST_FIGURE, Count, Value
 
 # The search settles for what it has found after so many tries that led to nothing more.

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from scheduler_worker.model.hardware import HostHardware
 from scheduler_worker.model.providers import Provider
-from scheduler_worker.model.request import Request, ServerGroup
+from scheduler_worker.model.spec import ServerGroup, Spec
 from scheduler_worker.model.value import Amount, Count, Figure, Identifier, NodeKey, Text, Value
 
 VCPU = "VCPU"
@@ -38,7 +38,7 @@ class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
     # The client's keywords, as JSON.
     keywords: bytes
     # None if they give no size, or cannot be read without a worker's options, such as PCI aliases.
-    request: Request | None
+    spec: Spec | None
 
 
 class Mobility(Value, frozen=True):

@@ -1,105 +1,10 @@
-"""What a caller asks for."""
+"""One call's request: a `Spec`, and all that belongs to that call alone. It is never stored."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
-from msgspec.structs import replace
-
-from scheduler_worker.model.hardware import HardwareDemand
-from scheduler_worker.model.value import Count, Identifier, NodeKey, Value
-
-# By this hint Nova says what kind of request it is making.
-CHECK_TYPE_HINT = "_nova_check_type"
-
-
-class Flavor(Value, frozen=True):
-    vcpus: Count
-    memory_mb: Count
-    root_gb: Count = 0
-    ephemeral_gb: Count = 0
-    swap: Count = 0
-    id: str | None = None
-    name: str | None = None
-    extra_specs: dict[str, str] = {}
-
-    def local_gb(self, is_bfv: bool) -> int:
-        """Its disks on the host, swap aside. A root disk that is a volume is not one of them."""
-        return self.ephemeral_gb + (0 if is_bfv else self.root_gb)
-
-
-class Image(Value, frozen=True):
-    id: str | None = None
-    disk_format: str | None = None
-    properties: dict[str, Any] = {}
-
-
-class ServerGroup(Value, frozen=True):
-    id: str
-    policy: str
-    members: frozenset[str] = frozenset()
-    hosts: frozenset[str] = frozenset()
-    nodes: frozenset[str] = frozenset()
-    max_server_per_host: int = 1
-    # The metadata key that widens the policy from hosts, if any.
-    scope: str | None = None
-
-    @property
-    def is_hard(self) -> bool:
-        return self.policy.removeprefix("aggregate-") in ("affinity", "anti-affinity")
-
-
-class Destination(Value, frozen=True):
-    host: str | None = None
-    node: str | None = None
-    cell_uuid: str | None = None
-    allow_cross_cell_move: bool = False
-
-
-class ResourceGroup(Value, frozen=True):
-    """Resources and traits that one Placement request group asks for."""
-
-    suffix: str = ""
-    resources: dict[str, int] = {}
-    required_traits: frozenset[str] = frozenset()
-    forbidden_traits: frozenset[str] = frozenset()
-    # Aggregate UUIDs: the provider must be in at least one of each set.
-    member_of: tuple[frozenset[str], ...] = ()
-    not_member_of: frozenset[str] = frozenset()
-    in_tree: str | None = None
-
-
-class Demand(Value, frozen=True):
-    """What the always-on checks ask of a node, for each instance."""
-
-    resources: dict[str, int] = {}
-    # Asked in place of `resources` of a node that has no PCPU inventory.
-    resources_without_pcpu: dict[str, int] | None = None
-    required_traits: frozenset[str] = frozenset()
-    forbidden_traits: frozenset[str] = frozenset()
-    # Aggregate UUIDs: the host must be in at least one of each set.
-    member_of: tuple[frozenset[str], ...] = ()
-    not_member_of: frozenset[str] = frozenset()
-
-    def on_node(self, has_pcpu: bool) -> dict[str, int]:
-        """What one instance takes from a node that has a PCPU inventory, or has none."""
-        fallback = self.resources_without_pcpu
-        return self.resources if has_pcpu or fallback is None else fallback
-
-
-class GranularDemand(Value, frozen=True):
-    """The same demand, kept apart by request group as Placement wants it."""
-
-    # The first is the unsuffixed group.
-    groups: tuple[ResourceGroup, ...] = ()
-    group_policy: str | None = None
-    root_required: frozenset[str] = frozenset()
-    root_forbidden: frozenset[str] = frozenset()
-    same_subtree: tuple[tuple[str, ...], ...] = ()
-
-
-class Network(Value, frozen=True):
-    network_id: Identifier | None = None
-    port_id: Identifier | None = None
+from scheduler_worker.model.spec import Spec
+from scheduler_worker.model.value import NodeKey, Value
 
 
 @dataclasses.dataclass(init=False, unsafe_hash=True)
@@ -139,74 +44,50 @@ class Held(Value, frozen=True):
     guards_hardware: bool = False
 
 
-class Request(Value, frozen=True):
+class Request(Spec, frozen=True, kw_only=True):
     """One or more identical instances, to be placed all or not at all."""
 
     instance_uuids: tuple[str, ...]
-    flavor: Flavor
-    demand: Demand
-    granular: GranularDemand = GranularDemand()
-    hardware: HardwareDemand | None = None
-    image: Image = Image()
-    project_id: str | None = None
-    user_id: str | None = None
-    availability_zone: str | None = None
-    hints: dict[str, tuple[str, ...]] = {}
-    group: ServerGroup | None = None
-    networks: tuple[Network, ...] = ()
-    is_bfv: bool = False
     is_rebuild: bool = False
-    metadata: dict[str, str] = {}
-    system_metadata: dict[str, str] = {}
-
-    destination: Destination = Destination()
-    ignore_hosts: frozenset[str] = frozenset()
-    force_hosts: frozenset[str] = frozenset()
-    force_nodes: frozenset[str] = frozenset()
-    # Where earlier attempts failed. No node stands for every node of the host.
+    # The hosts and nodes on which earlier builds failed. A node of None means the whole host.
     tried: frozenset[tuple[str, str | None]] = frozenset()
-    attempt: int = 1
-    # Replaces the configured filters, if not empty.
-    filter_names: tuple[str, ...] = ()
+    # Nova's count of the builds that it has tried, this one included.
+    num_attempts: int = 1
 
-    # From Placement: nodes that refused a claim, and the only node UUIDs that it offers.
-    refused_nodes: frozenset[NodeKey] = frozenset()
-    offered_nodes: frozenset[str] | None = None
-    # Other providers than the node's own may serve it, so `demand` lacks the groups' traits.
-    spans_providers: bool = False
-
-    held: Held | None = None
+    # Who asks, and for what kind of answer
 
     wants_alternates: bool = False
     wants_ranking: bool = False
-    # Less where other requests' answers go into the same message.
+    # This is less than 1 where other requests' answers go into the same message.
     share_of_reply: float = 1.0
     # The caller named no instances, so `instance_uuids` were made up.
     is_anonymous: bool = False
     # The caller is our own client, which unlike a conductor never deletes an allocation.
     is_from_client: bool = False
     request_id: str | None = None
-    # The RequestSpec as Nova sent it, without the cell's URLs.
-    nova_spec: dict[str, Any] | None = None
-    # For plug-ins that were written for Nova, and nothing else.
+    # Only plug-ins that were written for Nova may read this.
     context: Context | None = None
 
-    def hint(self, name: str) -> str | None:
-        """The first value of a scheduler hint."""
-        values = self.hints.get(name)
-        return values[0] if values else None
+    # What the worker adds on the way to a decision
+
+    is_prefiltered: bool = False
+    # The nodes on which Placement has refused a claim, and the only node UUIDs that it offers.
+    refused_nodes: frozenset[NodeKey] = frozenset()
+    offered_nodes: frozenset[str] | None = None
+    # Other providers than the node's own may serve it, so `demand` lacks the groups' traits.
+    spans_providers: bool = False
+    held: Held | None = None
+
+    @classmethod
+    def of(cls, spec: Spec, *instance_uuids: str) -> Self:
+        """A request for these instances, each as the spec describes."""
+        return cls(instance_uuids=instance_uuids, **_fields_of(spec))
 
     @property
-    def granular_without_pcpu(self) -> GranularDemand:
-        """`granular` for a node that has no PCPU inventory."""
-        if self.demand.resources_without_pcpu is None:
-            return self.granular
-        first, *others = self.granular.groups
-        resources = {name: amount for name, amount in first.resources.items() if name != "PCPU"}
-        resources["VCPU"] = self.demand.resources_without_pcpu["VCPU"]
-        return replace(self.granular, groups=(replace(first, resources=resources), *others))
+    def spec(self) -> Spec:
+        """The part that may be stored."""
+        return Spec(**_fields_of(self))
 
-    @property
-    def is_forced(self) -> bool:
-        """Whether the caller has chosen the host, so that filters are skipped."""
-        return bool(self.force_hosts or self.force_nodes) and CHECK_TYPE_HINT not in self.hints
+
+def _fields_of(spec: Spec) -> dict[str, Any]:
+    return {name: getattr(spec, name) for name in Spec.__struct_fields__}

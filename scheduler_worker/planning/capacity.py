@@ -11,15 +11,13 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.model.records import Claim
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Mask, Request, Search
-from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 
 # No count is pursued past this, be it of one node or of trial requests.
@@ -38,16 +36,18 @@ class Capacity(Value, frozen=True):
     reason: str | UnsetType = UNSET
 
 
-def by_arithmetic(
-    driver: Driver, cache: HostCache, request: Request, now: float
-) -> Capacity | None:
-    """Costs about one decision. None if only placing can tell."""
+def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
+    """Costs about one decision. None if only placing can tell. Raises NoValidHost."""
     if request.is_rebuild:
         raise InvalidRequest("a rebuild takes no capacity")
+    with engine.as_offered(draft, request, every_slot=True) as offered:
+        return _sum_of_room(engine, draft, offered)
+
+
+def _sum_of_room(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
     one = _resized(request, 1)
-    with Booking(Draft(cache, now), one) as booking:
-        decision = driver.decide(booking)
-    chain, search = driver.chain(one), driver.search(booking)
+    decision, search = engine.decide(draft, one), engine.search(draft, one)
+    chain = engine.chain(search)
     zones = _zones(search)
     if refusal := near_names.for_operator(decision, search):
         return Capacity(0, dict.fromkeys(zones, 0), reason=refusal)
@@ -66,47 +66,38 @@ def by_arithmetic(
     return Capacity(int(total), by_zone, is_exact=bool(couplings or room.max() < _MOST))
 
 
-def by_placing(driver: Driver, cache: HostCache, request: Request, now: float) -> Capacity:
-    """May take seconds, so give it a cache that nobody waits for."""
+def by_placing(engine: Engine, draft: Draft, request: Request) -> Capacity:
+    """May take seconds, so give it a cache that nobody waits for. Raises NoValidHost."""
 
     def most(wanted: Request) -> int:
-        return most_that_fit(driver, cache, _resized(wanted, _MOST), now)
+        return most_that_fit(engine, draft, _resized(wanted, _MOST))
 
-    total = most(request)
-    zones = _zones(driver.search(Booking(Draft(cache, now), request)))
-    by_zone = {
-        name: total if mask.all() else most(replace(request, availability_zone=name))
-        for name, mask in zones.items()
-    }
+    with engine.as_offered(draft, request, every_slot=True) as offered:
+        total = most(offered)
+        by_zone = {
+            name: total if mask.all() else most(replace(offered, availability_zone=name))
+            for name, mask in _zones(engine.search(draft, offered)).items()
+        }
     return Capacity(total, by_zone, is_exact=total < _MOST)
 
 
-def most_that_fit(driver: Driver, cache: HostCache, request: Request, now: float) -> int:
+def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:
     """How many of the request's instances could be placed, if it asked for only those."""
 
     @functools.cache
-    def try_first(count: int) -> tuple[bool, int]:
-        with _Gauge(Draft(cache, now), first(request, count)) as booking:
-            return driver.decide(booking).refusal is None, booking.most_held
+    def refusal_of(count: int) -> Refusal | None:
+        return engine.decide(draft, first(request, count)).refusal
 
     wanted = len(request.instance_uuids)
-    fits, reached = try_first(wanted)
-    if fits:
+    if (refusal := refusal_of(wanted)) is None:
         return wanted
     # How far the failure got is usually the answer.
-    return _bisect(lambda count: try_first(count)[0], wanted, guesses=[reached, reached + 1])
+    guesses = [refusal.placed, refusal.placed + 1]
+    return _bisect(lambda count: refusal_of(count) is None, wanted, guesses)
 
 
 def first(request: Request, count: int) -> Request:
     return replace(request, instance_uuids=request.instance_uuids[:count], wants_alternates=False)
-
-
-class _Gauge(Booking):
-    most_held = 0
-
-    def place(self, claims: list[Claim]) -> None:
-        super().place(claims)
-        self.most_held = max(self.most_held, len(self.claims))
 
 
 def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> int:

@@ -158,7 +158,7 @@ class Holds:
 
     def _search(self, hold: Hold, draft: Draft) -> StackSearch:
         scheduler = self._scheduler
-        return StackSearch(scheduler.driver, draft, scheduler.prefilter, hold, hold.slots())
+        return StackSearch(scheduler.engine, draft, hold, hold.slots())
 
     def _commit(
         self, hold: Hold, dry_run: bool, place: Callable[[Draft], tuple[Hold, list[Claim]]]
@@ -184,11 +184,11 @@ class Holds:
 
     def _place_alike(self, hold: Hold, draft: Draft) -> tuple[Hold, list[Claim]]:
         """As one request for that many instances would be. Its hard policy becomes a rule."""
-        driver, slots, (member,) = self._scheduler.driver, hold.slots(), hold.members
+        engine, slots, (member,) = self._scheduler.engine, hold.slots(), hold.members
         request = replace(member.request, instance_uuids=tuple(map(stand_in, slots)))
-        request = self._scheduler.prefilter(request, draft.cache)
+        request = engine.prefilter(request, draft.cache)
         with Booking(draft, request) as attempt:
-            refusal = driver.decide(attempt, chain_for_slots(driver, request)).refusal
+            refusal = engine.driver.decide(attempt, chain_for_slots(engine, request)).refusal
             picks = attempt.claims
         if refusal is not None:
             raise NoValidHost(refusal)

@@ -1,23 +1,22 @@
 """Questions about the scheduler that claim nothing, asked so that decisions need not wait."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from scheduler_worker.engine.drivers.driver import Driver
-from scheduler_worker.engine.holds.offers import bind, free_slots_for, in_the_way
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.holds.offers import free_slots_for
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.request import Request
 from scheduler_worker.planning.capacity import Capacity, by_arithmetic, by_placing
 from scheduler_worker.planning.explain.explanation import Explanation, explain, last_to_go
 from scheduler_worker.planning.explain.misses import Miss
-from scheduler_worker.planning.holds.search import Prefilter
 from scheduler_worker.service.owner import Work
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 
@@ -29,9 +28,8 @@ _SNAPSHOT_WAIT_SECONDS = 30
 
 
 class Inspector:
-    def __init__(self, scheduler: Scheduler, prefilter: Prefilter) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._prefilter = prefilter
         self._snapshot_lock = threading.Lock()
 
     def look(self, work: Work[T]) -> T:
@@ -42,22 +40,12 @@ class Inspector:
 
     def explain(self, request: Request, host: str | None = None) -> Explanation:
         run = self.look if len(request.instance_uuids) <= _FEW_INSTANCES else self.on_snapshot
-
-        def tell(driver: Driver, cache: HostCache, asked: Request, now: float) -> Explanation:
-            found = explain(driver, cache, asked, now, host)
-            if found.refusal is None:
-                return found
-            return replace(found, holds=list(in_the_way(driver, Draft(cache, now), asked)))
-
-        try:
-            return run(self._asking(tell, request))
-        except NoValidHost as refusal:
-            return Explanation(refusal=refusal.reason)
+        return run(self._asking(functools.partial(explain, host=host), request))
 
     def capacity(self, request: Request) -> Capacity:
         try:
-            counted = self.look(self._asking(by_arithmetic, request, to_all=True))
-            counted = counted or self.on_snapshot(self._asking(by_placing, request, to_all=True))
+            counted = self.look(self._asking(by_arithmetic, request))
+            counted = counted or self.on_snapshot(self._asking(by_placing, request))
         except NoValidHost as refusal:
             counted = Capacity(0, reason=refusal.reason)
         held = self._scheduler.owner.run(lambda cache, now: free_slots_for(request, cache))
@@ -66,22 +54,9 @@ class Inspector:
     def last_to_go(self, request: Request) -> list[Miss]:
         return self._scheduler.owner.run(self._asking(last_to_go, request))
 
-    def _asking(
-        self,
-        question: Callable[[Driver, HostCache, Request, float], T],
-        request: Request,
-        to_all: bool = False,
-    ) -> Work[T]:
-        driver = self._scheduler.driver
-
-        def ask(cache: HostCache, now: float) -> T:
-            with Draft(cache, now) as draft:
-                asked = bind(driver, draft, self._prefilter(request, cache), to_all)
-                if asked.held:
-                    draft.remove(filter(None, map(cache.claims.get, asked.held.set_aside)))
-                return question(driver, cache, asked, now)
-
-        return ask
+    def _asking(self, question: Callable[[Engine, Draft, Request], T], request: Request) -> Work[T]:
+        engine = self._scheduler.engine
+        return lambda cache, now: question(engine, Draft(cache, now), request)
 
     def on_snapshot(self, work: Work[T]) -> T:
         """On this thread. One at a time, as each takes as much memory as the cache does."""

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.objects import fields
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.holds import Hold
 from scheduler_worker.model.request import Request
 from scheduler_worker.state.cache import HostCache
@@ -114,8 +114,8 @@ class Redactor:
     It asks for those only once it meets a key that nothing else names, which is rare.
     """
 
-    def __init__(self, driver: Driver, host_keys: Callable[[], Container[str]]) -> None:
-        self._driver = driver
+    def __init__(self, engine: Engine, host_keys: Callable[[], Container[str]]) -> None:
+        self._engine = engine
         self._ask_for_host_keys = host_keys
 
     def spec(self, spec: Json) -> Json:
@@ -187,8 +187,8 @@ class Redactor:
         """`declared_in` is the attribute in which a plug-in names the keys that it reads."""
         if built_in.issuperset(pairs):
             return pairs
-        declared = (getattr(plugin, declared_in, ()) for plugin in self._driver.plugins)
-        named = [built_in, self._driver.stored_keys, self._host_keys, *filter(None, declared)]
+        declared = (getattr(plugin, declared_in, ()) for plugin in self._engine.plugins)
+        named = [built_in, self._engine.stored_keys, self._host_keys, *filter(None, declared)]
         return {key: pairs[key] for names in named for key in pairs if key in names}
 
     @functools.cached_property

@@ -7,5 +7,5 @@ from scheduler_worker.service.scheduler import Scheduler
 def redactor_of(scheduler: Scheduler) -> Redactor:
     """It may wait for the owner of the cache, so use it on any thread but that one."""
     return Redactor(
-        scheduler.driver, lambda: scheduler.owner.run(lambda cache, now: host_keys(cache))
+        scheduler.engine, lambda: scheduler.owner.run(lambda cache, now: host_keys(cache))
     )

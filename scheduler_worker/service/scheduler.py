@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.reply import within_message_limit
 from scheduler_worker.engine.booking import new_attempt_id
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.holds.offers import in_the_way
-from scheduler_worker.engine.selecting import select
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of
 from scheduler_worker.model.holds import HOLD_HINT
@@ -19,7 +18,6 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.planning.holds.reconciler import SlotReconciler
-from scheduler_worker.planning.holds.search import Prefilter
 from scheduler_worker.service.committer import Transactions
 from scheduler_worker.service.nova.bridges import Bridges
 from scheduler_worker.service.owner import Clocks, Owner
@@ -54,14 +52,14 @@ class Allocator(Protocol):
 class Scheduler:
     def __init__(
         self,
-        driver: Driver,
+        engine: Engine,
         settings: CacheSettings,
         ledger: Ledger,
         timeout: float = 10,
         clocks: Clocks | None = None,
     ) -> None:
         clocks = clocks or Clocks()
-        self.driver = driver
+        self.engine = engine
         self.ledger = ledger
         self.clock = clocks.wall
         self.owner = Owner(HostCache(settings), clocks)
@@ -71,42 +69,38 @@ class Scheduler:
         # How many open claims have run out in this worker.
         self.expired_claims = 0
         self._throttle = Throttle()
-        # For the requests that holds keep.
-        self.prefilter: Prefilter = lambda request, cache: request
 
-    def configure(self, driver: Driver, settings: CacheSettings) -> None:
+    def configure(self, engine: Engine, settings: CacheSettings) -> None:
         def take_up(cache: HostCache, now: float) -> None:
-            self.driver = driver
+            self.engine = engine
             cache.configure(settings)
 
         self.owner.run(take_up)
 
-    def select(
-        self, request: Request, attempt_id: str | None = None, prefilter: Prefilter | None = None
-    ) -> Decision:
+    def select(self, request: Request, attempt_id: str | None = None) -> Decision:
         """Decide and claim, as one step across all workers. Raises NoValidHost."""
-        return self._queue(request, attempt_id or new_attempt_id(), prefilter)()
+        return self._queue(request, attempt_id or new_attempt_id())()
 
-    def select_many(
-        self, requests: list[Request], prefilter: Prefilter | None = None
-    ) -> list[Decision | Exception]:
+    def select_many(self, requests: list[Request]) -> list[Decision | Exception]:
         """In order, and in as few transactions as other workers can bear."""
-        queued = [self._queue(request, new_attempt_id(), prefilter) for request in requests]
+        queued = [self._queue(request, new_attempt_id()) for request in requests]
         return list(map(outcome_of, queued))
 
-    def _queue(
-        self, request: Request, attempt_id: str, prefilter: Prefilter | None
-    ) -> Callable[[], Decision]:
+    def _queue(self, request: Request, attempt_id: str) -> Callable[[], Decision]:
         def decide(draft: Draft) -> Decision:
-            asked = prefilter(request, draft.cache) if prefilter else request
             open_claims = draft.cache.claims.open_count
-            decision = select(self.driver, draft, asked, attempt_id)
-            if decision.refusal is not None and (name := asked.hint(HOLD_HINT)):
-                decision = self._select_once_mended(draft, asked, attempt_id, name) or decision
+            decision = self.engine.place(draft, request, attempt_id)
+            if decision.refusal is not None and (name := request.hint(HOLD_HINT)):
+                decision = self._select_once_mended(draft, request, attempt_id, name) or decision
             decision = replace(decision, decided_at=draft.now, open_claims=open_claims)
             if decision.refusal is not None:
-                decision = replace(decision, holds=in_the_way(self.driver, draft, asked))
-                if self.allocator and self._is_contended(draft, asked, attempt_id):
+                request_seen = request
+                with contextlib.suppress(NoValidHost):
+                    request_seen = self.engine.prefilter(request, draft.cache)
+                decision = replace(
+                    decision, holds=in_the_way(self.engine.driver, draft, request_seen)
+                )
+                if self.allocator and self._is_contended(draft, request, attempt_id):
                     raise Contended("Other requests that are under way hold the room.")
                 raise Refused(decision)
             return within_message_limit(decision, request.share_of_reply)
@@ -122,14 +116,14 @@ class Scheduler:
         if not (hold := holds.named(name)) or hold.project_id not in (None, request.project_id):
             return None
         self.mend_holds(draft)
-        decision = select(self.driver, draft, request, attempt_id)
+        decision = self.engine.place(draft, request, attempt_id)
         if decision.refusal is not None and hold.id in holds.in_doubt:
             raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
         return decision
 
     def mend_holds(self, draft: Draft) -> None:
         if draft.cache.holds:
-            SlotReconciler(self.driver, draft, self.prefilter).mend()
+            SlotReconciler(self.engine, draft).mend()
             draft.keep()
 
     def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:
@@ -141,7 +135,7 @@ class Scheduler:
         draft.remove(rivals)
         for claim in rivals:
             draft.add(draft.cache.holds.freed(claim, draft.now))
-        return bool(rivals) and select(self.driver, draft, request, attempt_id).refusal is None
+        return bool(rivals) and self.engine.place(draft, request, attempt_id).refusal is None
 
     def withdraw(self, attempt_id: str, instance_uuids: Iterable[str]) -> None:
         """An attempt has failed after it was decided."""

@@ -5,27 +5,25 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU, HostReport
-from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.hardware.release import release
 
 
-def without(
-    report: HostReport, uuid: str, request: Request, resources: Mapping[str, int]
-) -> HostReport:
-    """`request` is the instance's own, and `resources` what that takes from this node."""
+def without(report: HostReport, uuid: str, spec: Spec, resources: Mapping[str, int]) -> HostReport:
+    """`spec` is the instance's own, and `resources` what that takes from this node."""
     instances, usage = dict(report.instances or {}), report.usage
     instance = instances.pop(uuid)
     flat: dict[str, float] = {
         name: max(getattr(usage, name) - freed, 0)
-        for name, freed in flat_usage(report, request, resources).items()
+        for name, freed in flat_usage(report, spec, resources).items()
     }
     if usage.disk_available_least is not None:
-        disk_gb = request.flavor.local_gb(request.is_bfv)
+        disk_gb = spec.flavor.local_gb(spec.is_bfv)
         flat["disk_available_least"] = usage.disk_available_least + disk_gb
     held = resources if report.consumers is None or uuid in report.consumers else {}
     count, hardware = report.workload.num_instances, report.hardware
-    if request.hardware:
-        hardware = release(hardware, request.hardware, instance.numa_cells, instance.pinned_cpus)
+    if spec.hardware:
+        hardware = release(hardware, spec.hardware, instance.numa_cells, instance.pinned_cpus)
     return replace(
         report,
         instances=instances,
@@ -40,15 +38,13 @@ def without(
     )
 
 
-def flat_usage(
-    report: HostReport, request: Request, resources: Mapping[str, int]
-) -> dict[str, int]:
+def flat_usage(report: HostReport, spec: Spec, resources: Mapping[str, int]) -> dict[str, int]:
     """One instance's part of each of the report's flat `_used` figures."""
-    flavor = request.flavor
+    flavor = spec.flavor
     sizes = {
         VCPU: flavor.vcpus,
         MEMORY_MB: flavor.memory_mb,
-        DISK_GB: flavor.local_gb(request.is_bfv),
+        DISK_GB: flavor.local_gb(spec.is_bfv),
     }
     # With no inventory beside it, the flat figure is the one that capacity goes by.
     return {

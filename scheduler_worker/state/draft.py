@@ -1,11 +1,12 @@
 """The one way to try something on the cache: change it, look, and keep or undo the change."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import HostReport
-from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.tracked import TrackedClaim
 from scheduler_worker.state.departure import without
@@ -42,8 +43,8 @@ class Draft:
     def remove(self, claims: Iterable[Claim]) -> None:
         self._log += self.cache.claims.swap(claim.id for claim in claims)
 
-    def lift(self, instance_uuid: str, node: HostState, request: Request) -> None:
-        """Take an instance off a node, be it claimed there or listed. `request` gives its size.
+    def lift(self, instance_uuid: str, node: HostState, spec: Spec) -> None:
+        """Take an instance off a node, be it claimed there or listed. `spec` gives its size.
 
         If that is kept, it lasts until the node's next report.
         """
@@ -51,8 +52,17 @@ class Draft:
         self.remove(claim for claim in claims if claim.node_key == node.key)
         if instance_uuid in ((report := node.own_report).instances or ()):
             self._log.append(_Unlisted(node, report))
-            resources = node.resources_for(request.demand)
-            self.cache.suppose(node, without(report, instance_uuid, request, resources))
+            resources = node.resources_for(spec.demand)
+            self.cache.suppose(node, without(report, instance_uuid, spec, resources))
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Whatever the block changes is undone at its end."""
+        savepoint = self.savepoint()
+        try:
+            yield
+        finally:
+            self.roll_back(savepoint)
 
     def savepoint(self) -> int:
         return len(self._log)

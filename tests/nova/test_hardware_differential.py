@@ -22,7 +22,8 @@ from scheduler_worker.model.hardware import FitRules, HardwareDemand, Networks, 
 from scheduler_worker.model.numa_specs import cpu_split
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import FlatUsage, HostReport
-from scheduler_worker.model.request import Demand, Flavor, Image, Request
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Demand, Flavor, Image
 from scheduler_worker.plugin import Search
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.settings import CacheSettings
@@ -194,7 +195,9 @@ def test_the_filters_columns_equal_fitting_host_by_host(pack):
             demands.append(demand_as_nova_sends_it(random_guest(rng)))
         demand = rng.choice(demands[-2:])
         stir(rng, cache, demands)
-        request = Request(("instance",), Flavor(1, 1), Demand(), hardware=demand)
+        request = Request(
+            instance_uuids=("instance",), flavor=Flavor(1, 1), demand=Demand(), hardware=demand
+        )
         search = Search(request, cache.fleet, cache.claims, 0, np.ones(len(cache.fleet), bool))
         for plugin, judged in [
             (NUMATopologyFilter(CONF), demand),

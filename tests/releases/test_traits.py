@@ -9,7 +9,6 @@ import pytest
 
 from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.engine.prefilters.releases import FIRST_ASKED_BY, Release
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from tests.releases.environments import PYTHONS, python_of
 from tests.support.builders import Cloud, new_uuids, report
 
@@ -52,7 +51,7 @@ def test_each_flavor_and_image_asks_for_what_the_releases_own_scheduler_does(nov
     traits = [f"{marks.NOVA_VERSION}{nova['version']}", *nova["vtpm_traits"]]
     traits += [marks.DECLARES_OWNER] * (nova["version"] >= Release.NOVA_34)
     cloud = Cloud(report("a", traits=traits), config={"scheduler": OPTIONS})
-    prefilter = Prefilter(cloud.conf)
+    prefilter = cloud.scheduler.engine.prefilter
 
     assert len(nova["answers"]) > 200
     for answer in nova["answers"]:

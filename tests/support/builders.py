@@ -9,12 +9,12 @@ from pathlib import Path
 from scheduler_worker import conf as options
 from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.cmd.worker import assembly
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import load_driver
+from scheduler_worker.engine.engine import build_engine
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.service import configuration
 from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.draft import Draft
@@ -100,12 +100,12 @@ class Cloud:
         sections["filter_scheduler"] = sections.get("filter_scheduler", {}) | filter_options
         self.conf = load_conf(sections)
         self.clock = clock or Clock()
-        self.reader = assembly.request_reader(self.conf)
+        self.reader = configuration.request_reader(self.conf)
         ledger = Ledger(ledger_url)
         ledger.migrate()
         self.scheduler = Scheduler(
-            load_driver(self.conf, random.Random(0)),
-            assembly.cache_settings(self.conf),
+            build_engine(self.conf, random.Random(0)),
+            configuration.cache_settings(self.conf),
             ledger,
             clocks=Clocks(lambda: self.clock(), lambda: self.clock.steady()),
         )
@@ -162,9 +162,9 @@ class Cloud:
 
     def weights(self, **fields):
         """The score of each node that passes. Claims nothing."""
-        request, driver = self.request(**fields), self.scheduler.driver
+        request, driver = self.request(**fields), self.scheduler.engine.driver
         with Booking(Draft(self.cache, self.clock()), request) as attempt:
-            search = driver.search(attempt)
+            search = attempt.search()
             chain = driver.chain(request)
             chain.narrow(search)
             chain.shortlist(search)
@@ -174,9 +174,13 @@ class Cloud:
 
     def why_not(self, name, **fields):
         """The first step that refuses the node, and its reason."""
-        request, driver, node = self.request(**fields), self.scheduler.driver, self.node(name)
+        request, driver, node = (
+            self.request(**fields),
+            self.scheduler.engine.driver,
+            self.node(name),
+        )
         with Booking(Draft(self.cache, self.clock()), request) as attempt:
-            search = driver.search(attempt)
+            search = attempt.search()
             for step in driver.chain(request).steps:
                 mask = step.mask(search)
                 if not mask[node.row]:

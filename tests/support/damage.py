@@ -212,7 +212,7 @@ class Target:
         self.path.write_bytes(requests)
         events = list(to_events(read_requests(str(self.path)), self.cloud.reader))
         cache = fleet.restore(self.cloud.cache.fleet.settings)
-        replay = Replay(self.cloud.scheduler.driver, cache, fleet.taken_at, lambda asked, _: asked)
+        replay = Replay(self.cloud.scheduler.engine, cache, fleet.taken_at)
         assert not events or list(replay.run(events))[-1].events == len(events)
 
     def _others(self, host):

@@ -2,7 +2,7 @@
 
 from scheduler_worker.bus.wire.hardware import parse_hardware_demand
 from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.spec import Flavor, Image
 
 
 def cell(id=0, shared=0, dedicated=0, threads=1, pinned=(), memory=8192, pages=None, **others):

@@ -21,7 +21,7 @@ def hint(name, member=None):
 
 class Desk:
     def __init__(self, scheduler, reader):
-        self.inspector = Inspector(scheduler, scheduler.prefilter)
+        self.inspector = Inspector(scheduler)
         self._api = HoldsApi(Holds(scheduler, self.inspector), reader)
 
     def create(self, name, *members, **more):

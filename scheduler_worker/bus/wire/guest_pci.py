@@ -13,7 +13,7 @@ from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.hardware import PciPolicy, PciRequest
 from scheduler_worker.model.numa_specs import setting
 from scheduler_worker.model.parsing import parse
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.spec import Flavor, Image
 from scheduler_worker.model.value import Count, Name, Value
 
 # The request for one device, by alias name.

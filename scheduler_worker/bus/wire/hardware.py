@@ -10,7 +10,7 @@ from scheduler_worker.bus.wire.guest_pci import PciAliases, read_pci_requests, r
 from scheduler_worker.bus.wire.objects import parse_object, versioned
 from scheduler_worker.model.hardware import HardwareDemand, Networks, NumaLimits
 from scheduler_worker.model.numa_specs import needs_threads, topology_from_specs
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.spec import Flavor, Image
 
 
 def parse_hardware_demand(

@@ -16,8 +16,10 @@ from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
 from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import Instance, Listing, Mobility, Shape
-from scheduler_worker.model.request import Request, ServerGroup
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
 
 
@@ -180,11 +182,11 @@ def _shape(keywords: dict[str, Any]) -> Shape:
     text = msgspec.json.encode(keywords, order="sorted")
     if (shape := _shapes.get(text)) is None:
         parse_object(keywords, _Keywords, _FIELD)
-        request = None
+        spec = None
         # An extra spec that makes no sense here is no reason to lose the instance's host.
         with contextlib.suppress(InvalidRequest):
-            request = _read(keywords, RequestReader())
-        shape = _shapes.setdefault(text, Shape(text, request))
+            spec = _read(keywords, RequestReader()).spec
+        shape = _shapes.setdefault(text, Shape(text, spec))
     return shape
 
 
@@ -192,7 +194,7 @@ def _shape(keywords: dict[str, Any]) -> Shape:
 def _group(given: _Group) -> ServerGroup:
     return ServerGroup(
         given.id,
-        sys.intern(given.policy),
+        Policy(given.policy),
         max_server_per_host=given.max_server_per_host,
         scope=None if given.scope in ("", "host") else sys.intern(given.scope),
     )

@@ -92,7 +92,7 @@ def count_attempt(request: Request, filter_properties: Any) -> Request:
     """Before version 3.0, `num_attempts` leaves out the attempt that is being made."""
     properties = parse_object(filter_properties, dict[str, Any], "filter_properties")
     retry = parse_object(properties.get("retry"), _Retry, "retry")
-    return msgspec.structs.replace(request, attempt=retry.num_attempts + 1)
+    return msgspec.structs.replace(request, num_attempts=retry.num_attempts + 1)
 
 
 def _metadata(value: Any, field_name: str) -> Any:

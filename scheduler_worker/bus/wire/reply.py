@@ -1,7 +1,6 @@
 """A decision, to the replies that callers expect."""
 
 import json
-import re
 import uuid
 from typing import Any
 
@@ -9,10 +8,10 @@ import msgspec
 
 from scheduler_worker.bus.wire.hardware import numa_limits_primitive
 from scheduler_worker.bus.wire.objects import versioned
-from scheduler_worker.engine.filter_chain import NO_HOSTS
 from scheduler_worker.model.decision import Decision, Limits, Selection
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.model.limits import MAX_REPLY_BYTES
+from scheduler_worker.model.refusal import Refusal
 
 PLACEMENT_VERSION = "1.36"
 _FAULT_BYTES = 255
@@ -55,11 +54,11 @@ def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
     return decision
 
 
-def within_novas_fault(reason: str) -> str:
+def within_novas_fault(refusal: Refusal) -> str:
     """Nova would cut a long one in mid-word. The counts go first, and the cause last."""
     room = _FAULT_BYTES - len(NoValidHost.PREFIX)
-    brief = re.sub(r" Hosts left: .*?\d\.(?= |$)", "", reason)
-    for text in reason, brief, (cause := brief.removeprefix(f"{NO_HOSTS} ")):
+    cause = refusal.in_words(with_preamble=False, with_counts=False)
+    for text in str(refusal), refusal.in_words(with_counts=False), cause:
         if len(text.encode(errors="replace")) <= room:
             return text
     start = cause.encode(errors="replace")[: room - len(" ...")].decode(errors="ignore")

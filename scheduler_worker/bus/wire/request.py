@@ -18,16 +18,16 @@ from scheduler_worker.model.limits import (
     MAX_REQUEST_BYTES,
 )
 from scheduler_worker.model.parsing import parse
-from scheduler_worker.model.request import (
+from scheduler_worker.model.policies import Policy
+from scheduler_worker.model.request import Context, Request
+from scheduler_worker.model.spec import (
     CHECK_TYPE_HINT,
-    Context,
     Demand,
     Destination,
     Flavor,
     GranularDemand,
     Image,
     Network,
-    Request,
     ResourceGroup,
     ServerGroup,
 )
@@ -235,7 +235,7 @@ class RequestReader(Value, frozen=True):
             force_hosts=spec.force_hosts,
             force_nodes=spec.force_nodes,
             tried=frozenset(map(_tried, parse_list(retry.hosts, "retry.hosts"))),
-            attempt=retry.num_attempts,
+            num_attempts=retry.num_attempts,
             wants_alternates=wants_alternates,
             is_anonymous=not uuids,
             is_from_client=caller.scheduler_worker_client,
@@ -338,7 +338,7 @@ def _group(
     return ServerGroup(
         # With no name at all, the group binds only the instances of this request.
         id=group.uuid or name or group.name or first_instance,
-        policy=group.policy or next(iter(group.policies), "legacy"),
+        policy=Policy(group.policy or next(iter(group.policies), Policy.LEGACY)),
         members=group.members,
         hosts=group.hosts,
         nodes=group.nodes,

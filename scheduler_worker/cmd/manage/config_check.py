@@ -12,8 +12,9 @@ from scheduler_worker.bus.rpc import transport
 from scheduler_worker.cmd.agent.settings import read_settings
 from scheduler_worker.cmd.config_check import Finding, findings
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
-from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, build_driver, check_ledger
+from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.service.configuration import load_engine
 
 
 class CheckConfig(Listing):
@@ -39,10 +40,10 @@ class CheckConfig(Listing):
         def look_closer(conf: cfg.ConfigOpts) -> None:
             if not (conf.config_file or conf.config_dirs):
                 raise ConfigError("found no config file to check: pass --config-file")
-            driver = None
+            engine = None
             with contextlib.suppress(ConfigError):  # which an earlier check has raised
-                driver = build_driver(conf)
-            found.extend(findings(conf, driver))
+                engine = load_engine(conf)
+            found.extend(findings(conf, engine))
 
         try:
             self.app.load_config(

@@ -9,11 +9,11 @@ from oslo_config import cfg
 
 from scheduler_worker.cmd.manage.base import Arguments, key_value
 from scheduler_worker.cmd.manage.inputs.cells import decimal_number
-from scheduler_worker.cmd.worker.assembly import cache_settings
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.options import is_set
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport
 from scheduler_worker.model.value import LARGEST_FIGURE
+from scheduler_worker.service.configuration import cache_settings
 from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)

@@ -29,10 +29,8 @@ from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
 from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.cmd.manage.simulate import charts
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
-from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings, request_reader
 from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.engine.filters.server_groups import by_aggregate
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.planning import failover as survival
 from scheduler_worker.planning.moves import balancing, facts, goals, levelling, repairing
@@ -42,6 +40,7 @@ from scheduler_worker.planning.moves.migration import MigrationRules
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove
 from scheduler_worker.plugin import HostState
+from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 from scheduler_worker.state.topology.domains import Domains
@@ -54,16 +53,10 @@ _RARE_FIELDS = ("drain_nodes", "node_uuids")
 
 def mover_for(conf: cfg.ConfigOpts, snapshot: Snapshot) -> Mover:
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
-    reader, prefilter = request_reader(conf), Prefilter(conf)
-    guests = Guests(
-        cache,
-        functools.partial(request_of, reader=reader),
-        prefilter,
-        conf.moves.may_read_tenant_keys,
-    )
-    rules = MigrationRules.from_conf(conf)
-    driver, draft = build_driver(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
-    return Mover(driver, draft, guests, rules, by_aggregate(conf))
+    engine, draft = load_engine(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
+    read_request = functools.partial(request_of, reader=request_reader(conf))
+    guests = Guests(engine, cache, read_request, conf.moves.may_read_tenant_keys)
+    return Mover(engine, draft, guests, MigrationRules.from_conf(conf), by_aggregate(conf))
 
 
 def describe(plan: Plan, may_cross_zones: bool = False) -> Iterator[str]:
@@ -105,7 +98,7 @@ class _OnASnapshot(Command):
         return parser
 
     def mover(self, args: Arguments) -> Mover:
-        self.conf = self.app.load_config(cache_settings, request_reader, build_driver)
+        self.conf = self.app.load_config(cache_settings, request_reader, load_engine)
         if args.fleet:
             fleet = read_fleet(args.fleet)
         else:
@@ -206,7 +199,7 @@ class Room(placing.TakesARequest, _Planning):
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         request = request_reader(self.conf).read(**to_arguments(placing.request_from(args)))
-        return goals.room(mover, Prefilter(self.conf)(request, mover.draft.cache))
+        return goals.room(mover, request)
 
 
 class Consolidate(_Planning):

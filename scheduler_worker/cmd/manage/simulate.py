@@ -22,12 +22,11 @@ from scheduler_worker.cmd.manage.inputs import lookalikes
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
-from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings, request_reader
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.report import Instance
 from scheduler_worker.model.text import printable
 from scheduler_worker.planning.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
+from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.state.snapshot import Snapshot
 
 _NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
@@ -99,7 +98,7 @@ class Simulate(Listing):
         return 0
 
     def _confs(self, paths: Sequence[str]) -> dict[str, cfg.ConfigOpts]:
-        checks = cache_settings, request_reader, build_driver
+        checks = cache_settings, request_reader, load_engine
         if not paths:
             return {"result": self.app.load_config(*checks)}
         stems = [Path(path).stem for path in paths]
@@ -141,10 +140,10 @@ def _names(entries: Sequence[Entry]) -> Iterator[lookalikes.Name]:
 
 
 def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int, has_builds: bool) -> Replay:
-    driver = build_driver(conf, random.Random(seed))
-    log_findings(conf, driver)
+    engine = load_engine(conf, random.Random(seed))
+    log_findings(conf, engine)
     cache = fleet.restore(replace(cache_settings(conf), claims_are_builds=has_builds))
-    return Replay(driver, cache, fleet.taken_at, Prefilter(conf))
+    return Replay(engine, cache, fleet.taken_at)
 
 
 def to_events(

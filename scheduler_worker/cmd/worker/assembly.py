@@ -1,33 +1,28 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
 import functools
-import random
 import time
 from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
 
-from scheduler_worker.bus.wire.guest_pci import parse_pci_aliases
-from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.worker.http import listen_address
-from scheduler_worker.conf.worker import DEFAULT_RATIOS, ledger_url
-from scheduler_worker.engine.drivers.driver import Driver, load_driver
-from scheduler_worker.engine.filters.pool_files import read_host_types
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
+from scheduler_worker.conf.worker import ledger_url
 from scheduler_worker.engine.rehearsal import rehearse
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import outcome_of, result_of
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import notifications
-from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver, stop_plugins
+from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
 from scheduler_worker.service.api.batch import BatchApi
 from scheduler_worker.service.api.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.service.api.holds import HoldsApi
 from scheduler_worker.service.api.nova_api import BaseApi, SchedulerApi
 from scheduler_worker.service.api.operations import OperationsApi
 from scheduler_worker.service.api.reports import FleetApi, ReportApi
+from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.service.history.recorder import History
 from scheduler_worker.service.holds import Holds
 from scheduler_worker.service.inspector import Inspector
@@ -35,46 +30,13 @@ from scheduler_worker.service.monitoring.journal import Journal
 from scheduler_worker.service.nova.wrap import check_config, wrap
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.service.shadow import Shadow, check_shadow_config, turn_away
-from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.storage.ledger import Ledger
-
-
-def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
-    cpu, ram, disk = (
-        conf[f"{resource}_allocation_ratio"] or default
-        for resource, default in DEFAULT_RATIOS.items()
-    )
-    return CacheSettings(
-        stale_after=conf.host_cache.stale_after,
-        forget_after=conf.host_cache.forget_after,
-        claim_ttl=conf.ledger.claim_ttl,
-        cpu_allocation_ratio=cpu,
-        ram_allocation_ratio=ram,
-        disk_allocation_ratio=disk,
-        default_zone=conf.default_availability_zone,
-        zones_from_placement=conf.scheduler.query_placement_for_availability_zone,
-        pack_numa_cells=conf.compute.packing_host_numa_cells_allocation_strategy,
-        host_types=read_host_types(conf.dynamic_aggregates.host_types_file),
-        release_when_empty=conf.dynamic_aggregates.release_when_empty,
-    )
-
-
-def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
-    return RequestReader(
-        parse_pci_aliases(conf.pci.alias), not conf.workarounds.disable_fallback_pcpu_query
-    )
-
-
-def build_driver(conf: cfg.ConfigOpts, rng: random.Random | None = None) -> Driver:
-    with plugin_resolver(conf) as resolve:
-        return load_driver(conf, rng, resolve)
-
 
 # Pass these to `conf.load`, so that one message names every fault.
 CONFIG_CHECKS = (
     cache_settings,
     request_reader,
-    build_driver,
+    load_engine,
     check_config,
     notifications.check_config,
     listen_address,
@@ -107,11 +69,11 @@ class Assembly:
         self._notifications = notifications.Notifications(conf)
         ledger = Ledger(ledger_url(conf), conf.ledger.timeout, conf.scheduler.shadow)
         self.scheduler = Scheduler(
-            build_driver(conf), cache_settings(conf), ledger, conf.ledger.timeout
+            load_engine(conf), cache_settings(conf), ledger, conf.ledger.timeout
         )
         self.journal = Journal(self.scheduler)
         self.history = History(conf, self.journal.metrics.registry, self.scheduler)
-        log_findings(conf, self.scheduler.driver)
+        log_findings(conf, self.scheduler.engine)
         self.report_endpoints: list[object] = [ReportApi(self.scheduler), FleetApi(self.scheduler)]
         if ledger.is_sqlite:
             ledger.migrate()
@@ -124,22 +86,22 @@ class Assembly:
 
     def reload(self, conf: cfg.ConfigOpts) -> None:
         """Take up new plug-ins and settings, all or none, and keep the cache."""
-        driver, settings, endpoints = (
-            build_driver(conf),
+        engine, settings, endpoints = (
+            load_engine(conf),
             cache_settings(conf),
             self._endpoints(conf),
         )
-        self.scheduler.configure(driver, settings)
+        self.scheduler.configure(engine, settings)
         self.endpoints[: len(endpoints)] = endpoints
         self.history.configure(conf)
         stop_plugins(self._conf)
         self._conf = conf
-        log_findings(conf, driver)
+        log_findings(conf, engine)
 
     def rehearse(self) -> None:
-        reader, driver = request_reader(self._conf), self.scheduler.driver
+        reader, engine = request_reader(self._conf), self.scheduler.engine
         requests = [reader.read(spec, None) for spec in _REHEARSED]
-        self.scheduler.owner.run(functools.partial(rehearse, driver, requests))
+        self.scheduler.owner.run(functools.partial(rehearse, engine, requests))
 
     def close(self) -> None:
         self.scheduler.ledger.close()
@@ -147,8 +109,7 @@ class Assembly:
 
     def _endpoints(self, conf: cfg.ConfigOpts) -> list[object]:
         scheduler, reader = self.scheduler, request_reader(conf)
-        scheduler.prefilter = prefilter = Prefilter(conf)
-        inspector = Inspector(scheduler, prefilter)
+        inspector = Inspector(scheduler)
 
         def recorded(select: Select, since: float | None = None) -> Select:
             return self.journal.wrap(self.history.wrap(select), inspector, since)
@@ -160,9 +121,7 @@ class Assembly:
             since, prepared = time.perf_counter(), list(map(self.history.prepared, requests))
             return [
                 outcome_of(recorded(self._notifications.wrap(_decided(outcome)), since), request)
-                for request, outcome in zip(
-                    prepared, scheduler.select_many(prepared, prefilter), strict=True
-                )
+                for request, outcome in zip(prepared, scheduler.select_many(prepared), strict=True)
             ]
 
         if self.shadow:

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from scheduler_worker.engine.filter_chain import NO_HOSTS, FilterChain, needs
+from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.rules import Apart, Rule, Together
-from scheduler_worker.engine.guard import capacity_under
+from scheduler_worker.engine.guard import ask, capacity_under
 from scheduler_worker.engine.solver.costs import Line
 from scheduler_worker.engine.solver.problem import Ints, Problem, Quotas
-from scheduler_worker.model.decision import Decision, Step
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Filter, HostState, Search
 
 
@@ -54,13 +55,17 @@ class Batch:
         return [nodes[row] for row in np.repeat(self._rows, counts).tolist()]
 
     def refusal(self, steps: list[Step]) -> Decision:
-        (culprit, room), left = self._bottleneck(), steps[-1].after
-        reason = (
-            f"{NO_HOSTS} {culprit.name} leaves room for {room} of the {self._count} instances"
-            f"{needs(culprit, self._search.request)}. "
-            f"Hosts left: {steps[0].before} at first, {left} with room for one or more."
+        culprit, room = self._bottleneck()
+        last = Step(culprit.name, steps[-1].after, 0)
+        refusal = Refusal(
+            step=last,
+            need=ask(culprit, culprit.requirement, self._search.request),
+            counts=tuple(steps),
+            wanted=self._count,
+            placed=room,
+            is_for_the_batch=True,
         )
-        return Decision(steps=(*steps, Step(culprit.name, left, 0)), refusal=reason)
+        return Decision(steps=(*steps, last), refusal=refusal)
 
     def _bottleneck(self) -> tuple[Filter, int]:
         """For a batch that does not fit, the step that makes it so and how many it allows."""

@@ -4,20 +4,20 @@ import abc
 import random
 from collections.abc import Iterable, Sequence
 
-from oslo_config import cfg
-
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.catalogue import Catalogue, Resolver, entry_points, last_part, unknown
+from scheduler_worker.engine.catalogue import Catalogue, entry_points, last_part, unknown
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
-from scheduler_worker.model.decision import Decision, Ranked, Selection, Step
+from scheduler_worker.model.decision import Decision, Ranked, Selection
 from scheduler_worker.model.errors import (
     ConfigError,
     NoValidHost,
     SchedulerHostFilterNotFound,
     UnsupportedPolicyException,
 )
+from scheduler_worker.model.policies import Policy
+from scheduler_worker.model.refusal import Step
 from scheduler_worker.plugin import Column, Filter, HostState, Plugin, Request, Search, Weigher
 from scheduler_worker.state.columns.memo import Memo
 
@@ -25,27 +25,24 @@ DRIVERS = "scheduler_worker.drivers"
 KEPT_FILTER_LISTS = 32
 
 ENFORCERS = {
-    "affinity": "ServerGroupAffinityFilter",
-    "anti-affinity": "ServerGroupAntiAffinityFilter",
-    "soft-affinity": "ServerGroupSoftAffinityWeigher",
-    "soft-anti-affinity": "ServerGroupSoftAntiAffinityWeigher",
-    "aggregate-affinity": "ServerGroupAggregateAffinityFilter",
-    "aggregate-anti-affinity": "ServerGroupAggregateAntiAffinityFilter",
-    "aggregate-soft-affinity": "ServerGroupAggregateSoftAffinityWeigher",
-    "aggregate-soft-anti-affinity": "ServerGroupAggregateSoftAntiAffinityWeigher",
+    Policy.AFFINITY: "ServerGroupAffinityFilter",
+    Policy.ANTI_AFFINITY: "ServerGroupAntiAffinityFilter",
+    Policy.SOFT_AFFINITY: "ServerGroupSoftAffinityWeigher",
+    Policy.SOFT_ANTI_AFFINITY: "ServerGroupSoftAntiAffinityWeigher",
+    Policy.AGGREGATE_AFFINITY: "ServerGroupAggregateAffinityFilter",
+    Policy.AGGREGATE_ANTI_AFFINITY: "ServerGroupAggregateAntiAffinityFilter",
+    Policy.AGGREGATE_SOFT_AFFINITY: "ServerGroupAggregateSoftAffinityWeigher",
+    Policy.AGGREGATE_SOFT_ANTI_AFFINITY: "ServerGroupAggregateSoftAntiAffinityWeigher",
 }
 
 
-def load_driver(
-    conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
-) -> "Driver":
+def load_driver(catalogue: Catalogue, rng: random.Random) -> "Driver":
     """Build the configured driver and its plug-ins, or raise ConfigError naming every fault."""
-    catalogue = Catalogue(conf, resolve)
-    drivers, name = entry_points(DRIVERS), last_part(conf.scheduler.driver)
+    drivers, name = entry_points(DRIVERS), last_part(catalogue.conf.scheduler.driver)
     if name not in drivers:
         catalogue.faults.append(unknown("[scheduler] driver", name, drivers))
         name = "filter_scheduler"  # to find the faults of the plug-ins too
-    driver: Driver = drivers[name].load()(catalogue, rng or random.Random())
+    driver: Driver = drivers[name].load()(catalogue, rng)
     catalogue.raise_faults()
     return driver
 
@@ -61,8 +58,6 @@ class Driver(abc.ABC):
         self._rng = rng
         self._max_attempts: int = catalogue.conf.scheduler.max_attempts
         self._requested_filters = Memo(KEPT_FILTER_LISTS)
-        # The keys of a request that the operator says its plug-ins read, beyond those they name.
-        self.stored_keys = frozenset[str](catalogue.conf.scheduler.stored_keys)
 
     @property
     def plugins(self) -> list[Plugin]:
@@ -72,12 +67,12 @@ class Driver(abc.ABC):
         """Place the booking's request. The picks stay in the booking, for the caller to accept."""
         request = booking.request
         self.check_policy(request)
-        search = self.search(booking)
+        search = booking.search()
         try:
             self._check_attempts(request)
             return self._place(booking, chain or self.chain(request), search)
         except NoValidHost as refusal:
-            return Decision(refusal=refusal.reason)
+            return Decision(refusal=refusal.refusal)
         finally:
             search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
 
@@ -86,14 +81,6 @@ class Driver(abc.ABC):
 
     def chain(self, request: Request) -> FilterChain:
         return FilterChain(request, self._filters_for(request))
-
-    @staticmethod
-    def search(booking: Booking) -> Search:
-        cache, now, earlier = booking.draft.cache, booking.draft.now, booking.earlier_nodes()
-        fleet = cache.fleet
-        return Search(
-            booking.request, fleet, cache.claims, now, fleet.everywhere(), [], earlier, {}
-        )
 
     def shares(self, search: Search) -> dict[str, Column]:
         """What each weigher adds to the scores of the candidates. Higher is better."""
@@ -120,7 +107,7 @@ class Driver(abc.ABC):
         return filters
 
     def check_policy(self, request: Request) -> None:
-        if request.group is None or request.group.policy == "legacy":
+        if request.group is None or request.group.policy == Policy.LEGACY:
             return
         policy = request.group.policy
         plugins = [*self._filters_for(request), *self.plugins[len(self.filters) :]]
@@ -129,12 +116,12 @@ class Driver(abc.ABC):
                 f"ServerGroup policy is not supported: {self.enforcer(policy)} not configured"
             )
 
-    def enforcer(self, policy: str) -> str:
-        return ENFORCERS.get(policy, f"A plug-in for policy {policy!r}")
+    def enforcer(self, policy: Policy) -> str:
+        return ENFORCERS.get(policy, f"A plug-in for policy {policy.value!r}")
 
     def _check_attempts(self, request: Request) -> None:
         is_pinned = request.force_hosts or request.force_nodes
-        if request.attempt > self._max_attempts > 1 and not is_pinned:
+        if request.num_attempts > self._max_attempts > 1 and not is_pinned:
             raise NoValidHost(f"Exceeded max scheduling attempts {self._max_attempts}.")
 
     # Pieces for `_place`

@@ -17,7 +17,8 @@ from scheduler_worker.engine.filters.rules import Together
 from scheduler_worker.engine.guard import applicable, ask
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.weighers.least_cost import weigher_names
-from scheduler_worker.model.decision import SHOWN, Decision, Ranked, Step
+from scheduler_worker.model.decision import SHOWN, Decision, Ranked
+from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Filter, HostState, Mask, Search
 from scheduler_worker.state.topology.domains import Domains
 
@@ -70,11 +71,12 @@ class FilterDriver(Driver):
             return first_try
         # The step that removed the last host may be only the one that the rule ran into.
         needs = " and ".join(dict.fromkeys(step.requirement(booking.request) for step, _ in routes))
-        return replace(first_try, refusal=f"{first_try.refusal} No other start meets {needs}.")
+        remark = f"No other start meets {needs}."
+        return replace(first_try, refusal=replace(first_try.refusal, remark=remark))
 
     def _start_over(self, booking: Booking, allowed: Mask) -> Search:
         booking.start_over()
-        search = self.search(booking)
+        search = booking.search()
         search.candidates = allowed
         return search
 
@@ -92,7 +94,7 @@ class FilterDriver(Driver):
             if turn < len(route):
                 search.candidates = passing & route[turn]
                 if not search.candidates.any():
-                    return Decision(refusal="The look-ahead has no start left.")
+                    return Decision(refusal=Refusal(remark="The look-ahead has no start left."))
             # A call that is sent twice gets the same answer, if that is still a good one.
             earlier = search.earlier.get(search.instance_uuid)
             earlier = earlier if earlier and search.candidates[earlier.row] else None

@@ -14,6 +14,7 @@ from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.solver.racks import TenantRackConstraint
 from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.decision import SHOWN, Decision, Ranked
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.plugin import Column, Plugin, Request, Search
 
 
@@ -51,7 +52,7 @@ class SolverDriver(FilterDriver):
         lines = self._total_cost.lines(search)
         return {name: -line.first[search.candidates] for name, line in lines.items()}
 
-    def enforcer(self, policy: str) -> str:
+    def enforcer(self, policy: Policy) -> str:
         return super().enforcer(policy).replace("Filter", "Constraint")
 
     def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:

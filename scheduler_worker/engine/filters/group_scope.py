@@ -3,12 +3,11 @@
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.engine.filters.rule_filter import with_label, with_place
 from scheduler_worker.engine.filters.steering import AmendsClaims
+from scheduler_worker.model.policies import NOVAS_HARD_POLICIES, NOVAS_SOFT_POLICIES
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 from scheduler_worker.state.topology.occupancy import Locator
-
-_STOCK_POLICIES = frozenset({"affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"})
 
 
 class GroupScopeCheck(Check, AmendsClaims):
@@ -42,7 +41,7 @@ def scope_of(search: Search) -> str:
 
 def _resolve(search: Search) -> str:
     group = search.request.group
-    if group is None or group.policy not in _STOCK_POLICIES:
+    if group is None or group.policy not in NOVAS_HARD_POLICIES + NOVAS_SOFT_POLICIES:
         return ""
     bound = Locator(search.fleet, search.claims).scope(group.id)
     if group.scope is None:

@@ -11,9 +11,10 @@ from scheduler_worker.engine.filters.rule_filter import RuleFilter, with_label, 
 from scheduler_worker.engine.filters.rules import Apart, Members, Quorum, Rule, Together, division
 from scheduler_worker.engine.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
 from scheduler_worker.model.limits import MAX_IDENTIFIER_LENGTH
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.request import ServerGroup
 from scheduler_worker.model.rules import RULE_PREFIX, NamedRule
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 from scheduler_worker.state.fleet.state import ZONE_KEY, split_values
 from scheduler_worker.state.topology.domains import RACK_KEY
@@ -107,7 +108,12 @@ class _CountedRuleFilter(NamedRuleFilter, RuleFilter):
         zone = None if self.spans_zones else search.request.availability_zone
         return [
             self.rule_class(
-                Members(search, ServerGroup(id, rule.type), division(LEVEL_KEYS[rule.level]), zone)
+                Members(
+                    search,
+                    ServerGroup(id, Policy(rule.type)),
+                    division(LEVEL_KEYS[rule.level]),
+                    zone,
+                )
             )
             for id, rule in self.groups(search.request)
         ]

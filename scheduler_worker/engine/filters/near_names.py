@@ -30,7 +30,7 @@ def for_operator(decision: "Decision", search: "Search") -> str | None:
     if decision.refusal is None:
         return None
     step = decision.steps[-1].name if decision.steps else None
-    return decision.refusal + _private_guess(step, search)
+    return f"{decision.refusal}{_private_guess(step, search)}"
 
 
 def _private_guess(step: str | None, search: "Search") -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from scheduler_worker.engine.filters.steering import Coupling
 from scheduler_worker.model.errors import SchedulerUnavailable
-from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Search
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.topology.domains import Domains

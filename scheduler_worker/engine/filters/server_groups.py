@@ -17,7 +17,8 @@ from scheduler_worker.engine.filters.rules import (
     division,
 )
 from scheduler_worker.engine.filters.steering import VetoesAlternates
-from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.model.policies import Policy
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import Request, Search
 from scheduler_worker.state.topology.domains import Domains
 
@@ -50,7 +51,7 @@ class _PolicyFilter(RuleFilter, VetoesAlternates):
 
 
 class ServerGroupAffinityFilter(_PolicyFilter):
-    policies: ClassVar[tuple[str, ...]] = ("affinity",)
+    policies: ClassVar[tuple[str, ...]] = (Policy.AFFINITY,)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
         scope = scope_of(search)
@@ -58,7 +59,7 @@ class ServerGroupAffinityFilter(_PolicyFilter):
 
 
 class ServerGroupAntiAffinityFilter(_PolicyFilter):
-    policies: ClassVar[tuple[str, ...]] = ("anti-affinity",)
+    policies: ClassVar[tuple[str, ...]] = (Policy.ANTI_AFFINITY,)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
         return Apart(Members(search, group, division(scope_of(search))), group.max_server_per_host)
@@ -67,13 +68,13 @@ class ServerGroupAntiAffinityFilter(_PolicyFilter):
 class GroupAffinityFilter(ServerGroupAffinityFilter):
     """For the `group` hint as it was before groups had policies."""
 
-    policies = ("legacy",)
+    policies = (Policy.LEGACY,)
 
 
 class GroupAntiAffinityFilter(ServerGroupAntiAffinityFilter):
     """For the `group` hint as it was before groups had policies."""
 
-    policies = ("legacy",)
+    policies = (Policy.LEGACY,)
 
 
 class _AggregatePolicyFilter(_PolicyFilter):
@@ -85,14 +86,14 @@ class _AggregatePolicyFilter(_PolicyFilter):
 
 
 class ServerGroupAggregateAffinityFilter(_AggregatePolicyFilter):
-    policies = ("aggregate-affinity",)
+    policies = (Policy.AGGREGATE_AFFINITY,)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
         return Together(Members(search, group, self._divide))
 
 
 class ServerGroupAggregateAntiAffinityFilter(_AggregatePolicyFilter):
-    policies = ("aggregate-anti-affinity",)
+    policies = (Policy.AGGREGATE_ANTI_AFFINITY,)
 
     def rule(self, search: Search, group: ServerGroup) -> Rule:
         return Apart(Members(search, group, self._divide), needs_domain=False)

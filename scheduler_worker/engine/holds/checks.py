@@ -12,8 +12,10 @@ from scheduler_worker.engine.filters.rule_filter import RuleFilter, with_label
 from scheduler_worker.engine.filters.rules import Apart, Members, Rule, Together, division
 from scheduler_worker.engine.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
 from scheduler_worker.model.holds import SLOT_PREFIX, STACK_PREFIX, policy_and_limit
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.request import Offer, ServerGroup
+from scheduler_worker.model.request import Offer
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 from scheduler_worker.state.fleet.fleet import Change
 from scheduler_worker.state.fleet.state import ZONE_KEY
@@ -36,7 +38,7 @@ def stack_rule(
     search: Search, group_id: str, key: str, counting: type[Members] = Members
 ) -> Together | Apart:
     policy, limit = policy_and_limit(group_id)
-    members = counting(search, ServerGroup(group_id, policy), division(key))
+    members = counting(search, ServerGroup(group_id, Policy(policy)), division(key))
     return Together(members) if policy == "affinity" else Apart(members, limit)
 
 

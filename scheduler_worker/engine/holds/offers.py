@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.booking import Booking, start_search
 from scheduler_worker.engine.drivers.driver import Driver
 from scheduler_worker.model.errors import NoValidHost, SchedulerError
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT, Hold, Slot, held_places
@@ -201,7 +201,7 @@ def _offered(
 
 
 def _eligible(driver: Driver, draft: Draft, request: Request) -> Mask:
-    return driver.chain(request).eligible(driver.search(Booking(draft, request)))
+    return driver.chain(request).eligible(start_search(draft, request))
 
 
 def _fits(driver: Driver, draft: Draft, request: Request) -> bool:

@@ -16,7 +16,8 @@ from scheduler_worker.engine.prefilters import marks, releases
 from scheduler_worker.model.demand import named_traits
 from scheduler_worker.model.demand import setting as demand_setting
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.model.request import GranularDemand, Request
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import GranularDemand
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
@@ -34,7 +35,7 @@ _TRAIT_PREFIXES = {
 _TRAIT_KEY = "trait:"
 
 
-class Prefilter:
+class RequestFilters:
     """Applies those that need no other service. oslo.config is too slow to ask each time."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -46,8 +47,9 @@ class Prefilter:
         self._checks_devices: bool = options.image_metadata_prefilter
         self._uses_placement = claims_in_placement(conf)
 
-    def __call__(self, request: Request, cache: HostCache) -> Request:
+    def apply(self, request: Request, cache: HostCache) -> Request:
         """Raises NoValidHost."""
+        request = replace(request, is_prefiltered=True)
         if request.is_rebuild:
             return request
         required: set[str] = set()

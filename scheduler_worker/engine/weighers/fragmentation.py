@@ -80,8 +80,8 @@ class _Mix:
     def _count_reported(self, search: Search) -> None:
         counts: Counter[Footprint] = Counter()
         for shape, count in search.fleet.shapes.items():
-            if shape.request:
-                counts[Footprint.of_request(shape.request)] += count
+            if shape.spec:
+                counts[Footprint.of_request(shape.spec)] += count
         scale = REMEMBERED / max(counts.total(), REMEMBERED)
         self._reported = {footprint: count * scale for footprint, count in counts.items()}
         self._seen, self._counted_at = +self._seen, search.now

@@ -9,6 +9,7 @@ from scheduler_worker.engine.filters.group_scope import scope_of
 from scheduler_worker.engine.filters.rules import Members, MembersWithMover, closeness, division
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.engine.weighers.base import ConfiguredWeigher
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.plugin import Column, Request, Search
 
 LOG = logging.getLogger(__name__)
@@ -34,13 +35,13 @@ class _PolicyWeigher(ConfiguredWeigher):
 
 
 class ServerGroupSoftAffinityWeigher(_PolicyWeigher):
-    policies = ("soft-affinity",)
+    policies = (Policy.SOFT_AFFINITY,)
     multiplier_key = "soft_affinity_weight_multiplier"
     sign = 1
 
 
 class ServerGroupSoftAntiAffinityWeigher(_PolicyWeigher):
-    policies = ("soft-anti-affinity",)
+    policies = (Policy.SOFT_ANTI_AFFINITY,)
     multiplier_key = "soft_anti_affinity_weight_multiplier"
     sign = -1
 
@@ -61,12 +62,12 @@ class _AggregatePolicyWeigher(_PolicyWeigher):
 
 
 class ServerGroupAggregateSoftAffinityWeigher(_AggregatePolicyWeigher):
-    policies = ("aggregate-soft-affinity",)
+    policies = (Policy.AGGREGATE_SOFT_AFFINITY,)
     multiplier_key = "aggregate_soft_affinity_weight_multiplier"
     sign = 1
 
 
 class ServerGroupAggregateSoftAntiAffinityWeigher(_AggregatePolicyWeigher):
-    policies = ("aggregate-soft-anti-affinity",)
+    policies = (Policy.AGGREGATE_SOFT_ANTI_AFFINITY,)
     multiplier_key = "aggregate_soft_anti_affinity_weight_multiplier"
     sign = -1

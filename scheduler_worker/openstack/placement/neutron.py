@@ -9,7 +9,8 @@ from oslo_config import cfg
 
 from scheduler_worker.engine.prefilters.request_filters import constrain
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.model.request import Network, Request
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Network
 from scheduler_worker.openstack.placement.api import Placement
 from scheduler_worker.openstack.placement.rest import RestService
 

@@ -6,15 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.holds import Hold, Slot, StackRule
 from scheduler_worker.model.limits import MAX_STACK_INSTANCES
 from scheduler_worker.model.records import Claim
 from scheduler_worker.planning.holds.search import (
-    Prefilter,
     SearchResult,
     StackSearch,
     brief_effort,
@@ -34,8 +32,8 @@ class SlotReconciler:
     Thus a worker that has missed some reports may move a slot needlessly, but never loses one.
     """
 
-    def __init__(self, driver: Driver, draft: Draft, prefilter: Prefilter) -> None:
-        self._driver, self._draft, self._prefilter = driver, draft, prefilter
+    def __init__(self, engine: Engine, draft: Draft) -> None:
+        self._engine, self._draft = engine, draft
         self._cache, self._fleet = draft.cache, draft.cache.fleet
         self._is_up = self._fleet.is_up(draft.now)
         self._is_overbooked = self._fleet.derive("overbooked", _is_overbooked, Change.USAGE) > 0
@@ -137,7 +135,7 @@ class SlotReconciler:
     ) -> list[Claim]:
         savepoint = self._draft.savepoint()
         with contextlib.suppress(SchedulerError):  # such as a plug-in's: the hold then is short
-            return how(StackSearch(self._driver, self._draft, self._prefilter, hold, slots)).claims
+            return how(StackSearch(self._engine, self._draft, hold, slots)).claims
         self._draft.roll_back(savepoint)
         return []
 
@@ -146,9 +144,8 @@ class SlotReconciler:
 
     def _suitable(self, hold: Hold, at: int) -> Mask:
         with contextlib.suppress(SchedulerError):
-            request = self._prefilter(hold.members[at].request, self._cache)
-            search = self._driver.search(Booking(self._draft, request))
-            return self._is_up & self._driver.chain(request).eligible(search)
+            search = self._engine.search(self._draft, hold.members[at].request)
+            return self._is_up & self._engine.chain(search).eligible(search)
         return self._is_up
 
     def _is_broken(self, id: str, rule: StackRule) -> bool:

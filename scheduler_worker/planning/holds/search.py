@@ -8,31 +8,25 @@ import collections
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
-from scheduler_worker.engine.filter_chain import NO_HOSTS, FilterChain
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.engine.filters.rules import Apart, Together
-from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.holds.checks import stack_rule, with_places
-from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.moves.relocation import tightest
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
-from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.holds.book import as_slot, stand_in
-
-# What serving does to a request before the engine sees it. May raise NoValidHost.
-Prefilter = Callable[[Request, HostCache], Request]
 
 # The most picks of a search, and its longest time.
 EFFORT, SECONDS = 20_000, 20
@@ -45,9 +39,9 @@ def brief_effort(slots: int) -> int:
     return slots + 50
 
 
-def chain_for_slots(driver: Driver, request: Request) -> FilterChain:
+def chain_for_slots(engine: Engine, request: Request) -> FilterChain:
     """A slot is not being built, so the limit on builds does not hold for it."""
-    chain = driver.chain(request)
+    chain = engine.driver.chain(request)
     limits = [step for step in chain.steps if isinstance(step, IoOpsFilter)]
     return functools.reduce(FilterChain.without, limits, chain)
 
@@ -77,21 +71,19 @@ class _GaveUp(Exception):
 class StackSearch:
     """One search. It raises what a decision would for a request that is itself at fault."""
 
-    def __init__(
-        self, driver: Driver, draft: Draft, prefilter: Prefilter, hold: Hold, slots: Sequence[Slot]
-    ) -> None:
-        self._driver, self._draft, self._hold = driver, draft, hold
+    def __init__(self, engine: Engine, draft: Draft, hold: Hold, slots: Sequence[Slot]) -> None:
+        self._engine, self._draft, self._hold = engine, draft, hold
         self._fleet = draft.cache.fleet
         self._is_up = self._fleet.is_up(draft.now)
         self._parts: dict[int, _Part] = {}
         for at in sorted({slot.member for slot in slots}):
-            request = prefilter(hold.members[at].request, draft.cache)
-            driver.check_policy(request)
-            name, chain = hold.members[at].name, chain_for_slots(driver, request)
+            request = engine.prefilter(hold.members[at].request, draft.cache)
+            engine.driver.check_policy(request)
+            name, chain = hold.members[at].name, chain_for_slots(engine, request)
             self._parts[at] = _Part(name, request, chain, hold.places(at))
         self._slots = list(slots)
         self._titles = {id: str(rule) for id, rule in hold.rules_by_group().items()}
-        nobody = driver.search(Booking(draft, replace(request, instance_uuids=("",))))
+        nobody = engine.search(draft, replace(request, instance_uuids=("",)))
         places = {id: key for part in self._parts.values() for id, key in part.places.items()}
         self._rules = {id: stack_rule(nobody, id, key) for id, key in places.items()}
         self._claims: list[Claim] = []
@@ -188,12 +180,12 @@ class StackSearch:
     def _narrowed(self, slot: Slot, depth: int, among: Mask) -> tuple[Booking, Search]:
         part = self._parts[slot.member]
         booking = Booking(self._draft, replace(part.request, instance_uuids=(stand_in(slot),)))
-        search = self._driver.search(booking)
+        search = booking.search()
         search.candidates = among & self._is_up
         counts = part.chain.narrow(search)
         if not search.candidates.any():
-            refusal = str(part.chain.refusal(counts, search, ()).refusal)
-            why = refusal.removeprefix(NO_HOSTS).strip() if counts else "No host is up."
+            refusal = part.chain.refusal(counts, search, ()).refusal
+            why = refusal.in_words(with_preamble=False) if refusal and counts else "No host is up."
             self._note(depth, f"There is no room for member {part.name!r}: {why}")
         for id in part.places:
             search.candidates = search.candidates & (self._rules[id].capacity() >= 1)
@@ -207,7 +199,7 @@ class StackSearch:
         if self._packs:
             rows = np.flatnonzero(search.candidates)
             return self._fleet.nodes[int(rows[tightest(search).argmax()])]
-        return Ranking.of(applicable(self._driver.weighers, search.request), search).best(1)[0]
+        return self._engine.rank(search).best(1)[0]
 
     def _pick(self, slot: Slot, node: HostState, booking: Booking, search: Search) -> None:
         part = self._parts[slot.member]

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from scheduler_worker.engine.guard import applicable
-from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
@@ -54,6 +52,6 @@ def _weighed(mover: Mover, search: Search, count: int) -> list[HostState]:
     rows = np.flatnonzero(search.candidates)
     if len(rows) == 1:
         return [search.fleet.nodes[rows[0]]]
-    ranking = Ranking.of(applicable(mover.driver.weighers, search.request), search)
+    ranking = mover.engine.rank(search)
     search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
     return ranking.best(count)

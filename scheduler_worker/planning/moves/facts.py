@@ -27,7 +27,7 @@ def unknown_requests(mover: Mover, nodes: Iterable[HostState]) -> list[str]:
 
     def has_undescribed(node: HostState) -> bool:
         # Most have been read with their report, and reading them all again would take long.
-        unread = (uuid for uuid, x in node.listed.items() if not (x.shape and x.shape.request))
+        unread = (uuid for uuid, x in node.listed.items() if not (x.shape and x.shape.spec))
         return not all(mover.guests.get(uuid, node).is_known for uuid in unread)
 
     nodes = list(nodes)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.holds.offers import bind
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.planning.holds.reconciler import SlotReconciler
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.guests import Guest
@@ -48,17 +47,16 @@ def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
     cache = mover.draft.cache
     mover.open = mover.open & ~mover.fleet.mask_of(nodes)
     if any(node.free_slots for node in nodes):
-        SlotReconciler(mover.driver, mover.draft, mover.guests.prefilter).mend(~mover.open)
+        SlotReconciler(mover.engine, mover.draft).mend(~mover.open)
     return cache.holds.names([claim for node in nodes for claim in cache.claims.on_node(node.key)])
 
 
 def room(mover: Mover, request: Request) -> Plan:
     """All of the request or, with no move at all, none."""
+    request = mover.engine.prefilter(request, mover.draft.cache)
 
-    def refusal() -> str | None:
-        asked = bind(mover.driver, mover.draft, request)
-        with Booking(mover.draft, asked) as booking:  # it sets the request's own claims aside
-            return mover.driver.decide(booking).refusal
+    def refusal() -> Refusal | None:
+        return mover.engine.decide(mover.draft, request).refusal
 
     if (reason := refusal()) is None:
         return Plan([])
@@ -78,7 +76,7 @@ def room(mover: Mover, request: Request) -> Plan:
 
     pursue(mover, advance, lambda: (len(undone()),))
     if undone():
-        reason = f"No moves were found that help. {reason}{mover.holds_in_the_way(request)}"
-        return Plan([], stuck(mover, advance, undone, lambda _: reason) + of_the_goal(unknown))
+        why = f"No moves were found that help. {reason}{mover.holds_in_the_way(request)}"
+        return Plan([], stuck(mover, advance, undone, lambda _: why) + of_the_goal(unknown))
     mover.draft.remove(mover.draft.cache.claims.unconfirmed(uuids))
     return Plan(in_waves(mover))

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from scheduler_worker.engine.filters.rules import Division, division
 from scheduler_worker.engine.filters.server_groups import ServerGroupAntiAffinityFilter
 from scheduler_worker.model.holds import STACK_PREFIX, policy_and_limit
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.state.topology.domains import Domains, Names
 from scheduler_worker.state.topology.occupancy import Locator, Place
@@ -36,7 +37,7 @@ class Standing:
 
     @property
     def is_apart(self) -> bool:
-        return "anti" in self.group.policy
+        return self.group.policy.keeps_apart
 
     @property
     def limit(self) -> int:
@@ -45,7 +46,7 @@ class Standing:
 
     @property
     def _is_by_aggregate(self) -> bool:
-        return self.group.policy.startswith("aggregate-")
+        return self.group.policy.is_by_aggregate
 
     @property
     def surplus(self) -> dict[str, int]:
@@ -74,7 +75,7 @@ class Standing:
     @property
     def breaches(self) -> int:
         """How many members are where the group's hard policy does not allow them."""
-        if not self.group.is_hard:
+        if not self.group.policy.is_hard:
             return 0
         if self.is_apart:
             return sum(self.surplus.values())
@@ -111,7 +112,7 @@ class Groups:
     def standing(self, group_id: str) -> Standing:
         group = self.by_id[group_id]
         divide = division("" if group.scope == "host" else group.scope or "")
-        if group.policy.startswith("aggregate-"):
+        if group.policy.is_by_aggregate:
             divide = self._by_aggregate
         slots = {claim.instance_uuid for claim in self._claims.of_group(group_id) if claim.slot}
         members = {
@@ -122,10 +123,12 @@ class Groups:
 
 def _as_enforced(group: ServerGroup, mover: Mover) -> ServerGroup:
     """A group from before there were policies has that of the filter which is enabled for it."""
-    for step in mover.driver.filters if group.policy == "legacy" else ():
-        if "legacy" in step.policies:
+    for step in mover.engine.filters if group.policy == Policy.LEGACY else ():
+        if Policy.LEGACY in step.policies:
             is_apart = isinstance(step, ServerGroupAntiAffinityFilter)
-            return replace(group, policy="anti-affinity" if is_apart else "affinity", scope="host")
+            return replace(
+                group, policy=Policy.ANTI_AFFINITY if is_apart else Policy.AFFINITY, scope="host"
+            )
     return group
 
 
@@ -133,4 +136,4 @@ def _stack_rules(claim: Claim) -> Iterator[ServerGroup]:
     for id, scope in claim.groups.items():
         if id.startswith(STACK_PREFIX):
             policy, limit = policy_and_limit(id)
-            yield ServerGroup(id, policy, max_server_per_host=limit, scope=scope)
+            yield ServerGroup(id, Policy(policy), max_server_per_host=limit, scope=scope)

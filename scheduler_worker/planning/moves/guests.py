@@ -7,12 +7,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.named_rules import NamedRuleFilter
 from scheduler_worker.engine.holds.offers import following, guarding
 from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
-from scheduler_worker.model.request import Demand, Destination, Flavor, Request, ServerGroup
+from scheduler_worker.model.request import Request
 from scheduler_worker.model.rules import RULE_PREFIX
+from scheduler_worker.model.spec import Demand, Destination, Flavor, ServerGroup
 from scheduler_worker.planning.moves.features import Server, describe
 from scheduler_worker.planning.moves.obstacles import Obstacles
 from scheduler_worker.state.cache import HostCache
@@ -63,16 +66,15 @@ class Guests:
 
     def __init__(
         self,
+        engine: Engine,
         cache: HostCache,
         read_request: Callable[[Instance], Request],
-        prefilter: Callable[[Request, HostCache], Request],
         may_read_keys: bool = False,
     ) -> None:
         self._cache = cache
-        self.prefilter = prefilter
         self._locator = Locator(cache.fleet, cache.claims)
         self._obstacles = Obstacles(cache.fleet, may_read_keys)
-        self._read = functools.cache(lambda each: prefilter(read_request(each), cache))
+        self._read = functools.cache(lambda each: engine.prefilter(read_request(each), cache))
         self._by_uuid: dict[str, Guest] = {}
         self._groups: dict[str, ServerGroup] = {}
 
@@ -89,7 +91,12 @@ class Guests:
             try:
                 guest = self._to_migrate(self._request(uuid, node), node)
             except SchedulerError as error:
-                nothing = Request((uuid,), Flavor(0, 0), Demand())
+                nothing = Request(
+                    instance_uuids=(uuid,),
+                    flavor=Flavor(0, 0),
+                    demand=Demand(),
+                    is_prefiltered=True,
+                )
                 guest = Guest(nothing, self._why_stuck(uuid, node) or str(error), is_known=False)
             self._by_uuid[uuid] = guest
         return self._by_uuid[uuid]
@@ -113,7 +120,9 @@ class Guests:
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
         """As reported, or else as a worker placed it. If they differ, the first hard policy."""
         placed = (
-            ServerGroup(id, claim.policy or "", max_server_per_host=claim.max_server_per_host)
+            ServerGroup(
+                id, Policy(claim.policy or ""), max_server_per_host=claim.max_server_per_host
+            )
             for claim in self._cache.claims.of_instance(uuid)
             for id in claim.groups
             if not id.startswith(RULE_PREFIX)
@@ -122,7 +131,7 @@ class Guests:
         if group is None:
             return None
         known = self._groups.get(group.id)
-        if not (known and known.policy) or group.is_hard > known.is_hard:
+        if not (known and known.policy) or group.policy.is_hard > known.policy.is_hard:
             self._groups[group.id] = replace(group, scope=self._locator.scope(group.id) or "host")
         return self._groups[group.id]
 
@@ -195,7 +204,7 @@ def why_unlisted(node: HostState) -> str:
 def _unexplained_use(node: HostState) -> Iterator[str]:
     """What is in use beyond the listed instances and a reserve that a host could plausibly have."""
     shapes = [each.shape for each in node.listed.values()]
-    requests = [shape.request for shape in shapes if shape and shape.request]
+    requests = [shape.spec for shape in shapes if shape and shape.spec]
     # An instance of unknown size may explain anything, and so may one that has a whole machine.
     if len(requests) < len(shapes) or (shapes and node.is_bare_metal):
         return

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from oslo_config import cfg
 
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.planning.moves import cpus, obstacles
 from scheduler_worker.planning.moves.features import Machine, Server, machine_of, machines
 from scheduler_worker.planning.moves.guests import Guest
@@ -40,7 +41,7 @@ class MigrationRules(NamedTuple):
         """`source` is where the guest is now, which is None if it is to be built."""
         fleet, request, group = search.fleet, search.request, search.request.group
         # Nova names the hosts of all members, the one that moves too. Only its hosts have cells.
-        is_bound = group and (group.policy, group.scope) == ("affinity", "host")
+        is_bound = group and (group.policy, group.scope) == (Policy.AFFINITY, "host")
         if group and is_bound and request.destination.cell_uuid:
             members = Locator(fleet, search.claims).members(group)
             yield fleet.beside(members), f"a host of affinity group {group.id}, as Nova insists"

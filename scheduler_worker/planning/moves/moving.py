@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
-from scheduler_worker.engine.filter_chain import NO_HOSTS, FilterChain
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.rules import Division
 from scheduler_worker.engine.guard import passing
@@ -23,6 +23,7 @@ from scheduler_worker.model.errors import (
     UnsupportedPolicyException,
 )
 from scheduler_worker.model.holds import kept_by
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules
 from scheduler_worker.planning.moves.obstacles import how_to_evacuate
@@ -32,7 +33,7 @@ from scheduler_worker.state.draft import Draft
 
 # Each says something of one instance. A plug-in that fails ends the whole plan.
 _REFUSALS = NoValidHost, SchedulerUnavailable, UnsupportedPolicyException
-_AFFINITIES = frozenset({"affinity", "aggregate-affinity"})
+_AFFINITIES = frozenset({Policy.AFFINITY, Policy.AGGREGATE_AFFINITY})
 
 
 class MoveRequest(NamedTuple):
@@ -60,14 +61,14 @@ class Mover:
 
     def __init__(
         self,
-        driver: Driver,
+        engine: Engine,
         draft: Draft,
         guests: Guests,
         rules: MigrationRules,
         by_aggregate: Division,
         max_moves: float = math.inf,
     ) -> None:
-        self.driver = driver
+        self.engine = engine
         self.draft = draft
         self.fleet = draft.cache.fleet
         self.guests = guests
@@ -127,8 +128,8 @@ class Mover:
         yield from self._rules.limits(search, guest, source)
 
     def _chain(self, guest: Guest) -> FilterChain:
-        self.driver.check_policy(guest.request)
-        chain = self.driver.chain(guest.request)
+        self.engine.driver.check_policy(guest.request)
+        chain = self.engine.driver.chain(guest.request)
         if guest.server and guest.server.is_in_cells:
             # It cannot start without its pages and pins, whether or not that filter is enabled.
             return chain.including(NUMATopologyFilter(cfg.ConfigOpts()))
@@ -184,22 +185,22 @@ class Mover:
                 if self.moves_left < 1
                 else "the others of its group cannot follow"
             )
-        refusal = str(chain.refusal(counts, search, ()).refusal).removeprefix(NO_HOSTS).strip()
+        refusal = chain.refusal(counts, search, ()).refusal
+        assert refusal
+        cause = refusal.in_words(with_preamble=False)
         rows = np.flatnonzero(~allowed).tolist()
         closed = frozenset(self.fleet.nodes[row].key for row in rows)
-        return refusal + self.holds_in_the_way(replace(wanted.guest.request, refused_nodes=closed))
+        return cause + self.holds_in_the_way(replace(wanted.guest.request, refused_nodes=closed))
 
     def holds_in_the_way(self, request: Request) -> str:
-        names = in_the_way(self.driver, self.draft, request)
+        names = in_the_way(self.engine.driver, self.draft, request)
         return f" {kept_by(names)}" if names else ""
 
     def strain(self, guest: Guest) -> Column:
         """For each node, how much its soft group policy would object to the guest being there."""
         if has_soft_rule(guest.request):
             with contextlib.suppress(*_REFUSALS):  # then no node takes it in any case
-                return strain(
-                    self.driver.search(Booking(self.draft, guest.request)), self._by_aggregate
-                )
+                return strain(self.engine.search(self.draft, guest.request), self._by_aggregate)
         return np.zeros(len(self.fleet))
 
     def move(self, wanted: MoveRequest, target: HostState) -> None:
@@ -210,7 +211,7 @@ class Mover:
             strain = self.strain(guest)
             harm = strain[target.row] - (strain[source.row] if source else 0)
         booking = Booking(self.draft, guest.request)
-        search = self.driver.search(booking)
+        search = booking.search()
         self.draft.add(
             [self.chain(guest).amend(booking.claim_for(guest.uuid, target), target, search)]
         )
@@ -246,7 +247,7 @@ class Mover:
 
     def start(self, wanted: MoveRequest) -> Search:
         """A search that no step has narrowed yet."""
-        search = self.driver.search(Booking(self.draft, wanted.guest.request))
+        search = self.engine.search(self.draft, wanted.guest.request)
         search.candidates &= self.open if wanted.within is None else self.open & wanted.within
         if source := self.node_of(wanted.guest):
             search.candidates[[node.row for node in self.fleet.nodes_of(source.host)]] = False

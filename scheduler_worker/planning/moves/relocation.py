@@ -34,7 +34,7 @@ def tightest(search: Search) -> Column:
 def hardest_first(mover: Mover, pending: Sequence[MoveRequest]) -> list[MoveRequest]:
     def difficulty(wanted: MoveRequest) -> tuple[int, ...]:
         request = wanted.guest.request
-        is_kept_close = bool(request.group and "anti" not in request.group.policy)
+        is_kept_close = bool(request.group and not request.group.policy.keeps_apart)
         choices = mover.search(wanted, ever=True).candidates.sum()
         return (
             is_kept_close,

@@ -65,7 +65,7 @@ def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
         for uuid, instance in node.listed.items():
             if not (shape := instance.shape):
                 continue
-            zone = (shape.request or mover.guests.get(uuid, node).request).availability_zone
+            zone = (shape.spec or mover.guests.get(uuid, node).request).availability_zone
             if zone and zone not in node.zones:
                 yield mover.guests.get(uuid, node), zone
 

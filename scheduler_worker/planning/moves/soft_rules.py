@@ -6,7 +6,7 @@ from scheduler_worker.plugin import Column, Request, Search
 
 
 def has_soft_rule(request: Request) -> bool:
-    return request.group is not None and "soft" in request.group.policy
+    return request.group is not None and request.group.policy.is_soft
 
 
 def strain(search: Search, by_aggregate: Division) -> Column:
@@ -17,8 +17,9 @@ def strain(search: Search, by_aggregate: Division) -> Column:
     """
     group = search.request.group
     assert group
-    is_by_aggregate = group.policy.startswith("aggregate-")
-    divide = by_aggregate if is_by_aggregate else division(scope_of(search), or_host=True)
+    divide = (
+        by_aggregate if group.policy.is_by_aggregate else division(scope_of(search), or_host=True)
+    )
     others = Members(search, group, divide)
     beside = closeness(others)
-    return beside if "anti" in group.policy else others.occupancy.members - beside
+    return beside if group.policy.keeps_apart else others.occupancy.members - beside

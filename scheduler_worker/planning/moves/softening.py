@@ -146,6 +146,6 @@ def _displacing(mover: Mover, place: int, is_better: Mask) -> Iterator[_Change]:
 def _affine_moves(mover: Mover, guest: Guest) -> list[int]:
     """The places in the plan of the moves of its group, if that wants to be together."""
     group = guest.request.group
-    if group is None or "anti" in group.policy:
+    if group is None or group.policy.keeps_apart:
         return []
     return [at for at, move in enumerate(mover.moves) if group.id in groups_of(move.wanted.guest)]

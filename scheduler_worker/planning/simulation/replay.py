@@ -1,15 +1,13 @@
 """One run of a list of requests, under one set of options."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
-from scheduler_worker.engine.selecting import select
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.model.request import Request
@@ -58,17 +56,10 @@ class Refused(NamedTuple):
 class Replay:
     """The clock stands still, so no host goes stale and no claim runs out."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        cache: HostCache,
-        now: float,
-        prefilter: Callable[[Request, HostCache], Request],
-    ) -> None:
-        self._driver = driver
+    def __init__(self, engine: Engine, cache: HostCache, now: float) -> None:
+        self._engine = engine
         self._cache = cache
         self._now = now
-        self._prefilter = prefilter
         # These count instances.
         self._placed = self._refused = 0
         self.first_refusal: Refused | None = None
@@ -113,12 +104,11 @@ class Replay:
         """Returns the reason, if it is refused."""
         try:
             with Draft(self._cache, self._now) as draft:
-                request = self._prefilter(request, self._cache)
-                refusal = select(self._driver, draft, request, _ONLY_ATTEMPT).refusal
+                refusal = self._engine.place(draft, request, _ONLY_ATTEMPT).refusal
                 draft.keep()
-                return refusal
-        except (NoValidHost, UnsupportedPolicyException) as error:
+        except UnsupportedPolicyException as error:
             return str(error)
+        return None if refusal is None else str(refusal)
 
     def _sample(self, events: int, probes: Sequence[Request]) -> Sample:
         fleet = self._cache.fleet
@@ -136,12 +126,10 @@ class Replay:
         return Sample(events, self._placed, self._refused, in_use, used, stranded)
 
     def _fitting(self, request: Request) -> Mask:
-        search = self._driver.search(Booking(Draft(self._cache, self._now), request))
         try:
-            self._driver.chain(request).narrow(search)
+            return self._engine.candidates(Draft(self._cache, self._now), request)
         except NoValidHost:
-            return search.fleet.mask_of([])
-        return search.candidates
+            return self._cache.fleet.mask_of([])
 
 
 def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
@@ -150,7 +138,15 @@ def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
     shapes = [repr((request.flavor, request.demand)) for request in requests]
     by_shape = dict(zip(shapes, requests, strict=True))
     return [
-        Request(("probe",), like.flavor, like.demand, like.granular, like.hardware, like.image)
+        Request(
+            instance_uuids=("probe",),
+            flavor=like.flavor,
+            demand=like.demand,
+            granular=like.granular,
+            hardware=like.hardware,
+            image=like.image,
+            is_prefiltered=True,
+        )
         for shape, _ in collections.Counter(shapes).most_common(PROBED_FLAVORS)
         for like in [by_shape[shape]]
     ]

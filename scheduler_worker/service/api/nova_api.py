@@ -104,7 +104,7 @@ class SchedulerApi:
         except NoValidHost as refusal:
             if request.is_from_client:
                 raise
-            raise NoValidHost(reply.within_novas_fault(refusal.reason)) from None
+            raise NoValidHost(reply.within_novas_fault(refusal.refusal)) from None
         return reply.selection_objects(decision) if return_objects else reply.destinations(decision)
 
     def update_aggregates(self, context: Context, aggregates: Any) -> None:

@@ -7,6 +7,7 @@ from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerError
 from scheduler_worker.model.history import Entry, Outcome
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.redaction import Redactor
 from scheduler_worker.service.scheduler import Refused
@@ -25,12 +26,15 @@ def entry_of(
         case Refused():
             outcome, decision = "refused", result.decision
         case NoValidHost():
-            outcome, decision = "refused", Decision(refusal=result.reason)
+            outcome, decision = "refused", Decision(refusal=result.refusal)
         case _:  # only our own errors have a text that is known to hold no secret
             text = (
                 str(result) if isinstance(result, SchedulerError) else "the worker's log says why"
             )
-            outcome, decision = "failed", Decision(refusal=f"{type(result).__name__}: {text}")
+            outcome, decision = (
+                "failed",
+                Decision(refusal=Refusal(remark=f"{type(result).__name__}: {text}")),
+            )
     return Entry(
         decision.decided_at or time.time(),
         outcome,
@@ -38,7 +42,7 @@ def entry_of(
         request.project_id,
         request.instance_uuids,
         tuple(first.host for first, *_ in decision.selections),
-        decision.refusal,
+        None if decision.refusal is None else str(decision.refusal),
         decision.steps,
         decision.ranking,
         redactor.spec(_spec_of(request)),
@@ -68,8 +72,8 @@ def _spec_of(request: Request) -> dict[str, Any]:
         "force_nodes": request.force_nodes,
         "requested_networks": request.networks,
         "request_level_params": fields(sent.get("request_level_params")),
-        "retry": (request.tried or request.attempt != 1)
-        and {"num_attempts": request.attempt, "hosts": request.tried},
+        "retry": (request.tried or request.num_attempts != 1)
+        and {"num_attempts": request.num_attempts, "hosts": request.tried},
         "instance_group": group
         and {
             "uuid": group.id,

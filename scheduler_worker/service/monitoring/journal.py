@@ -9,9 +9,10 @@ import time
 import msgspec
 
 from scheduler_worker.bus.rpc.after_reply import after_reply
-from scheduler_worker.model.decision import Decision, Select, Step
+from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.demand import GROUP_PREFIXES, why_passed_over
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
+from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import abridged
 from scheduler_worker.model.throttle import WINDOW_SECONDS, Throttle
@@ -132,7 +133,7 @@ class Journal:
             self._throttle.warn((key, why), message, _request_id(request), key, value, why)
 
     def _warn_of_unread_hints(self, request: Request) -> None:
-        for hint in unread_hints(self._scheduler.driver, request):
+        for hint in unread_hints(self._scheduler.engine, request):
             self._throttle.warn(
                 hint,
                 "Request %s: no enabled plug-in is known to read the scheduler hint %.100r",

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from scheduler_worker.model.decision import Step
+from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, PCPU, VCPU
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.scheduler import Scheduler

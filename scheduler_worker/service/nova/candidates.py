@@ -16,7 +16,8 @@ from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.report import MEMORY_MB, HostReport
-from scheduler_worker.model.request import GranularDemand, Request, ResourceGroup
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import GranularDemand, ResourceGroup
 from scheduler_worker.openstack.placement.api import Candidate, Placement, Refused, allocations_of
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state import hardware

@@ -3,13 +3,11 @@
 Importing this does not need keystoneauth, which is imported when the options call for it.
 """
 
-import functools
 import importlib.util
 
 from oslo_config import cfg
 
 from scheduler_worker.conf.openstack import claims_in_placement, has_credentials
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
@@ -21,9 +19,8 @@ def wrap(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
     """`scheduler.select`, inside the pre-filters and Placement claims."""
     check_config(conf)
     if not claims_in_placement(conf):
-        narrow = Prefilter(conf)
         scheduler.allocator = None
-        return refreshing(functools.partial(scheduler.select, prefilter=narrow), scheduler.bridges)
+        return refreshing(scheduler.select, scheduler.bridges)
     return _claiming(conf, scheduler)
 
 
@@ -50,12 +47,14 @@ def _claiming(conf: cfg.ConfigOpts, scheduler: Scheduler) -> Select:
     from scheduler_worker.openstack.placement.neutron import NetworkPrefilter
     from scheduler_worker.service.nova.claims import PlacementClaims
 
-    placement, prefilter = Placement(conf), Prefilter(conf)
+    placement = Placement(conf)
     claims = PlacementClaims(conf, placement, scheduler)
     with_networks = NetworkPrefilter(conf, placement) if has_credentials(conf, "neutron") else None
 
     def select(request: Request) -> Decision:
-        narrowed = scheduler.owner.run(lambda cache, now: prefilter(request, cache))
+        narrowed = scheduler.owner.run(
+            lambda cache, now: scheduler.engine.prefilter(request, cache)
+        )
         return claims.select(with_networks(narrowed) if with_networks else narrowed)
 
     return refreshing(select, scheduler.bridges, claims.audit.run)

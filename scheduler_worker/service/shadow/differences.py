@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.drivers.driver import Driver
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.bridge import ChosenNodes
 from scheduler_worker.model.decision import Ranked
@@ -29,14 +29,14 @@ class Difference(Value, frozen=True):
     reason: str
 
 
-def claim_on(node: HostState, instance_uuid: str, driver: Driver, booking: Booking) -> Claim:
+def claim_on(node: HostState, instance_uuid: str, engine: Engine, booking: Booking) -> Claim:
     """Be the node fit for the instance or not."""
-    claim, chain = booking.claim_for(instance_uuid, node), driver.chain(booking.request)
-    return chain.amend(claim, node, driver.search(booking))
+    search = booking.search()
+    return engine.chain(search).amend(booking.claim_for(instance_uuid, node), node, search)
 
 
 def differences(
-    driver: Driver, draft: Draft, request: Request, theirs: ChosenNodes, subset_size: int
+    engine: Engine, draft: Draft, request: Request, theirs: ChosenNodes, subset_size: int
 ) -> Iterator[Difference]:
     """Those of Nova's picks that we could not have made, each after Nova's earlier ones."""
     uuids, fleet = request.instance_uuids, draft.cache.fleet
@@ -44,9 +44,9 @@ def differences(
         under_way = draft.cache.claims.open_count
         for turn, (uuid, key) in enumerate(zip(uuids, theirs, strict=True)):
             rest = replace(request, instance_uuids=uuids[turn:])
-            search = driver.search(Booking(draft, rest))
-            verdicts = Verdicts(driver.chain(rest), search)
-            standings, node, reason = Standings(search, driver.shares), fleet.get(key), None
+            search = engine.search(draft, rest)
+            verdicts = Verdicts(engine.chain(search), search)
+            standings, node, reason = Standings(search, engine.driver.shares), fleet.get(key), None
             best = next(iter(standings.top(1)), None)
             if node is None:
                 reason = f"{key[0]} has not reported to us."
@@ -57,7 +57,7 @@ def differences(
             if reason:
                 yield Difference(uuid, best.host if best else None, key[0], reason)
             if node:
-                booking.place([claim_on(node, uuid, driver, booking)])
+                booking.place([claim_on(node, uuid, engine, booking)])
 
 
 def _refusal(node: HostState, verdicts: Verdicts, request: Request) -> str:

@@ -24,6 +24,7 @@ from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model.bridge import ChosenNodes
 from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError, InvalidRequest, NoValidHost, SchedulerError
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.api.nova_api import SchedulerApi, request_in
@@ -163,7 +164,7 @@ class Shadow:
             try:
                 call.ours = select(call.request)
             except SchedulerError as error:
-                call.ours = Decision(refusal=str(error))
+                call.ours = Decision(refusal=Refusal(remark=str(error)))
                 call.has_failed = not isinstance(error, NoValidHost)
         if self._answers.are_prompt:
             wait([call.theirs], min(call.copied_at - time.time(), 0) + HOLD_SECONDS)

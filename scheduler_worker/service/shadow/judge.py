@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.bridge import ChosenNodes
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.model.errors import NoValidHost, SchedulerError
+from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.scheduler import Refused, Scheduler
 from scheduler_worker.service.shadow.call import Call
@@ -34,7 +33,6 @@ _BY_HARDWARE = re.compile(r"(NUMATopology|PciPassthrough)\w+ refuses|PCIWeigher"
 
 class Judge:
     def __init__(self, conf: cfg.ConfigOpts, scheduler: Scheduler) -> None:
-        self._prefilter = Prefilter(conf)
         self._subset_size: int = conf.filter_scheduler.host_subset_size
         self._scheduler = scheduler
 
@@ -66,7 +64,7 @@ class Judge:
             return "different", [Difference(uuid, None, their_host, f"We fail: {ours.refusal}")]
         agrees, group = sorted(hosts) == sorted(host for host, _ in theirs), call.request.group
         # We too may have chosen before we knew where Nova put an earlier member.
-        if agrees and not (theirs and group and group.is_hard):
+        if agrees and not (theirs and group and group.policy.is_hard):
             return "same", []
 
         def compare(cache: HostCache, now: float) -> Finding:
@@ -81,9 +79,9 @@ class Judge:
                         return "same", []
                     reason = f"Nova refused, and none of our steps refuses {our_host}."
                     return "different", [Difference(uuid, our_host, None, reason)]
-                request = self._prefilter(call.request, cache)
-                driver = self._scheduler.driver
-                found = differences(driver, draft, request, theirs, self._subset_size)
+                request = self._scheduler.engine.prefilter(call.request, cache)
+                engine = self._scheduler.engine
+                found = differences(engine, draft, request, theirs, self._subset_size)
                 listed = [x for x in found if BREACH in x.reason or not agrees]
                 del listed[_DIFFERENCES_PER_CALL:]
             if not listed:
@@ -106,7 +104,7 @@ class Judge:
         """Claim what Nova chose, until the hosts report it."""
 
         def follow(draft: Draft) -> None:
-            cache, driver = draft.cache, self._scheduler.driver
+            cache, engine = draft.cache, self._scheduler.engine
             draft.remove(cache.claims.unconfirmed(call.request.instance_uuids))
             booking = Booking(draft, call.request, call.id)
             with rewound(cache, [call]):
@@ -114,7 +112,7 @@ class Judge:
                     if node := cache.fleet.get(key):
                         # Dated back, as reports that show it may have been made meanwhile.
                         made_at = min(call.began_at, draft.now)
-                        claim = replace(claim_on(node, uuid, driver, booking), created_at=made_at)
+                        claim = replace(claim_on(node, uuid, engine, booking), created_at=made_at)
                         booking.place([claim])
             draft.keep()
             cache.claims.confirm(booking.claims, draft.now)
@@ -123,12 +121,7 @@ class Judge:
             self._scheduler.transactions.run(follow)
 
     def _decide(self, draft: Draft, request: Request) -> Decision:
-        try:
-            request = self._prefilter(request, draft.cache)
-        except NoValidHost as refusal:
-            return Decision(refusal=refusal.reason)
-        with Booking(draft, request) as booking:
-            return self._scheduler.driver.decide(booking)
+        return self._scheduler.engine.decide(draft, request)
 
 
 @contextlib.contextmanager

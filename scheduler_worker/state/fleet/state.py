@@ -17,7 +17,7 @@ from scheduler_worker.model.report import (
     HostReport,
     Instance,
 )
-from scheduler_worker.model.request import Demand
+from scheduler_worker.model.spec import Demand
 from scheduler_worker.model.value import NodeKey, Value
 from scheduler_worker.state.columns.table import Column
 from scheduler_worker.state.fleet.settings import CacheSettings

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from scheduler_worker.model.hardware import GuestTopology, HardwareDemand, PciRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.columns.changes import View
 from scheduler_worker.state.columns.table import Column, Mask, Rows, Table
 from scheduler_worker.state.fleet.fleet import Change, Fleet
@@ -39,7 +39,7 @@ class Footprint(NamedTuple):
         return cls(tuple(sorted(resources.items())), topology, pci)
 
     @classmethod
-    def of_request(cls, request: Request) -> Self:
+    def of_request(cls, request: Spec) -> Self:
         footprint = cls.of(request.demand.resources, request.hardware)
         return footprint._replace(traits=request.demand.required_traits)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import HostFacts, HostReport
-from scheduler_worker.model.request import ServerGroup
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.state.claims.book import ClaimBook
 from scheduler_worker.state.columns.table import Column
 from scheduler_worker.state.fleet.fleet import Fleet

@@ -10,7 +10,6 @@ import pytest
 from msgspec.structs import replace
 
 from scheduler_worker.engine.prefilters import marks
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
 from scheduler_worker.openstack.bridge import providers as bridge
 from scheduler_worker.openstack.placement import api as placement
@@ -64,7 +63,7 @@ class Worker(builders.Cloud):
         super().__init__(config=config)
         self.providers = providers
         self._select = wrap(self.conf, self.scheduler)
-        self._inspector = Inspector(self.scheduler, Prefilter(self.conf))
+        self._inspector = Inspector(self.scheduler)
 
     def host(self, name, in_placement=BASIC, **report):
         self.providers.add(name, in_placement)

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from scheduler_worker import conf as options
-from scheduler_worker.cmd.worker.assembly import build_driver, cache_settings
 from scheduler_worker.model.errors import ConfigError, PluginFailed
 from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
+from scheduler_worker.service.configuration import cache_settings, load_engine
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Cloud, new_uuids, report, spec
 from tests.support.fork import fork_nova
@@ -61,7 +61,7 @@ def conf(tmp_path_factory):
 @pytest.fixture
 def cloud(conf):
     cloud = Cloud(report("a", memory_mb=4096), report("b", memory_mb=8192))
-    cloud.scheduler.configure(build_driver(conf), cache_settings(conf))
+    cloud.scheduler.configure(load_engine(conf), cache_settings(conf))
     return cloud
 
 
@@ -142,18 +142,18 @@ def test_a_plugin_may_refuse_print_and_log(cloud, caplog):
 )
 def test_an_interpreter_with_no_nova_is_refused_at_start(tmp_path, python, fault):
     with pytest.raises(ConfigError, match=rf"^\[nova_plugins\] python: [^;]*{fault}[^;]*$"):
-        build_driver(load(tmp_path, python))
+        load_engine(load(tmp_path, python))
 
 
 def test_a_fork_in_the_workers_own_interpreter_is_found(tmp_path, monkeypatch):
     before = processes()
-    build_driver(load(tmp_path))
+    load_engine(load(tmp_path))
     assert processes() == before
 
     fork_nova(sys.executable, tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "nova", raising=False)
     conf = load(tmp_path, enabled_filters="ComputeFilter, RoleFilter")
-    names = [plugin.name for plugin in build_driver(conf).plugins]
+    names = [plugin.name for plugin in load_engine(conf).plugins]
     stop_plugins(conf)
     assert (names[:2], names[-1]) == (["ComputeFilter", "RoleFilter"], "FavouriteWeigher")

@@ -100,7 +100,7 @@ def test_metadata_may_come_as_database_rows():
 @pytest.mark.parametrize("retry, attempt", [(None, 1), ({}, 1), ({"num_attempts": 1}, 2)])
 def test_counting_the_attempt(retry, attempt):
     properties = {"retry": retry}
-    assert count_attempt(legacy(properties), properties).attempt == attempt
+    assert count_attempt(legacy(properties), properties).num_attempts == attempt
 
 
 def base_cloud(*reports, spread_first=False, **options):

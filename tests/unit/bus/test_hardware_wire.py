@@ -18,7 +18,7 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.model.numa_specs import cpu_split
-from scheduler_worker.model.request import Flavor, Image
+from scheduler_worker.model.spec import Flavor, Image
 from tests.support import wire
 from tests.support.hardware import cell, devices, guest, pool
 

@@ -10,8 +10,8 @@ import pytest
 from scheduler_worker.bus.wire.reply import within_novas_fault
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.bus.wire.request import RequestReader
-from scheduler_worker.engine.filter_chain import NO_HOSTS
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.service.api.reports import ReportApi
 from tests.support import wire
 from tests.support.builders import Cloud, report, spec
@@ -197,12 +197,11 @@ def test_a_report_may_spell_figures_and_times_loosely():
     ],
 )
 def test_a_refusals_cause_fits_novas_fault(needs, steps, ending):
-    cause, counts = "SomeFilter removed the last host", ", ".join(steps * ["SomeFilter 0"])
-    reason = (
-        f"{NO_HOSTS} {cause} (needs {needs}). Hosts left: 9 at first, {counts}. Did you mean X?"
-    )
+    cause, last = "SomeFilter removed the last host", Step("SomeFilter", 1, 0)
+    counts = (Step("SomeFilter", 9, 0),) * steps
+    refusal = Refusal(step=last, need=needs, counts=counts, remark="Did you mean X?")
 
-    fault = str(NoValidHost(within_novas_fault(reason)))
+    fault = str(NoValidHost(within_novas_fault(refusal)))
 
     assert len(fault.encode()) <= 255
     assert cause in fault

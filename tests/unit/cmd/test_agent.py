@@ -242,7 +242,7 @@ def test_each_listed_guest_is_counted(machine, settings, tmp_path):
         },
     }
     assert (bound["uuid"], bound["movable"], bound["numa_cells"]) == (SECOND, True, [0])
-    assert all(each.shape.request for each in read_report(report, None).instances.values())
+    assert all(each.shape.spec for each in read_report(report, None).instances.values())
     used = {name: inventory["used"] for name, inventory in report["inventories"].items()}
     assert used == {"VCPU": 3, "PCPU": 3, "MEMORY_MB": 3072, "DISK_GB": 0}
     first, second = report["numa_cells"]

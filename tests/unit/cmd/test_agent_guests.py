@@ -78,7 +78,7 @@ def report_of(tmp_path):
         machine = replace(read_machine(tmp_path, root), memory=room, disk=room)
         hypervisor = read_hypervisor(libvirt_node(tmp_path / "node.xml", *domains))
         built = build_report(SETTINGS, machine, hypervisor)
-        assert all(each.shape.request for each in read_report(built, None).instances.values())
+        assert all(each.shape.spec for each in read_report(built, None).instances.values())
         return built
 
     return report

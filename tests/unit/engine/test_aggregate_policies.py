@@ -153,10 +153,10 @@ def test_weighers_count_instances_and_keep_nothing_for_the_next_request():
     cloud = overlapping({"h1": crowd, "h4": ["m"]}, "rack")
     large = cloud.weights(instance_group=group(NEAR, "large", members=[*crowd, "m"]))
     assert list(large.values()) == [1, 1, 0.1, 0.1, 0]
-    state = [dict(vars(weigher)) for weigher in cloud.scheduler.driver.weighers]
+    state = [dict(vars(weigher)) for weigher in cloud.scheduler.engine.weighers]
     small = cloud.weights(instance_group=group(NEAR, "small", members=["m"]))
     assert list(small.values()) == [0, 0, 1, 1, 0]
-    assert [vars(weigher) for weigher in cloud.scheduler.driver.weighers] == state
+    assert [vars(weigher) for weigher in cloud.scheduler.engine.weighers] == state
 
 
 @pytest.mark.parametrize("multiplier", [3, -2])
@@ -167,7 +167,7 @@ def test_the_multiplier_is_that_of_the_loaded_config(multiplier, caplog):
 
 
 def test_the_weighers_are_among_all_weighers():
-    assert set(WEIGHERS) <= {weigher.name for weigher in Cloud().scheduler.driver.weighers}
+    assert set(WEIGHERS) <= {weigher.name for weigher in Cloud().scheduler.engine.weighers}
 
 
 @pytest.mark.parametrize(

@@ -449,9 +449,9 @@ def test_type_affinity_counts_claims():
 def test_capacity_is_what_can_really_be_placed(name, metadata, room):
     cloud = Cloud(report("a"), enabled_filters=[name], max_instances_per_host=5)
     cloud.aggregate("all", ["a"], **metadata)
-    driver = cloud.scheduler.driver
+    driver = cloud.scheduler.engine.driver
     with Booking(Draft(cloud.cache, cloud.clock()), cloud.request()) as attempt:
-        assert driver.filters[0].capacity(driver.search(attempt)).tolist() == [room]
+        assert driver.filters[0].capacity(attempt.search()).tolist() == [room]
     assert f"for instance {room + 1} of {room + 1}" in cloud.refusal(room + 1)
 
 

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from scheduler_worker.engine.rehearsal import rehearse
-from scheduler_worker.engine.selecting import select
 from scheduler_worker.engine.weighers import fragmentation
 from scheduler_worker.planning.capacity import by_arithmetic
 from scheduler_worker.planning.explain.explanation import explain
@@ -56,15 +55,15 @@ def test_after_a_restart_it_knows_the_mix_from_the_ledger(tmp_path):
 
 def test_a_rehearsal_teaches_it_nothing():
     cloud = cloud_of(*gpu_fleet())
-    rehearse(cloud.scheduler.driver, [cloud.request(**GPU)], cloud.cache, cloud.clock())
+    rehearse(cloud.scheduler.engine, [cloud.request(**GPU)], cloud.cache, cloud.clock())
     assert len(set(cloud.weights().values())) == 1
 
 
 def test_a_question_or_a_refusal_teaches_it_nothing():
     cloud = cloud_of(*gpu_fleet())
-    driver, request = cloud.scheduler.driver, cloud.request(2, **GPU)
-    explain(driver, cloud.cache, request, cloud.clock())
-    by_arithmetic(driver, cloud.cache, request, cloud.clock())
+    request = cloud.request(2, **GPU)
+    explain(cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request)
+    by_arithmetic(cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request)
     assert "instance 7 of 9" in cloud.refusal(9, **GPU)
     assert len(set(cloud.weights().values())) == 1
 
@@ -107,16 +106,19 @@ def test_room_and_loss_are_what_capacity_says_before_and_after(seed):
         {"extra_specs": {"trait:CUSTOM_B": "required"}},
     ]
     requests = [cloud.request(vcpus=2, memory_mb=2048 * rng.randint(1, 2), **x) for x in kinds]
-    cache, driver, fleet = cloud.cache, cloud.scheduler.driver, cloud.cache.fleet
+    cache, fleet = cloud.cache, cloud.cache.fleet
     room, guest = RoomTable(list(map(Footprint.of_request, requests))), rng.choice(requests[:5])
 
     def capacities():
-        return [by_arithmetic(driver, cache, each, cloud.clock()).instances for each in requests]
+        return [
+            by_arithmetic(cloud.scheduler.engine, Draft(cache, cloud.clock()), each).instances
+            for each in requests
+        ]
 
     losses, before = Losses(fleet, room, Footprint.of_request(guest)), capacities()
     losses.refresh(fleet.nodes, fleet.changes)
     with Draft(cache, cloud.clock()) as draft:
-        assert select(driver, draft, guest, "guest").refusal is None
+        assert cloud.scheduler.engine.place(draft, guest, "guest").refusal is None
         after = capacities()
 
     assert room.totals(fleet.is_up(cloud.clock())).tolist() == before

@@ -42,7 +42,7 @@ def cloud():
     ],
 )
 def test_near_miss(cloud, fields, guess):
-    inspector, request = Inspector(cloud.scheduler, lambda asked, _: asked), cloud.request(**fields)
+    inspector, request = Inspector(cloud.scheduler), cloud.request(**fields)
     counted = inspector.capacity(request)
     assert counted.instances == 0
     told = narrate(plain(inspector.explain(request)))[0]
@@ -52,5 +52,5 @@ def test_near_miss(cloud, fields, guess):
 
 
 def test_a_count_above_0_has_no_reason(cloud):
-    counted = Inspector(cloud.scheduler, lambda asked, _: asked).capacity(cloud.request())
+    counted = Inspector(cloud.scheduler).capacity(cloud.request())
     assert plain(counted).keys() == {"instances", "zones", "is_exact", "held"}

@@ -145,7 +145,7 @@ def test_a_value_is_prepared_once_for_each_request():
         weight_classes=[f"{__name__}.PreparingWeigher"],
     )
     assert cloud.select(uuids=["a", "b"]) + cloud.select(uuids=["c"]) == ["small"] * 3
-    assert cloud.scheduler.driver.weighers[0].prepared_for == ("a", "c")
+    assert cloud.scheduler.engine.weighers[0].prepared_for == ("a", "c")
 
 
 def test_an_entry_point(site, request, monkeypatch):
@@ -177,7 +177,7 @@ def test_an_entry_point(site, request, monkeypatch):
     ],
 )
 def test_where_a_name_leads(available, enabled, module):
-    (found,) = Cloud(available_filters=available, enabled_filters=enabled).scheduler.driver.filters
+    (found,) = Cloud(available_filters=available, enabled_filters=enabled).scheduler.engine.filters
     assert type(found).__name__ == enabled.rpartition(".")[2]
     assert type(found).__module__.partition(".")[0] == module
 
@@ -237,7 +237,7 @@ def test_every_documented_name_exists():
     with Booking(Draft(cloud.cache, cloud.clock()), request) as attempt:
         public = SimpleNamespace(
             **{name: getattr(plugin, name) for name in plugin.__all__},
-            search=cloud.scheduler.driver.search(attempt),
+            search=attempt.search(),
             request=request,
             host=host,
             aggregate=host.aggregates[0],

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from scheduler_worker.conf.openstack import claims_in_placement
 from scheduler_worker.engine.prefilters import marks
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.service.nova.wrap import check_config, wrap
 from tests.support import builders
@@ -24,7 +23,7 @@ class Cloud(builders.Cloud):
         request = super().request(*args, **fields)
         if disk_format:
             request = replace(request, image=replace(request.image, disk_format=disk_format))
-        return Prefilter(self.conf)(request, self.cache)
+        return self.scheduler.engine.prefilter(request, self.cache)
 
 
 BY_TYPE = {"query_placement_for_image_type_support": True}

@@ -64,9 +64,9 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
     cloud = random_cloud(rng, rng.choice([5, 20, 150]))
     policy = rng.choice([None, "anti-affinity", "soft-affinity", "soft-anti-affinity"])
     request = cloud.request(25, memory_mb=2048, instance_group=policy and group(policy))
-    driver = cloud.scheduler.driver
+    driver = cloud.scheduler.engine.driver
     with Booking(Draft(cloud.cache, cloud.clock()), request) as attempt:
-        search, chain = driver.search(attempt), driver.chain(request)
+        search, chain = attempt.search(), driver.chain(request)
         weighers = applicable(driver.weighers, request)
         chain.narrow(search)
         while search.candidates.any() and len(search.picks) < 25:
@@ -94,7 +94,7 @@ def test_an_updated_ranking_equals_a_new_one_and_plain_arithmetic(seed):
 def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
     rng = random.Random(seed)
     cloud = random_cloud(rng, rng.choice([3, 8, 40]))
-    driver, names = cloud.scheduler.driver, [node.host for node in cloud.cache.fleet.nodes]
+    driver, names = cloud.scheduler.engine.driver, [node.host for node in cloud.cache.fleet.nodes]
     versions = {name: cloud.node(name).hypervisor_version for name in names}
     for _ in range(80):
         for name in rng.choices(names, k=rng.choice([0, 1, 1, 3, 200] * 4 + [1] * 20)):
@@ -111,7 +111,7 @@ def test_a_ranking_kept_between_requests_equals_a_new_one(seed):
         if rng.random() < 0.05:
             cloud.cache.remove_nodes([(name, name) for name in rng.sample(names, 1)])
         with Booking(Draft(cloud.cache, cloud.clock()), cloud.request()) as attempt:
-            search, share = driver.search(attempt), rng.choice([0.05, 0.3, 0.9, 1, 1])
+            search, share = attempt.search(), rng.choice([0.05, 0.3, 0.9, 1, 1])
             search.candidates &= [rng.random() < share for _ in search.fleet.nodes]
             weighers = applicable(driver.weighers, attempt.request)
 
@@ -134,7 +134,7 @@ def test_the_best_nodes_that_are_kept_in_order_are_those_of_a_new_ranking(multip
         weight_classes=["RAMWeigher"],
         ram_weight_multiplier=multiplier,
     )
-    driver = cloud.scheduler.driver
+    driver = cloud.scheduler.engine.driver
     masks = [[True, True, *(rng.random() < share for _ in names)] for share in (0.2, 0.7, 1)]
     mask, best = masks[0], []
     for _ in range(300):
@@ -142,7 +142,7 @@ def test_the_best_nodes_that_are_kept_in_order_are_those_of_a_new_ranking(multip
             if name in names:
                 cloud.report(report(name, memory_mb_used=1000 * rng.randint(1, 15)))
         mask = rng.choice(masks) if rng.random() < 0.2 else mask
-        search = driver.search(Booking(Draft(cloud.cache, cloud.clock()), cloud.request()))
+        search = Booking(Draft(cloud.cache, cloud.clock()), cloud.request()).search()
         search.candidates &= mask
 
         best = Ranking.of(driver.weighers, search).best(6)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from tests.support import builders
 from tests.support.builders import report
 
@@ -23,7 +22,7 @@ class Cloud(builders.Cloud):
         super().__init__(*reports, config={"scheduler": options or {}})
 
     def request(self, *args, **fields):
-        return Prefilter(self.conf)(super().request(*args, **fields), self.cache)
+        return self.scheduler.engine.prefilter(super().request(*args, **fields), self.cache)
 
 
 @pytest.mark.parametrize("is_told", [True, False], ids=["behind a bridge", "alone"])

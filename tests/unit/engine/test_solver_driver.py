@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scheduler_worker.model.errors import ConfigError, NoValidHost, UnsupportedPolicyException
 from scheduler_worker.planning.explain.explanation import explain
 from scheduler_worker.plugin import HostFilter
+from scheduler_worker.state.draft import Draft
 from tests.support.builders import group, new_uuids, report
 from tests.support.domains import RULE_FILTERS, RULES, of_type, profile, racked, spare, under
 from tests.support.solver import abc, solver_cloud
@@ -283,7 +284,7 @@ def test_batches_succeed_exactly_when_they_keep_every_cap(
 def test_explain_shows_each_cost():
     cloud = solver_cloud(*abc(), costs=["RamCost", "AffinityCost"])
     request = cloud.request(4, memory_mb=2048, scheduler_hints={"soft_same_host": ""})
-    found = explain(cloud.scheduler.driver, cloud.cache, request, cloud.clock())
+    found = explain(cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request)
     assert found.selected == list("AAAA")
     assert [(each.host, each.weights) for each in found.ranking] == [
         (host, {"RamCost": share, "AffinityCost": 1})

@@ -177,10 +177,10 @@ def test_a_repeated_call_keeps_its_rack():
 
 def prices(cloud, name, **fields):
     """What the first and the second instance cost on each host."""
-    driver = cloud.scheduler.driver
+    driver = cloud.scheduler.engine.driver
     (cost,) = (plugin for plugin in driver.plugins if plugin.name == name)
     with Booking(Draft(cloud.cache, cloud.clock()), cloud.request(**fields)) as attempt:
-        base, slope = cost.line(driver.search(attempt))
+        base, slope = cost.line(attempt.search())
     return np.array([base + slope, base + 2 * slope])
 
 

@@ -11,6 +11,7 @@ from scheduler_worker.engine.weighers import packing
 from scheduler_worker.model.decision import Limits
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.planning.explain.explanation import explain
+from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.state.topology.domains import Domains
 from tests.support.builders import load_conf
@@ -221,7 +222,9 @@ def test_spares_that_come_and_go_are_judged_by_their_own_profiles():
 def test_every_failed_check_is_reported():
     cloud = cloud_of(U1)
     request = cloud.request(**G | {"root_gb": 300})
-    (miss,) = explain(cloud.scheduler.driver, cloud.cache, request, cloud.clock(), "u1").named
+    (miss,) = explain(
+        cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request, "u1"
+    ).named
     assert [each.reason for each in miss.reasons] == [
         "as type gv, needs 12 vCPUs, has 8",
         "as type gv, needs 300 GB, has 200",

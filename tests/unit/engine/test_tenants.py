@@ -76,7 +76,7 @@ def test_only_operators_are_told_the_name_that_a_request_nearly_has(fields, priv
         report("a", traits=["CUSTOM_LICENSED"], inventories={"CUSTOM_FPGA": {"total": 1}})
     )
     cloud.aggregate("kept", ["a"], filter_tenant_id="project")
-    inspector, request = Inspector(cloud.scheduler, lambda asked, _: asked), cloud.request(**fields)
+    inspector, request = Inspector(cloud.scheduler), cloud.request(**fields)
 
     assert private not in cloud.refusal(**fields)
     assert private in inspector.explain(request).refusal

@@ -12,6 +12,7 @@ from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.planning import capacity
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, group, new_uuids, report
 from tests.support.hardware import cell
@@ -39,7 +40,7 @@ class TwoPerHostFilter(HostFilter):
 
 
 def count(cloud, **fields):
-    inspector = Inspector(cloud.scheduler, lambda request, cache: request)
+    inspector = Inspector(cloud.scheduler)
     return inspector.capacity(cloud.request(**fields))
 
 
@@ -117,7 +118,7 @@ def test_capacity_is_what_can_then_be_placed(config, fleet, fields, earlier):
 @given(fleet=fleets(), fields=requests())
 def test_arithmetic_and_placing_agree(fleet, fields):
     cloud = Cloud(*fleet, enabled_filters=FILTERS)
-    arguments = cloud.scheduler.driver, cloud.cache, cloud.request(**fields), cloud.clock()
+    arguments = cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), cloud.request(**fields)
     if counted := capacity.by_arithmetic(*arguments):
         assert replace(counted, reason=UNSET) == capacity.by_placing(*arguments)
 

@@ -4,7 +4,7 @@ import pytest
 
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.cmd.manage.narration import narrate
-from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Cloud, group, new_uuids, report
@@ -17,8 +17,8 @@ class NeedsLabelFilter(HostFilter):
         return host.report.facts.labels["model"] == "new"
 
 
-def explain(cloud, host=None, prefilter=lambda request, cache: request, **fields):
-    return plain(Inspector(cloud.scheduler, prefilter).explain(cloud.request(**fields), host))
+def explain(cloud, host=None, **fields):
+    return plain(Inspector(cloud.scheduler).explain(cloud.request(**fields), host))
 
 
 def misses(explanation):
@@ -134,12 +134,12 @@ def test_a_filter_that_fails_on_hosts_that_it_would_never_see_does_no_harm():
     assert relaxed(explanation) == ["NeedsLabelFilter"]
 
 
-def test_refusals_with_no_funnel_give_their_reason(cloud):
-    def refuse(request, cache):
-        raise NoValidHost("No hosts available for tenant")
+def test_refusals_with_no_step_to_blame_give_their_reason():
+    options = ("limit_tenants_to_placement_aggregate", "placement_aggregate_required_for_tenants")
+    cloud = Cloud(report("a"), config={"scheduler": dict.fromkeys(options, True)})
 
-    assert narrate(explain(cloud, prefilter=refuse)) == [
-        "The request would be refused: No hosts available for tenant"
+    assert narrate(explain(cloud)) == [
+        "The request would be refused: Scheduling failed: No hosts available for tenant"
     ]
     assert "No host has reported" in narrate(explain(Cloud()))[0]
 

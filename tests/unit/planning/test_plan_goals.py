@@ -335,8 +335,8 @@ def test_a_group_is_kept_just_if_the_filter_would_have_placed_it_so(policy, limi
         if not homes:
             return True
         mover = fleet_with(homes[:-1])
-        search = mover.driver.search(Booking(mover.draft, request))
-        mover.driver.chain(request).narrow(search)
+        search = Booking(mover.draft, request).search()
+        mover.engine.driver.chain(request).narrow(search)
         (node,) = mover.fleet.named(homes[-1])
         return bool(search.candidates[node.row]) and can_place_in_turn(homes[:-1])
 

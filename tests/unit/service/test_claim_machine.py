@@ -31,12 +31,12 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.cmd.worker import assembly
-from scheduler_worker.engine.drivers.driver import load_driver
+from scheduler_worker.engine.engine import build_engine
 from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.records import Update
 from scheduler_worker.openstack.placement import retry
+from scheduler_worker.service import configuration
 from scheduler_worker.service.nova import claims
 from scheduler_worker.service.nova.freshness import refreshing
 from scheduler_worker.service.owner import Clocks
@@ -139,7 +139,7 @@ class Cloud(RuleBasedStateMachine):
         self.directory = Path(tempfile.mkdtemp())
         self.url = f"sqlite:///{self.directory / 'ledger'}"
         self.clock = Clock()
-        self.reader = assembly.request_reader(options())
+        self.reader = configuration.request_reader(options())
         self.instances = []
         self.in_flight = []
         self.skews = dict(CLOCK_SKEWS)
@@ -170,8 +170,8 @@ class Cloud(RuleBasedStateMachine):
         shutil.rmtree(self.directory)
 
     def new_worker(self):
-        driver = load_driver(options(), random.Random(0))
-        settings = assembly.cache_settings(options())
+        driver = build_engine(options(), random.Random(0))
+        settings = configuration.cache_settings(options())
         worker = Scheduler(
             driver, settings, Ledger(self.url), clocks=Clocks(self.clock, self.clock)
         )

@@ -14,6 +14,7 @@ from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.planning.explain.explanation import explain
 from scheduler_worker.service.api.nova_api import request_in
 from scheduler_worker.service.history.recorder import History
+from scheduler_worker.state.draft import Draft
 from scheduler_worker.storage.history import backlog
 from scheduler_worker.storage.history.archive import Query
 from tests.support import wire
@@ -67,7 +68,7 @@ def test_a_decision_is_kept_as_explain_showed_it(recorded, driver, count, memory
     cloud = recorded(*FLEET, scheduler={"driver": driver})
     for _ in range(2):  # the second builds on the kept ranking of the first
         request = cloud.request(count, alternates=True, memory_mb=memory_mb)
-        shown = plain(explain(cloud.scheduler.driver, cloud.cache, request, cloud.clock()))
+        shown = plain(explain(cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request))
         cloud.send(request)
 
         (kept,) = plain(cloud.history.about(request.instance_uuids[-1]))

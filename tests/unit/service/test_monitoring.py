@@ -28,7 +28,7 @@ class Watched:
     def __init__(self):
         self.cloud = Cloud(report("cn-7", memory_mb=6144), report("cn-8\nforged", memory_mb=2048))
         self.journal = Journal(self.cloud.scheduler)
-        self.inspector = Inspector(self.cloud.scheduler, lambda request, cache: request)
+        self.inspector = Inspector(self.cloud.scheduler)
         self.problems = []
 
     def select(self, through=None, **fields):

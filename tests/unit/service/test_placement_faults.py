@@ -3,7 +3,6 @@
 import pytest
 
 from scheduler_worker.engine.filters.operators import matcher
-from scheduler_worker.engine.prefilters.request_filters import Prefilter
 from tests.support.builders import Cloud, group, report
 
 GB = 1024
@@ -87,7 +86,7 @@ def test_an_aggregate_that_requires_a_trait_keeps_all_other_images_out():
     cloud = licensed_and_ordinary(config, **trait)
     cloud.report(report("licensed", traits=["CUSTOM_WINDOWS"]))
     for image, host in (({}, "ordinary"), (trait, "licensed")):
-        request = Prefilter(cloud.conf)(cloud.request(4, image=image), cloud.cache)
+        request = cloud.scheduler.engine.prefilter(cloud.request(4, image=image), cloud.cache)
         assert {first.host for (first,) in cloud.scheduler.select(request).selections} == {host}
 
 

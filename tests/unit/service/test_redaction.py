@@ -107,7 +107,7 @@ def test_a_hold_of_an_earlier_release_is_exported_without_its_secrets():
     cloud = Cloud(report("a"))
     old = Hold("id", "old", (Member("vm", 1, cloud.request(metadata={"admin_pass": "hunter2"})),))
     cloud.scheduler.transactions.run(lambda draft: draft.cache.holds.put(old.id, old))
-    holds = Holds(cloud.scheduler, Inspector(cloud.scheduler, cloud.scheduler.prefilter))
+    holds = Holds(cloud.scheduler, Inspector(cloud.scheduler))
 
     (exported,) = HoldsApi(holds, cloud.reader).list_holds({}, detail=True)
 

@@ -28,7 +28,7 @@ def test_equal_requests_are_stored_once_and_counted():
     cloud = Cloud(running("a", instance("1"), backwards), running("b", instance("3", 2048)))
 
     def counts():
-        return {each.request.flavor.memory_mb: n for each, n in cloud.cache.fleet.shapes.items()}
+        return {each.spec.flavor.memory_mb: n for each, n in cloud.cache.fleet.shapes.items()}
 
     assert counts() == {1024: 2, 2048: 1}
     cloud.report(running("a", instance("1", 2048)))

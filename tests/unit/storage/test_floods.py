@@ -230,7 +230,7 @@ def test_a_claim_does_not_grow_with_the_hosts_that_its_request_ignores():
 def journal():
     cloud = Cloud()
     journal = Journal(cloud.scheduler)
-    inspector = Inspector(cloud.scheduler, cloud.scheduler.prefilter)
+    inspector = Inspector(cloud.scheduler)
 
     def refuse(**fields):
         with pytest.raises(NoValidHost):

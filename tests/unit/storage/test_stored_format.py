@@ -17,7 +17,8 @@ from scheduler_worker.model.hardware import (
 )
 from scheduler_worker.model.holds import Hold, Member, StackRule
 from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, OwnedAllocation
-from scheduler_worker.model.request import Demand, Flavor, Image, Request, ServerGroup
+from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Demand, Flavor, Image, ServerGroup
 from scheduler_worker.storage.ledger import Ledger
 from tests.support.project import TOP
 
@@ -95,9 +96,9 @@ LOANS = [
     FleetSize(3, has_bridge=True),
 ]
 HELD = Request(
-    ("db",),
-    Flavor(2, 2048, extra_specs={"hw:cpu_policy": "dedicated"}),
-    Demand({"PCPU": 2}, {"VCPU": 2}, required_traits=frozenset({"CUSTOM_A"})),
+    instance_uuids=("db",),
+    flavor=Flavor(2, 2048, extra_specs={"hw:cpu_policy": "dedicated"}),
+    demand=Demand({"PCPU": 2}, {"VCPU": 2}, required_traits=frozenset({"CUSTOM_A"})),
     hardware=RECORDS[1].hardware,
     image=Image("image"),
     availability_zone="east",

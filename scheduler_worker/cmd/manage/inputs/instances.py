@@ -21,7 +21,7 @@ from scheduler_worker.cmd.manage.inputs.tables import Vocabulary
 from scheduler_worker.engine.drivers.driver import ENFORCERS
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import FLAT_FIGURES, PCPU, HostReport, Instance, Shape
-from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.text import closest
 from scheduler_worker.state.departure import flat_usage
 
@@ -153,13 +153,13 @@ def _taken(report: HostReport) -> tuple[Counter[str], Counter[str]]:
     return flat, by_class
 
 
-def _size_of(instance: Instance) -> Request | None:
+def _size_of(instance: Instance) -> Spec | None:
     shape = instance.shape
-    return (shape.request or _without_devices(shape)) if shape else None
+    return (shape.spec or _without_devices(shape)) if shape else None
 
 
 @functools.lru_cache
-def _without_devices(shape: Shape) -> Request | None:
+def _without_devices(shape: Shape) -> Spec | None:
     """Only a config defines PCI aliases, but they have no bearing on an instance's size."""
     keywords = msgspec.json.decode(shape.keywords)
     if requests.missing_size(keywords):

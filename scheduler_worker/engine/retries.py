@@ -1,61 +1,52 @@
-"""What `select_destinations` does to a draft."""
+"""A call that comes again gets the answer that it got before, where that still stands."""
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.drivers.driver import Driver
-from scheduler_worker.engine.holds.offers import bind
 from scheduler_worker.model.decision import Decision, Selection
-from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
+from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
 
 
-def select(driver: Driver, draft: Draft, request: Request, attempt_id: str) -> Decision:
-    """Place all of the request's instances in the draft or, if refused, none."""
-    standing = _standing_answers(driver, draft, request)
-    if not standing:
-        return _decide(driver, draft, request, attempt_id)
+class StandingAnswer(NamedTuple):
+    claim: Claim
+    selection: Selection
 
-    others = tuple(uuid for uuid in request.instance_uuids if uuid not in standing)
-    decision = Decision()
-    if others:
-        decision = _decide(driver, draft, replace(request, instance_uuids=others), attempt_id)
-        if decision.refusal is not None:
-            return decision
+
+def repeat(
+    standing: dict[str, StandingAnswer],
+    draft: Draft,
+    request: Request,
+    attempt_id: str,
+    rest: Decision,
+) -> Decision:
+    """Let this attempt share the standing claims. `rest` is the decision on the other instances."""
     expires_at = draft.now + draft.cache.fleet.settings.claim_ttl
     still_open = [claim for claim, _ in standing.values() if not claim.is_confirmed]
     draft.remove(still_open)
     draft.add([attempts.joined(claim, attempt_id, expires_at) for claim in still_open])
-    answers = dict(zip(others, decision.selections, strict=True))
-    answers |= {uuid: (selection,) for uuid, (_, selection) in standing.items()}
-    return replace(decision, selections=tuple(answers[uuid] for uuid in request.instance_uuids))
+    others = iter(rest.selections)
+    selections = tuple(
+        (standing[uuid].selection,) if uuid in standing else next(others)
+        for uuid in request.instance_uuids
+    )
+    return replace(rest, selections=selections)
 
 
-def _decide(driver: Driver, draft: Draft, request: Request, attempt_id: str) -> Decision:
-    try:
-        request = bind(driver, draft, request)
-    except NoValidHost as refusal:
-        return Decision(refusal=refusal.reason)
-    with Booking(draft, request, attempt_id) as booking:
-        decision = driver.decide(booking)
-        if decision.refusal is None:
-            booking.accept()
-    return decision
-
-
-def _standing_answers(
-    driver: Driver, draft: Draft, request: Request
-) -> dict[str, tuple[Claim, Selection]]:
+def standing_answers(driver: Driver, draft: Draft, request: Request) -> dict[str, StandingAnswer]:
     """By instance, what the same request got before and this worker is in no position to change."""
     cache = draft.cache
     claims = [claim for uuid in request.instance_uuids for claim in cache.claims.of_instance(uuid)]
     if not claims or request.is_rebuild:
         return {}
     booking = Booking(draft, replace(request, offered_nodes=None))
-    chain, search = driver.chain(booking.request), driver.search(booking)
+    chain, search = driver.chain(booking.request), booking.search()
     eligible = None
     standing = {}
     for claim in sorted(claims, key=lambda claim: claim.created_at):
@@ -76,7 +67,7 @@ def _standing_answers(
             if not eligible[node.row]:
                 continue
         selection = driver.selection(node, chain, search)
-        standing[claim.instance_uuid] = (
+        standing[claim.instance_uuid] = StandingAnswer(
             claim,
             replace(selection, allocation_request=claim.allocation),
         )

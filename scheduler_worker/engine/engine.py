@@ -1,0 +1,148 @@
+"""The engine: everything that turns a request and a draft into a decision. It does no I/O."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+from oslo_config import cfg
+
+from scheduler_worker.engine import retries
+from scheduler_worker.engine.booking import Booking, start_search
+from scheduler_worker.engine.catalogue import Catalogue, Resolver
+from scheduler_worker.engine.drivers.driver import Driver, load_driver
+from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.guard import applicable
+from scheduler_worker.engine.holds.offers import bind
+from scheduler_worker.engine.prefilters.request_filters import RequestFilters
+from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.plugin import Filter, Mask, Plugin, Request, Search, Weigher
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+
+
+def build_engine(
+    conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
+) -> "Engine":
+    """The engine that the options describe. Raises ConfigError, which names every fault."""
+    driver = load_driver(Catalogue(conf, resolve), rng or random.Random())
+    return Engine(RequestFilters(conf), driver, frozenset(conf.scheduler.stored_keys))
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Calls, plans and simulations all decide with one of these. A reload builds a new one.
+
+    Each method applies the pre-filters to the request that it is given, unless that has been done.
+    Plug-ins need not be thread-safe, so only one thread at a time may use an engine.
+    """
+
+    request_filters: RequestFilters
+    # It has the filters and weighers, and chooses among the nodes that pass.
+    driver: Driver
+    # The keys of a request that the operator says its plug-ins read, beyond those that they name.
+    stored_keys: frozenset[str]
+
+    @property
+    def filters(self) -> Sequence[Filter]:
+        return self.driver.filters
+
+    @property
+    def weighers(self) -> Sequence[Weigher]:
+        return self.driver.weighers
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return self.driver.plugins
+
+    # Whole decisions
+
+    def place(
+        self, draft: Draft, request: Request, attempt_id: str = "", chain: FilterChain | None = None
+    ) -> Decision:
+        """Claim nodes in the draft for all of the request's instances or, if it is refused, none.
+
+        `attempt_id` names the call that the claims belong to. `chain` replaces the request's own.
+        """
+        try:
+            request = self.prefilter(request, draft.cache)
+        except NoValidHost as error:
+            return Decision(refusal=error.refusal)
+        standing = retries.standing_answers(self.driver, draft, request)
+        if not standing:
+            return self._book(draft, request, attempt_id, chain)
+
+        # This call has been made before, and some of its instances keep the answer that they got.
+        decision = Decision()
+        if others := tuple(uuid for uuid in request.instance_uuids if uuid not in standing):
+            decision = self._book(draft, replace(request, instance_uuids=others), attempt_id, chain)
+        if decision.refusal is not None:
+            return decision
+        return retries.repeat(standing, draft, request, attempt_id, decision)
+
+    def decide(self, draft: Draft, request: Request, chain: FilterChain | None = None) -> Decision:
+        """What the request would get if it were new. The draft is left as it was."""
+        try:
+            request = self.prefilter(request, draft.cache)
+        except NoValidHost as error:
+            return Decision(refusal=error.refusal)
+        return self._book(draft, request, "", chain, is_kept=False)
+
+    def _book(
+        self,
+        draft: Draft,
+        request: Request,
+        attempt_id: str,
+        chain: FilterChain | None,
+        is_kept: bool = True,
+    ) -> Decision:
+        try:
+            request = request if request.held else bind(self.driver, draft, request)
+        except NoValidHost as error:
+            return Decision(refusal=error.refusal)
+        with Booking(draft, request, attempt_id) as booking:
+            decision = self.driver.decide(booking, chain)
+            if decision.refusal is None and is_kept:
+                booking.accept()
+        return decision
+
+    # The parts of a decision, for programs that choose in a way of their own
+
+    def prefilter(self, request: Request, cache: HostCache) -> Request:
+        """The request with all that it implies about its host. Raises NoValidHost."""
+        return request if request.is_prefiltered else self.request_filters.apply(request, cache)
+
+    def search(self, draft: Draft, request: Request) -> Search:
+        """A search in which every node is still a candidate. Raises NoValidHost."""
+        return start_search(draft, self.prefilter(request, draft.cache))
+
+    def chain(self, search: Search) -> FilterChain:
+        """The checks and filters that have a say in the search, in their order."""
+        return self.driver.chain(search.request)
+
+    def candidates(self, draft: Draft, request: Request) -> Mask:
+        """The nodes that would take the request's first instance. Raises NoValidHost."""
+        search = self.search(draft, request)
+        self.chain(search).narrow(search)
+        return search.candidates
+
+    def rank(self, search: Search) -> Ranking:
+        """The search's candidates, as the weighers order them."""
+        return Ranking.of(applicable(self.weighers, search.request), search)
+
+    @contextlib.contextmanager
+    def as_offered(
+        self, draft: Draft, request: Request, every_slot: bool = False
+    ) -> Iterator[Request]:
+        """For a question about a request: inside, the slots that it may take count as free room.
+
+        It gives the request as it would be decided. Raises NoValidHost.
+        """
+        offered = bind(self.driver, draft, self.prefilter(request, draft.cache), every_slot)
+        with draft.trial():
+            if offered.held:
+                draft.remove(filter(None, map(draft.cache.claims.get, offered.held.set_aside)))
+            yield offered

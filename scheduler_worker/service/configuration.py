@@ -1,0 +1,45 @@
+"""What the options say, as the objects that a worker and `scheduler-manage` both work with."""
+
+import random
+
+from oslo_config import cfg
+
+from scheduler_worker.bus.wire.guest_pci import parse_pci_aliases
+from scheduler_worker.bus.wire.request import RequestReader
+from scheduler_worker.conf.worker import DEFAULT_RATIOS
+from scheduler_worker.engine.engine import Engine, build_engine
+from scheduler_worker.engine.filters.pool_files import read_host_types
+from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver
+from scheduler_worker.state.fleet.settings import CacheSettings
+
+
+def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
+    cpu, ram, disk = (
+        conf[f"{resource}_allocation_ratio"] or default
+        for resource, default in DEFAULT_RATIOS.items()
+    )
+    return CacheSettings(
+        stale_after=conf.host_cache.stale_after,
+        forget_after=conf.host_cache.forget_after,
+        claim_ttl=conf.ledger.claim_ttl,
+        cpu_allocation_ratio=cpu,
+        ram_allocation_ratio=ram,
+        disk_allocation_ratio=disk,
+        default_zone=conf.default_availability_zone,
+        zones_from_placement=conf.scheduler.query_placement_for_availability_zone,
+        pack_numa_cells=conf.compute.packing_host_numa_cells_allocation_strategy,
+        host_types=read_host_types(conf.dynamic_aggregates.host_types_file),
+        release_when_empty=conf.dynamic_aggregates.release_when_empty,
+    )
+
+
+def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
+    return RequestReader(
+        parse_pci_aliases(conf.pci.alias), not conf.workarounds.disable_fallback_pcpu_query
+    )
+
+
+def load_engine(conf: cfg.ConfigOpts, rng: random.Random | None = None) -> Engine:
+    """The engine, with any plug-ins that were written for Nova running in a child process."""
+    with plugin_resolver(conf) as resolve:
+        return build_engine(conf, rng, resolve)
