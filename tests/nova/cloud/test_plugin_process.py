@@ -113,9 +113,7 @@ def test_the_mirror_follows_reports_claims_removals_and_snapshots(cloud):
     assert cloud.select(memory_mb=1024) == ["b"]
     assert with_free(cloud, 7168) == ["b"]
     request = cloud.request(memory_mb=1024, scheduler_hints={"free": ["4096"]})
-    assert (
-        Inspector(cloud.scheduler, lambda request, cache: request).capacity(request).instances == 1
-    )
+    assert Inspector(cloud.scheduler).capacity(request).instances == 1
     assert with_free(cloud, 4096) == ["a"]
 
     cloud.wait(cloud.cache.fleet.settings.forget_after + 1)
