@@ -90,9 +90,9 @@ def ledger_records(count):
     ]
     with tempfile.TemporaryDirectory() as directory:
         worker = Cloud(*reports, ledger_url=(url := f"sqlite:///{directory}/ledger.sqlite"))
-        with Cloud(ledger_url=url).scheduler.ledger.turn() as turn:
-            turn.write({(Claim, each.id): each for each in places})
-        del places, reports, turn
+        with Cloud(ledger_url=url).scheduler.ledger.transaction() as transaction:
+            transaction.write({(Claim, each.id): each for each in places})
+        del places, reports, transaction
         return cpu_seconds(worker.select)
 
 

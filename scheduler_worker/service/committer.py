@@ -20,7 +20,7 @@ from scheduler_worker.model.records import Update
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.storage.ledger import FarBehind, Ledger, LedgerConflict, Turn
+from scheduler_worker.storage.ledger import FarBehind, Ledger, LedgerConflict, LedgerTransaction
 
 T = TypeVar("T")
 
@@ -152,14 +152,14 @@ class Transactions:
     def _take_turn(self, admitted: list[_Job], is_brief: bool) -> None:
         self._owner.wait_for_earlier_work()  # which other workers should not have to wait for
         made: list[Correction] = []
-        turn = None
+        transaction = None
         try:
-            with self._ledger.turn(is_brief) as turn:
-                self._owner.run(functools.partial(self._decide, turn, admitted, made))
+            with self._ledger.transaction(is_brief) as transaction:
+                self._owner.run(functools.partial(self._decide, transaction, admitted, made))
         except BaseException:
-            if turn:
+            if transaction:
                 made += filter(None, (job.undo for job in admitted))
-                self._owner.run(functools.partial(self._take_back, turn, made))
+                self._owner.run(functools.partial(self._take_back, transaction, made))
             raise
 
     def _fail(self, admitted: list[_Job], error: BaseException) -> None:
@@ -187,9 +187,14 @@ class Transactions:
             correction(cache)
 
     def _decide(
-        self, turn: Turn, admitted: list[_Job], made: list[Correction], cache: HostCache, now: float
+        self,
+        transaction: LedgerTransaction,
+        admitted: list[_Job],
+        made: list[Correction],
+        cache: HostCache,
+        now: float,
     ) -> None:
-        self._absorb(turn.update, cache, now)
+        self._absorb(transaction.update, cache, now)
         made += self._corrections
         self._corrections = []
         cache.expire(now)
@@ -206,11 +211,15 @@ class Transactions:
             except BaseException as error:
                 job.error = error
             now = math.nextafter(now, math.inf)  # every worker fits claims in the order of age
-        turn.write(cache.take_unsaved())
+        transaction.write(cache.take_unsaved())
 
     def _take_back(
-        self, turn: Turn, corrections: list[Correction], cache: HostCache, now: float
+        self,
+        transaction: LedgerTransaction,
+        corrections: list[Correction],
+        cache: HostCache,
+        now: float,
     ) -> None:
-        cache.unsaved.update(turn.written)
+        cache.unsaved.update(transaction.written)
         self._corrections += corrections
         self._absorb(Update(), cache, now)

@@ -5,6 +5,13 @@ from scheduler_worker.storage.ledger.errors import (
     LedgerInService,
     LedgerUnavailable,
 )
-from scheduler_worker.storage.ledger.store import FarBehind, Ledger, Turn
+from scheduler_worker.storage.ledger.store import FarBehind, Ledger, LedgerTransaction
 
-__all__ = ["FarBehind", "Ledger", "LedgerConflict", "LedgerInService", "LedgerUnavailable", "Turn"]
+__all__ = [
+    "FarBehind",
+    "Ledger",
+    "LedgerConflict",
+    "LedgerInService",
+    "LedgerTransaction",
+    "LedgerUnavailable",
+]

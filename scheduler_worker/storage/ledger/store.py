@@ -62,7 +62,7 @@ class _Head(NamedTuple):
     purged_to: int
 
 
-class Turn:
+class LedgerTransaction:
     """One worker's sole use of the ledger. What it writes is stored when the turn ends."""
 
     def __init__(self, update: Update) -> None:
@@ -128,7 +128,7 @@ class Ledger:
         return replace(update, changes=_decode(rows))
 
     @contextmanager
-    def turn(self, is_brief: bool = False) -> Iterator[Turn]:
+    def transaction(self, is_brief: bool = False) -> Iterator[LedgerTransaction]:
         """Wait for the ledger, catch up, and store all that the block writes or none of it.
 
         After a turn that fails, the next one brings the same update again. If the failed one was
@@ -139,9 +139,11 @@ class Ledger:
             current = self._advance(connection)
             before = current._replace(sequence=current.sequence - 1)
             update, rows = self._unread(connection, before, is_brief)
-            turn = Turn(replace(update, changes=_decode(rows)) if rows else update)
-            yield turn
-            self._finish(connection, current, turn.written)
+            transaction = LedgerTransaction(
+                replace(update, changes=_decode(rows)) if rows else update
+            )
+            yield transaction
+            self._finish(connection, current, transaction.written)
 
     @contextmanager
     def _connected(self) -> Iterator[sa.Connection]:

@@ -47,9 +47,9 @@ def tombstones(*ids):
 
 
 def take_turn(ledger, changes=()):
-    with ledger.turn() as turn:
-        turn.write(dict(changes))
-    return turn.update
+    with ledger.transaction() as transaction:
+        transaction.write(dict(changes))
+    return transaction.update
 
 
 def run_sql(url, *statements):
@@ -77,8 +77,8 @@ def test_a_turn_that_fails_stores_nothing_and_its_update_comes_again(open_ledger
     take_turn(ours)
     take_turn(theirs, aggregates("theirs"))
 
-    with pytest.raises(ZeroDivisionError), ours.turn() as turn:
-        turn.write(aggregates("ours"))
+    with pytest.raises(ZeroDivisionError), ours.transaction() as transaction:
+        transaction.write(aggregates("ours"))
         raise ZeroDivisionError
 
     assert take_turn(theirs) == Update()
@@ -109,11 +109,11 @@ def test_turns_are_serial_so_no_update_is_lost(open_ledger):
     def count_to_25(ledger):
         total = 0
         for _ in range(25):
-            with ledger.turn() as turn:
-                if latest := turn.update.changes.get((Aggregate, "total")):
+            with ledger.transaction() as transaction:
+                if latest := transaction.update.changes.get((Aggregate, "total")):
                     total = int(latest.name)
                 total += 1
-                turn.write(aggregates("total", name=str(total)))
+                transaction.write(aggregates("total", name=str(total)))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count_to_25, [open_ledger() for _ in range(4)]))
@@ -162,16 +162,16 @@ def test_old_tombstones_go_and_a_worker_that_missed_them_reads_everything(
 @pytest.mark.parametrize("change", ["ledger_id = 'another'", "sequence = 0"])
 def test_a_ledger_that_was_replaced_or_set_back_is_noticed(open_ledger, database_url, change):
     ledger = open_ledger()
-    with ledger.turn() as turn:
-        assert not turn.update.is_rewound
-        turn.write(aggregates("lost"))
+    with ledger.transaction() as transaction:
+        assert not transaction.update.is_rewound
+        transaction.write(aggregates("lost"))
 
     run_sql(database_url, f"UPDATE scheduler_head SET {change}", "DELETE FROM scheduler_records")
 
-    with ledger.turn() as turn:
-        assert turn.update == Update(is_complete=True, is_rewound=True)
-    with ledger.turn() as turn:
-        assert not turn.update.is_rewound
+    with ledger.transaction() as transaction:
+        assert transaction.update == Update(is_complete=True, is_rewound=True)
+    with ledger.transaction() as transaction:
+        assert not transaction.update.is_rewound
 
 
 def test_records_of_a_later_release_or_damaged_ones_hide_no_others(open_ledger, database_url):
@@ -209,7 +209,7 @@ def test_a_schema_of_another_release_is_refused(open_ledger, database_url):
 
 
 def test_the_wait_for_another_workers_turn_ends(open_ledger):
-    with open_ledger().turn(), pytest.raises(LedgerConflict, match="busy"):
+    with open_ledger().transaction(), pytest.raises(LedgerConflict, match="busy"):
         take_turn(open_ledger(timeout=0.2))
 
 
@@ -217,8 +217,8 @@ def test_the_wait_for_another_workers_turn_ends(open_ledger):
 def test_a_frozen_worker_loses_its_turn(open_ledger):
     frozen, other = open_ledger(timeout=1), open_ledger()
 
-    with pytest.raises(LedgerUnavailable), frozen.turn() as turn:
-        turn.write(aggregates("late"))
+    with pytest.raises(LedgerUnavailable), frozen.transaction() as transaction:
+        transaction.write(aggregates("late"))
         take_turn(other, aggregates("meanwhile"))
 
     assert take_turn(frozen).changes == aggregates("meanwhile")
@@ -275,9 +275,9 @@ from scheduler_worker.ledger import Ledger
 from scheduler_worker.model.records import Aggregate
 ledger = Ledger({url!r}, timeout=60)
 ledger.migrate()
-with ledger.turn() as turn:
-    turn.write({{(Aggregate, sys.argv[1]): Aggregate(sys.argv[1])}})
-with ledger.turn() as turn:
+with ledger.transaction() as transaction:
+    transaction.write({{(Aggregate, sys.argv[1]): Aggregate(sys.argv[1])}})
+with ledger.transaction() as transaction:
     os.kill(os.getpid(), signal.SIGKILL)
 """
     children = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
@@ -328,10 +328,10 @@ def test_a_shadow_gives_way_to_a_worker_that_serves(database_url, shadow_is_firs
     with contextlib.closing(serving), contextlib.closing(shadow):
         serving.migrate()
         if shadow_is_first:
-            with shadow.turn():
+            with shadow.transaction():
                 pass
         serving.read()
-        with pytest.raises(LedgerInService), shadow.turn():
+        with pytest.raises(LedgerInService), shadow.transaction():
             pass
-        with serving.turn():
+        with serving.transaction():
             pass

@@ -34,9 +34,9 @@ def ledger_in_use(open_ledger):
 
 
 def write(ledger):
-    with ledger.turn() as turn:
-        turn.write(RECORD)
-    return turn.update
+    with ledger.transaction() as transaction:
+        transaction.write(RECORD)
+    return transaction.update
 
 
 def failure_of(ledger):
@@ -84,7 +84,7 @@ def test_a_restart_that_the_pooler_hides_is_noticed(postgresql, pgbouncer, ledge
 def test_the_wait_for_one_of_a_poolers_sessions_ends(postgresql, ledger_in_use, open_ledger):
     with PgBouncer(postgresql, sessions=1) as pooler:
         url = pooler.create_database()
-        with ledger_in_use(url).turn():
+        with ledger_in_use(url).transaction():
             assert "timeout" in failure_of(open_ledger(url, 1)).detail.lower()
 
 
