@@ -51,9 +51,13 @@ class Draft:
         claims = self.cache.claims.of_instance(instance_uuid)
         self.remove(claim for claim in claims if claim.node_key == node.key)
         if instance_uuid in ((report := node.own_report).instances or ()):
-            self._log.append(_Unlisted(node, report))
             resources = node.resources_for(spec.demand)
-            self.cache.suppose(node, without(report, instance_uuid, spec, resources))
+            self.suppose(node, without(report, instance_uuid, spec, resources))
+
+    def suppose(self, node: HostState, report: HostReport) -> None:
+        """Count on a report that the node has not sent, in place of its own."""
+        self._log.append(_Unlisted(node, node.own_report))
+        self.cache.suppose(node, report)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
