@@ -41,6 +41,29 @@ class Written(NamedTuple):
         return self.heading if self.heading == "DEFAULT" else self.heading.lower()
 
 
+class Fault(NamedTuple):
+    """One thing that is wrong with the config."""
+
+    # This is the whole message, as the check gave it.
+    text: str
+    # If a file sets the option that is at fault, these are the option as "[section] name", the
+    # message without that option, and the file.
+    option: str = ""
+    problem: str = ""
+    file: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} (in {self.file})" if self.file else self.text
+
+
+class InvalidOptions(ConfigError):
+    """The config files could be read, but they have faults. `located` says where each one is."""
+
+    def __init__(self, located: Sequence[Fault]) -> None:
+        super().__init__(*map(str, located))
+        self.located = located
+
+
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """The `OPTIONS` of this package's modules, by section, as oslo-config-generator wants them."""
     sections: dict[str, list[cfg.Opt]] = {}
@@ -72,7 +95,7 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
         except ConfigError as error:
             faults.extend(error.faults)
     if faults:
-        raise ConfigError(*(_with_place(fault, conf) for fault in faults))
+        raise InvalidOptions([_locate(fault, conf) for fault in faults])
     return conf
 
 
@@ -149,11 +172,13 @@ def _source(conf: cfg.ConfigOpts, section: str, name: str) -> Written | None:
     return found[-1] if found else None
 
 
-def _with_place(fault: str, conf: cfg.ConfigOpts) -> str:
-    """A fault that begins with an option gains that option's file."""
-    option = re.match(r"\[(\w+)\] (\w+)", fault)
-    source = option and _source(conf, option[1], option[2])
-    return f"{fault} (in {source.file})" if source else fault
+def _locate(text: str, conf: cfg.ConfigOpts) -> Fault:
+    """Finds the file to mend, for a fault whose text begins with "[section] name"."""
+    if parts := re.match(r"\[(\w+)\] (\w+):? ?(.*)", text, re.DOTALL):
+        section, name, problem = parts.groups()
+        if source := _source(conf, section, name):
+            return Fault(text, f"[{section}] {name}", problem, source.file)
+    return Fault(text)
 
 
 def _why_unreadable(error: Exception) -> str:

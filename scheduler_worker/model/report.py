@@ -1,6 +1,6 @@
 """What a compute node says about itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from scheduler_worker.model.hardware import HostHardware
@@ -79,7 +79,11 @@ class Listing(dict[str, Instance]):
     """A report's instances, with a hash of the text that each was read from."""
 
     __slots__ = ("__weakref__", "hashes")
-    hashes: Sequence[int]
+
+    def __init__(self, entries: Iterable[tuple[str, Instance]], hashes: Sequence[int]) -> None:
+        super().__init__(entries)
+        # If a UUID was listed twice, the hashes no longer line up with the entries.
+        self.hashes = hashes if len(self) == len(hashes) else ()
 
 
 class HostFacts(Value, frozen=True):

@@ -88,9 +88,7 @@ def read_instances(entries: Any, earlier: Listing | None = None) -> dict[str, In
         raise InvalidRequest(f"instances: {error}") from None
     size_as_json({"instances": fresh}, "")
     pairs = zip(found, parse(fresh, _Entries, "instances"), strict=True)
-    listing = Listing([old or read_instance(new) for old, new in pairs])
-    listing.hashes = hashes if len(listing) == len(hashes) else ()  # a UUID may be there twice
-    return listing
+    return Listing([old or read_instance(new) for old, new in pairs], hashes)
 
 
 def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:

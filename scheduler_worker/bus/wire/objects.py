@@ -59,3 +59,8 @@ def text(value: Any) -> str:
 def seconds(moment: datetime) -> float:
     """Seconds since the epoch. A time with no zone is in UTC, as in all of OpenStack."""
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def with_fields(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    data = fields(obj) | changes
+    return obj | {DATA: data} if DATA in obj else data

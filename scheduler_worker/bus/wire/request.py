@@ -1,6 +1,5 @@
 """A RequestSpec, to a Request."""
 
-import functools
 import uuid
 from typing import Annotated, Any
 
@@ -8,9 +7,17 @@ import msgspec
 
 from scheduler_worker.bus.wire.guest_pci import PciAliases
 from scheduler_worker.bus.wire.hardware import parse_hardware_demand
-from scheduler_worker.bus.wire.objects import DATA, as_text, fields, parse_list, parse_object, text
+from scheduler_worker.bus.wire.objects import (
+    as_text,
+    fields,
+    parse_list,
+    parse_object,
+    text,
+    with_fields,
+)
 from scheduler_worker.bus.wire.plain_json import size_as_json
-from scheduler_worker.model import demand
+from scheduler_worker.bus.wire.request_demand import read_demands
+from scheduler_worker.bus.wire.request_group import read_server_group
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import (
     MAX_INSTANCES_PER_REQUEST,
@@ -18,24 +25,17 @@ from scheduler_worker.model.limits import (
     MAX_REQUEST_BYTES,
 )
 from scheduler_worker.model.parsing import parse
-from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.request import Context, Request
 from scheduler_worker.model.spec import (
     CHECK_TYPE_HINT,
-    Demand,
     Destination,
     Flavor,
-    GranularDemand,
     Image,
     Network,
-    ResourceGroup,
-    ServerGroup,
 )
 from scheduler_worker.model.value import Count, Identifier, Name, Value
 
 _InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]
-
-_KEPT_NEEDS_BYTES = 8192
 
 _OLD_IMAGE_PROPERTIES = {
     "architecture": "hw_architecture",
@@ -98,18 +98,6 @@ class _Image(Value, frozen=True):
     properties: dict[Identifier, Any] = {}
 
 
-class _Group(Value, frozen=True, rename={"stored_rules": "_rules"}):
-    uuid: Identifier | None = None
-    name: Identifier | None = None
-    policy: Identifier | None = None
-    policies: tuple[Identifier, ...] = ()
-    members: frozenset[Identifier] = frozenset()
-    hosts: frozenset[Identifier] = frozenset()
-    nodes: frozenset[Identifier] = frozenset()
-    rules: dict[Identifier, Any] = {}
-    stored_rules: dict[Identifier, Any] = {}
-
-
 class _Destination(Value, frozen=True):
     host: Identifier | None = None
     node: Identifier | None = None
@@ -124,38 +112,9 @@ class _Cell(Value, frozen=True):
     uuid: Identifier = ""
 
 
-class _RequestGroup(Value, frozen=True):
-    requester_id: Name
-    resources: dict[Identifier, Count] = {}
-    required_traits: frozenset[Identifier] = frozenset()
-    forbidden_traits: frozenset[Identifier] = frozenset()
-    aggregates: tuple[frozenset[Identifier], ...] = ()
-    forbidden_aggregates: frozenset[Identifier] = frozenset()
-    in_tree: Identifier | None = None
-
-
-class _LevelParams(Value, frozen=True):
-    root_required: frozenset[Identifier] = frozenset()
-    root_forbidden: frozenset[Identifier] = frozenset()
-    same_subtree: tuple[tuple[Identifier, ...], ...] = ()
-
-
 class _Retry(Value, frozen=True):
     num_attempts: Count = 1
     hosts: Any = ()
-
-
-class _Needs(Value, frozen=True, array_like=True):
-    """All that a request's demand follows from."""
-
-    flavor: Flavor
-    image: Image
-    is_bfv: bool
-    others: tuple[ResourceGroup, ...]
-    level: _LevelParams
-    aggregates: tuple[str, ...]
-    forbidden_aggregates: frozenset[str]
-    pcpu_fallback: bool
 
 
 class RequestReader(Value, frozen=True):
@@ -193,17 +152,15 @@ class RequestReader(Value, frozen=True):
         target = parse_object(spec.requested_destination, _Destination, "requested_destination")
         cell = parse(fields(target.cell), _Cell, "requested_destination.cell")
         retry = parse_object(spec.retry, _Retry, "retry")
-        granular, flat = _demands(
-            _Needs(
-                flavor,
-                image,
-                spec.is_bfv,
-                tuple(map(_resource_group, spec.requested_resources)),
-                parse_object(spec.request_level_params, _LevelParams, "request_level_params"),
-                target.aggregates,
-                target.forbidden_aggregates,
-                self.pcpu_fallback,
-            )
+        granular, flat = read_demands(
+            flavor,
+            image,
+            is_bfv=spec.is_bfv,
+            requested_resources=spec.requested_resources,
+            request_level_params=spec.request_level_params,
+            aggregates=target.aggregates,
+            forbidden_aggregates=target.forbidden_aggregates,
+            pcpu_fallback=self.pcpu_fallback,
         )
         hardware = parse_hardware_demand(fields(spec_obj), flavor, image, self.pci_aliases)
         if hardware and len(instances) * len(msgspec.json.encode(hardware.pci)) > MAX_PCI_BYTES:
@@ -219,7 +176,7 @@ class RequestReader(Value, frozen=True):
             user_id=spec.user_id or caller.user_id,
             availability_zone=spec.availability_zone or None,
             hints=hints,
-            group=_group(spec.instance_group, hints, instances[0]),
+            group=read_server_group(spec.instance_group, hints, instances[0]),
             networks=_networks(spec.requested_networks) if spec.requested_networks else (),
             is_bfv=spec.is_bfv,
             is_rebuild=is_rebuild,
@@ -243,35 +200,6 @@ class RequestReader(Value, frozen=True):
             nova_spec=_without_cell_urls(spec_obj) if target.cell else spec_obj,
             context=Context(context) if context else None,
         )
-
-
-def _demands(needs: _Needs) -> tuple[GranularDemand, Demand]:
-    text = msgspec.json.encode(needs)
-    return (_demands_in if len(text) <= _KEPT_NEEDS_BYTES else _demands_in.__wrapped__)(text)
-
-
-@functools.lru_cache(maxsize=256)
-def _demands_in(text: bytes) -> tuple[GranularDemand, Demand]:
-    """A cloud has few flavors and images, so most requests have been seen before."""
-    needs = msgspec.json.decode(text, type=_Needs)
-    flavor, image, others, level = needs.flavor, needs.image, needs.others, needs.level
-    main, *suffixed = demand.request_groups(flavor, image, needs.is_bfv, others)
-    main = msgspec.structs.replace(
-        main,
-        member_of=tuple(frozenset(each.split(",")) for each in needs.aggregates),
-        not_member_of=needs.forbidden_aggregates,
-    )
-    policy = flavor.extra_specs.get("group_policy")
-    if policy not in ("none", "isolate"):
-        # Placement wants a policy for several groups; only the flavor's are the user's choice.
-        policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(others) else None
-    granular = GranularDemand(
-        (main, *suffixed), policy, level.root_required, level.root_forbidden, level.same_subtree
-    )
-    unpinned = None  # the groups again, for hosts that do not track dedicated CPUs
-    if needs.pcpu_fallback and demand.is_dedicated(flavor, image):
-        unpinned = demand.request_groups(flavor, image, needs.is_bfv, others, False)
-    return granular, demand.flatten(granular, unpinned)
 
 
 def _flavor(value: Any) -> Flavor:
@@ -324,42 +252,6 @@ def _hint_values(name: str, value: Any) -> tuple[str, ...]:
     return tuple(map(text, value)) if isinstance(value, list) and not is_query else (text(value),)
 
 
-def _group(
-    value: Any, hints: dict[str, tuple[str, ...]], first_instance: str
-) -> ServerGroup | None:
-    if not value:
-        return None
-    group = parse_object(value, _Group, "instance_group")
-    per_host = (group.stored_rules or group.rules).get("max_server_per_host", 1)
-    name, scope = (
-        parse(next(iter(hints.get(hint, ())), ""), Identifier, f"scheduler_hints.{hint}")
-        for hint in ("group", "group_scope")
-    )
-    return ServerGroup(
-        # With no name at all, the group binds only the instances of this request.
-        id=group.uuid or name or group.name or first_instance,
-        policy=Policy(group.policy or next(iter(group.policies), Policy.LEGACY)),
-        members=group.members,
-        hosts=group.hosts,
-        nodes=group.nodes,
-        max_server_per_host=parse(per_host, Count, "instance_group.max_server_per_host"),
-        scope=scope or None,
-    )
-
-
-def _resource_group(value: Any) -> ResourceGroup:
-    group = parse_object(value, _RequestGroup, "requested_resources")
-    return ResourceGroup(
-        group.requester_id,
-        {name: amount for name, amount in group.resources.items() if amount},
-        group.required_traits,
-        group.forbidden_traits,
-        group.aggregates,
-        group.forbidden_aggregates,
-        group.in_tree,
-    )
-
-
 def _tried(entry: Any) -> tuple[str, str | None]:
     """A failed attempt is a ComputeNode, a [host, node] pair or, in 2012.2, a host name."""
     data = fields(entry)
@@ -373,15 +265,10 @@ def _tried(entry: Any) -> tuple[str, str | None]:
 def _without_hint(spec_obj: dict[str, Any], name: str) -> dict[str, Any]:
     """Plug-ins that were written for Nova read the hints of the RequestSpec itself."""
     hints = fields(spec_obj)["scheduler_hints"]
-    return _changed(spec_obj, scheduler_hints={key: hints[key] for key in hints if key != name})
+    return with_fields(spec_obj, scheduler_hints={key: hints[key] for key in hints if key != name})
 
 
 def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:
     destination = fields(spec_obj)["requested_destination"]
-    cell = _changed(fields(destination)["cell"], transport_url="", database_connection="")
-    return _changed(spec_obj, requested_destination=_changed(destination, cell=cell))
-
-
-def _changed(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    data = fields(obj) | changes
-    return obj | {DATA: data} if DATA in obj else data
+    cell = with_fields(fields(destination)["cell"], transport_url="", database_connection="")
+    return with_fields(spec_obj, requested_destination=with_fields(destination, cell=cell))

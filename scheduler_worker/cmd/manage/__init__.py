@@ -31,8 +31,8 @@ COMMANDS = {
     "db sync": "database:SyncDatabase",
     "demo": "demo:Demo",
     "explain": "placing:Explain",
-    "group list": "plans:ListGroups",
-    "group show": "plans:ShowGroup",
+    "group list": "groups:ListGroups",
+    "group show": "groups:ShowGroup",
     "history export": "history:ExportHistory",
     "history list": "history:ListHistory",
     "hold create": "holds:CreateHold",
@@ -52,7 +52,7 @@ COMMANDS = {
     "shadow report": "shadow:ShadowReport",
     "simulate": "simulate:Simulate",
     "status": "status:Status",
-    "survive": "plans:Survive",
+    "survive": "survive:Survive",
     "why": "history:Why",
 }
 # They log each try to connect, and then the command fails with one clear line.

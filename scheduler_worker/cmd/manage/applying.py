@@ -4,9 +4,9 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from scheduler_worker.cmd.manage.base import Arguments, Command
+from scheduler_worker.cmd.manage.base import Arguments, Command, whole_number
 from scheduler_worker.cmd.manage.inputs.tables import Vocabulary, read_entries
-from scheduler_worker.cmd.manage.plans import describe, whole_number
+from scheduler_worker.cmd.manage.plans import describe
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.planning.moves.plan import Plan

@@ -81,12 +81,12 @@ class Narrated(Showing):
     """Tells people its result in prose, where others would print a table."""
 
     @abc.abstractmethod
-    def lines(self, fields: Row) -> Iterable[str]: ...
+    def lines(self, args: Arguments) -> Iterable[str]: ...
 
     def run(self, parsed_args: Arguments) -> int:
         if parsed_args.formatter != "table" or parsed_args.columns:
             return super().run(parsed_args)
-        self.say(*self.lines(self.fields(parsed_args)))
+        self.say(*self.lines(parsed_args))
         return self.exit_status
 
 
@@ -120,6 +120,12 @@ def moment(text: str, direction: int) -> float:
             date, hour, rest, offset = parts.groups("")
             return seconds(datetime.fromisoformat(f"{date}T{hour:0>2}{rest}{offset}"))
     raise argparse.ArgumentTypeError(f"{text!r} is not like 2030-01-31T12:00 or 12h")
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def key_value(text: str) -> tuple[str, str]:

@@ -1,7 +1,6 @@
 """scheduler-manage config check"""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from scheduler_worker.cmd.agent.settings import read_settings
 from scheduler_worker.cmd.config_check import Finding, findings
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
+from scheduler_worker.conf import Fault, InvalidOptions
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.service.configuration import load_engine
 
@@ -49,11 +49,12 @@ class CheckConfig(Listing):
             self.app.load_config(
                 transport.check_config, check_ledger, read_settings, *CONFIG_CHECKS, look_closer
             )
-        except ConfigError as error:
-            return [*map(_finding, error.faults), *found]
+        except InvalidOptions as error:
+            return [*map(_finding, error.located), *found]
+        except ConfigError as error:  # A file could not be read at all.
+            return list(map(Finding, error.faults))
         return found
 
 
-def _finding(fault: str) -> Finding:
-    located = re.fullmatch(r"(\[\w+\] \w+):? (.*) \(in (.*)\)", fault)
-    return Finding(located[2], located[1], located[3]) if located else Finding(fault)
+def _finding(fault: Fault) -> Finding:
+    return Finding(fault.problem, fault.option, fault.file) if fault.file else Finding(fault.text)

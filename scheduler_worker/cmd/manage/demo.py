@@ -23,7 +23,8 @@ from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import columns, narrate
-from scheduler_worker.cmd.manage.plans import describe, mover_for
+from scheduler_worker.cmd.manage.plans import describe
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.cmd.worker.daemon import Worker
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
@@ -72,6 +73,12 @@ _TOO_LARGE: Request = {"vcpus": 16, "memory_mb": 96 * _GB, "extra_specs": _GPU}
 class Demo(Command):
     """Run a real worker inside this process, place a few workloads, and drain a rack."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # These are the sample hosts' reports, to which the demo adds each instance that it places.
+        self._hosts = {host["host"]: host for host in map(_sample_host, range(1, 13))}
+        self._racks = {name: host["labels"]["rack"] for name, host in self._hosts.items()}
+
     def take_action(self, parsed_args: Arguments) -> None:
         conf = _demo_conf()
         with (
@@ -85,11 +92,9 @@ class Demo(Command):
             self._drain(publisher, conf)
 
     def _publish(self, publisher: Publisher, client: Client) -> None:
-        fleet = [_sample_host(number) for number in range(1, 13)]
-        self._hosts = {host["host"]: host for host in fleet}
+        fleet = list(self._hosts.values())
         publisher.publish(fleet)
         _wait(lambda: client.status()["hosts_up"] == len(fleet))
-        self._racks = {host["host"]: host["labels"]["rack"] for host in fleet}
         self.say(
             "A worker is running on an in-process message bus. By fanout it has heard of",
             f"{len(fleet)} hosts in {len(set(self._racks.values()))} racks, each with 128 GB of RAM"

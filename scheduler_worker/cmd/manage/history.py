@@ -48,15 +48,24 @@ class Why(Narrated):
         )
 
     def fields(self, args: Arguments) -> Row:
+        _, found = self._look_up(args)
+        return found
+
+    def lines(self, args: Arguments) -> list[str]:
+        asked, found = self._look_up(args)
+        return [line for each in found["decisions"] for line in ("", *recount(each, asked))][1:]
+
+    def _look_up(self, args: Arguments) -> tuple[str, Row]:
+        """Returns the id that the operator's argument stands for, and the worker's answer."""
         with connect(self.app) as workers:
             # Nova's ids are in lower case, however they were copied.
-            for self._id in dict.fromkeys([args.id, args.id.lower()]):
-                if (found := workers.why(self._id))["decisions"]:
+            for asked in dict.fromkeys([args.id, args.id.lower()]):
+                if (found := workers.why(asked))["decisions"]:
                     break
             may_be_a_name = not found["decisions"] and names.may_be_a_server_name(args.id)
             if may_be_a_name and self.app.credentials.are_given and workers.is_behind_nova():
-                self._id = self.app.credentials.cloud().server_id(args.id)
-                found = workers.why(self._id)
+                asked = self.app.credentials.cloud().server_id(args.id)
+                found = workers.why(asked)
         if not found["decisions"]:
             LOG.error(
                 "No decision on %s is known. Give a whole UUID or request id, or a server's name "
@@ -65,10 +74,7 @@ class Why(Narrated):
                 args.id,
             )
             self.exit_status = 1
-        return found
-
-    def lines(self, fields: Row) -> list[str]:
-        return [line for each in fields["decisions"] for line in ("", *recount(each, self._id))][1:]
+        return asked, found
 
 
 class ListHistory(Listing):

@@ -67,10 +67,15 @@ def _outcome(explanation: Json) -> Iterator[str]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
         yield f"What follows is about instance {fitting + 1}."
     elif explanation["steps"]:
-        _, asks, guess = explanation["refusal"].partition(" Did you mean ")
-        yield f"The request would be refused.{asks}{guess}"
+        yield f"The request would be refused.{_suggestions(explanation['refusal'])}"
     else:
         yield f"The request would be refused: {explanation['refusal']}"
+
+
+def _suggestions(refusal: str) -> str:
+    """Returns the "Did you mean" questions that end a refusal, which a worker sends as one text."""
+    _, opening, rest = refusal.partition(" Did you mean ")
+    return opening + rest
 
 
 def _chain(steps: Sequence[Json]) -> Iterator[str]:

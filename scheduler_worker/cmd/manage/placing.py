@@ -1,6 +1,7 @@
 """scheduler-manage select, explain and capacity"""
 
 import argparse
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -87,11 +88,12 @@ class TakesARequest(Command):
 
     def run(self, parsed_args: Arguments) -> int:
         args, credentials = parsed_args, self.app.credentials
-        args.flavor = args.flavor and names.flavor_fields(args.flavor, credentials)
-        args.project_id = names.project_id(
-            args.project_id, credentials, lambda: self.is_behind_nova(args)
-        )
-        return super().run(args)
+        is_behind_nova = functools.partial(self.is_behind_nova, args)
+        looked_up = {
+            "flavor": args.flavor and names.flavor_fields(args.flavor, credentials),
+            "project_id": names.project_id(args.project_id, credentials, is_behind_nova),
+        }
+        return super().run(Arguments(**vars(args) | looked_up))
 
     def is_behind_nova(self, args: Arguments) -> bool:
         with connect(self.app) as workers:
@@ -165,8 +167,8 @@ class Explain(TakesARequest, Narrated):
             help="In place of a request: the instance UUID or request id of a refusal.",
         )
 
-    def lines(self, fields: Row) -> list[str]:
-        return narrate(fields)
+    def lines(self, args: Arguments) -> list[str]:
+        return narrate(self.fields(args))
 
     def fields(self, args: Arguments) -> Row:
         if args.refused and (gives_a_request(args) or flagged_fields(args)):
@@ -193,6 +195,9 @@ class Capacity(TakesARequest, Showing):
     A `--request` file with a list of flavors gives a row for each. If one of them is invalid, it
     counts 0, and a column gives the reasons.
     """
+
+    # `take_action` keeps the entries of --request here, as standard input can be read only once.
+    _flavors: list[Entry]
 
     def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
         self._flavors = read_requests(parsed_args.request) if parsed_args.request else []

@@ -22,7 +22,8 @@ class ShadowReport(Narrated):
         with connect(self.app, topic_of=shadow_topic) as workers:
             return workers.shadow_report(args.since)
 
-    def lines(self, fields: Row) -> Iterator[str]:
+    def lines(self, args: Arguments) -> Iterator[str]:
+        fields = self.fields(args)
         yield f"Calls: {fields['calls']}"
         verdicts = "same", "tied", "different", "unknown"
         yield from columns([(verdict, fields[verdict]) for verdict in verdicts], "<>")

@@ -22,7 +22,7 @@ class Status(Showing):
             while _taking_calls(status) > workers.count and time.monotonic() < deadline:
                 time.sleep(0.25)
                 status = workers.status()
-        peers = sorted(status.get("workers", ()), key=lambda peer: peer["name"])
+        peers = sorted(status["workers"], key=lambda peer: peer["name"])
         self.exit_status = int(any(map(_problems, peers)))
         return {name: status[name] for name in _TOTALS} | {
             "queue_depth": workers.queue_depth,
@@ -32,11 +32,11 @@ class Status(Showing):
 
 
 def _taking_calls(status: dict[str, Any]) -> int:
-    return sum(peer.get("takes_calls", False) for peer in status.get("workers", ()))
+    return sum(peer["takes_calls"] for peer in status["workers"])
 
 
 def _problems(peer: dict[str, Any]) -> list[str]:
-    return list(peer["problems"]) or ([] if peer.get("is_warm", True) else [WARMING_UP])
+    return list(peer["problems"]) or ([] if peer["is_warm"] else [WARMING_UP])
 
 
 def _summary(peer: dict[str, Any]) -> dict[str, Any]:

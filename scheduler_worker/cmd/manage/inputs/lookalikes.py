@@ -29,8 +29,6 @@ def warn_of(names: Iterable[Name], checked: Iterable[Name] = ()) -> None:
     known = dict.fromkeys(checked)
     for field, name in known | dict.fromkeys(names):
         folded = unicodedata.normalize("NFKC", name).casefold().strip(" .")
-        if (other := first.setdefault((field, folded), name)) != name and (
-            field,
-            name,
-        ) not in known:
+        other = first.setdefault((field, folded), name)
+        if other != name and (field, name) not in known:
             LOG.warning("%s: %a and %a look alike, but count as two", field, other, name)

@@ -71,9 +71,9 @@ _OF_NO_CONCERN = frozenset(
 
 def read_requests(path: str) -> list[Entry]:
     """Entries whose fields `to_keywords` takes, or that `delete` an earlier entry by its `name`."""
-    entries = tables.read_entries(path, VOCABULARY)
+    entries = []
     ignored: set[str] = set()
-    for entry in entries:
+    for entry in tables.read_entries(path, VOCABULARY):
         with entry.blamed():
             _check_is_long(entry.names)
             check_plain(entry.fields)
@@ -82,8 +82,7 @@ def read_requests(path: str) -> list[Entry]:
                 guess = VOCABULARY.guess(name, entry.names)
                 LOG.warning("%s, line %d: ignoring the field %r%s", path, entry.line, name, guess)
                 ignored.add(name)
-            entry.fields.clear()
-            entry.fields.update(fields)
+        entries.append(entry._replace(fields=fields))
     return entries
 
 

@@ -1,0 +1,65 @@
+"""The commands `scheduler-manage group list` and `group show`."""
+
+import argparse
+from collections.abc import Iterator
+
+from scheduler_worker.cmd.manage.base import (
+    Arguments,
+    Listing,
+    Row,
+    Showing,
+)
+from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
+from scheduler_worker.engine.filters.server_groups import by_aggregate
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.planning.moves import facts
+from scheduler_worker.planning.moves.groups import Groups, Standing
+
+
+class ListGroups(SnapshotCommand, Listing):
+    """List the server groups, and whether each one's policy is kept."""
+
+    columns = ("id", "policy", "scope", "members", "domains", "is_kept")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--broken", action="store_true", help="Only broken policies.")
+
+    def rows(self, args: Arguments) -> Iterator[Row]:
+        mover = mover_for(self.conf, self.snapshot(args))
+        groups = Groups(mover, by_aggregate(self.conf))
+        self.report_unknowns(facts.unknown_instances(mover, mover.fleet.nodes))
+        self.report_unknowns(groups.unknown_policies(groups.by_id))
+        for each in groups:
+            if each.is_broken or not args.broken:
+                yield _summary(each) | {"members": len(each.members)}
+
+
+class ShowGroup(SnapshotCommand, Showing):
+    """Show a server group's members, their domains, and whether its policy is kept."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("id", help="The group's id.")
+
+    def fields(self, args: Arguments) -> Row:
+        mover = mover_for(self.conf, self.snapshot(args))
+        groups = Groups(mover, by_aggregate(self.conf))
+        self.report_unknowns(facts.unknown_instances(mover, mover.fleet.nodes))
+        if args.id not in groups.by_id:
+            raise InvalidRequest(f"No instance is known to be in group {args.id!r}.")
+        self.report_unknowns(groups.unknown_policies([args.id]))
+        standing = groups.standing(args.id)
+        members = [
+            {"instance": uuid, "host": nodes[0].host, "domains": standing.domains_of(uuid)}
+            for uuid, nodes in sorted(standing.members.items())
+        ]
+        return _summary(standing) | {"max_server_per_host": standing.limit, "members": members}
+
+
+def _summary(standing: Standing) -> dict[str, object]:
+    return {
+        "id": standing.group.id,
+        "policy": standing.group.policy or None,
+        "scope": standing.domains.noun,
+        "domains": list(filter(None, standing.by_domain)),
+        "is_kept": not standing.is_broken if standing.group.policy else None,
+    }

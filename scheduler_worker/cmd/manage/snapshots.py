@@ -1,0 +1,80 @@
+"""The base of the commands that work on a snapshot of the fleet: plans, survive and groups."""
+
+import argparse
+import functools
+import logging
+import math
+import random
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+from oslo_config import cfg
+
+from scheduler_worker.bus.wire.instances import request_of
+from scheduler_worker.cmd.manage import fleet_changes
+from scheduler_worker.cmd.manage.base import (
+    Arguments,
+    Command,
+)
+from scheduler_worker.cmd.manage.hosts import export
+from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.engine.filters.server_groups import by_aggregate
+from scheduler_worker.planning.moves.guests import Guests
+from scheduler_worker.planning.moves.migration import MigrationRules
+from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.snapshot import Snapshot
+
+LOG = logging.getLogger(__name__)
+
+
+def mover_for(
+    conf: cfg.ConfigOpts,
+    snapshot: Snapshot,
+    max_moves: float = math.inf,
+    crosses_zones: bool = False,
+) -> Mover:
+    """Builds what tries out moves on a private copy of the snapshot."""
+    cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
+    # The seed is fixed, so that the same fleet always gives the same plan.
+    engine, draft = load_engine(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
+    read_request = functools.partial(request_of, reader=request_reader(conf))
+    guests = Guests(engine, cache, read_request, conf.moves.may_read_tenant_keys)
+    rules = MigrationRules.from_conf(conf)
+    mover = Mover(engine, draft, guests, rules, by_aggregate(conf), max_moves)
+    mover.crosses_zones = crosses_zones
+    return mover
+
+
+class SnapshotCommand(Command):
+    """A command that computes in its own process, so that it does not hold up a worker."""
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "--fleet", metavar="FILE", help="Hosts as for `simulate`, in place of a worker's."
+        )
+        fleet_changes.add_flags(parser)
+        return parser
+
+    @functools.cached_property
+    def conf(self) -> cfg.ConfigOpts:
+        return self.app.load_config(cache_settings, request_reader, load_engine)
+
+    def snapshot(self, args: Arguments) -> Snapshot:
+        """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""
+        conf = self.conf  # A bad config is reported before any worker is called.
+        if args.fleet:
+            fleet = read_fleet(args.fleet)
+        else:
+            with connect(self.app, DECISION_SECONDS) as workers:
+                fleet = read_export(export(workers))
+        return fleet_changes.apply(fleet, args, conf)
+
+    def report_unknowns(self, sentences: Iterable[str]) -> None:
+        """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""
+        for sentence in sentences:
+            LOG.error("%s", sentence)
+            self.exit_status = 1
