@@ -1,4 +1,4 @@
-"""A connection to the broker on which nothing blocks for ever and every failure is ours."""
+"""A connection to the broker that never blocks for ever, and raises only our own errors."""
 
 import contextlib
 import threading
@@ -20,12 +20,14 @@ _CLOSE_SECONDS = 6
 
 
 class Bus:
+    """Wraps the parts of oslo.messaging that `Client` and `Publisher` use."""
+
     def __init__(self, transport: str | cfg.ConfigOpts) -> None:
         self._conf = _empty_conf() if isinstance(transport, str) else transport
         self._url = url = rpc_url(self._conf, transport if isinstance(transport, str) else None)
         self._transport = create_transport(self._conf, url)
         self._exchange = _control_exchange(self._conf)
-        # One more try for each broker, after the one that finds the old connection dead.
+        # The first try may only find that the old connection is dead. Each broker then gets one.
         self._retries = len(url.hosts) + 1
         self._rpc = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target())
         self._servers: list[Any] = []
@@ -48,6 +50,7 @@ class Bus:
             fanout(self._prepare({}), method, arguments, **target)
 
     def listen(self, topic: str, name: str, endpoints: list[Any]) -> None:
+        """Serves the endpoints on another thread until `close`."""
         self._has_connected = False
         self._check_connection(topic)
         server = oslo_messaging.get_rpc_server(
@@ -59,12 +62,12 @@ class Bus:
         self._servers.append(server)
 
     def queue_state(self, topic: str) -> tuple[int, int]:
-        """How many calls wait in the topic's queue, and how many servers read it."""
+        """Returns how many calls wait in the topic's queue, and how many servers read it."""
         with _translated_errors():
             return broker.queue_state(self._conf, topic, self._url)
 
     def close(self) -> None:
-        # The library cannot stop while it is reconnecting, so it gets a thread and a deadline.
+        # oslo.messaging cannot stop while it reconnects, so we wait for it only until a deadline.
         closer = threading.Thread(target=self._release, daemon=True)
         closer.start()
         closer.join(_CLOSE_SECONDS)
@@ -81,9 +84,10 @@ class Bus:
         return self._rpc.prepare(exchange=self._exchange, retry=self._retries, **target)
 
     def _check_connection(self, topic: str) -> None:
-        """The library opens its listening connections with endless retries, but a cast gives up.
+        """Raises SchedulerUnavailable if the broker cannot be reached.
 
-        This one goes to a server that does not exist, so the broker drops it.
+        oslo.messaging retries for ever when it opens a connection to listen on, as it does for a
+        call's reply. A cast gives up, so one is sent first, to a server that does not exist.
         """
         if not self._has_connected:
             with _translated_errors():
@@ -114,6 +118,7 @@ def _empty_conf() -> cfg.ConfigOpts:
 
 
 def _control_exchange(conf: cfg.ConfigOpts) -> str:
+    """Returns the configured exchange. The default is Nova's, not that of oslo.messaging."""
     location = conf.get_location("control_exchange")
     is_unset = location is None or location.location is cfg.Locations.opt_default
     return "nova" if is_unset else str(conf.control_exchange)
@@ -124,7 +129,7 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except oslo_messaging.RemoteError as error:
-        raise _rebuild(str(error.exc_type), str(error.value)) from None
+        raise _from_remote_error(str(error.exc_type), str(error.value)) from None
     except oslo_messaging.MessagingTimeout:
         raise SchedulerUnavailable("No worker answered in time.") from None
     except (
@@ -136,7 +141,8 @@ def _translated_errors() -> Iterator[None]:
         raise SchedulerUnavailable(f"Cannot use the message broker: {error}") from error
 
 
-def _rebuild(name: str, text: str) -> SchedulerError:
+def _from_remote_error(name: str, text: str) -> SchedulerError:
+    """Rebuilds a worker's exception from its class name and text, which are all that RPC sends."""
     if name == NoValidHost.__name__:
         return NoValidHost(text.removeprefix(NoValidHost.PREFIX))
     if name == oslo_messaging.UnsupportedVersion.__name__:

@@ -1,4 +1,4 @@
-"""The casts of whoever knows the hosts."""
+"""Publishes host reports and aggregates to the workers, as an agent or a bridge does."""
 
 import datetime
 import socket
@@ -20,10 +20,11 @@ T = TypeVar("T")
 
 _REPORT_TOPIC = cfg.StrOpt("report_topic", default="scheduler-reports")
 _AGENT_TOPIC = "scheduler-agent"
-# Large enough to spread the cost of a message, small enough not to hold up calls.
+# A batch is large enough to spread the cost of a message, yet too small to hold up calls.
 BATCH_BYTES = 256 * 1024
-# Stands for aggregates that were left out. No worker can read it, and so none deletes them.
-_GAP = {"name": "(left out by the publisher)", "hosts": 0}
+# This malformed aggregate is sent in place of those that could not be. A worker that cannot read
+# all of a set deletes no aggregate, so the ones that were left out survive.
+_LEFT_OUT_MARKER = {"name": "(left out by the publisher)", "hosts": 0}
 
 
 class Publisher(BusUser):
@@ -43,21 +44,21 @@ class Publisher(BusUser):
         Reports that no message can carry are left out, and named by InvalidRequest at the end.
         """
         now, given = _iso_time(None), [reports] if isinstance(reports, Mapping) else reports
-        sound, faults = _sift(given, lambda report: _stamped(report, now), "report", "host")
-        for batch in _batches(sound):
+        valid, faults = _prepare_each(given, lambda report: _stamped(report, now), "report", "host")
+        for batch in _batches(valid):
             self._bus.fanout(
                 "update_service_capabilities",
                 {"service_name": "compute", "host": batch[0]["host"], "capabilities": batch},
                 topic=self._topic,
                 version="2.4",
             )
-        _refuse(faults, len(sound), "reports")
+        _raise_if_left_out(faults, len(valid), "reports")
 
     def remove_nodes(self, nodes: Iterable[tuple[str, str]]) -> None:
         """Have the workers forget these (host, node) pairs."""
-        sound, faults = _sift(nodes, _pair, "node")
-        self._fanout("remove_nodes", {"nodes": sound})
-        _refuse(faults, len(sound), "nodes")
+        valid, faults = _prepare_each(nodes, _node_key, "node")
+        self._fanout("remove_nodes", {"nodes": valid})
+        _raise_if_left_out(faults, len(valid), "nodes")
 
     def sync_aggregates(
         self,
@@ -65,12 +66,12 @@ class Publisher(BusUser):
         timestamp: datetime.datetime | str | None = None,
     ) -> None:
         """Replace all aggregates with these, as they stood at `timestamp` (by default, now)."""
-        sound, faults = _sift(aggregates, _plain, "aggregate", "name")
-        whole_set = [*sound, _GAP] if faults else sound
+        valid, faults = _prepare_each(aggregates, _plain, "aggregate", "name")
+        whole_set = [*valid, _LEFT_OUT_MARKER] if faults else valid
         self._fanout(
             "sync_aggregates", {"aggregates": whole_set, "timestamp": _iso_time(timestamp)}
         )
-        _refuse(faults, len(sound), "aggregates")
+        _raise_if_left_out(faults, len(valid), "aggregates")
 
     def on_resync(
         self, callback: Callable[[], object], *, name: str | None = None, topic: str = _AGENT_TOPIC
@@ -83,7 +84,7 @@ class Publisher(BusUser):
         self._bus.listen(topic, name or socket.gethostname(), [_ResyncEndpoint(callback)])
 
     def _fanout(self, method: str, arguments: dict[str, Any]) -> None:
-        # On the reports' topic, so that it stays in order with them.
+        # The cast goes to the reports' topic, so that it stays in order with them.
         self._bus.fanout(method, arguments, topic=self._topic, namespace="worker", version="1.0")
 
 
@@ -102,35 +103,38 @@ def _iso_time(moment: datetime.datetime | str | None) -> str:
     return moment if isinstance(moment, str) else moment.isoformat()
 
 
-def _sift(
+def _prepare_each(
     entries: Iterable[Any], prepare: Callable[[Any], T], kind: str, key: str = ""
 ) -> tuple[list[T], list[str]]:
-    """What can be sent, and the faults of the rest, each named by its `key` or its place."""
-    sound, faults = [], []
+    """Returns the entries that `prepare` accepts, and a message for each one that it refuses.
+
+    A message names its entry by the field `key` or, failing that, by its position.
+    """
+    valid, faults = [], []
     for number, entry in enumerate(entries, 1):
         try:
-            sound.append(prepare(entry))
+            valid.append(prepare(entry))
         except InvalidRequest as fault:
             name = entry.get(key) if isinstance(entry, Mapping) else None
             is_named = name and isinstance(name, str)
             subject = f"{key} '{abridged(str(name), 255)}'" if is_named else f"{kind} {number}"
             faults.append(f"{subject}: {fault}")
-    return sound, faults
+    return valid, faults
 
 
-def _refuse(faults: list[str], sent: int, kinds: str) -> None:
+def _raise_if_left_out(faults: list[str], sent: int, kinds: str) -> None:
     if faults:
         total = sent + len(faults)
         raise InvalidRequest(f"Left out {len(faults)} of {total} {kinds}: {'; '.join(faults)}")
 
 
-def _pair(node: Any) -> list[str]:
+def _node_key(node: Any) -> list[str]:
     check_plain(node)
     return list(parse(node, tuple[str, str], ""))
 
 
 def _stamped(report: Mapping[str, Any], now: str) -> tuple[dict[str, Any], int]:
-    """The report as it is sent, and its size."""
+    """Returns the report as it will be sent, with a timestamp, and its size in bytes."""
     # In a batch, a worker would take a nameless report for one of the batch's first host.
     if not isinstance(report, Mapping) or not report.get("host"):
         raise InvalidRequest("must be a mapping with a host")

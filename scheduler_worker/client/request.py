@@ -1,4 +1,4 @@
-"""From a caller's keywords to the arguments of `select_destinations`."""
+"""Converts a caller's keywords to the arguments of `select_destinations`."""
 
 import dataclasses
 import uuid
@@ -20,7 +20,7 @@ class Group:
     members: Iterable[str] = ()
     hosts: Iterable[str] = ()
     max_server_per_host: int = 1
-    # A metadata key, such as "rack", whose values stand in for hosts.
+    # With a metadata key here, such as "rack", the policy applies to racks instead of hosts.
     scope: str | None = None
 
 
@@ -54,11 +54,12 @@ class Request(TypedDict, total=False):
     user_id: str | None
     request_id: str | None
 
-    # A whole RequestSpec, plain or versioned. The other keywords are laid over it.
+    # This is a whole RequestSpec, plain or versioned. The other keywords override its fields.
     spec: Mapping[str, Any] | None
 
 
 def to_arguments(request: Request) -> dict[str, Any]:
+    """Returns the call's arguments, making up instance UUIDs if the request names none."""
     if not isinstance(request, Mapping):
         raise TypeError("a request must be a dict of keywords")
     if isinstance(request.get("group"), Mapping | str):

@@ -1,4 +1,4 @@
-"""The options, and the loading of config files."""
+"""Loads config files. The other modules of this package declare the options, as `OPTIONS`."""
 
 import argparse
 import contextlib
@@ -20,20 +20,20 @@ from scheduler_worker.model.options import is_set
 
 PROJECT = "scheduler-worker"
 
-_PLAIN_WORDS = {
+_PLAINER_ERRORS = {
     "invalid literal for int": "write a whole number, with no unit",
     "could not convert string to float": "write a number as in 1.5, with no unit",
 }
 
 
 class Written(NamedTuple):
-    """An option as a file has it."""
+    """An option as it is written in a config file."""
 
     file: str
     heading: str
     name: str
     value: str
-    # What earlier lines of that file gave it.
+    # If the file repeats the option, these are the values before the last.
     earlier: list[str]
 
     @property
@@ -65,7 +65,7 @@ class InvalidOptions(ConfigError):
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
-    """The `OPTIONS` of this package's modules, by section, as oslo-config-generator wants them."""
+    """Returns the `OPTIONS` of this package's modules by section, for oslo-config-generator."""
     sections: dict[str, list[cfg.Opt]] = {}
     for found in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
         for section, options in getattr(importlib.import_module(found.name), "OPTIONS", {}).items():
@@ -84,8 +84,9 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
 
     Raises one ConfigError for all the bad values and for whatever the `checks` raise.
     """
-    # At a bad value of an option that is a flag too, oslo.config would end the process. So the
-    # files are first read with no such flags.
+    # oslo.config ends the process if a file has a bad value for an option that is also a
+    # command-line flag, as the logging options are. So the files are first read without those
+    # flags.
     conf, faults = _read(_file_flags(argv), lambda conf: conf.register_opts(log_options()))
     if not faults:
         conf, faults = _read(argv, log.register_options)
@@ -102,6 +103,7 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
 def _read(
     argv: Sequence[str], add_log_options: Callable[[cfg.ConfigOpts], None]
 ) -> tuple[cfg.ConfigOpts, list[str]]:
+    """Returns the options, and a message for each bad value. Raises if a file cannot be read."""
     conf = cfg.ConfigOpts()
     add_log_options(conf)
     ours = {None if section == "DEFAULT" else section: each for section, each in list_opts()}
@@ -112,8 +114,8 @@ def _read(
     except (cfg.Error, UnicodeError, OSError) as error:
         raise ConfigError(_why_unreadable(error)) from None
     faults = []
-    of_logging = [option for option in log_options() if option.dest in conf]
-    for group, options in (None, of_logging), *ours.items():
+    logging_options = [option for option in log_options() if option.dest in conf]
+    for group, options in (None, logging_options), *ours.items():
         for option in options:
             if fault := check_value(conf, group, option, option.default):
                 faults.append(fault)
@@ -130,14 +132,14 @@ def _file_flags(argv: Sequence[str]) -> list[str]:
 
 
 def register(conf: cfg.ConfigOpts, group: str | None, options: Iterable[cfg.Opt]) -> None:
-    """One that is known already, be it with another default, has the same meaning."""
+    """Registers options, skipping any that are registered already, even with another default."""
     for option in options:
         with contextlib.suppress(cfg.DuplicateOptError):
             conf.register_opt(option, group)
 
 
 def file_arguments(conf: cfg.ConfigOpts) -> list[str]:
-    """The arguments with which another ConfigOpts reads the same files."""
+    """Returns the arguments with which another ConfigOpts would read the same files."""
     return [
         *(f"--config-file={path}" for path in conf.config_file),
         *(f"--config-dir={path}" for path in conf.config_dirs),
@@ -145,7 +147,7 @@ def file_arguments(conf: cfg.ConfigOpts) -> list[str]:
 
 
 def written_options(conf: cfg.ConfigOpts) -> Iterator[Written]:
-    """Of two with one name, the later is in force."""
+    """Yields the options of every config file. Of two with one name, the later is in force."""
     in_directories = (sorted(Path(each).glob("*.conf")) for each in conf.config_dirs)
     named = [Path(each).expanduser() for each in conf.config_file or ()]
     for path in dict.fromkeys(str(path) for paths in (named, *in_directories) for path in paths):
@@ -157,13 +159,13 @@ def written_options(conf: cfg.ConfigOpts) -> Iterator[Written]:
 
 
 def names_of(section: str, option: cfg.Opt) -> set[tuple[str, str]]:
-    """Each section and name that it is read by, today's and former ones."""
+    """Returns each (section, name) under which the option is read, deprecated ones included."""
     every = (cfg.DeprecatedOpt(None), *option.deprecated_opts)
     return {(each.group or section, (each.name or option.dest).replace("-", "_")) for each in every}
 
 
 def _source(conf: cfg.ConfigOpts, section: str, name: str) -> Written | None:
-    """Where an option gets its value, under that name or a former one."""
+    """Finds the environment variable or the line that sets an option, under any of its names."""
     if (variable := f"OS_{section}__{name}".upper()) in os.environ:
         return Written(f"${variable}", section, name, os.environ[variable], [])
     ours = (each for each in dict(list_opts()).get(section, ()) if each.dest == name)
@@ -182,7 +184,10 @@ def _locate(text: str, conf: cfg.ConfigOpts) -> Fault:
 
 
 def _why_unreadable(error: Exception) -> str:
-    """oslo.config would quote the bad line, password and all, or not even name the file."""
+    """Says which file and line cannot be read.
+
+    oslo.config's own message would quote the line, password and all, or not even name the file.
+    """
     cause = error.__context__
     if isinstance(error, cfg.ConfigFileParseError) and isinstance(cause, iniparser.ParseError):
         has_mark = (cause.line or "").startswith("\ufeff")
@@ -202,7 +207,10 @@ def _why_unreadable(error: Exception) -> str:
 def check_value(
     conf: cfg.ConfigOpts, group: str | None, option: cfg.Opt, default: object
 ) -> str | None:
-    """Its fault, if any. An empty number, which oslo.config reads as None, gets the `default`."""
+    """Returns what is wrong with an option's value, or None.
+
+    oslo.config reads an empty number as None, so this also resets such an option to `default`.
+    """
     section, name = group or "DEFAULT", option.dest
     try:
         value = (conf[group] if group else conf)[name]
@@ -220,6 +228,6 @@ def _why_bad(option: cfg.Opt, source: Written | None, error: Exception) -> str:
     reason = str(error).rpartition(" is not valid: ")[2]
     if isinstance(error, cfg.NoSuchOptError):
         reason = "a $ starts the name of another option; write $$ for the sign itself"
-    for of_python, plain in _PLAIN_WORDS.items():
-        reason = plain if reason.startswith(of_python) else reason
+    for original, plain in _PLAINER_ERRORS.items():
+        reason = plain if reason.startswith(original) else reason
     return f"{source.value!r} is not valid: {reason}"

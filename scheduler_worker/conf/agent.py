@@ -1,4 +1,4 @@
-"""Options of scheduler-agent. Those that nova-compute has too keep its names."""
+"""Options of scheduler-agent. Those that nova-compute also has keep Nova's names."""
 
 from oslo_config import cfg
 

@@ -16,7 +16,7 @@ DEFAULT_FILTERS = [
 
 
 class _Weighted(types.String):
-    """`name=number`, read as a pair."""
+    """An option type that reads `name=number` as a pair."""
 
     def __call__(self, value: Any) -> Any:
         name, equals, weight = value.partition("=")

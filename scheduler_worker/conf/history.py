@@ -48,5 +48,5 @@ def shadow_topic(conf: cfg.ConfigOpts) -> str:
 
 
 def own_topic(conf: cfg.ConfigOpts) -> str:
-    """Where a worker with these options is called."""
+    """Returns the topic on which a worker with these options takes calls."""
     return shadow_topic(conf) if conf.scheduler.shadow else str(conf.scheduler.topic)

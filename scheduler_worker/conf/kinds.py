@@ -7,7 +7,7 @@ from oslo_config import cfg, types
 
 
 class FiniteFloat(types.Float):
-    """`nan` and `inf` are floats too, and would silently spoil every score."""
+    """A float that refuses `nan` and `inf`, which would silently spoil every weight."""
 
     def __call__(self, value: Any) -> Any:
         number = super().__call__(value)
@@ -23,5 +23,5 @@ def number(
 
 
 def formerly(*names: str) -> list[cfg.DeprecatedOpt]:
-    """The names that an option had in `[DEFAULT]` of older Nova releases."""
+    """Declares the names that an option had in `[DEFAULT]` of older Nova releases."""
     return [cfg.DeprecatedOpt(name, group="DEFAULT") for name in names]

@@ -62,5 +62,6 @@ def has_credentials(conf: cfg.ConfigOpts, section: str) -> bool:
 
 
 def claims_in_placement(conf: cfg.ConfigOpts) -> bool:
+    """Tells whether to claim in Placement. By default, a worker does if it has credentials."""
     chosen = conf.ledger.claim_in_placement
     return has_credentials(conf, "placement") if chosen is None else bool(chosen)

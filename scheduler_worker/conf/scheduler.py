@@ -1,4 +1,4 @@
-"""Nova's options on the service and on what a request demands, under Nova's names."""
+"""Options of the scheduler service and of the pre-filters, under Nova's names."""
 
 from oslo_config import cfg
 

@@ -1,24 +1,33 @@
-"""What the Nova bridge and the workers tell each other. Their releases may differ: add only."""
+"""The messages between the Nova bridge and the workers.
+
+The two programs are upgraded separately, so only add fields, and give them defaults.
+"""
 
 from scheduler_worker.model.value import Amount, NodeKey, Value
 
-# A beat is sent as a report of this service, which a worker that knows no beats ignores.
+# A heartbeat is sent as a report of this service, so that it stays in order with host reports.
 SERVICE_NAME = "nova-bridge"
 
 
 def refresh_topic(report_topic: str) -> str:
+    """Returns the topic on which workers ask the bridges to read Nova's databases again."""
     return f"{report_topic}-bridges"
 
 
 def outcome_topic(report_topic: str) -> str:
+    """Returns the topic on which a shadow asks which nodes nova-scheduler chose."""
     return f"{report_topic}-outcomes"
 
 
 class Beat(Value, frozen=True):
-    # How many seconds the next one may take.
+    """The bridge's heartbeat."""
+
+    # The next heartbeat is due within this many seconds.
     interval: Amount
+    # These are the UUIDs of the Nova cells whose databases do not answer.
     silent_cells: frozenset[str] = frozenset()
-    # By asker, the time in its latest question. The reports before this beat were read later.
+    # For each worker that asked for a refresh, this echoes the time in its latest request. The
+    # reports that precede this heartbeat were read after that request.
     answers: dict[str, float] = {}
 
 
@@ -28,10 +37,10 @@ class NovaCall(Value, frozen=True):
     instance_uuids: tuple[str, ...]
     is_move: bool
     ignore_hosts: frozenset[str]
-    # Nova's API had the request by the first of these times, and the shadow by the second.
+    # Nova's API had received the request by `began_at`, and the shadow its copy by `copied_at`.
     began_at: float
     copied_at: float
 
 
-# The node that Nova gave each instance. Empty if it refused.
+# This has the node that Nova gave each instance. It is empty if Nova refused the request.
 ChosenNodes = tuple[NodeKey, ...]

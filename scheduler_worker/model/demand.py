@@ -1,4 +1,8 @@
-"""What a flavor and an image demand of a node: resource classes and traits."""
+"""Works out the resource classes and traits that a flavor and an image demand of a node.
+
+This follows Nova's `ResourceRequest`. A "group" here is a request group of Placement, such as the
+one that the extra specs `resources1:...` and `trait1:...` make, and not a server group.
+"""
 
 import dataclasses
 import re
@@ -18,7 +22,7 @@ _GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
 _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 _HYPERTHREADING = "HW_CPU_HYPERTHREADING"
 
-# The trait that each value of a setting requires. The image's name for `hw:x` is `hw_x`.
+# This gives the trait that each value of a setting requires. An image spells `hw:x` as `hw_x`.
 _TRAITS_BY_SETTING = {
     "os:secure_boot": {"required": "COMPUTE_SECURITY_UEFI_SECURE_BOOT"},
     "hw:pci_numa_affinity_policy": {"socket": "COMPUTE_SOCKET_PCI_NUMA_AFFINITY"},
@@ -44,9 +48,10 @@ def request_groups(
     others: Sequence[ResourceGroup],
     pinning: bool = True,
 ) -> tuple[ResourceGroup, ...]:
-    """The unsuffixed group, then the flavor's suffixed ones, then the `others`.
+    """Returns the unsuffixed group, then the flavor's suffixed ones, then the `others`.
 
-    Without `pinning`, dedicated CPUs are asked for as VCPU.
+    `others` are the groups that do not come from the flavor, such as those of ports. If `pinning`
+    is false, dedicated CPUs are asked for as VCPU.
     """
     groups = _groups_in(flavor.extra_specs)
     main = groups[""]
@@ -56,6 +61,7 @@ def request_groups(
 
     named = {name for group in groups.values() for name in group.resources}
     named.update(name for group in others for name in group.resources)
+    # Swap is in MiB, and is rounded up to whole GiB.
     disk = flavor.local_gb(is_bfv) + -(-flavor.swap // 1024)
     defaults = {
         VCPU: 0 if PCPU in named else flavor.vcpus,
@@ -82,7 +88,10 @@ def request_groups(
 
 
 def flatten(granular: GranularDemand, unpinned: Iterable[ResourceGroup] | None) -> Demand:
-    """All the groups' needs, as if the node itself provided for them."""
+    """Sums the needs of all the groups, as if the node's own provider had to meet them.
+
+    `unpinned` has the groups to use instead on a node that has no PCPU inventory.
+    """
     groups = granular.groups
     return Demand(
         resources=_total(groups),
@@ -95,7 +104,10 @@ def flatten(granular: GranularDemand, unpinned: Iterable[ResourceGroup] | None) 
 
 
 def named_traits(flavor: Flavor, image: Image) -> set[str]:
-    """The traits of the unsuffixed group that are required by name, and not implied."""
+    """Returns the unsuffixed group's traits that the flavor or the image requires by name.
+
+    Traits that a setting such as `hw:tpm_version` only implies are left out.
+    """
     return _groups_in(flavor.extra_specs)[""].required.union(_image_traits(image))
 
 
@@ -104,19 +116,19 @@ def _image_traits(image: Image) -> Iterable[str]:
 
 
 def is_dedicated(flavor: Flavor, image: Image) -> bool:
-    """Whether the CPU policy pins every vCPU."""
+    """Tells whether the CPU policy pins every vCPU."""
     split = cpu_split(flavor, image)
     return split is not None and split[0] == 0
 
 
 def setting(name: str, flavor: Flavor, image: Image) -> str | None:
-    """A guest setting such as `hw:tpm_model`, from the flavor or else the image."""
+    """Returns a guest setting such as `hw:tpm_model`, from the flavor or else the image."""
     value = flavor.extra_specs.get(name) or image.properties.get(name.replace(":", "_"))
     return None if value is None else str(value)
 
 
 def why_passed_over(key: str, value: str) -> str | None:
-    """For an extra spec that asks for a trait or a resource, and is not understood."""
+    """Returns why a `trait:` or `resources:` extra spec is ignored, or None if it is valid."""
     kind, _, name = match.groups() if (match := _GROUP_SPEC.fullmatch(key)) else ("", "", "")
     if kind == "trait" and value not in ("required", "forbidden"):
         return "a trait is required or forbidden"
@@ -136,7 +148,7 @@ def _total(groups: Iterable[ResourceGroup]) -> dict[str, int]:
 
 
 def _groups_in(extra_specs: dict[str, str]) -> dict[str, _Group]:
-    """Like Nova, this passes over unknown classes and bad amounts."""
+    """Returns the extra specs' groups by suffix. Like Nova, it ignores specs that are invalid."""
     groups = {"": _Group()}
     for key, value in extra_specs.items():
         if key.startswith(GROUP_PREFIXES) and (match := _GROUP_SPEC.fullmatch(key)):
@@ -170,7 +182,10 @@ def _add_cpu_policy(group: _Group, flavor: Flavor, image: Image) -> None:
 
 
 def _add_features(group: _Group, flavor: Flavor, image: Image) -> None:
-    """As the latest release does. `openstack.prefilters` takes back what an older one would not."""
+    """Adds the traits and resources that guest features imply in the latest release of Nova.
+
+    `engine/prefilters/releases.py` knows which of those traits an older Nova would not ask for.
+    """
     for name, traits in _TRAITS_BY_SETTING.items():
         if trait := traits.get(setting(name, flavor, image) or ""):
             group.required.add(trait)

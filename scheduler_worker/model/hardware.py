@@ -10,14 +10,14 @@ CpuPolicy = Literal["shared", "dedicated", "mixed"]
 EmulatorPolicy = Literal["share", "isolate"]
 ThreadPolicy = Literal["prefer", "isolate", "require"]
 PciPolicy = Literal["required", "socket", "legacy", "preferred"]
-# A size in KiB, or a choice among the sizes that a host cell has.
+# A page size is a number of KiB, or a choice among the sizes that a host cell has.
 PageSize = Annotated[int, msgspec.Meta(gt=0)] | Literal["small", "large", "any"]
-# What a PCI device is, or must be: names with their values in lower case, sorted by name.
-# None asks for a device without that property.
+# These pairs describe a PCI device, or the device that a request wants. They are sorted by name,
+# and the values are in lower case. In a request, None asks for a device without that property.
 PciProperties = tuple[tuple[str, str | None], ...]
 
 KIB_PER_MIB = 1024
-# Stated limits, for hosts and guests alike.
+# These limits apply to hosts and guests alike.
 MAX_CELLS = 128
 MAX_CPUS = 16_384
 
@@ -41,20 +41,20 @@ class MemoryPages(Value, frozen=True):
 
 
 class NumaCell(Value, frozen=True, cache_hash=True):
-    """One cell of a host. Memory is in MiB."""
+    """One NUMA cell of a host, with the field names of Nova's NUMACell. Memory is in MiB."""
 
     id: Count
     memory: Count
     memory_usage: Count = 0
     socket: Count | None = None
-    # The CPUs that guests share, and how many vCPUs run on them.
+    # Unpinned guests share the CPUs of `cpuset`, and `cpu_usage` counts their vCPUs.
     cpuset: frozenset[Count] = frozenset()
     cpu_usage: Count = 0
-    # The CPUs that can be pinned, and those that are. Hosts share their sets, but each has
-    # pins of its own, and a tuple of them is an eighth the size of a set.
+    # Guests can be pinned to the CPUs of `pcpuset`, and `pinned_cpus` are taken. The latter differs
+    # on every host and cannot be shared, so it is a tuple, which is an eighth the size of a set.
     pcpuset: frozenset[Count] = frozenset()
     pinned_cpus: tuple[Count, ...] = ()
-    # The threads of each core. A CPU that is in none is a core by itself.
+    # Each set has the threads of one core. A CPU that is in no set is a core by itself.
     siblings: tuple[frozenset[Count], ...] = ()
     mempages: tuple[MemoryPages, ...] = ()
     network_metadata: Networks | None = None
@@ -70,7 +70,7 @@ class PciPool(Value, frozen=True):
 
 class HostHardware(Value, frozen=True, gc=True, weakref=True):
     cells: tuple[NumaCell, ...] = ()
-    # In the order in which devices are handed out.
+    # Devices are handed out from the pools in this order.
     pools: tuple[PciPool, ...] = ()
 
 
@@ -80,7 +80,7 @@ class GuestCell(Value, frozen=True, omit_defaults=True):
     memory: Count
     shared_cpus: Count = 0
     dedicated_cpus: Count = 0
-    # Pinned besides, for the emulator's threads. Only a guest's first cell has one.
+    # These further CPUs are pinned for the emulator's threads. Only a guest's first cell has one.
     emulator_cpus: Count = 0
     page_size: PageSize | None = None
     cpu_policy: CpuPolicy = "shared"
@@ -111,21 +111,23 @@ class PciRequest(Value, frozen=True, omit_defaults=True):
 
 
 class HardwareDemand(Value, frozen=True, omit_defaults=True, cache_hash=True):
-    """What one guest needs. Stored with its claim: add fields only, and with defaults."""
+    """What one guest needs. Claims store this, so only add fields, and give them defaults."""
 
     topology: GuestTopology | None = None
     pci: tuple[PciRequest, ...] = ()
 
 
 class FitRules(Value, frozen=True):
+    """The settings under which a guest's cells are fitted to a host's."""
+
     cpu_allocation_ratio: float
     ram_allocation_ratio: float
-    # Prefer the fullest cell to the emptiest.
+    # If this is true, the fullest host cell is tried first, and otherwise the emptiest.
     pack_cells: bool = False
 
 
 class NumaLimits(Value, frozen=True):
-    """What the compute host needs to repeat the fit."""
+    """What nova-compute needs in order to repeat the scheduler's NUMA fit when it claims."""
 
     cpu_allocation_ratio: float
     ram_allocation_ratio: float

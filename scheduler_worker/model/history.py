@@ -10,17 +10,19 @@ Outcome = Literal["placed", "refused", "failed"]
 
 
 class Entry(Value, frozen=True):
-    """These fields are a stored format: add only, and with defaults."""
+    """One recorded decision. The history stores these, so only add fields, with defaults."""
 
     time: float
     outcome: Outcome
     request_id: str | None
     project_id: str | None
     instance_uuids: tuple[str, ...]
+    # This has the host that was chosen for each instance.
     selected: tuple[str, ...]
     reason: str | None
     steps: tuple[Step, ...]
     ranking: tuple[Ranked, ...]
+    # This is the RequestSpec, reduced to the keys that may be stored.
     spec: dict[str, Any]
     filter_names: tuple[str, ...] = ()
     is_shadow: bool = False
@@ -29,4 +31,5 @@ class Entry(Value, frozen=True):
 
     @property
     def names(self) -> set[str]:
+        """The ids by which the entry can be looked up: its instances' and its request's."""
         return {*self.instance_uuids, *filter(None, [self.request_id])}

@@ -7,7 +7,8 @@ import msgspec
 from scheduler_worker.model.hardware import MAX_CPUS
 from scheduler_worker.model.value import Count, Figure, Value
 
-# Not a type: its profile is what the host adds to its rack's totals while it has none.
+# This name is not a real type. Its profile is what a spare adds to its rack's totals while it has
+# no type.
 MOCKUP = "mockup"
 
 
@@ -31,12 +32,12 @@ class Profile(Value, frozen=True):
     default: bool = False
 
 
-# By type name, in lower case.
+# The key is the type's name in lower case.
 Profiles = dict[str, Profile]
 
 
 def read_profiles(candidate_host_types: dict[str, Any]) -> Profiles:
-    """The default profile of each type. Raises ValueError naming the type and the field."""
+    """Returns each type's default profile. Raises ValueError naming the type and the field."""
     profiles: Profiles = {}
     for name, given in candidate_host_types.items():
         try:
@@ -53,7 +54,7 @@ def read_profiles(candidate_host_types: dict[str, Any]) -> Profiles:
 
 
 def _lower_keys(value: Any, depth: int = 4) -> Any:
-    """`depth` reaches from a list of profiles down to the fields of a NUMA cell."""
+    """Puts keys in lower case, from a list of profiles down to the fields of a NUMA cell."""
     if depth and isinstance(value, list):
         return [_lower_keys(item, depth - 1) for item in value]
     if depth and isinstance(value, dict):

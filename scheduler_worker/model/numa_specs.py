@@ -1,4 +1,4 @@
-"""The guest topology that `hw:*` extra specs and `hw_*` image properties describe."""
+"""Works out a guest's NUMA topology from `hw:*` extra specs and `hw_*` image properties."""
 
 import re
 from itertools import count, takewhile
@@ -27,18 +27,18 @@ _CPU_RANGE = re.compile(r"(\^?)\s*(\d{1,9})(?:\s*-\s*(\d{1,9}))?")
 _PCPU_RESOURCE = re.compile(r"resources\d*:PCPU")
 _SMT = "HW_CPU_HYPERTHREADING"
 _SMT_TRAIT = re.compile(rf"trait\d*:{_SMT}")
-# An image may loosen the flavor's CPU policy in words, but never tighten it.
+# An image may name a looser CPU policy than the flavor's, which is ignored, but not a stricter one.
 _BY_STRICTNESS = ("shared", "mixed", "dedicated")
 
 
-def setting(flavor: Flavor, image: Image, name: str, kind: Any) -> tuple[Any, Any]:
-    """The flavor's `hw:NAME` and the image's `hw_NAME`, each None if not set."""
-    by_image = _typed(image.properties, f"hw_{name}", kind)
-    return _typed(flavor.extra_specs, f"hw:{name}", kind), by_image
+def hw_setting(flavor: Flavor, image: Image, name: str, kind: Any) -> tuple[Any, Any]:
+    """Returns the flavor's `hw:NAME` and the image's `hw_NAME` as `kind`. Either may be None."""
+    by_image = _parsed_value(image.properties, f"hw_{name}", kind)
+    return _parsed_value(flavor.extra_specs, f"hw:{name}", kind), by_image
 
 
 def cpu_split(flavor: Flavor, image: Image) -> tuple[int, int] | None:
-    """How many shared and dedicated CPUs the CPU policy asks for. None if it pins nothing."""
+    """Returns how many shared and dedicated CPUs the guest needs, or None if none is pinned."""
     policy = _cpu_policy(flavor, image)
     if policy in (None, "shared"):
         return None
@@ -47,18 +47,18 @@ def cpu_split(flavor: Flavor, image: Image) -> tuple[int, int] | None:
 
 
 def needs_threads(flavor: Flavor, image: Image) -> bool:
-    """Whether either of the two says `dedicated` and either says `require`."""
-    dedicated = "dedicated" in setting(flavor, image, "cpu_policy", str)
-    return dedicated and "require" in setting(flavor, image, "cpu_thread_policy", str)
+    """Tells whether the guest is pinned and requires SMT. The flavor or the image may say each."""
+    dedicated = "dedicated" in hw_setting(flavor, image, "cpu_policy", str)
+    return dedicated and "require" in hw_setting(flavor, image, "cpu_thread_policy", str)
 
 
 def topology_from_specs(flavor: Flavor, image: Image) -> GuestTopology | None:
-    """The topology that Nova's API would give such a guest, or None if it would give none."""
+    """Returns the topology that Nova's API would give the guest, or None if it would give none."""
     if not (flavor.extra_specs or image.properties):
         return None
     policy = _cpu_policy(flavor, image) or ("dedicated" if _asks_pcpus(flavor) else "shared")
-    _refuse_idle_settings(flavor, image, policy)
-    nodes = _from_either("numa_nodes", *setting(flavor, image, "numa_nodes", _CellCount))
+    _refuse_ineffective_settings(flavor, image, policy)
+    nodes = _from_either("numa_nodes", *hw_setting(flavor, image, "numa_nodes", _CellCount))
     page_size = _page_size(flavor, image)
     if policy == "shared" and not (nodes or page_size or flavor.extra_specs.get("hw:pmem")):
         return None
@@ -84,7 +84,7 @@ def topology_from_specs(flavor: Flavor, image: Image) -> GuestTopology | None:
     return GuestTopology(tuple(cells))
 
 
-def _typed(source: dict[str, Any], key: str, kind: Any) -> Any:
+def _parsed_value(source: dict[str, Any], key: str, kind: Any) -> Any:
     value = source.get(key)
     return None if value in (None, "") else parse(value, kind, key)
 
@@ -96,7 +96,7 @@ def _from_either(name: str, by_flavor: Any, by_image: Any) -> Any:
 
 
 def _cpu_policy(flavor: Flavor, image: Image) -> CpuPolicy | None:
-    by_flavor, by_image = setting(flavor, image, "cpu_policy", CpuPolicy)
+    by_flavor, by_image = hw_setting(flavor, image, "cpu_policy", CpuPolicy)
     if by_flavor and by_image and _BY_STRICTNESS.index(by_image) > _BY_STRICTNESS.index(by_flavor):
         raise InvalidRequest(f"hw_cpu_policy of the image is {by_image}, the flavor's {by_flavor}")
     policy: CpuPolicy | None = by_flavor or by_image
@@ -105,11 +105,11 @@ def _cpu_policy(flavor: Flavor, image: Image) -> CpuPolicy | None:
 
 def _asks_pcpus(flavor: Flavor) -> bool:
     specs = flavor.extra_specs
-    return any(_typed(specs, key, Count) for key in specs if _PCPU_RESOURCE.fullmatch(key))
+    return any(_parsed_value(specs, key, Count) for key in specs if _PCPU_RESOURCE.fullmatch(key))
 
 
 def _isolates_emulator(flavor: Flavor) -> bool:
-    policy = _typed(flavor.extra_specs, "hw:emulator_threads_policy", EmulatorPolicy)
+    policy = _parsed_value(flavor.extra_specs, "hw:emulator_threads_policy", EmulatorPolicy)
     return bool(policy == "isolate")
 
 
@@ -117,12 +117,12 @@ def _is_realtime(flavor: Flavor) -> bool:
     return bool_from_string(flavor.extra_specs.get("hw:cpu_realtime"))
 
 
-def _refuse_idle_settings(flavor: Flavor, image: Image, policy: CpuPolicy) -> None:
+def _refuse_ineffective_settings(flavor: Flavor, image: Image, policy: CpuPolicy) -> None:
     """A setting that the CPU policy leaves without effect is a mistake in the flavor."""
     if policy != "mixed" and flavor.extra_specs.get("hw:cpu_dedicated_mask"):
         raise InvalidRequest("hw:cpu_dedicated_mask needs hw:cpu_policy=mixed")
     needs_pins = {
-        "hw:cpu_thread_policy": any(setting(flavor, image, "cpu_thread_policy", ThreadPolicy)),
+        "hw:cpu_thread_policy": any(hw_setting(flavor, image, "cpu_thread_policy", ThreadPolicy)),
         "hw:emulator_threads_policy=isolate": _isolates_emulator(flavor),
         "hw:cpu_realtime": _is_realtime(flavor),
     }
@@ -132,7 +132,7 @@ def _refuse_idle_settings(flavor: Flavor, image: Image, policy: CpuPolicy) -> No
 
 
 def _thread_policy(flavor: Flavor, image: Image) -> ThreadPolicy:
-    by_flavor, by_image = setting(flavor, image, "cpu_thread_policy", ThreadPolicy)
+    by_flavor, by_image = hw_setting(flavor, image, "cpu_thread_policy", ThreadPolicy)
     if by_flavor not in (None, "prefer") and by_image not in (None, by_flavor):
         raise InvalidRequest("hw_cpu_thread_policy of the image contradicts the flavor")
     stated: ThreadPolicy | None = by_flavor or by_image
@@ -141,12 +141,12 @@ def _thread_policy(flavor: Flavor, image: Image) -> ThreadPolicy:
     traits = [value for key, value in flavor.extra_specs.items() if _SMT_TRAIT.fullmatch(key)]
     if "forbidden" in traits:
         return "isolate"
-    image_traits = _typed(image.properties, "traits_required", list[str]) or ()
+    image_traits = _parsed_value(image.properties, "traits_required", list[str]) or ()
     return "require" if "required" in traits or _SMT in image_traits else "prefer"
 
 
 def _mixed_pins(flavor: Flavor, image: Image) -> set[int]:
-    """The vCPUs of a mixed guest that are pinned."""
+    """Returns the vCPUs that are pinned under the `mixed` CPU policy."""
     name = "hw:cpu_dedicated_mask"
     mask = flavor.extra_specs.get(name)
     if bool(mask) == _is_realtime(flavor):
@@ -154,7 +154,7 @@ def _mixed_pins(flavor: Flavor, image: Image) -> set[int]:
     every_vcpu = f"0-{flavor.vcpus - 1}"
     if not mask:
         name = "hw:cpu_realtime_mask"
-        by_flavor, by_image = setting(flavor, image, "cpu_realtime_mask", str)
+        by_flavor, by_image = hw_setting(flavor, image, "cpu_realtime_mask", str)
         mask = by_image or by_flavor or every_vcpu
     pinned = parse_cpu_set(f"{every_vcpu},{mask}" if mask.lstrip().startswith("^") else mask, name)
     if not pinned or max(pinned) >= flavor.vcpus:
@@ -163,7 +163,7 @@ def _mixed_pins(flavor: Flavor, image: Image) -> set[int]:
 
 
 def parse_cpu_set(text: str, name: str) -> set[int]:
-    """Reads a list like `0-7,^2,12`."""
+    """Reads a list like `0-7,^2,12`, in which `^` excludes. `name` is for the error message."""
     included = excluded = 0
     for entry in filter(None, map(str.strip, text.split(","))):
         match = _CPU_RANGE.fullmatch(entry)
@@ -179,7 +179,7 @@ def parse_cpu_set(text: str, name: str) -> set[int]:
 
 
 def _page_size(flavor: Flavor, image: Image) -> PageSize | None:
-    by_flavor, by_image = setting(flavor, image, "mem_page_size", str | int)
+    by_flavor, by_image = hw_setting(flavor, image, "mem_page_size", str | int)
     if by_image and by_flavor not in ("large", "any"):
         raise InvalidRequest("hw_mem_page_size of an image needs hw:mem_page_size=large or any")
     size: Any = by_image or by_flavor
@@ -196,7 +196,7 @@ def _page_size(flavor: Flavor, image: Image) -> PageSize | None:
 
 
 def _layout(flavor: Flavor, image: Image, nodes: int) -> list[tuple[set[int], int]]:
-    """The vCPUs and the memory of each cell."""
+    """Returns the vCPUs and the memory of each guest cell."""
     cpu_lists = _per_cell(flavor, image, "numa_cpus")
     memories = [parse(size, Count, "hw:numa_mem") for size in _per_cell(flavor, image, "numa_mem")]
     if not cpu_lists and not memories:
@@ -221,11 +221,13 @@ def _layout(flavor: Flavor, image: Image, nodes: int) -> list[tuple[set[int], in
 
 
 def _per_cell(flavor: Flavor, image: Image, name: str) -> list[Any]:
-    """The values of `NAME.0`, `NAME.1` and so on. An image may give them as one list."""
+    """Returns the values of `NAME.0`, `NAME.1` and so on. An image may give them as one list."""
 
     def numbered(source: dict[str, Any], prefix: str) -> list[Any]:
         keys = (f"{prefix}{name}.{index}" for index in count())
         return [source[key] for key in takewhile(source.__contains__, keys)]
 
-    by_image = _typed(image.properties, f"hw_{name}", list) or numbered(image.properties, "hw_")
+    by_image = _parsed_value(image.properties, f"hw_{name}", list) or numbered(
+        image.properties, "hw_"
+    )
     return _from_either(name, numbered(flavor.extra_specs, "hw:"), by_image) or []

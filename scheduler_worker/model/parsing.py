@@ -8,13 +8,14 @@ from scheduler_worker.model.errors import InvalidRequest
 
 T = TypeVar("T")
 
-_OF_A_KEY = " - at `key` in `$", " as a key - at `$"
+# msgspec gives the path of a fault only in its message, and words it differently for a bad key.
+_KEY_ERROR_REWORDING = " - at `key` in `$", " as a key - at `$"
 
 
 def parse(value: Any, kind: type[T], field_name: str) -> T:
-    """Check and convert a value, naming the field at fault if it does not fit."""
+    """Converts a value to `kind`, or raises InvalidRequest naming the field at fault."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem, _, path = str(error).replace(*_OF_A_KEY).partition(" - at `$")
+        problem, _, path = str(error).replace(*_KEY_ERROR_REWORDING).partition(" - at `$")
         raise InvalidRequest(f"{field_name}{path.rstrip('`')}: {problem}".lstrip(".: ")) from None

@@ -11,48 +11,58 @@ import msgspec
 from scheduler_worker.model.spec import GranularDemand, ResourceGroup
 from scheduler_worker.model.value import LARGEST_FIGURE, Count, Value
 
-# The search settles for what it has found after so many tries that led to nothing more.
+# The search settles for its best count after this many tries that did not improve on it.
 MAX_DEAD_ENDS = 2_000
 
 
 class Supply(Value, frozen=True, omit_defaults=True):
+    """A provider's inventory of one resource class, under the field names of Placement."""
+
     resource: str
-    # None if only the node's own provider has the class, so that its inventory says it all.
+    # This is None if only the node's own provider has the class. The report's inventory then
+    # decides.
     free: Count | None = None
     min_unit: Count = 1
     max_unit: Count = LARGEST_FIGURE
     step_size: Annotated[int, msgspec.Meta(ge=1)] = 1
 
-    def sells(self, amount: int) -> bool:
+    def allows(self, amount: int) -> bool:
         return self.min_unit <= amount <= self.max_unit and amount % self.step_size == 0
 
 
 class Provider(Value, frozen=True, omit_defaults=True):
-    """Has no name, so that like nodes are judged once. The node's own comes first."""
+    """One resource provider. In a node's tuple of providers, the node's own comes first.
+
+    A provider has no name or UUID here, so that similar nodes compare equal and are judged once.
+    """
 
     supplies: tuple[Supply, ...] = ()
     traits: frozenset[str] = frozenset()
-    # The positions of the providers above it. A sharing provider has none.
+    # These are the indexes of the providers above this one. A sharing provider has none.
     ancestors: frozenset[Count] = frozenset()
 
 
 class _Part(NamedTuple):
-    """What must come from one provider: a suffixed group, or one class of the unsuffixed one."""
+    """What one provider must supply whole: a suffixed group, or a class of the unsuffixed one."""
 
     suffix: str
     amounts: tuple[tuple[str, int], ...]
-    # The positions of the providers that would do if they were empty.
+    # These are the indexes of the providers that could supply it if nothing were in use.
     sources: tuple[int, ...]
 
 
 class Packing:
-    """Placement's rules for allocation candidates, but for a group's `member_of` and `in_tree`."""
+    """Counts the instances that fit on one node's providers, by a depth-first search.
+
+    It follows Placement's rules for allocation candidates, except that it ignores a group's
+    `member_of` and `in_tree`.
+    """
 
     def __init__(self, providers: Sequence[Provider], demand: GranularDemand) -> None:
         self._providers, self._demand = providers, demand
         self._supplies = {
-            (at, supply.resource): supply
-            for at, provider in enumerate(providers)
+            (index, supply.resource): supply
+            for index, provider in enumerate(providers)
             for supply in provider.supplies
         }
         self._free = {
@@ -63,7 +73,10 @@ class Packing:
         self._tries_left = MAX_DEAD_ENDS
 
     def count(self, most: int) -> int:
-        """How many instances fit at once, up to `most`. Call it only once."""
+        """Returns how many instances fit at once, up to `most`.
+
+        Call it only once, because the search does not give back what it has taken.
+        """
         most, best, seen = int(min(most, self._upper_bound())), 0, set()
         instances = [self._place(())]
         while instances and best < most:
@@ -80,82 +93,95 @@ class Packing:
     def _parts_of(self, group: ResourceGroup) -> Iterator[_Part]:
         amounts = tuple(group.resources.items())
         required = group.required_traits if group.suffix else frozenset()
-        for some in [amounts] if group.suffix else [(each,) for each in amounts]:
+        for wanted in [amounts] if group.suffix else [(each,) for each in amounts]:
             sources = tuple(
-                at
-                for at, provider in enumerate(self._providers)
+                index
+                for index, provider in enumerate(self._providers)
                 if required <= provider.traits
                 and group.forbidden_traits.isdisjoint(provider.traits)
-                and all((at, x) in self._free and self._supplies[at, x].sells(n) for x, n in some)
+                and all(
+                    (index, x) in self._free and self._supplies[index, x].allows(n)
+                    for x, n in wanted
+                )
             )
-            yield _Part(group.suffix, some, sources)
+            yield _Part(group.suffix, wanted, sources)
 
     def _upper_bound(self) -> float:
         alike = Counter((part.amounts, part.sources) for part in self._parts)
         return min(
             (
-                sum(self._times(at, amounts) for at in sources) / count
+                sum(self._times_available(index, amounts) for index in sources) / count
                 for (amounts, sources), count in alike.items()
             ),
             default=math.inf,
         )
 
-    def _times(self, at: int, amounts: tuple[tuple[str, int], ...]) -> float:
-        """How often the provider could give that."""
-        times = min((self._free[at, name] / amount for name, amount in amounts), default=math.inf)
+    def _times_available(self, index: int, amounts: tuple[tuple[str, int], ...]) -> float:
+        """Returns how many times over the provider could still supply these amounts."""
+        times = min(
+            (self._free[index, name] / amount for name, amount in amounts), default=math.inf
+        )
         return times if math.isinf(times) else math.floor(times)
 
     def _place(self, chosen: tuple[int, ...]) -> Iterator[bool]:
-        """Yields for each way to finish one instance, and holds what that takes until resumed."""
+        """Yields once for each way to place one instance, given the providers of its first parts.
+
+        The resources stay taken while the generator is suspended, so the next instance sees them in
+        use.
+        """
         if len(chosen) == len(self._parts):
             if self._is_allowed(chosen):
                 yield True
             return
         part = self._parts[len(chosen)]
-        for at in self._worth_trying(part, chosen):
+        for index in self._worth_trying(part, chosen):
             if self._tries_left <= 0:
                 return
             self._tries_left -= 1
-            self._take(at, part, 1)
-            yield from self._place((*chosen, at))
-            self._take(at, part, -1)
+            self._take(index, part, 1)
+            yield from self._place((*chosen, index))
+            self._take(index, part, -1)
 
-    def _take(self, at: int, part: _Part, times: int) -> None:
+    def _take(self, index: int, part: _Part, times: int) -> None:
         for resource, amount in part.amounts:
-            self._free[at, resource] -= times * amount
+            self._free[index, resource] -= times * amount
 
     def _worth_trying(self, part: _Part, chosen: tuple[int, ...]) -> list[int]:
-        """The emptiest first, and only one of those that nothing tells apart."""
+        """Returns the providers to try, emptiest first, and only one of any that are equivalent."""
         is_isolated = part.suffix and self._demand.group_policy == "isolate"
-        closed = {
-            at for at, x in zip(chosen, self._parts, strict=False) if is_isolated and x.suffix
+        excluded = {
+            index for index, x in zip(chosen, self._parts, strict=False) if is_isolated and x.suffix
         }
         distinct: dict[object, int] = {}
-        for at in part.sources:
-            if at not in closed and self._times(at, part.amounts) >= 1:
-                provider = self._providers[at]
-                left = tuple(self._free[at, each.resource] for each in provider.supplies)
-                is_special = at in chosen or self._demand.same_subtree
-                distinct.setdefault(at if is_special else (provider, left), at)
-        return sorted(distinct.values(), key=lambda at: -self._times(at, part.amounts))
+        for index in part.sources:
+            if index not in excluded and self._times_available(index, part.amounts) >= 1:
+                provider = self._providers[index]
+                left = tuple(self._free[index, each.resource] for each in provider.supplies)
+                is_distinct = index in chosen or self._demand.same_subtree
+                distinct.setdefault(index if is_distinct else (provider, left), index)
+        return sorted(
+            distinct.values(), key=lambda index: -self._times_available(index, part.amounts)
+        )
 
     def _is_allowed(self, chosen: tuple[int, ...]) -> bool:
+        """Checks the rules that span an instance's parts: `max_unit`, traits and `same_subtree`."""
         taken: Counter[tuple[int, str]] = Counter()
         used: dict[str, set[int]] = {}
-        for at, part in zip(chosen, self._parts, strict=True):
-            taken.update({(at, resource): amount for resource, amount in part.amounts})
-            used.setdefault(part.suffix, set()).add(at)
-        traits = itertools.chain(*(self._providers[at].traits for at in used.get("", ())))
+        for index, part in zip(chosen, self._parts, strict=True):
+            taken.update({(index, resource): amount for resource, amount in part.amounts})
+            used.setdefault(part.suffix, set()).add(index)
+        traits = itertools.chain(*(self._providers[index].traits for index in used.get("", ())))
         return (
             all(amount <= self._supplies[key].max_unit for key, amount in taken.items())
             and self._demand.groups[0].required_traits.issubset(traits)
             and all(
-                self._is_subtree({at for suffix in suffixes for at in used.get(suffix, ())})
+                self._is_subtree({index for suffix in suffixes for index in used.get(suffix, ())})
                 for suffixes in self._demand.same_subtree
             )
         )
 
     def _is_subtree(self, members: set[int]) -> bool:
         return any(
-            all(top in self._providers[at].ancestors for at in members - {top}) for top in members
+            all(top in self._providers[index].ancestors for index in members - {top})
+            for top in members
         )

@@ -12,12 +12,13 @@ VCPU = "VCPU"
 PCPU = "PCPU"
 MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
-# The resource classes that a report may also give as flat figures, and the names of those.
+# A report may also give these resource classes as "flat" figures: top-level keys such as `vcpus`
+# and `vcpus_used`, as in Nova's `compute_nodes` table.
 FLAT_FIGURES = {VCPU: "vcpus", MEMORY_MB: "memory_mb", DISK_GB: "local_gb"}
 
 HOST_STATES = ("up", "disabled", "down", "stale")
-# Why a node is out of use when nobody decided that it should be. It is "down" if Nova says that
-# its service is, and "stale" if whoever reports for it has no recent news of it.
+# An outage takes a node out of use without anybody having disabled it. The node is "down" if Nova
+# says that its service is, and "stale" if whoever reports for it has no recent news of it.
 Outage = Literal["down", "stale"]
 MoveKind = Literal["live", "cold", "evacuate"]
 
@@ -33,29 +34,32 @@ class Inventory(Value, frozen=True):
 
 
 class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
-    """A request that reported instances have, less its group. Equal ones are the same object."""
+    """The request that a reported instance was built from, without its server group.
 
-    # The client's keywords, as JSON.
+    Instances with equal requests share one Shape, so shapes are compared by identity.
+    """
+
+    # This is the request in the client's keywords, as JSON.
     keywords: bytes
-    # None if they give no size, or cannot be read without a worker's options, such as PCI aliases.
+    # This is None if the keywords give no size, are invalid, or need options such as PCI aliases.
     spec: Spec | None
 
 
 class Mobility(Value, frozen=True):
-    """What decides how an instance can move, and cannot be told from its request."""
+    """The facts that decide how an instance can move, and that its request does not show."""
 
-    # Nova's `vm_state` and `task_state`.
+    # These are Nova's `vm_state` and `task_state`.
     state: str = "active"
     task: str | None = None
-    # Names from the table in `planning/obstacles.py`, such as "encrypted_volume".
+    # These are keys of the table in `planning/moves/obstacles.py`, such as "encrypted_volume".
     features: tuple[str, ...] = ()
-    # One of libvirt's named models, or else its CPU mode, such as "host-passthrough".
+    # This is one of libvirt's named models, or else a CPU mode such as "host-passthrough".
     cpu_model: str | None = None
-    # The CPU flags that it requires on top of that model.
+    # The instance requires these CPU flags on top of that model.
     cpu_flags: tuple[str, ...] = ()
-    # The size of the memory pages that it has now.
+    # This is the size of the memory pages that the instance has now.
     page_size_kb: int | None = None
-    # It has something that its request cannot ask for, so no other host could build it again.
+    # The instance has something that its request cannot ask for, so no other host could rebuild it.
     tied_to_host: bool = False
 
 
@@ -67,16 +71,19 @@ class Instance(Value, frozen=True):
     image_properties: frozenset[tuple[str, str]] = frozenset()
     shape: Shape | None = None
     group: ServerGroup | None = None
-    # Text says why it is not.
+    # A string means that the instance cannot move, and gives the reason.
     movable: bool | str = True
     mobility: Mobility = Mobility()
-    # The host cell of each of its NUMA cells, and the host CPUs that are pinned for it.
+    # These are the host cell of each guest cell, and the host CPUs that the instance is pinned to.
     numa_cells: tuple[int, ...] = ()
     pinned_cpus: tuple[int, ...] = ()
 
 
 class Listing(dict[str, Instance]):
-    """A report's instances, with a hash of the text that each was read from."""
+    """A report's instances by UUID, with a hash of the JSON text that each was read from.
+
+    With the hashes, the reader of the node's next report can skip the entries that are unchanged.
+    """
 
     __slots__ = ("__weakref__", "hashes")
 
@@ -101,17 +108,17 @@ class HostFacts(Value, frozen=True):
     traits: frozenset[Identifier] = frozenset()
     labels: dict[Identifier, Text] = {}
     candidate_host_types: dict[Identifier, Any] = {}
-    # The version of its nova-compute's service record, which tells the release.
+    # The version in nova-compute's service record tells which release of Nova the host runs.
     nova_service_version: Count | None = None
-    # From the Nova bridge: the node's aggregates in Placement, and the zones of those.
+    # The Nova bridge reports the node's aggregates in Placement, and their availability zones.
     placement_aggregates: frozenset[Text] | None = None
     placement_zones: frozenset[Text] | None = None
-    # Only where the node has more than its own.
+    # This is set only if the node has providers besides its own, such as child or sharing ones.
     placement_providers: tuple[Provider, ...] | None = None
 
 
 class FlatUsage(Value, frozen=True):
-    """The flat figures of a report. None is a figure that the node did not give."""
+    """The totals and usage at a report's top level. None means that the node gave no figure."""
 
     vcpus: Figure | None = None
     vcpus_used: Figure = 0
@@ -134,9 +141,11 @@ class Workload(Value, frozen=True):
 
 
 class HostReport(Value, frozen=True):
+    """One node's capacity, usage and instances at one moment."""
+
     host: str
     node: str
-    # When the host measured, by its own clock, in seconds since the epoch.
+    # This is when the host measured, by its own clock, in seconds since the epoch.
     timestamp: float | None = None
     enabled: bool = True
     disabled_reason: str | None = None
@@ -147,12 +156,13 @@ class HostReport(Value, frozen=True):
     workload: Workload = Workload()
     inventories: dict[str, Inventory] = {}
     hardware: HostHardware = HostHardware()
-    # None, unlike empty, means that the node does not say.
+    # None means that the node does not list its instances, and an empty dict that it has none.
     instances: dict[str, Instance] | None = None
+    # If this is given, `inventories` count the usage of these instances only.
     consumers: frozenset[str] | None = None
     stats: dict[str, Any] = {}
     metrics: dict[str, float] = {}
-    # Keys that the scheduler does not know, kept for filters.
+    # Keys that the scheduler does not know are kept here, because filters may read them.
     extra: dict[str, Any] = {}
 
     @property

@@ -1,4 +1,4 @@
-"""Warnings that a sender can cause at any rate, logged at a bounded one."""
+"""Limits the rate of warnings, so that a faulty sender cannot flood the log."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ WARNINGS_PER_WINDOW = 50
 
 
 class Throttle:
-    """Logs each subject once in a window of time, and only so many subjects."""
+    """Logs each subject at most once in a window of time, and limits the subjects per window."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -23,11 +23,16 @@ class Throttle:
     def warn(
         self, subject: Hashable, message: str, *args: object, cause: BaseException | None = None
     ) -> None:
-        """With a `cause`, the fault is ours or a plug-in's: log an error and its traceback."""
+        """Logs a warning, unless the subject is being throttled.
+
+        Give a `cause` if the fault is ours or a plug-in's. It is logged as an error, with a
+        traceback.
+        """
         if self.admits(subject):
             LOG.log(logging.ERROR if cause else logging.WARNING, message, *args, exc_info=cause)
 
     def admits(self, subject: Hashable) -> bool:
+        """Tells whether to log about the subject now, and counts it as logged or withheld."""
         with self._lock:
             if (now := time.monotonic()) >= self._window_ends:
                 if self._withheld:

@@ -1,4 +1,4 @@
-"""A row of Nova's `compute_nodes` table, to the fields of a host report."""
+"""Converts a row of Nova's `compute_nodes` table to the fields of a host report."""
 
 import json
 import math
@@ -11,8 +11,8 @@ from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import Workload
 from scheduler_worker.model.value import Name, Value
 
-_AS_GIVEN = ("host", "hypervisor_hostname", "host_ip", "hypervisor_type", "cpu_info")
-_FIGURES = (
+_COPIED_COLUMNS = ("host", "hypervisor_hostname", "host_ip", "hypervisor_type", "cpu_info")
+_NUMERIC_COLUMNS = (
     *("vcpus", "vcpus_used", "memory_mb", "memory_mb_used", "local_gb", "local_gb_used"),
     *("disk_available_least", "hypervisor_version"),
 )
@@ -24,7 +24,7 @@ _PERCENTAGES = frozenset(
 
 class _Metric(Value, frozen=True):
     name: str
-    # One that is measured for each NUMA cell has none.
+    # A metric that is measured per NUMA cell has no single value, and is left out of the report.
     value: float = math.nan
 
 
@@ -67,12 +67,15 @@ class _Pool(Value, frozen=True):
 
 
 def read_compute_node(row: Mapping[str, Any], ratios: Mapping[str, float]) -> dict[str, Any]:
-    """`ratios`, by column, stand in for those that the row lacks. Raises InvalidRequest."""
+    """Returns the report's fields, or raises InvalidRequest.
+
+    `ratios` gives, by column name, the allocation ratio to use where the row has none.
+    """
     return {
-        **{name: row[name] for name in _AS_GIVEN},
+        **{name: row[name] for name in _COPIED_COLUMNS},
         "uuid": parse(row["uuid"], Name, "uuid"),
-        **_figures({name: row[name] for name in _FIGURES}),
-        **_figures({name: row[name] or ratio for name, ratio in ratios.items()}),
+        **_non_negative({name: row[name] for name in _NUMERIC_COLUMNS}),
+        **_non_negative({name: row[name] or ratio for name, ratio in ratios.items()}),
         "supported_instances": parse(
             _json(row, "supported_instances") or [], list[list[str]], "supported_instances"
         ),
@@ -85,25 +88,28 @@ def read_compute_node(row: Mapping[str, Any], ratios: Mapping[str, float]) -> di
 
 def _json(row: Mapping[str, Any], column: str) -> Any:
     try:
-        # Python's own reader, as Nova's writer may leave a NaN.
+        # Nova may have written a NaN, which `json` accepts and msgspec does not.
         return json.loads(row[column] or "null")
     except ValueError as error:
         raise InvalidRequest(f"{column}: is not JSON: {error}") from None
 
 
-def _figures(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nova's figures go below zero, on an overcommitted disk for one. A report's may not."""
+def _non_negative(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops nulls, and turns negative numbers into 0, as a report may not have them.
+
+    Nova's figures can go below zero, for example on an overcommitted disk.
+    """
     return {name: max(value, 0) for name, value in values.items() if value is not None}
 
 
-def _figures_of(value: Value, *names: str) -> dict[str, Any]:
-    return _figures({name: getattr(value, name) for name in names})
+def _non_negative_fields(value: Value, *names: str) -> dict[str, Any]:
+    return _non_negative({name: getattr(value, name) for name in names})
 
 
 def _stats(given: Any) -> dict[str, Any]:
     stats = parse_object(given, dict[str, Any], "stats")
     counters = {name: stats[name] for name in Workload.__struct_fields__ if name in stats}
-    return stats | _figures(parse(counters, dict[str, int], "stats"))
+    return stats | _non_negative(parse(counters, dict[str, int], "stats"))
 
 
 def _metrics(given: Any) -> dict[str, float]:
@@ -126,10 +132,10 @@ def _numa_cell(cell: _Cell) -> dict[str, Any]:
     pages = [parse_object(each, _Pages, "numa_topology.mempages") for each in cell.mempages]
     networks = parse_object(cell.network_metadata, _Networks, "numa_topology.network_metadata")
     return {
-        **_figures_of(cell, "id", "socket", "memory", "memory_usage", "cpu_usage"),
+        **_non_negative_fields(cell, "id", "socket", "memory", "memory_usage", "cpu_usage"),
         **{name: sorted(getattr(cell, name)) for name in ("cpuset", "pcpuset", "pinned_cpus")},
         "siblings": [sorted(core) for core in cell.siblings],
-        "mempages": [_figures_of(each, *_Pages.__struct_fields__) for each in pages],
+        "mempages": [_non_negative_fields(each, *_Pages.__struct_fields__) for each in pages],
         "network_metadata": {"physnets": sorted(networks.physnets), "tunneled": networks.tunneled},
     }
 
@@ -139,6 +145,7 @@ def _pci_pools(given: Any) -> list[dict[str, Any]]:
         parse_object(each, _Pool, "pci_stats") for each in parse_list(given or [], "pci_stats")
     ]
     return [
-        {name: getattr(pool, name) for name in _Pool.__struct_fields__} | _figures_of(pool, "count")
+        {name: getattr(pool, name) for name in _Pool.__struct_fields__}
+        | _non_negative_fields(pool, "count")
         for pool in pools
     ]

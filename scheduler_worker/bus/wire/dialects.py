@@ -1,4 +1,4 @@
-"""The reports of Nova's libvirt, XenAPI and bare-metal drivers of 2011 to 2013, in today's keys."""
+"""Translates the reports of Nova's libvirt, XenAPI and bare-metal drivers of 2011 to 2013."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ _MB, _GB = 1 << 20, 1 << 30
 
 
 class _OldReport(Value, frozen=True):
-    """In MB and GB, except from XenAPI, which sends bytes."""
+    """Memory is in MB and disk in GB, except that XenAPI sends both in bytes."""
 
     host_hostname: str | None = None
     host_memory_total: Figure | None = None
     host_memory_free: Figure | None = None
-    # Only XenAPI sends this one.
+    # Only XenAPI sends this field, so it tells which units the report uses.
     host_memory_free_computed: Figure | None = None
     disk_total: Figure | None = None
     disk_used: Figure = 0
@@ -27,7 +27,10 @@ _OLD_KEYS = frozenset(_OldReport.__struct_fields__)
 
 
 def modernise(report: dict[str, Any]) -> dict[str, Any]:
-    """Add today's keys to an old report that has no nulls. The old keys stay, for filters."""
+    """Adds today's keys to an old report, from which the caller must have removed nulls.
+
+    The old keys stay, because filters may read them.
+    """
     if _OLD_KEYS.isdisjoint(report) and report.get("hypervisor_type") != "baremetal":
         return report
     old = parse(report, _OldReport, "")
@@ -40,7 +43,7 @@ def modernise(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def missing_figures(report: HostReport) -> str | None:
-    """What to tell the operator of a report that no dialect can make a usable node of."""
+    """Returns a warning for the operator if the report is too incomplete to schedule on."""
     usage = report.usage
     if usage.memory_mb is not None or report.facts.candidate_host_types:
         return None
@@ -58,24 +61,27 @@ def _figures(old: _OldReport) -> dict[str, Any]:
     figures: dict[str, float] = {}
     if (memory := old.host_memory_total) is not None:
         free = old.host_memory_free_computed if is_xenapi else old.host_memory_free
-        figures |= _in_units("memory_mb", memory, _taken(memory, free), _MB if is_xenapi else 1)
+        figures |= _in_units("memory_mb", memory, _used(memory, free), _MB if is_xenapi else 1)
     if (disk := old.disk_total) is not None:
-        used = max(old.disk_used, _taken(disk, old.disk_available))
+        used = max(old.disk_used, _used(disk, old.disk_available))
         figures |= _in_units("local_gb", disk, used, _GB if is_xenapi else 1)
     return figures
 
 
-def _taken(total: float, free: float | None) -> float:
+def _used(total: float, free: float | None) -> float:
     return 0 if free is None else max(total - free, 0)
 
 
 def _in_units(name: str, total: float, used: float, unit: int) -> dict[str, float]:
-    """Rounds so that the node never seems to have more than it does."""
+    """Converts a total and its use, rounding so that the node never seems to have extra room."""
     return {name: total // unit, f"{name}_used": total // unit - (total - used) // unit}
 
 
 def _with_bare_metal_occupant(report: dict[str, Any]) -> dict[str, Any]:
-    """These reports list no instances, so only used RAM shows that the node is taken."""
+    """Counts one instance on a bare-metal node that has any RAM in use.
+
+    The old driver lists no instances, so nothing else shows that the node is taken.
+    """
     stats = report.get("stats", {})
     if report.get("hypervisor_type") != "baremetal" or not isinstance(stats, dict):
         return report

@@ -1,4 +1,4 @@
-"""The aggregates and instances in Nova's fanouts, to the model."""
+"""Reads the aggregates and instances that Nova sends to every scheduler by fanout."""
 
 from typing import Any
 
@@ -39,14 +39,14 @@ def read_aggregate(value: Any) -> Aggregate:
 
 
 def instance_entries(instance_info: Any) -> list[Any]:
-    """Nova sends a list, or now and then one instance."""
+    """Returns `instance_info` as a list. Nova sometimes sends a single instance instead."""
     data = fields(instance_info)
     is_single = isinstance(data, dict) and "uuid" in data
     return [instance_info] if is_single else parse_list(instance_info, "instance_info")
 
 
 def read_instance(entry: Any) -> tuple[str, tuple[Instance, str | None]]:
-    """Its UUID, and the instance with its node."""
+    """Returns the instance's UUID, paired with its description and the name of its node."""
     size_as_json(entry, "instance_info")
     given = parse_object(entry, _Instance, "instance_info")
     image_properties = frozenset(

@@ -1,4 +1,4 @@
-"""The guest topology that a caller worked out and sent as `numa_topology`."""
+"""Reads the guest NUMA topology that a caller worked out and sent as `numa_topology`."""
 
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from scheduler_worker.model.hardware import (
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import LARGEST_FIGURE, Count, Value
 
+# In Nova, a negative page size stands for a choice that is made once the host is known.
 _PAGE_SIZE_CODES: dict[int, PageSize] = {-1: "small", -2: "large", -3: "any"}
 
 
@@ -36,7 +37,7 @@ class _Topology(Value, frozen=True):
 
 
 def unpack(value: Any, name: str) -> Any:
-    """A field's content, whether it came as a versioned object, plain, or as JSON text."""
+    """Returns a field's content, whether it came as a versioned object, a dict or JSON text."""
     if value and isinstance(value, str):
         try:
             value = msgspec.json.decode(value)
@@ -60,7 +61,7 @@ def read_topology(value: Any) -> GuestTopology | None:
 
 def _guest_cell(cell: _Cell, hosts_emulator: bool) -> GuestCell:
     policy = cell.cpu_policy or "shared"
-    # Callers from before mixed guests list pinned vCPUs in `cpuset`.
+    # Nova releases that predate mixed guests list pinned vCPUs in `cpuset`, not in `pcpuset`.
     vcpus = len(cell.cpuset | cell.pcpuset)
     dedicated = {"shared": 0, "mixed": len(cell.pcpuset), "dedicated": vcpus}[policy]
     return GuestCell(

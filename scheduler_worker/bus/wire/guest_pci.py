@@ -1,4 +1,4 @@
-"""A guest's PCI requests: as a caller sent them, or from the flavor's aliases."""
+"""Reads a guest's PCI requests, either as a caller sent them or from the flavor's aliases."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
@@ -11,12 +11,12 @@ from scheduler_worker.bus.wire.host_hardware import PciValue, pci_properties
 from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.hardware import PciPolicy, PciRequest
-from scheduler_worker.model.numa_specs import setting
+from scheduler_worker.model.numa_specs import hw_setting
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.spec import Flavor, Image
 from scheduler_worker.model.value import Count, Name, Value
 
-# The request for one device, by alias name.
+# This maps each alias name to a request for one such device.
 PciAliases = Mapping[str, PciRequest]
 
 MAX_PCI_REQUESTS = 256
@@ -92,7 +92,7 @@ def requests_from_aliases(
         return ()
     if entries.count(",") >= MAX_PCI_REQUESTS:
         raise InvalidRequest(f"{_ALIAS_SPEC} has more than {MAX_PCI_REQUESTS} entries")
-    by_flavor, by_image = setting(flavor, image, "pci_numa_affinity_policy", PciPolicy)
+    by_flavor, by_image = hw_setting(flavor, image, "pci_numa_affinity_policy", PciPolicy)
     if by_flavor and by_image and by_flavor != by_image:
         raise InvalidRequest("hw_pci_numa_affinity_policy of the image contradicts the flavor")
     requests = []

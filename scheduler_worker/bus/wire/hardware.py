@@ -1,4 +1,4 @@
-"""NUMA and PCI on the wire: what guests ask for, and the limits sent back."""
+"""Reads a request's NUMA and PCI needs, and writes the NUMA limits of a reply."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from scheduler_worker.model.spec import Flavor, Image
 def parse_hardware_demand(
     spec: Mapping[str, Any], flavor: Flavor, image: Image, aliases: PciAliases | None = None
 ) -> HardwareDemand | None:
-    """What a request asks of NUMA cells and PCI devices, or None if nothing.
+    """Returns what a request asks of NUMA cells and PCI devices, or None if it asks nothing.
 
     Nova's API works out `numa_topology` and `pci_requests` and always sends both, even if null.
     Where a caller leaves one out, it is worked out here from the flavor and the image.
@@ -41,6 +41,7 @@ def parse_hardware_demand(
 
 
 def numa_limits_primitive(limits: NumaLimits) -> dict[str, Any]:
+    """Returns the limits as Nova's NUMATopologyLimits object, in its serialised form."""
     data: dict[str, Any] = {
         "cpu_allocation_ratio": limits.cpu_allocation_ratio,
         "ram_allocation_ratio": limits.ram_allocation_ratio,

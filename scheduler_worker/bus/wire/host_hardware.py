@@ -1,4 +1,7 @@
-"""The `numa_cells` and `pci_device_pools` of a host report."""
+"""Reads the `numa_cells` and `pci_device_pools` of a host report.
+
+A large fleet has few hardware models, so equal parts are interned: hosts share one copy of them.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -23,7 +26,8 @@ from scheduler_worker.model.value import Count, Value
 T = TypeVar("T")
 PciValue = str | bool | int | None
 
-# Placement matches on these, not the pools. Without them, hosts of one model have equal pools.
+# Only Placement matches on these tags. They are dropped, so that hosts of one model have equal
+# pools.
 _PLACEMENT_TAGS = frozenset(["resource_class", "traits", "rp_uuid", "rp_uuids"])
 
 
@@ -42,24 +46,24 @@ class _Reported(Value, frozen=True):
 
 _decode = msgspec.json.Decoder(_Reported, strict=False).decode
 _NO_HARDWARE = HostHardware()
-# By a digest of the input, for as long as any host has that hardware.
-_in_use: WeakValueDictionary[bytes, HostHardware] = WeakValueDictionary()
+# The key is a digest of the reported JSON. An entry lasts while any host has that hardware.
+_hardware_by_digest: WeakValueDictionary[bytes, HostHardware] = WeakValueDictionary()
 
 
 def parse_host_hardware(numa_cells: Any, pci_device_pools: Any) -> HostHardware:
-    """Equal input gives the very same object. Raises ValueError if it is malformed."""
+    """Returns the same object for equal input. Raises ValueError if the input is malformed."""
     if numa_cells is None and pci_device_pools is None:
         return _NO_HARDWARE
     text = msgspec.json.encode({"numa_cells": numa_cells, "pci_device_pools": pci_device_pools})
     digest = blake2b(text, digest_size=16).digest()
-    hardware = _in_use.get(digest)
+    hardware = _hardware_by_digest.get(digest)
     if hardware is None:
-        hardware = _in_use[digest] = _build(_decode(text))
+        hardware = _hardware_by_digest[digest] = _build(_decode(text))
     return hardware
 
 
 def pci_properties(given: Mapping[str, PciValue]) -> PciProperties:
-    """A device's tags or a request's spec, in the form in which they are compared."""
+    """Puts a device's tags, or a request's spec, into the form in which the two are compared."""
     return tuple(
         (name, _comparable(name, given[name])) for name in sorted(given.keys() - _PLACEMENT_TAGS)
     )
@@ -79,7 +83,7 @@ def _build(reported: _Reported) -> HostHardware:
         raise ValueError("numa_cells: two cells have the same id")
     # Devices with few tags go first, so that special ones stay free for those who need them.
     pools = sorted(reported.pci_device_pools or (), key=lambda pool: len(pool.tags or ()))
-    return HostHardware(cells, _shared(tuple(map(_pool, pools))))
+    return HostHardware(cells, _interned(tuple(map(_pool, pools))))
 
 
 def _checked_cell(cell: NumaCell) -> NumaCell:
@@ -89,12 +93,12 @@ def _checked_cell(cell: NumaCell) -> NumaCell:
     networks = cell.network_metadata
     return replace(
         cell,
-        cpuset=_shared(cell.cpuset),
-        pcpuset=_shared(cell.pcpuset),
+        cpuset=_interned(cell.cpuset),
+        pcpuset=_interned(cell.pcpuset),
         siblings=_checked_siblings(cell.siblings),
-        memory=_shared(cell.memory),
-        mempages=_shared(tuple(map(_shared, cell.mempages))),
-        network_metadata=None if networks == Networks() else _shared(networks),
+        memory=_interned(cell.memory),
+        mempages=_interned(tuple(map(_interned, cell.mempages))),
+        network_metadata=None if networks == Networks() else _interned(networks),
     )
 
 
@@ -108,16 +112,16 @@ def _checked_siblings(siblings: tuple[frozenset[int], ...]) -> tuple[frozenset[i
 
 def _pool(pool: _Pool) -> PciPool:
     given = {"vendor_id": pool.vendor_id, "product_id": pool.product_id, **(pool.tags or {})}
-    return PciPool(pool.count, pool.numa_node, _shared_properties(tuple(given.items())))
+    return PciPool(pool.count, pool.numa_node, _interned_properties(tuple(given.items())))
 
 
 @lru_cache(maxsize=4096)
-def _shared_properties(items: tuple[tuple[str, PciValue], ...]) -> PciProperties:
-    return _shared(pci_properties(dict(items)))
+def _interned_properties(items: tuple[tuple[str, PciValue], ...]) -> PciProperties:
+    return _interned(pci_properties(dict(items)))
 
 
-def _shared(value: T) -> T:
-    """An equal value that was seen lately, so that hosts of one model hold a single copy."""
+def _interned(value: T) -> T:
+    """Returns an equal value that was seen lately if there is one, like `sys.intern`."""
     first: T = _first_seen(value)
     return first
 

@@ -1,4 +1,7 @@
-"""The entries of a report's `instances`. What many have alike is stored once."""
+"""Reads and writes the entries of a report's `instances`.
+
+Many instances have the same project, flavor and image, so equal descriptions share one object.
+"""
 
 import contextlib
 import functools
@@ -24,6 +27,8 @@ from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
 
 
 class ListedInstance(Value, frozen=True):
+    """An entry of `instances` that describes its instance. An entry may also be a bare UUID."""
+
     uuid: Identifier
     project_id: Identifier | None = None
     flavor_id: int | Identifier | None = None
@@ -42,6 +47,8 @@ class ListedInstance(Value, frozen=True):
 
 
 class _Keywords(Value, frozen=True):
+    """The types of an entry's `request`, which is written in the keywords of the client."""
+
     vcpus: Count = 0
     memory_mb: Count = 0
     root_gb: Count = 0
@@ -64,30 +71,35 @@ class _Group(Value, frozen=True):
 
 _Entries = list[Identifier | ListedInstance]
 _UNDESCRIBED = Instance()
-_USUAL = Mobility()
+_DEFAULT_MOBILITY = Mobility()
 _FIELD = "instances.request"
 _shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
 
-class Unread(list[bytes]):
-    """Entries that are still JSON text."""
+class UnparsedEntries(list[bytes]):
+    """The entries of `instances`, each still as its JSON text. `message.py` makes these."""
 
 
 def read_instances(entries: Any, earlier: Listing | None = None) -> dict[str, Instance]:
-    """Text that the `earlier` listing was read from is not read again."""
-    if not isinstance(entries, Unread):
+    """Returns the instances by UUID.
+
+    `earlier` is the node's previous listing. An entry whose text has not changed since then is
+    taken from it, and is not parsed again.
+    """
+    if not isinstance(entries, UnparsedEntries):
         return dict(map(read_instance, parse(entries, _Entries, "instances")))
-    hashes = array("q", list(map(hash, entries)))  # from a list, it takes no spare room
+    # An array that is built from a list, unlike one from an iterator, is not over-allocated.
+    hashes = array("q", list(map(hash, entries)))
     known = dict(zip(earlier.hashes, earlier.items(), strict=False)) if earlier else {}
     found = list(map(known.get, hashes))
-    # A blank keeps the place of each known one, so that a fault is named by the right index.
+    # An empty string stands in for each known entry, so that an error names the right index.
     text = b",".join([b'""' if old else new for old, new in zip(found, entries, strict=True)])
     try:
-        fresh = msgspec.json.decode(b"[%b]" % text)
+        decoded = msgspec.json.decode(b"[%b]" % text)
     except ValueError as error:
         raise InvalidRequest(f"instances: {error}") from None
-    size_as_json({"instances": fresh}, "")
-    pairs = zip(found, parse(fresh, _Entries, "instances"), strict=True)
+    size_as_json({"instances": decoded}, "")
+    pairs = zip(found, parse(decoded, _Entries, "instances"), strict=True)
     return Listing([old or read_instance(new) for old, new in pairs], hashes)
 
 
@@ -103,7 +115,7 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
         _shape(keywords) if keywords else None,
         entry.movable in (True, None) or entry.movable or False,
         Mobility(
-            entry.state or _USUAL.state,
+            entry.state or _DEFAULT_MOBILITY.state,
             entry.task,
             entry.features,
             entry.cpu_model,
@@ -114,7 +126,7 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
     )
     if group is None and not (entry.numa_cells or entry.pinned_cpus):
         return entry.uuid, common
-    # Few others have the same of these, so looking for one to share them with does not pay.
+    # Few instances have the same group, cells or pins, so this description is not shared.
     return entry.uuid, msgspec.structs.replace(
         common,
         group=None if group is None else _group(parse_object(group, _Group, f"{_FIELD}.group")),
@@ -124,6 +136,7 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
 
 
 def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
+    """Returns the shortest entry that `read_instance` reads back as this instance."""
     request = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
     if group := instance.group:
         request["group"] = {name: getattr(group, name) for name in _Group.__struct_fields__}
@@ -137,17 +150,17 @@ def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
         "pinned_cpus": instance.pinned_cpus or None,
     }
     for name, value in msgspec.structs.asdict(instance.mobility).items():
-        if value != getattr(_USUAL, name):
+        if value != getattr(_DEFAULT_MOBILITY, name):
             fields[name] = value
     described = {name: value for name, value in fields.items() if value is not None}
     return {"uuid": uuid, **described} if described else uuid
 
 
 def request_of(instance: Instance, reader: RequestReader) -> Request:
-    """What it would take to place it again, under the reader's options. Raises InvalidRequest."""
+    """Returns the request that would place the instance again. Raises InvalidRequest."""
     given = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
     own = {name: getattr(instance, name) for name in ("project_id", "flavor_id", "group")}
-    return _read(given | {name: value for name, value in own.items() if value}, reader)
+    return _read_request(given | {name: value for name, value in own.items() if value}, reader)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -157,8 +170,9 @@ def describe_instance(
     image_properties: frozenset[tuple[str, str]] | None,
     shape: Shape | None = None,
     movable: bool | str = True,
-    mobility: Mobility = _USUAL,
+    mobility: Mobility = _DEFAULT_MOBILITY,
 ) -> Instance:
+    """Builds an Instance. The cache makes equal descriptions share one object."""
     return Instance(
         project_id and sys.intern(project_id),
         None if flavor_id is None else sys.intern(str(flavor_id)),
@@ -169,7 +183,7 @@ def describe_instance(
     )
 
 
-def _read(keywords: dict[str, Any], reader: RequestReader) -> Request:
+def _read_request(keywords: dict[str, Any], reader: RequestReader) -> Request:
     given = {name: value for name, value in keywords.items() if value is not None}
     if "spec" not in given and not given.keys() >= {"vcpus", "memory_mb"}:
         raise InvalidRequest("its size is not known")
@@ -177,13 +191,14 @@ def _read(keywords: dict[str, Any], reader: RequestReader) -> Request:
 
 
 def _shape(keywords: dict[str, Any]) -> Shape:
+    """Returns the one Shape object that all instances with these keywords share."""
     text = msgspec.json.encode(keywords, order="sorted")
     if (shape := _shapes.get(text)) is None:
         parse_object(keywords, _Keywords, _FIELD)
         spec = None
-        # An extra spec that makes no sense here is no reason to lose the instance's host.
+        # A bad extra spec must not get the host's whole report refused, so the shape gets no spec.
         with contextlib.suppress(InvalidRequest):
-            spec = _read(keywords, RequestReader()).spec
+            spec = _read_request(keywords, RequestReader()).spec
         shape = _shapes.setdefault(text, Shape(text, spec))
     return shape
 

@@ -1,4 +1,4 @@
-"""A request in the client's keywords, to a RequestSpec."""
+"""Builds a RequestSpec from a request in the client's keywords, such as `vcpus` and `hints`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from scheduler_worker.bus.wire.objects import DATA
 from scheduler_worker.model.errors import InvalidRequest
 
-# Each table gives a RequestSpec field by its keyword.
+# `_FLAVOR` and `_IMAGE` map a keyword to the field of the flavor or image that it sets.
 _FLAVOR = {
     **{name: name for name in ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")},
     "extra_specs": "extra_specs",
@@ -19,7 +19,10 @@ _LISTS = ("force_hosts", "force_nodes", "ignore_hosts")
 
 
 def to_spec(keywords: Mapping[str, Any], uuids: list[str]) -> dict[str, Any]:
-    """The other keywords, none of which is null, laid over `spec`."""
+    """Returns the RequestSpec in the keyword `spec`, if any, with the other keywords applied.
+
+    The caller must have removed the keywords whose value is None.
+    """
     spec = keywords.get("spec", {})
     base = spec_fields(spec)
     changes = {name: keywords[name] for name in _PLAIN if name in keywords}
@@ -43,18 +46,19 @@ def to_spec(keywords: Mapping[str, Any], uuids: list[str]) -> dict[str, Any]:
 
 
 def as_list(names: str | Iterable[str]) -> list[str]:
-    """A lone name is a list of one, not of its letters."""
+    """Returns the names as a list. A single name becomes a list of one, not of its letters."""
     is_many = isinstance(names, Iterable) and not isinstance(names, str)
     return [str(name) for name in names] if is_many else [str(names)]
 
 
-def spec_fields(thing: object) -> Mapping[str, Any]:
-    fields = thing.get(DATA, thing) if isinstance(thing, Mapping) else thing
+def spec_fields(obj: object) -> Mapping[str, Any]:
+    """Returns the fields of a RequestSpec or of a part of one, be it versioned or plain."""
+    fields = obj.get(DATA, obj) if isinstance(obj, Mapping) else obj
     if not isinstance(fields, Mapping):
         raise InvalidRequest(f"spec: expected an object, not {type(fields).__name__}")
     return fields
 
 
-def _overlay(thing: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {**spec_fields(thing), **changes}
-    return {**thing, DATA: fields} if DATA in thing else fields
+def _overlay(obj: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {**spec_fields(obj), **changes}
+    return {**obj, DATA: fields} if DATA in obj else fields

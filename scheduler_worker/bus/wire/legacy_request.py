@@ -1,4 +1,4 @@
-"""The two dicts that callers sent before the RequestSpec, up to version 4.2."""
+"""Reads `request_spec` and `filter_properties`, which calls had up to RPC version 4.2."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def read_legacy_request(
     instance_uuids: Any = None,
     context: Any = None,
 ) -> Request:
-    """Recast the pair as a RequestSpec, so that one reader serves every version."""
+    """Recasts the two dicts as a RequestSpec, so that one reader serves every version."""
     old = parse_object(request_spec, _RequestSpec, "request_spec")
     properties = parse_object(filter_properties, dict[str, Any], "filter_properties")
     instance = parse_object(old.instance_properties, dict[str, Any], "instance_properties")
@@ -89,7 +89,7 @@ def read_legacy_request(
 
 
 def count_attempt(request: Request, filter_properties: Any) -> Request:
-    """Before version 3.0, `num_attempts` leaves out the attempt that is being made."""
+    """Counts the current attempt, which `num_attempts` leaves out before RPC version 3.0."""
     properties = parse_object(filter_properties, dict[str, Any], "filter_properties")
     retry = parse_object(properties.get("retry"), _Retry, "retry")
     return msgspec.structs.replace(request, num_attempts=retry.num_attempts + 1)
@@ -104,7 +104,8 @@ def _metadata(value: Any, field_name: str) -> Any:
 
 def _flavor(flavor: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:
     sizes = {"vcpus": 0} | {key: instance[key] for key in _SIZES if key in instance}
-    if "local_gb" in flavor:  # 2011
+    # In 2011, a flavor's root disk was called `local_gb`.
+    if "local_gb" in flavor:
         sizes["root_gb"] = flavor["local_gb"]
     return sizes | {"id": instance.get("instance_type_id")} | flavor
 

@@ -1,4 +1,4 @@
-"""Reports and records, back to the plain JSON in which they arrive."""
+"""Writes reports and aggregates back as the plain JSON in which they arrive."""
 
 from datetime import UTC, datetime
 from itertools import starmap
@@ -13,12 +13,12 @@ from scheduler_worker.model.report import HostReport
 
 
 def plain(value: Any) -> Any:
-    """Sets come out sorted, so that two listings can be compared."""
+    """Converts a value to JSON's types. Sets come out sorted, so that output can be compared."""
     return msgspec.json.decode(msgspec.json.encode(value, order="deterministic"))
 
 
 def write_report(report: HostReport) -> dict[str, Any]:
-    """What `read_report` would turn into an equal report."""
+    """Returns the fields that `read_report` would turn into an equal report."""
     measured_at = report.timestamp
     instances = report.instances
     fields = {
@@ -38,7 +38,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "stats": report.stats,
         "metrics": report.metrics,
     }
-    return dict(plain(report.extra | _given(fields)))
+    return dict(plain(report.extra | _without_nulls(fields)))
 
 
 def write_aggregate(aggregate: Aggregate) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def write_aggregate(aggregate: Aggregate) -> dict[str, Any]:
     return {name: plain(getattr(aggregate, name)) for name in names}
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -1,7 +1,7 @@
-"""The JSON text of a message, to its fields.
+"""Parses the JSON text of a message.
 
-A report's instances and NUMA cells are most of its bulk, and seldom new. They stay text, which
-their readers recognise far sooner than it can be parsed.
+A report's instances and NUMA cells are most of its size, and seldom change. They are left as text,
+because their readers can recognise text that they have seen far faster than it can be parsed.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from scheduler_worker.bus.wire.instances import Unread
+from scheduler_worker.bus.wire.instances import UnparsedEntries
 from scheduler_worker.model.limits import MAX_REPORT_BYTES
 
 _Fields = dict[str, Raw]
@@ -27,7 +27,7 @@ _items = msgspec.json.Decoder(list[Raw]).decode
 
 
 def read_message(text: str) -> dict[str, Any]:
-    """Raises ValueError unless it is an object, in strict JSON."""
+    """Returns the message's fields. Raises ValueError unless it is an object in strict JSON."""
     with contextlib.suppress(msgspec.ValidationError):
         if '"update_service_capabilities"' in text:
             message = msgspec.json.decode(text, type=_Fields)
@@ -40,14 +40,15 @@ def read_message(text: str) -> dict[str, Any]:
 
 
 def _report(fields: _Fields) -> dict[str, Any]:
-    bulk: dict[str, Any] = {}
-    # One that may be over the limit is measured without its blanks, and so is parsed whole.
+    unparsed: dict[str, Any] = {}
+    # The size limit applies to compact JSON, so a report that may be near it is parsed whole, and
+    # measured later.
     if sum(map(len, fields.values())) < MAX_REPORT_BYTES // 2:
         if (listed := bytes(fields.get("instances", b""))).startswith(b"[") and b"{" in listed:
-            bulk["instances"] = Unread(map(bytes, _items(fields.pop("instances"))))
+            unparsed["instances"] = UnparsedEntries(map(bytes, _items(fields.pop("instances"))))
         if "numa_cells" in fields:
-            bulk["numa_cells"] = fields.pop("numa_cells")
-    return _values(fields) | bulk
+            unparsed["numa_cells"] = fields.pop("numa_cells")
+    return _values(fields) | unparsed
 
 
 def _values(fields: _Fields) -> dict[str, Any]:

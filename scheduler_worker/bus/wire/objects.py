@@ -1,4 +1,7 @@
-"""Nova's versioned objects, which reach us as plain dicts."""
+"""Helps to read and write Nova's versioned objects, which travel as plain dicts.
+
+Such a dict has the object's name and version, and holds its fields under the key `DATA`.
+"""
 
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -13,12 +16,12 @@ DATA = "nova_object.data"
 
 
 def fields(value: Any) -> Any:
-    """The fields of a versioned object. Anything else passes through."""
+    """Returns the fields of a versioned object. Any other value is returned as it is."""
     return value.get(DATA, value) if isinstance(value, dict) else value
 
 
 def items(value: Any) -> Any:
-    """The members of a versioned list object. Anything else passes through."""
+    """Returns the members of a versioned list object. A plain list is returned as it is."""
     data = fields(value)
     return data.get("objects") if isinstance(data, dict) else data
 
@@ -33,7 +36,7 @@ def versioned(name: str, version: str, /, **data: Any) -> dict[str, Any]:
 
 
 def parse_object(value: Any, kind: type[T], field_name: str) -> T:
-    """Like `parse` for an object, where a null field means the same as an absent one."""
+    """Parses a versioned or plain object, treating a null field as an absent one."""
     data = fields(value)
     if isinstance(data, dict) and None in data.values():
         data = {key: item for key, item in data.items() if item is not None}
@@ -48,7 +51,10 @@ def parse_list(value: Any, field_name: str) -> list[Any]:
 
 
 def as_text(mapping: dict[str, Any]) -> dict[str, str]:
-    """Nova keeps these maps as strings; other callers put numbers and booleans in them."""
+    """Turns the values into strings and drops nulls.
+
+    Nova keeps metadata and extra specs as strings, but other callers send numbers and booleans too.
+    """
     return {key: text(value) for key, value in mapping.items() if value is not None}
 
 
@@ -57,10 +63,11 @@ def text(value: Any) -> str:
 
 
 def seconds(moment: datetime) -> float:
-    """Seconds since the epoch. A time with no zone is in UTC, as in all of OpenStack."""
+    """Returns seconds since the epoch. A time with no zone is in UTC, as in all of OpenStack."""
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 def with_fields(obj: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """Returns a copy of a versioned or plain object, with these fields changed."""
     data = fields(obj) | changes
     return obj | {DATA: data} if DATA in obj else data

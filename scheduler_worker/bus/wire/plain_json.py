@@ -1,7 +1,7 @@
-"""Keeps messages to the JSON that every reader, store and log on their way can hold.
+"""Limits messages to "plain" JSON, which every parser, database and log on their way can hold.
 
-Python's own reader lets in more: NaN, and halves of surrogate pairs. It also gives up on a whole
-message for one long number or deep list.
+Plain JSON has no NaN, no half of a surrogate pair, no very long number and no very deep nesting.
+Python's `json` accepts the first two, and fails a whole message for one of the last two.
 """
 
 import math
@@ -16,13 +16,14 @@ from scheduler_worker.model.text import abridged
 
 _TOO_LARGE = 10**MAX_DIGITS
 _TOO_LONG = b"0" * (MAX_DIGITS + 1)
-_ALIKE = bytes.maketrans(b"123456789{}", b"000000000[]")
-_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]"'))
+# This table turns every digit into 0, and braces into square brackets.
+_TO_OUTLINE = bytes.maketrans(b"123456789{}", b"000000000[]")
+_NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[-+.\w]+|.', re.DOTALL)
 
 
 def check_plain(value: Any, field_name: str = "") -> None:
-    """Raises InvalidRequest, naming the field, for anything that is not such JSON."""
+    """Raises InvalidRequest, naming the field, unless the value can be written as plain JSON."""
     if fault := _fault_in(value, MAX_DEPTH):
         problem, *keys = fault
         path = ".".join(filter(None, [field_name, *reversed(keys[-4:])]))
@@ -30,23 +31,27 @@ def check_plain(value: Any, field_name: str = "") -> None:
 
 
 def size_as_json(value: Any, field_name: str) -> int:
-    """Like `check_plain` and far quicker, but takes NaN and infinity for null."""
+    """Returns the value's size in bytes as JSON, or raises InvalidRequest if it is not plain.
+
+    This is far quicker than `check_plain`, but it lets NaN and infinity pass, as if they were null.
+    """
     try:
         data = msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         check_plain(value, field_name)
         raise InvalidRequest(f"{field_name}: {error}") from None
-    if _may_be_outsize(data):
+    if _may_exceed_limits(data):
         check_plain(value, field_name)
     return len(data)
 
 
 def readable(text: str) -> str:
-    """JSON text, with what is far past a limit cut down to just past it.
+    """Cuts overlong numbers and overdeep nesting down to a size that can be parsed.
 
-    So the message can be read, and the part at fault is then refused alone and by name.
+    What is left is still over the limit. So the message can be read, and only the part at fault is
+    then refused, by name.
     """
-    if not _may_be_outsize(text.encode(errors="replace")):
+    if not _may_exceed_limits(text.encode(errors="replace")):
         return text
     kept, depth, deepest = [], 0, 2 * MAX_DEPTH
     for match in _TOKEN.finditer(text):
@@ -58,35 +63,41 @@ def readable(text: str) -> str:
     return "".join(kept)
 
 
-def _may_be_outsize(data: bytes) -> bool:
-    """Whether JSON may have too long a number or too deep a list. No loop is over its values."""
-    shape = data.translate(_ALIKE)
-    if _TOO_LONG in shape:
+def _may_exceed_limits(data: bytes) -> bool:
+    """Tells whether JSON may have too long a number or too deep a nesting.
+
+    This runs on most messages, so it uses only operations on bytes, and never loops over values.
+    """
+    outline = data.translate(_TO_OUTLINE)
+    if _TOO_LONG in outline:
         return True
-    if shape.count(b"[") <= MAX_DEPTH:
+    if outline.count(b"[") <= MAX_DEPTH:
         return False
-    if b"\\" in shape:
-        shape = shape.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = shape.translate(None, _NO_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])  # those outside texts
+    if b"\\" in outline:
+        outline = outline.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = outline.translate(None, _NOT_BRACKETS_OR_QUOTES).replace(b'""', b"")
+    # Only the brackets outside strings count.
+    brackets = b"".join(marks.split(b'"')[::2])
+    # Each round removes the innermost pairs, so whatever is left at the end is too deep.
     return all(brackets := brackets.replace(b"[]", b"") for _ in range(MAX_DEPTH))
 
 
 def _fault_in(value: Any, levels: int) -> list[str] | None:
-    """The first problem, and then the keys that lead to it, from the inside out."""
-    kind = type(value)  # not isinstance: numpy's float64 is a float that cannot be encoded
+    """Returns the first problem, followed by the keys that lead to it from the inside out."""
+    # `isinstance` would accept numpy's float64, which is a float that cannot be encoded.
+    kind = type(value)
     if kind is str:
-        is_sound = value.isascii() or not re.search("[\ud800-\udfff]", value)
-        return None if is_sound else ["holds text that is not valid Unicode"]
+        is_valid = value.isascii() or not re.search("[\ud800-\udfff]", value)
+        return None if is_valid else ["holds text that is not valid Unicode"]
     if kind is int:
         return None if abs(value) < _TOO_LARGE else [f"has more than {MAX_DIGITS} digits"]
     if kind is float:
         return None if math.isfinite(value) else ["is not a finite number"]
     if not isinstance(value, dict | list | tuple | set | frozenset):
-        return _fault_in_other(value)
+        return _encoding_fault(value)
     if not levels:
         return [f"is nested more than {MAX_DEPTH} deep"]
-    if isinstance(value, dict) and (fault := _fault_in_other(dict.fromkeys(value))):
+    if isinstance(value, dict) and (fault := _encoding_fault(dict.fromkeys(value))):
         return fault
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if fault := _fault_in(item, levels - 1):
@@ -94,8 +105,8 @@ def _fault_in(value: Any, levels: int) -> list[str] | None:
     return None
 
 
-def _fault_in_other(value: Any) -> list[str] | None:
-    """Times, UUIDs and the like have a form in JSON."""
+def _encoding_fault(value: Any) -> list[str] | None:
+    """Returns why msgspec cannot encode the value, if it cannot. Times and UUIDs pass."""
     try:
         msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:

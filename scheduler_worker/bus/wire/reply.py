@@ -1,4 +1,4 @@
-"""A decision, to the replies that callers expect."""
+"""Converts a decision to the reply that each kind of caller expects."""
 
 import json
 import uuid
@@ -14,6 +14,7 @@ from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.refusal import Refusal
 
 PLACEMENT_VERSION = "1.36"
+# Nova stores only this much of the message of an instance's fault.
 _FAULT_BYTES = 255
 
 # Nova's Selection must have both UUIDs, so hosts that report none get stable, made-up ones.
@@ -22,20 +23,25 @@ _ONLY_CELL = str(uuid.uuid5(_NAMESPACE, "cell"))
 
 
 def size_in_message(value: Any) -> int:
-    """oslo.messaging wraps its JSON in more JSON."""
+    """Returns the bytes that the value takes on the bus, where oslo.messaging encodes it twice."""
     return len(json.dumps(json.dumps(value)))
 
 
 def fits_a_message(reply: Any) -> bool:
-    # No byte grows to more than eight, and this is much the quicker count.
+    # No byte of compact JSON grows to more than eight on the bus, and msgspec is much quicker.
     is_small = 8 * len(msgspec.json.encode(reply)) <= MAX_REPLY_BYTES
     return is_small or size_in_message(reply) <= MAX_REPLY_BYTES
 
 
 def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
-    """With as many alternates as a reply can carry. Raises InvalidRequest if none would do."""
+    """Drops the last alternates of each instance until the reply fits in a message.
+
+    `share` is the fraction of the message that this reply may take. Raises InvalidRequest if the
+    reply is too large even with no alternates.
+    """
     count, room = sum(map(len, decision.selections)), share * MAX_REPLY_BYTES
-    # Far more than a selection's own fields can grow by, which spares most replies the counting.
+    # Nova's wrapping adds far less than 2,000 bytes to a selection, so most replies need no exact
+    # count.
     if 2000 * count + 8 * len(msgspec.json.encode(decision.selections)) <= room:
         return decision
     objects = selection_objects(decision)
@@ -55,7 +61,10 @@ def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
 
 
 def within_novas_fault(refusal: Refusal) -> str:
-    """Nova would cut a long one in mid-word. The counts go first, and the cause last."""
+    """Words a refusal briefly enough for an instance's fault, which Nova would cut in mid-word.
+
+    The counts are dropped first, then the preamble. The cause is shortened only as a last resort.
+    """
     room = _FAULT_BYTES - len(NoValidHost.PREFIX)
     cause = refusal.in_words(with_preamble=False, with_counts=False)
     for text in str(refusal), refusal.in_words(with_counts=False), cause:
@@ -66,8 +75,9 @@ def within_novas_fault(refusal: Refusal) -> str:
 
 
 def selection_objects(decision: Decision) -> list[list[dict[str, Any]]]:
-    """Version 4.5: for each instance, a list of Selection objects."""
-    built: dict[int, dict[str, Any]] = {}  # the instances of a request share their alternates
+    """Returns the reply of RPC version 4.5: a list of Selection objects for each instance."""
+    # The instances of a request share their alternates, so each is converted only once.
+    built: dict[int, dict[str, Any]] = {}
     for selections in decision.selections:
         for selection in selections:
             if id(selection) not in built:
@@ -76,7 +86,7 @@ def selection_objects(decision: Decision) -> list[list[dict[str, Any]]]:
 
 
 def destinations(decision: Decision) -> list[dict[str, Any]]:
-    """Earlier versions: for each instance, one plain dict."""
+    """Returns the reply of RPC versions before 4.5: one plain dict for each instance."""
     return [
         {
             "host": first.host,
@@ -90,7 +100,7 @@ def destinations(decision: Decision) -> list[dict[str, Any]]:
 
 
 def brief_selections(decision: Decision) -> list[list[tuple[str, ...]]]:
-    """What our own client reads of the Selection objects, in a sixth of their size."""
+    """Returns only what our own client reads of Selection objects, in a sixth of their size."""
     return [
         [
             (x.host, x.node, x.availability_zone, _node_uuid(x), x.cell_uuid or _ONLY_CELL)
@@ -101,7 +111,7 @@ def brief_selections(decision: Decision) -> list[list[tuple[str, ...]]]:
 
 
 def allocation_request(selection: Selection) -> dict[str, Any] | None:
-    """The selection as a Placement candidate. None if nothing is claimed."""
+    """Returns the selection as Placement's allocation request, or None if it claims nothing."""
     if selection.allocation_request is not None or selection.resources is None:
         return selection.allocation_request
     provider = _node_uuid(selection)

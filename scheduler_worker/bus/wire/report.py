@@ -1,4 +1,4 @@
-"""A host's capabilities, to a HostReport."""
+"""Reads the `capabilities` that a host publishes into a HostReport."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import msgspec
 
 from scheduler_worker.bus.wire.dialects import modernise
 from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
-from scheduler_worker.bus.wire.instances import Unread, read_instances
+from scheduler_worker.bus.wire.instances import UnparsedEntries, read_instances
 from scheduler_worker.bus.wire.objects import as_text, parse_object, seconds
 from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.model.errors import InvalidRequest
@@ -30,7 +30,7 @@ from scheduler_worker.model.report import (
 )
 from scheduler_worker.model.value import Identifier, Name, NodeKey, Text, Value
 
-# Any finite number: counters of nanoseconds pass the limit of other figures within days.
+# A metric may be any finite number, as counters of nanoseconds pass `LARGEST_FIGURE` in months.
 _Metric = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 _Fields = dict[Identifier, Any]
@@ -59,23 +59,25 @@ _KNOWN_KEYS = frozenset(
 )
 _EARLIEST, _LATEST = seconds(datetime.min), seconds(datetime(9999, 1, 1))
 _FEW_STATS = 8
-# A hundred thousand nodes need not each have empty dicts of their own. Reports are never changed.
+# Reports are never changed, so they can all share one empty dict. That matters in a large fleet.
 _EMPTY: dict[str, Any] = {}
 
 
 def read_report(
     capabilities: Any, host: Any, listings: Mapping[NodeKey, Listing] = MappingProxyType({})
 ) -> HostReport:
-    """Raises InvalidRequest naming the field. The report's own `host` wins over the cast's.
+    """Returns the report, or raises InvalidRequest naming the field at fault.
 
-    `listings` are those of the nodes' last reports, which save reading an instance twice.
+    `host` is the sender that the message names. It is used only if the report names no host itself.
+    `listings` has the instances of each node's previous report, so that they are not parsed again.
     """
     given = parse_object(capabilities, _Fields, "capabilities")
     given.setdefault("host", host)
     if given.get("hypervisor_hostname") == "":
         del given["hypervisor_hostname"]
-    is_unread = isinstance(given.get("instances"), Unread)  # and then known to be short enough
-    check_report_size(given | {"instances": None} if is_unread else given)
+    # `read_message` leaves instances unparsed only in a report that is well under the size limit.
+    is_unparsed = isinstance(given.get("instances"), UnparsedEntries)
+    check_report_size(given | {"instances": None} if is_unparsed else given)
     given = modernise(given)
     report = parse(given, _Report, "")
     if len(report.inventories) > MAX_RESOURCE_CLASSES:
@@ -84,7 +86,8 @@ def read_report(
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")
         for resource, inventory in report.inventories.items()
     }
-    # Where a report gives only an inventory, weighers and filters read that.
+    # Filters and weighers read flat figures such as `vcpus`, so missing ones are filled in from the
+    # inventories.
     for resource, flat in FLAT_FIGURES.items():
         if flat not in given and (inventory := inventories.get(resource)):
             given[flat], given[f"{flat}_used"] = inventory.total, inventory.used
@@ -114,21 +117,24 @@ def read_report(
 
 
 def check_report_size(report: dict[str, Any]) -> int:
+    """Returns the report's size in bytes, or raises InvalidRequest if it is over the limit."""
     if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
         raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
     return size
 
 
 def _timestamp(moment: datetime) -> float:
-    """At the ends of the calendar, a time in seconds cannot be written as a date again."""
+    """Converts to seconds, but refuses a time so extreme that it could not be a date again."""
     if not _EARLIEST <= (timestamp := seconds(moment)) < _LATEST:
         raise InvalidRequest("timestamp: must be in the years 1 to 9998")
     return timestamp
 
 
 def _facts(given: dict[str, Any]) -> HostFacts:
-    model = msgspec.json.encode({key: given.pop(key) for key in _SHARED_FACTS if key in given})
-    shared, own = _facts_of_model(model), parse(given, HostFacts, "")
+    shared_text = msgspec.json.encode(
+        {key: given.pop(key) for key in _SHARED_FACTS if key in given}
+    )
+    shared, own = _shared_facts(shared_text), parse(given, HostFacts, "")
     return msgspec.structs.replace(
         own,
         cell_uuid=own.cell_uuid and sys.intern(own.cell_uuid),
@@ -142,18 +148,19 @@ def _facts(given: dict[str, Any]) -> HostFacts:
 
 
 @functools.lru_cache(maxsize=1024)
-def _facts_of_model(model: bytes) -> HostFacts:
-    """The bulky facts, read once and shared by all the machines of one model."""
-    given = msgspec.json.decode(model)
+def _shared_facts(shared_text: bytes) -> HostFacts:
+    """Parses the bulky facts once for all the machines of one hardware model."""
+    given = msgspec.json.decode(shared_text)
     if isinstance(given.get("cpu_info"), str):
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # then it is a description
+        # A `cpu_info` that is not a JSON object is a free-form description, and stays text.
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
             given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
         size_as_json(given["cpu_info"], "cpu_info")
     return parse(given, HostFacts, "")
 
 
 def _stats(given: dict[str, Any]) -> tuple[dict[str, Any], Workload]:
-    """Short ones are a few small counts, which many nodes have alike and can share."""
+    """Returns the stats and the workload in them. Nodes share the result for a few equal counts."""
     if len(given) <= _FEW_STATS and all(type(value) is int for value in given.values()):
         return _shared_stats(tuple(given.items()))
     return given, parse_object(given, Workload, "stats")

@@ -1,4 +1,7 @@
-"""A RequestSpec, to a Request."""
+"""Reads Nova's RequestSpec into a Request.
+
+The private classes declare the fields that are read of each of Nova's objects, and their limits.
+"""
 
 import uuid
 from typing import Annotated, Any
@@ -68,7 +71,7 @@ class _Spec(Value, frozen=True):
 
 
 class _Caller(Value, frozen=True):
-    """All that the scheduler reads of a call's context, which also holds the caller's token."""
+    """The fields that the scheduler reads of a call's context. The caller's token is not one."""
 
     request_id: Identifier | None = None
     project_id: Identifier | None = None
@@ -103,7 +106,7 @@ class _Destination(Value, frozen=True):
     node: Identifier | None = None
     cell: dict[Identifier, Any] = {}
     allow_cross_cell_move: bool = False
-    # Each is a list, with commas.
+    # Each entry is a comma-separated list of UUIDs, and a host must be in one of each list.
     aggregates: tuple[str, ...] = ()
     forbidden_aggregates: frozenset[Identifier] = frozenset()
 
@@ -118,9 +121,10 @@ class _Retry(Value, frozen=True):
 
 
 class RequestReader(Value, frozen=True):
-    """Reads requests under the few options that change what one means."""
+    """Reads requests. Its fields are the few options that change what a request means."""
 
     pci_aliases: PciAliases | None = None
+    # If this is true, pinned CPUs are charged to VCPU on a node that has no PCPU inventory.
     pcpu_fallback: bool = True
 
     def read(
@@ -130,6 +134,7 @@ class RequestReader(Value, frozen=True):
         wants_alternates: bool = False,
         context: Any = None,
     ) -> Request:
+        """Reads the arguments of `select_destinations`. Raises InvalidRequest."""
         call = parse({"context": context or {}, "instance_uuids": instance_uuids or ()}, _Call, "")
         caller, uuids = call.context, call.instance_uuids
         if size_as_json(spec_obj, "spec_obj") + size_as_json(call, "call") > MAX_REQUEST_BYTES:
@@ -144,8 +149,9 @@ class RequestReader(Value, frozen=True):
         flavor, image = _flavor(spec.flavor), _image(spec.image)
         hints = {name: _hint_values(name, value) for name, value in spec.scheduler_hints.items()}
         is_rebuild = hints.get(CHECK_TYPE_HINT) == ("rebuild",)
-        # Older APIs pass the hint on from a tenant, and keep it for each later move. In a real
-        # rebuild Nova also forces the instance's host, which a tenant cannot.
+        # A rebuild skips most checks, so the hint alone is not trusted: older Nova APIs pass it on
+        # from a tenant, and keep it for each later move. In a real rebuild Nova also forces the
+        # instance's host, which a tenant cannot.
         if is_rebuild and not (len(instances) == 1 and (spec.force_hosts or spec.force_nodes)):
             is_rebuild, spec_obj = False, _without_hint(spec_obj, CHECK_TYPE_HINT)
             del hints[CHECK_TYPE_HINT]
@@ -191,7 +197,7 @@ class RequestReader(Value, frozen=True):
             ignore_hosts=spec.ignore_hosts,
             force_hosts=spec.force_hosts,
             force_nodes=spec.force_nodes,
-            tried=frozenset(map(_tried, parse_list(retry.hosts, "retry.hosts"))),
+            tried=frozenset(map(_tried_node, parse_list(retry.hosts, "retry.hosts"))),
             num_attempts=retry.num_attempts,
             wants_alternates=wants_alternates,
             is_anonymous=not uuids,
@@ -225,7 +231,7 @@ def _image(value: Any) -> Image:
 
 
 def image_properties(given: dict[str, Any]) -> dict[str, Any]:
-    """Under today's names, with the required traits as one list."""
+    """Returns the properties under today's names, with the required traits as one list."""
     properties = {new: given[old] for old, new in _OLD_IMAGE_PROPERTIES.items() if old in given}
     properties |= {key: item for key, item in given.items() if key not in _OLD_IMAGE_PROPERTIES}
     traits = parse(given.get("traits_required") or [], list[Identifier], "image.traits_required")
@@ -245,15 +251,18 @@ def _networks(value: Any) -> tuple[Network, ...]:
 
 
 def _hint_values(name: str, value: Any) -> tuple[str, ...]:
-    """Nova sends a list of strings. Other callers send one value, or a query not yet encoded."""
+    """Returns a hint's values as strings.
+
+    Nova sends a list of strings. Other callers send one value, or a JsonFilter query as a list.
+    """
     if value is None:
         return ()
     is_query = name == "query" and isinstance(value, list) and len(value) > 1
     return tuple(map(text, value)) if isinstance(value, list) and not is_query else (text(value),)
 
 
-def _tried(entry: Any) -> tuple[str, str | None]:
-    """A failed attempt is a ComputeNode, a [host, node] pair or, in 2012.2, a host name."""
+def _tried_node(entry: Any) -> tuple[str, str | None]:
+    """Reads a failed attempt: a ComputeNode, a [host, node] pair or, in 2012.2, a host name."""
     data = fields(entry)
     if isinstance(data, dict):
         data = data.get("host"), data.get("hypervisor_hostname")
@@ -263,12 +272,13 @@ def _tried(entry: Any) -> tuple[str, str | None]:
 
 
 def _without_hint(spec_obj: dict[str, Any], name: str) -> dict[str, Any]:
-    """Plug-ins that were written for Nova read the hints of the RequestSpec itself."""
+    """Removes a hint from the RequestSpec itself, where plug-ins written for Nova would read it."""
     hints = fields(spec_obj)["scheduler_hints"]
     return with_fields(spec_obj, scheduler_hints={key: hints[key] for key in hints if key != name})
 
 
 def _without_cell_urls(spec_obj: dict[str, Any]) -> dict[str, Any]:
+    """Blanks the URLs of the destination's cell, because they hold passwords."""
     destination = fields(spec_obj)["requested_destination"]
     cell = with_fields(fields(destination)["cell"], transport_url="", database_connection="")
     return with_fields(spec_obj, requested_destination=with_fields(destination, cell=cell))

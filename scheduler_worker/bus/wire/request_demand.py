@@ -36,13 +36,13 @@ class _LevelParams(Value, frozen=True):
     same_subtree: tuple[tuple[Identifier, ...], ...] = ()
 
 
-class _Needs(Value, frozen=True, array_like=True):
-    """All that a request's demand follows from."""
+class _DemandInputs(Value, frozen=True, array_like=True):
+    """Everything on which a request's demand depends."""
 
     flavor: Flavor
     image: Image
     is_bfv: bool
-    others: tuple[ResourceGroup, ...]
+    requested_groups: tuple[ResourceGroup, ...]
     level: _LevelParams
     aggregates: tuple[str, ...]
     forbidden_aggregates: frozenset[str]
@@ -61,7 +61,7 @@ def read_demands(
     pcpu_fallback: bool,
 ) -> tuple[GranularDemand, Demand]:
     """Returns one instance's demand twice: by Placement request group, and summed for a node."""
-    inputs = _Needs(
+    inputs = _DemandInputs(
         flavor,
         image,
         is_bfv,
@@ -83,24 +83,27 @@ def _cached_demands(text: bytes) -> tuple[GranularDemand, Demand]:
 
 
 def _demands(text: bytes) -> tuple[GranularDemand, Demand]:
-    needs = msgspec.json.decode(text, type=_Needs)
-    flavor, image, others, level = needs.flavor, needs.image, needs.others, needs.level
-    main, *suffixed = demand.request_groups(flavor, image, needs.is_bfv, others)
+    inputs = msgspec.json.decode(text, type=_DemandInputs)
+    flavor, image, level = inputs.flavor, inputs.image, inputs.level
+    requested_groups = inputs.requested_groups
+    main, *suffixed = demand.request_groups(flavor, image, inputs.is_bfv, requested_groups)
     main = msgspec.structs.replace(
         main,
-        member_of=tuple(frozenset(each.split(",")) for each in needs.aggregates),
-        not_member_of=needs.forbidden_aggregates,
+        member_of=tuple(frozenset(each.split(",")) for each in inputs.aggregates),
+        not_member_of=inputs.forbidden_aggregates,
     )
     policy = flavor.extra_specs.get("group_policy")
     if policy not in ("none", "isolate"):
-        # Placement wants a policy for several groups; only the flavor's are the user's choice.
-        policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(others) else None
+        # Placement requires a policy if there are several suffixed groups. Like Nova, we default to
+        # "none" unless the flavor itself has several, in which case its author must choose.
+        policy = "none" if len(suffixed) > 1 >= len(suffixed) - len(requested_groups) else None
     granular = GranularDemand(
         (main, *suffixed), policy, level.root_required, level.root_forbidden, level.same_subtree
     )
-    unpinned = None  # the groups again, for hosts that do not track dedicated CPUs
-    if needs.pcpu_fallback and demand.is_dedicated(flavor, image):
-        unpinned = demand.request_groups(flavor, image, needs.is_bfv, others, False)
+    # A node with no PCPU inventory is asked for the same groups, with VCPU in place of PCPU.
+    unpinned = None
+    if inputs.pcpu_fallback and demand.is_dedicated(flavor, image):
+        unpinned = demand.request_groups(flavor, image, inputs.is_bfv, requested_groups, False)
     return granular, demand.flatten(granular, unpinned)
 
 

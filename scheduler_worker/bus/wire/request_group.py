@@ -26,6 +26,7 @@ class _Group(Value, frozen=True, rename={"stored_rules": "_rules"}):
 def read_server_group(
     value: Any, hints: dict[str, tuple[str, ...]], first_instance: str
 ) -> ServerGroup | None:
+    """Reads `instance_group`. The hints may supply the group's name and its scope."""
     if not value:
         return None
     group = parse_object(value, _Group, "instance_group")

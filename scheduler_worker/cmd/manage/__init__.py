@@ -19,7 +19,8 @@ from scheduler_worker.cmd.manage.credentials import Credentials
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import abridged
 
-# Each is imported only when it is run, as most need neither numpy nor SQLAlchemy.
+# Each command's class is given as "module:Class", and is imported only when it runs, because most
+# commands need neither numpy nor SQLAlchemy.
 COMMANDS = {
     "aggregate delete": "aggregates:DeleteAggregate",
     "aggregate list": "aggregates:ListAggregates",
@@ -55,19 +56,24 @@ COMMANDS = {
     "survive": "survive:Survive",
     "why": "history:Why",
 }
-# They log each try to connect, and then the command fails with one clear line.
+# These libraries log every try to connect. They are silenced, as a command that cannot connect
+# fails with one clear line of its own.
 LIBRARY_LOGGERS = ("kombu", "oslo.messaging", "oslo_messaging", "keystoneauth", "openstack")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+    # A name may have letters that the locale cannot encode.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
 
 
 class Manage(App):
+    """The cliff application. It reads the global flags, and then runs one of `COMMANDS`."""
+
     NAME = "scheduler-manage"
     LOG = logging.getLogger(NAME)
+    # `run_subcommand` sets this before any command runs.
     credentials: Credentials
 
     def __init__(self) -> None:
@@ -120,7 +126,10 @@ class Manage(App):
         return super().run_subcommand(self.credentials.other_arguments)
 
     def load_config(self, *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
-        """A command that has `checks` loads the plug-ins, and tells of its findings itself."""
+        """Loads the workers' config, and logs what `config check` would find in it.
+
+        A command that gives `checks` loads the plug-ins, and is left to report findings itself.
+        """
         conf = config.load(self.options.config_arguments, *checks)
         if not checks:
             log_findings(conf)
@@ -137,6 +146,7 @@ class Manage(App):
                 logging.getLogger(library).setLevel(logging.CRITICAL)
 
     def interact(self) -> None:
+        """Refuses to start cliff's interactive shell."""
         self.parser.error("name a command; --help lists them")
 
 

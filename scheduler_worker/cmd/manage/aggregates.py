@@ -1,4 +1,4 @@
-"""scheduler-manage aggregate ..."""
+"""The commands `scheduler-manage aggregate list`, `aggregate set` and `aggregate delete`."""
 
 import argparse
 from typing import Any

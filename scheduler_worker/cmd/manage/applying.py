@@ -1,4 +1,4 @@
-"""scheduler-manage plan apply"""
+"""The command `scheduler-manage plan apply`."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from scheduler_worker.cmd.manage.base import Arguments, Command, whole_number
 from scheduler_worker.cmd.manage.inputs.tables import Vocabulary, read_entries
-from scheduler_worker.cmd.manage.plans import describe
+from scheduler_worker.cmd.manage.plans import describe_plan
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.planning.moves.plan import Plan
@@ -40,23 +40,24 @@ class Apply(Command):
 
     def take_action(self, parsed_args: Arguments) -> None:
         plan, cloud = _read_plan(parsed_args.file), self.app.credentials.cloud()
+        # This needs openstacksdk, which is optional. `cloud()` has checked that it is installed.
         from scheduler_worker.openstack.compute.executor import Executor, Limits
 
         limits = Limits(max(parsed_args.parallel, 1), parsed_args.move_timeout)
         executor = Executor(cloud, plan, limits, self.say)
         executor.check()
-        self.say(*describe(plan))
+        self.say(*describe_plan(plan))
         if plan.drain:
             self.say(f"These hosts will be disabled first: {', '.join(plan.drain)}")
-        if not (parsed_args.yes or self._is_agreed()):
+        if not (parsed_args.yes or self._confirm()):
             raise InvalidRequest("Nothing was done. To go ahead with no question, give --yes.")
         try:
             executor.run()
         finally:
             self.say(executor.summary())
-        self._conclude(executor, plan)
+        self._report_result(executor, plan)
 
-    def _conclude(self, executor: "Executor", plan: Plan) -> None:
+    def _report_result(self, executor: "Executor", plan: Plan) -> None:
         hosts = ", ".join(plan.drain)
         if left := executor.whats_left():
             heading = f"NOT DRAINED: {hosts}" if hosts else "The plan's goal is NOT reached."
@@ -65,7 +66,7 @@ class Apply(Command):
             self.say(f"Nova lists no server on {hosts}.")
         self.exit_status = int(bool(left) or not executor.is_complete)
 
-    def _is_agreed(self) -> bool:
+    def _confirm(self) -> bool:
         print("Go ahead? [y/N] ", end="", file=self.app.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 

@@ -1,4 +1,8 @@
-"""What the commands share: their arguments, and output in which users' text stays text."""
+"""The commands' base classes, argument types and output.
+
+A command's docstring is its help. Output may hold names that tenants chose, so it is escaped for
+whatever will read it: a terminal, a spreadsheet or a shell.
+"""
 
 import abc
 import argparse
@@ -19,8 +23,8 @@ Arguments = argparse.Namespace
 Row = Mapping[str, Any]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-# The forms of ISO 8601 that mean what they seem to. Python's reader takes more: to it, "10.30" is
-# 0.3 s past ten, and the zone in "2030-02-05+02:00" is the time of day.
+# This matches only the forms of ISO 8601 that mean what they seem to. `fromisoformat` accepts more:
+# to it, "10.30" is 0.3 s past ten, and the zone in "2030-02-05+02:00" is the time of day.
 _TIME = re.compile(
     r"""
     (?P<date> \d{4}-\d\d-\d\d | \d{8} )
@@ -37,7 +41,7 @@ _STRUCTURED_FORMATS = ("json", "yaml")
 
 class Command(command.Command):
     app: Manage
-    # Set by a command that has printed its result and yet has bad news.
+    # A command sets this if it prints its result as usual, and yet must exit with a failure.
     exit_status = 0
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -49,7 +53,9 @@ class Command(command.Command):
         return parser
 
     def get_epilog(self) -> str:
-        return ""  # cliff would read every installed package's file list to write one
+        # To write an epilog, cliff would read the file list of every installed package, which is
+        # slow.
+        return ""
 
     def run(self, parsed_args: Arguments) -> int:
         return super().run(parsed_args) or self.exit_status
@@ -59,6 +65,8 @@ class Command(command.Command):
 
 
 class Listing(Command, lister.Lister):
+    """A command that prints a table with a row for each thing."""
+
     columns: ClassVar[Sequence[str]]
 
     @abc.abstractmethod
@@ -69,6 +77,8 @@ class Listing(Command, lister.Lister):
 
 
 class Showing(Command, show.ShowOne):
+    """A command that prints the fields of one thing."""
+
     @abc.abstractmethod
     def fields(self, args: Arguments) -> Row: ...
 
@@ -78,7 +88,7 @@ class Showing(Command, show.ShowOne):
 
 
 class Narrated(Showing):
-    """Tells people its result in prose, where others would print a table."""
+    """A command that prints `lines` of prose by default, and `fields` if given -f or -c."""
 
     @abc.abstractmethod
     def lines(self, args: Arguments) -> Iterable[str]: ...
@@ -97,7 +107,7 @@ def tabulate(
 
 
 def cell(value: Any, formatter: str) -> Any:
-    """The value, in a form that whatever reads this format will not act on."""
+    """Escapes a value, so that whatever reads this output format will not execute any of it."""
     if formatter in _STRUCTURED_FORMATS or isinstance(value, int | float):
         return value
     if formatter == "table":
@@ -110,9 +120,13 @@ def cell(value: Any, formatter: str) -> Any:
 
 
 def moment(text: str, direction: int) -> float:
-    """A time, or a span that goes back (-1) or ahead (1) from now."""
+    """Reads a time, or a span such as 12h, as seconds since the epoch.
+
+    A span counts back from now if `direction` is -1, and ahead if it is 1.
+    """
     words = " ".join(text.split())
-    with contextlib.suppress(ValueError, OverflowError):  # such as the 30th of February
+    # A date may match the pattern and yet not exist, like the 30th of February.
+    with contextlib.suppress(ValueError, OverflowError):
         if span := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", words):
             then = time.time() + direction * int(span[1]) * _UNITS[span[2]]
             return seconds(datetime.fromtimestamp(then, UTC))

@@ -1,4 +1,4 @@
-"""scheduler-manage config check"""
+"""The command `scheduler-manage config check`."""
 
 import contextlib
 from collections.abc import Sequence
@@ -36,18 +36,23 @@ class CheckConfig(Listing):
     def _findings(self) -> list[Finding]:
         found: list[Finding] = []
 
-        # As a check of `load`, it runs even if a value is bad.
-        def look_closer(conf: cfg.ConfigOpts) -> None:
+        # This is passed to `load` as a check, so that it runs even if some value is bad.
+        def collect_findings(conf: cfg.ConfigOpts) -> None:
             if not (conf.config_file or conf.config_dirs):
                 raise ConfigError("found no config file to check: pass --config-file")
             engine = None
-            with contextlib.suppress(ConfigError):  # which an earlier check has raised
+            # If the engine cannot be loaded, one of the earlier checks has already said why.
+            with contextlib.suppress(ConfigError):
                 engine = load_engine(conf)
             found.extend(findings(conf, engine))
 
         try:
             self.app.load_config(
-                transport.check_config, check_ledger, read_settings, *CONFIG_CHECKS, look_closer
+                transport.check_config,
+                check_ledger,
+                read_settings,
+                *CONFIG_CHECKS,
+                collect_findings,
             )
         except InvalidOptions as error:
             return [*map(_finding, error.located), *found]

@@ -16,7 +16,10 @@ _VARIABLES = ("OS_CLOUD", "OS_AUTH_URL", "OS_AUTH_TYPE", "OS_AUTH_PLUGIN")
 
 
 class Credentials:
-    """openstacksdk takes a second to import, so that waits until a flag or a command needs it."""
+    """Takes the OpenStack flags out of a command line, and connects with them on demand.
+
+    openstacksdk takes a second to import, so it is imported only if a flag or a command needs it.
+    """
 
     def __init__(self, arguments: list[str], timeout: float | None) -> None:
         self._timeout = timeout

@@ -1,4 +1,4 @@
-"""scheduler-manage demo"""
+"""The command `scheduler-manage demo`."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import columns, narrate
-from scheduler_worker.cmd.manage.plans import describe
+from scheduler_worker.cmd.manage.plans import describe_plan
 from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.cmd.worker.daemon import Worker
@@ -37,7 +37,7 @@ _OPTIONS = (
     ("host_cache", "warmup_time", 0),
     ("filter_scheduler", "enabled_filters", [*DEFAULT_FILTERS, "NUMATopologyFilter"]),
 )
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _RACK = "rack-1"
 _GB = 1024
 _GPU = {"resources:VGPU": "1"}
@@ -84,7 +84,7 @@ class Demo(Command):
         with (
             Worker(conf),
             Publisher(conf) as publisher,
-            Client(conf, timeout=_PATIENCE_SECONDS) as client,
+            Client(conf, timeout=_TIMEOUT_SECONDS) as client,
         ):
             self._publish(publisher, client)
             self._place(client)
@@ -94,7 +94,7 @@ class Demo(Command):
     def _publish(self, publisher: Publisher, client: Client) -> None:
         fleet = list(self._hosts.values())
         publisher.publish(fleet)
-        _wait(lambda: client.status()["hosts_up"] == len(fleet))
+        _wait_until(lambda: client.status()["hosts_up"] == len(fleet))
         self.say(
             "A worker is running on an in-process message bus. By fanout it has heard of",
             f"{len(fleet)} hosts in {len(set(self._racks.values()))} racks, each with 128 GB of RAM"
@@ -123,30 +123,30 @@ class Demo(Command):
 
     def _drain(self, publisher: Publisher, conf: cfg.ConfigOpts) -> None:
         publisher.publish(list(self._hosts.values()))
-        with Workers(conf, _PATIENCE_SECONDS, own_topic(conf)) as workers:
-            _wait(lambda: not workers.status()["claims"])
+        with Workers(conf, _TIMEOUT_SECONDS, own_topic(conf)) as workers:
+            _wait_until(lambda: not workers.status()["claims"])
             mover = mover_for(conf, read_export(export(workers)))
         plan = drain(mover, [node for node in mover.fleet.nodes if self._racks[node.host] == _RACK])
         self.say("", f"Patch night. `scheduler-manage plan drain --where rack={_RACK}` gives:")
-        self.say(*describe(plan))
+        self.say(*describe_plan(plan))
 
     def _select(self, client: Client, name: str, request: Request) -> str:
         uuids = [f"{name}-{number + 1}" for number in range(request.get("count") or 1)]
         hosts = [each.host for each in client.select(**request | {"instance_uuids": uuids})]
         for uuid, host in zip(uuids, hosts, strict=True):
-            _build(self._hosts[host], uuid, request)
+            _add_to_report(self._hosts[host], uuid, request)
         return ", ".join(f"{host} ({self._racks[host]})" for host in hosts)
 
 
-def _wait(has_heard: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not has_heard():
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while not condition():
         if time.monotonic() > deadline:
             raise SchedulerUnavailable("The worker did not hear of the sample fleet.")
 
 
-def _build(host: dict[str, Any], uuid: str, request: Request) -> None:
-    """Put it in the host's next report. The worker remembers its group."""
+def _add_to_report(host: dict[str, Any], uuid: str, request: Request) -> None:
+    """Adds an instance to the host's next report. The worker remembers its group by itself."""
     keywords = {name: value for name, value in request.items() if name not in ("count", "group")}
     host["instances"].append({"uuid": uuid, "request": keywords})
     host["vcpus_used"] += request["vcpus"]
@@ -158,7 +158,7 @@ def _build(host: dict[str, Any], uuid: str, request: Request) -> None:
 
 
 def _demo_conf() -> cfg.ConfigOpts:
-    """Heeds none of this machine's config files, which may name a real cloud."""
+    """Builds a config that ignores this machine's files, because they may name a real cloud."""
     with tempfile.TemporaryDirectory() as empty:
         conf = config.load(["--config-file", os.devnull, "--config-dir", empty], check_config)
     for section, name, value in _OPTIONS:
@@ -167,7 +167,7 @@ def _demo_conf() -> cfg.ConfigOpts:
 
 
 def _sample_host(number: int) -> dict[str, Any]:
-    """Three hosts to a rack and two racks to a zone. The last of each zone has GPUs."""
+    """Makes a report. A rack has three hosts, and a zone two racks. A zone's last host has GPUs."""
     used_gb = 8 * (number * 5 % 9)
     old = {"vcpus": used_gb // 2, "memory_mb": used_gb * _GB}
     cells = [

@@ -18,7 +18,7 @@ from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
 
-# Each is the name of both an option and a field of a report.
+# Each of these names is both a config option and a field of a report.
 _RATIO_NAMES = {
     VCPU: "cpu_allocation_ratio",
     MEMORY_MB: "ram_allocation_ratio",
@@ -40,7 +40,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
-    """The fleet as the flags would have it. Warns of ratios in `confs` that will have no effect."""
+    """Returns the fleet as the flags change it.
+
+    It also warns if one of the `confs` sets an allocation ratio that the hosts' own ratios
+    overrule.
+    """
     ratios, reports = dict(args.ratios), [node.report for node in fleet.nodes]
     for resource in ratios:
         _check_can_override(resource, reports)

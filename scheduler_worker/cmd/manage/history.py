@@ -1,4 +1,4 @@
-"""scheduler-manage why, history list and history export"""
+"""The commands `scheduler-manage why`, `history list` and `history export`."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Narrated, Row, moment
-from scheduler_worker.cmd.manage.narration import recount
+from scheduler_worker.cmd.manage.narration import narrate_decision
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 
 LOG = logging.getLogger(__name__)
@@ -53,12 +53,14 @@ class Why(Narrated):
 
     def lines(self, args: Arguments) -> list[str]:
         asked, found = self._look_up(args)
-        return [line for each in found["decisions"] for line in ("", *recount(each, asked))][1:]
+        return [
+            line for each in found["decisions"] for line in ("", *narrate_decision(each, asked))
+        ][1:]
 
     def _look_up(self, args: Arguments) -> tuple[str, Row]:
         """Returns the id that the operator's argument stands for, and the worker's answer."""
         with connect(self.app) as workers:
-            # Nova's ids are in lower case, however they were copied.
+            # Nova's ids are in lower case, but the operator may have copied one in capitals.
             for asked in dict.fromkeys([args.id, args.id.lower()]):
                 if (found := workers.why(asked))["decisions"]:
                     break
@@ -114,6 +116,6 @@ class ExportHistory(Command):
             "spec",
         )
         for decision in _decisions(self.app, parsed_args, detail=True):
-            # One that failed took no room, and a replay would give it some.
+            # A request that failed took no room, but a replay would place it, so it is left out.
             if decision["outcome"] != "failed" or parsed_args.outcome:
                 print(json.dumps({name: decision[name] for name in fields}), file=self.app.stdout)

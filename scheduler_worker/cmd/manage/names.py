@@ -1,4 +1,4 @@
-"""The names that operators know things by, to the ids that Nova gives the scheduler."""
+"""Looks up projects and flavors by name, because Nova tells the scheduler only ids."""
 
 import re
 from collections.abc import Callable
@@ -9,14 +9,17 @@ from oslo_utils.uuidutils import is_uuid_like
 from scheduler_worker.cmd.manage.credentials import HOW_TO_GIVE, Credentials
 from scheduler_worker.model.errors import InvalidRequest
 
-# Keystone makes up 32 hex digits, or 64 for what it keeps in LDAP. It also takes a given UUID.
+# Keystone generates ids of 32 hex digits, or 64 for LDAP entries. It also accepts a given UUID.
 _KEYSTONE_ID = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f-]{36}", re.IGNORECASE)
 
 
 def project_id(
     given: str | None, credentials: Credentials, is_behind_nova: Callable[[], bool]
 ) -> str | None:
-    """Without Nova, callers choose their own ids, so any text is one."""
+    """Returns the id of the project that the operator gave by name or id.
+
+    Without Nova, callers choose their own ids, so any text is taken as one.
+    """
     if not given or not is_behind_nova():
         return given
     if _KEYSTONE_ID.fullmatch(given):
@@ -34,7 +37,7 @@ def may_be_a_server_name(given: str) -> bool:
 
 
 def flavor_fields(name: str, credentials: Credentials) -> dict[str, Any]:
-    """As a request file has them."""
+    """Looks up a flavor in Nova, and returns its fields as a request file would name them."""
     if not credentials.are_given:
         raise InvalidRequest(f"--flavor is looked up in Nova: {HOW_TO_GIVE}.")
     flavor = credentials.cloud().flavor(name)

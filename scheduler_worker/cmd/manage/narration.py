@@ -1,4 +1,4 @@
-"""An explanation, in lines for people to read."""
+"""Puts a worker's answers to `explain` and `why` into lines for people to read."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,23 +11,24 @@ _NAMED_HOSTS = 10
 
 
 def narrate(explanation: Json) -> list[str]:
+    """Returns the lines that `explain` prints."""
     sections = [
         _outcome(explanation),
-        _chain(explanation["steps"]),
+        _steps(explanation["steps"]),
         _ranking(explanation["ranking"]),
         _nearest_misses(explanation["nearest_misses"]),
         _remedies(explanation),
         _holds(explanation),
-        *(_fate(node, explanation["ranking"]) for node in explanation["named"]),
+        *(_verdict_on(node, explanation["ranking"]) for node in explanation["named"]),
         (f"No enabled plug-in is known to read the hint {h}." for h in explanation["unread_hints"]),
     ]
     return _paragraphs(sections)
 
 
-def recount(decision: Json, asked: str) -> list[str]:
-    """A decision of the history. `asked` is its request id, or one of its instances."""
+def narrate_decision(decision: Json, asked: str) -> list[str]:
+    """Returns the lines that `why` prints for a decision. `asked` is the id that was looked up."""
     hosts, uuids = decision["selected"], decision["instance_uuids"]
-    outcome = f" on {_some(hosts)}." if hosts else f": {decision['reason']}"
+    outcome = f" on {_host_list(hosts)}." if hosts else f": {decision['reason']}"
     heading = [
         f"{decision['time']}, request {decision['request_id'] or 'without an id'}",
         decision["outcome"].capitalize() + outcome,
@@ -38,11 +39,11 @@ def recount(decision: Json, asked: str) -> list[str]:
     if decision["is_shadow"]:
         heading.append("That was only a shadow's decision: nova-scheduler's may have differed.")
     return _paragraphs(
-        [heading, _chain(decision["steps"]), _ranking(decision["ranking"]), _holds(decision)]
+        [heading, _steps(decision["steps"]), _ranking(decision["ranking"]), _holds(decision)]
     )
 
 
-def _some(hosts: Sequence[str]) -> str:
+def _host_list(hosts: Sequence[str]) -> str:
     more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
     return ", ".join(hosts[:_NAMED_HOSTS]) + more
 
@@ -53,7 +54,7 @@ def _paragraphs(sections: Iterable[Iterable[str]]) -> list[str]:
 
 
 def columns(rows: Sequence[Sequence[Any]], alignment: str) -> Iterator[str]:
-    """Indented lines of padded cells. `alignment` has a < or > for each column."""
+    """Yields the rows as indented, aligned lines. `alignment` has a < or > for each column."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, alignment, widths, strict=True)
@@ -62,7 +63,7 @@ def columns(rows: Sequence[Sequence[Any]], alignment: str) -> Iterator[str]:
 
 def _outcome(explanation: Json) -> Iterator[str]:
     if explanation["refusal"] is None:
-        yield f"The request would be placed on {_some(explanation['selected'])}."
+        yield f"The request would be placed on {_host_list(explanation['selected'])}."
     elif fitting := explanation["fitting"]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
         yield f"What follows is about instance {fitting + 1}."
@@ -78,7 +79,7 @@ def _suggestions(refusal: str) -> str:
     return opening + rest
 
 
-def _chain(steps: Sequence[Json]) -> Iterator[str]:
+def _steps(steps: Sequence[Json]) -> Iterator[str]:
     if not steps:
         return
     rows = [("all", steps[0]["before"], "")]
@@ -126,7 +127,8 @@ def _holds(explanation: Json) -> Iterator[str]:
         yield kept_by(names)
 
 
-def _fate(node: Json, ranking: Sequence[Json]) -> Iterator[str]:
+def _verdict_on(node: Json, ranking: Sequence[Json]) -> Iterator[str]:
+    """Says why a node of the host that --host names is refused, or how it ranks."""
     if "reasons" in node:
         yield f"{_name(node)} is refused:"
         yield from (f"  {each['step']}: {each['reason']}" for each in node["reasons"])
@@ -149,6 +151,7 @@ def _miss(miss: Json) -> str:
 
 
 def _name(node: Json) -> str:
+    """Names a node by its host, and adds the node's own name only if that says something more."""
     host, nodename = node["host"], node["nodename"]
     return (
         str(host)

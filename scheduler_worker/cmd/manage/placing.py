@@ -1,4 +1,4 @@
-"""scheduler-manage select, explain and capacity"""
+"""The commands `scheduler-manage select`, `explain` and `capacity`, and the flags of a request."""
 
 import argparse
 import functools
@@ -35,7 +35,7 @@ from scheduler_worker.model.text import printable
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
 _PAIRS: dict[str, Any] = {"type": key_value, "action": "append", "metavar": "KEY=VALUE"}
 _UUIDS: dict[str, Any] = {"action": "append", "metavar": "UUID"}
-# A flag, the field of a request file that it stands for, and its help.
+# Each row has a flag, the field of a request file that it sets, its help, and argparse's settings.
 _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--vcpus", "vcpus", "vCPUs of each instance.", _NUMBER),
     ("--ram", "memory_mb", "Memory in MB.", _NUMBER),
@@ -66,7 +66,11 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
 
 
 class TakesARequest(Command):
-    """By the time that the command runs, `project_id` is an id and `flavor` has its fields."""
+    """A command that takes a request by flags or from a file.
+
+    `run` looks up names first, so a subclass finds an id in `args.project_id`, and the flavor's
+    fields in `args.flavor`.
+    """
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
@@ -101,16 +105,18 @@ class TakesARequest(Command):
 
 
 def flagged_fields(args: Arguments) -> dict[str, Any]:
+    """Returns the fields of the request that were given by flags such as --vcpus."""
     given = {field: getattr(args, field) for _, field, _, _ in _REQUEST_FLAGS}
     return {field: value for field, value in given.items() if value is not None}
 
 
 def gives_a_request(args: Arguments) -> bool:
-    """As a whole, where the other flags each give a part."""
+    """Tells whether --request or --flavor gives a whole request, for other flags to override."""
     return bool(args.request or args.flavor)
 
 
 def request_from(args: Arguments, stored: dict[str, Any] | None = None) -> Request:
+    """Returns the request of the --request file, or else the `stored` one, with flags applied."""
     return _with_flags(args, read_request_file(args.request) if args.request else stored or {})
 
 

@@ -1,4 +1,7 @@
-"""scheduler-manage plan ..., survive and group ..."""
+"""The `scheduler-manage plan` commands that make a plan. `applying.py` carries one out.
+
+To add a goal, subclass `_PlanCommand` and list the class in `COMMANDS`, in `__init__.py`.
+"""
 
 import abc
 import argparse
@@ -16,7 +19,7 @@ from scheduler_worker.cmd.manage.base import (
     whole_number,
 )
 from scheduler_worker.cmd.manage.narration import columns
-from scheduler_worker.cmd.manage.simulate import charts
+from scheduler_worker.cmd.manage.simulate import load_chart_module
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
@@ -28,11 +31,12 @@ from scheduler_worker.plugin import HostState
 from scheduler_worker.service.configuration import request_reader
 from scheduler_worker.state.topology.domains import Domains
 
-# Most plans have none of these, and then do not print them.
-_RARE_FIELDS = ("drain_nodes", "node_uuids")
+# Few plans have these fields, so the output leaves them out when they are empty.
+_OMITTED_IF_EMPTY = ("drain_nodes", "node_uuids")
 
 
-def describe(plan: Plan, may_cross_zones: bool = False) -> Iterator[str]:
+def describe_plan(plan: Plan, may_cross_zones: bool = False) -> Iterator[str]:
+    """Yields the lines that show a plan to the operator."""
     if plan.moves:
         table = [(m.wave, m.instance, m.source, _target(m), m.reason) for m in plan.moves]
         yield from columns([("wave", "instance", "from", "to", "reason"), *table], "><<<<")
@@ -53,7 +57,9 @@ def _target(move: PlannedMove) -> str:
     return move.target if move.new_zone is None else f"{move.target} (zone {move.new_zone})"
 
 
-class _Planning(SnapshotCommand, Narrated):
+class _PlanCommand(SnapshotCommand, Narrated):
+    """A command that prints the moves that reach a goal. It exits with 1 if the plan is stuck."""
+
     @abc.abstractmethod
     def plan(self, mover: Mover, args: Arguments) -> Plan: ...
 
@@ -76,11 +82,13 @@ class _Planning(SnapshotCommand, Narrated):
 
     def fields(self, args: Arguments) -> Row:
         fields = dict(plain(self._make_plan(args)))
-        return {name: each for name, each in fields.items() if each or name not in _RARE_FIELDS}
+        return {
+            name: each for name, each in fields.items() if each or name not in _OMITTED_IF_EMPTY
+        }
 
     def _make_plan(self, args: Arguments) -> Plan:
         """Runs `plan`, draws the chart if one is wanted, and sets the exit status."""
-        chart = charts(args.chart) if args.chart else None
+        chart = load_chart_module(args.chart) if args.chart else None
         mover = mover_for(self.conf, self.snapshot(args), args.max_moves, args.cross_zones)
         before = balancing.loads(mover.fleet)
         plan = self.plan(mover, args)
@@ -91,10 +99,10 @@ class _Planning(SnapshotCommand, Narrated):
         return plan
 
     def lines(self, args: Arguments) -> Iterator[str]:
-        return describe(self._make_plan(args), args.cross_zones)
+        return describe_plan(self._make_plan(args), args.cross_zones)
 
 
-class Drain(_Planning):
+class Drain(_PlanCommand):
     """Plan to empty hosts, moving other instances only where that is the way."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -124,14 +132,14 @@ class Drain(_Planning):
         return goals.drain(mover, nodes)
 
 
-class Repair(_Planning):
+class Repair(_PlanCommand):
     """Plan to end every breach of a hard group policy or a requested zone."""
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         return repairing.repair(mover, Groups(mover, by_aggregate(self.conf)))
 
 
-class Room(placing.TakesARequest, _Planning):
+class Room(placing.TakesARequest, _PlanCommand):
     """Plan the moves that would make a request fit."""
 
     def is_behind_nova(self, args: Arguments) -> bool:
@@ -142,14 +150,14 @@ class Room(placing.TakesARequest, _Planning):
         return goals.room(mover, request)
 
 
-class Consolidate(_Planning):
+class Consolidate(_PlanCommand):
     """Plan to use the fewest hosts."""
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         return levelling.consolidate(mover)
 
 
-class Balance(_Planning):
+class Balance(_PlanCommand):
     """Plan to even out the load."""
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:

@@ -1,4 +1,4 @@
-"""scheduler-manage shadow report"""
+"""The command `scheduler-manage shadow report`."""
 
 import argparse
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.cmd.manage.workers import connect
 from scheduler_worker.conf.history import shadow_topic
 
-_SHOWN = 20
+_DIFFERENCES_SHOWN = 20
 
 
 class ShadowReport(Narrated):
@@ -32,7 +32,7 @@ class ShadowReport(Narrated):
         if differences := fields["differences"]:
             yield ""
             yield "The latest differences (-f json has more):"
-        for each in differences[-_SHOWN:]:
+        for each in differences[-_DIFFERENCES_SHOWN:]:
             ours, theirs = each["ours"] or "refused", each["theirs"] or "refused"
             yield f"  {each['instance']}: ours {ours}, Nova's {theirs}"
             yield f"    {each['reason']}"

@@ -1,4 +1,4 @@
-"""scheduler-manage simulate"""
+"""The command `scheduler-manage simulate`."""
 
 import argparse
 import importlib.util
@@ -29,7 +29,7 @@ from scheduler_worker.planning.simulation.replay import RESOURCES, Deletion, Eve
 from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.state.snapshot import Snapshot
 
-_NAMES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
+_COLUMN_PREFIXES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -45,7 +45,7 @@ class Simulate(Listing):
         *(
             f"{name}_{figure}_percent"
             for figure in ("used", "stranded")
-            for name in _NAMES.values()
+            for name in _COLUMN_PREFIXES.values()
         ),
         "first_reason",
     )
@@ -65,7 +65,7 @@ class Simulate(Listing):
         fleet_changes.add_flags(parser)
 
     def rows(self, args: Arguments) -> list[Row]:
-        chart = charts(args.chart) if args.chart else None
+        chart = load_chart_module(args.chart) if args.chart else None
         confs = self._confs(args.compare or [])
         fleet = fleet_changes.apply(read_fleet(args.fleet), args, *confs.values())
         entries = read_requests(args.requests)
@@ -89,7 +89,7 @@ class Simulate(Listing):
     def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
         if parsed_args.formatter != "table" or parsed_args.columns or parsed_args.sort_columns:
             return super().produce_output(parsed_args, column_names, data)
-        # For people, the configs stand side by side, and the long reasons below.
+        # In a table, the configs stand side by side as columns, and the long reasons follow it.
         header, *figures, reasons = zip(column_names, *data, strict=True)
         super().produce_output(parsed_args, ["", *header[1:]], [list(map(str, f)) for f in figures])
         for name, reason in zip(header[1:], reasons[1:], strict=True):
@@ -98,6 +98,7 @@ class Simulate(Listing):
         return 0
 
     def _confs(self, paths: Sequence[str]) -> dict[str, cfg.ConfigOpts]:
+        """Loads each config to compare, keyed by the name that the output gives it."""
         checks = cache_settings, request_reader, load_engine
         if not paths:
             return {"result": self.app.load_config(*checks)}
@@ -110,20 +111,20 @@ class Simulate(Listing):
         }
 
     def _with_progress(self, samples: Iterable[Sample], name: str, total: int) -> Iterator[Sample]:
-        """A terminal gets one line that changes, and a log gets one for each quarter."""
-        stream, quarters_told = self.app.stderr, 0
+        """Shows progress: one changing line on a terminal, or else a line for each quarter."""
+        stream, quarters_shown = self.app.stderr, 0
         for sample in samples:
             quarters = 4 * sample.events // total
-            if self.app.options.verbose_level and (stream.isatty() or quarters > quarters_told):
+            if self.app.options.verbose_level and (stream.isatty() or quarters > quarters_shown):
                 text = f"{printable(name)}: {sample.events} of {total}, {sample.refused} refused"
                 end = "\r" if stream.isatty() and sample.events < total else "\n"
                 print(text, end=end, file=stream, flush=True)
-                quarters_told = quarters
+                quarters_shown = quarters
             yield sample
 
 
-def charts(path: str) -> ModuleType:
-    """The module that draws. Fails now, not after the work."""
+def load_chart_module(path: str) -> ModuleType:
+    """Imports the module that draws. Call it first, so that a bad --chart fails before the work."""
     if Path(path).suffix.lower() not in _CHART_FORMATS or not Path(path).parent.is_dir():
         raise InvalidRequest(f"--chart: name a {', '.join(_CHART_FORMATS)} file in a directory")
     if importlib.util.find_spec("matplotlib") is None:
@@ -149,6 +150,7 @@ def _replay(conf: cfg.ConfigOpts, fleet: Snapshot, seed: int, has_builds: bool) 
 def to_events(
     entries: Sequence[Entry], reader: RequestReader, listed: Mapping[str, Instance] = {}
 ) -> Iterator[Event]:
+    """Yields the boots and deletions to replay. `listed` has the fleet's instances by UUID."""
     named: dict[str, Deletion] = {}
     for entry in entries:
         with entry.blamed():
@@ -171,7 +173,7 @@ def to_events(
 def _row(name: str, replay: Replay, last: Sample) -> Row:
     line, reason = replay.first_refusal or (None, None)
     percentages = {
-        f"{_NAMES[resource]}_{figure}_percent": round(100 * share, 1)
+        f"{_COLUMN_PREFIXES[resource]}_{figure}_percent": round(100 * share, 1)
         for figure, shares in (("used", last.used), ("stranded", last.stranded))
         for resource, share in shares.items()
     }

@@ -1,4 +1,4 @@
-"""scheduler-manage status"""
+"""The command `scheduler-manage status`."""
 
 import time
 from typing import Any
@@ -17,7 +17,9 @@ class Status(Showing):
     def fields(self, args: Arguments) -> Row:
         with connect(self.app) as workers:
             status = workers.status()
-            # The broker misses a dead worker at once, and the other workers only after a silence.
+            # The broker notices a dead worker at once, but its peers do so only after it has been
+            # silent for a while. We wait until they agree, so that a dead worker is not shown as
+            # healthy.
             deadline = time.monotonic() + _SILENCE_SECONDS
             while _taking_calls(status) > workers.count and time.monotonic() < deadline:
                 time.sleep(0.25)

@@ -1,4 +1,4 @@
-"""Old reports, old requests and old config files."""
+"""Tests that the reports, requests and config files of Nova's early releases are still read."""
 
 import pytest
 

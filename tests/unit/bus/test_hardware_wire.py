@@ -1,4 +1,4 @@
-"""NUMA and PCI as hosts report them and callers ask for them."""
+"""Tests the reading of NUMA and PCI data, as hosts report it and as callers ask for it."""
 
 import json
 
@@ -26,14 +26,14 @@ PLAIN = Flavor(4, 2048), Image()
 CARD = '{"name": "card", "vendor_id": "8086", "product_id": "1520", "device_type": "type-PCI"}'
 
 
-def recorded(name):
+def recorded_request(name):
     spec = wire.fields(wire.arguments(name)["spec_obj"])
     given = wire.fields(spec["flavor"])
     return spec, Flavor(given["vcpus"], given["memory_mb"], extra_specs=given["extra_specs"])
 
 
 def test_a_recorded_numa_request():
-    spec, flavor = recorded("numa")
+    spec, flavor = recorded_request("numa")
     alike = {"memory": 1024, "dedicated_cpus": 2, "page_size": 2048, "cpu_policy": "dedicated"}
     expected = HardwareDemand(
         GuestTopology((GuestCell(emulator_cpus=1, **alike), GuestCell(**alike)))
@@ -44,7 +44,7 @@ def test_a_recorded_numa_request():
 
 
 def test_a_recorded_pci_request():
-    spec, flavor = recorded("pci")
+    spec, flavor = recorded_request("pci")
     card = ("dev_type", "type-pci"), ("product_id", "1520"), ("vendor_id", "8086")
     expected = HardwareDemand(pci=(PciRequest(1, (card,)),))
     assert parse_hardware_demand(spec, flavor, Image()) == expected
@@ -52,7 +52,7 @@ def test_a_recorded_pci_request():
 
 
 def test_a_recorded_plain_request_asks_for_nothing():
-    spec, flavor = recorded("boot")
+    spec, flavor = recorded_request("boot")
     assert parse_hardware_demand(spec, flavor, Image()) is None
     assert cpu_split(flavor, Image()) is None
 
@@ -65,7 +65,7 @@ def test_limits_are_those_that_nova_sent():
 
 @pytest.mark.parametrize("name", ["numa", "pci"])
 def test_old_callers_send_json_text(name):
-    spec, flavor = recorded(name)
+    spec, flavor = recorded_request(name)
     as_text = {key: json.dumps(spec[key]) for key in ("numa_topology", "pci_requests")}
     expected = parse_hardware_demand(spec, flavor, Image())
     assert parse_hardware_demand(as_text, flavor, Image()) == expected
@@ -78,7 +78,7 @@ def test_old_callers_list_pinned_vcpus_as_cpuset():
 
 
 def test_a_null_topology_is_the_callers_last_word():
-    _, flavor = recorded("numa")
+    _, flavor = recorded_request("numa")
     assert parse_hardware_demand({"numa_topology": None}, flavor, Image()) is None
 
 

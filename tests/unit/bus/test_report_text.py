@@ -1,4 +1,4 @@
-"""A cast of reports is read in part as text. That must give what parsing it whole gives."""
+"""Reports are parsed only in part at first. The result must be the same as parsing them whole."""
 
 import json
 

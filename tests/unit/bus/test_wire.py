@@ -1,4 +1,4 @@
-"""Messages to the model: what they mean, and what is said of a malformed one."""
+"""Tests what messages are read as, and what the sender of a malformed one is told."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The client's keywords, as the worker reads them."""
+"""Tests that a worker reads the client's keywords as the caller meant them."""
 
 import subprocess
 import sys

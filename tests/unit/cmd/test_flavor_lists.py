@@ -1,4 +1,4 @@
-"""What `openstack flavor list` and `flavor show` print, as requests and for `capacity`."""
+"""Tests that the output of `openstack flavor list` and `flavor show` is read as requests."""
 
 import json
 
@@ -12,7 +12,7 @@ SPECS = {"hw:cpu_policy": "dedicated", "hw:numa_nodes": "1", "note": 'it\'s a \\
 SMALL = {"ID": "1", "Name": "no", "RAM": 1024, "Disk": 10, "Ephemeral": 0, "VCPUs": 2}
 SMALL |= {"Is Public": True, "Swap": 0, "RXTX Factor": 1.0, "Properties": {}}
 FLAVORS = [SMALL, SMALL | {"ID": "010", "Name": "pinned, m", "Swap": 512, "Properties": SPECS}]
-# As python-openstackclient 10.5 prints them with --long.
+# python-openstackclient 10.5 prints flavors like this with --long.
 PRINTED = {
     "json": json.dumps(FLAVORS, indent=2),
     "yaml": yaml.safe_dump(FLAVORS),

@@ -28,7 +28,7 @@ def test_a_host_of_a_table_is_known_to_be_empty_only_if_it_says_that_nothing_is_
     assert [report.instances for report in reports(table)] == [None, {}, None]
 
 
-# As python-openstackclient 10.5 prints `hypervisor list --long` at microversion 2.87.
+# python-openstackclient 10.5 prints `hypervisor list --long` like this at microversion 2.87.
 HYPERVISORS = {
     "csv": """\
 "ID","Hypervisor Hostname","Hypervisor Type","Host IP","State","vCPUs Used","vCPUs",\
@@ -84,7 +84,7 @@ def test_a_hypervisor_list_with_no_figures_is_told_how_to_get_them(reports, text
         reports(text)
 
 
-# From RVTools' host sheet. "# CPU" counts sockets; "# vCPUs" and "vRAM" are the guests'.
+# This is from RVTools' host sheet. "# CPU" counts sockets; "# vCPUs" and "vRAM" are the guests'.
 VHOST = """\
 Host,in Maintenance Mode,CPU Model,# CPU,Cores per CPU,# vCPUs,vRAM,# Cores,CPU usage %,# Memory,\
 Memory usage %,# VMs,vCPUs per Core,VM Used memory,VM Memory Swapped,Time Zone,Time Zone Name
@@ -157,7 +157,7 @@ def drain(tmp_path):
     return run
 
 
-# How a file may hold its reports: alone, in an object of its own, or as `host export` wrote them.
+# A file may hold its reports as a list, in an object, or as `host export` wrote them.
 WRAPPINGS = {
     "list": lambda hosts: hosts,
     "object": lambda hosts: {"hosts": hosts},
@@ -205,14 +205,14 @@ REFUSED = {
 
 @pytest.mark.parametrize(("entry", "message"), REFUSED.values(), ids=REFUSED)
 @pytest.mark.parametrize("wrapping", ["list", "object"])
-def test_a_slip_in_an_instance_is_refused_by_line_and_name(drain, wrapping, entry, message):
+def test_a_typo_in_an_instance_is_refused_by_line_and_name(drain, wrapping, entry, message):
     status, out, err = drain(WRAPPINGS[wrapping]([host(guest("first"), entry), host(name="b")]))
     assert (status, out) == (1, "")
     assert f"fleet, line 1: instance {entry['uuid']!r}: " in err
     assert message in err
 
 
-def test_a_slip_in_an_export_is_warned_of_and_loses_no_host(reports, caplog):
+def test_a_typo_in_an_export_is_warned_of_and_loses_no_host(reports, caplog):
     (read,) = reports(json.dumps(WRAPPINGS["export"]([host(guest(root_bg=500))])))
     assert list(read.instances) == ["vm"]
     assert "did you mean root_gb?" in caplog.text
@@ -239,7 +239,7 @@ WARNED = {
 
 
 @pytest.mark.parametrize(("fields", "message"), WARNED.values(), ids=WARNED)
-def test_what_is_passed_over_in_a_report_is_warned_of_once(reports, caplog, fields, message):
+def test_what_is_ignored_in_a_report_is_warned_of_once(reports, caplog, fields, message):
     reports(json.dumps([fields, fields | {"host": "b"}]))
     assert caplog.text.count(message) == 1
 

@@ -1,1 +1,1 @@
-"""The files that operators write: requests and fleets, as CSV or JSON."""
+"""Reads the files that operators write: requests, fleets and stacks, as CSV, JSON or YAML."""

@@ -1,6 +1,6 @@
-"""The value of a field, as people type it or another program prints it.
+"""Reads the value of one field, such as a table's cell, as people type it or programs print it.
 
-Each reader takes the field's name, for its messages, and the value.
+Each reader takes the field's name, for its error messages, and the value.
 """
 
 import ast
@@ -12,14 +12,14 @@ from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 
-TRUTHS = {
+BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "yes", "y", "1", "enabled"), True),
     **dict.fromkeys(("false", "no", "n", "0", "disabled"), False),
 }
 
 
 def whole_number(name: str, value: Any) -> int:
-    """Text with a point or a comma in it might mean thousands or a fraction."""
+    """Reads a whole number. "8,192" and "8.192" are refused, as they may be fractions."""
     if match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", str(value).strip()):
         return int(match[1])
     if (number := _scientific(str(value))) is not None and number.is_integer():
@@ -38,15 +38,15 @@ def decimal_number(name: str, value: Any) -> Any:
 
 
 def _scientific(text: str) -> float | None:
-    """As a spreadsheet writes a number that is too wide for its column."""
-    is_such = re.fullmatch(r"[0-9]([.,][0-9]+)?[eE][-+]?[0-9]{1,2}", text.strip())
-    return float(text.replace(",", ".")) if is_such else None
+    """Reads a number like 1.3E+05, which a spreadsheet writes if a column is too narrow."""
+    is_scientific = re.fullmatch(r"[0-9]([.,][0-9]+)?[eE][-+]?[0-9]{1,2}", text.strip())
+    return float(text.replace(",", ".")) if is_scientific else None
 
 
-def truth(name: str, value: Any) -> Any:
+def boolean(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if (meaning := TRUTHS.get(value.strip().lower())) is None:
+    if (meaning := BOOLEAN_WORDS.get(value.strip().lower())) is None:
         raise InvalidRequest(f"{name}: {value!r} is neither true nor false")
     return meaning
 
@@ -56,7 +56,7 @@ def words(name: str, value: Any) -> Any:
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:
-    """In a cell, `openstack` prints one as {'a': '1', 'b': '2'} or as a='1', b='2'."""
+    """Reads a mapping, which `openstack` prints as {'a': '1', 'b': '2'} or as a='1', b='2'."""
     if isinstance(value, str):
         value = _python_literal(value) if value.startswith("{") else _quoted_pairs(value)
         if value is None:
@@ -74,14 +74,14 @@ def _python_literal(text: str) -> Any:
 
 
 def _quoted_pairs(text: str) -> dict[str, str] | None:
-    """Quotes within a value are not escaped, so it ends only where the next key begins."""
+    """Reads a='1', b='2'. Quotes in a value are not escaped, so it ends only at the next key."""
     parts = re.split(r"(?<='), ?(?=[^=']++=')", text)
     pairs = [re.fullmatch(r"([^=']++)='(.*)'", part) for part in parts]
-    return each_once([(pair[1], pair[2]) for pair in pairs if pair]) if all(pairs) else None
+    return unique_keys([(pair[1], pair[2]) for pair in pairs if pair]) if all(pairs) else None
 
 
-def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's and YAML's readers would keep the last of a repeated key, and say nothing."""
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a dict, and refuses a repeated key, of which JSON and YAML silently keep the last."""
     if len(unique := dict(pairs)) < len(pairs):
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise InvalidRequest(f"{name}: is given twice")

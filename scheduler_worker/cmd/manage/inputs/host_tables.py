@@ -1,4 +1,4 @@
-"""A row of a table of hosts, to the fields of a report."""
+"""Converts a row of a table of hosts to the fields of a report."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -22,11 +22,12 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
         for name in (*FlatUsage.__struct_fields__, "hypervisor_version")
     },
     **dict.fromkeys(("host", "host_ip", "hypervisor_hostname", "hypervisor_type"), _as_given),
-    "enabled": cells.truth,
+    "enabled": cells.boolean,
     "traits": cells.words,
 }
 _ALIASES = {"ram": "memory_mb", "ram_mb": "memory_mb", "disk": "local_gb", "disk_gb": "local_gb"}
-# What a column named `state` says, in the words of `host list` and `openstack hypervisor list`.
+# These are the values of a `state` column in `host list` and `openstack hypervisor list`, and the
+# report fields that each stands for.
 _STATES: dict[str, dict[str, Any]] = {
     "up": {},
     "disabled": {"enabled": False},
@@ -37,33 +38,34 @@ _STATES: dict[str, dict[str, Any]] = {
 _CPU = "(v?cpus?|(cpu)?(cores?|threads?)|processors?)"
 _RAM = "(ram|mem|memory)"
 _DISK = "(local)?(disk|storage|hdd|ssd)"
-_WHOLE = "(total|physical|logical|installed|num|size|capacity|count|[kmgt]i?b)*"
+_TOTAL = "(total|physical|logical|installed|num|size|capacity|count|[kmgt]i?b)*"
 _USED, _RATIO = "(used|inuse|allocated)", "((allocation|overcommit)?ratio|overcommit)"
 
 
-def _either_way(resource: str, word: str) -> str:
+def _in_either_order(resource: str, word: str) -> str:
     return f"^({word}{resource}|{resource}([kmgt]i?b)?{word})([kmgt]i?b)?$"
 
 
-# Names that say all that the field says, and no more. Only for these is renaming safe advice.
+# These patterns match column names that mean exactly the field, so it is safe to advise renaming
+# them. A name is matched in lower case and without separators.
 _LOOKALIKES = {
-    "cpu_allocation_ratio": _either_way(_CPU, _RATIO),
-    "ram_allocation_ratio": _either_way(_RAM, _RATIO),
-    "disk_allocation_ratio": _either_way(_DISK, _RATIO),
-    "vcpus_used": _either_way(_CPU, _USED),
-    "memory_mb_used": _either_way(_RAM, _USED),
-    "local_gb_used": _either_way(_DISK, _USED),
+    "cpu_allocation_ratio": _in_either_order(_CPU, _RATIO),
+    "ram_allocation_ratio": _in_either_order(_RAM, _RATIO),
+    "disk_allocation_ratio": _in_either_order(_DISK, _RATIO),
+    "vcpus_used": _in_either_order(_CPU, _USED),
+    "memory_mb_used": _in_either_order(_RAM, _USED),
+    "local_gb_used": _in_either_order(_DISK, _USED),
     # In RVTools, "# CPU" counts sockets and "# vCPUs" those of the guests.
-    "vcpus": f"^{_WHOLE}{_CPU}{_WHOLE}$|^#(cores|threads)$",
-    "memory_mb": f"^#?{_WHOLE}{_RAM}{_WHOLE}$",
-    "local_gb": f"^{_WHOLE}{_DISK}{_WHOLE}$",
+    "vcpus": f"^{_TOTAL}{_CPU}{_TOTAL}$|^#(cores|threads)$",
+    "memory_mb": f"^#?{_TOTAL}{_RAM}{_TOTAL}$",
+    "local_gb": f"^{_TOTAL}{_DISK}{_TOTAL}$",
     "enabled": "^(status|active|online|up)$",
     "traits": "^(cpu)?(flags|features)$",
     "host": "^(host|node|server|machine|hypervisor)?(name)?$",
     "availability_zone": "^(az|avail(ability)?zonename|availzone|zonename)$",
 }
-# Names that bear on a field but may say something else, such as a share, or what is free.
-# The first that matches counts.
+# The patterns of `_RELATED` match names that concern a field but may mean something else, such as a
+# percentage or what is free. The first match counts.
 _IN_USE = "^(?=.*(use|usage|util|free|avail|alloc)).*"
 _RELATED = {
     "cpu_allocation_ratio": f"^(?=.*{_RATIO}).*{_CPU}",
@@ -82,12 +84,12 @@ VOCABULARY = Vocabulary(
 
 
 def is_row(entry: Entry) -> bool:
-    """What `openstack hypervisor list` prints is a table in JSON and YAML too."""
+    """Tells a table's row from a report. `openstack hypervisor list` gives rows even as JSON."""
     return entry.is_row or ("Hypervisor Hostname" in entry.names and "host" not in entry.fields)
 
 
 def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
-    """A table's other columns are labels, such as `rack` and `availability_zone`."""
+    """Returns the report's fields. Columns that are not fields, such as `rack`, become labels."""
     check_plain(row.fields)
     given = {name: text(value) for name, value in row.fields.items()}
     columns = _fields_among(tuple(row.names))
@@ -98,12 +100,12 @@ def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
             raise InvalidRequest(f"{name}: is missing{_advice(name, row)}")
     report = with_text_read({name: given[name] for name in given if name in _READERS})
     as_written = {name: value for name, value in given.items() if name not in _READERS}
-    labels = cells.each_once([(_label(name), value) for name, value in as_written.items()])
+    labels = cells.unique_keys([(_label(name), value) for name, value in as_written.items()])
     if (state := labels.get("state", "").lower()) in _STATES:
         report, columns = report | _STATES[state], columns | {"enabled"}
-    for doubt in _doubts(as_written, columns | labels.keys()):
-        warn(doubt)
-    # A table cannot list instances, so it can only tell of a host that has none.
+    for warning in _warnings(as_written, columns | labels.keys()):
+        warn(warning)
+    # A table cannot list instances, but a host that uses nothing is known to have none.
     used = [value for name, value in report.items() if name.endswith("_used")]
     if used and not any(used):
         report["instances"] = []
@@ -112,7 +114,7 @@ def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
 
 
 def with_text_read(fields: dict[str, Any]) -> dict[str, Any]:
-    """Flat fields that are given as text, as in CSV and YAML, get the value that it stands for."""
+    """Converts the top-level fields that CSV or YAML gives as text to numbers, flags and lists."""
     return fields | {
         name: _READERS[name](name, value)
         for name, value in fields.items()
@@ -141,16 +143,17 @@ def _label(column: str) -> str:
 
 
 @functools.lru_cache
-def _field_near(column: str) -> str | None:
+def _related_field(column: str) -> str | None:
     return VOCABULARY.likely(column) or first_match(_RELATED, column)
 
 
-def _doubts(labels: dict[str, str], present: frozenset[str]) -> Iterator[str]:
-    """Labels that may have been meant for a field which the table lacks."""
+def _warnings(labels: dict[str, str], present: frozenset[str]) -> Iterator[str]:
+    """Yields a warning for labels that may have been meant as a field that the table lacks."""
     by_field: dict[str, list[str]] = {}
     for name, value in labels.items():
-        field = _field_near(name)
-        # "CPU model" and "Disk type" are labels indeed.
+        field = _related_field(name)
+        # A label that is not a number, such as "CPU model" or "Disk type", is not a misnamed
+        # figure.
         is_plausible = value[0].isdigit() or field not in FlatUsage.__struct_fields__
         if field and field not in present and field not in ("host", "host_ip") and is_plausible:
             by_field.setdefault(field, []).append(name)

@@ -1,7 +1,7 @@
-"""The instances of a fleet file, as people write them, and what they take of their host.
+"""Checks the instances of a hand-written fleet file, and works out what they use of their host.
 
-A worker passes over whatever it does not know in a report. In a file that would make a wrong plan
-of a slip, so here each field is understood, refused or warned of.
+A worker ignores whatever it does not know in a report. In a file, an ignored typo would lead to a
+wrong plan, so here each field is understood, refused or warned of.
 """
 
 import dataclasses
@@ -38,7 +38,7 @@ _VOCABULARY = Vocabulary(_FIELDS, {}, _LOOKALIKES, key="uuid")
 
 
 def understood(report: dict[str, Any], warn: Warn) -> dict[str, Any]:
-    """The report's fields, with its instances written as a worker would have to be given them."""
+    """Returns the report's fields, with its instances rewritten in the form that a worker reads."""
     if not isinstance(report.get("instances"), list):
         return report
     entries, seen = [], set()
@@ -63,42 +63,45 @@ def _entry(given: dict[str, Any], warn: Warn) -> dict[str, Any]:
             raise InvalidRequest(f"{name!r} belongs in `request`")
         _VOCABULARY.check_spelling(name, entry)
         warn(f"ignoring the field {name!r} of an instance{_VOCABULARY.guess(name, entry)}")
-    if isinstance(movable := entry.get("movable"), str):  # any other text says why it is not
-        entry["movable"] = cells.TRUTHS.get(movable.strip().lower(), movable)
+    # Text that is not a yes or a no is kept, as the reason why the instance cannot move.
+    if isinstance(movable := entry.get("movable"), str):
+        entry["movable"] = cells.BOOLEAN_WORDS.get(movable.strip().lower(), movable)
     if isinstance(entry.get("request"), dict):
-        entry["request"], doubts = _request(msgspec.json.encode(entry["request"]))
-        for doubt in doubts:
-            warn(doubt)
+        entry["request"], warnings = _request(msgspec.json.encode(entry["request"]))
+        for warning in warnings:
+            warn(warning)
     return entry
 
 
-@functools.lru_cache(maxsize=4096)  # most instances have a request like another's
+# The result is cached, because many instances have the same request.
+@functools.lru_cache(maxsize=4096)
 def _request(text: bytes) -> tuple[dict[str, Any], list[str]]:
-    """The client's keywords, and the doubts about them."""
+    """Returns an instance's request in the client's keywords, and the warnings about it."""
     given = {k: v for k, v in msgspec.json.decode(text).items() if v not in (None, "")}
-    fields, spare = requests.understand(given)
+    fields, unknown = requests.split_fields(given)
     if fields.get("count", 1) != 1:
         raise InvalidRequest("count: an entry is one instance; list each with its own uuid")
     if "policy" in fields and "group" not in fields:
         raise InvalidRequest("group: is missing, so its policy would hold for this instance alone")
-    doubts = []
-    for name in sorted(spare):
+    warnings = []
+    for name in sorted(unknown):
         if _VOCABULARY.field(name):
             raise InvalidRequest(f"{name!r} belongs beside `request`, not in it")
         guess = requests.VOCABULARY.guess(name, given)
-        doubts.append(f"ignoring the field {name!r} of an instance's request{guess}")
+        warnings.append(f"ignoring the field {name!r} of an instance's request{guess}")
     keywords: dict[str, Any] = dict(requests.given_keywords(fields))
     if group := keywords.get("group"):
         keywords["group"] = dataclasses.asdict(group)
-        if group.policy not in ENFORCERS:  # a site's own plug-in may enforce it
+        # An unknown policy is not always a typo, as a site's own plug-in may enforce it.
+        if group.policy not in ENFORCERS:
             if meant := closest(group.policy, ENFORCERS):
                 raise InvalidRequest(f"unknown policy {group.policy!r}: did you mean {meant}?")
-            doubts.append(f"no built-in filter or weigher enforces the policy {group.policy!r}")
-    return keywords, doubts
+            warnings.append(f"no built-in filter or weigher enforces the policy {group.policy!r}")
+    return keywords, warnings
 
 
 def with_usage(report: HostReport, fields: Mapping[str, Any], warn: Warn) -> HostReport:
-    """A used figure that the report's `fields` leave out is what its instances take."""
+    """Fills in each used figure that the file's `fields` leave out, by adding up the instances."""
     figures = [
         f"{name}_used"
         for name in FLAT_FIGURES.values()
@@ -115,7 +118,7 @@ def with_usage(report: HostReport, fields: Mapping[str, Any], warn: Warn) -> Hos
         lacking = [name for name in figures if name.removesuffix("_used") in fields]
         for name in *lacking, *(f"inventories.{name}.used" for name in classes):
             warn(f"{name} is missing, and not every instance has a request with its size")
-    flat, by_class = _taken(report)
+    flat, by_class = _used_by_instances(report)
     return replace(
         report,
         usage=replace(report.usage, **{name: flat[name] for name in figures}),
@@ -125,8 +128,8 @@ def with_usage(report: HostReport, fields: Mapping[str, Any], warn: Warn) -> Hos
 
 
 def check_usage(report: HostReport, warn: Warn) -> None:
-    """Warns if the host seems to have room that its instances have taken."""
-    flat, by_class = _taken(report)
+    """Warns if the host's figures show less in use than its instances take."""
+    flat, by_class = _used_by_instances(report)
     for resource, name in FLAT_FIGURES.items():
         is_a_limit = getattr(report.usage, name) and resource not in report.inventories
         if is_a_limit and getattr(report.usage, f"{name}_used") < flat[f"{name}_used"]:
@@ -141,8 +144,8 @@ def check_usage(report: HostReport, warn: Warn) -> None:
             warn("numa_cells have no memory_usage, though instances of the host have NUMA cells")
 
 
-def _taken(report: HostReport) -> tuple[Counter[str], Counter[str]]:
-    """By flat figure and by resource class: what would be freed if all the instances left."""
+def _used_by_instances(report: HostReport) -> tuple[Counter[str], Counter[str]]:
+    """Adds up what the instances use, once by flat figure and once by resource class."""
     flat, by_class = Counter[str](), Counter[str]()
     for uuid, instance in (report.instances or {}).items():
         if request := _size_of(instance):
@@ -160,7 +163,7 @@ def _size_of(instance: Instance) -> Spec | None:
 
 @functools.lru_cache
 def _without_devices(shape: Shape) -> Spec | None:
-    """Only a config defines PCI aliases, but they have no bearing on an instance's size."""
+    """Reads a request without its PCI aliases, which need a config and do not affect its size."""
     keywords = msgspec.json.decode(shape.keywords)
     if requests.missing_size(keywords):
         return None

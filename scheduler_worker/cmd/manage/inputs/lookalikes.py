@@ -1,7 +1,7 @@
-"""Names that tie the entries of files together, and that differ by what looks like a slip.
+"""Warns of zones, labels and groups whose names differ only by what looks like a typo.
 
-A worker tells `east` from `East`, so a replay or a plan does too. In a typed file that is seldom
-meant.
+To a worker, `east` and `East` are two zones, and so they are to a replay or a plan. Somebody who
+types a file seldom means that.
 """
 
 import logging
@@ -12,7 +12,7 @@ from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
 
-# A field, such as `rack` or `group`, and a value of it.
+# A name is a field, such as `rack` or `group`, and one of its values.
 Name = tuple[str, str]
 
 

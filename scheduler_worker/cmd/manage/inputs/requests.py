@@ -1,4 +1,4 @@
-"""A request as operators write it, to the keywords of the client."""
+"""Converts a request, as operators write it in a file, to the keywords of the client."""
 
 import functools
 import logging
@@ -33,10 +33,10 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(_LISTS, cells.words),
     **dict.fromkeys((*_TEXTS, "group", "policy", "scope", "name", "delete"), _text),
     **dict.fromkeys(("extra_specs", "image_properties", "hints", "spec"), cells.mapping),
-    "is_bfv": cells.truth,
+    "is_bfv": cells.boolean,
     "open_claims": cells.whole_number,
 }
-# Chiefly the names that `openstack flavor show` uses.
+# Most of these aliases are the names that `openstack flavor show` uses.
 _ALIASES = {
     "ram": "memory_mb",
     "ram_mb": "memory_mb",
@@ -59,7 +59,8 @@ _LOOKALIKES = {
     "group": "group",
 }
 VOCABULARY = Vocabulary([*_READERS, "is_public", "rxtx_factor"], _ALIASES, _LOOKALIKES, key="vcpus")
-_OF_NO_CONCERN = frozenset(
+# Flavor listings and recorded calls have these fields, which are dropped without a warning.
+_IGNORED_FIELDS = frozenset(
     {
         *("id", "description", "rxtx_factor", "access_project_ids"),
         *("ID", "Description", "is_public"),
@@ -70,15 +71,18 @@ _OF_NO_CONCERN = frozenset(
 
 
 def read_requests(path: str) -> list[Entry]:
-    """Entries whose fields `to_keywords` takes, or that `delete` an earlier entry by its `name`."""
+    """Reads a file of requests.
+
+    An entry either has fields for `to_keywords`, or has `delete` with the name of an earlier entry.
+    """
     entries = []
     ignored: set[str] = set()
     for entry in tables.read_entries(path, VOCABULARY):
         with entry.blamed():
-            _check_is_long(entry.names)
+            _require_long_flavor_list(entry.names)
             check_plain(entry.fields)
-            fields, spare = understand(entry.fields)
-            for name in sorted(spare - ignored):
+            fields, unknown = split_fields(entry.fields)
+            for name in sorted(unknown - ignored):
                 guess = VOCABULARY.guess(name, entry.names)
                 LOG.warning("%s, line %d: ignoring the field %r%s", path, entry.line, name, guess)
                 ignored.add(name)
@@ -94,34 +98,38 @@ def read_request_file(path: str) -> dict[str, Any]:
 
 
 def read_fields(given: dict[str, Any]) -> dict[str, Any]:
-    """A request that is part of another file, where no field is to be passed over."""
-    fields, spare = understand(given)
-    if spare:
-        raise InvalidRequest(f"unknown field {min(spare)!r}")
+    """Reads a request that is part of another file, such as a stack. Unknown fields are refused."""
+    fields, unknown = split_fields(given)
+    if unknown:
+        raise InvalidRequest(f"unknown field {min(unknown)!r}")
     return fields
 
 
-def understand(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """A request's fields, and the names that are none. A slip for a field is a fault."""
+def split_fields(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Returns a request's known fields with their values parsed, and the unknown names.
+
+    Raises InvalidRequest for a name that looks like a typo for a field.
+    """
     given = VOCABULARY.respelt(given)
     if DATA in given or isinstance(given.get("flavor"), dict):
         return {"spec": given}, set()
     if isinstance(given.get("group"), dict):
         group = _group_fields(given.pop("group"))
-        given = cells.each_once([*given.items(), *group.items()])
+        given = cells.unique_keys([*given.items(), *group.items()])
     fields = {name: _READERS[name](name, given[name]) for name in given.keys() & _READERS.keys()}
-    spare = set()
-    for name in sorted(given.keys() - _READERS.keys() - _OF_NO_CONCERN):
+    unknown = set()
+    for name in sorted(given.keys() - _READERS.keys() - _IGNORED_FIELDS):
         if ":" in name:
             field, key = _scoped(name)
             fields[field] = fields.get(field, {}) | {key: given[name]}
         elif "spec" not in fields:
             VOCABULARY.check_spelling(name, given)
-            spare.add(name)
-    return fields, spare
+            unknown.add(name)
+    return fields, unknown
 
 
 def policy_named(words: str) -> str:
+    """Returns the policy's usual spelling, so that "Anti Affinity" is "anti-affinity"."""
     return "-".join(words.lower().replace("_", " ").split())
 
 
@@ -136,7 +144,7 @@ def to_keywords(fields: dict[str, Any]) -> Request:
 
 
 def given_keywords(fields: dict[str, Any]) -> Request:
-    """Like `to_keywords`, for a request that need not have a size."""
+    """Does what `to_keywords` does, but accepts a request that has no size."""
     keywords = {name: fields[name] for name in fields.keys() & Request.__annotations__.keys()}
     if specs := keywords.get("extra_specs"):
         keywords["extra_specs"] = {
@@ -150,14 +158,17 @@ def given_keywords(fields: dict[str, Any]) -> Request:
             max_server_per_host=fields.get("max_server_per_host", 1),
             scope=fields.get("scope"),
         )
-    elif needy := fields.keys() & {"group", "scope", "members", "max_server_per_host"}:
-        raise InvalidRequest(f"{min(needy)}: needs a policy, such as {' or '.join(POLICIES[:2])}")
+    elif group_fields := fields.keys() & {"group", "scope", "members", "max_server_per_host"}:
+        raise InvalidRequest(
+            f"{min(group_fields)}: needs a policy, such as {' or '.join(POLICIES[:2])}"
+        )
     return cast(Request, keywords)
 
 
-@functools.lru_cache  # which also keeps a warning from being repeated for each row
+# The cache also keeps a warning from being repeated for each row.
+@functools.lru_cache
 def _spec_value(key: str, value: str) -> str:
-    """A worker passes over a trait or a resource that it cannot read, as Nova does."""
+    """Tidies an extra spec's value, and warns if a worker would ignore the spec, as Nova does."""
     if key.startswith("trait") and value.strip().lower() in ("required", "forbidden"):
         return value.strip().lower()
     if why := why_passed_over(key, value):
@@ -165,7 +176,8 @@ def _spec_value(key: str, value: str) -> str:
     return value
 
 
-def _check_is_long(names: Collection[str]) -> None:
+def _require_long_flavor_list(names: Collection[str]) -> None:
+    """Refuses the output of `openstack flavor list` without --long, which has no extra specs."""
     fields = set(map(VOCABULARY.field, names))
     if "is_public" in fields and "extra_specs" not in fields:
         raise InvalidRequest(
@@ -175,7 +187,7 @@ def _check_is_long(names: Collection[str]) -> None:
 
 
 def _group_fields(group: dict[str, Any]) -> dict[str, Any]:
-    """From a group that is an object, as in a host's report."""
+    """Flattens a group that is written as an object, as it is in a host's report."""
     if unknown := group.keys() - _GROUP_FIELDS.keys():
         known = ", ".join(_GROUP_FIELDS)
         raise InvalidRequest(f"group: unknown field {min(unknown)!r}; it may have {known}")
@@ -184,7 +196,10 @@ def _group_fields(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scoped(name: str) -> tuple[str, str]:
-    """Where a column with a colon in its name belongs. Traits and resources are in capitals."""
+    """Returns the field and the key for a column such as `hint:group` or `hw:cpu_policy`.
+
+    Traits and resource classes are put in capitals, as Placement names them.
+    """
     scope, _, key = name.partition(":")
     scope = scope.lower()
     if scope.startswith(("trait", "resources")):

@@ -1,4 +1,4 @@
-"""A stack file, in YAML or JSON, to the members and rules that the client takes."""
+"""Reads a stack file, in YAML or JSON, into the members and rules that the client takes."""
 
 import contextlib
 import json
@@ -29,8 +29,9 @@ def read_stack(path: str) -> dict[str, Any]:
 
 
 def _load(content: str) -> Any:
-    with contextlib.suppress(ValueError):  # JSON may have tabs, which YAML may not
-        return json.loads(content, object_pairs_hook=cells.each_once)
+    # JSON is tried first, because it may have tabs, which YAML does not allow.
+    with contextlib.suppress(ValueError):
+        return json.loads(content, object_pairs_hook=cells.unique_keys)
     return yaml_text.load(content)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from scheduler_worker.cmd.manage.inputs import yaml_text
-from scheduler_worker.cmd.manage.inputs.cells import each_once
+from scheduler_worker.cmd.manage.inputs.cells import unique_keys
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.text import closest
@@ -23,14 +23,14 @@ from scheduler_worker.model.text import closest
 _SEPARATORS = ",;\t|"
 # A title and a few notes may stand above the header.
 _HEADER_SEARCH_ROWS = 50
-_GUESSES = 200
+_MAX_NAMES_TO_GUESS_FROM = 200
 _COLUMN_NAME = re.compile(r"[^=:{}]{1,40}")
 _BLANK = re.compile(r"\s*")
-# No decoded file holds a lone surrogate.
+# This marks the end of a CSV file. It is a lone surrogate, which no decoded file can hold.
 _END = "\ud800"
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
-# The lines that frame a table of `openstack`, or underline a header in Markdown.
-_RULE = re.compile(r"(?=.*---)[-+:| ]+")
+# This matches the lines that frame a table of `openstack`, or underline a header in Markdown.
+_BORDER_LINE = re.compile(r"(?=.*---)[-+:| ]+")
 _FORMAT_ADVICE = "; if `openstack` printed it, add -f json"
 
 
@@ -41,12 +41,12 @@ class Entry(NamedTuple):
     line: int
     fields: dict[str, Any]
     is_row: bool = False
-    # The names as the file has them, those of empty fields too.
+    # These are the field names as the file spells them, including those of empty fields.
     names: Collection[str] = ()
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Adds the file and the line to a fault."""
+        """Adds the entry's file and line to any InvalidRequest that is raised inside the block."""
         try:
             yield
         except InvalidRequest as fault:
@@ -54,9 +54,10 @@ class Entry(NamedTuple):
 
 
 class Vocabulary:
-    """The fields of a kind of file. Letter case, spaces and hyphens in a name do not matter.
+    """The field names of one kind of file. Case, spaces and hyphens in a name do not matter.
 
-    `lookalikes` has, by field, a pattern of other words for it. They are too unsure to act on.
+    `aliases` are other names that are accepted for a field. `lookalikes` has, for each field, a
+    pattern of names that might mean it. Those are only suggested, and are never accepted.
     """
 
     def __init__(
@@ -68,46 +69,51 @@ class Vocabulary:
         other_keys: Collection[str] = (),
     ) -> None:
         self._lookalikes = lookalikes
-        # Every row asks about the same few names.
+        # This is cached, because every row has the same few names.
         self.likely = functools.lru_cache(self._likely)
         self._fields = {_folded(name): name for name in names}
         self._fields |= {_folded(alias): name for alias, name in aliases.items()}
-        # The column by which a header is recognised, and any others that will do.
+        # A CSV file's header is the first row that has the column `key`, or one of `other_keys`.
         self.key = key
         self.keys = {key, *other_keys}
 
     def field(self, name: str) -> str | None:
         return self._fields.get(_folded(name))
 
-    def spelt(self, names: Iterable[str]) -> list[str]:
-        """Known names in their own spelling. No two may mean the same."""
-        spelt = [self.field(name) or name for name in names]
-        return list(each_once([(name, None) for name in spelt]))
+    def canonical_names(self, names: Iterable[str]) -> list[str]:
+        """Returns the names, with known ones in their proper spelling. Refuses a repeated field."""
+        canonical_names = [self.field(name) or name for name in names]
+        return list(unique_keys([(name, None) for name in canonical_names]))
 
     def respelt(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.spelt(fields), fields.values(), strict=True))
+        """Returns the fields under their proper names."""
+        return dict(zip(self.canonical_names(fields), fields.values(), strict=True))
 
     def check_spelling(self, name: str, others: Iterable[str] = ()) -> None:
-        """For a name that is no field: it must not be a slip for one that the `others` lack."""
+        """Refuses an unknown name if it is a typo for a field that is not among the `others`."""
         if (field := self._misspelt(name)) and field not in map(self.field, others):
-            raise InvalidRequest(f"unknown field {name!r}{_question(name, field)}")
+            raise InvalidRequest(f"unknown field {name!r}{_did_you_mean(name, field)}")
 
     def _misspelt(self, name: str) -> str | None:
-        """A slip keeps a word's first letter and about its length: "vRAM" is another word."""
+        """Returns the field for which the name is a typo, if any.
+
+        A typo keeps the first letter and about the same length, so "vRAM" is not one for "ram".
+        """
         typed = _folded(name)
         alike = [x for x in self._fields if x[0] == typed[:1] and abs(len(x) - len(typed)) <= 1]
         return self._fields.get(closest(typed, alike) or "")
 
     def _likely(self, name: str) -> str | None:
-        """The field that an unknown name probably stands for."""
+        """Returns the field that an unknown name probably stands for."""
         return self._misspelt(name) or first_match(self._lookalikes, name)
 
     def guess(self, name: str, others: Iterable[str] = ()) -> str:
+        """Returns a "did you mean" to end a message about an unknown name, or an empty string."""
         field = self.likely(name)
-        return _question(name, field) if field and field not in map(self.field, others) else ""
+        return _did_you_mean(name, field) if field and field not in map(self.field, others) else ""
 
     def near_miss(self, field: str, names: Iterable[str]) -> str:
-        """For a field that is missing."""
+        """Returns advice on a missing field if one of the names may mean it, or else nothing."""
         for name in names:
             if not self.field(name) and self.likely(name) == field:
                 remedy = "convert and rename" if _other_unit(name, field) else "rename"
@@ -116,24 +122,24 @@ class Vocabulary:
 
 
 def first_match(patterns: Mapping[str, str], name: str) -> str | None:
-    """The first field whose pattern is found in the name, less its capitals, gaps and brackets."""
+    """Returns the first field whose pattern is found in the name, ignoring case and separators."""
     folded = _folded(name)
     return next((field for field, words in patterns.items() if re.search(words, folded)), None)
 
 
-def _question(name: str, field: str) -> str:
+def _did_you_mean(name: str, field: str) -> str:
     unit = _other_unit(name, field)
     return f": did you mean {field}{f', which is not in {unit}' if unit else ''}?"
 
 
 def _other_unit(name: str, field: str) -> str | None:
-    """The unit that the name ends in, if the field has another."""
+    """Returns the unit that the name ends in, such as GB, if the field has a different one."""
     given, wanted = (re.search("([kmgt])i?b$", _folded(each)) for each in (name, field))
     return f"{given[1].upper()}B" if given and wanted and given[1] != wanted[1] else None
 
 
 def read_text(path: str) -> str:
-    """`-` is standard input."""
+    """Reads a UTF-8 file. The path `-` means standard input."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         return data.decode("utf-8-sig")
@@ -145,7 +151,10 @@ def read_text(path: str) -> str:
 
 
 def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
-    """Known fields get their own spelling, and empty cells are left out."""
+    """Reads a file in any format.
+
+    Known fields get their proper names, and empty ones are dropped.
+    """
     text = read_text(path)
     if not text.strip():
         raise InvalidRequest(f"{path}: is empty")
@@ -179,7 +188,7 @@ def _yaml_entries(path: str, text: str) -> Iterator[Entry]:
 
 
 def _json_entries(path: str, text: str) -> Iterator[Entry]:
-    """One value after another, be each on a line or on many. A list stands for its members."""
+    """Yields an entry for each JSON object, be it alone, in a list, or a line of JSON Lines."""
     line, counted_to = 1, 0
     try:
         for position, fields in _json_values(text):
@@ -192,8 +201,8 @@ def _json_entries(path: str, text: str) -> Iterator[Entry]:
 
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each with where it starts, so that a member of a list too is blamed on its own line."""
-    decoder = json.JSONDecoder(object_pairs_hook=each_once)
+    """Yields each value with its offset, so that an error can name the line of a list's member."""
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     position = _after_blanks(text, 0)
     while position < len(text):
         try:
@@ -206,7 +215,8 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
             raise json.JSONDecodeError("too deep, or a number too long", text, position) from None
         if isinstance(value, list):
             for member in value:
-                position = _after_blanks(text, position + 1)  # past the bracket or the comma
+                # The 1 steps over the opening bracket or the comma.
+                position = _after_blanks(text, position + 1)
                 yield position, member
                 position = _after_blanks(text, decoder.raw_decode(text, position)[1])
         else:
@@ -222,7 +232,7 @@ def _after_blanks(text: str, position: int) -> int:
 def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry]:
     header, rows = _find_header(path, text, vocabulary)
     for line, cells in rows:
-        if cells in (header, [_END]) or not any(cells) or _RULE.fullmatch("".join(cells)):
+        if cells in (header, [_END]) or not any(cells) or _BORDER_LINE.fullmatch("".join(cells)):
             continue
         if cells[-1].endswith(_END):
             raise _fault(path, line, "opens a quote that is never closed")
@@ -237,7 +247,7 @@ def _csv_entries(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry
 def _find_header(
     path: str, text: str, vocabulary: Vocabulary
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The first row that has the key column under some separator, and the rows after it."""
+    """Tries each separator until a row has the key column. Returns that row and those after it."""
     seen: list[str] = []
     for separator in _SEPARATORS:
         rows = _rows(path, text, separator)
@@ -247,18 +257,21 @@ def _find_header(
                 raise _fault(path, line, f"has a row for each field, not a column{_FORMAT_ADVICE}")
             if vocabulary.keys.intersection(map(vocabulary.field, names)) and len(names) > 1:
                 with Entry(path, line, {}).blamed():
-                    vocabulary.spelt(names)
+                    vocabulary.canonical_names(names)
                 return cells, rows
             seen += filter(_COLUMN_NAME.fullmatch, names) if len(names) > 1 else ()
     if re.search(r"^\s?[{[]", text, re.MULTILINE):
         raise _fault(path, 1, "is not JSON: delete the text before the first { or [")
     problem = f"is not JSON, and has no header with {vocabulary.key!r} and others"
-    advice = vocabulary.near_miss(vocabulary.key, seen[:_GUESSES]) or _FORMAT_ADVICE
+    advice = vocabulary.near_miss(vocabulary.key, seen[:_MAX_NAMES_TO_GUESS_FROM]) or _FORMAT_ADVICE
     raise _fault(path, 1, problem + advice)
 
 
 def _rows(path: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line. The last is `_END` alone, unless an open quote has taken that."""
+    """Yields each row with the number of its first line.
+
+    The last row is `_END` alone, unless a quote that was never closed has swallowed it.
+    """
     lines = itertools.chain(io.StringIO(text, newline=""), [_END])
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:

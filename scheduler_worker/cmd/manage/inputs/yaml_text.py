@@ -1,4 +1,4 @@
-"""YAML, with each value left as the text that was typed."""
+"""Reads YAML, but leaves each value as the text that was typed."""
 
 import functools
 import re
@@ -7,15 +7,18 @@ from typing import Any
 
 import yaml
 
-from scheduler_worker.cmd.manage.inputs.cells import each_once
+from scheduler_worker.cmd.manage.inputs.cells import unique_keys
 
-# A line at the margin that is no comment, marker, member of a list or key.
-_FOREIGN_LINE = re.compile(r"^(?![\s#]|---|\.\.\.|-\s|[^\n,;|\t{]+:(\s|\Z)).", re.MULTILINE)
+# This matches an unindented line that is not a comment, a document marker, a list item or a key.
+_NON_YAML_LINE = re.compile(r"^(?![\s#]|---|\.\.\.|-\s|[^\n,;|\t{]+:(\s|\Z)).", re.MULTILINE)
 _KEY = re.compile(r"^[^#\n]*:(\s|\Z)", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """Leaves values as typed, or 010 would be eight, and a member named `no` false."""
+    """Keeps scalars as text.
+
+    Otherwise 010 would be eight, and a member named `no` would be false.
+    """
 
     yaml_implicit_resolvers = {
         first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
@@ -23,18 +26,21 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        each_once([(str(key.value), value) for key, value in node.value])
+        unique_keys([(str(key.value), value) for key, value in node.value])
         return super().construct_mapping(node, deep)
 
 
-# A value with one of these tags stays text too. PyYAML would crash on one that does not fit it.
+# A value with an explicit tag stays text too, as PyYAML crashes on one that does not fit its tag.
 for _tag in "bool", "int", "float", "timestamp":
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def is_yaml(text: str) -> bool:
-    """As against a table, whose title may look like a key too, but whose header does not."""
-    return bool(_KEY.search(text)) and not _FOREIGN_LINE.search(text)
+    """Tells YAML from a table.
+
+    A table's title may look like a YAML key, but its header does not.
+    """
+    return bool(_KEY.search(text)) and not _NON_YAML_LINE.search(text)
 
 
 def load(text: str) -> Any:
@@ -42,7 +48,7 @@ def load(text: str) -> Any:
 
 
 def members(text: str) -> Iterator[tuple[int, Callable[[], Any]]]:
-    """The line of each document, or of each member if it is a list, and what loads it."""
+    """Yields a line number and a loading function for each document, or each item of a list."""
     loader = _Loader(text)
     while loader.check_node():
         document = loader.get_node()
