@@ -1,4 +1,4 @@
-"""Which rows changed when, so that whatever is computed from them looks only at those."""
+"""A log of which rows changed when, and the base class of the views that follow it."""
 
 import abc
 from collections import deque
@@ -16,9 +16,16 @@ _FEW_CHANGES = 128
 
 
 class ChangeLog:
-    """A clock that ticks once per change. A change of one level is also one of each later level."""
+    """A clock that ticks once for each change, and the tick at which each row last changed.
+
+    Changes have levels, so that a view can ignore those that cannot affect it. A change at one
+    level also counts as a change at every higher level. In the fleet, a new trait (level 0) makes
+    every view look at the node again, but a new claim (the last level) leaves the view of traits
+    alone.
+    """
 
     def __init__(self, levels: int) -> None:
+        # For each level, this holds the tick of the latest change to any row.
         self.latest = [0] * levels
         self._stamps = Table(levels, np.int64)
         self._last_rows: deque[int] = deque(maxlen=_FEW_CHANGES)
@@ -31,26 +38,30 @@ class ChangeLog:
             self.latest[each] = self._stamps.data[each, row] = tick
 
     def rows_since(self, tick: int, level: int, size: int) -> Rows:
+        """Return those of the first `size` rows that have changed at this level since `tick`."""
         return np.flatnonzero(self._stamps.data[level, :size] > tick)
 
     def few_rows_since(self, tick: int) -> list[int] | None:
-        """The row of each change since, with no look at the others. None if there were many."""
+        """Return the row of each change since `tick`, newest first, or None if there were many.
+
+        Unlike `rows_since`, this does not scan every row. A row that changed twice is listed twice.
+        """
         count = self.latest[-1] - tick
         return list(islice(reversed(self._last_rows), count)) if count <= _FEW_CHANGES else None
 
 
 class View(abc.ABC, Generic[T]):
-    """Something computed from a list of items, and kept: a materialised view."""
+    """A materialised view: a result that is computed from the items and updated row by row."""
 
-    # The level of change that it depends on.
+    # The view is refreshed after a change at this level or a lower one.
     on: int
-    _seen = -1
+    _refreshed_at = -1
 
     def refresh(self, items: Sequence[T], log: ChangeLog) -> None:
-        if self._seen != log.latest[self.on]:
-            self._update(items, log.rows_since(self._seen, self.on, len(items)))
-            self._seen = log.latest[self.on]
+        if self._refreshed_at != log.latest[self.on]:
+            self._update(items, log.rows_since(self._refreshed_at, self.on, len(items)))
+            self._refreshed_at = log.latest[self.on]
 
     @abc.abstractmethod
     def _update(self, items: Sequence[T], rows: Rows) -> None:
-        """Take in the rows that changed. The list may have grown or shrunk, too."""
+        """Recompute the given rows. The list may also have grown or shrunk since the last call."""

@@ -1,6 +1,7 @@
-"""Columns computed from the items on demand, and kept until those items change.
+"""Views that hold one value for each item.
 
-Python looks only at rows that changed since the last look, and judges each distinct value once.
+Python code is slow beside numpy, so it runs only for the rows that have changed since the last
+read, and a test of a value runs only once for each distinct value.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,7 +19,7 @@ V = TypeVar("V", bound=Hashable)
 
 
 class DerivedColumn(View[T]):
-    """One value per item. With a `width`, that many columns."""
+    """A column with one number for each item. With a `width`, each item has that many numbers."""
 
     def __init__(self, value_of: Callable[[T], Any], on: int, dtype: Any, width: int | None):
         self.on = on
@@ -32,35 +33,45 @@ class DerivedColumn(View[T]):
         if rows.size:
             fresh = [self._value_of(items[row]) for row in rows.tolist()]
             self._table.data[:, rows] = np.array(fresh, self._table.data.dtype).T
-        if self.values.shape[-1] != len(items):  # or it stays the same array, for readers to follow
+        # While the length stays the same, so does the array: a reader that holds it sees updates.
+        if self.values.shape[-1] != len(items):
             self.values = self._table.head(len(items))[self._part]
 
 
 class Categories(View[T], Generic[T, V]):
-    """The distinct values of one property of the items, and which of them each item has."""
+    """One property of the items, dictionary-encoded like a categorical column in pandas.
+
+    `values` lists the distinct values, and item `i` has `values[codes[i]]`. Ten thousand hosts may
+    have only five distinct sets of traits, so a test of traits need run only five times. `values`
+    may still list a value that no item has any more.
+    """
 
     def __init__(self, value_of: Callable[[T], V], on: int, verdicts: Memo) -> None:
         self.on = on
         self._value_of = value_of
         self._verdicts = verdicts
+        # The version rises whenever `codes` changes, which makes cached verdicts out of date.
         self._version = 0
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._seen = -1
+        self._refreshed_at = -1
         self.values: list[V] = []
         self.codes: Rows = np.zeros(0, np.intp)
         self._code_of: dict[V, int] = {}
-        # Verdicts are kept by code, so they must not outlive this numbering.
+        # Verdicts are cached by code. This token is part of their key, so that none is reused after
+        # the values have been numbered again.
         self._numbering = object()
 
     def _update(self, items: Sequence[T], rows: Rows) -> None:
-        if len(self.values) > 2 * len(items) + 64:  # most values are of no item any more
+        # Once most of the values belong to no item any more, the rest are numbered again.
+        if len(self.values) > 2 * len(items) + 64:
             self._start_afresh()
             rows = np.arange(len(items))
         fresh = [self._encode(self._value_of(items[row])) for row in rows.tolist()]
         if len(self.codes) != len(items) or self.codes[rows].tolist() != fresh:
-            self.codes = np.resize(self.codes, len(items))  # a copy: readers may hold the old one
+            # np.resize makes a copy, so a reader that holds the old codes sees no change.
+            self.codes = np.resize(self.codes, len(items))
             self.codes[rows] = fresh
             self._version += 1
 
@@ -71,7 +82,7 @@ class Categories(View[T], Generic[T, V]):
         return code
 
     def among(self, wanted: Iterable[V]) -> Mask:
-        """Which items have one of these values. Costs no more for having many distinct ones."""
+        """Return which items have one of the wanted values, without testing each distinct value."""
         codes = [self._code_of[value] for value in wanted if value in self._code_of]
         if len(set(codes)) == len(self.values):
             return np.ones(len(self.codes), np.bool_)
@@ -84,9 +95,11 @@ class Categories(View[T], Generic[T, V]):
     def judge(
         self, question: Hashable, verdict_on: Callable[[V], Any], dtype: Any = np.bool_
     ) -> NDArray[Any]:
-        """Each item's verdict, asked once per value.
+        """Return `verdict_on(value)` for each item, calling it once for each distinct value.
 
-        `question` must hold everything, other than the value, that the verdict depends on.
+        The verdicts are cached for later requests, with `question` as the key. So `question` must
+        include everything, other than the value, that a verdict depends on. The result is
+        read-only.
         """
         verdicts = self._verdicts.fetch((self._numbering, question), lambda: _Verdicts(dtype))
         if verdicts.version != self._version:
@@ -99,6 +112,8 @@ class Categories(View[T], Generic[T, V]):
 
 
 class _Verdicts:
+    """The cached answers to one question, for each distinct value and for each item."""
+
     def __init__(self, dtype: Any) -> None:
         self.by_code: NDArray[Any] = np.zeros(0, dtype)
         self.by_row = self.by_code

@@ -1,4 +1,4 @@
-"""Look-ups from a name to the things that carry it."""
+"""A secondary index, such as from an instance's UUID to the nodes that have the instance."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -8,10 +8,10 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Index(Generic[K, T]):
-    """A multimap, in the order of adding.
+    """A multimap that keeps the entries of each key in the order in which they were added.
 
-    Nearly every key has one entry, which is kept bare: a holder for each of a million instances
-    would take memory, and the garbage collector's time.
+    Nearly every key has a single entry, which is stored without a container. A container for each
+    of a million instances would cost memory and the garbage collector's time.
     """
 
     def __init__(self) -> None:

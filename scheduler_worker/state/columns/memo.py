@@ -1,4 +1,4 @@
-"""A cache whose keys requests may choose, and which is therefore bounded."""
+"""A cache for results whose keys come from requests, and which must therefore be bounded."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -8,12 +8,13 @@ T = TypeVar("T")
 
 
 class Memo(OrderedDict[Hashable, Any]):
-    """Drops what was fetched longest ago. cachetools does too, at four times the cost of a hit."""
+    """A least-recently-used cache. A hit costs a quarter of one in `cachetools.LRUCache`."""
 
     def __init__(self, size: int) -> None:
         self._size = size
 
     def fetch(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the entry for the key, calling `make` if there is none. None is never cached."""
         entry: T | None = self.get(key)
         if entry is None:
             entry = self[key] = make()

@@ -1,4 +1,4 @@
-"""A list of items, and the views of it that are in use."""
+"""A list of items, with a cache of the views that have been computed from it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,14 @@ KEPT_VERDICTS = 512
 
 
 class Store(Generic[T]):
-    """Item `i` is row `i` of every column. Whoever changes an item records that in `changes`."""
+    """Item `i` is row `i` of every column.
+
+    Code that changes an item must record that in `changes`, or the views will not notice.
+
+    A view is cached under a key that the caller chooses, and the function that computes it is used
+    only if the key is new. So one key must always stand for the same function. Callers often pass
+    the function itself as the key.
+    """
 
     def __init__(self, levels: int) -> None:
         self.items: list[T] = []
@@ -31,7 +38,7 @@ class Store(Generic[T]):
         return len(self.items)
 
     def view(self, key: Hashable, make: Callable[[], W]) -> W:
-        """The view that is kept under this key, up to date."""
+        """Return the up-to-date view that is cached under the key. `make` builds a missing one."""
         view = self.memo.fetch(key, make)
         view.refresh(self.items, self.changes)
         return view
@@ -44,12 +51,12 @@ class Store(Generic[T]):
         dtype: Any = np.float64,
         width: int | None = None,
     ) -> NDArray[Any]:
-        """A number for each item, computed again only after a change of the level `on`."""
+        """Return `value_of(item)` for each item. `on` is the level of change that can alter it."""
         column = self.view((DerivedColumn, key), lambda: DerivedColumn(value_of, on, dtype, width))
         return column.values
 
     def categories(
         self, key: Hashable, value_of: Callable[[T], V], on: int = 0
     ) -> Categories[T, V]:
-        """The items sorted by a hashable property, ready to be judged."""
+        """Return the items grouped by `value_of(item)`, which a change of level `on` can alter."""
         return self.view((Categories, key), lambda: Categories(value_of, on, self._verdicts))

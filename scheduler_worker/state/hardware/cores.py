@@ -1,6 +1,7 @@
-"""Which of a cell's CPUs a guest is pinned to.
+"""Chooses the CPUs of a host cell that a guest is pinned to.
 
-Later guests care only how many threads each core has left, so the rules are about those counts.
+A CPU is one hardware thread of a core. Whether a later guest fits depends only on how many threads
+each core has left, so most functions here work on those counts and not on CPU ids.
 """
 
 from functools import lru_cache
@@ -13,21 +14,26 @@ Core = frozenset[int]
 
 
 class Threads(NamedTuple):
-    """The state of a cell's pinnable cores."""
+    """How many threads are free on each of a cell's cores that can be pinned."""
 
     free_by_core: tuple[int, ...]
     per_core: int
-    # With SMT, only a host that keeps no separate set of shared CPUs gives out whole cores.
+    # Whether the `isolate` policy can be used. A host with SMT allows it only if it does not keep
+    # separate sets of shared and dedicated CPUs.
     can_isolate: bool
 
 
 class PinnableCpus(NamedTuple):
+    """What a cell can still offer under each `hw:cpu_thread_policy`."""
+
     free_cpus: int
-    # The most CPUs that can be had by taking two or more threads, equally many, of each core.
+    # For `require`: the most CPUs that can be had by taking the same number of threads, two or
+    # more, from each core that is used.
     sibling_cpus: int
-    # Cores that a guest can have to itself, and cores with any thread free.
+    # For `isolate`: each vCPU needs a wholly free core, and the emulator any core with a free
+    # thread.
     whole_cores: int
-    open_cores: int
+    cores_with_free_thread: int
 
 
 def threads_per_core(cell: NumaCell) -> int:
@@ -42,14 +48,15 @@ def threads_of(cell: NumaCell) -> Threads:
 
 def pinnable_cpus(threads: Threads) -> PinnableCpus:
     free = sorted(threads.free_by_core, reverse=True)
-    # The cores with at least `each` threads free are those up to the last with just that many.
+    # The list is sorted, so the cores with at least `each` free threads end at the last one that
+    # has exactly `each`.
     siblings = [each * (free.index(each) + free.count(each)) for each in set(free) if each > 1]
     whole = free.count(threads.per_core) if threads.can_isolate else 0
     return PinnableCpus(sum(free), max(siblings, default=0), whole, len(free) - free.count(0))
 
 
 def take_threads(threads: Threads, guest: GuestCell) -> Threads:
-    """What is left once the guest, which must fit, is in the cell."""
+    """Return the threads that are left once the guest cell is pinned. It must fit."""
     free = list(threads.free_by_core)
     if guest.thread_policy == "isolate":
         for _ in range(guest.dedicated_cpus):
@@ -63,14 +70,20 @@ def take_threads(threads: Threads, guest: GuestCell) -> Threads:
 
 
 def choose_pins(cell: NumaCell, guest: GuestCell) -> list[int]:
-    """The CPUs that nobody else can have once the guest, which must fit, is in the cell."""
+    """Return the ids of the CPUs that the guest cell takes. It must fit.
+
+    Under the `isolate` policy these include the idle siblings of the CPUs that it runs on.
+    """
     after = take_threads(threads_of(cell), guest).free_by_core
     cores = zip(_free_cores(cell), after, strict=True)
     return [cpu for core, left in cores if len(core) > left for cpu in sorted(core)[left:]]
 
 
 def _take_from_fewest_cores(free: list[int], count: int) -> None:
-    """Takes equally many threads of each core, as many as can be, or else whatever is free."""
+    """Take `count` threads out of `free`, the same number from each core that is used.
+
+    That number is as large as possible. If no number works, any free threads are taken.
+    """
     least, most = 1, max(free, default=0)
     for each in range(most, 0, -1):
         if each * sum(map(free.count, range(each, most + 1))) >= count:

@@ -12,15 +12,22 @@ from scheduler_worker.model.hardware import (
     NumaCell,
     PciRequest,
 )
-from scheduler_worker.state.hardware.affinity import device_quotas, network_quotas
+from scheduler_worker.state.hardware.affinity import device_minimums, network_minimums
 from scheduler_worker.state.hardware.cores import choose_pins, threads_per_core
 from scheduler_worker.state.hardware.pci import devices_by_cell, take_devices
-from scheduler_worker.state.hardware.room import Figures, Need, Room, needs, occupied, room_of
+from scheduler_worker.state.hardware.room import (
+    CellResources,
+    Figures,
+    Requirement,
+    occupied,
+    requirements,
+    room_of,
+)
 from scheduler_worker.state.hardware.search import first_assignment
 
 
 def consume(host: HostHardware, demand: HardwareDemand, rules: FitRules) -> HostHardware | None:
-    """The host after one more guest, or None if the guest does not fit."""
+    """Return the host's hardware with one more guest on it, or None if the guest does not fit."""
     guests: dict[int, GuestCell] = {}
     if demand.topology:
         cell_ids = choose_cells(host, demand.topology, demand.pci, rules)
@@ -35,7 +42,7 @@ def consume(host: HostHardware, demand: HardwareDemand, rules: FitRules) -> Host
 
 
 def count_guests(host: HostHardware, demand: HardwareDemand, rules: FitRules, limit: int) -> int:
-    """How many such guests fit one after the other, up to `limit`."""
+    """Return how many such guests fit the host, one after another, up to `limit`."""
     for count in range(limit):
         after = consume(host, demand, rules)
         if after is None:
@@ -47,32 +54,40 @@ def count_guests(host: HostHardware, demand: HardwareDemand, rules: FitRules, li
 def choose_cells(
     host: HostHardware, topology: GuestTopology, pci: tuple[PciRequest, ...], rules: FitRules
 ) -> tuple[int, ...] | None:
-    """The id of the host cell for each guest cell, or None if they do not all fit."""
+    """Return the id of a host cell for each guest cell, or None if the guest does not fit."""
     if len(host.cells) < len(topology.cells) or (topology.needs_threads and not has_threads(host)):
         return None
-    rooms = {cell.id: room_of(cell) for cell in host.cells}
-    order = list(rooms)
+    resources = {cell.id: room_of(cell) for cell in host.cells}
+    order = list(resources)
     if len(host.cells) > len(topology.cells):
         devices = devices_by_cell(host.pools)
         order.sort(
-            key=lambda id: preference(rooms[id], devices[id], topology, bool(pci), rules.pack_cells)
+            key=lambda id: cell_sort_key(
+                resources[id], devices[id], topology, bool(pci), rules.pack_cells
+            )
         )
     fitting = {
-        guest: [id for id in order if shortage(rooms[id], guest, rules) is None]
+        guest: [id for id in order if unmet_requirement(resources[id], guest, rules) is None]
         for guest in set(topology.cells)
     }
     return assign_cells(host, [fitting[guest] for guest in topology.cells], topology.networks, pci)
 
 
-def preference(
-    room: Room, devices: Figures, topology: GuestTopology, wants_pci: bool, pack: bool
+def cell_sort_key(
+    resources: CellResources, devices: Figures, topology: GuestTopology, wants_pci: bool, pack: bool
 ) -> tuple[Figures, ...]:
-    """A sort key. Cells with devices are kept for guests that want some; then CPUs, then memory."""
+    """Return the key by which Nova orders a host's cells. The lowest is tried first.
+
+    Cells with free PCI devices come first for a guest that wants devices, and last for any other.
+    Ties go by CPUs and then by memory: the fullest cell first if `pack` is set, and
+    otherwise the emptiest.
+    """
     sign = 1 if pack else -1
+    is_shared = topology.cells[0].cpu_policy == "shared"
     return (
         -devices if wants_pci else devices,
-        sign * (-room.cpu_usage if topology.cells[0].cpu_policy == "shared" else room.free_cpus),
-        sign * (room.memory - room.memory_usage),
+        sign * (-resources.cpu_usage if is_shared else resources.free_cpus),
+        sign * (resources.memory - resources.memory_usage),
     )
 
 
@@ -82,23 +97,30 @@ def assign_cells(
     networks: Networks | None,
     pci: tuple[PciRequest, ...],
 ) -> tuple[int, ...] | None:
-    """The first choice among each guest cell's options that reaches the networks and devices."""
-    quotas = network_quotas(host, networks)
+    """Return the first assignment of host cells that satisfies network and PCI affinity.
+
+    `options` lists, for each guest cell, the ids of the host cells that it fits, best first.
+    """
+    minimums = network_minimums(host, networks)
     if not pci:
-        return first_assignment(options, quotas)
-    quotas += device_quotas(host, pci)
-    return first_assignment(options, quotas, lambda ids: take_devices(host, pci, ids) is not None)
+        return first_assignment(options, minimums)
+    minimums += device_minimums(host, pci)
+    return first_assignment(options, minimums, lambda ids: take_devices(host, pci, ids) is not None)
 
 
-def shortage(room: Room, guest: GuestCell, rules: FitRules) -> Need | None:
-    """The first need of the guest cell that the host cell does not meet."""
-    for need in needs(room, guest, rules.cpu_allocation_ratio, rules.ram_allocation_ratio):
-        if not need.is_met():
-            return need
+def unmet_requirement(
+    resources: CellResources, guest: GuestCell, rules: FitRules
+) -> Requirement | None:
+    """Return the first requirement of the guest cell that the host cell fails, if any."""
+    cpu_ratio, ram_ratio = rules.cpu_allocation_ratio, rules.ram_allocation_ratio
+    for requirement in requirements(resources, guest, cpu_ratio, ram_ratio):
+        if not requirement.is_met():
+            return requirement
     return None
 
 
 def has_threads(host: HostHardware) -> bool:
+    """Return whether the host has SMT, that is, any core with more than one thread."""
     return any(threads_per_core(cell) > 1 for cell in host.cells)
 
 

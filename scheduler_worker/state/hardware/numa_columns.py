@@ -12,76 +12,103 @@ from scheduler_worker.state.fleet.fleet import Change
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.hardware.fit import has_threads
 from scheduler_worker.state.hardware.pci import devices_by_cell
-from scheduler_worker.state.hardware.room import Figures, Room, needs, occupied, room_of
+from scheduler_worker.state.hardware.room import (
+    CellResources,
+    Figures,
+    occupied,
+    requirements,
+    room_of,
+)
 
-# Each figure of a room but its pages, then the node's CPU and RAM ratios and the cell's devices.
-_CELL_WIDTH = len(Room._fields) - 1 + 3
+# A cell's columns are the fields of CellResources without the pages by size, followed by three
+# more: the node's CPU and RAM allocation ratios, and the cell's free PCI devices.
+_CELL_WIDTH = len(CellResources._fields) - 1 + 3
 
 
 class NumaCells(NamedTuple):
-    """The cells of some nodes, one node after the other."""
+    """A working copy of the cells of some nodes, in which each node's cells are adjacent.
 
-    # For each cell:
-    room: Room
+    Nodes are numbered by their place in the selection, not by their row in the fleet.
+    """
+
+    # These have an entry for each cell. `node_of` is the number of the cell's node.
+    resources: CellResources
     cpu_ratio: Column
     ram_ratio: Column
     devices: Column
-    owner: Rows
-    # For each node:
+    node_of: Rows
+    # These have an entry for each node. Its `counts` cells start at the position `first`.
     first: Rows
     counts: Rows
     has_threads: Mask
     has_networks: Mask
 
     def fit(self, guest: GuestCell) -> Mask:
-        """Which cells have room for the guest cell."""
-        fits = np.ones(len(self.owner), np.bool_)
-        for need in needs(self.room, guest, self.cpu_ratio, self.ram_ratio):
-            fits &= need.is_met()
+        """Return which host cells the guest cell fits."""
+        fits = np.ones(len(self.node_of), np.bool_)
+        for requirement in requirements(self.resources, guest, self.cpu_ratio, self.ram_ratio):
+            fits &= requirement.is_met()
         return fits
 
     def copies(self, guest: GuestCell) -> Column:
-        """How many times over each cell has what the guest cell uses up."""
+        """Return how many copies of the guest cell each host cell has the resources for."""
         copies = np.where(self.fit(guest), np.inf, 0.0)
-        for need in needs(self.room, guest, self.cpu_ratio, self.ram_ratio):
-            if need.uses_up and need.amount:
-                times = sum(np.floor(np.maximum(stock, 0) / need.amount) for stock in need.stocks)
+        for requirement in requirements(self.resources, guest, self.cpu_ratio, self.ram_ratio):
+            if requirement.is_consumed and requirement.amount:
+                times = sum(
+                    np.floor(np.maximum(free, 0) / requirement.amount)
+                    for free in requirement.available
+                )
                 np.minimum(copies, times, out=copies)
         return copies
 
-    def occupy(self, slots: Rows, guest: GuestCell) -> None:
-        """Put one such guest cell into each of these."""
-        after = occupied(self.room.take(slots), guest)
-        for column, values in zip(self.room.figures(), after.figures(), strict=True):
-            column[slots] = values
+    def occupy(self, positions: Rows, guest: GuestCell) -> None:
+        """Charge one copy of the guest cell to the host cell at each of these positions."""
+        after = occupied(self.resources.take(positions), guest)
+        for column, values in zip(self.resources.figures(), after.figures(), strict=True):
+            column[positions] = values
 
     def sum_by_node(self, figures: Figures) -> Column:
-        return np.bincount(self.owner, figures, len(self.counts)).astype(np.float64, copy=False)
+        return np.bincount(self.node_of, figures, len(self.counts)).astype(np.float64, copy=False)
 
 
 class NumaColumns(View[HostState]):
-    """Each node has a span of slots for its cells, so one large node does not widen the rest."""
+    """A view of the fleet that holds the resources of every NUMA cell.
+
+    Each node has a span of consecutive positions in the table of cells. A matrix of nodes by cells
+    would be simpler, but one node with many cells would widen it for all the others.
+    """
 
     on = Change.HARDWARE
 
     def __init__(self) -> None:
         self._spans: dict[int, range] = {}
-        self._slots_in_use = 0
+        self._positions_in_use = 0
+        # A node's columns are the start of its span, its number of cells, whether it has SMT, and
+        # whether it ties any network to a cell.
         self._by_node = Table(4, np.intp)
         self._by_cell = Table(_CELL_WIDTH)
         self._free_pages: dict[int, Table] = {}
 
     def select(self, rows: Rows) -> NumaCells:
-        """A copy of these nodes' cells."""
+        """Return a copy of these nodes' cells, which the caller may change."""
         starts, counts, threads, networks = self._by_node.data[:, rows]
-        owner = np.repeat(np.arange(len(rows)), counts)
+        node_of = np.repeat(np.arange(len(rows)), counts)
         first = np.cumsum(counts) - counts
-        slots = np.arange(len(owner)) + (starts - first)[owner]
-        *figures, cpu_ratio, ram_ratio, devices = self._by_cell.data.take(slots, axis=1)
-        pages = {size: table.data[0].take(slots) for size, table in self._free_pages.items()}
-        room = Room._make([*figures, pages])
+        positions = np.arange(len(node_of)) + (starts - first)[node_of]
+        *figures, cpu_ratio, ram_ratio, devices = self._by_cell.data.take(positions, axis=1)
+        pages = {size: table.data[0].take(positions) for size, table in self._free_pages.items()}
+        resources = CellResources._make([*figures, pages])
         return NumaCells(
-            room, cpu_ratio, ram_ratio, devices, owner, first, counts, threads > 0, networks > 0
+            resources,
+            cpu_ratio,
+            ram_ratio,
+            devices,
+            node_of,
+            first,
+            counts,
+            threads > 0,
+            networks > 0,
         )
 
     def cell_counts(self, rows: Rows) -> Rows:
@@ -94,7 +121,7 @@ class NumaColumns(View[HostState]):
             self._write(items[row])
 
     def _write(self, node: HostState) -> None:
-        # To the filter, a node whose claims no longer fit is one without cells.
+        # A node whose claims no longer fit its hardware is given no cells, so no guest fits it.
         cells = () if node.hardware_overbooked else node.hardware.cells
         span = self._span(node.row, len(cells))
         has_networks = any(cell.network_metadata for cell in cells)
@@ -103,20 +130,21 @@ class NumaColumns(View[HostState]):
         )
         ratios = node.cpu_allocation_ratio, node.ram_allocation_ratio
         devices = devices_by_cell(node.hardware.pools)
-        for slot, cell in zip(span, cells, strict=False):
+        for position, cell in zip(span, cells, strict=False):
             *figures, free_pages = room_of(cell)
-            self._by_cell.write(slot, (*figures, *ratios, devices[cell.id]))
+            self._by_cell.write(position, (*figures, *ratios, devices[cell.id]))
             for size in free_pages.keys() - self._free_pages.keys():
                 self._free_pages[size] = Table(1)
-                self._free_pages[size].reserve(self._slots_in_use)
+                self._free_pages[size].reserve(self._positions_in_use)
             for size, table in self._free_pages.items():
-                table.data[0, slot] = free_pages.get(size, 0)
+                table.data[0, position] = free_pages.get(size, 0)
 
     def _span(self, row: int, count: int) -> range:
+        """Return the node's positions. A node that outgrows its span gets a new one at the end."""
         span = self._spans.get(row, range(0))
         if len(span) < count:
-            span = self._spans[row] = range(self._slots_in_use, self._slots_in_use + count)
-            self._slots_in_use = span.stop
+            span = self._spans[row] = range(self._positions_in_use, self._positions_in_use + count)
+            self._positions_in_use = span.stop
             for table in (self._by_cell, *self._free_pages.values()):
                 table.reserve(span.stop)
         return span

@@ -1,4 +1,4 @@
-"""Which of a host's PCI devices a guest gets."""
+"""Chooses the PCI devices of a host that a guest gets."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,19 +8,20 @@ from msgspec.structs import replace
 
 from scheduler_worker.model.hardware import HostHardware, PciPool, PciProperties, PciRequest
 
-# Kinds of device that go only to a request which names the kind.
+# As in Nova, these kinds of device go only to a request that names the kind.
 ON_REQUEST_ONLY = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
 
 
 @lru_cache(maxsize=16384)
 def matches(properties: PciProperties, specs: tuple[PciProperties, ...]) -> bool:
+    """Return whether a device has all the properties of at least one of the specs."""
     device = dict(properties)
     return any(all(device.get(name) == value for name, value in spec) for spec in specs)
 
 
 @lru_cache(maxsize=16384)
 def serves(properties: PciProperties, specs: tuple[PciProperties, ...]) -> bool:
-    """Whether such a device may be given to a request with these specs."""
+    """Return whether the device matches the specs, and they name its kind if they must."""
     unasked = (kind for kind in ON_REQUEST_ONLY if not any(kind in spec for spec in specs))
     return matches(properties, specs) and not any(kind in properties for kind in unasked)
 
@@ -28,7 +29,10 @@ def serves(properties: PciProperties, specs: tuple[PciProperties, ...]) -> bool:
 def take_devices(
     host: HostHardware, requests: Sequence[PciRequest], cell_ids: Collection[int] = ()
 ) -> tuple[PciPool, ...] | None:
-    """The pools after serving a guest in the given cells, if any. None if they fall short."""
+    """Return the pools that are left after serving the requests, or None if devices run short.
+
+    `cell_ids` are the host cells that the guest is in. With none, NUMA policies do not apply.
+    """
     pools = list(host.pools)
     for request in requests:
         missing = request.count
@@ -44,7 +48,7 @@ def take_devices(
 
 
 def devices_by_cell(pools: Sequence[PciPool]) -> Counter[int | None]:
-    """Devices that are in no cell count under None."""
+    """Count the free devices by NUMA cell. Devices that are in no cell count under None."""
     devices: Counter[int | None] = Counter()
     for pool in pools:
         devices[pool.numa_node] += pool.count
@@ -54,7 +58,10 @@ def devices_by_cell(pools: Sequence[PciPool]) -> Counter[int | None]:
 def relevant_pools(
     pools: Sequence[PciPool], requests: Sequence[PciRequest], guests: int
 ) -> tuple[PciPool, ...]:
-    """As much of the pools as has a bearing on serving that many guests."""
+    """Return the pools without the devices that this many guests could never use.
+
+    Hosts that differ only in such devices then compare equal, and can share one answer.
+    """
     wanted = guests * sum(request.count for request in requests)
     specs = tuple(spec for request in requests for spec in request.specs)
     return tuple(
@@ -65,7 +72,7 @@ def relevant_pools(
 
 
 def on_same_sockets(host: HostHardware, cell_ids: Collection[int]) -> set[int]:
-    """The cells that share a socket with the given ones. Empty if any socket is unknown."""
+    """Return the cells on the sockets of the given cells, or none if any socket is unknown."""
     if any(cell.socket is None for cell in host.cells):
         return set()
     sockets = {cell.socket for cell in host.cells if cell.id in cell_ids}
@@ -75,7 +82,11 @@ def on_same_sockets(host: HostHardware, cell_ids: Collection[int]) -> set[int]:
 def _pools_in_reach(
     host: HostHardware, pools: list[PciPool], request: PciRequest, cell_ids: Collection[int]
 ) -> list[int]:
-    """Indexes of matching pools, from no further away than is needed and the policy allows."""
+    """Return the indexes of the matching pools that the request may take from.
+
+    If the guest's own cells have enough devices, only their pools are used. Otherwise the request's
+    NUMA policy says how much further to look.
+    """
     matching = [i for i, pool in enumerate(pools) if matches(pool.properties, request.specs)]
     if not cell_ids:
         return matching

@@ -1,4 +1,4 @@
-"""How many guests each node has the PCI devices for, wherever those sit."""
+"""Counts how many guests each node has the PCI devices for, ignoring NUMA affinity."""
 
 import numpy as np
 
@@ -15,14 +15,17 @@ from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.hardware.fit import count_guests
 from scheduler_worker.state.hardware.pci import take_devices
 
-# They concern only NUMA cells.
+# Fit rules affect only NUMA cells, so any values will do for counting devices.
 _ANY_RULES = FitRules(1.0, 1.0)
 
 
 def guests_by_devices(
     fleet: Fleet, wanted: tuple[PciRequest, ...], limit: int, taken: tuple[PciRequest, ...] = ()
 ) -> Column:
-    """Up to `limit`, once another guest has `taken` its own."""
+    """Return how many guests with the `wanted` devices fit each node, up to `limit`.
+
+    The devices for the requests in `taken` are removed first, as if another guest had them.
+    """
 
     def count(pools: tuple[PciPool, ...]) -> int:
         left = HostHardware(pools=take_devices(HostHardware(pools=pools), taken) or ())

@@ -1,4 +1,4 @@
-"""A guest's hardware demand, and why a host cannot meet it, in words."""
+"""Puts into words what hardware a guest needs, and why a host cannot provide it."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from scheduler_worker.model.hardware import (
     HostHardware,
     PciRequest,
 )
-from scheduler_worker.state.hardware.fit import choose_cells, has_threads, shortage
+from scheduler_worker.state.hardware.fit import choose_cells, has_threads, unmet_requirement
 from scheduler_worker.state.hardware.pci import serves
 from scheduler_worker.state.hardware.room import room_of
 
@@ -17,7 +17,7 @@ OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
 
 
 def describe_topology(topology: GuestTopology, pci: Sequence[PciRequest]) -> str:
-    """The devices come first: few hosts have them, and a long text is cut at its end."""
+    """Describe the demand. Devices come first, as few hosts have them and long texts are cut."""
     cells = list(map(_describe_cell, topology.cells))
     if len(cells) == 1:
         text = f"a NUMA cell with {cells[0]}"
@@ -41,7 +41,7 @@ def describe_devices(requests: Sequence[PciRequest]) -> str:
 def why_no_cells(
     host: HostHardware, topology: GuestTopology, pci: tuple[PciRequest, ...], rules: FitRules
 ) -> str:
-    """For a host on which `choose_cells` finds nothing."""
+    """Say why the guest does not fit. Call this only if `choose_cells` returned None."""
     if missing := _missing_devices(host, pci):
         return missing
     if len(host.cells) < len(topology.cells):
@@ -57,7 +57,7 @@ def why_no_cells(
 
 
 def why_no_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str:
-    """For a host on which `take_devices` falls short."""
+    """Say why the devices run short. Call this only if `take_devices` returned None."""
     competing = f"needs {describe_devices(requests)}, which compete for the same devices"
     return _missing_devices(host, requests) or competing
 
@@ -71,17 +71,18 @@ def _missing_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str 
 
 
 def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules) -> str:
-    """Says what each host cell lacks for the guest cell that fits the fewest."""
+    """Say what each host cell lacks for the guest cell that fits the fewest host cells."""
 
     def lacks(guest: GuestCell) -> list[str]:
         return [
-            f"cell {cell.id}: {need.what}: needs {need.amount}, has {max(0, *need.stocks):.0f}"
+            f"cell {cell.id}: {unmet.what}: needs {unmet.amount}, "
+            f"has {max(0, *unmet.available):.0f}"
             for cell in host.cells
-            if (need := shortage(room_of(cell), guest, rules))
+            if (unmet := unmet_requirement(room_of(cell), guest, rules))
         ]
 
-    shortages = max(map(lacks, topology.cells), key=len)
-    return "; ".join(shortages)
+    reasons = max(map(lacks, topology.cells), key=len)
+    return "; ".join(reasons)
 
 
 def _describe_cell(cell: GuestCell) -> str:

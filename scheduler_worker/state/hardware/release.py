@@ -1,4 +1,9 @@
-"""What a guest gives back when it leaves. Where it may be in several places, nothing is."""
+"""Works out a host's hardware after a guest has left it.
+
+A report does not always say which cells, pages and devices a guest has. If more than one cell, page
+size or pool is possible, that resource is not given back, so the host never looks emptier there
+than it is.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -11,19 +16,32 @@ from scheduler_worker.state.hardware.pci import serves
 def release(
     host: HostHardware, demand: HardwareDemand, cell_ids: Sequence[int], pins: Collection[int]
 ) -> HostHardware:
-    """`cell_ids` and `pins` are where the guest is, if the host says."""
+    """Return the host's hardware without the guest.
+
+    `cell_ids` and `pins` are the guest's host cells and pinned CPUs. They are empty if the report
+    does not give them.
+    """
     guests = demand.topology.cells if demand.topology else ()
     if guests and not cell_ids:
         cell_ids = [cell.id for cell in host.cells if any(_may_hold(cell, each) for each in guests)]
-    on = dict(zip(cell_ids, guests, strict=True)) if len(cell_ids) == len(guests) else {}
+    guest_by_cell = dict(zip(cell_ids, guests, strict=True)) if len(cell_ids) == len(guests) else {}
     pools = list(host.pools)
     for request in demand.pci:
-        homes = [i for i, pool in enumerate(pools) if serves(pool.properties, request.specs)]
-        if len(homes) > 1 and request.numa_policy != "preferred":
-            homes = [i for i in homes if pools[i].numa_node in (None, *on)] if on else []
-        if len(homes) == 1:
-            pools[homes[0]] = replace(pools[homes[0]], count=pools[homes[0]].count + request.count)
-    cells = (_vacate(cell, on[cell.id], pins) if cell.id in on else cell for cell in host.cells)
+        sources = [i for i, pool in enumerate(pools) if serves(pool.properties, request.specs)]
+        if len(sources) > 1 and request.numa_policy != "preferred":
+            sources = (
+                [i for i in sources if pools[i].numa_node in (None, *guest_by_cell)]
+                if guest_by_cell
+                else []
+            )
+        if len(sources) == 1:
+            pools[sources[0]] = replace(
+                pools[sources[0]], count=pools[sources[0]].count + request.count
+            )
+    cells = (
+        _vacate(cell, guest_by_cell[cell.id], pins) if cell.id in guest_by_cell else cell
+        for cell in host.cells
+    )
     return HostHardware(tuple(cells), tuple(pools))
 
 

@@ -1,7 +1,8 @@
-"""Whether one guest cell fits one host cell, and what it takes from it.
+"""Tests whether one guest cell fits one host cell, and works out what it takes from it.
 
-A host cell is boiled down to a few figures, and the rules are plain arithmetic on those. So the
-same rules judge one cell, given numbers, and every cell of the fleet, given columns.
+A host cell is reduced to a few numbers, its `CellResources`, and every rule is plain arithmetic on
+those. So the same code tests one cell, given numbers, and every cell of the fleet, given numpy
+columns. That is why it multiplies by a condition where one would expect an `if`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,23 +12,24 @@ from typing import Any, NamedTuple
 from scheduler_worker.model.hardware import KIB_PER_MIB, GuestCell, NumaCell
 from scheduler_worker.state.hardware.cores import pinnable_cpus, threads_of
 
-# One number, or an array with a number for each cell.
+# A value of this type is one number, or an array with a number for each cell.
 Figures = Any
 
 
-class Room(NamedTuple):
-    """What a host cell has to offer."""
+class CellResources(NamedTuple):
+    """The capacity and usage of one host cell, or of many. `memory` and its usage are in MiB."""
 
     memory: Figures
     memory_usage: Figures
     shared_cpus: Figures
     cpu_usage: Figures
-    # As in PinnableCpus.
+    # The next four are the fields of `cores.PinnableCpus`.
     free_cpus: Figures
     sibling_cpus: Figures
     whole_cores: Figures
-    open_cores: Figures
-    # The smallest pages, or all memory if the cell reports none.
+    cores_with_free_thread: Figures
+    # The next three describe the cell's smallest pages. If it reports no pages, all its memory
+    # counts as pages of 1 KiB.
     small_page_kb: Figures
     small_total_kb: Figures
     small_free_kb: Figures
@@ -36,36 +38,40 @@ class Room(NamedTuple):
     def figures(self) -> list[Figures]:
         return [*self[:-1], *self.free_kb_by_page_size.values()]
 
-    def take(self, cells: Figures) -> "Room":
-        """A copy of some entries of each column."""
+    def take(self, cells: Figures) -> "CellResources":
+        """Return a copy of the given cells' entries. The fields must be columns."""
         pages = {size: free[cells] for size, free in self.free_kb_by_page_size.items()}
-        return Room._make([*(column[cells] for column in self[:-1]), pages])
+        return CellResources._make([*(column[cells] for column in self[:-1]), pages])
 
 
-class Need(NamedTuple):
-    """An amount that has to come out of a single one of `stocks`."""
+class Requirement(NamedTuple):
+    """An amount that a guest cell needs, and what the host cell has available.
+
+    `available` lists alternatives, such as the free memory in each page size. The whole amount must
+    come from one of them.
+    """
 
     what: str
     amount: int
-    stocks: tuple[Figures, ...]
-    # If not, the stock only limits a guest's size, and is there for the next one too.
-    uses_up: bool = True
+    available: tuple[Figures, ...]
+    # False if what is available only limits the size of a guest, and remains for the next guest.
+    is_consumed: bool = True
 
     def is_met(self) -> Figures:
         met: Figures = False
-        for stock in self.stocks:
-            met = met | (stock >= self.amount)
+        for free in self.available:
+            met = met | (free >= self.amount)
         return met
 
 
 @lru_cache(maxsize=1024)
-def room_of(cell: NumaCell) -> Room:
+def room_of(cell: NumaCell) -> CellResources:
     if cell.mempages:
         small = min(cell.mempages, key=lambda pages: pages.size_kb)
         small_pages = small.size_kb, small.total * small.size_kb, small.free_kb
     else:
         small_pages = 1, cell.memory * KIB_PER_MIB, (cell.memory - cell.memory_usage) * KIB_PER_MIB
-    return Room(
+    return CellResources(
         cell.memory,
         cell.memory_usage,
         len(cell.cpuset),
@@ -76,75 +82,94 @@ def room_of(cell: NumaCell) -> Room:
     )
 
 
-def needs(room: Room, guest: GuestCell, cpu_ratio: Figures, ram_ratio: Figures) -> Iterator[Need]:
-    """All that the guest cell asks of the host cell."""
-    yield from _memory_needs(room, guest)
+def requirements(
+    resources: CellResources, guest: GuestCell, cpu_ratio: Figures, ram_ratio: Figures
+) -> Iterator[Requirement]:
+    """Yield everything that the guest cell requires of the host cell."""
+    yield from _memory_requirements(resources, guest)
     if guest.cpu_policy != "shared":
-        yield from _pinning_needs(room, guest)
+        yield from _pinning_requirements(resources, guest)
     if guest.cpu_policy != "dedicated":
-        free_vcpus = room.shared_cpus * cpu_ratio - room.cpu_usage
-        free_memory = room.memory * ram_ratio - room.memory_usage
-        yield Need("shared CPUs", guest.shared_cpus, (room.shared_cpus,), uses_up=False)
-        yield Need("vCPUs within the allocation ratio", guest.shared_cpus, (free_vcpus,))
-        yield Need("MiB within the allocation ratio", guest.memory, (free_memory,))
+        free_vcpus = resources.shared_cpus * cpu_ratio - resources.cpu_usage
+        free_memory = resources.memory * ram_ratio - resources.memory_usage
+        yield Requirement(
+            "shared CPUs", guest.shared_cpus, (resources.shared_cpus,), is_consumed=False
+        )
+        yield Requirement("vCPUs within the allocation ratio", guest.shared_cpus, (free_vcpus,))
+        yield Requirement("MiB within the allocation ratio", guest.memory, (free_memory,))
 
 
-def occupied(room: Room, guest: GuestCell) -> Room:
-    """What is left once the guest cell, which must fit, is in. `cores` says which threads go."""
-    kib, page_kb = guest.memory_kb, room.small_page_kb
+def occupied(resources: CellResources, guest: GuestCell) -> CellResources:
+    """Return the host cell's resources with the guest cell in it. The guest cell must fit.
+
+    Of the counts of pinnable CPUs, only `free_cpus` is updated. The others depend on which threads
+    are taken, which `cores.take_threads` decides.
+    """
+    kib, page_kb = guest.memory_kb, resources.small_page_kb
     if guest.page_size is not None:
-        for size, free in sorted(_usable_pages(room, guest).items()):  # the largest that suffice
+        # The sizes rise, so `page_kb` ends as the largest one that has enough free memory.
+        for size, free in sorted(_usable_pages(resources, guest).items()):
             page_kb = page_kb + (free >= kib) * (size - page_kb)
-    return room._replace(
-        memory_usage=room.memory_usage + guest.memory,
-        cpu_usage=room.cpu_usage + guest.shared_cpus,
-        free_cpus=room.free_cpus - guest.pinned_cpus,
-        small_free_kb=room.small_free_kb - kib * (page_kb == room.small_page_kb),
+    return resources._replace(
+        memory_usage=resources.memory_usage + guest.memory,
+        cpu_usage=resources.cpu_usage + guest.shared_cpus,
+        free_cpus=resources.free_cpus - guest.pinned_cpus,
+        small_free_kb=resources.small_free_kb - kib * (page_kb == resources.small_page_kb),
         free_kb_by_page_size={
-            size: free - kib * (page_kb == size) for size, free in room.free_kb_by_page_size.items()
+            size: free - kib * (page_kb == size)
+            for size, free in resources.free_kb_by_page_size.items()
         },
     )
 
 
-def _usable_pages(room: Room, guest: GuestCell) -> dict[int, Figures]:
-    """Free KiB by page size, or 0 where the guest cannot use that size."""
+def _usable_pages(resources: CellResources, guest: GuestCell) -> dict[int, Figures]:
+    """Return the free KiB by page size. A size that the guest cannot use is 0 or left out."""
     usable = {}
-    for size, free in room.free_kb_by_page_size.items():
+    for size, free in resources.free_kb_by_page_size.items():
         if guest.memory_kb % size:
             continue
         if guest.page_size in (size, "any"):
             usable[size] = free
         elif guest.page_size == "small":
-            usable[size] = free * (size == room.small_page_kb)
+            usable[size] = free * (size == resources.small_page_kb)
         elif guest.page_size == "large":
-            usable[size] = free * (size > room.small_page_kb)
+            usable[size] = free * (size > resources.small_page_kb)
     return usable
 
 
-def _memory_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
+def _memory_requirements(resources: CellResources, guest: GuestCell) -> Iterator[Requirement]:
     kib = max(guest.memory_kb, 1)
     if guest.page_size is not None:
-        yield Need(
-            "KiB of free pages that it can use", kib, (0, *_usable_pages(room, guest).values())
+        yield Requirement(
+            "KiB of free pages that it can use", kib, (0, *_usable_pages(resources, guest).values())
         )
         return
-    is_whole_pages = guest.memory_kb % room.small_page_kb == 0
+    is_whole_pages = guest.memory_kb % resources.small_page_kb == 0
     if guest.cpu_policy == "shared":
-        yield Need(
-            "KiB of small pages", kib, (room.small_total_kb * is_whole_pages,), uses_up=False
+        yield Requirement(
+            "KiB of small pages",
+            kib,
+            (resources.small_total_kb * is_whole_pages,),
+            is_consumed=False,
         )
     else:
-        yield Need("KiB of free small pages", kib, (room.small_free_kb * is_whole_pages,))
+        yield Requirement(
+            "KiB of free small pages", kib, (resources.small_free_kb * is_whole_pages,)
+        )
 
 
-def _pinning_needs(room: Room, guest: GuestCell) -> Iterator[Need]:
+def _pinning_requirements(resources: CellResources, guest: GuestCell) -> Iterator[Requirement]:
     pins = guest.dedicated_cpus
-    yield Need("free dedicated CPUs", guest.pinned_cpus, (room.free_cpus,))
+    yield Requirement("free dedicated CPUs", guest.pinned_cpus, (resources.free_cpus,))
     if guest.thread_policy == "require":
-        yield Need("free sibling threads", max(pins, 1), (room.sibling_cpus,))
+        yield Requirement("free sibling threads", max(pins, 1), (resources.sibling_cpus,))
     elif guest.thread_policy == "isolate":
-        yield Need("whole free cores", pins, (room.whole_cores,))
-        yield Need("cores with a free thread", guest.pinned_cpus, (room.open_cores,))
+        yield Requirement("whole free cores", pins, (resources.whole_cores,))
+        yield Requirement(
+            "cores with a free thread", guest.pinned_cpus, (resources.cores_with_free_thread,)
+        )
     if guest.emulator_cpus or guest.thread_policy == "isolate":
         # The compute host refuses to isolate anything in a cell that pins no vCPU.
-        yield Need("pinned vCPUs in a guest cell that isolates threads", 1, (pins,), uses_up=False)
+        yield Requirement(
+            "pinned vCPUs in a guest cell that isolates threads", 1, (pins,), is_consumed=False
+        )

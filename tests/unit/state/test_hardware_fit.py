@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scheduler_worker.model.hardware import FitRules
 from scheduler_worker.state.hardware import consume, fit, reasons, search
 from scheduler_worker.state.hardware.fit import choose_cells, count_guests
-from scheduler_worker.state.hardware.search import Quota, first_assignment
+from scheduler_worker.state.hardware.search import Minimum, first_assignment
 from tests.support.hardware import cell, devices, guest, host_hardware, pool
 
 RULES = FitRules(cpu_allocation_ratio=2.0, ram_allocation_ratio=1.0)
@@ -250,7 +250,7 @@ def networks(ids):
 def test_eight_cells_on_sixteen_do_not_try_every_permutation(host, others, chosen):
     """Launchpad bug 1978372."""
     with (
-        mock.patch.object(fit, "shortage", wraps=fit.shortage) as pair_checks,
+        mock.patch.object(fit, "unmet_requirement", wraps=fit.unmet_requirement) as pair_checks,
         mock.patch.object(search, "_can_match", wraps=search._can_match) as steps,
     ):
         assert cells_of(host, eight_unequal_cells(**others)) == (chosen and tuple(chosen))
@@ -269,19 +269,21 @@ CELL_IDS = st.integers(0, 5)
 
 @given(
     st.lists(st.lists(CELL_IDS, unique=True, min_size=1), min_size=1, max_size=4),
-    st.lists(st.builds(Quota, st.integers(0, 3), st.dictionaries(CELL_IDS, CELL_IDS)), max_size=3),
+    st.lists(
+        st.builds(Minimum, st.integers(0, 3), st.dictionaries(CELL_IDS, CELL_IDS)), max_size=3
+    ),
     st.integers(2, 4),
 )
-def test_the_search_finds_what_brute_force_finds_first(options, quotas, divisor):
+def test_the_search_finds_what_brute_force_finds_first(options, minimums, divisor):
     def accepts(cells):
         return sum(cells) % divisor != 0
 
     def is_good(cells):
-        filled = (sum(q.by_cell.get(id, 0) for id in cells) >= q.amount for q in quotas)
+        filled = (sum(q.by_cell.get(id, 0) for id in cells) >= q.amount for q in minimums)
         return len(set(cells)) == len(cells) and all(filled) and accepts(cells)
 
     expected = next(filter(is_good, itertools.product(*options)), None)
-    assert first_assignment(options, quotas, accepts) == expected
+    assert first_assignment(options, minimums, accepts) == expected
 
 
 def test_counting_stops_at_the_limit():
