@@ -1,1 +1,1 @@
-"""The built-in filters, one topic a file."""
+"""The built-in filters, with one file for each topic."""

@@ -16,15 +16,16 @@ TENANT_PREFIX = "filter_tenant_id"
 
 
 class _MetadataFilter(Filter):
-    """Holds what a request wants, key by key, against the values that a host has for the key."""
+    """Compares what a request wants, key by key, with the host's aggregate metadata."""
 
     once_per_request = True
 
     @abc.abstractmethod
-    def wanted(self, request: Request) -> list[tuple[str, str]]: ...
+    def wanted(self, request: Request) -> list[tuple[str, str]]:
+        """Return each metadata key that the request cares about, with the value that it wants."""
 
     def test(self, wanted: str) -> Callable[[frozenset[str]], bool]:
-        """Unless overridden, a host with no value for the key takes anything."""
+        """Return a test of a host's values for one key. By default, a host with none passes."""
         return lambda values: not values or wanted in values
 
     def applies(self, request: Request) -> bool:
@@ -37,26 +38,28 @@ class _MetadataFilter(Filter):
         return mask
 
     def why_not(self, host: HostState, search: Search) -> str:
-        offers = host.metadata
+        metadata = host.metadata
         return "; ".join(
-            f"has {key} {_listed(offers[key])}, which does not match {wanted!r}"
-            if key in offers
+            f"has {key} {_listed(metadata[key])}, which does not match {wanted!r}"
+            if key in metadata
             else f"is in no aggregate with {key}"
             for key, wanted in self.wanted(search.request)
-            if not self.test(wanted)(offers.get(key, frozenset()))
+            if not self.test(wanted)(metadata.get(key, frozenset()))
         )
 
     def _passing(self, fleet: Fleet, key: str, wanted: str) -> Mask:
         passes = self.test(wanted)
         if not fleet.has_metadata_key(key):
             return np.full(len(fleet), passes(frozenset()))
-        offers = fleet.categories(
+        by_values = fleet.categories(
             (split_values, key), lambda node: split_values(node.metadata_values(key))
         )
-        return offers.judge((type(self), wanted), passes)
+        return by_values.judge((type(self), wanted), passes)
 
 
 class AggregateInstanceExtraSpecsFilter(_MetadataFilter):
+    """Passes hosts whose aggregate metadata matches the flavor's extra specs."""
+
     def wanted(self, request: Request) -> list[tuple[str, str]]:
         return [
             (key.removeprefix(SPEC_SCOPE), spec)
@@ -73,6 +76,8 @@ class AggregateInstanceExtraSpecsFilter(_MetadataFilter):
 
 
 class AggregateImagePropertiesIsolation(_MetadataFilter):
+    """Refuses hosts whose aggregates list only other values for a property of the image."""
+
     run_on_rebuild = True
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -93,6 +98,8 @@ class AggregateImagePropertiesIsolation(_MetadataFilter):
 
 
 class AggregateTypeAffinityFilter(_MetadataFilter):
+    """Refuses hosts whose aggregates list only other flavors under `instance_type`."""
+
     def wanted(self, request: Request) -> list[tuple[str, str]]:
         return [("instance_type", request.flavor.name or "a flavor with no name")]
 
@@ -101,6 +108,8 @@ class AggregateTypeAffinityFilter(_MetadataFilter):
 
 
 class AggregateMultiTenancyIsolation(Filter):
+    """Refuses hosts whose aggregates list only other projects under `filter_tenant_id`."""
+
     once_per_request = True
 
     def mask(self, search: Search) -> Mask:

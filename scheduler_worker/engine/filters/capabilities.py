@@ -1,4 +1,4 @@
-"""Extra specs that test what a host reports."""
+"""Filters that compare a flavor's extra specs with what a host reports."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ from scheduler_worker.engine.filters import operators
 from scheduler_worker.engine.filters.base import CountingFilter
 from scheduler_worker.engine.filters.resources import (
     describe_flavor,
-    flavor_room,
-    why_no_flavor_room,
+    flavor_capacity,
+    why_flavor_does_not_fit,
 )
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.fleet.capabilities import ATTRIBUTES, REPORT_KEYS, Capability
@@ -17,6 +17,8 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
+    """Passes hosts that match the flavor's `capabilities:` and unscoped extra specs."""
+
     once_per_request = True
 
     def applies(self, request: Request) -> bool:
@@ -25,7 +27,7 @@ class ComputeCapabilitiesFilter(Filter):
     def mask(self, search: Search) -> Mask:
         mask = search.candidates
         for key, spec in _specs(search.request).items():
-            mask = mask & _meeting(search.fleet, key, spec)
+            mask = mask & _nodes_matching(search.fleet, key, spec)
         return mask
 
     def requirement(self, request: Request) -> str:
@@ -35,18 +37,21 @@ class ComputeCapabilitiesFilter(Filter):
         return "; ".join(
             _mismatch(_capability(key), host, spec)
             for key, spec in _specs(search.request).items()
-            if not _meeting(search.fleet, key, spec)[host.row]
+            if not _nodes_matching(search.fleet, key, spec)[host.row]
         )
 
 
 class InstanceTypeFilter(CountingFilter):
-    """Nova's first filter: no overcommit, and every extra spec is a capability to equal."""
+    """Nova's filter of 2011, which passes enabled hosts that fit the flavor without overcommit.
+
+    Every extra spec must also equal the host's capability of the same name.
+    """
 
     def capacity(self, search: Search) -> Column:
         mask = np.isfinite(search.fleet.figures.alive_at)
         for key, wanted in search.request.flavor.extra_specs.items():
-            mask = mask & _equalling(search.fleet, key, wanted)
-        return np.where(mask, flavor_room(search), 0.0)
+            mask = mask & _nodes_equal_to(search.fleet, key, wanted)
+        return np.where(mask, flavor_capacity(search), 0.0)
 
     def requirement(self, request: Request) -> str:
         specs = operators.describe(request.flavor.extra_specs)
@@ -58,13 +63,17 @@ class InstanceTypeFilter(CountingFilter):
         mismatches = [
             _mismatch(Capability((key,)), host, wanted)
             for key, wanted in search.request.flavor.extra_specs.items()
-            if not _equalling(search.fleet, key, wanted)[host.row]
+            if not _nodes_equal_to(search.fleet, key, wanted)[host.row]
         ]
-        return "; ".join(mismatches) or why_no_flavor_room(host, search.request)
+        return "; ".join(mismatches) or why_flavor_does_not_fit(host, search.request)
 
 
 def _specs(request: Request) -> dict[str, str]:
-    """An unscoped key may be meant for another filter, so only Nova's names count as ours."""
+    """Return the extra specs that ComputeCapabilitiesFilter tests.
+
+    An unscoped key may be meant for another filter. It is skipped if it names a field of our
+    reports that Nova's HostState lacks, because Nova would not have tested it.
+    """
     given = request.flavor.extra_specs
     specs = {
         key: spec
@@ -80,23 +89,24 @@ def _capability(key: str) -> Capability:
     return Capability(tuple(key.removeprefix("capabilities:").split(":")))
 
 
-def _meeting(fleet: Fleet, key: str, spec: str) -> Mask:
+def _nodes_matching(fleet: Fleet, key: str, spec: str) -> Mask:
     capability = _capability(key)
     compare = operators.numeric_test(spec)
     if compare and (figure := capability.figure(fleet)) is not None:
         return np.asarray(compare(figure) & ~np.isnan(figure))
+    # As in Nova, a host passes an unscoped key that it knows nothing about.
     is_optional = ":" not in key and key not in ATTRIBUTES
     matches = operators.matcher(spec)
     return capability.judge(
         fleet,
-        (_meeting, spec, is_optional),
+        (_nodes_matching, spec, is_optional),
         lambda value: is_optional if value is None else matches(str(value)),
     )
 
 
-def _equalling(fleet: Fleet, key: str, wanted: str) -> Mask:
+def _nodes_equal_to(fleet: Fleet, key: str, wanted: str) -> Mask:
     return Capability((key,)).judge(
-        fleet, (_equalling, wanted), lambda value: value is not None and str(value) == wanted
+        fleet, (_nodes_equal_to, wanted), lambda value: value is not None and str(value) == wanted
     )
 
 

@@ -14,11 +14,15 @@ class AllHostsFilter(Filter):
 
 
 class AvailabilityZoneFilter(AllHostsFilter):
-    """Has nothing left to refuse, as the zone is always checked."""
+    """Passes every host, because `ZoneCheck` always checks the zone. Old configs still name it."""
 
 
 class ComputeFilter(Filter):
-    """For classic callers, who send system metadata, it also tests the kind of guest."""
+    """Passes hosts whose compute service is enabled and has reported lately.
+
+    Callers of the classic protocol send system metadata. If that names the image's architecture,
+    hypervisor type or VM mode, the host must also support those.
+    """
 
     once_per_request = True
 
@@ -41,6 +45,8 @@ class ComputeFilter(Filter):
 
 
 class RetryFilter(Filter):
+    """Refuses the nodes on which an earlier attempt at this build failed."""
+
     once_per_request = True
 
     def applies(self, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Always-on checks: the hosts, Nova cells and zones that a request names."""
+"""Checks that always run, on the hosts, cells, zones and aggregates that a request names."""
 
 from collections.abc import Iterable
 
@@ -53,40 +53,46 @@ class ForcedHostsCheck(Check):
         if nodes:
             named = (node for name in nodes for node in fleet.named(name) if node.nodename == name)
             mask = mask & fleet.mask_of(named)
-        return mask & _may_be_home(search) if search.request.is_rebuild else mask
+        return mask & _may_have_instance(search) if search.request.is_rebuild else mask
 
     def requirement(self, request: Request) -> str:
         return "the instance's own host, for a rebuild" if request.is_rebuild else ""
 
     def why_not(self, host: HostState, search: Search) -> str:
-        if search.request.is_rebuild and not _may_be_home(search)[host.row]:
+        if search.request.is_rebuild and not _may_have_instance(search)[host.row]:
             return "does not have the instance that is to be rebuilt"
         return self.objection
 
 
-def _may_be_home(search: Search) -> Mask:
-    """A rebuild takes no room and skips most checks, so it is only for where the instance is."""
+def _may_have_instance(search: Search) -> Mask:
+    """Return the nodes that may be running the instance that is to be rebuilt.
+
+    A rebuild claims no resources and skips most checks, so it must not go anywhere else.
+    """
     fleet, request = search.fleet, search.request
-    if homes := fleet.locate(request.instance_uuids[0]):
-        return fleet.mask_of(homes)
-    # Nova names a cell only for an instance that it has built, whether or not a report has it yet.
+    if nodes := fleet.locate(request.instance_uuids[0]):
+        return fleet.mask_of(nodes)
+    # No report lists the instance. Nova names a cell only for an instance that it has built, so
+    # then, or if the request gives no UUID to look for, any node may have it.
     if request.destination.cell_uuid or request.is_anonymous:
         return fleet.everywhere()
-    return fleet.categories("has no list", _has_no_list, Change.USAGE).among([True])
+    return fleet.categories("omits instances", _omits_instances, Change.USAGE).among([True])
 
 
-def _has_no_list(node: HostState) -> bool:
+def _omits_instances(node: HostState) -> bool:
     return node.report.instances is None
 
 
 def _on_hosts(fleet: Fleet, hosts: Iterable[str]) -> Mask:
-    """The nodes of these hosts, in any letter case."""
+    """Return the nodes of these hosts, comparing the names without regard to case."""
     return fleet.mask_of(
         node for name in hosts for node in fleet.named(name) if node.host.lower() == name.lower()
     )
 
 
 class NovaCellCheck(Check):
+    """Keeps a move within its Nova cell, and keeps all other requests out of disabled cells."""
+
     name = "cell"
     run_on_rebuild = True
 
@@ -115,7 +121,8 @@ class ZoneCheck(Check):
 
     def mask(self, search: Search) -> Mask:
         if search.request.is_forced and not search.fleet.settings.zones_from_placement:
-            return search.candidates  # Nova then leaves zones to a filter, which forcing skips
+            # Without Placement, Nova checks the zone in a filter, and forced hosts skip filters.
+            return search.candidates
         zone = search.request.availability_zone
         return search.fleet.by_zones.judge(zone, lambda names: zone in names)
 
@@ -128,6 +135,8 @@ class ZoneCheck(Check):
 
 
 class AggregateCheck(Check):
+    """Enforces the aggregates that a request must and must not be in, as `member_of` does."""
+
     name = "aggregates"
     objection = "is outside the aggregates that the request may use"
 
@@ -143,7 +152,11 @@ class AggregateCheck(Check):
 
 
 def _memberships(node: HostState) -> frozenset[str]:
-    """The node's aggregates. A label that none of them overrides is one too, named `key=value`."""
+    """Return the ids of the node's aggregates, which are Placement's if the report gives those.
+
+    Otherwise each label also counts as an aggregate named `key=value`, unless a real aggregate of
+    the node sets the same key.
+    """
     if (in_placement := node.report.facts.placement_aggregates) is not None:
         return in_placement
     overridden = {key for aggregate in node.aggregates for key in aggregate.metadata}
@@ -157,6 +170,8 @@ def _memberships(node: HostState) -> frozenset[str]:
 
 
 class PlacementCheck(Check):
+    """Passes only the nodes that Placement offered, if it was asked, and has not refused."""
+
     name = "Placement"
     objection = "is disabled in Placement, or has no room for the request there"
 

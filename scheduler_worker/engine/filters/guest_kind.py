@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from scheduler_worker.plugin import HostState, Mask
 from scheduler_worker.state.fleet.fleet import Fleet
 
-# For each field, the old spellings and today's.
+# For each field of GuestKind, this maps old spellings to the current one.
 _ALIASES = (
     dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
     {"xapi": "xen"},
@@ -14,7 +14,7 @@ _ALIASES = (
 
 
 class GuestKind(NamedTuple):
-    """An empty field stands for any."""
+    """The architecture, hypervisor type and VM mode of a guest. An empty field matches any."""
 
     architecture: str
     hypervisor_type: str
@@ -22,17 +22,20 @@ class GuestKind(NamedTuple):
 
     @classmethod
     def named(cls, *names: object) -> Self:
-        spelt = (str(name or "").strip().lower() for name in names)
-        return cls._make(known.get(name, name) for known, name in zip(_ALIASES, spelt, strict=True))
+        """Build one from its three names, which may be missing or have an old spelling."""
+        lowered = (str(name or "").strip().lower() for name in names)
+        return cls._make(
+            known.get(name, name) for known, name in zip(_ALIASES, lowered, strict=True)
+        )
 
     def mask(self, fleet: Fleet) -> Mask:
-        """The nodes that can run it."""
-        offers = fleet.categories(GuestKind, lambda node: node.supported_instances)
-        return offers.judge(self, lambda triples: any(map(self._is_met_by, triples)))
+        """Return the nodes that can run this kind of guest."""
+        supported = fleet.categories(GuestKind, lambda node: node.supported_instances)
+        return supported.judge(self, lambda triples: any(map(self._is_met_by, triples)))
 
     def why_not(self, host: HostState) -> str:
-        offers = ", ".join("/".join(triple) for triple in host.supported_instances)
-        return f"needs {self}, supports {offers or 'nothing that it reports'}"
+        supported = ", ".join("/".join(triple) for triple in host.supported_instances)
+        return f"needs {self}, supports {supported or 'nothing that it reports'}"
 
     def _is_met_by(self, triple: tuple[str, str, str]) -> bool:
         pairs = zip(self, self.named(*triple), strict=True)

@@ -17,6 +17,8 @@ _HOST_BITS = Capability(("cpu_info", "maxphysaddr", "bits"))
 
 
 class ImagePropertiesFilter(Filter):
+    """Passes hosts whose hypervisor can run the image, according to the image's properties."""
+
     once_per_request = True
     run_on_rebuild = True
 
@@ -24,7 +26,8 @@ class ImagePropertiesFilter(Filter):
         self._default_architecture = conf.filter_scheduler.image_properties_default_architecture
 
     def applies(self, request: Request) -> bool:
-        # As in Nova, the version and the address bits count only beside one of these three.
+        # As in Nova, the hypervisor version and the address bits are tested only if there is also
+        # an architecture, a hypervisor type or a VM mode to test.
         may_name_any = request.image.properties or self._default_architecture
         return bool(may_name_any) and any(self._kind(request))
 
@@ -62,7 +65,7 @@ class ImagePropertiesFilter(Filter):
 
 
 def _of_version(fleet: Fleet, wanted: str) -> Mask:
-    """A host that reports no version passes."""
+    """Return the nodes whose hypervisor version satisfies `wanted`, or that report none."""
     try:
         predicate = versionutils.VersionPredicate(wanted)
     except ValueError:
@@ -77,7 +80,7 @@ def _of_version(fleet: Fleet, wanted: str) -> Mask:
 
 
 def _with_address_bits(fleet: Fleet, wanted: str) -> Mask:
-    """A host that reports no number passes."""
+    """Return the nodes that have enough physical address bits, or that do not say."""
     try:
         least = int(wanted)
     except ValueError:
@@ -90,6 +93,8 @@ def _with_address_bits(fleet: Fleet, wanted: str) -> Mask:
 
 
 class IsolatedHostsFilter(Filter):
+    """Keeps `isolated_images` on `isolated_hosts` and, by default, other images off them."""
+
     once_per_request = True
     run_on_rebuild = True
 

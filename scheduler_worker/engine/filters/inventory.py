@@ -1,4 +1,4 @@
-"""Always-on checks: the traits and resources that a request needs."""
+"""Checks that always run, on the traits and resources that a request needs."""
 
 import numpy as np
 import os_traits
@@ -52,10 +52,14 @@ class OpenNodeCheck(Check, CountingFilter):
 
 
 class ResourceFilter(Filter):
-    """`used + claims + demand <= (total - reserved) * ratio`, and `demand <= total`."""
+    """Passes nodes that have enough of one resource class, by Placement's rule.
+
+    The rule is `used + claims + demand <= (total - reserved) * ratio`. The demand must also be no
+    larger than the total, or than `max_unit` if the inventory has one.
+    """
 
     resource: str
-    # The metadata key that replaces a host's own ratio.
+    # If set, this key of aggregate metadata overrides a host's own allocation ratio.
     ratio_key: str | None = None
 
     def mask(self, search: Search) -> Mask:
@@ -78,7 +82,7 @@ class ResourceFilter(Filter):
         return f"{amount} {_UNITS.get(self.resource, self.resource)}"
 
     def resource_usage(self, fleet: Fleet) -> ResourceColumns:
-        """The resource under the ratios that this filter goes by."""
+        """Return each node's usage of the resource, under this filter's allocation ratios."""
         own = fleet.resource_usage(self.resource)
         if self.ratio_key is None:
             return own
@@ -86,11 +90,12 @@ class ResourceFilter(Filter):
         return own.under(np.where(np.isnan(override), own.ratio, override))
 
     def _both_amounts(self, request: Request) -> tuple[int, int]:
-        """On a node with a PCPU inventory, and on one without."""
+        """Return the amount needed on a node with a PCPU inventory, and on a node without one."""
         on_node = request.demand.on_node
         return on_node(True).get(self.resource, 0), on_node(False).get(self.resource, 0)
 
     def _amounts(self, search: Search) -> Column | float:
+        """Return the amount needed on each node, or one number if it is the same on all."""
         if (demand := search.request.demand).resources_without_pcpu is None:
             return demand.resources.get(self.resource, 0)
         amount, fallback = amounts = self._both_amounts(search.request)
@@ -101,6 +106,8 @@ class ResourceFilter(Filter):
 
 
 class ResourceCheck(ResourceFilter):
+    """The check of one resource class, which runs whichever filters are enabled."""
+
     def __init__(self, resource: str, ratio_key: str | None) -> None:
         self.name = self.resource = resource
         self.ratio_key = ratio_key

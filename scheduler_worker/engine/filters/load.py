@@ -11,39 +11,39 @@ from scheduler_worker.state.fleet.capabilities import metric
 from scheduler_worker.state.fleet.fleet import Fleet
 
 
-class _CeilingFilter(CountingFilter):
-    """Keeps a count, to which each instance adds one, at or under a ceiling."""
+class _LimitFilter(CountingFilter):
+    """Limits a count on each host, such as its I/O operations, to which each instance adds one."""
 
-    # The name of the option and, for the aggregate forms, of the metadata key.
-    ceiling_key: ClassVar[str]
+    # The option that sets the limit. With `per_aggregate`, metadata of that name overrides it.
+    limit_key: ClassVar[str]
     per_aggregate: ClassVar[bool] = False
-    # The count, by its name in `Figures` and in words.
+    # `figure` names the count's field in `Figures`, and `counted` names it in messages.
     figure: ClassVar[str]
     counted: ClassVar[str]
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._ceiling: int = conf.filter_scheduler[self.ceiling_key]
+        self._limit: int = conf.filter_scheduler[self.limit_key]
 
     def capacity(self, search: Search) -> Column:
         count: Column = getattr(search.figures, self.figure)
-        return np.maximum(self._ceilings(search.fleet) - count, 0)
+        return np.maximum(self._limits(search.fleet) - count, 0)
 
     def requirement(self, request: Request) -> str:
         return f"a host under its limit of {self.counted}"
 
     def why_not(self, host: HostState, search: Search) -> str:
         count = getattr(search.figures, self.figure)
-        ceiling = np.broadcast_to(self._ceilings(search.fleet), count.shape)[host.row]
-        return f"has {count[host.row]:.0f} {self.counted}, and {self.ceiling_key} is {ceiling:.0f}"
+        limit = np.broadcast_to(self._limits(search.fleet), count.shape)[host.row]
+        return f"has {count[host.row]:.0f} {self.counted}, and {self.limit_key} is {limit:.0f}"
 
-    def _ceilings(self, fleet: Fleet) -> Column | float:
+    def _limits(self, fleet: Fleet) -> Column | float:
         if self.per_aggregate:
-            return fleet.override(self.ceiling_key, self._ceiling, int)
-        return self._ceiling
+            return fleet.override(self.limit_key, self._limit, int)
+        return self._limit
 
 
-class IoOpsFilter(_CeilingFilter):
-    ceiling_key = "max_io_ops_per_host"
+class IoOpsFilter(_LimitFilter):
+    limit_key = "max_io_ops_per_host"
     counted = "I/O operations"
     figure = "num_io_ops"
 
@@ -52,8 +52,8 @@ class AggregateIoOpsFilter(IoOpsFilter):
     per_aggregate = True
 
 
-class NumInstancesFilter(_CeilingFilter):
-    ceiling_key = "max_instances_per_host"
+class NumInstancesFilter(_LimitFilter):
+    limit_key = "max_instances_per_host"
     counted = "instances"
     figure = "num_instances"
 
@@ -63,6 +63,8 @@ class AggregateNumInstancesFilter(NumInstancesFilter):
 
 
 class MetricsFilter(Filter):
+    """Passes hosts that report every metric in `[metrics] weight_setting`."""
+
     once_per_request = True
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:

@@ -1,4 +1,4 @@
-"""Filters on what an instance will run beside."""
+"""Filters on which instances a host already runs, and on which network it is in."""
 
 import ipaddress
 
@@ -11,7 +11,10 @@ _LOW_HALF = 2**64 - 1
 
 
 class NamedInstancesFilter(Filter):
-    """Its one hint names instances, which count even on hosts that the request cannot use."""
+    """The base of the filters whose scheduler hint names other instances.
+
+    Those instances count even if they are on nodes that the request itself cannot use.
+    """
 
     once_per_request = True
     looks_across_nodes = True
@@ -55,6 +58,8 @@ class DifferentHostFilter(NamedInstancesFilter):
 
 
 class SimpleCIDRAffinityFilter(Filter):
+    """Passes hosts whose IP address is in the network that the two hints give."""
+
     hints = ("build_near_host_ip", "cidr")
     once_per_request = True
 
@@ -88,7 +93,7 @@ def _network(request: Request) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
 
 
 def _address(node: HostState) -> tuple[int, int, int]:
-    """The IP version and the address, which is too long for one column."""
+    """Return the IP version and the two 64-bit halves of the address, or zeros if it has none."""
     try:
         address = ipaddress.ip_address(node.host_ip or "")
     except ValueError:
@@ -101,7 +106,7 @@ def _halves(number: int) -> tuple[int, int]:
 
 
 class TypeAffinityFilter(Filter):
-    """An instance whose flavor the report leaves out is in nobody's way."""
+    """Refuses hosts that run another flavor. An instance with no reported flavor is ignored."""
 
     once_per_request = True
 

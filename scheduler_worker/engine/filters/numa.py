@@ -1,4 +1,4 @@
-"""Guests with NUMA cells of their own: pinned CPUs, huge pages, nearby devices and networks."""
+"""The filter for guests with a NUMA topology, such as those with pinned CPUs or huge pages."""
 
 from typing import Any
 

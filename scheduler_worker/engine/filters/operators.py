@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 _NUMERIC: dict[str, Callable[[Any, float], Any]] = {
-    "=": operator.ge,
+    "=": operator.ge,  # In Nova's extra specs, a single "=" means "at least".
     "==": operator.eq,
     "!=": operator.ne,
     ">=": operator.ge,
@@ -24,7 +24,11 @@ _TEXTUAL: dict[str, Callable[[str, str], bool]] = {
 
 
 def matcher(spec: str) -> Callable[[str], bool]:
-    """A spec that starts with no operator must equal the value. What cannot be compared fails."""
+    """Return a function that tests a host's value against the extra spec.
+
+    A spec that starts with no operator must equal the value. A value that cannot be compared, such
+    as text where a number is needed, fails the test.
+    """
     if compare := numeric_test(spec):
         return lambda value: not math.isnan(number := _number(value)) and compare(number)
     match spec.split():
@@ -41,7 +45,7 @@ def matcher(spec: str) -> Callable[[str], bool]:
 
 
 def numeric_test(spec: str) -> Callable[[Any], Any] | None:
-    """The spec as a test of a number or of a whole column, if that is what it is."""
+    """Return a test of a number or of a whole column, or None if the spec is not numeric."""
     match spec.split():
         case [sign, operand, *_] if sign in _NUMERIC and not math.isnan(bound := _number(operand)):
             return lambda numbers: _NUMERIC[sign](numbers, bound)

@@ -1,4 +1,4 @@
-"""Guests that are given PCI devices."""
+"""The filter for guests that ask for PCI devices."""
 
 from scheduler_worker.model.hardware import PciRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
@@ -8,7 +8,7 @@ from scheduler_worker.state.hardware.pci_fit import guests_by_devices
 
 
 class PciPassthroughFilter(Filter):
-    """Passes hosts that have the PCI devices free. Where they sit is the NUMA filter's concern."""
+    """Passes hosts that have the PCI devices free. NUMATopologyFilter checks their affinity."""
 
     def applies(self, request: Request) -> bool:
         return bool(_requests(request))

@@ -1,4 +1,4 @@
-"""The JSON files of `[dynamic_aggregates]`: host types and placement rules."""
+"""Reads the JSON files that `[dynamic_aggregates]` names: host types and placement rules."""
 
 import json
 from collections import Counter
@@ -18,7 +18,7 @@ _KEYWORD_FIELDS = ("type", "level", "app_scope", "status")
 
 
 def read_host_types(path: str | None) -> dict[str, Profiles]:
-    """By host name. Raises ConfigError naming the file and each entry and field at fault."""
+    """Return the host types by host name. A ConfigError names each entry and field at fault."""
     if not path:
         return {}
     hosts = _load(path, dict[str, Any])
@@ -27,7 +27,7 @@ def read_host_types(path: str | None) -> dict[str, Profiles]:
 
 
 def read_rules(path: str | None) -> dict[str, NamedRule]:
-    """By name. Raises ConfigError naming the file and each entry and field at fault."""
+    """Return the rules by name. A ConfigError names each entry and field at fault."""
     if not path:
         return {}
     labelled = (
@@ -65,7 +65,7 @@ def _load(path: str, kind: type[T]) -> T:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON lets the last of two equal keys win, which would hide a copy-and-paste slip."""
+    """Refuse a repeated key. JSON would let the last one win, and hide a copy-and-paste slip."""
     if twice := _repeated(key for key, _ in pairs):
         raise ValueError(f"the key {twice[0]!r} is given twice")
     return dict(pairs)
@@ -76,6 +76,7 @@ def _repeated(names: Iterable[str]) -> list[str]:
 
 
 def _read_each(path: str, entries: Iterable[tuple[str, Any]], read: Callable[[Any], T]) -> list[T]:
+    """Read every entry, and report all the faults together in one ConfigError."""
     values, faults = [], []
     for label, entry in entries:
         try:

@@ -1,4 +1,7 @@
-"""An always-on check: a request that spans providers must fit them, and not only their sum."""
+"""Checks that a request fits a node's resource providers one by one, and not only their sum.
+
+For example, two GPUs with one free VGPU each cannot serve a request group that needs two.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,16 +17,18 @@ from scheduler_worker.state.fleet.fleet import Change
 
 
 class _Tree(NamedTuple):
-    """All that the verdict on a node depends on."""
+    """Everything about a node that its verdict depends on. Equal trees share one verdict."""
 
     providers: tuple[Provider, ...] | None
     traits: frozenset[str]
     has_pcpu: bool
-    # What claims take of the classes that several providers may give.
+    # This is how much open claims take of each class that a child or sharing provider offers.
     claimed: frozenset[tuple[str, int]]
 
 
 class ProviderCheck(Check):
+    """Runs for a request that spans providers, unless Placement has already offered nodes."""
+
     name = "providers"
     once_per_request = False
 
@@ -31,26 +36,26 @@ class ProviderCheck(Check):
         return request.spans_providers and request.offered_nodes is None
 
     def mask(self, search: Search) -> Mask:
-        return _room(search, 1) >= 1
+        return _capacity(search, 1) >= 1
 
     def capacity(self, search: Search) -> Column:
-        """The search takes a step for each instance, so it goes no further than matters."""
-        most = len(search.request.instance_uuids)
+        """Counting is slow, so stop at the request's size or at what the free RAM allows."""
+        limit = len(search.request.instance_uuids)
         if memory := search.request.demand.resources.get(MEMORY_MB):
-            most = int(
-                min(most, search.fleet.resource_usage(MEMORY_MB).free.max(initial=0) / memory)
+            limit = int(
+                min(limit, search.fleet.resource_usage(MEMORY_MB).free.max(initial=0) / memory)
             )
-        return _room(search, max(most, 1))
+        return _capacity(search, max(limit, 1))
 
     def requirement(self, request: Request) -> str:
         return "a resource provider with the room and the traits for each request group"
 
 
-def _room(search: Search, most: int) -> Column:
+def _capacity(search: Search, limit: int) -> Column:
     request = search.request
-    question = ascii((request.granular, request.demand.resources_without_pcpu)), most
+    question = ascii((request.granular, request.demand.resources_without_pcpu)), limit
     trees = search.fleet.categories("provider trees", _tree_of, Change.USAGE)
-    return trees.judge(question, lambda tree: _count(tree, request, most), np.float64)
+    return trees.judge(question, lambda tree: _count(tree, request, limit), np.float64)
 
 
 def _tree_of(node: HostState) -> _Tree:
@@ -61,12 +66,14 @@ def _tree_of(node: HostState) -> _Tree:
     return _Tree(providers, node.traits, PCPU in node.report.inventories, claimed)
 
 
-def _count(tree: _Tree, request: Request, most: int) -> int:
+def _count(tree: _Tree, request: Request, limit: int) -> int:
+    """Return how many more instances of the request fit the providers, up to `limit`."""
     demand = request.granular if tree.has_pcpu else request.granular_without_pcpu
     asked = {name for group in demand.groups for name in group.resources}
     own, *others = tree.providers or [Provider(tuple(map(Supply, asked)))]
-    # A claim does not say which providers it took from, so it counts as instances like these.
+    # A claim does not say which providers it took from. So the claimed amounts are counted as so
+    # many instances of this request, which are packed first.
     amounts = request.demand.resources
     taken = max((math.ceil(n / amounts[x]) for x, n in tree.claimed if x in amounts), default=0)
     packing = Packing([replace(own, traits=tree.traits), *others], demand)
-    return max(packing.count(most + taken) - taken, 0)
+    return max(packing.count(limit + taken) - taken, 0)

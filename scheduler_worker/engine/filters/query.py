@@ -13,15 +13,15 @@ import numpy as np
 
 from scheduler_worker.engine.filters.resources import (
     describe_flavor,
-    flavor_room,
-    why_no_flavor_room,
+    flavor_capacity,
+    why_flavor_does_not_fit,
 )
 from scheduler_worker.model.limits import MAX_QUERY_DEPTH, MAX_QUERY_TERMS
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, NoValidHost, Request, Search
 from scheduler_worker.state.fleet.capabilities import ATTRIBUTES, Capability
 from scheduler_worker.state.fleet.fleet import Fleet
 
-# Each may need a column of its own, and the fleet keeps only so many.
+# Each variable may need a column of its own, and the fleet caches only so many columns.
 MAX_QUERY_VARIABLES = 32
 
 _COMPARISONS = {
@@ -35,7 +35,11 @@ _OPERATORS = (*_COMPARISONS, "in", "and", "or", "not")
 
 
 class JsonFilter(Filter):
-    """A request that names this filter and has no query gets the test of 2011: does it fit?"""
+    """Passes hosts that match the `query` hint.
+
+    If a request names this filter and has no query, the flavor must fit the host's free RAM and
+    disk, as in the Nova of 2011.
+    """
 
     hints = ("query",)
 
@@ -46,11 +50,11 @@ class JsonFilter(Filter):
     def mask(self, search: Search) -> Mask:
         text = search.request.hint("query")
         if not text:
-            return flavor_room(search) >= 1
-        return np.broadcast_to(_holds(_parse(text), search.fleet), len(search.fleet))
+            return flavor_capacity(search) >= 1
+        return np.broadcast_to(_evaluate(_parse(text), search.fleet), len(search.fleet))
 
     def capacity(self, search: Search) -> Column:
-        return super().capacity(search) if search.request.hint("query") else flavor_room(search)
+        return super().capacity(search) if search.request.hint("query") else flavor_capacity(search)
 
     def has_exact_capacity(self, request: Request) -> bool:
         terms = _terms(_parse(request.hint("query") or "[]"))
@@ -63,7 +67,7 @@ class JsonFilter(Filter):
     def why_not(self, host: HostState, search: Search) -> str:
         text = search.request.hint("query")
         if not text:
-            return why_no_flavor_room(host, search.request)
+            return why_flavor_does_not_fit(host, search.request)
         readings = {
             f"{term} is {_shown(_variable(term), host)}": None
             for term in _terms(_parse(text))
@@ -89,7 +93,7 @@ def _parse(text: str) -> list[Any]:
 
 
 def _terms(query: list[Any], depth: int = 1) -> Iterator[Any]:
-    """The arguments at every level. Raises NoValidHost at one that makes no sense."""
+    """Yield the arguments at every depth. Raise NoValidHost for a bad operator or deep nesting."""
     if depth > MAX_QUERY_DEPTH:
         raise _refusal(f"it is nested more than {MAX_QUERY_DEPTH} deep")
     if query and query[0] not in _OPERATORS:
@@ -121,7 +125,11 @@ def _shown(variable: Capability | None, host: HostState) -> str:
 
 
 class _Operand(NamedTuple):
-    """A constant or a column. Numbers compare only with numbers, and text with text."""
+    """An argument of an operator: a constant, or a column with a value for each node.
+
+    A value's type may differ from node to node, so it is held as a number, as a truth value and as
+    text. Numbers compare only with numbers, and text only with text.
+    """
 
     number: Any
     is_true: Any
@@ -142,8 +150,8 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-# How each field of an operand is read from a value, and its type in a column.
-_READINGS: list[tuple[Callable[[Any], Any], type]] = [
+# For each field of _Operand, this gives the function that converts a value, and the column's type.
+_CONVERSIONS: list[tuple[Callable[[Any], Any], type]] = [
     (_as_number, float),
     (bool, bool),
     (_is_text, bool),
@@ -153,20 +161,20 @@ _READINGS: list[tuple[Callable[[Any], Any], type]] = [
 
 def _operand(term: Any, fleet: Fleet) -> _Operand:
     if isinstance(term, list):
-        verdict = _holds(term, fleet)
+        verdict = _evaluate(term, fleet)
         return _Operand(verdict, verdict)
     if not _is_variable(term):
-        return _Operand._make(np.asarray(read(term), kind) for read, kind in _READINGS)
+        return _Operand._make(np.asarray(read(term), kind) for read, kind in _CONVERSIONS)
     variable = _variable(term)
     if variable is None:
         return _operand(None, fleet)
     if (figure := variable.figure(fleet)) is not None:
         return _Operand(figure, np.abs(figure) > 0)
-    return _Operand._make(variable.judge(fleet, read, read, kind) for read, kind in _READINGS)
+    return _Operand._make(variable.judge(fleet, read, read, kind) for read, kind in _CONVERSIONS)
 
 
-def _holds(query: list[Any], fleet: Fleet) -> Any:
-    """A mask, or one verdict for all the nodes."""
+def _evaluate(query: list[Any], fleet: Fleet) -> Any:
+    """Return a mask of the nodes that match the query, or one boolean that holds for all."""
     if not query:
         return np.True_
     sign, operands = query[0], [_operand(term, fleet) for term in query[1:]]

@@ -16,7 +16,7 @@ _FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
 
 
 def _limit(host: HostState, resource: str, ratio: float) -> dict[str, Any]:
-    """Tells the compute host how far it may fill the resource."""
+    """Return the entry of `limits` that tells nova-compute how far it may fill the resource."""
     total = getattr(host.report.usage, FLAT_FIGURES[resource])
     return {_FIELDS_OF_LIMITS[resource]: total * ratio} if total else {}
 
@@ -52,7 +52,7 @@ class AggregateDiskFilter(DiskFilter):
 
 
 class _ExactFilter(CountingFilter, SetsLimits):
-    """The instance must use up all that is free, as on bare metal."""
+    """Passes hosts on which the instance would use exactly what is free, as on bare metal."""
 
     resource: ClassVar[str]
     unit: ClassVar[str]
@@ -117,24 +117,24 @@ def disk_mb(request: Request) -> int:
     return 1024 * request.flavor.local_gb(request.is_bfv) + request.flavor.swap
 
 
-def flavor_room(search: Search) -> Column:
-    """How many instances the free RAM and disk of each node cover, with no overcommit."""
+def flavor_capacity(search: Search) -> Column:
+    """Return how many instances fit each node's free RAM and disk, without overcommit."""
     figures, request = search.fleet.figures, search.request
-    room = np.full(len(search.fleet), np.inf)
+    capacity = np.full(len(search.fleet), np.inf)
     for free, demand in (
         (figures.free_ram_mb, request.flavor.memory_mb),
         (figures.free_disk_mb, disk_mb(request)),
     ):
         if demand:
-            np.minimum(room, np.floor(free / demand), out=room)
-    return room.clip(min=0)
+            np.minimum(capacity, np.floor(free / demand), out=capacity)
+    return capacity.clip(min=0)
 
 
 def describe_flavor(request: Request) -> str:
     return f"{request.flavor.memory_mb} MB of RAM and {disk_mb(request)} MB of disk free"
 
 
-def why_no_flavor_room(host: HostState, request: Request) -> str:
+def why_flavor_does_not_fit(host: HostState, request: Request) -> str:
     return (
         f"needs {describe_flavor(request)}, has {host.free_ram_mb:.0f} and {host.free_disk_mb:.0f}"
     )

@@ -1,1 +1,1 @@
-"""What a request implies about its host, which is added to it before any filter runs."""
+"""Pre-filters add the traits and aggregates that a request implies, before any filter runs."""

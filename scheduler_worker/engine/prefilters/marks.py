@@ -1,6 +1,7 @@
-"""Traits by which the bridge tells the worker what no host could say about itself.
+"""Marker traits, which the Nova bridge adds to a report for facts that no host knows.
 
-Placement accepts only standard and CUSTOM_ traits, so these cannot clash with real ones.
+Placement accepts only standard traits and those that start with CUSTOM_, so these names cannot
+clash with real traits.
 """
 
 import numpy as np
@@ -10,16 +11,17 @@ from scheduler_worker.state.fleet.fleet import Fleet
 
 # The node's nova-compute is recent enough to put OWNER_NOVA on its providers.
 DECLARES_OWNER = "NOVA_DECLARES_OWNER"
-# Followed by the service version of the newest nova-conductor in the node's cell.
+# This prefix is followed by the service version of the newest nova-conductor in the node's cell. It
+# differs from `nova_service_version`, which is that of the node's own nova-compute.
 NOVA_VERSION = "NOVA_VERSION_"
-# Followed by a resource class that the node gets from a sharing provider.
+# This prefix is followed by a resource class that the node gets from a sharing provider.
 SHARED = "NOVA_SHARED_"
-# Not a trait but a key of the report: the NUMA cell of each PCI device, by its provider.
+# This is a key of the report, not a trait. It maps each PCI device's provider to its NUMA cell.
 PCI_PROVIDER_CELLS = "pci_provider_cells"
 
 
 def indirect(resource_class: str) -> str:
-    """The node gets this resource from a child provider or a sharing one."""
+    """Return the marker of a node that gets this resource from a child or sharing provider."""
     return f"NOVA_INDIRECT_{resource_class}"
 
 
@@ -37,6 +39,7 @@ def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:
 
 
 def owner_is_declared(fleet: Fleet) -> bool:
-    """Whether OWNER_NOVA can be required without losing hosts that are yet to be upgraded."""
+    """Return whether OWNER_NOVA can be required without losing hosts that await an upgrade."""
+    # Looking at one node first saves a test of the whole fleet in most clouds.
     is_possible = bool(fleet.nodes) and DECLARES_OWNER in fleet.nodes[0].traits
     return is_possible and bool(nodes_with(fleet, DECLARES_OWNER).all())

@@ -16,7 +16,7 @@ from scheduler_worker.state.fleet.state import HostState
 
 
 class Release(enum.IntEnum):
-    """The value is the version in the records of that release's services."""
+    """A Nova release. Its value is the version in the service records of that release."""
 
     YOGA = 61
     NOVA_2023_1 = 66
@@ -27,9 +27,9 @@ class Release(enum.IntEnum):
     NOVA_34 = 74
 
 
-# Each release asks for its own traits and those above it, when a request implies them. Every
-# release can also be set to ask for the traits of an image's format, architecture and devices;
-# of those, only the ones that are newer than Yoga are listed.
+# When a request implies them, a release asks for the traits listed under it and under every earlier
+# release. Every release can also be set to ask for the traits of an image's format, architecture
+# and devices. Of those, only the ones that are newer than Yoga are listed.
 FIRST_ASKED_BY = {
     Release.YOGA: {
         os_traits.COMPUTE_ACCELERATORS,
@@ -70,12 +70,12 @@ FIRST_ASKED_BY = {
     Release.NOVA_34: {
         os_traits.HW_CPU_X86_AMD_SEV_SNP,
         os_traits.HW_CPU_X86_INTEL_TDX,
-        # Only once every nova-compute reports it: see `marks.owner_is_declared`.
+        # This is required only once every nova-compute reports it: see `marks.owner_is_declared`.
         os_traits.OWNER_NOVA,
     },
 }
 
-# The traits that some release does not ask for.
+# A request that implies none of these traits is treated alike by every release.
 NEWER_THAN_YOGA = frozenset[str]().union(*FIRST_ASKED_BY.values()) - FIRST_ASKED_BY[Release.YOGA]
 
 _HAS_VTPM = {os_traits.COMPUTE_SECURITY_TPM_1_2, os_traits.COMPUTE_SECURITY_TPM_2_0}
@@ -84,14 +84,14 @@ _TPM_SECRETS = set(os_traits.get_traits("COMPUTE_SECURITY_TPM_SECRET_SECURITY_")
 
 
 def traits_not_asked(fleet: Fleet) -> frozenset[str]:
-    """The traits that a request of this cloud does not imply, though one of Nova 34 would."""
-    by_traits = fleet.categories("traits of a release", _telling_traits)
+    """Return the traits that Nova 34 would add to a request, but this cloud's Nova would not."""
+    by_traits = fleet.categories("traits of a release", _release_traits)
     in_use = np.flatnonzero(np.bincount(by_traits.codes)).tolist()
     return _not_asked(frozenset[str]().union(*(by_traits.values[code] for code in in_use)))
 
 
-def _telling_traits(node: HostState) -> frozenset[str]:
-    """Leaving the others out puts the nodes of any cloud in a handful of categories."""
+def _release_traits(node: HostState) -> frozenset[str]:
+    """Return only the traits that reveal the release, so that nodes fall into few categories."""
     prefixes = marks.NOVA_VERSION, "COMPUTE_SECURITY_TPM_"
     return frozenset(trait for trait in node.traits if trait.startswith(prefixes))
 
@@ -101,8 +101,9 @@ def _not_asked(reported: frozenset[str]) -> frozenset[str]:
     version = max(marks.nova_versions(reported), default=Release.NOVA_34)
     newer = (traits for release, traits in FIRST_ASKED_BY.items() if release > version)
     not_asked = frozenset[str]().union(*newer)
-    # Hosts from before these traits have both models, and keep a secret in the user's name. They
-    # are all that a cloud has just after its controllers were upgraded, or if it has no bridge.
+    # A host that predates these traits supports both TPM models, and keeps the secret in the user's
+    # name. So the traits are not required until some host reports one. This matters just after the
+    # controllers are upgraded, and when there is no bridge to tell the release.
     if reported & _HAS_VTPM:
         if not reported & _TPM_MODELS:
             not_asked |= _TPM_MODELS

@@ -1,4 +1,4 @@
-"""Nova's request filters: what a request implies about its host, beyond what it asks for."""
+"""Nova's request filters, which add the traits and aggregates that a request implies."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -36,7 +36,10 @@ _TRAIT_KEY = "trait:"
 
 
 class RequestFilters:
-    """Applies those that need no other service. oslo.config is too slow to ask each time."""
+    """Applies the request filters that need no call to another service.
+
+    The options are read once, because oslo.config is too slow to ask for each request.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         options = conf.scheduler
@@ -48,13 +51,13 @@ class RequestFilters:
         self._uses_placement = claims_in_placement(conf)
 
     def apply(self, request: Request, cache: HostCache) -> Request:
-        """Raises NoValidHost."""
+        """Return the request with what it implies added. Raise NoValidHost if no host can do."""
         request = replace(request, is_prefiltered=True)
         if request.is_rebuild:
             return request
         required: set[str] = set()
         if request.flavor.extra_specs or request.image.properties:
-            request, required = self._as_the_release_asks(request, cache.fleet)
+            request, required = self._adapt_to_release(request, cache.fleet)
         if self._isolates:
             request = constrain(request, not_member_of=_isolated_from(request, cache))
         if self._limits_tenants:
@@ -72,14 +75,15 @@ class RequestFilters:
             return _across_providers(request)
         return request
 
-    def _as_the_release_asks(self, request: Request, fleet: Fleet) -> tuple[Request, set[str]]:
-        """The request without traits that are too new, and the traits that its node must have."""
+    def _adapt_to_release(self, request: Request, fleet: Fleet) -> tuple[Request, set[str]]:
+        """Return the request without traits too new for this cloud, and the traits to add to it."""
         features = set(_feature_traits(request))
         devices = _device_traits(request) if self._checks_devices else set()
         if releases.NEWER_THAN_YOGA.isdisjoint(request.demand.required_traits | features | devices):
             return request, features | devices
         not_asked = releases.traits_not_asked(fleet)
-        if devices & not_asked:  # as for any device that has no trait, Nova then asks for none
+        # If any device has no trait in its release, Nova asks for no device traits at all.
+        if devices & not_asked:
             devices = set()
         return _without_implied(request, not_asked), (features - not_asked) | devices
 
@@ -90,7 +94,7 @@ def constrain(
     member_of: Iterable[frozenset[str]] = (),
     not_member_of: Iterable[str] = (),
 ) -> Request:
-    """Ask more of the host. The traits are those of its own provider."""
+    """Return the request with more constraints. The traits are required of the root provider."""
     if not (required or member_of or not_member_of):
         return request
     demand, granular = request.demand, request.granular
@@ -107,7 +111,7 @@ def constrain(
 
 
 def _without_implied(request: Request, traits: frozenset[str]) -> Request:
-    """A trait that the flavor or the image requires by name stays."""
+    """Drop these traits from the request, unless its flavor or image requires them by name."""
     granular = request.granular
     first, *others = granular.groups
     dropped = (first.required_traits & traits) - named_traits(request.flavor, request.image)
@@ -126,7 +130,7 @@ def _traits_of_groups(granular: GranularDemand) -> frozenset[str]:
 
 
 def _spans_providers(request: Request, fleet: Fleet) -> bool:
-    """Whether anything that the request takes may come from another provider than its node."""
+    """Return whether any resource of the request may come from a child or sharing provider."""
     return len(request.granular.groups) > 1 or any(
         marks.nodes_with(fleet, marks.indirect(resource)).any()
         for resource in request.demand.resources
@@ -134,7 +138,10 @@ def _spans_providers(request: Request, fleet: Fleet) -> bool:
 
 
 def _across_providers(request: Request) -> Request:
-    """The traits of its groups need not be the node's."""
+    """Mark the request as spanning providers, and check only the root's traits on the node.
+
+    A request group's traits may be on a child provider, so they are checked with the providers.
+    """
     granular = request.granular
     demand = replace(
         request.demand,
@@ -145,7 +152,10 @@ def _across_providers(request: Request) -> Request:
 
 
 def _feature_traits(request: Request) -> Iterator[str]:
-    """Features that a flavor or an image turns on. nova-api has refused any conflict of the two."""
+    """Yield the traits of the features that the flavor or the image turns on.
+
+    nova-api has already refused any request in which the two conflict.
+    """
     setting = functools.partial(demand_setting, flavor=request.flavor, image=request.image)
     if request.flavor.extra_specs.get("accel:device_profile"):
         yield os_traits.COMPUTE_ACCELERATORS
@@ -179,11 +189,13 @@ def _trait(prefix: str, value: Any) -> str:
 
 
 def _if_all_known(traits: Iterable[str]) -> set[str]:
+    """Return the traits if all of them are standard, and otherwise none, as Nova does."""
     wanted = set(traits)
     return wanted if wanted <= _STANDARD_TRAITS else set()
 
 
 def _reserved_for(project_id: str | None, cache: HostCache) -> frozenset[str]:
+    """Return the aggregates whose `filter_tenant_id` metadata names the project."""
     return frozenset(
         aggregate
         for aggregate, key, value in _metadata(cache)
@@ -192,7 +204,7 @@ def _reserved_for(project_id: str | None, cache: HostCache) -> frozenset[str]:
 
 
 def _isolated_from(request: Request, cache: HostCache) -> set[str]:
-    """The aggregates that insist on a trait which the request does not ask for."""
+    """Return the aggregates that require a trait which the request does not ask for."""
     asked = _traits_of_groups(request.granular)
     return {
         aggregate
@@ -204,7 +216,10 @@ def _isolated_from(request: Request, cache: HostCache) -> set[str]:
 
 
 def _metadata(cache: HostCache) -> Iterator[tuple[str, str, str]]:
-    """Every key and value, after the name by which a demand refers to the hosts that have it."""
+    """Yield (aggregate, key, value) for the metadata of every aggregate.
+
+    A host label that restricts tenants or traits counts as an aggregate named `key=value`.
+    """
     for aggregate in cache.aggregates:
         for key, value in aggregate.metadata.items():
             yield aggregate.uuid or aggregate.id, key, value

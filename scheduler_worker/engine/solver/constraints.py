@@ -1,4 +1,7 @@
-"""The filters under the solver's names. A constraint's cap is its filter's `capacity`."""
+"""The solver's constraints, which are the filters under the names of nova-solver-scheduler.
+
+A constraint allows a node as many instances as its filter's `capacity` does.
+"""
 
 from scheduler_worker.engine.filters import (
     aggregates,
@@ -15,7 +18,7 @@ from scheduler_worker.engine.filters import (
 )
 from scheduler_worker.plugin import Filter
 
-# By name, less the ending "Constraint".
+# Each key is the name of a constraint without its ending, "Constraint".
 _FILTERS: dict[str, type[Filter]] = {
     "Ram": resources.RamFilter,
     "Vcpu": resources.CoreFilter,
@@ -55,7 +58,7 @@ _FILTERS: dict[str, type[Filter]] = {
 
 
 class JsonConstraint(query.JsonFilter):
-    """Judges each node as it is before the batch."""
+    """Tests the query on each node as it is before any instance of the batch is placed."""
 
     once_per_request = True
 

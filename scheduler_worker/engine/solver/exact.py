@@ -1,4 +1,4 @@
-"""ExactSolver: the lowest total cost, by dynamic programming."""
+"""ExactSolver, which finds the lowest total cost by dynamic programming."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,9 +7,10 @@ import numpy as np
 from scheduler_worker.engine.solver.fast import fill_cheapest
 from scheduler_worker.engine.solver.problem import DECIMALS, Floats, Ints, Problem
 
-# The table of choices takes two bytes an entry.
+# This bounds the table of choices, which takes two bytes for each entry.
 MAX_ENTRIES = 50_000_000
-# Totals are sums of many prices, so their rounding errors are larger.
+# Totals this close count as equal. They are sums of many prices, so their rounding errors are
+# larger than those of one price.
 _TIE = 10.0 ** (2 - DECIMALS)
 
 
@@ -18,10 +19,14 @@ class _OutOfTime(Exception):
 
 
 def fill_optimally(problem: Problem, is_late: Callable[[], bool]) -> Ints:
-    """Like `fill_cheapest`, whose answer stands where the exact one is out of reach."""
+    """Return how many instances each row gets in the cheapest answer.
+
+    If that would take too much memory or time, return the answer of `fill_cheapest`.
+    """
     greedy = fill_cheapest(problem)
     if problem.slope >= 0 or greedy.sum() < problem.count:
-        return greedy  # with prices that do not fall, the cheapest entries are the best answer
+        # The greedy answer is optimal if prices do not fall. If it is short, so is any other.
+        return greedy
     if len(problem) * problem.count > MAX_ENTRIES:
         return greedy
     try:
@@ -32,16 +37,16 @@ def fill_optimally(problem: Problem, is_late: Callable[[], bool]) -> Ints:
 
 def _by_quota(problem: Problem, is_late: Callable[[], bool]) -> Ints:
     """Divide the instances among the quotas, and then each quota's among its rows."""
-    count, rooms = problem.count, np.minimum(problem.quotas.room, problem.count)
+    count, limits = problem.count, np.minimum(problem.quotas.limits, problem.count)
     members: dict[int, list[int]] = {}
     for row, quota in enumerate(problem.quotas.of_row.tolist()):
         members.setdefault(quota, []).append(row)
 
     parts = [
-        _Division([_totals(problem, row) for row in rows], int(rooms[quota]), is_late)
+        _Knapsack([_totals(problem, row) for row in rows], int(limits[quota]), is_late)
         for quota, rows in members.items()
     ]
-    whole = _Division([part.totals for part in parts], count, is_late)
+    whole = _Knapsack([part.totals for part in parts], count, is_late)
     counts = np.zeros(len(problem), np.intp)
     for rows, part, number in zip(members.values(), parts, whole.shares(count), strict=True):
         counts[rows] = part.shares(number)
@@ -49,30 +54,36 @@ def _by_quota(problem: Problem, is_late: Callable[[], bool]) -> Ints:
 
 
 def _totals(problem: Problem, row: int) -> Floats:
-    """What 0, 1, 2 and so on instances cost on the row."""
+    """Return the total cost of 0, 1, 2 and so on instances on the row, up to its cap."""
     numbers = np.arange(problem.caps[row] + 1.0)
     totals: Floats = problem.base[row] * numbers + problem.slope * numbers * (numbers + 1) / 2
     return totals
 
 
-class _Division:
-    """The cheapest way to divide each number up to `most` among takers, given their totals."""
+class _Knapsack:
+    """Finds the cheapest way to divide any number of instances, up to `most`, among some parts.
 
-    def __init__(self, takers: Sequence[Floats], most: int, is_late: Callable[[], bool]) -> None:
-        most = min(most, sum(len(totals) - 1 for totals in takers))
-        # What a taker gets when this many are left for it and the later ones.
-        self._choices = np.zeros((len(takers), most + 1), np.int16)
+    A part is a row or a quota, and is given as its total cost for 0, 1, 2 and so on instances.
+    `totals` has the same form, so the result can be a part of a larger knapsack.
+    """
+
+    def __init__(self, parts: Sequence[Floats], most: int, is_late: Callable[[], bool]) -> None:
+        most = min(most, sum(len(totals) - 1 for totals in parts))
+        # `_choices[i, n]` is what part i gets when n instances are left for it and the later parts.
+        self._choices = np.zeros((len(parts), most + 1), np.int16)
         self.totals: Floats = np.append(0.0, np.full(most, np.inf))
-        for choices, totals in zip(self._choices[::-1], takers[::-1], strict=True):
+        for choices, totals in zip(self._choices[::-1], parts[::-1], strict=True):
             if is_late():
                 raise _OutOfTime
             later = self.totals.copy()
             for number, total in enumerate(totals[1 : most + 1].tolist(), 1):
-                offer, best = later[:-number] + total, self.totals[number:]
-                choices[number:][offer <= best + _TIE] = number  # a tie favours the earlier taker
-                np.minimum(best, offer, out=best)
+                candidate, best = later[:-number] + total, self.totals[number:]
+                # In a tie, the earlier part gets more.
+                choices[number:][candidate <= best + _TIE] = number
+                np.minimum(best, candidate, out=best)
 
     def shares(self, number: int) -> list[int]:
+        """Return how many of `number` instances each part gets."""
         shares = []
         for choices in self._choices:
             shares.append(int(choices[number]))

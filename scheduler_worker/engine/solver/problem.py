@@ -1,4 +1,4 @@
-"""A batch to be placed, as plain arrays."""
+"""The placement of a batch as an optimisation problem on plain arrays. A row is a node."""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-# Counts of instances, row numbers or codes.
+# An array of Ints holds counts of instances, row numbers or codes.
 Ints = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
@@ -16,11 +16,14 @@ DECIMALS = 12
 
 
 class Quotas(NamedTuple):
-    """Caps that rows share, as the nodes of a rack may. Each row draws on one."""
+    """Limits that rows share, such as anti-affinity's limit on the instances in one rack.
 
+    Each row counts against exactly one quota. These have nothing to do with a project's quotas.
+    """
+
+    # `of_row[i]` is the number of row i's quota, and quota q allows `limits[q]` instances.
     of_row: Ints
-    # For each quota, how many instances it allows.
-    room: Ints
+    limits: Ints
 
     @classmethod
     def unlimited(cls, rows: int, count: int) -> Self:
@@ -29,9 +32,10 @@ class Quotas(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Give `count` instances to the rows. The k-th on row i costs `base[i] + slope * k`.
+    """Divide `count` instances among the rows cheaply, with at most `caps[i]` on row i.
 
-    Every cost is of this form, with one slope for all rows, so no table is needed to hold them.
+    The k-th instance on row i costs `base[i] + slope * k`. A positive slope spreads instances and a
+    negative one packs them. Every cost has this form, so no table of prices is needed.
     """
 
     count: int
@@ -39,26 +43,28 @@ class Problem:
     base: Floats
     slope: float
     quotas: Quotas
-    # If given, all the instances go to rows of one team. Rows with the same code are a team.
-    teams: Ints | None = None
+    # For affinity, this gives each row's domain, such as its rack. All the instances must then go
+    # to the rows of one domain.
+    domains: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.caps)
 
     def price(self, counts: Ints) -> float:
-        """The total cost of giving each row this many."""
+        """Return the total cost of giving each row its number in `counts`."""
         return float(self.base @ counts + self.slope * (counts @ (counts + 1)) / 2)
 
     def scaled(self) -> Self:
-        """The same problem, with no price of one instance above 1."""
+        """Return the same problem, scaled so that every price is between -1 and 1."""
         scale = float(np.abs(self.base).max(initial=0)) + abs(self.slope) * self.count or 1.0
         return dataclasses.replace(self, base=self.base / scale, slope=self.slope / scale)
 
     def only(self, rows: Ints) -> Self:
+        """Return the problem restricted to the given rows."""
         return dataclasses.replace(
             self,
             caps=self.caps[rows],
             base=self.base[rows],
-            quotas=Quotas(self.quotas.of_row[rows], self.quotas.room),
-            teams=None if self.teams is None else self.teams[rows],
+            quotas=Quotas(self.quotas.of_row[rows], self.quotas.limits),
+            domains=None if self.domains is None else self.domains[rows],
         )

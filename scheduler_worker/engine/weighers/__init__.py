@@ -1,1 +1,1 @@
-"""The built-in weighers, one topic a file."""
+"""The built-in weighers, with one file for each topic."""

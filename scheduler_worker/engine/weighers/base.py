@@ -1,4 +1,4 @@
-"""The base of the built-in weighers."""
+"""Base classes of the built-in weighers."""
 
 from typing import ClassVar
 
@@ -8,15 +8,17 @@ from scheduler_worker.plugin import Column, Search, Weigher
 
 
 class ConfiguredWeigher(Weigher):
-    """Its `multiplier_key` is also the name of its option in `[filter_scheduler]`."""
+    """A weigher whose multiplier is the `[filter_scheduler]` option named by `multiplier_key`."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self.multiplier = conf.filter_scheduler[self.multiplier_key]
 
 
 class FigureWeigher(ConfiguredWeigher):
+    """Weighs hosts by one of the fleet's standard columns, such as `free_ram_mb`."""
+
     ignores_request = True
-    # Its name in `Figures`.
+    # This names the field of `Figures` to weigh by.
     figure: ClassVar[str]
 
     def weigh(self, search: Search) -> Column:

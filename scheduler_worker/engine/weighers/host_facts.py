@@ -1,4 +1,4 @@
-"""Weighers on what a host is, and where."""
+"""Weighers on a host's hypervisor version and on its Nova cell."""
 
 import numpy as np
 
@@ -12,6 +12,8 @@ class HypervisorVersionWeigher(FigureWeigher):
 
 
 class CrossCellWeigher(ConfiguredWeigher):
+    """Prefers the instance's current cell, for a move that is allowed to leave it."""
+
     multiplier_key = "cross_cell_move_weight_multiplier"
 
     def applies(self, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Gathers or scatters instances by the properties of their images."""
+"""A weigher that packs or spreads instances by the properties of their images."""
 
 import numpy as np
 from oslo_config import cfg
@@ -9,11 +9,15 @@ from scheduler_worker.plugin import Column, Request, Search
 
 
 class _EveryName:
+    """A container that holds every name, for a weigher that reads all image properties."""
+
     def __contains__(self, name: object) -> bool:
         return True
 
 
 class ImagePropertiesWeigher(ConfiguredWeigher):
+    """Counts the image properties that a host's instances have in common with the request."""
+
     multiplier_key = "image_props_weight_multiplier"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -23,7 +27,7 @@ class ImagePropertiesWeigher(ConfiguredWeigher):
             self.image_properties = self._weights or _EveryName()
 
     def applies(self, request: Request) -> bool:
-        # As in Nova, aggregate metadata alone does not turn it on.
+        # As in Nova, a multiplier in aggregate metadata does not turn this weigher on by itself.
         return bool(self.multiplier and request.image.properties)
 
     def weigh(self, search: Search) -> Column:

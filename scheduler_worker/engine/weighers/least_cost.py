@@ -8,6 +8,8 @@ from scheduler_worker.plugin import Column, Search, Weigher
 
 
 class NoopCost(Weigher):
+    """Gives every host the same cost."""
+
     name = "noop_cost_fn"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -18,14 +20,14 @@ class NoopCost(Weigher):
 
 
 class FillFirstCost(Weigher):
-    """A host costs its free RAM."""
+    """A host's cost is its free RAM, so a positive weight packs and a negative one spreads."""
 
     name = "compute_fill_first_cost_fn"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         weight = conf.compute_fill_first_cost_fn_weight
         if weight is None:
-            weight = 1.0 if _is_of_2011(conf) else -1.0
+            weight = 1.0 if _uses_2011_options(conf) else -1.0
         self.multiplier = -weight
 
     def weigh(self, search: Search) -> Column:
@@ -33,18 +35,18 @@ class FillFirstCost(Weigher):
 
 
 def weigher_names(conf: cfg.ConfigOpts) -> list[str]:
-    """The configured weighers: `weight_classes`, unless only least-cost options are set."""
+    """Return `weight_classes`, or the cost functions if only least-cost options are set."""
     names: list[str] = conf.filter_scheduler.weight_classes
     if is_set(conf, "filter_scheduler", "weight_classes"):
         return names
-    if _is_of_2011(conf):
+    if _uses_2011_options(conf):
         return conf.least_cost_scheduler_cost_functions or [NoopCost.name]
     if conf.least_cost_functions or conf.compute_fill_first_cost_fn_weight is not None:
         return conf.least_cost_functions or [FillFirstCost.name]
     return names
 
 
-def _is_of_2011(conf: cfg.ConfigOpts) -> bool:
+def _uses_2011_options(conf: cfg.ConfigOpts) -> bool:
     return not conf.least_cost_functions and bool(
         conf.least_cost_scheduler_cost_functions
         or conf.scheduler.driver.endswith("LeastCostScheduler")

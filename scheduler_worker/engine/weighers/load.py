@@ -20,6 +20,8 @@ class NumInstancesWeigher(FigureWeigher):
 
 
 class BuildFailureWeigher(FigureWeigher):
+    """Avoids hosts on which builds have failed, until `build_failure_expiry` has passed."""
+
     multiplier_key = "build_failure_weight_multiplier"
     figure = "failed_builds"
 
@@ -28,7 +30,7 @@ class BuildFailureWeigher(FigureWeigher):
         self._expiry: float = conf.filter_scheduler.build_failure_expiry
 
     def multipliers(self, search: Search) -> Column | float:
-        # The option is the size of a penalty.
+        # As in Nova, the option is a positive number that gives the size of a penalty.
         return -super().multipliers(search)
 
     def weigh(self, search: Search) -> Column:
@@ -39,6 +41,8 @@ class BuildFailureWeigher(FigureWeigher):
 
 
 class MetricsWeigher(Weigher):
+    """Weighs hosts by the weighted sum of the metrics in `[metrics] weight_setting`."""
+
     multiplier_key = "metrics_weight_multiplier"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:

@@ -1,4 +1,4 @@
-"""Best fit: fill the fullest rack first, and in it the fullest host."""
+"""A best-fit weigher, which fills the fullest rack first, and in it the fullest host."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
 
 
 class PackingWeigher(Weigher):
-    """A score is the share of the cloud's free resources, the scarcest counting least."""
+    """Prefers the rack with the lowest total of `scores`, and in it the host with the lowest."""
 
     def weigh(self, search: Search) -> Column:
         fleet = search.fleet
@@ -20,20 +20,24 @@ class PackingWeigher(Weigher):
         demand = np.array([search.request.demand.resources.get(each, 0) for each in RESOURCES])
         hosts = scores(free, demand)
         racks = Domains.by_metadata(fleet, RACK_KEY, or_host=True)
-        # Rounded, so that racks which are alike tie whatever the order of their hosts.
+        # The totals are rounded, so that equal racks tie in whatever order their hosts were added.
         order = np.lexsort((racks.name_rank, racks.totals(hosts).round(12)))
-        places = np.argsort(order).astype(np.float64)
-        # A host's score is below the number of resources, so it never outweighs its rack's place.
-        return -(racks.gather(places, np.minimum) + hosts / len(RESOURCES))
+        rack_ranks = np.argsort(order).astype(np.float64)
+        # A host's score is below the number of resources, so it never outweighs its rack's rank.
+        return -(racks.gather(rack_ranks, np.minimum) + hosts / len(RESOURCES))
 
 
 def free_resources(fleet: Fleet) -> NDArray[np.float64]:
-    """A row for each resource, overcommit included. A figure that a node does not give is 0."""
+    """Return what is free, with overcommit, by resource and node. An unreported amount is 0."""
     free = np.array([fleet.resource_usage(resource).free for resource in RESOURCES])
     return np.where(np.isfinite(free) & (free > 0), free, 0.0)
 
 
 def scores(free: NDArray[np.float64], demand: Column) -> Column:
+    """Return each node's share of the cloud's free resources, as a weighted sum over resources.
+
+    The more of the cloud's free supply of a resource the request needs, the less it counts.
+    """
     in_cloud = free.sum(axis=1)
     counted = in_cloud > 0
     scarcity = demand[counted] / in_cloud[counted]

@@ -1,11 +1,11 @@
-"""Keeps hosts with PCI devices free for the guests that need them."""
+"""A weigher that keeps hosts with PCI devices free for the guests that need them."""
 
 from scheduler_worker.engine.weighers.base import ConfiguredWeigher
 from scheduler_worker.plugin import Column, HostState, Search
 from scheduler_worker.state.fleet.fleet import Change
 
 # Hosts with this many free devices or more all count the same.
-PLENTY = 99
+MAX_COUNTED_DEVICES = 99
 
 
 class PCIWeigher(ConfiguredWeigher):
@@ -19,4 +19,8 @@ class PCIWeigher(ConfiguredWeigher):
 
 
 def _scarcity(host: HostState) -> int:
-    return PLENTY + 1 - min(sum(pool.count for pool in host.hardware.pools), PLENTY)
+    return (
+        MAX_COUNTED_DEVICES
+        + 1
+        - min(sum(pool.count for pool in host.hardware.pools), MAX_COUNTED_DEVICES)
+    )

@@ -1,4 +1,4 @@
-"""What holds whichever filters are enabled."""
+"""The checks that run whichever filters are enabled."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A near name is shown with a count of 0, an explanation and, if a zone, a refusal."""
+"""Suggestions for misspelt names, in capacity counts, explanations and refusals."""
 
 import pytest
 

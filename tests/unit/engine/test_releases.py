@@ -14,7 +14,7 @@ VTPM = {"hw:tpm_version": "2.0"}
 
 
 class Cloud(builders.Cloud):
-    """`version` is that of the conductors, which only a bridge tells."""
+    """A cloud whose conductors have the service version `version`, as a bridge would report."""
 
     def __init__(self, version, options=None, **traits_by_host):
         told = [f"NOVA_VERSION_{version}"] if version else []

@@ -25,7 +25,7 @@ STACKING = Problem(4, np.array([4, 2, 1]), np.array([1, 0.5, 0.25]), -0.25, Quot
 
 
 @st.composite
-def problems(draw, quotas=True, teams=True, most_rows=6, most=7):
+def problems(draw, quotas=True, domains=True, most_rows=6, most=7):
     """Prices are tenths, so that there are many ties and they are not exact in floating point."""
     rows, count = draw(st.integers(0, most_rows)), draw(st.integers(1, most))
 
@@ -41,7 +41,7 @@ def problems(draw, quotas=True, teams=True, most_rows=6, most=7):
         quotas=Quotas(column(0, 2), column(0, 6, 3))
         if is_shared
         else Quotas.unlimited(rows, count),
-        teams=column(0, 2) if teams and draw(st.booleans()) else None,
+        domains=column(0, 2) if domains and draw(st.booleans()) else None,
     )
 
 
@@ -49,22 +49,22 @@ def is_allowed(problem, counts):
     used = [row for row, number in enumerate(counts) if number]
     if any(not 0 <= number <= cap for number, cap in zip(counts, problem.caps, strict=True)):
         return False
-    if problem.teams is not None and len({problem.teams[row] for row in used}) > 1:
+    if problem.domains is not None and len({problem.domains[row] for row in used}) > 1:
         return False
-    of_row, room = problem.quotas
+    of_row, limits = problem.quotas
     return all(
         sum(counts[row] for row in used if of_row[row] == quota) <= left
-        for quota, left in enumerate(room)
+        for quota, left in enumerate(limits)
     )
 
 
-def cell(problem, row, k):
-    """In whole tenths."""
+def price(problem, row, k):
+    """Return the price of the k-th instance on the row, in whole tenths."""
     return round(10 * (problem.base[row] + problem.slope * k))
 
 
 def total(problem, counts):
-    return sum(cell(problem, row, k + 1) for row, n in enumerate(counts) for k in range(n))
+    return sum(price(problem, row, k + 1) for row, n in enumerate(counts) for k in range(n))
 
 
 def answers(problem):
@@ -82,7 +82,7 @@ def test_the_exact_solver_costs_what_brute_force_does(problem):
 
 
 @settings(max_examples=300)
-@given(problems(quotas=False, teams=False))
+@given(problems(quotas=False, domains=False))
 def test_the_exact_solver_gives_more_to_earlier_rows_in_a_tie(problem):
     if possible := answers(problem):
         best = max(possible, key=lambda counts: (-total(problem, counts), counts))
@@ -90,11 +90,11 @@ def test_the_exact_solver_gives_more_to_earlier_rows_in_a_tie(problem):
 
 
 @settings(max_examples=400)
-@given(problems(teams=False, most_rows=20, most=15))
+@given(problems(domains=False, most_rows=20, most=15))
 def test_the_fast_solver_equals_a_walk_over_the_whole_table(problem):
-    cells = [(row, k) for row, cap in enumerate(problem.caps) for k in range(1, cap + 1)]
+    entries = [(row, k) for row, cap in enumerate(problem.caps) for k in range(1, cap + 1)]
     counts = [0] * len(problem)
-    for row, k in sorted(cells, key=lambda each: (cell(problem, *each), each)):
+    for row, k in sorted(entries, key=lambda each: (price(problem, *each), each)):
         raised = [*counts[:row], k, *counts[row + 1 :]]
         if k > counts[row] and sum(raised) <= problem.count and is_allowed(problem, raised):
             counts = raised
