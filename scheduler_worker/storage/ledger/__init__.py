@@ -1,9 +1,10 @@
-"""What must outlive a process or be shared between workers, in an SQL database."""
+"""The ledger: the records that workers share, and that outlive them, in an SQL database."""
 
 from scheduler_worker.storage.ledger.errors import (
     LedgerConflict,
     LedgerInService,
     LedgerUnavailable,
+    UnreadableRecord,
 )
 from scheduler_worker.storage.ledger.store import FarBehind, Ledger, LedgerTransaction
 
@@ -14,4 +15,5 @@ __all__ = [
     "LedgerInService",
     "LedgerTransaction",
     "LedgerUnavailable",
+    "UnreadableRecord",
 ]

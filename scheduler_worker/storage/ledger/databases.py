@@ -15,12 +15,12 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.storage.ledger.errors import LedgerUnavailable, detail_of
-from scheduler_worker.storage.ledger.prepared import Prepared, PreparedAtOnce, driver_cursor
+from scheduler_worker.storage.ledger.prepared import Prepared, PreparedBulkInsert, driver_cursor
 from scheduler_worker.storage.ledger.schema import records
 
 _KEY = ("kind", "id")
 _REPLACED = ("sequence", "body", "written_at")
-# Having waited for the head row, a turn must see what its last holder wrote.
+# A transaction that has waited for the head row must see what the row's last holder wrote.
 _ISOLATION = "READ COMMITTED"
 # SQLite starts its write-ahead log afresh after 1,000 pages, which is a little less than this.
 _USUAL_LOG_BYTES = 4 << 20
@@ -40,11 +40,11 @@ class Database(ABC):
     def engine_options(self) -> dict[str, Any]: ...
 
     def session_settings(self) -> list[str]:
-        """Statements for each new connection."""
+        """The statements to run on each new connection."""
         return []
 
     def inserting(self, statement: sa.Insert) -> Prepared:
-        """For rows that have every column of its table. Call it once connected."""
+        """Prepare an INSERT of whole rows. The dialect is only known after the first connection."""
         return Prepared(statement, self.engine.dialect)
 
     @abstractmethod
@@ -59,8 +59,12 @@ class Database(ABC):
         """
 
     def is_detached(self, connection: sa.Connection) -> bool:
-        """Whether it still works, but on a database that nobody else can open any more."""
+        """Whether the connection is to a file that has since been deleted or replaced."""
         return False
+
+    def server_time(self, connection: sa.Connection) -> float | None:
+        """The time by the server's clock, in seconds since the epoch. SQLite has no clock."""
+        return None
 
     def flush(self) -> None:  # noqa: B027
         """Wait until all that was committed is on the disk. A server sees to that in each commit.
@@ -117,12 +121,12 @@ class SQLite(Database):
             "PRAGMA journal_mode = WAL",
             # A commit does not wait for the disk. What must outlast a power cut calls `flush`.
             "PRAGMA synchronous = NORMAL",
-            # The log would otherwise keep the largest size that it ever had.
+            # The write-ahead log would otherwise keep the largest size that it ever had.
             f"PRAGMA journal_size_limit = {_USUAL_LOG_BYTES}",
         ]
 
     def flush(self) -> None:
-        """SQLite itself would sync while it holds the write lock, and calls would have to wait."""
+        """Sync the log ourselves. SQLite would hold the write lock meanwhile, and delay calls."""
         if self.path:
             # If there is no log, SQLite has moved it into the database, and has synced that.
             with suppress(FileNotFoundError), open(f"{self.path.resolve()}-wal", "rb") as log:
@@ -157,7 +161,7 @@ class SQLite(Database):
 
     @contextmanager
     def sole_migrator(self) -> Iterator[None]:
-        """Queue workers that start together: the switch to WAL does not wait for a lock."""
+        """Let one process at a time set the file up, as SQLite's switch to WAL takes no turns."""
         if self.path is None:
             yield
             return
@@ -178,7 +182,7 @@ class Server(Database):
         sa.event.listen(self.engine, "handle_error", self._hang_up)
 
     def _hang_up(self, context: sa.engine.ExceptionContext) -> None:
-        """A refused ROLLBACK, as from a cut-off Galera node, would leave the socket open."""
+        """Close a connection whose COMMIT or ROLLBACK is refused, as by a cut-off Galera node."""
         ends_transaction = context.connection is not None and context.statement is None
         if ends_transaction and not self.is_conflict(context.original_exception):
             context.is_disconnect = True
@@ -189,7 +193,7 @@ class Server(Database):
 
     @abstractmethod
     def driver_options(self) -> dict[str, Any]:
-        """Among them, those that end the wait for a dead server."""
+        """The driver's connection options, which must limit the wait for a dead server."""
 
     def engine_options(self) -> dict[str, Any]:
         return {
@@ -201,15 +205,15 @@ class Server(Database):
 
 
 class PostgreSQL(Server):
-    """Leaves nothing in the session, which a pooler may swap after each transaction."""
+    """Every setting is made for one transaction, as a pooler may swap the session after each."""
 
     DRIVER = "postgresql+psycopg"
-    # Serialisation failure, deadlock, lock time-out.
+    # These are the SQLSTATEs of a serialisation failure, a deadlock and a lock time-out.
     CONFLICTS = ("40001", "40P01", "55P03")
 
     def __init__(self, url: sa.URL, timeout: float) -> None:
         super().__init__(url, timeout)
-        # Ahead of SQLAlchemy's first queries, which a pooler holds for as long as it has no server.
+        # This must precede SQLAlchemy's first queries: a pooler with no server never answers them.
         sa.event.listen(self.engine, "connect", self._bound_waits, insert=True)
         sa.event.listen(self.engine, "begin", self._begin)
 
@@ -233,7 +237,7 @@ class PostgreSQL(Server):
                 reason = ConnectionError("the server behind the pooler was restarted or replaced")
                 raise sa.exc.DBAPIError(None, None, reason, connection_invalidated=True)
         except BaseException:
-            # Its next statements would each be committed on their own.
+            # With no transaction begun, each later statement would be committed on its own.
             connection.close()
             raise
 
@@ -249,6 +253,9 @@ class PostgreSQL(Server):
             "keepalives_interval": 1,
         }
 
+    def server_time(self, connection: sa.Connection) -> float:
+        return float(connection.exec_driver_sql("SELECT extract(epoch FROM now())").scalar_one())
+
     def vacuum(self, tables: Sequence[str]) -> None:
         """Autovacuum comes only once a minute, in which a flood may write gigabytes."""
         self._outside_a_transaction(f"VACUUM (SKIP_LOCKED) {', '.join(tables)}")
@@ -261,7 +268,7 @@ class PostgreSQL(Server):
             cursor.execute(statement)
 
     def inserting(self, statement: sa.Insert) -> Prepared:
-        return PreparedAtOnce(statement, self.engine.dialect)
+        return PreparedBulkInsert(statement, self.engine.dialect)
 
     def upsert(self) -> sa.Insert:
         return _on_conflict_replace(postgresql.insert(records))
@@ -272,11 +279,11 @@ class PostgreSQL(Server):
 
 class MariaDB(Server):
     DRIVER = "mysql+pymysql"
-    # Record changed, lock time-out, deadlock or Galera's failed certification.
+    # These errors are a changed record, a lock time-out, and a deadlock or a conflict in Galera.
     CONFLICTS = (1020, 1205, 1213)
 
     def driver_options(self) -> dict[str, Any]:
-        # Longer than the wait for a lock, which the server ends itself.
+        # These are longer than the wait for a lock, so that the server ends that wait itself.
         return {"read_timeout": 2 * self.seconds, "write_timeout": 2 * self.seconds}
 
     def session_settings(self) -> list[str]:
@@ -285,6 +292,9 @@ class MariaDB(Server):
             f"SET SESSION innodb_lock_wait_timeout = {self.seconds}"
             f" /*M! , idle_transaction_timeout = {self.seconds} */"
         ]
+
+    def server_time(self, connection: sa.Connection) -> float:
+        return float(connection.exec_driver_sql("SELECT UNIX_TIMESTAMP()").scalar_one())
 
     def compact(self, tables: Sequence[str]) -> None:
         # OPTIMIZE TABLE does the same, but reports a failure as a row of its result.

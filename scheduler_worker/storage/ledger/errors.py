@@ -4,8 +4,9 @@ import sqlalchemy as sa
 
 from scheduler_worker.model.errors import SchedulerUnavailable
 
-# A database may quote a whole record.
+# A database may quote a whole record in its error, and an id may be thousands of letters long.
 _LONGEST_DETAIL = 1000
+_LONGEST_ID = 100
 
 
 class LedgerUnavailable(SchedulerUnavailable):
@@ -24,11 +25,11 @@ class LedgerUnavailable(SchedulerUnavailable):
 
 
 class LedgerConflict(LedgerUnavailable):
-    """The turn lost a race or found its connection dead. Another try may well succeed."""
+    """The transaction lost a race, or found its connection dead. Another try may succeed."""
 
 
 class LedgerInService(LedgerUnavailable):
-    """A shadow's claims would take room from the workers that serve."""
+    """A shadow was given the serving workers' ledger, where its claims would take real room."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -37,15 +38,36 @@ class LedgerInService(LedgerUnavailable):
         )
 
 
+class UnreadableRecord(LedgerUnavailable):
+    """A stored record is damaged, or of an unknown kind.
+
+    A worker that skipped it would give away the room that it may keep, so the worker stops
+    deciding until the record is mended or discarded.
+    """
+
+    def __init__(self, kind: str, record_id: str, reason: str) -> None:
+        name = name_of(kind, record_id)
+        super().__init__(
+            f"The ledger's {name} cannot be read, so nothing is placed. Restore a backup, "
+            "or run 'scheduler-manage db sync', which shows the record and how to discard it.",
+            f"{name}: {reason}"[:_LONGEST_DETAIL],
+        )
+
+
+def name_of(kind: str, record_id: str) -> str:
+    """How a message names a record."""
+    return f"{kind} record {record_id[:_LONGEST_ID]!a}"
+
+
 def detail_of(error: Exception) -> str:
     """All that the driver says, on one line, without the statement that SQLAlchemy adds."""
     cause: BaseException = error
     if isinstance(error, sa.exc.DBAPIError) and error.orig:
         cause = error.orig
-        # Cleaning up after a failure tends to fail too, for a reason that helps nobody.
+        # A driver's clean-up after an error tends to fail too. The first error is the useful one.
         while cause.__context__ and _package(cause.__context__) == _package(cause):
             cause = cause.__context__
-    # This one would quote what it could not encode, which may be part of a password.
+    # A UnicodeEncodeError quotes what it could not encode, which may be part of a password.
     words = cause.reason if isinstance(cause, UnicodeEncodeError) else str(cause)
     return " ".join([f"{type(cause).__name__}:", *words.split()])[:_LONGEST_DETAIL]
 

@@ -1,4 +1,4 @@
-"""The statements of every decision, which SQLAlchemy compiles once and the driver then runs."""
+"""Statements that every decision runs. SQLAlchemy compiles them once, and the driver runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ def driver_cursor(connection: sa.Connection) -> Iterator[Any]:
 
 
 class Prepared:
-    """Running them through SQLAlchemy would cost more than the work that SQLite does.
+    """A compiled statement. Running it through SQLAlchemy would cost more than SQLite's own work.
 
     Values reach the driver as they are, so the statement's columns must have no types.
     """
@@ -31,27 +31,27 @@ class Prepared:
         assert isinstance(compiled, sa.sql.compiler.SQLCompiler)
         self._sql = compiled.string
         self._order = compiled.positiontup
-        # Such as a limit.
+        # These are the values that the statement came with, such as that of its LIMIT.
         self._constants = {name: bind.value for bind, name in compiled.bind_names.items()}
 
     def run(self, connection: sa.Connection, *rows: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
-        """Once for each of `rows` or else just once. Returns any result."""
+        """Run the statement for each of `rows`, or once if there are none. Returns its result."""
         if not connection.in_transaction():
             connection.begin()
         with driver_cursor(connection) as cursor:
             if len(rows) > 1:
-                cursor.executemany(self._sql, list(map(self._arranged, rows)))
+                cursor.executemany(self._sql, list(map(self._parameters, rows)))
             else:
-                cursor.execute(self._sql, *map(self._arranged, rows))
+                cursor.execute(self._sql, *map(self._parameters, rows))
             return cursor.fetchall() if cursor.description else ()
 
-    def _arranged(self, row: Mapping[str, Any]) -> Any:
+    def _parameters(self, row: Mapping[str, Any]) -> Any:
         values = {**self._constants, **row}
         return values if self._order is None else [values[name] for name in self._order]
 
 
-class PreparedAtOnce(Prepared):
-    """Gives PostgreSQL many rows as one JSON value. Its driver would run a statement for each."""
+class PreparedBulkInsert(Prepared):
+    """An INSERT that sends many rows as one JSON value, as psycopg would run it once for each."""
 
     def __init__(self, statement: sa.Insert, dialect: sa.Dialect) -> None:
         super().__init__(statement, dialect)

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -13,8 +14,20 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from scheduler_worker.model.holds import Hold
-from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, Record
-from scheduler_worker.storage.ledger.errors import LedgerUnavailable
+from scheduler_worker.model.records import (
+    Aggregate,
+    Changes,
+    Claim,
+    FleetSize,
+    HostType,
+    Record,
+)
+from scheduler_worker.storage.ledger.errors import (
+    LedgerUnavailable,
+    UnreadableRecord,
+    detail_of,
+    name_of,
+)
 
 REVISION = "0001"
 
@@ -28,10 +41,10 @@ head = sa.table(
 records = sa.table(
     "scheduler_records",
     sa.column("kind"),
-    # Bytes, so that no database folds case, pads with spaces or refuses a character.
+    # The id is bytes, so that no database folds case, pads with spaces or refuses a character.
     sa.column("id"),
     sa.column("sequence"),
-    # JSON, or NULL for a tombstone, which tells other workers that the record is gone.
+    # The body is JSON, or NULL in a tombstone, which tells other workers that the record is gone.
     sa.column("body"),
     sa.column("written_at"),
 )
@@ -45,11 +58,14 @@ KINDS: dict[str, type[Record]] = {
 }
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 
+# These are what msgspec and json raise for a value that they cannot encode or decode.
+CODEC_ERRORS = msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError
+
 # Alembic keeps the migration in progress in module globals.
 _alembic_lock = Lock()
 
 
-# Whatever a JSON message can carry must be storable, or one odd name would fail every turn.
+# Whatever a JSON message can carry must be storable, or one odd name would fail every write.
 # That includes half a surrogate pair and infinity, which msgspec's own encoder does not keep.
 def encode_id(record_id: str) -> bytes:
     return record_id.encode(errors="surrogatepass")
@@ -60,15 +76,47 @@ def decode_id(stored: bytes) -> str:
 
 
 def encode_body(record: Record) -> str:
+    """Raises LedgerUnavailable for a record that would not decode, which would stop every worker.
+
+    Only decoding checks a field against its type, so the body is decoded once before it is stored.
+    """
+    try:
+        body = _to_json(record)
+        _from_json(type(record), body)
+    except CODEC_ERRORS as error:
+        name = name_of(KIND_NAMES[type(record)], record.id)
+        message = f"The {name} is not valid, and was not stored."
+        raise LedgerUnavailable(message, f"{name}: {detail_of(error)}") from None
+    return body
+
+
+def decode_rows(rows: Iterable[Sequence[Any]]) -> Changes:
+    """Each row is a kind, an id and a body. Raises UnreadableRecord."""
+    changes: Changes = {}
+    for kind_name, stored_id, body in rows:
+        try:
+            if (kind := KINDS.get(kind_name)) is None:
+                raise ValueError("this release knows no such kind of record")
+            changes[kind, decode_id(stored_id)] = None if body is None else _from_json(kind, body)
+        except CODEC_ERRORS as error:
+            # A tombstone that we cannot read is that of a record that we cannot have had.
+            if body is not None:
+                shown_id = str(stored_id, errors="backslashreplace")
+                raise UnreadableRecord(kind_name, shown_id, str(error)) from None
+    return changes
+
+
+def _to_json(record: Record) -> str:
     with contextlib.suppress(UnicodeError):
-        if "null" not in (text := msgspec.json.encode(record).decode("ascii")):  # may be infinity
+        text = msgspec.json.encode(record).decode("ascii")
+        if "null" not in text:  # msgspec writes infinity as null
             return text
     return json.dumps(msgspec.to_builtins(record))
 
 
-def decode_body(kind: type[Record], body: str) -> Record:
+def _from_json(kind: type[Record], body: str) -> Record:
     try:
-        return msgspec.json.decode(body, type=kind)  # five times as fast
+        return msgspec.json.decode(body, type=kind)  # five times as fast as the way below
     except msgspec.DecodeError:
         return msgspec.convert(json.loads(body), kind, str_keys=True)
 
@@ -77,7 +125,7 @@ class Schema(NamedTuple):
     """Tables that are versioned together, and apart from any others in their database."""
 
     name: str
-    # The package of their migrations.
+    # This is the package that has their migrations.
     versions: str
     version_table: str
     revision: str

@@ -1,8 +1,9 @@
-"""A store of records that workers read and write in turns.
+"""A store of records, which one worker at a time may write.
 
-A turn starts by raising the sequence in the one head row, so the database lets no other turn
-start until this one ends. Each record carries the sequence of the turn that wrote it, so a
-worker catches up by reading those above the last sequence that it saw.
+A transaction starts by raising the sequence in the one head row. That locks the row, so the
+database lets no other transaction start until this one ends. Each record carries the sequence of
+the transaction that wrote it, so a worker catches up by reading the records above the last
+sequence that it saw.
 """
 
 import logging
@@ -22,6 +23,7 @@ from scheduler_worker.storage.ledger.errors import (
     LedgerConflict,
     LedgerInService,
     LedgerUnavailable,
+    UnreadableRecord,
     detail_of,
 )
 from scheduler_worker.storage.ledger.prepared import Prepared
@@ -32,7 +34,7 @@ LOG = logging.getLogger(__name__)
 # Tombstones are kept at least this long. A worker that is further behind reads everything.
 TOMBSTONE_SECONDS = 60.0
 
-# More than this is too much to read and apply while other workers wait.
+# A worker that has more than this to catch up with does so before it locks the ledger.
 BRIEF_RECORDS = 2_000
 BRIEF_BYTES = 1 << 20
 
@@ -48,12 +50,12 @@ _NOTHING_NEW = Update()
 # How the id of a shadow's ledger begins.
 _SHADOW = "shadow-"
 
-# Kind, id and body.
+# A row is a record's kind, id and body.
 _Row = Sequence[Any]
 
 
 class FarBehind(Exception):
-    """There is much to catch up with. `Ledger.read` does that with no lock held."""
+    """The worker has too much to read with the ledger locked, and should call `Ledger.read`."""
 
 
 class _Head(NamedTuple):
@@ -62,8 +64,15 @@ class _Head(NamedTuple):
     purged_to: int
 
 
+class DamagedRow(NamedTuple):
+    """A row that no worker can read, as an operator is shown it."""
+
+    fault: str
+    body: str
+
+
 class LedgerTransaction:
-    """One worker's sole use of the ledger. What it writes is stored when the turn ends."""
+    """One worker's sole use of the ledger. `update` is what others wrote since it last looked."""
 
     def __init__(self, update: Update) -> None:
         self.update = update
@@ -81,10 +90,10 @@ class Ledger:
         self._is_shadow = is_shadow
         self._database = database_at(url, timeout)
         self._connection: sa.Connection | None = None
-        # The sequence up to which this worker has seen everything.
+        # This worker has seen everything up to this sequence.
         self._position = 0
         self._must_read_all = True
-        # The position at the last purge: the next one removes the tombstones up to it.
+        # The next purge removes the tombstones up to here, which was the position at the last one.
         self._purge_to = 0
         self._purge_at = 0.0
 
@@ -101,13 +110,13 @@ class Ledger:
             raise LedgerUnavailable("The ledger cannot be set up.", detail_of(error)) from None
 
     def check(self) -> None:
-        """Raises LedgerUnavailable, unless it can be used just now."""
+        """Raises LedgerUnavailable unless the database answers, and this worker may use it."""
         with self._connected() as connection:
             self._check_role(_read_head(connection))
             connection.rollback()
 
     def flush(self) -> None:
-        """Wait until every turn so far would outlast a power cut. Other turns go on meanwhile."""
+        """Wait until every commit so far would outlast a power cut. This takes no lock."""
         try:
             self._database.flush()
         except OSError as error:
@@ -115,7 +124,7 @@ class Ledger:
             raise LedgerUnavailable(message, detail_of(error)) from None
 
     def read(self) -> Update:
-        """What has been written since the last look. Waits for no turn, and holds up none."""
+        """What has been written since this worker last looked. This takes no lock."""
         with self._connected() as connection:
             current = _read_head(connection)
             update, rows = self._unread(connection, current, is_brief=False)
@@ -123,25 +132,49 @@ class Ledger:
             has_moved = current.sequence > self._position and not update.is_complete
             has_gap = has_moved and self._position < _read_head(connection).purged_to
             connection.rollback()
+        # The position moves only once the rows are decoded, so an unreadable one comes again.
+        update = replace(update, changes=schema.decode_rows(rows))
         self._position, self.id = current.sequence, current.ledger_id
         self._must_read_all = has_gap
-        return replace(update, changes=_decode(rows))
+        return update
+
+    def find_damaged(self) -> list[DamagedRow]:
+        """Every record that stops workers because they cannot read it. This takes no lock."""
+        with self._connected_as_operator() as connection:
+            rows = connection.execute(_READ_ALL).all()
+        return [damaged for _, damaged in _damaged_among(rows)]
+
+    def discard_damaged(self) -> list[DamagedRow]:
+        """Replace those records with tombstones. Running workers then go on by themselves."""
+        with self._connected_as_operator() as connection:
+            rows = connection.execute(_READ_ALL).all()
+            connection.rollback()
+            found = list(_damaged_among(rows))
+            for (kind, stored_id, body), _ in found:
+                connection.execute(_ADVANCE)
+                sequence = _read_head(connection).sequence
+                # The body is compared too, as a worker may have replaced the record meanwhile.
+                is_this_row = records.c.kind == kind, records.c.id == stored_id
+                discarding = sa.update(records).where(*is_this_row, records.c.body == body)
+                connection.execute(discarding.values(body=None, sequence=sequence))
+                connection.commit()
+        return [damaged for _, damaged in found]
 
     @contextmanager
     def transaction(self, is_brief: bool = False) -> Iterator[LedgerTransaction]:
         """Wait for the ledger, catch up, and store all that the block writes or none of it.
 
-        After a turn that fails, the next one brings the same update again. If the failed one was
-        stored after all, as when a connection breaks during the commit, it brings that too.
+        After a transaction that fails, the next one brings the same update again. If the failed one
+        was stored after all, as when a connection breaks during the commit, it brings that too.
         With `is_brief`, raises FarBehind rather than catch up at length.
         """
         with self._connected() as connection:
             current = self._advance(connection)
             before = current._replace(sequence=current.sequence - 1)
             update, rows = self._unread(connection, before, is_brief)
-            transaction = LedgerTransaction(
-                replace(update, changes=_decode(rows)) if rows else update
-            )
+            if rows:
+                update = replace(update, changes=schema.decode_rows(rows))
+            transaction = LedgerTransaction(update)
             yield transaction
             self._finish(connection, current, transaction.written)
 
@@ -159,6 +192,16 @@ class Ledger:
         except BaseException:
             self._roll_back()
             raise
+
+    @contextmanager
+    def _connected_as_operator(self) -> Iterator[sa.Connection]:
+        """Unlike a worker's connection, this one does not mark the ledger as being in service."""
+        try:
+            with self._database.connect() as connection:
+                schema.LEDGER.check(connection)
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            raise LedgerUnavailable("The ledger is unavailable.", detail_of(error)) from None
 
     def close(self) -> None:
         self._disconnect()
@@ -231,7 +274,7 @@ class Ledger:
     def _unread(
         self, connection: sa.Connection, current: _Head, is_brief: bool
     ) -> tuple[Update, Sequence[_Row]]:
-        """The kind of update, and the rows of its changes."""
+        """An update that lacks only its changes, and the rows from which to decode those."""
         self._check_role(current)
         position = self._position
         is_rewound = self.id not in (None, current.ledger_id) or current.sequence < position
@@ -287,6 +330,14 @@ def _head(row: Sequence[Any] | None) -> _Head:
     return _Head(*row)
 
 
+def _damaged_among(rows: Iterable[_Row]) -> Iterator[tuple[_Row, DamagedRow]]:
+    for row in rows:
+        try:
+            schema.decode_rows([row])
+        except UnreadableRecord as error:
+            yield row, DamagedRow(error.detail, str(row[-1]))
+
+
 def _encode(changes: Changes, sequence: int) -> list[dict[str, object]]:
     now = time.time()
     return [
@@ -299,16 +350,3 @@ def _encode(changes: Changes, sequence: int) -> list[dict[str, object]]:
         }
         for (kind, record_id), record in changes.items()
     ]
-
-
-def _decode(rows: Iterable[_Row]) -> Changes:
-    changes: Changes = {}
-    for kind_name, stored_id, body in rows:
-        # A later release may store kinds that this one does not know.
-        if kind := schema.KINDS.get(kind_name):
-            try:
-                record = None if body is None else schema.decode_body(kind, body)
-                changes[kind, schema.decode_id(stored_id)] = record
-            except ValueError as error:
-                LOG.error("Skipping the unreadable %s %r: %s", kind_name, stored_id, error)
-    return changes

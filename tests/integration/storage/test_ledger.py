@@ -1,6 +1,7 @@
 """The same tests of the ledger on real SQLite, PostgreSQL (also behind PgBouncer) and MariaDB."""
 
 import contextlib
+import itertools
 import math
 import signal
 import subprocess
@@ -18,8 +19,11 @@ from scheduler_worker.storage.ledger import (
     LedgerConflict,
     LedgerInService,
     LedgerUnavailable,
+    UnreadableRecord,
     store,
 )
+from tests.support.manage import manage
+from tests.support.processes import write_config
 from tests.support.servers import LOOPBACK, free_port
 from tests.support.waiting import wait_until
 
@@ -46,7 +50,7 @@ def tombstones(*ids):
     return dict.fromkeys(aggregates(*ids))
 
 
-def take_turn(ledger, changes=()):
+def transact(ledger, changes=()):
     with ledger.transaction() as transaction:
         transaction.write(dict(changes))
     return transaction.update
@@ -61,51 +65,51 @@ def run_sql(url, *statements):
 
 def test_a_worker_hears_what_others_wrote_once_and_its_own_writes_never(open_ledger):
     ours, theirs = open_ledger(), open_ledger()
-    assert take_turn(ours, aggregates("old", "kept")) == Update(is_complete=True)
+    assert transact(ours, aggregates("old", "kept")) == Update(is_complete=True)
 
-    update = take_turn(theirs, aggregates("new") | tombstones("old"))
+    update = transact(theirs, aggregates("new") | tombstones("old"))
 
     assert update == Update(aggregates("old", "kept"), is_complete=True)
-    assert take_turn(ours) == Update(aggregates("new") | tombstones("old"))
-    assert take_turn(ours) == take_turn(theirs) == Update()
-    assert take_turn(open_ledger()) == Update(aggregates("kept", "new"), is_complete=True)
+    assert transact(ours) == Update(aggregates("new") | tombstones("old"))
+    assert transact(ours) == transact(theirs) == Update()
+    assert transact(open_ledger()) == Update(aggregates("kept", "new"), is_complete=True)
     assert ours.id == theirs.id is not None
 
 
-def test_a_turn_that_fails_stores_nothing_and_its_update_comes_again(open_ledger):
+def test_a_transaction_that_fails_stores_nothing_and_its_update_comes_again(open_ledger):
     ours, theirs = open_ledger(), open_ledger()
-    take_turn(ours)
-    take_turn(theirs, aggregates("theirs"))
+    transact(ours)
+    transact(theirs, aggregates("theirs"))
 
     with pytest.raises(ZeroDivisionError), ours.transaction() as transaction:
         transaction.write(aggregates("ours"))
         raise ZeroDivisionError
 
-    assert take_turn(theirs) == Update()
-    assert take_turn(ours) == Update(aggregates("theirs"))
+    assert transact(theirs) == Update()
+    assert transact(ours) == Update(aggregates("theirs"))
 
 
 # MariaDB would take the clash for a record to replace.
 @pytest.mark.parametrize("database_url", ["sqlite", "postgresql"], indirect=True)
 def test_a_write_that_fails_half_way_stores_nothing(open_ledger, database_url):
     ledger = open_ledger()
-    run_sql(database_url, "CREATE UNIQUE INDEX one_a_turn ON scheduler_records (sequence)")
+    run_sql(database_url, "CREATE UNIQUE INDEX one_at_a_time ON scheduler_records (sequence)")
 
     with pytest.raises(LedgerUnavailable):
-        take_turn(ledger, aggregates("first", "second"))
+        transact(ledger, aggregates("first", "second"))
 
-    take_turn(open_ledger(), aggregates("other"))
-    assert take_turn(ledger).changes == aggregates("other")
+    transact(open_ledger(), aggregates("other"))
+    assert transact(ledger).changes == aggregates("other")
 
 
-def test_a_ledger_without_its_head_row_grants_no_turn(open_ledger, database_url):
+def test_a_ledger_without_its_head_row_grants_no_transaction(open_ledger, database_url):
     run_sql(database_url, "DELETE FROM scheduler_head")
 
     with pytest.raises(LedgerUnavailable, match="lost its head row"):
-        take_turn(open_ledger())
+        transact(open_ledger())
 
 
-def test_turns_are_serial_so_no_update_is_lost(open_ledger):
+def test_transactions_are_serial_so_no_update_is_lost(open_ledger):
     def count_to_25(ledger):
         total = 0
         for _ in range(25):
@@ -118,7 +122,7 @@ def test_turns_are_serial_so_no_update_is_lost(open_ledger):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count_to_25, [open_ledger() for _ in range(4)]))
 
-    assert take_turn(open_ledger()).changes == aggregates("total", name="100")
+    assert transact(open_ledger()).changes == aggregates("total", name="100")
 
 
 @pytest.mark.parametrize(
@@ -129,17 +133,17 @@ def test_any_text_or_number_is_stored_exactly(open_ledger, fields):
     ids = "rack", "RACK", "rack ", "räck", "a\0b", "\ud800", "'; DROP TABLE x; --%s", "🗄" * 255
     changes = aggregates(*ids, metadata={"k": "v" * 100_000}, **fields)
 
-    take_turn(open_ledger(), changes)
+    transact(open_ledger(), changes)
 
-    assert take_turn(open_ledger()).changes == changes
+    assert transact(open_ledger()).changes == changes
 
 
-def test_a_thousand_claims_are_written_in_one_turn(open_ledger):
+def test_a_thousand_claims_are_written_in_one_transaction(open_ledger):
     claims = {(Claim, str(n)): Claim(str(n), "uuid", "host", "node", 1.0, 2.0) for n in range(1000)}
 
-    take_turn(open_ledger(), claims)
+    transact(open_ledger(), claims)
 
-    assert take_turn(open_ledger()).changes == claims
+    assert transact(open_ledger()).changes == claims
 
 
 def test_old_tombstones_go_and_a_worker_that_missed_them_reads_everything(
@@ -147,16 +151,16 @@ def test_old_tombstones_go_and_a_worker_that_missed_them_reads_everything(
 ):
     monkeypatch.setattr(store, "TOMBSTONE_SECONDS", 0)
     busy, late = open_ledger(), open_ledger()
-    take_turn(busy, aggregates("gone", "kept"))
-    take_turn(late)
+    transact(busy, aggregates("gone", "kept"))
+    transact(late)
 
-    take_turn(busy, tombstones("gone"))
+    transact(busy, tombstones("gone"))
     for _ in range(2):
-        take_turn(busy)
+        transact(busy)
 
     assert run_sql(database_url, "SELECT count(*) FROM scheduler_records") == [(1,)]
-    assert take_turn(late) == Update(aggregates("kept"), is_complete=True)
-    assert take_turn(busy) == Update()
+    assert transact(late) == Update(aggregates("kept"), is_complete=True)
+    assert transact(busy) == Update()
 
 
 @pytest.mark.parametrize("change", ["ledger_id = 'another'", "sequence = 0"])
@@ -174,54 +178,92 @@ def test_a_ledger_that_was_replaced_or_set_back_is_noticed(open_ledger, database
         assert not transaction.update.is_rewound
 
 
-def test_records_of_a_later_release_or_damaged_ones_hide_no_others(open_ledger, database_url):
-    take_turn(open_ledger(), aggregates("a", name="later") | aggregates("b", name="damaged"))
-    run_sql(
-        database_url,
-        "UPDATE scheduler_records SET kind = 'new' WHERE length(body) < 30",
-        "UPDATE scheduler_records SET body = '{' WHERE kind = 'aggregate'",
-    )
-    take_turn(open_ledger(), aggregates("c"))
+DAMAGE = ["kind = 'unknown'", "body = '{'", """body = '{"id": "bad", "hosts": 7}'"""]
 
-    assert take_turn(open_ledger()).changes == aggregates("c")
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_an_unreadable_record_stops_workers_until_it_is_discarded(
+    open_ledger, database_url, tmp_path, damage
+):
+    running = open_ledger()
+    transact(running, aggregates("good"))
+    transact(open_ledger(), aggregates("bad"))
+    run_sql(database_url, f"UPDATE scheduler_records SET {damage} WHERE length(id) = 3")
+    config = write_config(tmp_path / "db.conf", {"ledger": {"connection": database_url}})
+    sync = "--config-file", config, "db", "sync"
+
+    for ledger, use in itertools.product([running, open_ledger()], [Ledger.read, transact] * 2):
+        with pytest.raises(UnreadableRecord, match=r"record 'bad' cannot be read.*db sync"):
+            use(ledger)
+    shown = manage(*sync)
+    assert shown.status == 1
+    assert "record 'bad'" in shown.out
+    assert "--discard-unreadable" in shown.out
+
+    discarded = manage(*sync, "--discard-unreadable")
+
+    assert (discarded.status, discarded.out.count("Discarded")) == (0, 1)
+    assert not any(transact(running).changes.values())
+    assert transact(open_ledger()).changes == aggregates("good")
+    assert manage(*sync).status == 0
+
+
+def test_db_sync_leaves_a_new_ledger_free_for_a_shadow(database_url, tmp_path):
+    config = write_config(tmp_path / "db.conf", {"ledger": {"connection": database_url}})
+
+    assert manage("--config-file", config, "db", "sync", "--discard-unreadable").status == 0
+
+    with contextlib.closing(Ledger(database_url, is_shadow=True)) as shadow:
+        assert transact(shadow) == Update(is_complete=True)
+
+
+@pytest.mark.parametrize("fields", [{"name": 7}, {"as_of": None}, {"metadata": {"k": object()}}])
+def test_a_record_that_could_not_be_read_back_is_not_written(fields):
+    ledger = Ledger("sqlite://")
+    ledger.migrate()
+
+    with pytest.raises(LedgerUnavailable, match="aggregate record 'bad' is not valid"):
+        transact(ledger, aggregates("good") | aggregates("bad", **fields))
+
+    assert transact(ledger) == Update(is_complete=True)
 
 
 def test_migrating_again_keeps_the_records(open_ledger):
     ledger = open_ledger()
-    take_turn(ledger, aggregates("kept"))
+    transact(ledger, aggregates("kept"))
 
     open_ledger().migrate()
 
-    assert take_turn(open_ledger()).changes == aggregates("kept")
+    assert transact(open_ledger()).changes == aggregates("kept")
 
 
 def test_a_database_without_tables_says_what_to_run(database_url):
     with pytest.raises(LedgerUnavailable, match=r"no tables yet.*db sync"):
-        take_turn(Ledger(database_url))
+        transact(Ledger(database_url))
 
 
 def test_a_schema_of_another_release_is_refused(open_ledger, database_url):
     run_sql(database_url, "UPDATE scheduler_version SET version_num = '9999'")
 
-    for use in take_turn, Ledger.migrate:
+    for use in transact, Ledger.migrate:
         with pytest.raises(LedgerUnavailable, match="has schema 9999"):
             use(open_ledger())
 
 
-def test_the_wait_for_another_workers_turn_ends(open_ledger):
+def test_the_wait_for_another_workers_transaction_ends(open_ledger):
     with open_ledger().transaction(), pytest.raises(LedgerConflict, match="busy"):
-        take_turn(open_ledger(timeout=0.2))
+        transact(open_ledger(timeout=0.2))
 
 
 @on_servers
-def test_a_frozen_worker_loses_its_turn(open_ledger):
+def test_a_frozen_worker_loses_its_transaction(open_ledger):
     frozen, other = open_ledger(timeout=1), open_ledger()
 
     with pytest.raises(LedgerUnavailable), frozen.transaction() as transaction:
         transaction.write(aggregates("late"))
-        take_turn(other, aggregates("meanwhile"))
+        transact(other, aggregates("meanwhile"))
 
-    assert take_turn(frozen).changes == aggregates("meanwhile")
+    assert transact(frozen).changes == aggregates("meanwhile")
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
@@ -229,17 +271,17 @@ def test_records_outlive_a_killed_server_and_the_ledger_recovers_alone(kind, req
     server = request.getfixturevalue(kind)
     with contextlib.closing(Ledger(server.create_database())) as ledger:
         ledger.migrate()
-        take_turn(ledger, aggregates("kept"))
+        transact(ledger, aggregates("kept"))
 
         server.kill()
         with pytest.raises(LedgerConflict):
-            take_turn(ledger)
+            transact(ledger)
         with pytest.raises(LedgerUnavailable) as failure:
-            take_turn(ledger)
+            transact(ledger)
         server.start()
 
         assert type(failure.value) is LedgerUnavailable
-        update = wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        update = wait_until(lambda: transact(ledger), ignore=LedgerUnavailable)
         assert update == Update(aggregates("kept"), is_complete=True)
 
 
@@ -247,12 +289,12 @@ HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
-def test_a_frozen_server_does_not_hang_a_turn(kind, request):
+def test_a_frozen_server_does_not_hang_a_transaction(kind, request):
     server = request.getfixturevalue(kind)
     url = server.create_database()
     Ledger(url).migrate()
     with contextlib.closing(Ledger(url, timeout=1)) as ledger, contextlib.ExitStack() as thaw:
-        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        wait_until(lambda: transact(ledger), ignore=LedgerUnavailable)
         for process in [psutil.Process(server.pid), *psutil.Process(server.pid).children()]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
@@ -261,17 +303,17 @@ def test_a_frozen_server_does_not_hang_a_turn(kind, request):
                 wait_until(lambda process=process: process.status() in HALTED, "the freeze")
 
         with pytest.raises(LedgerUnavailable):
-            take_turn(ledger)
+            transact(ledger)
 
         thaw.close()
-        wait_until(lambda: take_turn(ledger), ignore=LedgerUnavailable)
+        wait_until(lambda: transact(ledger), ignore=LedgerUnavailable)
 
 
 def test_processes_may_create_one_sqlite_file_together_and_be_killed(tmp_path):
     url = f"sqlite:///{tmp_path / 'new' / 'ledger.sqlite'}"
     program = f"""
 import os, signal, sys
-from scheduler_worker.ledger import Ledger
+from scheduler_worker.storage.ledger import Ledger
 from scheduler_worker.model.records import Aggregate
 ledger = Ledger({url!r}, timeout=60)
 ledger.migrate()
@@ -283,15 +325,15 @@ with ledger.transaction() as transaction:
     children = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
 
     assert [child.wait() for child in children] == [-signal.SIGKILL] * 3
-    assert take_turn(Ledger(url)).changes == aggregates(*"abc")
+    assert transact(Ledger(url)).changes == aggregates(*"abc")
 
 
 def test_a_ledger_in_memory_serves_any_thread():
     ledger = Ledger("sqlite://")
     ledger.migrate()
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(take_turn, ledger, aggregates("a")).result().is_complete
-    assert take_turn(ledger) == Update()
+        assert thread.submit(transact, ledger, aggregates("a")).result().is_complete
+    assert transact(ledger) == Update()
 
 
 @on_servers
@@ -299,7 +341,7 @@ def test_a_caller_learns_nothing_of_an_unreachable_database(database_url):
     url = sqlalchemy.make_url(database_url).set(port=free_port(), password="hunter2")
 
     with pytest.raises(LedgerUnavailable) as failure:
-        take_turn(Ledger(url.render_as_string(hide_password=False)))
+        transact(Ledger(url.render_as_string(hide_password=False)))
 
     assert str(failure.value) == "The ledger is unavailable."
     assert LOOPBACK in failure.value.detail
