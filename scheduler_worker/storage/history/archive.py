@@ -12,6 +12,7 @@ import msgspec
 import sqlalchemy as sa
 
 from scheduler_worker.conf.history import DEFAULT_MAX_SIZE_MB
+from scheduler_worker.model.clock import DOUBT_SECONDS, Clock
 from scheduler_worker.model.history import Entry, Outcome
 from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.value import Value
@@ -25,16 +26,17 @@ T = TypeVar("T")
 SCHEMA = Schema(
     "history", "scheduler_worker.storage.history.migrations", "scheduler_history_version", "0001"
 )
-# The most rows that one statement reads or deletes.
+# One statement reads or deletes at most this many rows.
 PAGE_SIZE = 1_000
-# The most that one transaction adds or deletes, unless a single decision is larger.
+# One transaction adds or deletes at most this much, unless a single decision is larger.
 PORTION_BYTES = 1 << 20
-# About what a row of either table takes with its indexes, besides a decision's body.
+# A row of either table takes about this much with its indexes, besides a decision's body.
 ROW_BYTES = 110
 
 _WRITTEN = "time", "outcome", "project", "body"
 _decisions = sa.table("scheduler_decisions", *map(sa.column, ("id", *_WRITTEN)))
-# A decision's instances and request id. They lead to its time, which very few others share.
+# A decision is found by a hash of its request id, or of one of its instances' UUIDs. This table
+# leads from such a name to the decision's time, which very few other decisions share.
 _names = sa.table("scheduler_decision_names", sa.column("time"), sa.column("name"))
 _TABLES = _decisions.name, _names.name, "scheduler_comparisons"
 
@@ -42,6 +44,9 @@ _LISTED = sa.select(_decisions.c.id, sa.func.length(_decisions.c.body))
 _NAME_COUNT = sa.select(sa.func.count()).where(_names.c.time == _decisions.c.time)
 _SIZE = sa.func.length(_decisions.c.body) + ROW_BYTES * (1 + _NAME_COUNT.scalar_subquery())
 _STORED = sa.select(_decisions.c.id, _decisions.c.time, _decisions.c.project, _SIZE.label("size"))
+_LAST_STORED = sa.select(_decisions.c.time).order_by(_decisions.c.id.desc()).limit(PAGE_SIZE)
+# The very last decisions may have been dated by the wrong clock, so this takes the earliest date.
+_LAST_USED_AT = sa.select(sa.func.min(_LAST_STORED.subquery().c.time))
 
 
 class Row(NamedTuple):
@@ -82,34 +87,47 @@ class Span(NamedTuple):
     decisions: int
 
 
+class _Start(NamedTuple):
+    """What the history said of the time when this process first opened it."""
+
+    # The earliest date among the decisions that were stored last. None if there were none.
+    last_used_at: float | None
+    # This is the reading of the steady clock at that moment.
+    steady: float
+
+
 class Query(Value, frozen=True, forbid_unknown_fields=True):
-    # In seconds since the epoch.
+    """Which decisions `Archive.page` lists."""
+
+    # This is in seconds since the epoch.
     since: float | None = None
     project: str | None = None
     outcome: Outcome | None = None
-    # The time and id of the last row of the page before.
+    # The page starts after the row that has this time and id.
     marker: tuple[float, Annotated[int, msgspec.Meta(ge=0, le=2**53)]] | None = None
     limit: Annotated[int, msgspec.Meta(ge=1)] = PAGE_SIZE
-    # With the steps, the ranking and the request.
+    # Each decision is shown with its steps, its ranking and its request.
     detail: bool = False
 
 
 class Archive:
-    """Any thread may use it. Each method raises LedgerUnavailable."""
+    """The stored decisions. Any thread may use it, and each method may raise LedgerUnavailable."""
 
-    def __init__(self, ledger_url: str, timeout: float) -> None:
+    def __init__(self, ledger_url: str, timeout: float, clock: Clock | None = None) -> None:
         self.max_bytes = DEFAULT_MAX_SIZE_MB << 20
         self.file: SQLiteFile | None = None
         database = database_at(ledger_url, timeout)
         self._is_in_memory = isinstance(database, SQLite) and not database.path
         if isinstance(database, SQLite) and (path := database.path):
-            # SQLite has one lock for the whole file.
+            # SQLite has one lock for a whole file, so the history gets a file of its own.
             beside = path.with_name(f"{path.stem}-history{path.suffix}")
             database = SQLite(database.url.set(database=str(beside)), timeout)
             self.file = SQLiteFile(beside)
         self._database = database
         self._lock = threading.Lock()
         self._connection: sa.Connection | None = None
+        self._clock = clock or Clock()
+        self._start: _Start | None = None
 
     def migrate(self) -> None:
         with _outages():
@@ -137,6 +155,9 @@ class Archive:
                     SCHEMA.check(self._connection)
                     tables = sa.table(_decisions.name, *map(sa.column, _WRITTEN)), _names
                     self._inserts = [self._database.inserting(sa.insert(x)) for x in tables]
+                if self._start is None:
+                    last_used_at = self._connection.scalar(_LAST_USED_AT)
+                    self._start = _Start(last_used_at, self._clock.steady())
                 if self.file and adds_bytes:
                     self.file.check_room(self._connection, adds_bytes, self.max_bytes)
                 yield self._connection
@@ -147,8 +168,9 @@ class Archive:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """On a connection of its own, so that a long search holds up no write."""
-        is_shared = self._is_in_memory or self._connection is None  # which checks the tables
+        """A connection of its own, so that a long search holds up no write."""
+        # The first use goes through `writing`, which checks that the tables are there.
+        is_shared = self._is_in_memory or self._connection is None
         with _outages(), self.writing() if is_shared else self._database.connect() as connection:
             yield connection
 
@@ -159,13 +181,28 @@ class Archive:
             add_decisions.run(connection, *(dict(zip(_WRITTEN, x, strict=False)) for x in rows))
             add_names.run(connection, *({"time": time, "name": name} for time, name in names))
 
+    def certain_time(self) -> float:
+        """A time that has certainly come. Whatever is deleted for its age must go by this.
+
+        A clock that is weeks ahead would otherwise erase the history. `Clock` notices a step while
+        the process runs. A clock that was already wrong at the start shows no step, so for as long
+        as a step would be doubted, the time is also counted from the history's last use.
+        """
+        with self.writing() as connection:
+            assert self._start
+            times = [self._clock.read().certain, self._database.server_time(connection)]
+            running_for = self._clock.steady() - self._start.steady
+            if self._start.last_used_at is not None and running_for < DOUBT_SECONDS:
+                times.append(self._start.last_used_at + running_for)
+        return min(time for time in times if time is not None)
+
     def allowance(self) -> int:
         """The bytes that the history may take: `max_bytes`, or less on a disk that is filling."""
         with _outages():
             return self.file.allowance(self.max_bytes) if self.file else self.max_bytes
 
     def pages(self) -> Pages | None:
-        """Only for a SQLite file."""
+        """How the SQLite file uses its space. None for any other database."""
         with self.writing() as connection:
             return Pages.of(connection) if self.file else None
 
@@ -193,9 +230,17 @@ class Archive:
         return self._stored(_STORED.where(id.between(span.first_id, span.last_id)).order_by(id))
 
     def older_than(self, moment: float) -> list[Stored]:
-        """The oldest few."""
+        """One page of the decisions that are dated before the moment, oldest first."""
         time = _decisions.c.time
         return self._stored(_STORED.where(time < moment).order_by(time).limit(PAGE_SIZE))
+
+    def dated_ahead(self, before_id: int) -> list[Stored]:
+        """One page of the decisions that were stored before this one, and are dated in the future.
+
+        A worker whose clock was ahead made them, so their own dates say nothing of their age.
+        """
+        is_ahead = _decisions.c.time > self._clock.wall() + DOUBT_SECONDS
+        return self._stored(_STORED.where(is_ahead, _decisions.c.id < before_id).limit(PAGE_SIZE))
 
     def delete(self, rows: Sequence[Stored]) -> None:
         has_a_decision = sa.exists().where(_decisions.c.time == _names.c.time)
@@ -220,7 +265,7 @@ class Archive:
             self._database.compact(_TABLES)
 
     def rebuild(self, dropped_ids: list[int], kept_bytes: int) -> None:
-        """Only for a SQLite file."""
+        """Replace the SQLite file with one that lacks these decisions."""
         assert self.file and isinstance(self._database, SQLite)
         with self._lock, _outages(), self._database.sole_migrator():
             self._disconnect()
@@ -237,7 +282,7 @@ class Archive:
         return [entry for _, entry in found if name in entry.names]
 
     def page(self, query: Query) -> list[tuple[int, Entry]]:
-        """Oldest first, each with its id."""
+        """The decisions that the query asks for, oldest first, each with its id."""
         id, time, outcome, project, _ = _decisions.c
         statement = _LISTED.order_by(time, id).limit(min(query.limit, PAGE_SIZE))
         if query.since is not None:
@@ -251,7 +296,7 @@ class Archive:
         return self._entries(statement)
 
     def _entries(self, listing: sa.Select[Any, Any]) -> list[tuple[int, Entry]]:
-        """The first of those listed, until they fill a reply. A page of a flood is gigabytes."""
+        """Read as many of the listed decisions as fill a reply. All of them may be gigabytes."""
         with self.reading() as connection:
             listed = connection.execute(listing).all()
             ids = [id for id, _ in _filling_a_reply(listed, lambda x: x[1])]
@@ -284,7 +329,7 @@ def _outages() -> Iterator[None]:
 
 
 def _hash(name: str) -> int:
-    """Keeps an index small, whatever the length and the letters of a name."""
+    """Names are stored as hashes, which keeps an index small whatever their length."""
     digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 

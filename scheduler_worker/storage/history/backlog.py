@@ -10,7 +10,7 @@ MAX_WAITING_BYTES = 32 << 20
 
 
 class Backlog:
-    """One project's flood neither crowds out nor delays the others. Any thread may use it."""
+    """A queue in which no project can crowd out or delay the others. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -19,7 +19,7 @@ class Backlog:
         self._total = 0
 
     def add(self, row: Row) -> bool:
-        """Says whether there was room. A project may use only as much as it leaves free."""
+        """Returns False if there is no room. A project may use only as much as it leaves free."""
         with self._lock:
             if self._bytes[row.project] > MAX_WAITING_BYTES - self._total:
                 return False
@@ -29,7 +29,7 @@ class Backlog:
             return True
 
     def take(self, most_bytes: int) -> list[Row]:
-        """At least one row, if any waits. Projects that have little waiting come first."""
+        """Take at least one row, if any waits. Projects that have little waiting come first."""
         taken: list[Row] = []
         with self._lock:
             for project in sorted(self._rows, key=self._bytes.__getitem__):

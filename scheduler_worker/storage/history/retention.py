@@ -25,7 +25,7 @@ class _Overtaken(Exception):
 
 
 class _Quota:
-    """What each project has of one measure, bytes or decisions, and what all may have."""
+    """A limit on bytes or on decisions, and how much of it each project uses."""
 
     def __init__(self, held: Counter[int], most: float) -> None:
         self._held = held
@@ -56,7 +56,7 @@ class _Census:
         self.bytes: Counter[int] = Counter()
         self.decisions: Counter[int] = Counter()
         self.spans: list[Span] = []
-        # By project, the position of the span that has its oldest decision.
+        # This gives, for each project, the index in `spans` of its oldest decision.
         self.first_span: dict[int, int] = {}
 
     def take(self, archive: Archive) -> Iterator[None]:
@@ -70,17 +70,17 @@ class _Census:
 
 
 class Retention:
-    """Its work comes in short steps, between which new decisions can be stored."""
+    """Enforces the limits in short steps, between which new decisions can be stored."""
 
     def __init__(self, archive: Archive) -> None:
         self.keep_seconds = math.inf
         self.max_decisions = math.inf
         self._archive = archive
-        # The budget at the last census, and the bytes that this worker has added since then.
-        self._counted_for = math.inf
+        self._budget_at_census = math.inf
+        # These count the bytes that this worker has added: in all, and before the last census.
         self._added = self._added_before_census = 0
         self._dropped_since_vacuum = 0
-        self._look_at = self._retry_at = 0.0
+        self._next_check_at = self._retry_at = 0.0
 
     @property
     def admits_more(self) -> bool:
@@ -90,15 +90,15 @@ class Retention:
         self._added += size
 
     def free_a_full_disk(self) -> None:
-        """For a worker that starts, and could not even open its ledger."""
+        """Shrink the history at start-up if the disk is too full for the ledger to be opened."""
         if (file := self._archive.file) and file.size and file.is_disk_full:
             for _ in self._rebuild_if_needed():
                 pass
 
     def steps(self) -> Iterator[None]:
-        """Whatever is due. Raises LedgerUnavailable."""
+        """Do the upkeep that is due, yielding after each step. Raises LedgerUnavailable."""
         began = time.monotonic()
-        if began < self._retry_at or not (began >= self._look_at or self._may_be_too_large()):
+        if began < self._retry_at or not (began >= self._next_check_at or self._may_be_too_large()):
             return
         has_ended = False
         try:
@@ -108,7 +108,7 @@ class Retention:
         finally:
             now = time.monotonic()
             pause = min(max((now - began) / _TIME_SHARE, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            self._look_at = now + pause
+            self._next_check_at = now + pause
             self._retry_at = now if has_ended else now + _SHORTEST_PAUSE
 
     def _budget(self) -> int:
@@ -122,23 +122,31 @@ class Retention:
     def _may_be_too_large(self) -> bool:
         """The budget shrinks when the option is lowered, or when the disk fills."""
         budget, added = self._budget(), self._added - self._added_before_census
-        return added + max(self._counted_for - budget, 0) > budget * _OVERDRAFT / 2
+        return added + max(self._budget_at_census - budget, 0) > budget * _OVERDRAFT / 2
 
     def _enforce(self) -> Iterator[None]:
         archive = self._archive
         yield from self._rebuild_if_needed()
-        while old := archive.older_than(max(time.time() - self.keep_seconds, 0)):
-            yield from self._drop(old)
+        yield from self._drop_expired()
         if self._may_be_too_large() or archive.count() > self.max_decisions:
             budget, added, census = self._budget(), self._added, _Census()
             yield from census.take(archive)
             for surplus in self._surplus(census, budget):
                 yield from self._drop(surplus)
                 yield
-            self._counted_for, self._added_before_census = budget, added
+            self._budget_at_census, self._added_before_census = budget, added
         if self._dropped_since_vacuum > self._budget() * _OVERDRAFT / 4:
             self._dropped_since_vacuum = 0
             archive.vacuum()
+
+    def _drop_expired(self) -> Iterator[None]:
+        archive = self._archive
+        expired_before = max(archive.certain_time() - self.keep_seconds, 0)
+        while expired := archive.older_than(expired_before):
+            # A decision with a date in the future goes with the ones that were stored after it.
+            while misdated := archive.dated_ahead(max(row.id for row in expired)):
+                yield from self._drop(misdated)
+            yield from self._drop(expired)
 
     def _surplus(self, census: _Census, budget: int) -> Iterator[list[Stored]]:
         """The decisions that have to go, oldest first, span by span."""
@@ -172,7 +180,7 @@ class Retention:
             yield
 
     def _rebuild_if_needed(self) -> Iterator[None]:
-        """For a SQLite file that should be smaller, and that deleting would not make so."""
+        """Write a SQLite file anew if it is too large, and deleting rows would not shrink it."""
         archive, budget = self._archive, self._budget()
         if not (archive.file and (pages := archive.pages())):
             return

@@ -17,8 +17,8 @@ RESERVE_BYTES = 256 << 20
 # On a disk with no room for a copy, the decisions that are kept have to pass through memory.
 _MOST_IN_MEMORY = 256 << 20
 
-# With this, each commit cuts the file down to the pages that are in use. It must be said before
-# the first write, and earlier releases did not say it.
+# This makes each commit cut the file down to the pages that are in use. It works only if it is set
+# before the first write, so a file that an earlier release made may lack it.
 _SHRINK_AT_COMMIT = "PRAGMA auto_vacuum = FULL"
 _KEPT_ROWS = {
     "scheduler_decisions": "id NOT IN (SELECT value FROM json_each(:dropped))",
@@ -27,7 +27,7 @@ _KEPT_ROWS = {
 
 
 class Pages(NamedTuple):
-    """The inside of the file."""
+    """How much of the file's space holds data, and how much is unused."""
 
     used_bytes: int
     free_bytes: int
@@ -64,7 +64,7 @@ class SQLiteFile:
         return free < reserve // 8
 
     def allowance(self, max_bytes: int) -> int:
-        """How large it may be. If others fill the disk, it still keeps its latest decisions."""
+        """The bytes that the history may take. Even on a full disk it keeps its last decisions."""
         free, reserve = self._disk()
         return min(max_bytes, max(self.size + free - reserve, reserve // 4))
 
@@ -92,11 +92,11 @@ class SQLiteFile:
             raise LedgerUnavailable("The history waits for a long reader, such as a backup.")
 
     def room_for_a_copy(self) -> int:
-        """The most that `rebuild` can keep."""
+        """The most bytes of decisions that `rebuild` can keep."""
         return max(self._room_beside(), _MOST_IN_MEMORY)
 
     def rebuild(self, dropped_ids: list[int], kept_bytes: int) -> None:
-        """Replace it with a file that lacks these decisions, and that shrinks by itself.
+        """Replace the file with one that lacks these decisions, and that shrinks by itself.
 
         Unlike DELETE and VACUUM, this needs no free space. Other workers notice the new file.
         """
@@ -119,7 +119,7 @@ class SQLiteFile:
         new.execute(_SHRINK_AT_COMMIT)
         new.execute("PRAGMA temp_store = MEMORY")
         new.execute("ATTACH ? AS old", [str(self.path)])
-        # In the order in which they were made, so the decisions come before their names.
+        # Tables are copied in the order of their creation, so decisions come before their names.
         schema = "SELECT type, name, sql FROM old.sqlite_master WHERE sql NOT NULL ORDER BY rowid"
         for kind, name, definition in new.execute(schema).fetchall():
             new.execute(definition)
