@@ -1,4 +1,4 @@
-"""What every long-running command does at its start."""
+"""Signal handling and logging set-up, which every long-running program needs at its start."""
 
 import importlib.util
 import logging
@@ -21,8 +21,11 @@ Signals = queue.SimpleQueue[int]
 
 
 def run(command: str, serve: Callable[[Sequence[str], Signals], None]) -> int:
-    """Serve until told to stop, and return the exit status. Bad settings give one line."""
-    # A handler interrupts the main thread anywhere, so all that it does is leave a note.
+    """Calls `serve` with the command line and a queue of signals, and returns the exit status.
+
+    A ConfigError is printed as one line, without a traceback.
+    """
+    # A handler can interrupt the main thread anywhere, so it only queues the signal's number.
     signals: Signals = queue.SimpleQueue()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, frame: signals.put(received))
@@ -35,6 +38,7 @@ def run(command: str, serve: Callable[[Sequence[str], Signals], None]) -> int:
 
 
 def next_signal(signals: Signals, seconds: float) -> int | None:
+    """Returns the next signal's number, or None if none arrives within `seconds`."""
     try:
         return signals.get(timeout=seconds)
     except queue.Empty:
@@ -42,20 +46,23 @@ def next_signal(signals: Signals, seconds: float) -> int | None:
 
 
 def set_up_logging(conf: cfg.ConfigOpts) -> None:
-    # `publish_errors` and the `routing` notifier read the global options, whatever they are given.
+    """Sets up oslo.log, and wraps every formatter in a `SafeFormatter`. Raises ConfigError."""
+    # oslo's `publish_errors` handler and `routing` notifier read the global `cfg.CONF`, so the same
+    # files are loaded into that too.
     cfg.CONF(file_arguments(conf), project=PROJECT)
     oslo_messaging.set_transport_defaults(conf.control_exchange)
     if conf.use_journal and not importlib.util.find_spec("systemd"):
-        # Nova's environment has the bindings. Under systemd, standard error goes there too.
+        # A nova.conf may ask for the journal although only Nova's environment has the Python
+        # bindings. Under systemd, standard error reaches the journal anyway.
         conf.set_override("use_journal", False)
         conf.set_override("use_stderr", True)
     try:
         log.setup(conf, PROJECT)
-    except Exception as error:  # a logging file may name any class, and is evaluated
+    except Exception as error:  # A logging file is evaluated, so it may raise anything.
         raise ConfigError(f"cannot set up logging: {error}") from None
     if conf.log_config_append:
-        for ours in ("scheduler_worker", PROJECT):  # the second has uncaught exceptions
-            _log_as_nova_would(logging.getLogger(ours))
+        for ours in ("scheduler_worker", PROJECT):  # oslo.log sends uncaught errors to PROJECT.
+            _inherit_nova_logging(logging.getLogger(ours))
     logging.getLogger("alembic").setLevel(logging.WARNING)
     loggers = map(logging.getLogger, (None, *logging.root.manager.loggerDict))
     for handler in {handler for logger in loggers for handler in logger.handlers}:
@@ -63,14 +70,17 @@ def set_up_logging(conf: cfg.ConfigOpts) -> None:
         handler.setFormatter(SafeFormatter(handler.formatter))
 
 
-def _log_as_nova_would(ours: logging.Logger) -> None:
-    """A logging file that was written for Nova often discards every logger but Nova's."""
+def _inherit_nova_logging(ours: logging.Logger) -> None:
+    """Gives our logger the handlers and level of nova-scheduler's, unless it has its own.
+
+    A logging file that was written for Nova often discards the output of every other logger.
+    """
     if ours.handlers or ours.level:
         return
-    novas = logging.getLogger("nova.scheduler")
-    ours.handlers = list(_handlers_of(novas)) or [logging.StreamHandler()]
+    nova_logger = logging.getLogger("nova.scheduler")
+    ours.handlers = list(_handlers_of(nova_logger)) or [logging.StreamHandler()]
     ours.propagate = False
-    ours.setLevel(novas.getEffectiveLevel())
+    ours.setLevel(nova_logger.getEffectiveLevel())
 
 
 def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:

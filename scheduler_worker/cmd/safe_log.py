@@ -1,16 +1,19 @@
-"""Whoever logs it, and whatever it quotes, a message is one printable line of bounded length."""
+"""Keeps every log message to one printable line of bounded length.
+
+Messages quote text from tenants and hosts, which could otherwise forge lines or flood the log.
+"""
 
 import copy
 import logging
 
 from scheduler_worker.model.text import abridged
 
-# How many causes of an exception are shown.
-_CAUSES = 10
+# A traceback shows at most this many chained exceptions besides the one that was logged.
+_MAX_CAUSES = 10
 
 
 class SafeFormatter(logging.Formatter):
-    """Goes round the formatter that the operator has configured."""
+    """Escapes and shortens a record's text, and passes it to the operator's own formatter."""
 
     def __init__(self, inner: logging.Formatter | None) -> None:
         self._inner = inner or logging.Formatter()
@@ -20,21 +23,22 @@ class SafeFormatter(logging.Formatter):
         if (safe := abridged(message)) != message:
             record.msg, record.args = safe, ()
         if record.exc_info and record.exc_info[1]:
-            error = _stand_in(record.exc_info[1], _CAUSES)
+            error = _abridged_copy(record.exc_info[1], _MAX_CAUSES)
             record.exc_info, record.exc_text = (type(error), error, error.__traceback__), None
-        # oslo.log appends the raw text of any exception that is being handled, but for a KeyError.
+        # oslo.log appends the raw text of any exception that is being handled, unless that is a
+        # KeyError. Formatting while a KeyError is handled keeps the raw text out.
         try:
             raise KeyError
         except KeyError:
             return self._inner.format(record)
 
 
-def _stand_in(error: BaseException, causes: int) -> BaseException:
-    """With the same name, frames and causes."""
+def _abridged_copy(error: BaseException, causes: int) -> BaseException:
+    """Returns an exception with the same name, frames and causes, but with text that is safe."""
     kind = type(type(error).__name__, (Exception,), {"__module__": type(error).__module__})
-    stand_in: Exception = kind(abridged(str(error)))
+    abridged_error: Exception = kind(abridged(str(error)))
     if causes and error.__cause__:
-        stand_in.__cause__ = _stand_in(error.__cause__, causes - 1)
+        abridged_error.__cause__ = _abridged_copy(error.__cause__, causes - 1)
     elif causes and error.__context__ and not error.__suppress_context__:
-        stand_in.__context__ = _stand_in(error.__context__, causes - 1)
-    return stand_in.with_traceback(error.__traceback__)
+        abridged_error.__context__ = _abridged_copy(error.__context__, causes - 1)
+    return abridged_error.with_traceback(error.__traceback__)

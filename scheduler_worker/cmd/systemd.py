@@ -1,4 +1,4 @@
-"""Tells systemd how the service is doing. Without systemd it does nothing."""
+"""Sends status messages to systemd, as sd_notify(3) does. Without systemd it does nothing."""
 
 import os
 import socket

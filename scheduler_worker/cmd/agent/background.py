@@ -1,4 +1,4 @@
-"""Calls that may never return, as those to libvirt do when it or a guest hangs."""
+"""Runs calls that may never return, as calls to libvirt do when it or a guest hangs."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's threads, this one does not keep the process from ending."""
+    """Runs `call` on a daemon thread.
+
+    A ThreadPoolExecutor would not do, because the process waits for its threads before it exits.
+    """
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""libvirt-python, which is an extra."""
+"""Imports libvirt-python, which is an optional dependency. `libvirt` is None without it."""
 
 try:
     import libvirt

@@ -1,4 +1,4 @@
-"""What a domain's XML takes from its host besides CPUs, memory and disk space."""
+"""Finds the host devices that a domain's XML uses, which tie the guest to its host."""
 
 from xml.etree.ElementTree import Element
 
@@ -9,8 +9,9 @@ _PCI_DEVICES = (
     "devices/disk[@type='nvme']",
 )
 _NETWORK_TIE = "it has a network card of its host"
-# Reports do not say which hosts have these, so a plan could only guess where such a guest
-# would run. The first reason that has a matching path is given.
+# This maps each reason why a guest cannot leave its host to the XPaths that reveal it. Reports do
+# not say which hosts have such devices, so a plan could only guess where the guest would run. The
+# first reason that matches is given.
 _TIES = {
     "it has a PCI device of its host": _PCI_DEVICES,
     "it has a mediated device of its host, such as a vGPU": ("devices/hostdev[@type='mdev']",),
@@ -32,7 +33,7 @@ _TIES = {
         "devices/input[@type='passthrough']",
         "devices/input[@type='evdev']",
         "devices/smartcard[@mode='host']",
-        # A serial or parallel port, a console or a channel.
+        # This matches a serial or parallel port, a console or a channel.
         "devices/*[@type='dev']",
     ),
     "it has the TPM of its host": (
@@ -66,7 +67,7 @@ _TIES = {
 
 
 def tie_to_host(xml: Element) -> str:
-    """Why the guest cannot be placed on another host. Empty if it can."""
+    """Returns why the guest cannot be placed on another host, or "" if it can."""
     for reason, paths in _TIES.items():
         if any(xml.find(path) is not None for path in paths):
             return reason
@@ -74,12 +75,13 @@ def tie_to_host(xml: Element) -> str:
 
 
 def tie_through_network(network: Element) -> str:
-    """The same for any guest on a network, which may be a pool of the host's cards."""
+    """Returns a reason like `tie_to_host` if a libvirt network hands out the host's own NICs."""
     modes = {forward.get("mode") for forward in network.iterfind("forward")}
     return _NETWORK_TIE if modes & {"hostdev", "passthrough"} else ""
 
 
 def pci_addresses(xml: Element) -> frozenset[str]:
+    """Returns the addresses of the host's PCI devices that are passed through to the guest."""
     return frozenset(
         _pci_address(address)
         for path in _PCI_DEVICES

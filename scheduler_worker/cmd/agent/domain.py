@@ -1,4 +1,4 @@
-"""A guest as libvirt's domain XML defines it. No I/O.
+"""Parses libvirt's domain XML into a `Guest`, without any I/O.
 
 libvirt writes every memory size in KiB, whatever unit the domain was defined in.
 """
@@ -20,18 +20,18 @@ _RAM_MODELS = ("dimm", "virtio-mem")
 
 class Vcpu(Value, frozen=True):
     guest_cell: int
-    # Where it may run. Empty if any CPU will do.
+    # The vCPU may run on these host CPUs, or on any if the set is empty.
     host_cpus: frozenset[int]
 
 
 class Memory(Value, frozen=True):
-    """The memory that one of a guest's cells starts with, or a module that is added to it."""
+    """A block of guest memory: what one guest cell starts with, or a hot-plugged module."""
 
     guest_cell: int
     size_kb: int
-    # None is the host's default size of huge page.
+    # None stands for the host's default huge page size.
     page_size_kb: int | None
-    # Where it may be taken from. Empty if any cell will do.
+    # The memory may come from these host cells, or from any if the set is empty.
     host_cells: frozenset[int]
 
     @property
@@ -40,28 +40,29 @@ class Memory(Value, frozen=True):
 
     @property
     def host_cell(self) -> int | None:
-        """None if it may be taken from several."""
+        """The host cell that the memory is bound to, or None if it may come from several."""
         return min(self.host_cells) if len(self.host_cells) == 1 else None
 
 
 class Guest(Value, frozen=True):
     uuid: str
     memory_kb: int
-    # Those that are plugged in.
+    # Only the vCPUs that are plugged in are listed.
     vcpus: tuple[Vcpu, ...]
-    # The host CPUs on which its emulator and each of its I/O threads may run.
+    # This has the CPU affinity of the guest's emulator thread and of each of its I/O threads.
     helper_threads: tuple[frozenset[int], ...] = ()
     memory: tuple[Memory, ...] = ()
     device_addresses: frozenset[str] = frozenset()
     is_running: bool = True
-    # libvirt's name for its CPU model, or else its CPU mode. The flags are required besides.
+    # The model is libvirt's name for the guest's CPU model or, failing that, its CPU mode. The
+    # flags are those that the guest requires on top of the model.
     cpu_model: str | None = None
     cpu_flags: tuple[str, ...] = ()
-    # What it has that no other host is known to have, and what only keeps it from migrating.
-    # Each is empty, or a sentence about the guest.
+    # `tie_to_host` says why the guest cannot run on another host at all, and
+    # `live_migration_blocker` why it cannot move while it runs. Each is empty if nothing is wrong.
     tie_to_host: str = ""
-    hindrance: str = ""
-    # Of its disk files: the size that it sees, and the part not yet taken from the host.
+    live_migration_blocker: str = ""
+    # These are the virtual size of its disk files, and the part not yet allocated on the host.
     disk_bytes: int = 0
     unwritten_disk_bytes: int = 0
 
@@ -75,7 +76,7 @@ class Guest(Value, frozen=True):
 
 
 def read_domain(xml: Element) -> Guest:
-    """All but the sizes of its disks, which the XML does not give."""
+    """Returns the guest without the sizes of its disks, which the XML does not give."""
     memory = tuple(_memory(xml))
     is_running = "id" in xml.attrib
     required = xml.iterfind("cpu/feature[@policy='require']")
@@ -86,7 +87,7 @@ def read_domain(xml: Element) -> Guest:
         vcpus=tuple(_vcpus(xml)),
         helper_threads=(
             _host_cpus(xml, "cputune/emulatorpin"),
-            *(_numbers(pin, ".", "cpuset") for pin in xml.iterfind("cputune/iothreadpin")),
+            *(_id_set(pin, ".", "cpuset") for pin in xml.iterfind("cputune/iothreadpin")),
         ),
         memory=memory,
         device_addresses=pci_addresses(xml),
@@ -94,7 +95,7 @@ def read_domain(xml: Element) -> Guest:
         cpu_model=_cpu_model(xml),
         cpu_flags=cpu_flags,
         tie_to_host=tie_to_host(xml),
-        hindrance=_why_not_live(xml, cpu_flags) if is_running else "",
+        live_migration_blocker=_live_migration_blocker(xml, cpu_flags) if is_running else "",
     )
 
 
@@ -107,8 +108,8 @@ def _cpu_model(xml: Element) -> str | None:
     return "host-passthrough" if mode == "maximum" else mode
 
 
-def _why_not_live(xml: Element, cpu_flags: tuple[str, ...]) -> str:
-    """What libvirt refuses to migrate, though any host could start the guest."""
+def _live_migration_blocker(xml: Element, cpu_flags: tuple[str, ...]) -> str:
+    """Returns why libvirt would refuse to live migrate the guest, or "" if it would not."""
     if "invtsc" in cpu_flags and xml.find("clock/timer[@name='tsc'][@frequency]") is None:
         return "it has the CPU flag invtsc and no fixed TSC frequency, so it must be stopped first"
     if xml.find("cpu[@migratable='off']") is not None:
@@ -122,7 +123,7 @@ def _vcpus(xml: Element) -> Iterator[Vcpu]:
     cell_of = {
         vcpu: int(cell.attrib["id"])
         for cell in xml.iterfind("cpu/numa/cell")
-        for vcpu in _numbers(cell, ".", "cpus")
+        for vcpu in _id_set(cell, ".", "cpus")
     }
     for vcpu in _plugged_vcpus(xml):
         # A vCPU that no cell names belongs to the first.
@@ -130,21 +131,24 @@ def _vcpus(xml: Element) -> Iterator[Vcpu]:
 
 
 def _plugged_vcpus(xml: Element) -> list[int]:
-    """The text of <vcpu> is only the most that may ever be plugged in."""
+    """Returns the ids of the vCPUs in use. The text of <vcpu> gives only the maximum count."""
     if enabled := xml.findall("vcpus/vcpu[@enabled='yes']"):
         return [int(vcpu.attrib["id"]) for vcpu in enabled]
-    fewer = xml.find("vcpu[@current]")
-    count = xml.findtext("vcpu", "1") if fewer is None else fewer.attrib["current"]
+    current = xml.find("vcpu[@current]")
+    count = xml.findtext("vcpu", "1") if current is None else current.attrib["current"]
     return list(range(int(count)))
 
 
 def _host_cpus(xml: Element, pin: str) -> frozenset[int]:
-    """A thread with no pin of its own has that of the whole guest."""
-    return _numbers(xml, pin, "cpuset") or _numbers(xml, "vcpu", "cpuset")
+    """Returns a thread's CPU affinity, which is the whole guest's unless it has its own."""
+    return _id_set(xml, pin, "cpuset") or _id_set(xml, "vcpu", "cpuset")
 
 
 def _memory(xml: Element) -> Iterator[Memory]:
-    """<memory> includes the memory devices, but the sizes of the cells do not."""
+    """Yields a block of memory for each guest cell, and one for each RAM module.
+
+    The size in <memory> includes the memory devices, but the sizes of the cells do not.
+    """
     devices = {
         each: int(each.findtext("target/size", "0")) for each in xml.iterfind("devices/memory")
     }
@@ -168,21 +172,25 @@ def _memory(xml: Element) -> Iterator[Memory]:
 
 
 def _host_cells(xml: Element, cell: int) -> frozenset[int]:
-    own = _numbers(xml, f"numatune/memnode[@cellid='{cell}']", "nodeset")
-    return own or _numbers(xml, "numatune/memory", "nodeset")
+    own = _id_set(xml, f"numatune/memnode[@cellid='{cell}']", "nodeset")
+    return own or _id_set(xml, "numatune/memory", "nodeset")
 
 
 def _page_size_kb(xml: Element, cell: int) -> int | None:
-    """A <page> with no nodeset is for the cells that no other <page> names."""
+    """Returns a guest cell's page size, or None for the host's default huge page size.
+
+    A <page> with no nodeset applies to the cells that no other <page> names.
+    """
     pages = xml.findall("memoryBacking/hugepages/page")
     if not pages:
         return SMALL_PAGE_KB if xml.find("memoryBacking/hugepages") is None else None
-    matching = [page for page in pages if cell in _numbers(page, ".", "nodeset")]
+    matching = [page for page in pages if cell in _id_set(page, ".", "nodeset")]
     matching += [page for page in pages if "nodeset" not in page.attrib]
     return int(matching[0].attrib["size"]) if matching else SMALL_PAGE_KB
 
 
-def _numbers(xml: Element, path: str, attribute: str) -> frozenset[int]:
+def _id_set(xml: Element, path: str, attribute: str) -> frozenset[int]:
+    """Parses an attribute such as "0-3,^2". The set is empty if the attribute is missing."""
     element = xml.find(path)
     text = "" if element is None else element.get(attribute, "")
     return frozenset(parse_cpu_set(text, attribute))

@@ -1,4 +1,4 @@
-"""The hypervisor and its guests as libvirt describes them."""
+"""Reads the hypervisor and its guests from libvirt."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.cmd.agent.bindings import libvirt
 from scheduler_worker.cmd.agent.devices import tie_through_network
-from scheduler_worker.cmd.agent.disks import DiskGauge, DiskUse
+from scheduler_worker.cmd.agent.disks import DiskUsage, DiskUsageReader
 from scheduler_worker.cmd.agent.domain import Guest, read_domain
 from scheduler_worker.model.value import Value
 
@@ -22,21 +22,25 @@ class Hypervisor(Value, frozen=True):
     type: str
     version: int
     supported_instances: tuple[tuple[str, str, str], ...]
-    # Stopped ones too, as they may start again at any time.
+    # Stopped guests are included, because they may start again at any time.
     guests: tuple[Guest, ...]
-    # libvirt's names for the host's CPU and its flags, which are the names that guests use.
+    # The host's CPU model and flags are in libvirt's spelling, as those of the guests are.
     cpu_model: str | None = None
     cpu_flags: frozenset[str] = frozenset()
 
 
-def read_hypervisor(uri: str, gauge: DiskGauge | None = None) -> Hypervisor:
-    """Every reading has a connection of its own, so a restart of libvirt needs no handling."""
-    libvirt.registerErrorHandler(lambda *_: None, None)  # or it prints each error as well
+def read_hypervisor(uri: str, disk_reader: DiskUsageReader | None = None) -> Hypervisor:
+    """Reads libvirt over a new connection, so that a restart of libvirt needs no handling.
+
+    Pass the same `disk_reader` each time, so that a guest that hangs keeps its last disk sizes.
+    Raises HypervisorUnreachable.
+    """
+    libvirt.registerErrorHandler(lambda *_: None, None)  # By default it prints every error.
     try:
         with contextlib.closing(libvirt.openReadOnly(uri)) as connection:
             capabilities = fromstring(connection.getCapabilities())
             domains = dict(_domains(connection))
-            disks = (gauge or DiskGauge()).measure(uri, domains)
+            disks = (disk_reader or DiskUsageReader()).measure(uri, domains)
             return Hypervisor(
                 type=connection.getType(),
                 version=connection.getVersion(),
@@ -57,7 +61,7 @@ def _supported(capabilities: Element) -> Iterator[tuple[str, str, str]]:
 
 
 def _cpu_flags(connection: Any, capabilities: Element) -> frozenset[str]:
-    """The capabilities list only the flags that the CPU has beyond those of its model."""
+    """Returns all the host's CPU flags. The capabilities omit those that its model implies."""
     if (cpu := capabilities.find("host/cpu")) is None:
         return frozenset()
     # libvirt cannot list the flags of a model on every architecture.
@@ -70,27 +74,30 @@ def _cpu_flags(connection: Any, capabilities: Element) -> frozenset[str]:
 def _domains(connection: Any) -> Iterator[tuple[str, Element]]:
     for domain in connection.listAllDomains():
         try:
-            if domain.ID() != 0:  # Xen's domain 0 is the host itself
+            if domain.ID() != 0:  # Xen's domain 0 is the host itself.
                 yield domain.UUIDString(), fromstring(domain.XMLDesc())
         except libvirt.libvirtError as error:
             if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
                 raise
 
 
-def _guest(connection: Any, xml: Element, disks: DiskUse) -> Guest:
+def _guest(connection: Any, xml: Element, disks: DiskUsage) -> Guest:
     guest = read_domain(xml)
     is_busy = "it is too busy for its disks to be measured" if disks.is_estimate else ""
     return replace(
         guest,
         tie_to_host=guest.tie_to_host or _tie_through_networks(connection, xml),
-        hindrance=guest.hindrance or is_busy,
+        live_migration_blocker=guest.live_migration_blocker or is_busy,
         disk_bytes=disks.size,
         unwritten_disk_bytes=disks.unwritten,
     )
 
 
 def _tie_through_networks(connection: Any, xml: Element) -> str:
-    """A running guest's XML shows the card that its network gave it. A stopped one's does not."""
+    """Returns the reason if one of the guest's networks gives it a NIC of the host.
+
+    A running guest's XML shows that NIC, but a stopped guest's XML only names the network.
+    """
     for source in xml.iterfind("devices/interface[@type='network']/source[@network]"):
         # A network that is not defined gives the guest nothing.
         with contextlib.suppress(libvirt.libvirtError):

@@ -1,19 +1,23 @@
-"""A guest as an entry of a report's `instances`, with the flavor that would give it what it has."""
+"""Describes a guest as an entry of a report's `instances`.
+
+The entry has the flavor that would give the guest what it has now, so that a plan can work out
+which other hosts could take it.
+"""
 
 from typing import Any
 
 from oslo_utils.units import Ki
 
-from scheduler_worker.cmd.agent.cpus import Cpus
+from scheduler_worker.cmd.agent.cpus import CpuUsage
 from scheduler_worker.cmd.agent.domain import Guest, Memory
 
 
 class _NoFlavorFits(Exception):
-    """Says what the guest has that no extra spec can ask for."""
+    """The guest has something that no extra spec can ask for. The message says what."""
 
 
-def describe(guest: Guest, cpus: Cpus) -> dict[str, Any]:
-    """The guest's memory must be settled."""
+def describe(guest: Guest, cpus: CpuUsage) -> dict[str, Any]:
+    """Returns the guest's entry. The guest must have been through `memory.resolve_memory`."""
     tie = guest.tie_to_host
     try:
         specs = _cpu_specs(guest, cpus) | _memory_specs(guest, cpus)
@@ -21,7 +25,7 @@ def describe(guest: Guest, cpus: Cpus) -> dict[str, Any]:
         specs, tie = {}, tie or str(reason)
     entry: dict[str, Any] = {
         "uuid": guest.uuid,
-        "movable": tie or guest.hindrance or True,
+        "movable": tie or guest.live_migration_blocker or True,
         "request": {
             "vcpus": len(guest.vcpus),
             "memory_mb": guest.memory_mb,
@@ -39,13 +43,16 @@ def describe(guest: Guest, cpus: Cpus) -> dict[str, Any]:
     if not specs:
         return entry
     threads = [*(vcpu.host_cpus for vcpu in guest.vcpus), *guest.helper_threads]
-    return entry | {"numa_cells": _host_cells(guest), "pinned_cpus": sorted(cpus.taken_by(threads))}
+    return entry | {
+        "numa_cells": _host_cells(guest),
+        "pinned_cpus": sorted(cpus.dedicated_cpus_of(threads)),
+    }
 
 
-def _cpu_specs(guest: Guest, cpus: Cpus) -> dict[str, str]:
-    pinned = [index for index, vcpu in enumerate(guest.vcpus) if cpus.is_pin(vcpu.host_cpus)]
-    for_vcpus = cpus.taken_by(vcpu.host_cpus for vcpu in guest.vcpus)
-    for_helpers = cpus.taken_by(guest.helper_threads) - for_vcpus
+def _cpu_specs(guest: Guest, cpus: CpuUsage) -> dict[str, str]:
+    pinned = [index for index, vcpu in enumerate(guest.vcpus) if cpus.is_pinned(vcpu.host_cpus)]
+    for_vcpus = cpus.dedicated_cpus_of(vcpu.host_cpus for vcpu in guest.vcpus)
+    for_helpers = cpus.dedicated_cpus_of(guest.helper_threads) - for_vcpus
     if len(for_vcpus) != len(pinned):
         raise _NoFlavorFits("its pinned vCPUs do not have one dedicated CPU each")
     if len(for_helpers) > (1 if pinned else 0):
@@ -56,16 +63,16 @@ def _cpu_specs(guest: Guest, cpus: Cpus) -> dict[str, str]:
         return {}
     specs = {"hw:cpu_policy": "dedicated"}
     if len(pinned) < len(guest.vcpus):
-        specs = {"hw:cpu_policy": "mixed", "hw:cpu_dedicated_mask": _listed(pinned)}
+        specs = {"hw:cpu_policy": "mixed", "hw:cpu_dedicated_mask": _comma_separated(pinned)}
     if for_helpers:
         specs["hw:emulator_threads_policy"] = "isolate"
     return specs
 
 
-def _memory_specs(guest: Guest, cpus: Cpus) -> dict[str, str]:
+def _memory_specs(guest: Guest, cpus: CpuUsage) -> dict[str, str]:
     if len({part.page_size_kb for part in guest.memory}) > 1:
         raise _NoFlavorFits("its memory is on pages of several sizes")
-    if any(len(cpus.cells_of_pins(guest, part.guest_cell)) > 1 for part in guest.memory):
+    if any(len(cpus.pinned_host_cells(guest, part.guest_cell)) > 1 for part in guest.memory):
         raise _NoFlavorFits("one of its NUMA cells is pinned to CPUs of several host cells")
     is_tied = [part.host_cell is not None for part in guest.memory]
     if any(is_tied) and not all(is_tied):
@@ -77,7 +84,10 @@ def _memory_specs(guest: Guest, cpus: Cpus) -> dict[str, str]:
 
 
 def _layout_specs(guest: Guest) -> dict[str, str]:
-    """A flavor's cells each need a host cell of their own, so those that share one are joined."""
+    """Returns the `hw:numa_*` extra specs.
+
+    Each cell of a flavor needs a host cell of its own, so guest cells that share one are merged.
+    """
     cells: dict[int, list[Memory]] = {}
     for part in guest.memory:
         key = part.guest_cell if part.host_cell is None else part.host_cell
@@ -87,23 +97,23 @@ def _layout_specs(guest: Guest) -> dict[str, str]:
         return specs
     unplaced = dict(enumerate(guest.vcpus))
     sizes_mb = [sum(part.size_kb for part in parts) // Ki for parts in cells.values()]
-    sizes_mb[0] += guest.memory_mb - sum(sizes_mb)  # what rounding left over
+    sizes_mb[0] += guest.memory_mb - sum(sizes_mb)  # The first cell gets the rounding error.
     for number, parts in enumerate(cells.values()):
         guest_cells = {part.guest_cell for part in parts}
         own = [index for index, vcpu in unplaced.items() if vcpu.guest_cell in guest_cells]
         if not own:
             raise _NoFlavorFits("a part of its memory is in a NUMA cell with none of its vCPUs")
         unplaced = {index: vcpu for index, vcpu in unplaced.items() if index not in own}
-        specs[f"hw:numa_cpus.{number}"] = _listed(own)
+        specs[f"hw:numa_cpus.{number}"] = _comma_separated(own)
         specs[f"hw:numa_mem.{number}"] = str(sizes_mb[number])
     return specs
 
 
 def _host_cells(guest: Guest) -> list[int]:
-    """In the order of the flavor's cells. Empty if the kernel chooses them."""
+    """Returns the host cell of each of the flavor's cells, or [] if the kernel chooses them."""
     tied = (part.host_cell for part in guest.memory if part.host_cell is not None)
     return list(dict.fromkeys(tied))
 
 
-def _listed(numbers: list[int]) -> str:
+def _comma_separated(numbers: list[int]) -> str:
     return ",".join(map(str, numbers))

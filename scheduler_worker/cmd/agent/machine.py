@@ -1,4 +1,4 @@
-"""The machine as the kernel describes it."""
+"""Reads the host's CPUs, memory, disk space and PCI devices from the kernel."""
 
 import mmap
 import os
@@ -23,12 +23,12 @@ class Cell(Value, frozen=True):
     memory_kb: int
     cpus: frozenset[int]
     socket: int | None
-    # By size in KiB.
+    # The keys are page sizes in KiB.
     pages: dict[int, Pages]
 
 
 class Device(Value, frozen=True):
-    """What makes PCI devices interchangeable."""
+    """A kind of PCI device. Devices that are equal in these fields are interchangeable."""
 
     vendor_id: str
     product_id: str
@@ -36,8 +36,8 @@ class Device(Value, frozen=True):
     dev_type: str
 
 
-class Space(Value, frozen=True):
-    """In bytes."""
+class Capacity(Value, frozen=True):
+    """The total and the free amount of memory or disk space, in bytes."""
 
     total: int
     free: int
@@ -53,13 +53,14 @@ class Processor(Value, frozen=True):
 class Machine(Value, frozen=True):
     processor: Processor
     cpus: frozenset[int]
+    # Each core is the set of its hardware threads.
     cores: frozenset[frozenset[int]]
-    memory: Space
-    disk: Space
+    memory: Capacity
+    disk: Capacity
     cells: tuple[Cell, ...]
-    # Those that are ready for passthrough, by address.
+    # These are the devices that are bound to vfio-pci for passthrough, by PCI address.
     devices: dict[str, Device]
-    # What a guest gets that asks for huge pages and names no size.
+    # A guest that asks for huge pages without naming a size gets this size.
     default_huge_page_kb: int
 
 
@@ -76,8 +77,8 @@ def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
         processor=_processor(root / "proc/cpuinfo"),
         cpus=cpus,
         cores=frozenset(_cpu_list(path / "thread_siblings_list") for path in topology.values()),
-        memory=Space(memory.total, memory.available),
-        disk=Space(disk.total, disk.free),
+        memory=Capacity(memory.total, memory.available),
+        disk=Capacity(disk.total, disk.free),
         cells=tuple(sorted(cells, key=lambda cell: cell.id)),
         devices={path.name: _device(path) for path in sorted(passthrough)},
         default_huge_page_kb=_default_huge_page_kb(root / "proc/meminfo"),
@@ -86,7 +87,7 @@ def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
 
 def _cell(path: Path, sockets: dict[int, int]) -> Cell:
     cell_id = int(path.name.removeprefix("node"))
-    memory_kb = int(_table(path / "meminfo")[f"Node {cell_id} MemTotal"].removesuffix("kB"))
+    memory_kb = int(_key_values(path / "meminfo")[f"Node {cell_id} MemTotal"].removesuffix("kB"))
     huge = {}
     for pool in path.glob("hugepages/hugepages-*kB"):
         size_kb = int(pool.name.removeprefix("hugepages-").removesuffix("kB"))
@@ -106,9 +107,9 @@ def _cell(path: Path, sockets: dict[int, int]) -> Cell:
 
 
 def _default_huge_page_kb(meminfo: Path) -> int:
-    """A kernel without huge pages names no size. It runs no guest that wants them either."""
-    facts = _table(meminfo) if meminfo.exists() else {}
-    return int(facts.get("Hugepagesize", "2048").removesuffix("kB"))
+    """Returns 2 MiB if the kernel has no huge pages, as no running guest can then use any."""
+    values = _key_values(meminfo) if meminfo.exists() else {}
+    return int(values.get("Hugepagesize", "2048").removesuffix("kB"))
 
 
 def _device(path: Path) -> Device:
@@ -122,13 +123,13 @@ def _device(path: Path) -> Device:
 
 
 def _processor(cpuinfo: Path) -> Processor:
-    facts = _table(cpuinfo)
-    vendor = facts.get("vendor_id")
+    values = _key_values(cpuinfo)
+    vendor = values.get("vendor_id")
     return Processor(
         arch=platform.machine(),
         vendor={"GenuineIntel": "Intel", "AuthenticAMD": "AMD"}.get(vendor or "", vendor),
-        model=facts.get("model name"),
-        features=tuple(sorted(facts.get("flags", facts.get("Features", "")).split())),
+        model=values.get("model name"),
+        features=tuple(sorted(values.get("flags", values.get("Features", "")).split())),
     )
 
 
@@ -136,7 +137,7 @@ def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
 
 
-def _table(path: Path) -> dict[str, str]:
+def _key_values(path: Path) -> dict[str, str]:
     rows = (line.partition(":") for line in _text(path).splitlines())
     return {name.strip(): value.strip() for name, _, value in rows}
 

@@ -19,7 +19,7 @@ from scheduler_worker.cmd.config_check import log_findings
 
 LOG = logging.getLogger(__name__)
 
-# Not a signal's number, but it wakes the main thread in the same way.
+# A worker's request for a report is queued with the signals, under a number that no signal has.
 _RESYNC = 0
 _WATCHDOG_SECONDS = 10
 
@@ -37,16 +37,23 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
         LOG.info("Reporting as %r", conf.host)
         reporter.poll()
         systemd.notify("READY=1")
-        while (received := _wait(signals, reporter.settings)) in (None, _RESYNC, signal.SIGHUP):
+        while (received := _wait(signals, reporter.poll_interval)) in (
+            None,
+            _RESYNC,
+            signal.SIGHUP,
+        ):
             if received == signal.SIGHUP:
                 _reload(reporter, argv)
-            reporter.poll(was_asked=received == _RESYNC)
+            reporter.poll(force=received == _RESYNC)
         systemd.notify("STOPPING=1")
 
 
-def _wait(signals: lifecycle.Signals, settings: AgentSettings) -> int | None:
-    """Feeds the watchdog, which therefore notices a poll that hangs."""
-    deadline = time.monotonic() + min(settings.poll_interval, settings.report_interval)
+def _wait(signals: lifecycle.Signals, seconds: float) -> int | None:
+    """Returns the next signal, or None after `seconds`.
+
+    systemd's watchdog is notified only from here, so it restarts an agent whose poll hangs.
+    """
+    deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         systemd.notify("WATCHDOG=1")
         if (received := lifecycle.next_signal(signals, min(left, _WATCHDOG_SECONDS))) is not None:
@@ -69,7 +76,7 @@ def _reload(reporter: Reporter, argv: Sequence[str]) -> None:
     systemd.notify_reloading()
     try:
         conf = _load(argv)
-        reporter.settings = _settings(conf)
+        reporter.reload(_settings(conf))
     except ConfigError as error:
         LOG.error("Reload failed; keeping the old settings: %s", error)
     else:

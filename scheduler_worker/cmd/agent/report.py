@@ -1,4 +1,4 @@
-"""From readings of the machine and the hypervisor to a host report. No I/O."""
+"""Builds a host report from readings of the machine and the hypervisor, without any I/O."""
 
 import collections
 import math
@@ -8,32 +8,34 @@ from typing import Any
 import msgspec
 from oslo_utils.units import Gi, Ki, Mi
 
-from scheduler_worker.cmd.agent.cpus import Cpus
+from scheduler_worker.cmd.agent.cpus import CpuUsage
 from scheduler_worker.cmd.agent.domain import Guest
 from scheduler_worker.cmd.agent.hypervisor import Hypervisor
 from scheduler_worker.cmd.agent.instances import describe
 from scheduler_worker.cmd.agent.machine import Cell, Machine, Processor
-from scheduler_worker.cmd.agent.memory import PageUse, settle
+from scheduler_worker.cmd.agent.memory import PageUsage, resolve_memory
 from scheduler_worker.cmd.agent.settings import AgentSettings
 from scheduler_worker.cmd.agent.traits import cpu_traits
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, PCPU, VCPU
 
-# Measured memory moves all the time. In steps of this size, drift is not a change.
+# Measured memory use changes all the time. It is rounded up to a multiple of this, so that small
+# changes do not each cause a report.
 _MEMORY_STEP_MB = 256
 
 
 def build_report(
     settings: AgentSettings, machine: Machine, hypervisor: Hypervisor | None
 ) -> dict[str, Any]:
-    """With a hypervisor, use is the sum of its guests, and they are listed.
+    """Returns the host's report, without a timestamp.
 
-    Without one, use is what the kernel measures. Nobody knows which instances that includes,
-    so the report has no `instances`, and confirms no claim.
+    With a hypervisor, usage is the sum over its guests, and the report lists them. Without one,
+    usage is what the kernel measures. Nobody knows which instances that includes, so the report has
+    no `instances` and confirms no claim.
     """
     defined = sorted(hypervisor.guests if hypervisor else (), key=lambda guest: guest.uuid)
-    cpus = Cpus(settings, machine, defined)
-    guests = [settle(guest, machine, cpus) for guest in defined]
-    pages = PageUse(settings, machine, guests)
+    cpus = CpuUsage(settings, machine, defined)
+    guests = [resolve_memory(guest, machine, cpus) for guest in defined]
+    pages = PageUsage(settings, machine, guests)
     report = {
         "host": settings.host,
         "host_ip": settings.host_ip,
@@ -43,7 +45,7 @@ def build_report(
         "traits": sorted(settings.traits | cpu_traits(machine)),
         "labels": settings.labels,
         **settings.ratios,
-        **_figures(_inventories(settings, machine, cpus, hypervisor)),
+        **_resource_fields(_inventories(settings, machine, cpus, hypervisor)),
         "numa_cells": [_cell(cell, settings, machine, cpus, pages) for cell in machine.cells],
         "pci_device_pools": _pci_pools(machine, guests),
     }
@@ -60,7 +62,7 @@ def build_report(
 
 
 def _cpu_info(processor: Processor, hypervisor: Hypervisor | None) -> dict[str, Any]:
-    """Plans hold a guest's CPU against this, so it needs libvirt's names as well."""
+    """Uses libvirt's model and flag names too, since plans compare guests' CPUs with this."""
     info = msgspec.structs.asdict(processor)
     if hypervisor:
         info["model"] = hypervisor.cpu_model or processor.model
@@ -69,7 +71,7 @@ def _cpu_info(processor: Processor, hypervisor: Hypervisor | None) -> dict[str, 
 
 
 def _inventories(
-    settings: AgentSettings, machine: Machine, cpus: Cpus, hypervisor: Hypervisor | None
+    settings: AgentSettings, machine: Machine, cpus: CpuUsage, hypervisor: Hypervisor | None
 ) -> dict[str, dict[str, int]]:
     reserved_disk_gb = math.ceil(settings.reserved_disk_mb / Ki)
     if hypervisor:
@@ -94,25 +96,29 @@ def _inventory(total: int, reserved: int, used: int) -> dict[str, int]:
     return {"total": total, "reserved": min(reserved, total), "used": used}
 
 
-def _figures(inventories: dict[str, dict[str, int]]) -> dict[str, Any]:
-    """Inventories decide what fits. Weighers read the flat figures, where a reserve is use."""
-    figures: dict[str, Any] = {"inventories": inventories}
+def _resource_fields(inventories: dict[str, dict[str, int]]) -> dict[str, Any]:
+    """Returns the inventories, and Nova's flat fields such as `vcpus` and `vcpus_used`.
+
+    The inventories decide what fits. Weighers read the flat fields, which count the reserved amount
+    as used.
+    """
+    fields: dict[str, Any] = {"inventories": inventories}
     for resource, name in FLAT_FIGURES.items():
         inventory = inventories[resource]
-        figures[name] = inventory["total"]
-        figures[f"{name}_used"] = inventory["used"] + inventory["reserved"]
-    return figures
+        fields[name] = inventory["total"]
+        fields[f"{name}_used"] = inventory["used"] + inventory["reserved"]
+    return fields
 
 
 def _cell(
-    cell: Cell, settings: AgentSettings, machine: Machine, cpus: Cpus, use: PageUse
+    cell: Cell, settings: AgentSettings, machine: Machine, cpus: CpuUsage, usage: PageUsage
 ) -> dict[str, Any]:
     offered = cell.cpus & (cpus.shared | cpus.dedicated)
     mempages = [
         {
             "size_kb": size_kb,
             "total": pages.total,
-            "used": use.used((cell.id, size_kb)),
+            "used": usage.used((cell.id, size_kb)),
             "reserved": settings.reserved_pages.get((cell.id, size_kb), 0),
         }
         for size_kb, pages in sorted(cell.pages.items())
@@ -121,7 +127,7 @@ def _cell(
         "id": cell.id,
         "socket": cell.socket,
         "memory": cell.memory_kb // Ki,
-        "memory_usage": use.guests_kb(cell.id) // Ki,
+        "memory_usage": usage.guests_kb(cell.id) // Ki,
         "cpuset": sorted(cell.cpus & cpus.shared),
         "cpu_usage": sum(1 for allowed in cpus.floating if allowed and allowed <= cell.cpus),
         "pcpuset": sorted(cell.cpus & cpus.dedicated),

@@ -23,18 +23,19 @@ class AgentSettings(Value, frozen=True):
     host: str
     host_ip: str | None = None
     disabled_reason: str | None = None
-    # None if libvirt is not asked.
+    # The URI is None if the agent does not use libvirt.
     libvirt_uri: str | None = None
     instances_path: Path = Path("/")
-    # None is every CPU that is online.
+    # None stands for every CPU that is online.
     shared_cpus: frozenset[int] | None = None
     dedicated_cpus: frozenset[int] = frozenset()
     reserved_cpus: int = 0
     reserved_memory_mb: int = 0
     reserved_disk_mb: int = 0
-    # By cell and size in KiB.
+    # The keys are pairs of a host cell and a page size in KiB.
     reserved_pages: dict[tuple[int, int], int] = {}
-    # Only those that the config sets, by option name. For the others the workers' own apply.
+    # This has the allocation ratios that the config sets, by option name. The workers use their own
+    # defaults for the others.
     ratios: dict[str, float] = {}
     traits: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
@@ -43,7 +44,10 @@ class AgentSettings(Value, frozen=True):
 
 
 def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> AgentSettings:
-    """Raises one ConfigError for all the faults: with no `machine`, those that any would have."""
+    """Returns the settings, or raises one ConfigError that lists every fault.
+
+    Without a `machine`, the checks that depend on the host are skipped.
+    """
     faults: list[str] = []
 
     def checked(option: str, parse: Callable[[], T], fallback: T) -> T:
@@ -108,6 +112,7 @@ def _cpus(text: str | None, machine: Machine | None) -> frozenset[int]:
 
 
 def _reservation(line: str, machine: Machine | None) -> tuple[tuple[int, int], int]:
+    """Parses one `reserved_huge_pages` value into ((cell, page size in KiB), count)."""
     fields = dict(re.findall(r"(\w+)\s*:\s*(\w+)", line.lower()))
     try:
         size = fields["size"].upper().replace("I", "")

@@ -27,7 +27,7 @@ def read_guest(host):
 
 
 def write_to_first_disk(guest, offset, length):
-    """Through QEMU, as the guest's own system would."""
+    """Writes through QEMU, as the guest's own operating system would."""
     disk = "/machine/peripheral/virtio-disk0/virtio-backend"
     line = f'qemu-io -d {disk} "write -f {offset} {length}"'
     assert monitor(guest, "human-monitor-command", {"command-line": line}) == ""
@@ -112,7 +112,7 @@ class LastReport:
         self._report = report
 
     def poll(self):
-        self._reporter.poll(was_asked=True)
+        self._reporter.poll(force=True)
         return self._report
 
 
@@ -123,7 +123,7 @@ def test_a_guest_that_hangs_keeps_its_figures_and_holds_up_no_report(host, monke
     wait_until(lambda: agent.poll()["local_gb_used"] == 3, "the size of the disk")
 
     (qemu,) = host.qemu_processes()
-    monkeypatch.setattr(disks, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(disks, "WAIT_SECONDS", 0.1)
     qemu.suspend()
     try:
         host.define()
@@ -139,7 +139,7 @@ def test_a_libvirt_that_hangs_disables_its_host_until_it_answers(host, monkeypat
     before = agent.poll()
 
     with monkeypatch.context() as patch:
-        patch.setattr(reporter, "PATIENCE_SECONDS", 0.1)
+        patch.setattr(reporter, "MEASURE_TIMEOUT_SECONDS", 0.1)
         host.send_signal(signal.SIGSTOP)
         try:
             during = agent.poll()
@@ -209,7 +209,7 @@ def test_both_agents_go_on_reporting_while_a_guest_migrates_live(
 
 
 def migrate_slowly(uuid, source, target):
-    """Live, with a copy of its disk, at 1 MiB a second."""
+    """Live migrates the guest, with a copy of its disk, at 1 MiB a second."""
     # On a connection that threads share, a long call can hold up the others.
     guest = source.connect().lookupByUUIDString(uuid)
     xml = guest.XMLDesc(libvirt.VIR_DOMAIN_XML_MIGRATABLE)

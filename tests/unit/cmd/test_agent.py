@@ -13,7 +13,7 @@ from scheduler_worker import conf
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.client import ConfigError, SchedulerUnavailable
 from scheduler_worker.cmd.agent.hypervisor import Guest, Hypervisor, read_hypervisor
-from scheduler_worker.cmd.agent.machine import SMALL_PAGE_KB, Processor, Space, read_machine
+from scheduler_worker.cmd.agent.machine import SMALL_PAGE_KB, Capacity, Processor, read_machine
 from scheduler_worker.cmd.agent.report import build_report
 from scheduler_worker.cmd.agent.reporter import Reporter, measure
 from scheduler_worker.cmd.agent.settings import AgentSettings, read_settings
@@ -54,7 +54,7 @@ def listed(report):
 @pytest.fixture
 def machine(tmp_path):
     read = read_machine(tmp_path, two_socket_tree(tmp_path))
-    return replace(read, memory=Space(32 * Gi, 29 * Gi), disk=Space(500 * Gi, 400 * Gi))
+    return replace(read, memory=Capacity(32 * Gi, 29 * Gi), disk=Capacity(500 * Gi, 400 * Gi))
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def test_without_a_hypervisor_use_is_measured_and_no_instances_are_listed(machin
     assert (report["memory_mb_used"], report["local_gb_used"]) == (3072, 100)
     assert "instances" not in report
 
-    drifted = replace(machine, memory=Space(32 * Gi, 29 * Gi + 10 * Mi))
+    drifted = replace(machine, memory=Capacity(32 * Gi, 29 * Gi + 10 * Mi))
     assert build_report(settings(), drifted, None) == report
 
 
@@ -336,14 +336,14 @@ def test_it_reports_on_change_when_due_and_when_asked(bench):
     assert bench.poll() is None
     bench.now = 60
     assert bench.poll()
-    assert bench.poll(was_asked=True)
+    assert bench.poll(force=True)
 
 
 @needs_libvirt
 def test_a_report_that_could_not_be_sent_is_sent_later(bench, caplog):
     bench.poll()
     bench.broker_is_up = False
-    assert bench.poll(was_asked=True) is None
+    assert bench.poll(force=True) is None
     assert bench.poll() is None
     bench.broker_is_up = True
     assert bench.poll()

@@ -10,7 +10,7 @@ from oslo_utils.units import Gi
 
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.cmd.agent.hypervisor import read_hypervisor
-from scheduler_worker.cmd.agent.machine import Space, read_machine
+from scheduler_worker.cmd.agent.machine import Capacity, read_machine
 from scheduler_worker.cmd.agent.report import build_report
 from scheduler_worker.cmd.agent.settings import AgentSettings
 from tests.support.machines import domain, libvirt_node, needs_libvirt, two_socket_tree
@@ -32,7 +32,7 @@ def huge_pages(pages='<page size="2" unit="MiB"/>'):
 
 
 def guest_cells(*cells):
-    """Each is given as its vCPUs and its MiB."""
+    """Returns the XML of the guest's NUMA cells, each given as its vCPUs and its MiB."""
     listed = "".join(
         f'<cell id="{id}" {f"cpus={cpus!r}" if cpus else ""} memory="{mb}" unit="MiB"/>'
         for id, (cpus, mb) in enumerate(cells)
@@ -41,7 +41,7 @@ def guest_cells(*cells):
 
 
 def tied(*nodesets):
-    """The host cells of each of the guest's cells."""
+    """Returns XML that binds each of the guest's cells to the given host cells."""
     listed = (f'<memnode cellid="{id}" nodeset="{nodes}"/>' for id, nodes in enumerate(nodesets))
     return f"<numatune>{''.join(listed)}</numatune>"
 
@@ -56,7 +56,7 @@ def devices(xml):
 
 
 def memory_device(model, source=""):
-    """Of 512 MiB, in the guest's first cell."""
+    """Returns the XML of a 512 MiB memory device in the guest's first cell."""
     node = "" if model == "virtio-pmem" else "<node>0</node>"
     return f"""
         <maxMemory slots="4" unit="GiB">64</maxMemory>
@@ -74,7 +74,7 @@ def report_of(tmp_path):
         root = two_socket_tree(tmp_path)
         for name, text in dict(files).items():
             (root / name).write_text(text)
-        room = Space(32 * Gi, 32 * Gi)
+        room = Capacity(32 * Gi, 32 * Gi)
         machine = replace(read_machine(tmp_path, root), memory=room, disk=room)
         hypervisor = read_hypervisor(libvirt_node(tmp_path / "node.xml", *domains))
         built = build_report(SETTINGS, machine, hypervisor)
