@@ -1,11 +1,11 @@
-"""Work that is done a portion at a time, so that a long job never delays what has just changed."""
+"""A queue of work that is done in portions, so that a long job does not delay recent changes."""
 
 import itertools
 from collections.abc import Iterable, Set
 
 
 class Backlog:
-    """Names waiting to be read, each at most once, the urgent ones first."""
+    """The names of hosts or nodes that wait to be read, each once, with the urgent ones first."""
 
     def __init__(self) -> None:
         self._urgent: dict[str, None] = {}
@@ -22,6 +22,7 @@ class Backlog:
         (self._urgent if urgent else self._ordinary).update(dict.fromkeys(names))
 
     def peek(self, count: int) -> list[str]:
+        """Returns up to `count` names. They stay in the backlog until they are discarded."""
         return list(
             dict.fromkeys(itertools.islice(itertools.chain(self._urgent, self._ordinary), count))
         )
@@ -31,7 +32,7 @@ class Backlog:
         self._ordinary.pop(name, None)
 
     def postpone_first(self) -> None:
-        """Send a name that failed to the back, in case the fault is its own."""
+        """Moves the first name to the back after a failure, in case that name caused it."""
         for name in self.peek(1):
-            lane = self._urgent if name in self._urgent else self._ordinary
-            lane[name] = lane.pop(name)
+            waiting = self._urgent if name in self._urgent else self._ordinary
+            waiting[name] = waiting.pop(name)

@@ -1,4 +1,4 @@
-"""Joins the cells' part of each report to Placement's, and publishes what has changed."""
+"""Combines what the cells and Placement say about each node, and publishes what has changed."""
 
 import contextlib
 import functools
@@ -18,31 +18,40 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
 from scheduler_worker.openstack.bridge.databases import Databases
-from scheduler_worker.openstack.bridge.link import Link, Question
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
+from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.bridge.providers import Providers
-from scheduler_worker.openstack.bridge.refresh import Refreshes
+from scheduler_worker.openstack.bridge.publisher import BridgePublisher, RefreshRequest
+from scheduler_worker.openstack.bridge.refresh import RefreshTracker
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
-from scheduler_worker.openstack.bridge.trees import Trees
 from scheduler_worker.openstack.placement.api import Placement
 from scheduler_worker.state.fleet.state import ZONE_KEY
 
 LOG = logging.getLogger(__name__)
 
-# So many unchanged reports go out within `stale_after`, and all but one may be lost.
-HEARTBEATS = 3
+# Every report is republished this many times within `stale_after`, even if it is unchanged. A
+# worker needs to receive only one of them to keep the host.
+REPORTS_PER_STALE_PERIOD = 3
+# A beat is the bridge's own heartbeat. It also names silent cells and answers refresh requests.
 BEAT_SECONDS = 1.0
 POLLS_PER_AGGREGATE_READING = 5
+# When one of these fields of a report changes, the node's allocations are read again.
 _USAGE = ("instances", "vcpus_used", "memory_mb_used", "local_gb_used")
+
+
+class _Resync:
+    """A worker has asked for every node and aggregate to be published again."""
 
 
 @dataclass
 class _KnownCell:
     reader: CellReader
     task: PeriodicTask
+    # These two are from the reader's latest `CellUpdate`.
     as_of: float = 0.0
     unread: frozenset[str] = frozenset()
-    heard_at: float = field(default_factory=time.monotonic)
+    updated_at: float = field(default_factory=time.monotonic)
+    # A cell is silent if its reader has delivered nothing for `cell_timeout` seconds.
     is_silent: bool = False
 
 
@@ -50,34 +59,33 @@ class _KnownCell:
 class _Node:
     report: Report
     read_at: float = 0.0
-    # Never goes back, or the workers would drop the report as outdated.
+    # The published timestamp never decreases, or the workers would drop the report as outdated.
     timestamp: float = 0.0
 
 
 class Bridge:
+    """Keeps the latest report of every node. Only `key_of` may be called from other threads."""
+
     def __init__(
         self,
         conf: cfg.ConfigOpts,
         databases: Databases,
         servicegroup: ServiceGroup,
-        publisher: Link,
+        publisher: BridgePublisher,
     ) -> None:
         self._databases = databases
         self._new_reader = functools.partial(CellReader, conf, databases, servicegroup)
         self._options = options = conf.nova_bridge
         self._publisher = publisher
-        self._name = f"nova-bridge.{conf.host}"
-        self._listeners_to_start = [
-            lambda: publisher.on_question(self._inbox.put, self._name),
-            lambda: publisher.on_resync(lambda: self._inbox.put(None), name=self._name),
-        ]
-        self._heartbeat_interval = conf.host_cache.stale_after / HEARTBEATS
-        self._trees = Trees(
+        self.name = f"nova-bridge.{conf.host}"
+        self._listens_for_resyncs = self._listens_for_refreshes = False
+        self._republish_interval = conf.host_cache.stale_after / REPORTS_PER_STALE_PERIOD
+        self._provider_cache = ProviderCache(
             Providers(Placement(conf)), options.poll_interval, options.audit_interval
         )
-        # None asks for everything to be published.
-        self._inbox: queue.SimpleQueue[CellUpdate | Question | None] = queue.SimpleQueue()
-        self._refreshes = Refreshes()
+        # Other threads hand their news to `step` through this queue.
+        self._inbox: queue.SimpleQueue[CellUpdate | RefreshRequest | _Resync] = queue.SimpleQueue()
+        self._refreshes = RefreshTracker()
         self._aggregates: list[dict[str, Any]] | None = None
         self._zone_of: dict[str, str] = {}
         self._cells: dict[str, _KnownCell] = {}
@@ -85,40 +93,46 @@ class Bridge:
         self._key_of: dict[str, NodeKey] = {}
         self._changed: set[NodeKey] = set()
         self._removed: set[NodeKey] = set()
-        # A change in a cell is dated by the last scan, so another bridge's report may outrank it.
+        # A report is no newer than the last scan of Placement, even if its cell's part has changed
+        # since. Workers may have dropped these nodes' reports for another bridge's newer ones, so a
+        # refresh publishes them again.
         self._maybe_dropped: set[NodeKey] = set()
-        self._next_cell_listing = self._next_heartbeat = self._next_aggregates = 0.0
+        self._next_cell_listing = self._next_republish = self._next_aggregates = 0.0
         self._next_beat = 0.0
 
     def step(self) -> float:
-        """What fails is kept, and tried again by the next step."""
-        while self._listeners_to_start:
-            self._listeners_to_start[-1]()
-            self._listeners_to_start.pop()
+        """Takes in what has changed, and publishes it. Returns 0, as it does its own waiting.
+
+        If a step raises, the work that it did not finish is kept for the next one.
+        """
+        self._start_listening()
         refreshes = self._refreshes
         if refreshes.due_in == 0:
             self._begin_refresh()
         elif time.monotonic() >= self._next_cell_listing:
             self._list_cells()
         wait = min(self._options.poll_interval, BEAT_SECONDS, refreshes.due_in)
-        self._hear(wait=0 if self._trees.has_backlog else wait)
-        self._notice_silence()
-        if time.monotonic() >= self._next_beat:  # before any report, so that workers expect us
+        self._read_inbox(wait=0 if self._provider_cache.has_backlog else wait)
+        self._check_cell_timeouts()
+        # The beat precedes the first report, so that workers know that a bridge is running.
+        if time.monotonic() >= self._next_beat:
             self._beat()
-        if refreshes.leave_cells(uuid for uuid, cell in self._cells.items() if not cell.is_silent):
-            self._trees.refresh()
-        self._changed.update(self._key_of[uuid] for uuid in self._trees.update())
+        if refreshes.finish_cell_phase(
+            uuid for uuid, cell in self._cells.items() if not cell.is_silent
+        ):
+            self._provider_cache.refresh()
+        self._changed.update(self._key_of[uuid] for uuid in self._provider_cache.update())
         now = time.monotonic()
-        if now >= self._next_heartbeat:
+        if now >= self._next_republish:
             self._changed.update(self._nodes)
             self._maybe_dropped.clear()
             self._aggregates, self._next_aggregates = None, 0.0
-            self._next_heartbeat = now + self._heartbeat_interval
-        # First, so that a new worker does not take any host for one that is in no aggregate.
+            self._next_republish = now + self._republish_interval
+        # Aggregates go out before nodes, so that a new worker sees no host without its aggregates.
         if now >= self._next_aggregates:
             self._publish_aggregates()
             self._next_aggregates = now + POLLS_PER_AGGREGATE_READING * self._options.poll_interval
-        is_refreshed = refreshes.has_left_cells and self._trees.is_refreshed
+        is_refreshed = refreshes.cells_are_read and self._provider_cache.is_refreshed
         if is_refreshed:
             self._changed |= self._maybe_dropped & self._nodes.keys()
             self._maybe_dropped.clear()
@@ -126,6 +140,18 @@ class Bridge:
         if is_refreshed:
             self._beat(refreshes.finish())
         return 0
+
+    def _start_listening(self) -> None:
+        """Starts whichever listener is not yet running. Either fails while the broker is down."""
+        if not self._listens_for_resyncs:
+            self._publisher.on_resync(self._request_resync, name=self.name)
+            self._listens_for_resyncs = True
+        if not self._listens_for_refreshes:
+            self._publisher.on_refresh_request(self._inbox.put, self.name)
+            self._listens_for_refreshes = True
+
+    def _request_resync(self) -> None:
+        self._inbox.put(_Resync())
 
     def _begin_refresh(self) -> None:
         self._list_cells()
@@ -140,13 +166,14 @@ class Bridge:
             for uuid, cell in self._cells.items()
             if cell.is_silent and not cell.reader.mapping.disabled
         )
-        interval = max(BEAT_SECONDS, self._trees.scan_seconds)
-        self._publisher.beat(Beat(interval, silent_cells, answers or {}), self._name)
+        interval = max(BEAT_SECONDS, self._provider_cache.scan_seconds)
+        self._publisher.beat(Beat(interval, silent_cells, answers or {}), self.name)
         self._next_beat = time.monotonic() + BEAT_SECONDS
 
     # Cells
 
     def _list_cells(self) -> None:
+        """Starts a reader for each new cell, and forgets the cells that have been deleted."""
         mappings = {mapping.uuid: mapping for mapping in self._databases.cells()}
         for uuid in self._cells.keys() - mappings.keys():
             self._cells.pop(uuid).task.stop()
@@ -159,25 +186,26 @@ class Bridge:
                 self._cells[uuid] = _KnownCell(reader, PeriodicTask(f"read {mapping}", reader.poll))
                 self._cells[uuid].task.start()
             elif self._cells[uuid].reader.mapping != mapping:
-                self._cells[uuid].reader.mapping = mapping
+                self._cells[uuid].reader.remap(mapping)
                 self._changed.update(self._nodes_in(uuid))
         self._next_cell_listing = time.monotonic() + self._options.poll_interval
 
-    def _hear(self, wait: float) -> None:
+    def _read_inbox(self, wait: float) -> None:
+        """Handles everything in the inbox, waiting up to `wait` seconds if it is empty."""
         with contextlib.suppress(queue.Empty):
             while True:
                 update, wait = self._inbox.get(timeout=wait), 0
-                if update is None:
-                    self._next_heartbeat = self._next_beat = 0.0
-                elif isinstance(update, Question):
-                    self._refreshes.ask(update)
+                if isinstance(update, _Resync):
+                    self._next_republish = self._next_beat = 0.0
+                elif isinstance(update, RefreshRequest):
+                    self._refreshes.add_request(update)
                 elif update.cell_uuid in self._cells:
-                    self._absorb(update)
+                    self._apply_cell_update(update)
 
-    def _absorb(self, update: CellUpdate) -> None:
+    def _apply_cell_update(self, update: CellUpdate) -> None:
         cell = self._cells[update.cell_uuid]
-        cell.as_of, cell.unread, cell.heard_at = update.as_of, update.unread, time.monotonic()
-        self._refreshes.hear(update)
+        cell.as_of, cell.unread, cell.updated_at = update.as_of, update.unread, time.monotonic()
+        self._refreshes.note_cell_update(update)
         for key, report in update.nodes.items():
             known = self._nodes.get(key)
             if report is not None:
@@ -185,9 +213,9 @@ class Bridge:
             elif known is None or known.report["cell_uuid"] == update.cell_uuid:
                 self._remove(key)
 
-    def _notice_silence(self) -> None:
+    def _check_cell_timeouts(self) -> None:
         for uuid, cell in self._cells.items():
-            is_silent = time.monotonic() - cell.heard_at > self._options.cell_timeout
+            is_silent = time.monotonic() - cell.updated_at > self._options.cell_timeout
             if is_silent != cell.is_silent:
                 LOG.warning("Cell %s %s", uuid, "does not answer" if is_silent else "answers again")
                 cell.is_silent = is_silent
@@ -196,7 +224,7 @@ class Bridge:
     # Nodes
 
     def key_of(self, uuid: str) -> NodeKey | None:
-        """Any thread may ask."""
+        """Returns the host and node names of the node with this UUID. Any thread may call this."""
         return self._key_of.get(uuid)
 
     def _nodes_in(self, cell_uuid: str) -> list[NodeKey]:
@@ -204,7 +232,8 @@ class Bridge:
 
     def _update(self, key: NodeKey, report: Report, read_at: float) -> None:
         uuid = report["uuid"]
-        # A bare-metal node may move to another host, and a host may be installed anew.
+        # A bare-metal node keeps its UUID when it moves to another host, and a reinstalled host
+        # keeps its name under a new UUID. Either way the old node is removed.
         if self._key_of.get(uuid, key) != key:
             self._remove(self._key_of[uuid])
         if key in self._nodes and self._nodes[key].report["uuid"] != uuid:
@@ -212,7 +241,7 @@ class Bridge:
 
         node = self._nodes.setdefault(key, _Node({}))
         if not node.report or any(node.report.get(name) != report.get(name) for name in _USAGE):
-            self._trees.follow(uuid, {entry["uuid"] for entry in report["instances"]})
+            self._provider_cache.follow(uuid, {entry["uuid"] for entry in report["instances"]})
         node.report, node.read_at, self._key_of[uuid] = report, read_at, key
         self._removed.discard(key)
         self._changed.add(key)
@@ -221,7 +250,7 @@ class Bridge:
     def _remove(self, key: NodeKey) -> None:
         if node := self._nodes.pop(key, None):
             del self._key_of[node.report["uuid"]]
-            self._trees.forget(node.report["uuid"])
+            self._provider_cache.forget(node.report["uuid"])
         self._changed.discard(key)
         self._removed.add(key)
 
@@ -238,8 +267,8 @@ class Bridge:
         self._changed.clear()
 
     def _report(self, node: _Node) -> Report | None:
-        """None until Placement's part has been read."""
-        described = self._trees.describe(node.report["uuid"])
+        """Returns the node's whole report, or None until Placement's part has been read."""
+        described = self._provider_cache.describe(node.report["uuid"])
         if described is None:
             return None
         placement, placement_as_of = described
@@ -253,16 +282,20 @@ class Bridge:
             report |= {"outage": "stale", "disabled_reason": "its cell's database does not answer"}
         else:
             cell_as_of = node.read_at if report["host"] in cell.unread else cell.as_of
-            # As old as its older part, so that of two bridges the better informed one wins.
+            # A report takes the time of its older part, so that workers prefer the better informed
+            # of two bridges.
             node.timestamp = max(node.timestamp, min(cell_as_of, placement_as_of))
         return report | {"timestamp": datetime.fromtimestamp(node.timestamp, UTC).isoformat()}
 
     def _publish_aggregates(self) -> None:
-        """nova-api tells the workers of each change itself. This mends what they have missed."""
+        """Publishes all the aggregates if they have changed.
+
+        nova-api tells the workers of each change itself, so this only repairs what they missed.
+        """
         taken_at = datetime.now(UTC)
         with self._databases.api.connect() as api:
             aggregates = queries.aggregates(api)
-        self._trees.watch(each["uuid"] for each in aggregates)
+        self._provider_cache.watch(each["uuid"] for each in aggregates)
         if aggregates != self._aggregates:
             _send(self._publisher.sync_aggregates, aggregates, taken_at)
             self._aggregates = aggregates
@@ -275,5 +308,5 @@ class Bridge:
 def _send(cast: Callable[..., None], *arguments: object) -> None:
     try:
         cast(*arguments)
-    except InvalidRequest as fault:  # the rest of the batch has gone out
+    except InvalidRequest as fault:  # The valid part of the batch has been sent.
         LOG.warning("%s", fault)

@@ -23,7 +23,7 @@ _IS_UNDER_WAY = (_instance.deleted == 0) & (
 
 
 class Builds:
-    """An RPC endpoint, which only reads."""
+    """The RPC endpoint that workers ask before they expire a claim. It only reads."""
 
     target = Target(version="1.0")
 
@@ -31,8 +31,11 @@ class Builds:
         self._databases = databases
 
     def under_way(self, context: object, instance_uuids: Any) -> dict[str, bool]:
-        """By instance. Those whose database cannot be read are left out."""
-        with contextlib.suppress(ConfigError, SchedulerUnavailable):  # the other tasks log those
+        """Returns, by UUID, whether each instance is being built or moved.
+
+        An instance is left out if the database that has it cannot be read.
+        """
+        with contextlib.suppress(ConfigError, SchedulerUnavailable):  # Other tasks log these.
             return self._under_way(parse(instance_uuids, list[str], "instance_uuids"))
         return {}
 

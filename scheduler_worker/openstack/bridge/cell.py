@@ -1,4 +1,4 @@
-"""Following the compute nodes in one cell's database."""
+"""Reads the compute nodes in one cell's database, and notices when they change."""
 
 import logging
 import time
@@ -15,43 +15,49 @@ from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.backlog import Backlog
-from scheduler_worker.openstack.bridge.database import stamp
+from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
-from scheduler_worker.openstack.bridge.occupants import Occupants
+from scheduler_worker.openstack.bridge.instances import NodeInstances
 from scheduler_worker.openstack.bridge.service_record import conductor_version
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
 
 LOG = logging.getLogger(__name__)
 
 HOSTS_PER_POLL = 200
-# A row is stamped by its writer's clock, to the second, and some time before it is committed.
-STAMP_SLACK = 5.0
-# Workers forget a silent node after a day, so older deletions are no news to them.
+# Each poll looks back this many seconds beyond the last one. A row's time comes from its writer's
+# clock, is cut to the second, and is taken some time before the row is committed.
+TIMESTAMP_SLACK = 5.0
+# At start-up, deletions this recent are published. Workers forget a silent node after a day anyway.
 DELETIONS_REMEMBERED = 86400.0
+# From this service version on, nova-compute puts the OWNER_NOVA trait on its providers.
 FIRST_VERSION_WITH_OWNER = 73
 
 Report = dict[str, Any]
 
 
 class CellUpdate(NamedTuple):
+    """What one poll of a cell found."""
+
     cell_uuid: str
-    # Everything that the cell had at this time has now been told, but for the `unread` hosts.
+    # The updates so far cover every change up to this time, except those on the `unread` hosts.
     as_of: float
     unread: frozenset[str]
-    # Reports without Placement's part. None for a node that is gone.
+    # These are the reports that changed, without Placement's part. None marks a node that is gone.
     nodes: dict[NodeKey, Report | None]
-    # `as_of` by `time.monotonic`.
+    # This is the same moment as `as_of`, on the monotonic clock.
     began_at: float
 
 
 class _Service(NamedTuple):
+    """The state of a host's nova-compute service. The defaults describe a healthy, recent one."""
+
     fault: str | None = None
     is_down: bool = False
     declares_owner: bool = True
 
 
 class CellReader:
-    """Poll each cell from a thread of its own, so that a dead one holds up no other."""
+    """Reads one cell. Each is polled from its own thread, so that a dead cell delays no other."""
 
     def __init__(
         self,
@@ -59,16 +65,15 @@ class CellReader:
         databases: Databases,
         servicegroup: ServiceGroup,
         mapping: CellMapping,
-        tell: Callable[[CellUpdate], None],
+        on_update: Callable[[CellUpdate], None],
     ) -> None:
-        # Replaced when the cell is given another name or URL, or is disabled.
         self.mapping = mapping
         self._options = conf.nova_bridge
         self._with_images = bool(conf.filter_scheduler.image_props_weight_multiplier)
         self._ratios = _default_ratios(conf)
         self._databases = databases
         self._servicegroup = servicegroup
-        self._tell = tell
+        self._on_update = on_update
         self._backlog = Backlog()
         self._polled_at = self._audited_at = 0.0
         self._reports: dict[str, dict[NodeKey, Report]] = {}
@@ -76,9 +81,13 @@ class CellReader:
         self._unmapped: set[str] = set()
         self._nova_version: int | None = None
 
+    def remap(self, mapping: CellMapping) -> None:
+        """Takes the cell's new name, URL or disabled flag, and keeps what has been read so far."""
+        self.mapping = mapping
+
     def poll(self) -> float:
-        """Tell what has changed. Returns the seconds until the next poll."""
-        self._tell(self._update())
+        """Passes what has changed to `on_update`, and returns the seconds until the next poll."""
+        self._on_update(self._update())
         return 0 if self._backlog else float(self._options.poll_interval)
 
     def _update(self) -> CellUpdate:
@@ -87,7 +96,7 @@ class CellReader:
         with self._databases.of(self.mapping).connect() as cell:
             if not self._polled_at:
                 nodes = dict.fromkeys(
-                    queries.nodes_deleted(cell, stamp(now - DELETIONS_REMEMBERED))
+                    queries.nodes_deleted(cell, db_time(now - DELETIONS_REMEMBERED))
                 )
             self._find_changes(cell, now)
             if hosts := self._backlog.peek(HOSTS_PER_POLL):
@@ -96,11 +105,12 @@ class CellReader:
         return CellUpdate(self.mapping.uuid, now, frozenset(self._backlog.urgent), nodes, began_at)
 
     def _find_changes(self, cell: sa.Connection, now: float) -> None:
+        """Queues the hosts that may have changed, and every host once in each `audit_interval`."""
         if now - self._audited_at > self._options.audit_interval:
             hosts = queries.all_hosts(cell) | self._reports.keys()
             self._backlog.add(hosts, urgent=not self._polled_at)
             self._audited_at = now
-        changed = queries.hosts_changed(cell, stamp((self._polled_at or now) - STAMP_SLACK))
+        changed = queries.hosts_changed(cell, db_time((self._polled_at or now) - TIMESTAMP_SLACK))
         services = self._read_services(cell)
         changed |= {host for host, _ in services.items() ^ self._unusual_services.items()}
         changed |= self._unmapped - self._unmapped_among(self._unmapped)
@@ -111,7 +121,7 @@ class CellReader:
         self._backlog.add(changed, urgent=True)
 
     def _reread(self, cell: sa.Connection, hosts: Collection[str]) -> dict[NodeKey, Report | None]:
-        """Returns what differs from the last reading."""
+        """Reads the hosts again, and returns the reports that differ from the last reading."""
         fresh = self._read(cell, hosts)
         changes: dict[NodeKey, Report | None] = {}
         for host in hosts:
@@ -124,7 +134,7 @@ class CellReader:
     def _read(
         self, cell: sa.Connection, hosts: Collection[str]
     ) -> dict[str, dict[NodeKey, Report]]:
-        occupants = Occupants(cell, self._databases.api, hosts, self._with_images)
+        instances = NodeInstances(cell, self._databases.api, hosts, self._with_images)
         rows = queries.nodes_of(cell, hosts)
         unmapped = self._unmapped_among({row.host for row in rows if not row.mapped})
         self._unmapped = self._unmapped.difference(hosts) | unmapped
@@ -133,7 +143,7 @@ class CellReader:
         for row in rows:
             key = row.host, row.hypervisor_hostname
             try:
-                report = self._report(row, key, occupants)
+                report = self._report(row, key, instances)
             except InvalidRequest as error:
                 LOG.error(
                     "Leaving out compute node %s, whose record is malformed: %s", row.uuid, error
@@ -142,7 +152,7 @@ class CellReader:
                 reports.setdefault(row.host, {})[key] = report
         return reports
 
-    def _report(self, node: Any, key: NodeKey, occupants: Occupants) -> Report:
+    def _report(self, node: Any, key: NodeKey, instances: NodeInstances) -> Report:
         previous = self._reports.get(node.host, {}).get(key, {})
         fault, is_down, declares_owner = self._unusual_services.get(node.host, _Service())
         if node.host in self._unmapped:
@@ -161,13 +171,13 @@ class CellReader:
             "disabled_reason": fault,
             "outage": "down" if is_down else None,
             "traits": traits,
-            "instances": occupants.counted_by(node, previous.get("instances", [])),
+            "instances": instances.counted_by(node, previous.get("instances", [])),
         }
 
     def _read_services(self, cell: sa.Connection) -> dict[str, _Service]:
-        """The unusual ones, by host."""
-        may_be_silent = self._servicegroup.may_be_silent()
-        rows = queries.unusual_services(cell, may_be_silent, FIRST_VERSION_WITH_OWNER)
+        """Returns, by host, the services that may be disabled, down or of an old version."""
+        may_be_down = self._servicegroup.may_be_down()
+        rows = queries.unusual_services(cell, may_be_down, FIRST_VERSION_WITH_OWNER)
         hosts_up = self._servicegroup.hosts_up(rows)
         services = {}
         for row in rows:
@@ -188,7 +198,7 @@ class CellReader:
 
 
 def _default_ratios(conf: cfg.ConfigOpts) -> dict[str, float]:
-    """For a node whose record has none, by column."""
+    """Returns the allocation ratios for a node whose row has none, by column name."""
     ratios = {}
     for name in (f"{resource}_allocation_ratio" for resource in DEFAULT_RATIOS):
         location = conf.get_location(name)

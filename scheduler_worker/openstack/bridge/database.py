@@ -1,4 +1,4 @@
-"""One of Nova's databases. No error here quotes its URL, which holds a password."""
+"""Connects to one of Nova's databases. No error here quotes the URL, which has a password."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,27 +9,31 @@ import sqlalchemy as sa
 
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
 
-# Whichever driver Nova's environment has, these are the ones that our extras install.
+# A URL may name any driver that Nova's environment has. We use those that our extras install.
 _DRIVERS = {
     "sqlite": "sqlite+pysqlite",
     "mysql": "mysql+pymysql",
     "mariadb": "mysql+pymysql",
     "postgresql": "postgresql+psycopg",
 }
-# Parameters for a URL that has none of that name. By themselves the drivers wait for ever.
+# These time-outs apply unless the URL sets its own. Without any, the drivers wait for ever.
 _DEFAULT_PARAMETERS = {
     "mysql+pymysql": {"connect_timeout": "10", "read_timeout": "60", "write_timeout": "60"},
     "postgresql+psycopg": {"connect_timeout": "10", "tcp_user_timeout": "60000"},
 }
 
 
-def stamp(seconds: float) -> datetime:
-    """A time as Nova's tables have it."""
+def db_time(seconds: float) -> datetime:
+    """Converts a Unix time to the naive UTC datetime that Nova's tables use."""
     return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
 
 
 class Database:
-    """`name` is for messages, and `options` a section such as `[database]`. Connects on use."""
+    """One of Nova's databases, which is not connected to until it is used.
+
+    `name` is what errors call it. `options` is a config section such as `[database]`, and `schema`
+    has the tables and columns that the database must have.
+    """
 
     def __init__(self, name: str, url: str, options: Any, schema: sa.MetaData) -> None:
         self._name = name
@@ -56,8 +60,12 @@ class Database:
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        """Raises ConfigError for a bad schema or parameter, and else SchedulerUnavailable."""
-        with self._outages(), self._open() as connection:
+        """Yields a connection in autocommit mode.
+
+        A bad schema or URL parameter raises ConfigError. Any other failure of the database raises
+        SchedulerUnavailable.
+        """
+        with self._translate_outages(), self._open() as connection:
             try:
                 yield connection
             except sa.exc.DBAPIError as error:
@@ -66,7 +74,7 @@ class Database:
                 raise
 
     def check_schema(self) -> None:
-        with self._outages(), self._open() as connection:
+        with self._translate_outages(), self._open() as connection:
             self._check_schema(connection)
 
     def close(self) -> None:
@@ -75,11 +83,11 @@ class Database:
     def _open(self) -> sa.Connection:
         try:
             return self._engine.connect()
-        except (TypeError, OSError) as error:  # an unknown parameter, or an unreadable certificate
+        except (TypeError, OSError) as error:  # A parameter is unknown, or a file is unreadable.
             raise ConfigError(f"{self._name}: its parameters cannot be used: {error}") from None
 
     @contextlib.contextmanager
-    def _outages(self) -> Iterator[None]:
+    def _translate_outages(self) -> Iterator[None]:
         try:
             yield
         except sa.exc.DBAPIError as error:
@@ -99,7 +107,8 @@ def _for_our_driver(text: str, parameters: str) -> sa.URL:
     if url.host and "@" in f"{url.host}{url.database}":
         raise ValueError("the rest of the password would be logged as the name of the host")
     query = {**_DEFAULT_PARAMETERS.get(driver, {}), **url.query}
-    # It names a SQLAlchemy plug-in in Nova's environment, such as DevStack's query counter.
+    # This parameter names a SQLAlchemy plug-in that only Nova's environment has, such as
+    # DevStack's.
     query.pop("plugin", None)
     return url.set(drivername=driver, query=query)
 

@@ -1,4 +1,4 @@
-"""Finds a cloud's databases: two in nova.conf, and the cells' in the API database."""
+"""Finds a cloud's databases: nova.conf names two, and the API database names those of the cells."""
 
 import threading
 import urllib.parse
@@ -10,6 +10,7 @@ from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.openstack.bridge import tables
 from scheduler_worker.openstack.bridge.database import Database
 
+# cell0 has no hosts. Nova puts the instances that could not be scheduled there.
 CELL0 = "00000000-0000-0000-0000-000000000000"
 _URL_PARTS = ("scheme", "username", "password", "hostname", "port", "query", "fragment")
 
@@ -27,7 +28,10 @@ class CellMapping:
 
 
 class Databases:
-    """Thread-safe. Raises ConfigError for options that cannot work, and connects only on use."""
+    """All of a cloud's databases. It is thread-safe, and connects to each only on use.
+
+    The constructor raises ConfigError for options that cannot work.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         api, self._options = conf.api_database, conf.database
@@ -36,7 +40,7 @@ class Databases:
                 "[api_database] connection: must be set; pass nova.conf as --config-file"
             )
         self.api = Database("[api_database] connection", api.connection, api, tables.API)
-        # Has the service records of the control plane. It is cell0's, as a rule.
+        # The main database, usually cell0's, has the service records of the control plane.
         self.main = None
         if url := self._options.connection:
             self.main = Database("[database] connection", url, self._options, tables.CELL)
@@ -44,7 +48,7 @@ class Databases:
         self._opened: dict[CellMapping, Database] = {}
 
     def cells(self) -> list[CellMapping]:
-        """The cells that can have hosts, as they are now."""
+        """Reads the current list of cells, without cell0, and closes outdated connections."""
         table = tables.cell_mappings
         with self.api.connect() as connection:
             rows = connection.execute(table.select().where(table.c.uuid != CELL0))
@@ -62,7 +66,11 @@ class Databases:
             return self._opened[cell]
 
     def _url(self, cell: CellMapping) -> str:
-        """A template, such as `{scheme}://{username}:{password}@db/nova`, takes ours as a base."""
+        """Returns the cell's database URL.
+
+        A template such as `{scheme}://{username}:{password}@db/nova` is filled in from `[database]
+        connection`, as Nova does.
+        """
         url = cell.database_connection
         if not any(f"{{{part}}}" in url for part in (*_URL_PARTS, "path")):
             return url

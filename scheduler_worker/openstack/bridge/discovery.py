@@ -9,7 +9,7 @@ from oslo_config import cfg
 
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
 from scheduler_worker.openstack.bridge import queries, tables
-from scheduler_worker.openstack.bridge.database import stamp
+from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.databases import CellMapping, Databases
 
 LOG = logging.getLogger(__name__)
@@ -27,7 +27,10 @@ class HostDiscovery:
         self._live_schedulers = live_schedulers
 
     def run(self) -> float:
-        """Of the live schedulers, the first by name does it. Returns the seconds until next."""
+        """Maps the new hosts of every cell, and returns the seconds until the next run.
+
+        Only the live scheduler whose host name sorts first does this, so that they do not race.
+        """
         if not any(peer < self._host for peer in self._live_schedulers()):
             for cell in self._databases.cells():
                 try:
@@ -42,21 +45,22 @@ class HostDiscovery:
         with database.connect() as connection:
             hosts = set(connection.scalars(sa.select(_node.host).where(is_new)))
         if mapped := self._map(hosts, cell):
-            # With `updated_at` as it was: that tells when the node last saved its usage.
+            # `updated_at` is left alone, because the bridge reads it as the time when the node last
+            # saved its usage.
             mark = tables.compute_nodes.update().where(is_new, _node.host.in_(mapped))
             with database.connect() as connection:
                 connection.execute(mark.values(mapped=1))
 
     def _map(self, hosts: Set[str], cell: CellMapping) -> list[str]:
-        """Returns the hosts that had no mapping."""
+        """Creates a mapping for each host that has none, and returns those hosts."""
         mapped = []
         with self._databases.api.connect() as api:
             for host in queries.unmapped_among(api, hosts):
-                row = {"host": host, "cell_id": cell.id, "created_at": stamp(time.time())}
+                row = {"host": host, "cell_id": cell.id, "created_at": db_time(time.time())}
                 try:
                     api.execute(tables.host_mappings.insert().values(row))
                 except sa.exc.IntegrityError:
-                    continue  # something else has just mapped it
+                    continue  # Another process has just mapped the host.
                 LOG.info("Mapped host %s to %s", host, cell)
                 mapped.append(host)
         return mapped

@@ -1,4 +1,4 @@
-"""An instance's image properties, from Glance's spelling to the one that a request has."""
+"""Converts the image properties that Nova stores with an instance to the form in a request."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,9 @@ from oslo_utils.strutils import bool_from_string
 from scheduler_worker.bus.wire.request import image_properties
 from scheduler_worker.engine.filters.guest_kind import GuestKind
 
-# Any other name means nothing to Nova, so no request has it.
+# Nova ignores properties with any other prefix, so no request has them.
 _PREFIXES = ("hw_", "img_", "os_", "traits_required")
-# Old names that Nova has replaced by the time that a request reaches us.
+# Nova replaces these legacy names before a request reaches the scheduler.
 _RENAMED = {
     **{name: f"hw_{name}" for name in ("auto_disk_config", "ipxe_boot")},
     **{name: f"img_{name}" for name in ("bdm_v2", "cache_in_nova", "owner_id", "root_device_name")},
@@ -30,8 +30,10 @@ _FLAGS = (
 
 
 def as_requested(stored: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the properties with the names and value types that a request would give them."""
     renamed = {new: stored[old] for old, new in _RENAMED.items() if old in stored}
-    # In a request this name is the list of the `trait:` properties, whatever the image calls so.
+    # In a request, `traits_required` lists the `trait:` properties. An image property of that name
+    # is ignored.
     found = image_properties({**renamed, **stored, "traits_required": []})
     properties = {
         name: value for name, value in found.items() if name.startswith(_PREFIXES) and value != []

@@ -1,7 +1,8 @@
-"""Finding the providers that have joined or left an aggregate in Placement.
+"""Finds the providers that have joined or left an aggregate in Placement.
 
-Below microversion 1.19, which Nova's manual uses, that does not raise a provider's generation. So
-the bridge lists the members of each aggregate in turn, which is far fewer calls than one a node.
+Such a change does not raise the provider's generation if it is made with a microversion below 1.19,
+as it is in Nova's manual. The bridge therefore lists the members of every aggregate in rounds,
+which takes far fewer calls than asking about every node.
 """
 
 import time
@@ -10,23 +11,24 @@ from collections.abc import Iterable
 
 from oslo_utils.uuidutils import is_uuid_like
 
-from scheduler_worker.openstack.bridge.providers import Providers, Tree
+from scheduler_worker.openstack.bridge.providers import Providers, ProviderTree
 
-# A round gets this share of the time, unless rounds would then begin too far apart.
-SHARE = 0.05
+# Rounds take this share of the time, unless they would then begin over LONGEST_PERIOD seconds
+# apart.
+TIME_SHARE = 0.05
 LONGEST_PERIOD = 20.0
 # Refreshes wait while a part of a round is done, so the parts are short.
 SECONDS_PER_PART = 0.1
 
 
-class Memberships:
+class AggregateMemberScanner:
     def __init__(self, providers: Providers, shortest_period: float) -> None:
         self._providers = providers
         self._shortest_period = shortest_period
         self._watched: set[str] = set()
         # The aggregates that this round has yet to list, each with the nodes thought to be in it.
         self._unlisted: dict[str, set[str]] = {}
-        # The nodes that had been read when the round began. Of the others nothing is thought yet.
+        # Only the nodes that had been read when the round began have memberships to compare with.
         self._known: set[str] = set()
         self._began_at = self._next_round = 0.0
 
@@ -39,11 +41,11 @@ class Memberships:
         return self.is_in_round or time.monotonic() >= self._next_round
 
     def watch(self, aggregate_uuids: Iterable[str]) -> None:
-        """List these too, although no node is known to be in them."""
+        """Sets the aggregates to list even while no node is known to be in them."""
         self._watched = set(filter(is_uuid_like, aggregate_uuids))
 
-    def check(self, trees: Iterable[Tree]) -> set[str]:
-        """Do a part of a round. Returns the nodes that may be other than the `trees` say.
+    def check(self, trees: Iterable[ProviderTree]) -> set[str]:
+        """Does a part of a round, and returns the UUIDs of the nodes that should be read again.
 
         If Placement fails meanwhile, the next round finds the same differences again.
         """
@@ -57,7 +59,7 @@ class Memberships:
         self._plan_next_round()
         return differing & self._known
 
-    def _begin_round(self, trees: Iterable[Tree]) -> set[str]:
+    def _begin_round(self, trees: Iterable[ProviderTree]) -> set[str]:
         self._began_at = time.monotonic()
         differing = self._providers.scan_shared()
         members = defaultdict(set, {aggregate: set[str]() for aggregate in self._watched})
@@ -71,5 +73,5 @@ class Memberships:
         return differing
 
     def _plan_next_round(self) -> None:
-        period = min((time.monotonic() - self._began_at) / SHARE, LONGEST_PERIOD)
+        period = min((time.monotonic() - self._began_at) / TIME_SHARE, LONGEST_PERIOD)
         self._next_round = self._began_at + max(period, self._shortest_period)

@@ -1,4 +1,4 @@
-"""Work that is repeated on a thread of its own, whatever goes wrong."""
+"""Repeats a piece of work on a thread of its own, whatever goes wrong."""
 
 import logging
 import threading
@@ -12,10 +12,14 @@ RETRY_PAUSE = 1.0
 
 
 class PeriodicTask(threading.Thread):
-    """`work` returns the seconds until its next turn. A run of like failures is logged once."""
+    """Calls `work`, which returns the seconds until the next call, or None if it is finished.
+
+    After an exception it tries again in `retry_pause` seconds. Consecutive failures of one type are
+    logged once, as "Cannot <purpose>".
+    """
 
     def __init__(
-        self, purpose: str, work: Callable[[], float], retry_pause: float = RETRY_PAUSE
+        self, purpose: str, work: Callable[[], float | None], retry_pause: float = RETRY_PAUSE
     ) -> None:
         # The bridge has nothing to save, so its threads just end with the process.
         super().__init__(name=purpose, daemon=True)
@@ -25,7 +29,7 @@ class PeriodicTask(threading.Thread):
         self._woken = threading.Event()
 
     def wake(self) -> None:
-        """Have a turn begin after this, with no pause."""
+        """Makes the next call of `work` begin now, or as soon as the current one ends."""
         self._woken.set()
 
     def stop(self) -> None:
@@ -42,6 +46,8 @@ class PeriodicTask(threading.Thread):
                 pause, failure = self._retry_pause, error
             if type(failure) is not type(earlier):
                 self._log(failure)
+            if pause is None:
+                return
             self._woken.wait(pause)
             self._woken.clear()
 

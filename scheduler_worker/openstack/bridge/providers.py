@@ -1,4 +1,7 @@
-"""A copy of what Placement holds for each compute node, kept fresh by provider generations."""
+"""Reads each compute node's resource providers from Placement, and describes them for a report.
+
+Provider generations tell what need not be read again. `provider_cache` decides when to read.
+"""
 
 import time
 from collections import defaultdict
@@ -15,7 +18,7 @@ from scheduler_worker.model import providers as model
 from scheduler_worker.model.value import LARGEST_FIGURE, Value
 from scheduler_worker.openstack.placement.api import Placement, allocations_of
 
-# A node that lacks one of these has none, whatever its flat figures say.
+# A node without an inventory of one of these has none of it, whatever its row in the cell says.
 _BASIC_CLASSES = (orc.VCPU, orc.MEMORY_MB, orc.DISK_GB)
 _INVENTORY_FIELDS = ("total", "reserved", "allocation_ratio", "max_unit")
 _UNITS = ("min_unit", "max_unit", "step_size")
@@ -27,11 +30,11 @@ class Provider(Value, frozen=True):
     generation: int | None = None
     inventories: Inventories = {}
     traits: frozenset[str] = frozenset()
-    # Amounts by resource class, by consumer UUID.
+    # This maps each consumer's UUID to its amounts by resource class.
     allocations: dict[str, dict[str, int]] = {}
     aggregates: frozenset[str] = frozenset()
 
-    def stocks(self) -> Inventories:
+    def inventories_with_usage(self) -> Inventories:
         return {
             # Placement takes ratios up to 1e38, for which a worker would drop the report.
             name: {field: min(inventory[field], LARGEST_FIGURE) for field in _INVENTORY_FIELDS}
@@ -39,18 +42,22 @@ class Provider(Value, frozen=True):
             for name, inventory in self.inventories.items()
         }
 
-    def supplies(self, spread: Set[str]) -> Iterator[model.Supply]:
-        """Only for the `spread` classes does it say more than the node's inventories do."""
-        for name, stock in sorted(self.stocks().items()):
-            if name in spread:
-                free = max(_pooled(stock)["total"] - stock["used"], 0)
+    def supplies(self, nested_classes: Set[str]) -> Iterator[model.Supply]:
+        """Yields what this provider offers of each resource class.
+
+        Amounts are given only for `nested_classes`, those that a child or sharing provider has. For
+        the others, the node's inventories already say everything.
+        """
+        for name, inventory in sorted(self.inventories_with_usage().items()):
+            if name in nested_classes:
+                free = max(_pooled(inventory)["total"] - inventory["used"], 0)
                 yield model.Supply(name, free, *(self.inventories[name][unit] for unit in _UNITS))
             else:
                 yield model.Supply(name)
 
 
-class Tree(Value, frozen=True):
-    """A node's own provider and those below it."""
+class ProviderTree(Value, frozen=True):
+    """A node's root provider and all its descendants, by UUID, with the root first."""
 
     root_uuid: str
     providers: dict[str, Provider]
@@ -60,8 +67,8 @@ class Tree(Value, frozen=True):
     def aggregates(self) -> frozenset[str]:
         return self.providers[self.root_uuid].aggregates
 
-    def doubted(self) -> "Tree":
-        """A copy whose next reading does not trust the root's generation, and reads all of it."""
+    def invalidated(self) -> "ProviderTree":
+        """Returns a copy without the root's generation, so that all of the root is read again."""
         root = replace(self.providers[self.root_uuid], generation=None)
         return replace(self, providers=self.providers | {self.root_uuid: root})
 
@@ -71,17 +78,22 @@ class Tree(Value, frozen=True):
 
 
 class Providers:
+    """Reads provider trees, and remembers Placement's last listing to tell which have changed."""
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        # The generation of every provider, by the UUID of its root.
+        # This maps each root's UUID to the generations of the providers in its tree.
         self._listing: dict[str, dict[str, int]] = {}
         self._parent_of: dict[str, str | None] = {}
-        # The sharing providers that each root can draw on.
+        # This maps each root's UUID to the sharing providers that it can use.
         self._shared: dict[str, list[Provider]] = {}
         self.scanned_at = 0.0
 
     def scan(self) -> set[str]:
-        """The roots of the trees that have changed since the last scan. One call, if none has."""
+        """Lists all providers, and returns the roots of the trees that changed since last time.
+
+        If nothing has changed, this takes one call to Placement.
+        """
         started = time.time()
         listing: dict[str, dict[str, int]] = defaultdict(dict)
         found = self._placement.providers()
@@ -89,7 +101,7 @@ class Providers:
         for provider in found:
             listing[provider["root_provider_uuid"]][provider["uuid"]] = provider["generation"]
         changed = _differences(self._listing, listing)
-        if parent_of != self._parent_of:  # a provider keeps its generation under a new parent
+        if parent_of != self._parent_of:  # A new parent does not raise the generation.
             moved = _differences(self._parent_of, parent_of)
             changed.update(each["root_provider_uuid"] for each in found if each["uuid"] in moved)
         if changed:
@@ -99,15 +111,18 @@ class Providers:
         return changed
 
     def scan_shared(self) -> set[str]:
-        """The roots for which the sharing providers have changed since they were last read."""
+        """Reads the sharing providers again, and returns the roots for which they have changed."""
         before, self._shared = self._shared, self._read_shared()
         return _differences(before, self._shared)
 
     def members_of(self, aggregate_uuid: str) -> set[str]:
         return {each["uuid"] for each in self._placement.providers(member_of=aggregate_uuid)}
 
-    def read(self, root_uuid: str, old: Tree | None) -> Tree:
-        """Safe to call from several threads at once."""
+    def read(self, root_uuid: str, old: ProviderTree | None) -> ProviderTree:
+        """Reads a tree, reusing what is unchanged in `old`.
+
+        Several threads may call this at once.
+        """
         started = time.time()
         providers = {}
         for uuid, generation in {root_uuid: None, **self._listing.get(root_uuid, {})}.items():
@@ -116,21 +131,21 @@ class Providers:
             if uuid == root_uuid or known.generation != generation or known.allocations:
                 known = self._refresh(uuid, known, is_root=uuid == root_uuid)
             providers[uuid] = known
-        return Tree(root_uuid, providers, started)
+        return ProviderTree(root_uuid, providers, started)
 
-    def describe(self, tree: Tree) -> dict[str, Any]:
-        """Placement's part of a report.
+    def describe(self, tree: ProviderTree) -> dict[str, Any]:
+        """Returns Placement's part of a node's report.
 
-        What other providers offer is added up, which is enough to rule a node out. The marks tell
-        the worker when it must look at them one by one.
+        The inventories of child and sharing providers are added to the root's, which is enough to
+        rule a node out. Traits from `marks` tell the worker when it must check each provider.
         """
         root, *children = tree.providers.values()
-        sharers = self._shared.get(tree.root_uuid, [])
-        inventories, traits = root.stocks(), set(root.traits)
-        traits.update(marks.SHARED + name for each in sharers for name in each.inventories)
-        for provider in (*children, *sharers):
-            for name, stock in provider.stocks().items():
-                inventories[name] = _pooled(stock, inventories.get(name))
+        sharing = self._shared.get(tree.root_uuid, [])
+        inventories, traits = root.inventories_with_usage(), set(root.traits)
+        traits.update(marks.SHARED + name for each in sharing for name in each.inventories)
+        for provider in (*children, *sharing):
+            for name, inventory in provider.inventories_with_usage().items():
+                inventories[name] = _pooled(inventory, inventories.get(name))
                 traits.add(marks.indirect(name))
         fields = {
             "inventories": {name: {"total": 0} for name in _BASIC_CLASSES} | inventories,
@@ -138,21 +153,23 @@ class Providers:
             "consumers": sorted(tree.consumers),
             "placement_aggregates": sorted(root.aggregates),
         }
-        if children or sharers:
-            fields["placement_providers"] = plain(list(self._one_by_one(tree, sharers)))
+        if children or sharing:
+            fields["placement_providers"] = plain(list(self._provider_list(tree, sharing)))
         return fields
 
-    def _one_by_one(self, tree: Tree, sharers: list[Provider]) -> Iterator[model.Provider]:
+    def _provider_list(
+        self, tree: ProviderTree, sharing: list[Provider]
+    ) -> Iterator[model.Provider]:
         positions = {uuid: at for at, uuid in enumerate(tree.providers)}
         (_, root), *children = tree.providers.items()
-        others = children + [("", each) for each in sharers]
-        spread = {name for _, provider in others for name in provider.inventories}
-        yield model.Provider(tuple(root.supplies(spread)))
+        others = children + [("", each) for each in sharing]
+        nested_classes = {name for _, provider in others for name in provider.inventories}
+        yield model.Provider(tuple(root.supplies(nested_classes)))
         for uuid, provider in others:
             ancestors = set()
             while (uuid := self._parent_of.get(uuid) or "") in positions:
                 ancestors.add(positions[uuid])
-            supplies = tuple(provider.supplies(spread))
+            supplies = tuple(provider.supplies(nested_classes))
             yield model.Provider(supplies, provider.traits, frozenset(ancestors))
 
     def _refresh(self, uuid: str, known: Provider, is_root: bool) -> Provider:
@@ -161,28 +178,32 @@ class Providers:
             return Provider()
         allocations = allocations_of(found)
         generation = found["resource_provider_generation"]
-        # A new consumer accounts for one step of the generation, and then nothing else changed.
+        # A new consumer raises the generation by one. If that explains the whole difference, only
+        # the allocations have changed.
         steps = int(not allocations.keys() <= known.allocations.keys())
         if known.generation in (generation, generation - steps):
             return replace(known, generation=generation, allocations=allocations)
-        aggregates = self._aspect(uuid, "aggregates") if is_root else ()
+        aggregates = self._get(uuid, "aggregates") if is_root else ()
         return replace(
-            self._offer(uuid),
+            self._read_inventories_and_traits(uuid),
             generation=generation,
             allocations=allocations,
             aggregates=frozenset(aggregates),
         )
 
-    def _offer(self, uuid: str) -> Provider:
-        traits = frozenset(self._aspect(uuid, "traits"))
-        return Provider(inventories=self._aspect(uuid, "inventories"), traits=traits)
+    def _read_inventories_and_traits(self, uuid: str) -> Provider:
+        traits = frozenset(self._get(uuid, "traits"))
+        return Provider(inventories=self._get(uuid, "inventories"), traits=traits)
 
     def _read_shared(self) -> dict[str, list[Provider]]:
-        """Usage is left out, or each claim on a shared disk would change every node's report."""
+        """Returns the sharing providers of each root.
+
+        Their usage is left out, or each claim on a shared disk would change every node's report.
+        """
         shared = defaultdict(list)
         for sharer in self._placement.providers(required=os_traits.MISC_SHARES_VIA_AGGREGATE):
             if aggregates := self._placement.aggregates_of(sharer["uuid"]):
-                offer = self._offer(sharer["uuid"])
+                offer = self._read_inventories_and_traits(sharer["uuid"])
                 members = self._placement.providers(member_of="in:" + ",".join(aggregates))
                 for root_uuid in {member["root_provider_uuid"] for member in members} - {
                     sharer["root_provider_uuid"]
@@ -190,7 +211,7 @@ class Providers:
                     shared[root_uuid].append(offer)
         return dict(shared)
 
-    def _aspect(self, uuid: str, name: str) -> Any:
+    def _get(self, uuid: str, name: str) -> Any:
         found = self._placement.provider(uuid, name)
         return found[name] if found else {}
 
@@ -199,12 +220,13 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
     return {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
 
 
-def _pooled(*stocks: dict[str, Any] | None) -> dict[str, Any]:
-    given = [stock for stock in stocks if stock]
+def _pooled(*inventories: dict[str, Any] | None) -> dict[str, Any]:
+    """Adds inventories up into one, with their reserves and allocation ratios already applied."""
+    given = [inventory for inventory in inventories if inventory]
     total = sum(int((s["total"] - s["reserved"]) * s["allocation_ratio"]) for s in given)
     return {
         "total": min(total, LARGEST_FIGURE),
-        "used": sum(stock["used"] for stock in given),
+        "used": sum(inventory["used"] for inventory in given),
         "reserved": 0,
         "allocation_ratio": 1.0,
     }

@@ -1,4 +1,4 @@
-"""What the bridge asks of Nova's databases to make its reports."""
+"""The queries of Nova's databases from which the bridge makes its reports."""
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
@@ -7,8 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from scheduler_worker.openstack.bridge import tables
+from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
 
-ENDED_MIGRATIONS = ("confirmed", "reverted", "error", "failed", "completed", "cancelled", "done")
 _PER_QUERY = 1000
 _LATEST_VOLUMES = 1000
 
@@ -36,10 +36,11 @@ def all_hosts(cell: sa.Connection) -> set[str]:
 
 
 def hosts_changed(cell: sa.Connection, since: datetime) -> set[str]:
-    stamps = _node.created_at, _node.updated_at, _node.deleted_at
+    """Returns the hosts whose nodes, instances, migrations or volumes changed since then."""
+    times = _node.created_at, _node.updated_at, _node.deleted_at
     return _names(
         cell,
-        sa.select(_node.host).where(sa.or_(*(stamp >= since for stamp in stamps))),
+        sa.select(_node.host).where(sa.or_(*(column >= since for column in times))),
         sa.select(_instance.host).where(_instance.updated_at >= since).distinct(),
         sa.select(_migration.source_compute, _migration.dest_compute).where(
             _migration.updated_at >= since
@@ -49,7 +50,7 @@ def hosts_changed(cell: sa.Connection, since: datetime) -> set[str]:
 
 
 def _hosts_with_new_volumes(since: datetime) -> sa.Executable:
-    """Attaching a volume leaves no trace on its instance's row.
+    """Selects hosts by their volumes, as attaching one does not update the instance's row.
 
     The volumes' times have no index, so only the latest rows are searched.
     """
@@ -62,14 +63,14 @@ def _hosts_with_new_volumes(since: datetime) -> sa.Executable:
 
 
 def nodes_deleted(cell: sa.Connection, since: datetime) -> set[tuple[str, str]]:
-    """Host and node names that went out of use, and have not been taken again."""
+    """Returns the (host, node) names that were deleted since then and are not in use again."""
     names = sa.select(_node.host, _node.hypervisor_hostname)
     deleted = set(map(tuple, cell.execute(names.where(_node.deleted_at >= since))))
     return deleted - set(map(tuple, cell.execute(names.where(_node.deleted == 0))))
 
 
 def nodes_of(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
-    """A node with no service cannot be reached, so it is left out."""
+    """Returns the hosts' node rows. A node without a service is unreachable, and is left out."""
     statement = (
         tables.compute_nodes.select()
         .add_columns(_service.version.label("service_version"))
@@ -82,7 +83,10 @@ def nodes_of(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
 def unusual_services(
     cell: sa.Connection, may_be_down: sa.ColumnElement[bool], below_version: int
 ) -> Sequence[Any]:
-    """Only these are read: every healthy service rewrites its row every few seconds."""
+    """Returns the nova-compute services that are disabled, old, or possibly down.
+
+    The others are not read, because every healthy service rewrites its row every few seconds.
+    """
     is_unusual = sa.or_(
         _service.disabled, _service.forced_down, may_be_down, _service.version < below_version
     )
@@ -93,8 +97,8 @@ def instances_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
     return cell.execute(_INSTANCES.where(_instance.host.in_(hosts))).all()
 
 
-def moves_touching(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
-    """Instances under way from or to the hosts, each with its migration."""
+def migrating_instances(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
+    """Returns the instances that are moving from or to the hosts, each with its migration."""
     statement = (
         _INSTANCES.add_columns(
             _migration.status,
@@ -117,7 +121,7 @@ def moves_touching(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]
 
 
 def image_metadata_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[Any]:
-    """Rows of instance UUID, key and value."""
+    """Returns the image properties of the hosts' instances, as rows of UUID, key and value."""
     item = tables.instance_system_metadata.c
     statement = (
         sa.select(item.instance_uuid, item["key"], item.value)
@@ -133,9 +137,9 @@ def extras(cell: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
 
 
 def attachments(cell: sa.Connection, uuids: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Pairs of an instance's UUID and something attached to it that bears on moving it.
+    """Yields an instance's UUID and a feature name for each attachment that restricts its moves.
 
-    The database searches the JSON itself, because a volume's has the storage's passwords.
+    The database searches the JSON itself, so that the storage passwords in it are never fetched.
     """
     volumes = sa.select(_volume.instance_uuid).where(_volume.deleted == 0)
     ports = sa.select(_ports.instance_uuid).where(_ports.deleted == 0)
@@ -186,7 +190,7 @@ def aggregates(api: sa.Connection) -> list[dict[str, Any]]:
         row.id: row._asdict() | {"hosts": [], "metadata": {}}
         for row in api.execute(tables.aggregates.select())
     }
-    # Rows of an aggregate that was made just now wait for the next reading.
+    # An aggregate that was created after the first query is left for the next reading.
     for member in api.execute(tables.aggregate_hosts.select()):
         if member.aggregate_id in found:
             found[member.aggregate_id]["hosts"].append(member.host)

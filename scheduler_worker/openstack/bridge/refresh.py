@@ -1,6 +1,7 @@
-"""The workers' requests to read everything that has changed. All that are waiting share one.
+"""Tracks the workers' requests for a refresh: a reading of everything that has changed by now.
 
-A refresh reads the cells and then Placement, as a change in a cell tells which providers to read.
+All the requests that are waiting share one refresh. It reads the cells first and then Placement,
+because a change in a cell tells which providers to read.
 """
 
 import math
@@ -8,53 +9,56 @@ import time
 from collections.abc import Iterable
 
 from scheduler_worker.openstack.bridge.cell import CellUpdate
-from scheduler_worker.openstack.bridge.link import Question
+from scheduler_worker.openstack.bridge.publisher import RefreshRequest
 
-# After each it rests for as long as that one took, within these bounds. So the load on Nova does
-# not depend on how many requests are refused.
-SHORTEST_REST, LONGEST_REST = 0.25, 2.0
+# After a refresh the bridge pauses for as long as it took, within these bounds. The load on Nova
+# therefore does not grow with the number of requests that workers refuse.
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 2.0
 
 
-class Refreshes:
+class RefreshTracker:
     def __init__(self) -> None:
-        self.has_left_cells = False
+        self.cells_are_read = False
+        # These map each worker to the time in its latest request, for the next refresh and for the
+        # one in progress.
         self._waiting: dict[str, float] = {}
         self._answering: dict[str, float] = {}
         self._began_at = math.inf
         self._next_at = 0.0
-        # For each cell that has been polled since, the hosts that it has yet to read.
+        # For each cell that was polled since the refresh began, this has the hosts still to be
+        # read.
         self._unread: dict[str, frozenset[str]] = {}
 
     @property
     def due_in(self) -> float:
-        """Seconds until one should begin."""
+        """The seconds until a refresh should begin. It is infinite if none is wanted yet."""
         is_wanted = self._waiting and not self._answering
         return max(self._next_at - time.monotonic(), 0) if is_wanted else math.inf
 
-    def ask(self, question: Question) -> None:
-        earlier = self._waiting.get(question.asker, -math.inf)
-        self._waiting[question.asker] = max(earlier, question.asked_at)
+    def add_request(self, request: RefreshRequest) -> None:
+        earlier = self._waiting.get(request.asker, -math.inf)
+        self._waiting[request.asker] = max(earlier, request.asked_at)
 
     def begin(self) -> None:
         self._answering, self._waiting = self._waiting, {}
         self._began_at, self._unread = time.monotonic(), {}
 
-    def hear(self, update: CellUpdate) -> None:
+    def note_cell_update(self, update: CellUpdate) -> None:
         if update.began_at >= self._began_at:
             unread = self._unread.get(update.cell_uuid, update.unread)
             self._unread[update.cell_uuid] = unread & update.unread
 
-    def leave_cells(self, cell_uuids: Iterable[str]) -> bool:
-        """True once for each refresh: when these cells have all been read."""
-        if self.has_left_cells or not self._answering:
+    def finish_cell_phase(self, cell_uuids: Iterable[str]) -> bool:
+        """Returns True once for each refresh, when all of these cells have been read."""
+        if self.cells_are_read or not self._answering:
             return False
-        self.has_left_cells = all(self._unread.get(uuid) == frozenset() for uuid in cell_uuids)
-        return self.has_left_cells
+        self.cells_are_read = all(self._unread.get(uuid) == frozenset() for uuid in cell_uuids)
+        return self.cells_are_read
 
     def finish(self) -> dict[str, float]:
-        """Returns the answers for a beat."""
+        """Ends the refresh, and returns the requests that it answers, for `Beat.answers`."""
         now = time.monotonic()
-        self._next_at = now + min(max(now - self._began_at, SHORTEST_REST), LONGEST_REST)
+        self._next_at = now + min(max(now - self._began_at, SHORTEST_PAUSE), LONGEST_PAUSE)
         answers, self._answering = self._answering, {}
-        self._began_at, self.has_left_cells = math.inf, False
+        self._began_at, self.cells_are_read = math.inf, False
         return answers

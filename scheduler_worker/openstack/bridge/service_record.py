@@ -1,4 +1,4 @@
-"""The nova-scheduler record that `openstack compute service list` shows."""
+"""Maintains the nova-scheduler record that `openstack compute service list` shows."""
 
 import time
 import uuid
@@ -9,22 +9,23 @@ from oslo_config import cfg
 
 from scheduler_worker.model.errors import ConfigError, SchedulerError, SchedulerUnavailable
 from scheduler_worker.openstack.bridge import tables
-from scheduler_worker.openstack.bridge.database import Database, stamp
+from scheduler_worker.openstack.bridge.database import Database, db_time
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.periodic import RETRY_PAUSE
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
 
 BINARY = "nova-scheduler"
-# Where the conductor calls. Nova has no option for it.
+# nova-conductor calls the scheduler on this topic. Nova has no option to change it.
 TOPIC = "scheduler"
 
 _service = tables.services.c
 
 
 class ServiceRecord:
-    """Is up while calls get answered. `call_worker` raises SchedulerError unless one answers.
+    """Keeps the service up for as long as a worker answers calls.
 
-    Run `learn_version` and `beat` on a thread each, so that a dead cell delays no heartbeat.
+    `call_worker` must raise SchedulerError if none does. Run `learn_version` and `beat` on a thread
+    each, so that a dead cell delays no heartbeat.
     """
 
     def __init__(
@@ -42,21 +43,24 @@ class ServiceRecord:
         self._version: int | None = None
 
     def learn_version(self, databases: Databases) -> float:
-        """nova-conductor's. With a higher one in the table, nova-scheduler would not start."""
+        """Adopts nova-conductor's service version, and returns the seconds until the next check.
+
+        If our record had a higher version, Nova's own scheduler would refuse to start.
+        """
         version = _conductor_version(self._database)
         # Without a super-conductor, the conductors' records are in the cells.
         for cell in () if version else databases.cells():
             try:
                 version = version or _conductor_version(databases.of(cell))
             except (ConfigError, SchedulerUnavailable):
-                continue  # the cell's reader logs it
+                continue  # The cell's reader logs the error.
         if not version:
             raise SchedulerUnavailable("No nova-conductor has a service record.")
         self._version = version
         return self._interval
 
     def beat(self) -> float:
-        """Returns the seconds until the next one."""
+        """Records a heartbeat if a worker answers, and returns the seconds until the next one."""
         if self._version is None:
             return RETRY_PAUSE
         try:
@@ -68,7 +72,7 @@ class ServiceRecord:
         return self._interval
 
     def _save(self, version: int) -> None:
-        now = stamp(time.time())
+        now = db_time(time.time())
         identity = {"host": self._host, "binary": BINARY, "deleted": 0}
         state = {"version": version, "last_seen_up": now, "updated_at": now}
         update = tables.services.update().filter_by(**identity)
@@ -87,7 +91,7 @@ def _conductor_version(database: Database) -> int | None:
 
 
 def conductor_version(connection: sa.Connection) -> int | None:
-    """The highest, as records of conductors that are long gone stay at theirs."""
+    """Returns the highest version, since records of retired conductors keep their old ones."""
     statement = sa.select(sa.func.max(_service.version)).where(
         _service.binary == "nova-conductor", _service.deleted == 0
     )
@@ -96,7 +100,7 @@ def conductor_version(connection: sa.Connection) -> int | None:
 
 
 def live_schedulers(database: Database, servicegroup: ServiceGroup) -> set[str]:
-    """Their hosts, be they Nova's own or bridges."""
+    """Returns the hosts whose nova-scheduler service is up, whether Nova or a bridge runs it."""
     statement = tables.services.select().filter_by(binary=BINARY, deleted=0, disabled=False)
     with database.connect() as connection:
         return servicegroup.hosts_up(connection.execute(statement).all())

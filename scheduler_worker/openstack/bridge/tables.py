@@ -44,7 +44,7 @@ instance_groups = _table("instance_groups", API, texts="uuid", integers="id")
 group_members = _table("instance_group_member", API, texts="instance_uuid", integers="group_id")
 group_policies = _table("instance_group_policy", API, texts="policy rules", integers="group_id")
 
-# A cell's rows are never removed: `deleted` is 0 while they are in use.
+# Nova soft-deletes a cell's rows: `deleted` is 0 while they are in use.
 compute_nodes = _table(
     "compute_nodes",
     CELL,
@@ -81,7 +81,7 @@ block_device_mapping = _table(
     integers="id deleted",
     times="updated_at",
 )
-# The one exception: older releases lack this table, so it is left out of the schema check.
+# Older releases of Nova lack this one table, so it is left out of the schema check.
 share_mapping = _table("share_mapping", sa.MetaData(), texts="instance_uuid")
 migrations = _table(
     "migrations",

@@ -1,4 +1,4 @@
-"""Puts a bridge together from its options."""
+"""Builds the bridge's threads from its options."""
 
 import contextlib
 import logging
@@ -13,35 +13,35 @@ from scheduler_worker.openstack.bridge.bridge import Bridge
 from scheduler_worker.openstack.bridge.builds import Builds
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.discovery import HostDiscovery
-from scheduler_worker.openstack.bridge.link import Link
-from scheduler_worker.openstack.bridge.outcomes import Outcomes
+from scheduler_worker.openstack.bridge.nova_decisions import NovaDecisionEndpoint
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
+from scheduler_worker.openstack.bridge.publisher import BridgePublisher
 from scheduler_worker.openstack.placement.api import Placement
 
 LOG = logging.getLogger(__name__)
 
 
 def assemble(conf: cfg.ConfigOpts) -> list[PeriodicTask]:
-    """The tasks, yet to be started. Raises ConfigError."""
+    """Returns the tasks, which the caller must start. Raises ConfigError."""
     databases, group = Databases(conf), servicegroup.load(conf)
-    bridge = Bridge(conf, databases, group, link := Link(conf))
-    with contextlib.suppress(SchedulerUnavailable):  # the tasks wait out an outage
+    publisher = BridgePublisher(conf)
+    bridge = Bridge(conf, databases, group, publisher)
+    with contextlib.suppress(SchedulerUnavailable):  # The tasks wait for an outage to end.
         databases.api.check_schema()
-    tasks = [PeriodicTask("publish the cloud's state", bridge.step)]
-
-    def serve_outcomes() -> float:
-        outcomes = Outcomes(Placement(conf), databases, bridge.key_of)
-        link.serve_outcomes([outcomes, Builds(databases)], f"nova-bridge.{conf.host}")
-        answering.stop()
-        return 0
-
-    tasks.append(answering := PeriodicTask("tell workers what became of requests", serve_outcomes))
-    if conf.scheduler.shadow:  # all the rest writes to Nova's databases
+    endpoints = [NovaDecisionEndpoint(Placement(conf), databases, bridge.key_of), Builds(databases)]
+    start_answering = partial(publisher.serve_queries, endpoints, bridge.name)
+    tasks = [
+        PeriodicTask("publish the cloud's state", bridge.step),
+        # This task ends as soon as it has reached the broker and started the RPC server.
+        PeriodicTask("tell workers what became of requests", start_answering),
+    ]
+    # The other tasks write to Nova's databases, which shadow mode must leave alone.
+    if conf.scheduler.shadow:
         return tasks
     if databases.main is None:
         LOG.warning("Without [database] connection there is no service record or host discovery")
         return tasks
-    # Workers on another topic answer no conductor, and the record may be nova-scheduler's own.
+    # Workers on another topic answer no conductor, so the record is left to Nova's own scheduler.
     if conf.report_interval > 0 and conf.scheduler.topic == service_record.TOPIC:
         # Unlike `ping`, `status` is not answered by a nova-scheduler on the same topic.
         call_worker = Client(conf, timeout=conf.report_interval).status

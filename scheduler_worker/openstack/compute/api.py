@@ -1,6 +1,6 @@
-"""The questions that `scheduler-manage` asks a cloud, and the changes that it makes to one.
+"""The calls that `scheduler-manage` makes to Nova and Keystone.
 
-Every method raises as `session.plain_errors` says, and none tries again by itself.
+Every method raises the errors that `session.translate_errors` describes, and none retries.
 """
 
 import contextlib
@@ -23,17 +23,18 @@ from openstack.exceptions import (
 from openstack.utils import ensure_service_version
 
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
-from scheduler_worker.openstack.bridge.queries import ENDED_MIGRATIONS
-from scheduler_worker.openstack.compute.session import Refused, plain_errors
+from scheduler_worker.openstack.compute.session import Refused, translate_errors
+from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
 
-# Nova uses the caller's token until a move ends, unless it has been given a service user.
+# No move is started with a token that cannot be renewed and expires sooner than this. Nova uses the
+# caller's token until the move ends, unless it is configured with a service user.
 LEAST_TOKEN_SECONDS = 900
-# A server that has been waiting for a host for longer than this was abandoned, and goes nowhere.
+# A server that has waited longer than this for a host is taken to be abandoned.
 _SCHEDULING_TIME = timedelta(minutes=15)
 
 
 class Occupancy(NamedTuple):
-    """What Nova has on one host."""
+    """The compute nodes and the servers that Nova has on one host."""
 
     node_uuids: set[str]
     server_uuids: list[str]
@@ -45,26 +46,29 @@ class CloudApi:
 
     # Hosts
 
-    @plain_errors()
+    @translate_errors()
     def services(self) -> dict[str, Service]:
-        """By host. Those of a cell that nova-api cannot reach are missing."""
+        """Returns the nova-compute services by host, except in cells that nova-api cannot reach."""
         found = self._connection.compute.services(binary="nova-compute")
         return {service.host: service for service in found}
 
-    @plain_errors()
+    @translate_errors()
     def service(self, host: str) -> Service:
         for service in self._connection.compute.services(binary="nova-compute", host=host):
             return service
         raise Refused(f"Nova does not list the host {host}. Is its cell down?")
 
-    @plain_errors()
+    @translate_errors()
     def disable(self, service: Service, reason: str) -> None:
         self._connection.compute.disable_service(service.id, disabled_reason=reason)
 
-    @plain_errors()
+    @translate_errors()
     def occupancy(self, host: str) -> Occupancy:
-        """This asks for hypervisors, as a list of servers is just empty while a cell is down."""
-        # A node is nearly always named after its host, which spares listing all of them.
+        """Returns what is on the host, or raises Refused if Nova cannot say.
+
+        It asks for hypervisors, because a list of servers is merely empty while a cell is down.
+        """
+        # A node is nearly always named after its host, so that is tried before listing them all.
         for query in {"hypervisor_hostname_pattern": host.partition(".")[0]}, {}:
             with contextlib.suppress(NotFoundException):
                 found = self._connection.compute.hypervisors(True, with_servers=True, **query)
@@ -76,15 +80,18 @@ class CloudApi:
 
     # Servers
 
-    @plain_errors()
+    @translate_errors()
     def server(self, uuid: str) -> Server | None:
         with contextlib.suppress(NotFoundException):
             return self._connection.compute.get_server(uuid)
         return None
 
-    @plain_errors()
+    @translate_errors()
     def servers_without_a_host(self) -> list[Server]:
-        """Those that are being built or unshelved, and may have been given a host already."""
+        """Returns the servers that are being built or unshelved and show no host.
+
+        The scheduler may already have chosen one for them.
+        """
         since = (datetime.now(UTC) - _SCHEDULING_TIME).isoformat()
         return [
             server
@@ -97,27 +104,27 @@ class CloudApi:
 
     # Migrations
 
-    @plain_errors()
+    @translate_errors()
     def last_migration(self, uuid: str) -> Migration | None:
         return next(self._connection.compute.migrations(server_id=uuid), None)
 
-    @plain_errors()
+    @translate_errors()
     def open_migrations(self, host: str) -> list[Migration]:
-        """From the host, or to it."""
+        """Returns the migrations from or to the host that have not ended."""
         found = self._connection.compute.migrations(host=host)
         return [each for each in found if each.status not in ENDED_MIGRATIONS]
 
-    @plain_errors()
+    @translate_errors()
     def memory_left_to_copy(self, uuid: str) -> int | None:
-        """In bytes, if the hypervisor has said."""
+        """Returns the bytes that a live migration has yet to copy, or None if that is unknown."""
         with contextlib.suppress(NotFoundException):
             for migration in self._connection.compute.server_migrations(uuid):
                 return migration.memory_remaining_bytes  # type: ignore[no-any-return]
         return None
 
-    @plain_errors()
+    @translate_errors()
     def migrate(self, uuid: str, host: str, is_live: bool) -> None:
-        """Nova puts the host to the scheduler, which may refuse it."""
+        """Starts a migration. Nova checks the host with the scheduler, which may refuse it."""
         self._renew_token()
         compute = self._connection.compute
         try:
@@ -126,12 +133,13 @@ class CloudApi:
             else:
                 compute.migrate_server(uuid, host=host)
         except HttpException as error:
-            # Nova itself has tried and failed, and each further try would be another migration.
+            # A 500 here means that Nova tried and failed. Each retry would create another
+            # migration.
             if error.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise Refused(f"Nova failed to start it: {error.details!s}") from None
             raise
 
-    @plain_errors()
+    @translate_errors()
     def confirm(self, uuid: str) -> None:
         self._renew_token()
         # Nova may have just confirmed it by itself, after `resize_confirm_window`.
@@ -139,12 +147,13 @@ class CloudApi:
             self._connection.compute.confirm_server_resize(uuid)
 
     def _renew_token(self) -> None:
+        """Gets a fresh token, or raises ConfigError if none can be had that outlasts a move."""
         session = self._connection.session
         if not isinstance(session.auth, BaseIdentityPlugin):
             return
         session.invalidate()
         token = session.auth.get_access(session)
-        # A token that was got with another token ends when that one does.
+        # A token that is obtained with another token expires when that one does.
         is_renewable = not self._connection.config.config["auth_type"].endswith("token")
         if not is_renewable and token.will_expire_soon(LEAST_TOKEN_SECONDS):
             raise ConfigError(
@@ -154,24 +163,24 @@ class CloudApi:
 
     # Names
 
-    @plain_errors()
+    @translate_errors()
     def project_id(self, name: str) -> str:
         identity = ensure_service_version(self._connection.identity, "3")
-        return str(_the_one("project", name, identity.find_project).id)
+        return str(_find_unique("project", name, identity.find_project).id)
 
-    @plain_errors()
+    @translate_errors()
     def server_id(self, name: str) -> str:
         find = self._connection.compute.find_server
-        return str(_the_one("server", name, find, all_projects=True).id)
+        return str(_find_unique("server", name, find, all_projects=True).id)
 
-    @plain_errors()
+    @translate_errors()
     def flavor(self, name: str) -> Flavor:
         find = self._connection.compute.find_flavor
-        flavor: Flavor = _the_one("flavor", name, find, get_extra_specs=True, is_public="None")
+        flavor: Flavor = _find_unique("flavor", name, find, get_extra_specs=True, is_public="None")
         return flavor
 
 
-def _the_one(kind: str, name: str, find: Any, **options: Any) -> Any:
+def _find_unique(kind: str, name: str, find: Any, **options: Any) -> Any:
     try:
         return find(name, ignore_missing=False, **options)
     except NotFoundException:

@@ -1,4 +1,4 @@
-"""Logging in to a cloud, and putting its failures into words that say what to do."""
+"""Logs in to a cloud, and translates its failures into errors that say what to do."""
 
 import argparse
 import contextlib
@@ -14,10 +14,10 @@ import requests.exceptions
 
 from scheduler_worker.model.errors import ConfigError, SchedulerError, SchedulerUnavailable
 
-# The first in which a migration that names a host cannot bypass the scheduler.
+# This is the first microversion in which a move to a named host cannot bypass the scheduler.
 MICROVERSION = "2.68"
 REQUEST_SECONDS = 120
-_PASSING_STATUSES = (
+_TRANSIENT_STATUSES = (
     HTTPStatus.TOO_MANY_REQUESTS,
     HTTPStatus.INTERNAL_SERVER_ERROR,
     HTTPStatus.BAD_GATEWAY,
@@ -31,11 +31,11 @@ class Refused(SchedulerError):
 
 
 class Login:
-    """The `--os-*` flags of a command line, with `OS_*` variables and clouds.yaml behind them."""
+    """Credentials from the `--os-*` flags, or else from `OS_*` variables and clouds.yaml."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         parser = argparse.ArgumentParser("scheduler-manage", add_help=False, allow_abbrev=False)
-        with _about_the_credentials():
+        with _translate_credential_errors():
             self._config = openstack.config.OpenStackConfig(app_name="scheduler-manage")
             self._config.register_argparse_arguments(parser, list(arguments))
         # The library's default for the flag would win over the interface in clouds.yaml.
@@ -43,9 +43,9 @@ class Login:
         self._flags, self.other_arguments = parser.parse_known_args(arguments)
 
     def connect(self, timeout: float | None) -> openstack.connection.Connection:
-        """Makes no request yet."""
+        """Returns a connection, without making any request yet."""
         flags = dict(vars(self._flags))
-        with _about_the_credentials():
+        with _translate_credential_errors():
             region = self._config.get_one(
                 compute_endpoint_override=flags.pop("os_endpoint_override"),
                 compute_default_microversion=MICROVERSION,
@@ -59,7 +59,7 @@ class Login:
 
 
 @contextlib.contextmanager
-def _about_the_credentials() -> Iterator[None]:
+def _translate_credential_errors() -> Iterator[None]:
     try:
         yield
     except (sdk_errors.ConfigException, keystone_errors.ClientException) as error:
@@ -67,10 +67,11 @@ def _about_the_credentials() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    """Raises SchedulerUnavailable for what may pass, and Refused for what concerns one request.
+def translate_errors() -> Iterator[None]:
+    """Turns the errors of openstacksdk and keystoneauth into ours.
 
-    A failure that every other request would meet too is a ConfigError.
+    SchedulerUnavailable is a failure that may be temporary. Refused concerns this one request.
+    ConfigError is a failure that every other request would meet too.
     """
     try:
         yield
@@ -81,7 +82,7 @@ def plain_errors() -> Iterator[None]:
     except sdk_errors.HttpException as error:
         details = str(error.details)
         answer = f"{error.status_code} for {error.url!s}: {details}"
-        if error.status_code in _PASSING_STATUSES:
+        if error.status_code in _TRANSIENT_STATUSES:
             raise SchedulerUnavailable(f"The cloud answered {answer}") from None
         if error.status_code == HTTPStatus.UNAUTHORIZED:
             raise ConfigError(f"The cloud refuses the token. It answered {answer}") from None

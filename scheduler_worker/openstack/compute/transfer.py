@@ -1,7 +1,7 @@
-"""One planned move, followed through Nova from its start to its end.
+"""Follows one planned move through Nova, from its start to its end.
 
-Nothing is remembered between runs but what Nova says of the server, so a second run of a plan goes
-on from where the first stopped.
+Nothing is stored between runs. A move's state is read from Nova, so a second run of a plan goes on
+from where the first stopped.
 """
 
 import enum
@@ -10,17 +10,25 @@ from collections.abc import Collection
 from openstack.compute.v2.migration import Migration
 from openstack.compute.v2.server import Server
 
-from scheduler_worker.openstack.bridge.queries import ENDED_MIGRATIONS
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.session import Refused
-from scheduler_worker.planning.moves.obstacles import how_to_evacuate
+from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
+from scheduler_worker.planning.moves.obstacles import STATES, how_to_evacuate
 from scheduler_worker.planning.moves.plan import PlannedMove
 
 # Nova saves a server and the record of its migration one after the other. If they still disagree
 # after this long, whatever was to save the second has died.
 SETTLING_SECONDS = 60
 _SAME_TARGET = "Plan again if the target is at fault, as this plan would try the same one"
-_KIND_BY_STATUS = {"ACTIVE": "live", "PAUSED": "live", "SHUTOFF": "cold"}
+# The planner lists the vm_states in which a server can be migrated. Nova's API shows each of those
+# in capitals as the server's status, except that it calls a stopped server SHUTOFF.
+_KIND_BY_STATUS = {
+    "SHUTOFF" if state == "stopped" else state.upper(): kind
+    for kind, states in STATES.items()
+    if kind != "evacuate"
+    for state in states
+}
+# For a server that cannot be migrated, this is the `openstack server` command to start with.
 _COMMAND_BY_STATUS = {
     "SUSPENDED": "resume",
     "RESCUE": "unrescue",
@@ -46,23 +54,23 @@ class Transfer:
         later_targets: Collection[str],
         drained: Collection[str],
     ) -> None:
-        """`later_targets` are where the plan sends the same server after this move."""
+        """`later_targets` are the hosts to which the plan sends the same server after this move."""
         self.move = move
         self.state = State.WAITING
-        # What an operator should know about the state.
+        # This explains the state to the operator.
         self.detail = ""
-        # The move that this run was following left the server in ERROR.
-        self.did_harm = False
+        # This is true if the server went into ERROR while this run was following its move.
+        self.left_server_in_error = False
         self._cloud = cloud
         self._later_targets = later_targets
         self._drained = drained
         self._disagreeing_since: float | None = None
 
     def advance(self, now: float, may_start: bool) -> None:
-        """Looks at the server, and takes the next step if it is due."""
+        """Updates `state` from Nova, and starts a waiting move if `may_start` is set."""
         try:
             server = self._cloud.server(self.move.instance)
-            self.state, self.detail = self._judge(server, now)
+            self.state, self.detail = self._observe(server, now)
             if server and may_start and self.state is State.WAITING:
                 self._start(server)
                 self.state = State.MOVING
@@ -84,7 +92,11 @@ class Transfer:
             advice = f"See `openstack server event list {uuid}`"
         self.fail(f"after {seconds:.0f} s, {self.detail}. {advice}")
 
-    def _judge(self, server: Server | None, now: float) -> tuple[State, str]:
+    def _observe(self, server: Server | None, now: float) -> tuple[State, str]:
+        """Returns the move's state and its detail, or raises Refused if the move has failed.
+
+        A cold migration that has reached its target is confirmed here.
+        """
         if server is None or server.status == "DELETED":
             return State.DONE, "the server has been deleted"
         move, host, task = self.move, server.compute_host, server.task_state
@@ -97,7 +109,7 @@ class Transfer:
             return (State.BUSY, f"its task is {task}") if task else (State.WAITING, "")
         record = self._cloud.last_migration(move.instance)
         if server.status == "ERROR" or host == move.source:
-            self.did_harm = was_moving and server.status == "ERROR"
+            self.left_server_in_error = was_moving and server.status == "ERROR"
             raise Refused(
                 f"it is {server.status} on {host}, and {_described(record)}. "
                 f"See `openstack server event list {move.instance}`. {_SAME_TARGET}"
@@ -110,7 +122,7 @@ class Transfer:
             raise Refused(f"it is on {host or 'no host'} now. Plan again")
         if server.status == "VERIFY_RESIZE":
             return self._confirm(record)
-        # The source's room is free only once the migration has ended.
+        # The source's resources are freed only once the migration's record has ended.
         if was_moving and not _has_ended(record) and not self._has_had_time_to_settle(now):
             return State.MOVING, _described(record)
         return State.DONE, ""
@@ -155,7 +167,11 @@ class Transfer:
             raise Refused(f"{str(error).removesuffix('.')}. {_SAME_TARGET}") from None
 
     def _kind_for(self, server: Server) -> str:
-        """Only a kind that the plan has checked, as Nova starts some that it cannot finish."""
+        """Returns "live" or "cold", as the server's status demands.
+
+        It refuses a kind that the plan has not checked, since Nova starts some moves that it cannot
+        finish.
+        """
         planned, status = self.move.kind, server.status
         if not (kind := _KIND_BY_STATUS.get(status)):
             command = _COMMAND_BY_STATUS.get(status, "show")

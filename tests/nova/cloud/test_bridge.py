@@ -481,7 +481,7 @@ def test_a_storm_of_refusals_shares_refreshes_that_find_what_no_poll_has(
         with ThreadPoolExecutor(20) as pool:
             calls = [pool.submit(client.select, **request) for _ in range(60)]
         assert all(isinstance(call.exception(), NoValidHost) for call in calls)
-        most = 1 + (time.monotonic() - began) / refresh.SHORTEST_REST
+        most = 1 + (time.monotonic() - began) / refresh.SHORTEST_PAUSE
         assert 0 < proxy.calls.count("GET /resource_providers") <= most
 
         cell.update("instances", {"uuid": instance}, vm_state="deleted")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from scheduler_worker.openstack.bridge import providers as bridge
-from scheduler_worker.openstack.bridge.trees import Trees
+from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.placement.api import Placement
 from tests.nova.cloud.seeding import Providers
 from tests.nova.cloud.settings import endpoint, uuid_of
@@ -31,21 +31,21 @@ def providers(cloud):
 
 
 def follow(cloud, audit_interval=3600):
-    """Returns the trees, and a function that updates them and gives the host's fields."""
+    """Returns a provider cache, and a function that updates it and gives the host's fields."""
     placement = Placement(load_conf({"placement": endpoint(cloud.placement.url)}))
-    trees = Trees(bridge.Providers(placement), 0, audit_interval)
-    trees.follow(uuid_of("host"), set())
+    cache = ProviderCache(bridge.Providers(placement), 0, audit_interval)
+    cache.follow(uuid_of("host"), set())
 
     def fields():
-        trees.update()
-        return trees.describe(uuid_of("host"))[0]
+        cache.update()
+        return cache.describe(uuid_of("host"))[0]
 
     fields()
-    return trees, fields
+    return cache, fields
 
 
 def set_aggregates(cloud, name, *aggregates):
-    """As `openstack --os-placement-api-version 1.2 resource provider aggregate set` does."""
+    """Sets them as the `openstack` client does at microversion 1.2, keeping the generation."""
     path = f"/resource_providers/{uuid_of(name)}"
     before = cloud.placement("GET", path)["generation"]
     body = json.dumps(aggregates)
@@ -54,8 +54,8 @@ def set_aggregates(cloud, name, *aggregates):
 
 
 def test_a_node_that_joins_an_empty_aggregate_of_nova_is_noticed(cloud, providers):
-    trees, fields = follow(cloud)
-    trees.watch([ISOLATED, "no UUID, which Placement would refuse"])
+    cache, fields = follow(cloud)
+    cache.watch([ISOLATED, "no UUID, which Placement would refuse"])
     set_aggregates(cloud, "host", ISOLATED)
     wait_until(lambda: fields()["placement_aggregates"] == [ISOLATED])
 

@@ -10,7 +10,7 @@ from tests.support.builders import Clock, load_conf
 
 
 def test_a_host_that_waits_to_be_read_is_not_passed_off_as_current(monkeypatch):
-    """It would outrank another bridge's report, and end the claims that that one confirmed."""
+    """Its old report would outrank another bridge's, and end the claims that one confirmed."""
     clock, guests, conf = Clock(1000), {"a": [], "b": []}, load_conf()
 
     def read(self, connection, hosts):
@@ -26,20 +26,25 @@ def test_a_host_that_waits_to_be_read_is_not_passed_off_as_current(monkeypatch):
     monkeypatch.setattr(cell, "time", SimpleNamespace(time=clock, monotonic=clock))
     monkeypatch.setattr(cell.CellReader, "_read", read)
     monkeypatch.setattr(cell.CellReader, "_find_changes", find_changes)
-    for module, name in (cell, "queries"), (bridge, "Placement"), (bridge, "Trees"):
+    for module, name in (cell, "queries"), (bridge, "Placement"), (bridge, "ProviderCache"):
         monkeypatch.setattr(module, name, mock.MagicMock())
     publisher = mock.Mock()
-    joiner = bridge.Bridge(conf, None, None, publisher)
-    joiner._trees.describe.return_value = {"traits": [], "placement_aggregates": []}, math.inf
+    running_bridge = bridge.Bridge(conf, None, None, publisher)
+    running_bridge._provider_cache.describe.return_value = (
+        {"traits": [], "placement_aggregates": []},
+        math.inf,
+    )
     mapping = SimpleNamespace(uuid="cell", disabled=False)
-    reader = cell.CellReader(conf, mock.MagicMock(), None, mapping, joiner._absorb)
-    joiner._cells["cell"] = bridge._KnownCell(reader, task=None)
+    reader = cell.CellReader(
+        conf, mock.MagicMock(), None, mapping, running_bridge._apply_cell_update
+    )
+    running_bridge._cells["cell"] = bridge._KnownCell(reader, task=None)
     reader.poll()
 
     clock.now, guests = 2000, {host: [{"uuid": f"on-{host}"}] for host in guests}
     monkeypatch.setattr(cell, "HOSTS_PER_POLL", 1)
     reader.poll()
-    joiner._publish_nodes()
+    running_bridge._publish_nodes()
 
     (reports,) = publisher.publish.call_args.args
     assert {

@@ -16,7 +16,7 @@ SECRET = "hunter2"
 
 @pytest.fixture
 def open_cell(tmp_path):
-    """The database of a cell with this URL, under these options of `[database]`."""
+    """Returns a function that opens a cell's database, given its URL and `[database]` options."""
     api_url = f"sqlite:///{tmp_path}/api.db"
     api = sa.create_engine(api_url, poolclass=sa.NullPool)
     tables.API.create_all(api)
@@ -35,7 +35,7 @@ def open_cell(tmp_path):
 
 @pytest.fixture
 def driver_arguments():
-    """What the next connection to MariaDB is asked for with. None is made."""
+    """Collects the arguments of the next connection to MariaDB, and prevents that connection."""
 
     def refuse(dialect, record, args, kwargs):
         if dialect.name == "mysql":

@@ -25,7 +25,7 @@ def nova(tmp_path, monkeypatch):
         return manage("plan", "apply", nova.file, "--os-token", "t", *flags)
 
     nova.apply = apply
-    monkeypatch.setattr("scheduler_worker.openstack.compute.patience.time", nova)
+    monkeypatch.setattr("scheduler_worker.openstack.compute.retry.time", nova)
     with WebServer(nova) as server:
         monkeypatch.setenv("OS_AUTH_TYPE", "admin_token")
         monkeypatch.setenv("OS_ENDPOINT", f"{server.url}/v2.1")

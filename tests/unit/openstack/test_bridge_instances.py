@@ -11,7 +11,7 @@ from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.objects import versioned
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.openstack.bridge import queries, tables
-from scheduler_worker.openstack.bridge.occupants import Occupants
+from scheduler_worker.openstack.bridge.instances import NodeInstances
 from tests.support.builders import report
 
 NOW = datetime(2030, 1, 1)
@@ -42,9 +42,9 @@ class Nova:
         self.add(tables.block_device_mapping, id=1, deleted=deleted, **row)
 
     def entry(self):
-        """As it is after a worker has read it, and exported it again."""
+        """Returns the instance's entry after a worker has read the report and exported it again."""
         with self.engine.connect() as cell:
-            entries = Occupants(cell, self.engine, ["a"], False).counted_by(NODE, [])
+            entries = NodeInstances(cell, self.engine, ["a"], False).counted_by(NODE, [])
         (entry,) = write_report(read_report(report("a", instances=entries), None))["instances"]
         return {name: entry[name] for name in entry.keys() - {"uuid", "request", "movable"}}
 

@@ -1,4 +1,8 @@
-"""What became of a call to nova-scheduler. Its reply cannot be copied, so this reads its traces."""
+"""Tells a worker in shadow mode which nodes nova-scheduler chose for a call.
+
+The worker gets a copy of the call but not of the reply, so the choice is inferred from Nova's
+databases and from the allocations in Placement.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -11,19 +15,20 @@ from scheduler_worker.model.bridge import ChosenNodes, NovaCall
 from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.openstack.bridge import queries, tables
-from scheduler_worker.openstack.bridge.database import stamp
+from scheduler_worker.openstack.bridge import tables
+from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.databases import CELL0, Databases
+from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
 from scheduler_worker.openstack.placement.api import Placement
 
-# Within this long of the request, Nova has made the record of its migration.
-_USUAL_DELAY = 5
+# Nova creates a migration's record within this many seconds of the API request.
+_MIGRATION_RECORD_DELAY = 5
 
 _instance, _migration = tables.instances.c, tables.migrations.c
 
 
-class Outcomes:
-    """An RPC endpoint, which only reads. `key_of` finds a node by its UUID."""
+class NovaDecisionEndpoint:
+    """The RPC endpoint for that query. It only reads. `key_of` finds a node by its UUID."""
 
     target = Target(version="1.0")
 
@@ -35,8 +40,8 @@ class Outcomes:
         self._key_of = key_of
 
     def outcome(self, context: object, call: Any) -> ChosenNodes | None:
-        """None while it is not known."""
-        with contextlib.suppress(ConfigError, SchedulerUnavailable):  # the other tasks log those
+        """Returns the node of each instance, () if Nova refused, or None if it is not yet known."""
+        with contextlib.suppress(ConfigError, SchedulerUnavailable):  # Other tasks log these.
             return self._outcome(parse(call, NovaCall, "call"))
         return None
 
@@ -47,13 +52,14 @@ class Outcomes:
         if mapping := next((x for x in self._databases.cells() if x.uuid == cell_uuid), None):
             with self._databases.of(mapping).connect() as cell:
                 if not call.is_move:
-                    recorded = _first_homes(cell, call)
+                    recorded = _original_nodes(cell, call)
                 elif move := _migration_of(cell, call):
                     # An evacuation names the host that was asked for, but not yet a node.
                     if move.dest_node:
                         return ((move.dest_compute, move.dest_node),)
                     return () if move.status in ("error", "failed") else None
-        # The last first: until it has its allocation, Nova may yet take back the others'.
+        # The last instance is looked up first. Until it has its allocation, Nova may still delete
+        # those of the others.
         nodes = []
         for uuid in reversed(call.instance_uuids):
             if not (node := recorded.get(uuid) or self._allocated(uuid, call)):
@@ -75,9 +81,9 @@ class Outcomes:
         return next((node for node in nodes if node and node[0] not in call.ignore_hosts), None)
 
 
-def _first_homes(cell: sa.Connection, call: NovaCall) -> dict[str, NodeKey]:
-    """Where the instances were built, even if they have been moved or deleted since."""
-    homes = sa.select(_instance.uuid, _instance.host, _instance.node).where(
+def _original_nodes(cell: sa.Connection, call: NovaCall) -> dict[str, NodeKey]:
+    """Returns where the instances were built, even if they have been moved or deleted since."""
+    current = sa.select(_instance.uuid, _instance.host, _instance.node).where(
         _instance.uuid.in_(call.instance_uuids)
     )
     sources = (
@@ -85,20 +91,23 @@ def _first_homes(cell: sa.Connection, call: NovaCall) -> dict[str, NodeKey]:
         .where(_migration.instance_uuid.in_(call.instance_uuids))
         .order_by(_migration.id.desc())
     )
-    rows = [*cell.execute(homes), *cell.execute(sources)]
+    rows = [*cell.execute(current), *cell.execute(sources)]
     return {uuid: (host, node) for uuid, host, node in rows if host and node}
 
 
 def _migration_of(cell: sa.Connection, call: NovaCall) -> Any:
-    """Nothing in the call names it, so it is known by its time. An unshelve has none."""
-    is_older = _migration.status.in_(queries.ENDED_MIGRATIONS) & (
-        sa.func.coalesce(_migration.updated_at, _migration.created_at) < stamp(int(call.began_at))
+    """Returns the migration that the call was for, or None, as for an unshelve.
+
+    The call does not name its migration, so that is recognised by the time when it was created.
+    """
+    is_older = _migration.status.in_(ENDED_MIGRATIONS) & (
+        sa.func.coalesce(_migration.updated_at, _migration.created_at) < db_time(int(call.began_at))
     )
     moves = cell.execute(
         tables.migrations.select()
         .where(_migration.instance_uuid == call.instance_uuids[0], ~is_older)
-        .where(_migration.created_at >= stamp(call.began_at - _USUAL_DELAY))
+        .where(_migration.created_at >= db_time(call.began_at - _MIGRATION_RECORD_DELAY))
         .order_by(_migration.id)
     ).all()
-    latest = stamp(min(call.copied_at, call.began_at + _USUAL_DELAY))
+    latest = db_time(min(call.copied_at, call.began_at + _MIGRATION_RECORD_DELAY))
     return next(reversed([move for move in moves if move.created_at <= latest] or moves[:1]), None)

@@ -1,4 +1,4 @@
-"""The bridge's end of the bus: a publisher that also beats, and hears requests for a refresh."""
+"""The bridge's end of the message bus."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +12,27 @@ from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import Name, Value
 
 
-class Question(Value, frozen=True):
+class RefreshRequest(Value, frozen=True):
+    """A worker's request that the bridge read and publish everything that has changed by now."""
+
     asker: Name
-    # By the asker's clock, so it is only ever handed back.
+    # This time is on the worker's clock. The bridge only echoes it in the beat that answers.
     asked_at: float
 
 
-class Link(Publisher):
-    def on_question(self, callback: Callable[[Question], object], name: str) -> None:
+class BridgePublisher(Publisher):
+    """A publisher of reports that also sends beats and listens to the workers."""
+
+    def on_refresh_request(self, callback: Callable[[RefreshRequest], object], name: str) -> None:
+        """Calls `callback` on another thread for each request. `name` names the queue."""
         self._bus.listen(refresh_topic(self._topic), name, [_RefreshEndpoint(callback)])
 
-    def serve_outcomes(self, endpoints: list[object], name: str) -> None:
+    def serve_queries(self, endpoints: list[object], name: str) -> None:
+        """Starts to answer the workers' RPC calls with these endpoints."""
         self._bus.listen(outcome_topic(self._topic), name, endpoints)
 
     def beat(self, beat: Beat, name: str) -> None:
-        """On the reports' topic, so that it stays in order with them."""
+        """Sends a beat on the reports' topic, so that it stays in order with the reports."""
         arguments = {"service_name": SERVICE_NAME, "host": name, "capabilities": plain(beat)}
         self._bus.fanout("update_service_capabilities", arguments, topic=self._topic, version="2.4")
 
@@ -34,8 +40,8 @@ class Link(Publisher):
 class _RefreshEndpoint:
     target = oslo_messaging.Target(version="1.0")
 
-    def __init__(self, callback: Callable[[Question], object]) -> None:
+    def __init__(self, callback: Callable[[RefreshRequest], object]) -> None:
         self._callback = callback
 
     def refresh(self, context: object, **arguments: Any) -> None:
-        self._callback(parse(arguments, Question, "refresh"))
+        self._callback(parse(arguments, RefreshRequest, "refresh"))

@@ -1,4 +1,4 @@
-"""Sitting out an outage of the cloud's APIs."""
+"""Retries calls to the cloud's APIs during an outage."""
 
 import time
 from collections.abc import Callable
@@ -10,19 +10,26 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 POLL_SECONDS = 1
-# Until the cloud has answered once, a wrong address is likelier than an outage.
+# Until the cloud has answered once, a wrong address is likelier than an outage, so retries end
+# soon.
 FIRST_CONTACT_SECONDS = 10
-# Long enough for a controller to fail over.
+# After that, retries go on for long enough to let a controller fail over.
 OUTAGE_SECONDS = 300
 
 
-class Patience:
+class Retrier:
+    """Retries a step while it raises SchedulerUnavailable. It is also the executor's clock."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self._seconds = FIRST_CONTACT_SECONDS
 
     def __call__(self, step: Callable[[*Args], T], *args: *Args) -> T:
-        """The whole step is run again, so one that changes something must look first."""
+        """Returns `step(*args)`.
+
+        A retry runs the whole step again, so a step that changes something must first check whether
+        it has already done so.
+        """
         deadline = None
         while True:
             try:

@@ -1,4 +1,4 @@
-"""What the bridge makes of the traces that a call to nova-scheduler leaves."""
+"""How the bridge infers nova-scheduler's choice from Nova's databases and from Placement."""
 
 import pytest
 import sqlalchemy as sa
@@ -6,9 +6,9 @@ import sqlalchemy as sa
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.model.bridge import NovaCall
 from scheduler_worker.openstack.bridge import tables
-from scheduler_worker.openstack.bridge.database import stamp
+from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.databases import CELL0, Databases
-from scheduler_worker.openstack.bridge.outcomes import Outcomes
+from scheduler_worker.openstack.bridge.nova_decisions import NovaDecisionEndpoint
 from scheduler_worker.openstack.placement.api import Consumer
 from tests.support.builders import load_conf
 from tests.support.placement import Consumers
@@ -18,11 +18,12 @@ BEGAN = 1_800_000_000.5
 
 def move(status, to=None, at=1, **columns):
     ends = {"source_compute": "a", "source_node": "a", "dest_compute": to, "dest_node": to}
-    return {"status": status, "created_at": stamp(int(BEGAN) + at)} | ends | columns
+    return {"status": status, "created_at": db_time(int(BEGAN) + at)} | ends | columns
 
 
 MOVE = {"is_move": True}
-# The traces, and the hosts that they mean: none for a refusal, and None for no answer yet.
+# Each case has Nova's records and the hosts they imply: "" for a refusal, and None for not yet
+# known.
 CASES = {
     "silence": ({"cell": None}, None),
     "cell0": ({"cell": 0}, ""),
@@ -48,7 +49,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("traces", "hosts"), CASES.values(), ids=CASES)
-def test_outcome(tmp_path, traces, hosts):
+def test_the_chosen_hosts_are_found_in_novas_records(tmp_path, traces, hosts):
     url, host = f"sqlite:///{tmp_path}/nova.db", traces.get("host")
     with sa.create_engine(url, poolclass=sa.NullPool).begin() as nova:
         for schema in tables.API, tables.CELL:
@@ -71,9 +72,9 @@ def test_outcome(tmp_path, traces, hosts):
     for uuid, node in traces.get("held", {}).items():
         placement.by_instance[uuid] = Consumer({"a child provider": {}, node: {}})
     databases = Databases(load_conf({"api_database": {"connection": url}}))
-    outcomes = Outcomes(placement, databases, {name: (name, name) for name in "ab"}.get)
+    endpoint = NovaDecisionEndpoint(placement, databases, {name: (name, name) for name in "ab"}.get)
     uuids, is_move = traces.get("uuids", ("vm",)), traces.get("is_move", False)
 
-    outcome = outcomes.outcome({}, plain(NovaCall(uuids, is_move, frozenset(), BEGAN, BEGAN + 60)))
+    outcome = endpoint.outcome({}, plain(NovaCall(uuids, is_move, frozenset(), BEGAN, BEGAN + 60)))
 
     assert outcome == (None if hosts is None else tuple((name, name) for name in hosts))

@@ -1,7 +1,7 @@
-"""Which instances a compute node's used figures include.
+"""Works out which instances a compute node's usage includes, for its report's `instances`.
 
 Nova gives an instance its host, or a migration its destination, and only then saves the node's
-usage. To list the instance in between would end its claim while nothing else counts it.
+usage. Listing the instance in between would end its claim while nothing else counts it.
 """
 
 import contextlib
@@ -21,37 +21,44 @@ from scheduler_worker.openstack.bridge import images, queries
 from scheduler_worker.openstack.bridge.database import Database
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
-# Nova's numbers for the power states "no state", "shut down", "crashed" and "suspended".
+# These are Nova's codes for the power states "no state", "shut down", "crashed" and "suspended".
 _NOT_RUNNING = (0, 4, 6, 7)
 
 
-class _Occupant(NamedTuple):
+class _InstanceOnNode(NamedTuple):
     instance: Any
     flavor_id: int | None
-    # Set while the node may be in the middle of its claim: when that began, at the latest.
+    # This is set while nova-compute may still be claiming resources for the instance. Usage that
+    # the node saved after this time includes the instance.
     arriving_at: datetime | None = None
 
 
-class Occupants:
-    """Read this before the nodes, so that their figures are never the older of the two."""
+class NodeInstances:
+    """The instances on some hosts, read from the databases when the object is made.
+
+    Make it before reading the nodes' rows, so that their usage is never the older of the two.
+    """
 
     def __init__(
         self, cell: sa.Connection, api: Database, hosts: Collection[str], with_images: bool
     ) -> None:
-        self._by_node: dict[NodeKey, list[_Occupant]] = defaultdict(list)
+        self._by_node: dict[NodeKey, list[_InstanceOnNode]] = defaultdict(list)
         for instance in queries.instances_on(cell, hosts):
             arriving_at = instance.updated_at if _is_arriving(instance) else None
-            occupant = _Occupant(instance, instance.instance_type_id, arriving_at)
-            self._by_node[instance.host, instance.node].append(occupant)
-        for move in queries.moves_touching(cell, hosts):
-            for key, occupant in _ends_of(move):
-                self._by_node[key].append(occupant)
+            on_node = _InstanceOnNode(instance, instance.instance_type_id, arriving_at)
+            self._by_node[instance.host, instance.node].append(on_node)
+        for move in queries.migrating_instances(cell, hosts):
+            for key, on_node in _ends_of(move):
+                self._by_node[key].append(on_node)
         self._images = _image_properties(cell, hosts) if with_images else {}
         uuids = {each.instance.uuid for some in self._by_node.values() for each in some}
         self._stored = _stored(cell, api, sorted(uuids)) if uuids else {}
 
     def counted_by(self, node: Any, listed_before: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The `instances` of the node's report. What was counted once stays counted."""
+        """Returns the `instances` of the node's report.
+
+        An arriving instance that is in `listed_before`, the previous report's list, stays listed.
+        """
         counted = {(entry["uuid"], entry["flavor_id"]) for entry in listed_before}
         saved_at = node.updated_at or node.created_at
         entries = {}
@@ -62,14 +69,17 @@ class Occupants:
                 if properties := self._images.get(uuid):
                     entry["image_properties"] = properties
                 if stored := self._stored.get(uuid):
-                    entry |= stored | _condition(instance, stored.get("features", []))
+                    entry |= stored | _state_fields(instance, stored.get("features", []))
                 entries[uuid] = entry
         listed = [entries[uuid] for uuid in sorted(entries)]
-        return listed if _is_short(listed) else list(map(_without_size, listed))
+        return listed if _is_small_enough(listed) else list(map(_with_group_only, listed))
 
 
 def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, dict[str, Any]]:
-    """An instance whose records are missing or malformed is left without a request."""
+    """Returns each instance's request and features, by UUID.
+
+    An instance whose request spec is missing or malformed is left out.
+    """
     with api.connect() as connection:
         specs, groups = (
             queries.request_specs(connection, uuids),
@@ -86,27 +96,28 @@ def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, d
     return stored
 
 
-def _condition(instance: Any, features: list[str]) -> dict[str, Any]:
-    """The fields of an entry that say what the instance is doing, where that is not the usual."""
-    condition: dict[str, Any] = {}
+def _state_fields(instance: Any, features: list[str]) -> dict[str, Any]:
+    """Returns the fields of an entry that say what an instance is doing, unless it just runs."""
+    fields: dict[str, Any] = {}
     if instance.vm_state != "active":
-        condition["state"] = instance.vm_state
+        fields["state"] = instance.vm_state
     # A build goes through several tasks, and none is worth another report.
     if instance.task_state and instance.vm_state != "building":
-        condition["task"] = instance.task_state
+        fields["task"] = instance.task_state
     if instance.vm_state in ("active", "paused") and instance.power_state in _NOT_RUNNING:
-        condition["features"] = [*features, "dead_guest"]
-    return condition
+        fields["features"] = [*features, "dead_guest"]
+    return fields
 
 
-def _is_short(entries: list[dict[str, Any]]) -> bool:
-    """Tenants write the hints, and must not push a host's report over the limit."""
+def _is_small_enough(entries: list[dict[str, Any]]) -> bool:
+    """Checks the size, since tenants write the hints and must not make a report too large."""
     with contextlib.suppress(InvalidRequest):
         return size_as_json(entries, "instances") < MAX_REPORT_BYTES // 2
     return False
 
 
-def _without_size(entry: dict[str, Any]) -> dict[str, Any]:
+def _with_group_only(entry: dict[str, Any]) -> dict[str, Any]:
+    """Drops all of an entry's request except its server group, which scheduling relies on."""
     group = entry.get("request", {}).get("group")
     return entry | {"request": group and {"group": group}}
 
@@ -117,13 +128,16 @@ def _is_arriving(instance: Any) -> bool:
     return bool(instance.vm_state == "shelved_offloaded")
 
 
-def _ends_of(move: Any) -> Iterator[tuple[NodeKey, _Occupant]]:
-    """Both ends hold resources. The later wins where they are one node, in a resize in place."""
+def _ends_of(move: Any) -> Iterator[tuple[NodeKey, _InstanceOnNode]]:
+    """Yields the source and then the destination of a migration, as both hold resources.
+
+    In a resize on the same node the two are one, and the destination's new flavor is listed.
+    """
     old_flavor_id = move.old_instance_type_id or move.instance_type_id
-    yield (move.source_compute, move.source_node), _Occupant(move, old_flavor_id)
+    yield (move.source_compute, move.source_node), _InstanceOnNode(move, old_flavor_id)
     new_flavor_id = move.new_instance_type_id or move.instance_type_id
     arriving_at = (move.moved_at or datetime.max) if move.status in _STATUSES_BEFORE_CLAIM else None
-    yield (move.dest_compute, move.dest_node), _Occupant(move, new_flavor_id, arriving_at)
+    yield (move.dest_compute, move.dest_node), _InstanceOnNode(move, new_flavor_id, arriving_at)
 
 
 def _image_properties(cell: sa.Connection, hosts: Collection[str]) -> dict[str, dict[str, Any]]:
