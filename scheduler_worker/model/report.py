@@ -110,6 +110,8 @@ class HostFacts(Value, frozen=True):
     candidate_host_types: dict[Identifier, Any] = {}
     # The version in nova-compute's service record tells which release of Nova the host runs.
     nova_service_version: Count | None = None
+    # The Nova bridge reports the service version of the newest nova-conductor in the node's cell.
+    nova_conductor_version: Count | None = None
     # The Nova bridge reports the node's aggregates in Placement, and their availability zones.
     placement_aggregates: frozenset[Text] | None = None
     placement_zones: frozenset[Text] | None = None

@@ -51,7 +51,7 @@ def test_a_vtpm_flavor_boots_on_a_host_with_the_traits_of_the_releases_libvirt_d
 def test_the_bridge_tells_the_worker_which_release_it_serves(admin):
     [conductor] = Database(admin.cloud.databases["cell1"]).rows("services", binary="nova-conductor")
     (node,) = admin.scheduler.show_host(HOSTS[0])
-    assert f"NOVA_VERSION_{conductor.version}" in node["report"]["traits"]
+    assert node["report"]["nova_conductor_version"] == conductor.version
 
 
 def test_child_providers(admin):

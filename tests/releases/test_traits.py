@@ -48,9 +48,10 @@ def terms_of(demand):
 
 
 def test_each_flavor_and_image_asks_for_what_the_releases_own_scheduler_does(nova):
-    traits = [f"{marks.NOVA_VERSION}{nova['version']}", *nova["vtpm_traits"]]
+    traits = list(nova["vtpm_traits"])
     traits += [marks.DECLARES_OWNER] * (nova["version"] >= Release.NOVA_34)
-    cloud = Cloud(report("a", traits=traits), config={"scheduler": OPTIONS})
+    host = report("a", traits=traits, nova_conductor_version=nova["version"])
+    cloud = Cloud(host, config={"scheduler": OPTIONS})
     prefilter = cloud.scheduler.engine.prefilter
 
     assert len(nova["answers"]) > 200

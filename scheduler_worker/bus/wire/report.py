@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Mapping
 from datetime import datetime
@@ -59,6 +60,7 @@ _KNOWN_KEYS = frozenset(
 )
 _EARLIEST, _LATEST = seconds(datetime.min), seconds(datetime(9999, 1, 1))
 _FEW_STATS = 8
+_VERSION_TRAIT = re.compile(r"NOVA_VERSION_(\d{1,9})")
 # Reports are never changed, so they can all share one empty dict. That matters in a large fleet.
 _EMPTY: dict[str, Any] = {}
 
@@ -141,6 +143,7 @@ def _facts(given: dict[str, Any]) -> HostFacts:
         hypervisor_type=own.hypervisor_type and sys.intern(own.hypervisor_type),
         labels=own.labels or _EMPTY,
         candidate_host_types=own.candidate_host_types or _EMPTY,
+        nova_conductor_version=own.nova_conductor_version or shared.nova_conductor_version,
         traits=shared.traits,
         supported_instances=shared.supported_instances,
         cpu_info=shared.cpu_info,
@@ -156,7 +159,17 @@ def _shared_facts(shared_text: bytes) -> HostFacts:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             given["cpu_info"] = msgspec.json.decode(given["cpu_info"], type=dict[str, Any])
         size_as_json(given["cpu_info"], "cpu_info")
-    return parse(given, HostFacts, "")
+    return _without_version_traits(parse(given, HostFacts, ""))
+
+
+def _without_version_traits(facts: HostFacts) -> HostFacts:
+    """Reads the conductors' version from an export of an earlier release, where it is a trait."""
+    found = {trait: int(x[1]) for trait in facts.traits if (x := _VERSION_TRAIT.fullmatch(trait))}
+    if not found:
+        return facts
+    return msgspec.structs.replace(
+        facts, traits=facts.traits.difference(found), nova_conductor_version=max(found.values())
+    )
 
 
 def _stats(given: dict[str, Any]) -> tuple[dict[str, Any], Workload]:

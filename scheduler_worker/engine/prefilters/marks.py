@@ -7,15 +7,11 @@ clash with real traits.
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler_worker.model.report import HostReport
 from scheduler_worker.state.fleet.fleet import Fleet
 
 # The node's nova-compute is recent enough to put OWNER_NOVA on its providers.
 DECLARES_OWNER = "NOVA_DECLARES_OWNER"
-# This prefix is followed by the service version of the newest nova-conductor in the node's cell. It
-# differs from `nova_service_version`, which is that of the node's own nova-compute.
-NOVA_VERSION = "NOVA_VERSION_"
-# This prefix is followed by a resource class that the node gets from a sharing provider.
-SHARED = "NOVA_SHARED_"
 # This is a key of the report, not a trait. It maps each PCI device's provider to its NUMA cell.
 PCI_PROVIDER_CELLS = "pci_provider_cells"
 
@@ -25,13 +21,13 @@ def indirect(resource_class: str) -> str:
     return f"NOVA_INDIRECT_{resource_class}"
 
 
-def shared_classes(traits: frozenset[str]) -> set[str]:
-    return {trait.removeprefix(SHARED) for trait in traits if trait.startswith(SHARED)}
+def shared(resource_class: str) -> str:
+    """Return the marker of a node that gets this resource from a sharing provider."""
+    return f"NOVA_SHARED_{resource_class}"
 
 
-def nova_versions(traits: frozenset[str]) -> list[int]:
-    versions = (each.removeprefix(NOVA_VERSION) for each in traits if each.startswith(NOVA_VERSION))
-    return [int(version) for version in versions if version.isdecimal()]
+def shared_classes(report: HostReport) -> set[str]:
+    return {name for name in report.inventories if shared(name) in report.facts.traits}
 
 
 def nodes_with(fleet: Fleet, trait: str) -> NDArray[np.bool_]:

@@ -10,7 +10,6 @@ import functools
 import numpy as np
 import os_traits
 
-from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
 
@@ -81,24 +80,24 @@ NEWER_THAN_YOGA = frozenset[str]().union(*FIRST_ASKED_BY.values()) - FIRST_ASKED
 _HAS_VTPM = {os_traits.COMPUTE_SECURITY_TPM_1_2, os_traits.COMPUTE_SECURITY_TPM_2_0}
 _TPM_MODELS = {os_traits.COMPUTE_SECURITY_TPM_CRB, os_traits.COMPUTE_SECURITY_TPM_TIS}
 _TPM_SECRETS = set(os_traits.get_traits("COMPUTE_SECURITY_TPM_SECRET_SECURITY_"))
+_TPM_TRAITS = _HAS_VTPM | _TPM_MODELS | _TPM_SECRETS
 
 
 def traits_not_asked(fleet: Fleet) -> frozenset[str]:
     """Return the traits that Nova 34 would add to a request, but this cloud's Nova would not."""
-    by_traits = fleet.categories("traits of a release", _release_traits)
-    in_use = np.flatnonzero(np.bincount(by_traits.codes)).tolist()
-    return _not_asked(frozenset[str]().union(*(by_traits.values[code] for code in in_use)))
+    clues = fleet.categories(_release_clues, _release_clues)
+    in_use = [clues.values[code] for code in np.flatnonzero(np.bincount(clues.codes)).tolist()]
+    version = max((version for version, _ in in_use if version), default=Release.NOVA_34)
+    return _not_asked(version, frozenset[str]().union(*(traits for _, traits in in_use)))
 
 
-def _release_traits(node: HostState) -> frozenset[str]:
-    """Return only the traits that reveal the release, so that nodes fall into few categories."""
-    prefixes = marks.NOVA_VERSION, "COMPUTE_SECURITY_TPM_"
-    return frozenset(trait for trait in node.traits if trait.startswith(prefixes))
+def _release_clues(node: HostState) -> tuple[int | None, frozenset[str]]:
+    """Return only the facts that reveal the release, so that nodes fall into few categories."""
+    return node.report.facts.nova_conductor_version, node.traits & _TPM_TRAITS
 
 
 @functools.lru_cache(maxsize=16)
-def _not_asked(reported: frozenset[str]) -> frozenset[str]:
-    version = max(marks.nova_versions(reported), default=Release.NOVA_34)
+def _not_asked(version: int, reported: frozenset[str]) -> frozenset[str]:
     newer = (traits for release, traits in FIRST_ASKED_BY.items() if release > version)
     not_asked = frozenset[str]().union(*newer)
     # A host that predates these traits supports both TPM models, and keeps the secret in the user's

@@ -161,16 +161,14 @@ class CellReader:
         pools = [pool for pool in report["pci_device_pools"] if "rp_uuid" in pool["tags"]]
         if cell_of := {pool["tags"]["rp_uuid"]: pool["numa_node"] for pool in pools}:
             report[marks.PCI_PROVIDER_CELLS] = cell_of
-        traits = [marks.DECLARES_OWNER] if declares_owner else []
-        if self._nova_version:
-            traits.append(f"{marks.NOVA_VERSION}{self._nova_version}")
         return report | {
             "cell_uuid": self.mapping.uuid,
             "nova_service_version": node.service_version,
+            "nova_conductor_version": self._nova_version or None,
             "enabled": fault is None,
             "disabled_reason": fault,
             "outage": "down" if is_down else None,
-            "traits": traits,
+            "traits": [marks.DECLARES_OWNER] if declares_owner else [],
             "instances": instances.counted_by(node, previous.get("instances", [])),
         }
 

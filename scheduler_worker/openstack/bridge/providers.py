@@ -142,7 +142,7 @@ class Providers:
         root, *children = tree.providers.values()
         sharing = self._shared.get(tree.root_uuid, [])
         inventories, traits = root.inventories_with_usage(), set(root.traits)
-        traits.update(marks.SHARED + name for each in sharing for name in each.inventories)
+        traits.update(marks.shared(name) for each in sharing for name in each.inventories)
         for provider in (*children, *sharing):
             for name, inventory in provider.inventories_with_usage().items():
                 inventories[name] = _pooled(inventory, inventories.get(name))

@@ -147,12 +147,12 @@ def _with_aggregates(request: Request, cache: HostCache) -> Request:
 def _suits_member_of(node: HostState) -> bool:
     """A sharing provider would have to be in those aggregates too."""
     facts = node.report.facts
-    return facts.placement_aggregates is not None and not marks.shared_classes(facts.traits)
+    return facts.placement_aggregates is not None and not marks.shared_classes(node.report)
 
 
 def _in_tree(demand: GranularDemand, node: HostReport) -> GranularDemand:
     """Tying one group to the node ties all. That one can then take nothing that is shared."""
-    shared, groups = marks.shared_classes(node.facts.traits), list(demand.groups)
+    shared, groups = marks.shared_classes(node), list(demand.groups)
     for at, group in enumerate(groups):
         if group.resources and shared.isdisjoint(group.resources):
             groups[at] = replace(group, in_tree=node.facts.uuid)

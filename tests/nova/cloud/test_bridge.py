@@ -314,7 +314,7 @@ def test_child_and_sharing_providers_are_added_up_and_marked(heard, new_host, pr
     assert report.facts.traits - {"OWNER_NOVA", marks.DECLARES_OWNER} == {
         marks.indirect("VGPU"),
         marks.indirect("DISK_GB"),
-        marks.SHARED + "DISK_GB",
+        marks.shared("DISK_GB"),
     }
 
 

@@ -17,8 +17,8 @@ class Cloud(builders.Cloud):
     """A cloud whose conductors have the service version `version`, as a bridge would report."""
 
     def __init__(self, version, options=None, **traits_by_host):
-        told = [f"NOVA_VERSION_{version}"] if version else []
-        reports = (report(host, traits=[*each, *told]) for host, each in traits_by_host.items())
+        told = {"nova_conductor_version": version} if version else {}
+        reports = (report(host, traits=each, **told) for host, each in traits_by_host.items())
         super().__init__(*reports, config={"scheduler": options or {}})
 
     def request(self, *args, **fields):
@@ -39,7 +39,7 @@ def test_a_vtpm_boots_all_through_an_upgrade():
     cloud = Cloud(72, a=YOGA, b=YOGA)
     assert cloud.passing(extra_specs=VTPM) == ["a", "b"]
 
-    cloud.report(report("a", traits=[*WITH_SECRETS, "NOVA_VERSION_72"]))
+    cloud.report(report("a", traits=WITH_SECRETS, nova_conductor_version=72))
     assert cloud.passing(extra_specs=VTPM) == ["a"]
 
 
@@ -59,6 +59,12 @@ def test_a_feature_needs_its_trait_once_the_controllers_know_it(
     assert Cloud(last_to_ignore, a=WITH_MODELS).passing(extra_specs=specs) == ["a"]
     for version in first_to_ask, None:
         assert Cloud(version, a=WITH_MODELS).passing(extra_specs=specs) == []
+
+
+@pytest.mark.parametrize(("version", "hosts"), [(66, ["a"]), (67, [])])
+def test_an_export_that_gives_the_version_as_a_trait_is_understood(version, hosts):
+    cloud = Cloud(None, a=[f"NOVA_VERSION_{version}"])
+    assert cloud.passing(extra_specs={"hw:virtio_packed_ring": "true"}) == hosts
 
 
 def test_a_trait_that_is_required_by_name_is_required_in_any_release():
