@@ -10,6 +10,8 @@ import time
 from benchmarks import workload
 from benchmarks.measure import in_turns, ratio
 from scheduler_worker.model.records import Claim
+from scheduler_worker.service.export import Exports
+from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Clock, Cloud, group, report
 
 TENFOLD_TARGET = 14
@@ -96,12 +98,26 @@ def ledger_records(count):
         return cpu_seconds(worker.select)
 
 
+def exported_hosts(count):
+    """A worker sends all the pages of `host export`."""
+    scheduler = Cloud(*map(workload.report, range(count))).scheduler
+    exports = Exports(scheduler, Inspector(scheduler))
+
+    def send_all():
+        page = exports.begin()
+        while page["next"] is not None:
+            page = exports.resume(page["id"], page["next"])
+
+    return cpu_seconds(send_all)
+
+
 def tenfold():
     for work, measure, count, rounds in (
         ("claims on a host", claims_on_a_host, 500, 5),
         ("aggregates of all hosts", fleet_wide_aggregates, 10, 3),
         ("members of a group", group_members, 200, 3),
         ("ledger records at a start", ledger_records, 30_000, 1),
+        ("hosts in an export", exported_hosts, 10_000, 1),
     ):
         more, less = in_turns(
             rounds, *((functools.partial(measure, n * count), 1) for n in (10, 1))

@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import oslo_messaging as messaging
 from oslo_config import cfg
 
 from scheduler_worker.bus.rpc import transport
-from scheduler_worker.model.decision import Decision, Select
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
@@ -21,24 +20,27 @@ _Channel = tuple[messaging.Notifier, Callable[[dict[str, Any]], Any]]
 
 
 class Notifications:
-    """Lasts as long as the worker, so that a reload leaves no connections behind."""
+    """One object lasts as long as the worker, so that a reload leaves no connections behind."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         check_config(conf)
         self._channels = _channels(conf) if _are_on(conf) else []
 
-    def wrap(self, select: Select) -> Select:
-        """`select` with a notification before it and, on success, after, if any are on."""
-        if not (channels := self._channels):
-            return select
-
-        def select_and_notify(request: Request) -> Decision:
-            _notify(channels, "start", request)
-            decision = select(request)
-            _notify(channels, "end", request)
-            return decision
-
-        return select_and_notify
+    def send(self, phase: Literal["start", "end"], request: Request) -> None:
+        """Nova sends "start" before each decision, and "end" after one that succeeds."""
+        if not self._channels or request.nova_spec is None:
+            return
+        context = {
+            "request_id": request.request_id,
+            "project_id": request.project_id,
+            "user_id": request.user_id,
+        }
+        for notifier, payload_of in self._channels:
+            try:
+                event = f"scheduler.select_destinations.{phase}"
+                notifier.info(context, event, payload_of(request.nova_spec))
+            except Exception:  # A selection matters more than the news of it.
+                LOG.exception("Cannot send the %s notification", phase)
 
 
 def check_config(conf: cfg.ConfigOpts) -> None:
@@ -68,19 +70,3 @@ def _channels(conf: cfg.ConfigOpts) -> list[_Channel]:
         notifier = messaging.Notifier(bus, f"nova-scheduler:{conf.host}", topics=topics)
         channels.append((notifier, payloads.versioned_payload))
     return channels
-
-
-def _notify(channels: list[_Channel], phase: str, request: Request) -> None:
-    if request.nova_spec is None:
-        return
-    context = {
-        "request_id": request.request_id,
-        "project_id": request.project_id,
-        "user_id": request.user_id,
-    }
-    for notifier, payload_of in channels:
-        try:
-            event = f"scheduler.select_destinations.{phase}"
-            notifier.info(context, event, payload_of(request.nova_spec))
-        except Exception:  # a selection matters more than the news of it
-            LOG.exception("Cannot send the %s notification", phase)

@@ -1,225 +1,286 @@
-"""Work that the ledger must order. All that is waiting shares one transaction.
+"""The one thread that uses the ledger. Work that all workers must agree on is queued here.
 
-The owner of the cache never waits for the database. Instead, a caller that finds the connection
-free locks the ledger, has the owner run whatever is waiting, and commits for everybody.
+For each transaction, the committer locks the ledger, has the owner of the cache run the jobs that
+are waiting, commits what they changed, and only then gives their callers the results. So calls
+that arrive together share one commit, and the owner never waits for the database.
 """
 
 import collections
 import contextlib
 import dataclasses
-import functools
 import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.errors import SchedulerUnavailable, outcome_of
 from scheduler_worker.model.records import Update
 from scheduler_worker.service.owner import Owner
+from scheduler_worker.service.waiting import result_if_started_within
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.storage.ledger import FarBehind, Ledger, LedgerConflict, LedgerTransaction
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
-# A change that may be made any number of times, and is until a transaction has stored it.
-Correction = Callable[[HostCache], None]
+# A change to the cache that must reach the ledger even if that is down just now. It is made again
+# after each read of the ledger until a transaction has stored it, so it must be idempotent.
+PendingWrite = Callable[[HostCache], None]
 
-# A transaction admits no more work after this long, so that other workers get their turn.
+# A transaction starts no more jobs after this long, so that other workers get the lock.
 ADMIT_SECONDS = 0.05
-# Workers whose turns collided should not try again in step.
+# Workers whose transactions collided pause for a random time, so as not to collide again.
 _BACK_OFF_SECONDS = 0.01
 # If other workers write faster than this one reads, it has to catch up with the ledger locked.
 _MAX_CATCH_UPS = 3
+_TOO_SLOW = "The ledger or an earlier call takes too long."
 
 
 @dataclasses.dataclass(eq=False)
-class _Job:
-    work: Callable[[Draft], Any]
-    undo: Correction | None
-    deadline: float
-    result: Any = None
-    error: BaseException | None = None
-    is_done: bool = False
+class Job(Generic[T]):
+    """Work to run in a draft of its own, which is kept unless the work raises.
+
+    After a conflict with another worker the work is run again. A commit that fails may have
+    reached the ledger all the same, and `undo` must then take the work back.
+    """
+
+    work: Callable[[Draft], T]
+    undo: PendingWrite | None = None
+    future: Future[T] = dataclasses.field(default_factory=Future, init=False)
+    # A conflict after this time fails the job, rather than have it run again.
+    deadline: float = dataclasses.field(default=math.inf, init=False)
 
 
-class Transactions:
+@dataclasses.dataclass
+class _Batch:
+    """What one transaction has taken on."""
+
+    jobs: list[Job[Any]]
+    # The result or the exception of each job that has run. Callers get them after the commit.
+    results: dict[Job[Any], Any] = dataclasses.field(default_factory=dict)
+    errors: dict[Job[Any], BaseException] = dataclasses.field(default_factory=dict)
+    pending_writes: list[PendingWrite] = dataclasses.field(default_factory=list)
+
+
+class _FairQueue:
+    """Callers take turns, one job each, and each caller's jobs keep their order. Thread-safe."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._callers: collections.deque[collections.deque[Job[Any]]] = collections.deque()
+        self._retries: collections.deque[Job[Any]] = collections.deque()
+
+    def __len__(self) -> int:
+        with self._lock:
+            return len(self._retries) + sum(map(len, self._callers))
+
+    def add(self, jobs: Iterable[Job[Any]]) -> None:
+        """Queue the jobs of one caller."""
+        with self._lock:
+            self._line_up(collections.deque(jobs))
+
+    def retry(self, jobs: Sequence[Job[Any]]) -> None:
+        """Put jobs that have been taken back at the front."""
+        with self._lock:
+            self._retries.extendleft(reversed(jobs))
+
+    def take(self) -> Job[Any] | None:
+        """The next job. From now on its caller cannot cancel it."""
+        with self._lock:
+            if self._retries:
+                return self._retries.popleft()
+            while self._callers:
+                jobs = self._callers.popleft()
+                job = jobs.popleft()
+                self._line_up(jobs)
+                if job.future.set_running_or_notify_cancel():
+                    return job
+            return None
+
+    def _line_up(self, jobs: collections.deque[Job[Any]]) -> None:
+        if jobs:
+            jobs[0].deadline = time.monotonic() + self._timeout
+            self._callers.append(jobs)
+
+
+class Committer:
+    """Any thread but the owner may call it. A job that waits for `timeout` seconds fails."""
+
     def __init__(self, owner: Owner, ledger: Ledger, timeout: float) -> None:
         # How many transactions had to be tried again.
         self.conflicts = 0
         self._owner = owner
         self._ledger = ledger
         self._timeout = timeout
-        # Guards the next two.
-        self._changed = threading.Condition()
-        self._waiting: collections.deque[_Job] = collections.deque()
-        self._is_connection_free = True
-        # Only the owner touches these.
-        self._corrections: list[Correction] = []
+        self._queue = _FairQueue(timeout)
+        self._thread = ThreadPoolExecutor(1, "committer")
+        # This is held from when a transaction is asked for until it starts.
+        self._transaction_due = threading.Lock()
+        # Only the owner's thread touches this list.
+        self._pending_writes: list[PendingWrite] = []
 
-    def run(self, work: Callable[[Draft], T], undo: Correction | None = None) -> T:
-        """Run it in a draft of its own, which is kept unless it raises, and return once stored.
+    def run(
+        self, work: Callable[[Draft, *Args], T], *args: *Args, undo: PendingWrite | None = None
+    ) -> T:
+        """Run `work(draft, *args)` as a `Job`, and return its result once that is stored."""
+        job = Job(lambda draft: work(draft, *args), undo)
+        self._submit([job])
+        return self._result(job.future)
 
-        If the commit fails, it may yet have reached the ledger: `undo` must take it back.
-        """
-        return self.queue(work, undo)()
-
-    def run_durably(self, work: Callable[[Draft], T], undo: Correction | None = None) -> T:
+    def run_durably(
+        self, work: Callable[[Draft, *Args], T], *args: *Args, undo: PendingWrite | None = None
+    ) -> T:
         """Like `run`, but return only once the change would outlast a power cut.
 
         This is for an operator's changes, which no report from a host would bring back.
         """
-        result = self.run(work, undo)
+        result = self.run(work, *args, undo=undo)
         try:
             self._ledger.flush()
         except SchedulerUnavailable:
             if undo:
-                self.correct(undo)
+                self.write_later(undo)
             raise
         return result
 
-    def queue(self, work: Callable[[Draft], T], undo: Correction | None = None) -> Callable[[], T]:
-        """The first half of `run`. What it returns is the second, and must be called."""
-        job = _Job(work, undo, time.monotonic() + self._timeout)
-        with self._changed:
-            self._waiting.append(job)
-        return functools.partial(self._finish, job)
+    def run_each(self, jobs: Sequence[Job[T]]) -> list[T | Exception]:
+        """Run jobs in order, each to succeed or fail alone. Other callers' jobs run in between."""
+        self._submit(jobs)
+        outcomes: list[T | Exception] = []
+        for position, job in enumerate(jobs):
+            if job.future.cancelled():
+                outcomes.append(SchedulerUnavailable(_TOO_SLOW))
+                continue
+            outcomes.append(outcome_of(self._result, job.future))
+            if job.future.cancelled():  # The later jobs would each wait just as long.
+                for later in jobs[position:]:
+                    later.future.cancel()
+        return outcomes
 
-    def _finish(self, job: _Job) -> Any:
-        while not job.is_done:
-            with self._connection(job) as is_ours:
-                if is_ours:
-                    self._lead()
-        if job.error:
-            raise job.error
-        return job.result
+    def write_later(self, write: PendingWrite) -> None:
+        """Change the cache now, and have the next transaction that succeeds store the change."""
+        self._owner.run(self._add_pending_write, write)
 
-    def correct(self, correction: Correction) -> None:
-        """Make the change now, and see that the ledger gets it once it can be reached."""
-
-        def note(cache: HostCache, now: float) -> None:
-            self._corrections.append(correction)
-            correction(cache)
-
-        self._owner.run(note)
+    def store_pending_writes(self) -> None:
+        """Try to store them at once. If the ledger is down, a later transaction stores them."""
+        with contextlib.suppress(SchedulerUnavailable):
+            self.run(lambda draft: None)
 
     def catch_up(self) -> None:
-        """Hear the other workers, without the ledger's lock."""
-        job = _Job(lambda draft: None, None, time.monotonic() + self._timeout)
-        with self._connection(job, is_queued=False) as is_ours:
-            if is_ours:
-                self._catch_up()
+        """Read what the other workers have written, without taking the ledger's lock."""
+        self._result(self._thread.submit(self._catch_up))
 
-    @contextlib.contextmanager
-    def _connection(self, job: _Job, is_queued: bool = True) -> Iterator[bool]:
-        """Waits for it. Gives False if somebody else has done the job meanwhile."""
-        with self._changed:
-            while not (job.is_done or self._is_connection_free):
-                left = job.deadline - time.monotonic()
-                if left <= 0 and (job in self._waiting or not is_queued):
-                    self._waiting = collections.deque(x for x in self._waiting if x is not job)
-                    raise SchedulerUnavailable("The ledger or an earlier call takes too long.")
-                self._changed.wait(left if left > 0 else None)
-            is_ours = not job.is_done
-            self._is_connection_free &= not is_ours
-        try:
-            yield is_ours
-        finally:
-            if is_ours:
-                with self._changed:
-                    self._is_connection_free = True
-                    self._changed.notify_all()
+    def close(self) -> None:
+        """Close the ledger's connection, once the transaction that is under way has ended."""
+        self._thread.submit(self._ledger.close).result()
 
-    def _lead(self) -> None:
-        admitted: list[_Job] = []
+    def _submit(self, jobs: Iterable[Job[Any]]) -> None:
+        self._queue.add(jobs)
+        self._ask_for_transaction()
+
+    def _ask_for_transaction(self) -> None:
+        if self._transaction_due.acquire(blocking=False):
+            self._thread.submit(self._commit_waiting_jobs)
+
+    def _result(self, future: Future[T]) -> T:
+        return result_if_started_within(future, self._timeout, _TOO_SLOW)
+
+    # On the committer's thread
+
+    def _commit_waiting_jobs(self) -> None:
+        self._transaction_due.release()
+        # Taking the first job now means that, if the database is slow, its caller learns why.
+        if not (first := self._queue.take()):
+            return
+        batch = _Batch([first])
         try:
-            self._transact(admitted)
+            self._commit(batch)
+        except LedgerConflict as conflict:
+            self._retry_or_fail(batch.jobs, conflict)
         except BaseException as error:
-            self._fail(admitted, error)
+            for job in [*batch.jobs, *iter(self._queue.take, None)]:
+                job.future.set_exception(error)
         else:
-            for job in admitted:
-                job.is_done = True
+            for job, result in batch.results.items():
+                job.future.set_result(result)
+            for job, its_error in batch.errors.items():
+                job.future.set_exception(its_error)
+        if self._queue:
+            self._ask_for_transaction()
 
-    def _transact(self, admitted: list[_Job]) -> None:
+    def _commit(self, batch: _Batch) -> None:
         for _ in range(_MAX_CATCH_UPS):
             with contextlib.suppress(FarBehind):
-                return self._take_turn(admitted, is_brief=True)
+                return self._run_transaction(batch, is_brief=True)
             self._catch_up()
-        self._take_turn(admitted, is_brief=False)
+        self._run_transaction(batch, is_brief=False)
 
-    def _take_turn(self, admitted: list[_Job], is_brief: bool) -> None:
-        self._owner.wait_for_earlier_work()  # which other workers should not have to wait for
-        made: list[Correction] = []
+    def _run_transaction(self, batch: _Batch, is_brief: bool) -> None:
+        # Other workers should not wait for the lock while our owner gets through its backlog.
+        self._owner.wait_for_earlier_work()
         transaction = None
         try:
             with self._ledger.transaction(is_brief) as transaction:
-                self._owner.run(functools.partial(self._decide, transaction, admitted, made))
+                self._owner.run(self._run_jobs, transaction, batch)
         except BaseException:
             if transaction:
-                made += filter(None, (job.undo for job in admitted))
-                self._owner.run(functools.partial(self._take_back, transaction, made))
+                self._owner.run(self._take_back, transaction, batch)
             raise
 
-    def _fail(self, admitted: list[_Job], error: BaseException) -> None:
-        """After a conflict the jobs that have time left wait again. Otherwise all of them fail."""
-        is_conflict, now = isinstance(error, LedgerConflict), time.monotonic()
-        with self._changed:
-            jobs, self._waiting = [*admitted, *self._waiting], collections.deque()
-            for job in jobs:
-                if is_conflict and now < job.deadline:
-                    self._waiting.append(job)
-                else:
-                    job.error, job.is_done = error, True
-        if is_conflict:
-            self.conflicts += 1
-            time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
+    def _retry_or_fail(self, jobs: list[Job[Any]], conflict: LedgerConflict) -> None:
+        self.conflicts += 1
+        now = time.monotonic()
+        self._queue.retry([job for job in jobs if now < job.deadline])
+        for job in jobs:
+            if now >= job.deadline:
+                job.future.set_exception(conflict)
+        time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
 
     def _catch_up(self) -> None:
-        self._owner.run(functools.partial(self._absorb, self._ledger.read()))
+        self._owner.run(self._absorb, self._ledger.read())
 
     # On the owner's thread
 
-    def _absorb(self, update: Update, cache: HostCache, now: float) -> None:
-        cache.absorb(update, now)
-        for correction in self._corrections:
-            correction(cache)
-
-    def _decide(
-        self,
-        transaction: LedgerTransaction,
-        admitted: list[_Job],
-        made: list[Correction],
-        cache: HostCache,
-        now: float,
+    def _run_jobs(
+        self, cache: HostCache, now: float, transaction: LedgerTransaction, batch: _Batch
     ) -> None:
-        self._absorb(transaction.update, cache, now)
-        made += self._corrections
-        self._corrections = []
+        self._absorb(cache, now, transaction.update)
+        batch.pending_writes, self._pending_writes = self._pending_writes, []
         cache.expire(now)
-        started = time.monotonic()
-        while not admitted or time.monotonic() - started < ADMIT_SECONDS:
-            with self._changed:
-                if not self._waiting:
-                    break
-                admitted.append(job := self._waiting.popleft())
+        admit_until, job = time.monotonic() + ADMIT_SECONDS, batch.jobs[0]
+        while True:
             try:
                 with Draft(cache, now) as draft:
-                    job.result, job.error = job.work(draft), None
+                    result = job.work(draft)
                     draft.keep()
+                batch.results[job] = result
             except BaseException as error:
-                job.error = error
-            now = math.nextafter(now, math.inf)  # every worker fits claims in the order of age
+                batch.errors[job] = error
+            if time.monotonic() >= admit_until or not (following := self._queue.take()):
+                break
+            batch.jobs.append(job := following)
+            # Every worker fits a node's claims in the order of their age, so no two jobs may tie.
+            now = math.nextafter(now, math.inf)
         transaction.write(cache.take_unsaved())
 
     def _take_back(
-        self,
-        transaction: LedgerTransaction,
-        corrections: list[Correction],
-        cache: HostCache,
-        now: float,
+        self, cache: HostCache, now: float, transaction: LedgerTransaction, batch: _Batch
     ) -> None:
         cache.unsaved.update(transaction.written)
-        self._corrections += corrections
-        self._absorb(Update(), cache, now)
+        self._pending_writes += batch.pending_writes
+        self._pending_writes += [job.undo for job in batch.jobs if job.undo]
+        self._absorb(cache, now, Update())
+
+    def _absorb(self, cache: HostCache, now: float, update: Update) -> None:
+        cache.absorb(update, now)
+        for write in self._pending_writes:
+            write(cache)
+
+    def _add_pending_write(self, cache: HostCache, now: float, write: PendingWrite) -> None:
+        self._pending_writes.append(write)
+        write(cache)

@@ -1,6 +1,7 @@
 """What the options say, as the objects that a worker and `scheduler-manage` both work with."""
 
 import random
+from typing import NamedTuple
 
 from oslo_config import cfg
 
@@ -9,8 +10,26 @@ from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.conf.worker import DEFAULT_RATIOS
 from scheduler_worker.engine.engine import Engine, build_engine
 from scheduler_worker.engine.filters.pool_files import read_host_types
-from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver
+from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver, worker_resolvers
 from scheduler_worker.state.fleet.settings import CacheSettings
+
+
+class Configuration(NamedTuple):
+    """All that a `Scheduler` takes from the options. A reload replaces it whole."""
+
+    # Only the owner of the cache runs this engine's plug-ins.
+    engine: Engine
+    # An equal engine, with plug-in objects of its own, for the thread that works on snapshots.
+    snapshot_engine: Engine
+    cache_settings: CacheSettings
+
+
+def load_configuration(conf: cfg.ConfigOpts) -> Configuration:
+    """Raises ConfigError."""
+    with worker_resolvers(conf) as (for_the_owner, for_snapshots):
+        engine = build_engine(conf, resolve=for_the_owner)
+        snapshot_engine = build_engine(conf, resolve=for_snapshots)
+    return Configuration(engine, snapshot_engine, cache_settings(conf))
 
 
 def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
@@ -40,6 +59,6 @@ def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
 
 
 def load_engine(conf: cfg.ConfigOpts, rng: random.Random | None = None) -> Engine:
-    """The engine, with any plug-ins that were written for Nova running in a child process."""
+    """An engine for a command. Plug-ins that were written for Nova run in a child process."""
     with plugin_resolver(conf) as resolve:
         return build_engine(conf, rng, resolve)

@@ -1,6 +1,7 @@
 """Making, showing and ending holds."""
 
 import contextlib
+import heapq
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.rpc import arrival
 from scheduler_worker.engine.booking import Booking
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import (
     InvalidRequest,
     NoValidHost,
@@ -37,7 +39,6 @@ from scheduler_worker.planning.holds.search import (
     chain_for_slots,
 )
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.redactor import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
@@ -80,14 +81,18 @@ class Holds:
             ended[:] = ended or [_named(name, draft.cache)]
             draft.cache.holds.put(ended[0].id, None)
 
-        self._scheduler.transactions.run_durably(end)
+        self._scheduler.committer.run_durably(end)
 
     def show(self, name: str) -> Json:
         return self.look(lambda cache: describe(_named(name, cache), cache))
 
-    def redacted(self, holds: list[Hold]) -> list[Hold]:
-        """For an export. An earlier release stored each member's whole request."""
-        return list(map(redactor_of(self._scheduler).hold, holds))
+    def page(self, after: str, size: int) -> list[Json]:
+        """The first holds whose names sort after `after`, as the last round of upkeep left them."""
+        return self._inspector.look(_describe_page, after, size)
+
+    def stored_page(self, after: str, size: int) -> list[Hold]:
+        """The same holds as records. Those that an earlier release stored may hold secrets."""
+        return list(map(self._scheduler.redactor().hold, self._inspector.look(_page, after, size)))
 
     def look(self, work: Callable[[HostCache], T]) -> T:
         """Once the holds are mended, so that a slot which shows as free can be taken."""
@@ -96,11 +101,11 @@ class Holds:
             self._scheduler.mend_holds(draft)
             return work(draft.cache)
 
-        return self._scheduler.transactions.run(mend_and_look)
+        return self._scheduler.committer.run(mend_and_look)
 
     def _as_stored(self, given: Hold) -> Hold:
         """Slots are placed by what is stored, now just as when they have to move later."""
-        hold = redactor_of(self._scheduler).hold(given)
+        hold = self._scheduler.redactor().hold(given)
         if dropped := _hint_names(given) - _hint_names(hold):
             LOG.warning(
                 "Hold %r goes without the scheduler hints %s. If a plug-in reads them, "
@@ -112,13 +117,15 @@ class Holds:
 
     def _create(self, hold: Hold, dry_run: bool) -> Json:
         if hold.is_plain:
-            return self._commit(hold, dry_run, lambda draft: self._place_alike(hold, draft))
+            return self._commit(
+                hold, dry_run, lambda draft: _place_alike(self._scheduler.engine, draft, hold)
+            )
 
         # Most stacks go straight in, which takes no longer than checking a search would.
         nodes: dict[Slot, NodeKey] = {}
 
         def place(draft: Draft) -> tuple[Hold, list[Claim]]:
-            search = self._search(hold, draft)
+            search = _search(self._scheduler.engine, draft, hold)
             return hold, _placed(
                 search.check(nodes) if nodes else search.run(brief_effort(hold.size))
             )
@@ -131,17 +138,17 @@ class Holds:
         raise SchedulerUnavailable("Other requests keep taking the room that the stack needs.")
 
     def _others_in_the_way(self, hold: Hold) -> str:
-        def in_their_room(cache: HostCache, now: float) -> tuple[str, ...]:
-            draft, slots = Draft(cache, now), [claim for claim in cache.claims if claim.slot]
+        def in_their_room(engine: Engine, draft: Draft) -> tuple[str, ...]:
+            slots = [claim for claim in draft.cache.claims if claim.slot]
             draft.remove(slots)
             if hold.is_plain:
-                _, claims = self._place_alike(hold, draft)
+                _, claims = _place_alike(engine, draft, hold)
             else:
-                claims = self._search(hold, draft).run(brief_effort(hold.size)).claims
+                claims = _search(engine, draft, hold).run(brief_effort(hold.size)).claims
             picked = {claim.node_key for claim in claims}
-            return cache.holds.names([slot for slot in slots if slot.node_key in picked])
+            return draft.cache.holds.names([slot for slot in slots if slot.node_key in picked])
 
-        has_free_slots = self._scheduler.owner.summary.slots[0]
+        has_free_slots = self._scheduler.summary.slots[0]
         with contextlib.suppress(SchedulerError):
             if has_free_slots and (names := self._inspector.on_snapshot(in_their_room)):
                 return f" {kept_by(names)}"
@@ -149,16 +156,12 @@ class Holds:
 
     def _search_at_length(self, hold: Hold) -> dict[Slot, NodeKey]:
         found = self._inspector.on_snapshot(
-            lambda cache, now: self._search(hold, Draft(cache, now)).run(EFFORT)
+            lambda engine, draft: _search(engine, draft, hold).run(EFFORT)
         )
         if not (found.claims or found.is_proven):
             limit = f"{EFFORT} picks or {SECONDS} s"
             raise NoValidHost(f"{found.reason} The search was not complete: it ends at {limit}.")
         return {Slot.parse(claim.slot): claim.node_key for claim in _placed(found)}
-
-    def _search(self, hold: Hold, draft: Draft) -> StackSearch:
-        scheduler = self._scheduler
-        return StackSearch(scheduler.engine, draft, hold, hold.slots())
 
     def _commit(
         self, hold: Hold, dry_run: bool, place: Callable[[Draft], tuple[Hold, list[Claim]]]
@@ -179,26 +182,40 @@ class Holds:
                 holds.put(hold.id, _with_groups(placed, claims))
             return shown
 
-        transactions = self._scheduler.transactions
-        return transactions.run_durably(begin, lambda cache: cache.holds.put(hold.id, None))
+        committer = self._scheduler.committer
+        return committer.run_durably(begin, undo=lambda cache: cache.holds.put(hold.id, None))
 
-    def _place_alike(self, hold: Hold, draft: Draft) -> tuple[Hold, list[Claim]]:
-        """As one request for that many instances would be. Its hard policy becomes a rule."""
-        engine, slots, (member,) = self._scheduler.engine, hold.slots(), hold.members
-        request = replace(member.request, instance_uuids=tuple(map(stand_in, slots)))
-        request = engine.prefilter(request, draft.cache)
-        with Booking(draft, request) as attempt:
-            refusal = engine.driver.decide(attempt, chain_for_slots(engine, request)).refusal
-            picks = attempt.claims
-        if refusal is not None:
-            raise NoValidHost(refusal)
-        if (group := request.group) and group.policy in HARD_POLICIES:
-            scope, limit = picks[0].groups[group.id] or None, group.max_server_per_host
-            rule = StackRule((member.name,), group.policy, scope, limit)
-            hold = replace(hold, rules=(rule,))
-        claims = [as_slot(pick, hold, slot) for pick, slot in zip(picks, slots, strict=True)]
-        draft.add(claims)
-        return hold, claims
+
+def _search(engine: Engine, draft: Draft, hold: Hold) -> StackSearch:
+    return StackSearch(engine, draft, hold, hold.slots())
+
+
+def _place_alike(engine: Engine, draft: Draft, hold: Hold) -> tuple[Hold, list[Claim]]:
+    """As one request for that many instances would be. Its hard policy becomes a rule."""
+    slots, (member,) = hold.slots(), hold.members
+    request = replace(member.request, instance_uuids=tuple(map(stand_in, slots)))
+    request = engine.prefilter(request, draft.cache)
+    with Booking(draft, request) as attempt:
+        refusal = engine.driver.decide(attempt, chain_for_slots(engine, request)).refusal
+        picks = attempt.claims
+    if refusal is not None:
+        raise NoValidHost(refusal)
+    if (group := request.group) and group.policy in HARD_POLICIES:
+        scope, limit = picks[0].groups[group.id] or None, group.max_server_per_host
+        rule = StackRule((member.name,), group.policy, scope, limit)
+        hold = replace(hold, rules=(rule,))
+    claims = [as_slot(pick, hold, slot) for pick, slot in zip(picks, slots, strict=True)]
+    draft.add(claims)
+    return hold, claims
+
+
+def _page(cache: HostCache, now: float, after: str, size: int) -> list[Hold]:
+    later = (hold for hold in cache.holds if hold.name > after)
+    return heapq.nsmallest(size, later, key=lambda hold: hold.name)
+
+
+def _describe_page(cache: HostCache, now: float, after: str, size: int) -> list[Json]:
+    return [describe(hold, cache) for hold in _page(cache, now, after, size)]
 
 
 def describe(hold: Hold, cache: HostCache) -> Json:

@@ -1,4 +1,8 @@
-"""The one thread that touches the cache. Others send it work, or read its summary."""
+"""The one thread that touches the cache. Other threads send it work, or read its summary.
+
+A piece of work is a function of the cache, the time, and any arguments that were sent with it. It
+must not wait for anything, and must return nothing that changes along with the cache.
+"""
 
 import collections
 import logging
@@ -8,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -21,9 +25,7 @@ from scheduler_worker.state.columns.table import Column
 LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# Is given the cache and the time. It must not wait for anything, nor let the cache out.
-Work = Callable[[HostCache, float], T]
+Args = TypeVarTuple("Args")
 
 # How many reports or casts one sender may have waiting. The rest stay in the broker.
 MAX_BACKLOG = 2_000
@@ -39,6 +41,8 @@ class Clocks(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """What any thread may know of the cache without waiting for the owner."""
+
     aggregates: int
     open_claims: int
     # When each node last reported, and what it said of its state, as in `Figures`. These are
@@ -83,24 +87,33 @@ class Owner:
         self._progress, self._progress_at = (0, 0), time.monotonic()
         self._thread_id = self.run(lambda cache, now: threading.get_ident())
 
-    def run(self, work: Work[T]) -> T:
-        return self._send(work).result()
+    def run(self, work: Callable[[HostCache, float, *Args], T], *args: *Args) -> T:
+        """Have `work(cache, now, *args)` run, and wait for its result."""
+        return self._send(work, *args).result()
 
-    def post(self, work: Work[None], size: int = 1) -> None:
-        """Returns at once, unless this thread has a whole backlog waiting."""
+    def post(
+        self, work: Callable[[HostCache, float, *Args], None], *args: *Args, size: int = 1
+    ) -> None:
+        """Like `run`, but wait only if this thread has a whole backlog waiting. Errors are logged.
+
+        `size` is how many reports or records the work counts for in that backlog.
+        """
         backlog = self._backlog
         while backlog.posted and (backlog.posted[0][0].done() or backlog.size > MAX_BACKLOG):
             oldest, its_size = backlog.posted.popleft()
             backlog.size -= its_size
             oldest.result()
-        backlog.posted.append((self._send(lambda *given: _logging_failure(work, *given)), size))
+        backlog.posted.append((self._send(_log_failure_of, work, args), size))
         backlog.size += size
 
     def wait_for_earlier_work(self) -> None:
         self._last_sent.exception()
 
     def stuck_in(self) -> str | None:
-        """The plug-in that it is in, if it has long got nowhere. It tells only if asked often."""
+        """The name of the plug-in in which the owner has long made no progress, if there is one.
+
+        Progress is measured from one call of this method to the next, so call it regularly.
+        """
         now, progress = time.monotonic(), (self._pieces, self._cache.fleet.changes.latest[-1])
         if progress != self._progress:
             self._progress, self._progress_at = progress, now
@@ -110,12 +123,12 @@ class Owner:
         owners = (frame.f_locals.get("self") for frame, _ in stack)
         return next((each.name for each in owners if isinstance(each, Plugin)), None)
 
-    def _send(self, work: Work[T]) -> Future[T]:
-        future = self._thread.submit(self._do, work)
+    def _send(self, work: Callable[[HostCache, float, *Args], T], *args: *Args) -> Future[T]:
+        future = self._thread.submit(self._do, work, args)
         self._last_sent: Future[Any] = future
         return future
 
-    def _do(self, work: Work[T]) -> T:
+    def _do(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         cache, now = self._cache, self._clocks.wall()
         self._pieces += 1
         offset, self._wall_offset = self._wall_offset, now - self._clocks.steady()
@@ -123,7 +136,7 @@ class Owner:
             LOG.warning("The clock has stepped %.0f s ahead", step)
             cache.claims.postpone(step, now)
         try:
-            return work(cache, now)
+            return work(cache, now, *args)
         finally:
             cache.holds.settle(now)
             self.summary = Summary(
@@ -140,9 +153,11 @@ class Owner:
             )
 
 
-def _logging_failure(work: Work[None], cache: HostCache, now: float) -> None:
+def _log_failure_of(
+    cache: HostCache, now: float, work: Callable[..., None], args: tuple[Any, ...]
+) -> None:
     try:
-        work(cache, now)
+        work(cache, now, *args)
     except SchedulerError as fault:
         _throttle.warn(str(fault), "Dropped a cast: %.500r", str(fault))
     except Exception as error:

@@ -37,8 +37,8 @@ _HINTS = _RULE_KEYS | _names(
     different_rack"""
 )
 _METADATA = _RULE_KEYS | _names("image_architecture image_hypervisor_type image_vm_mode")
-# Those that Nova defines, and the old names of four. Left out are the ones that hold free text or
-# lead to a secret: the kernel's command line, block device mappings, signatures and key ids.
+# The image properties that Nova defines, and the old names of four. Any that hold free text or lead
+# to a secret are left out: the kernel's command line, block device mappings, signatures, key ids.
 _IMAGE_PROPERTIES = _names(
     """architecture hypervisor_type hypervisor_version_requires vm_mode traits_required
     hw_architecture hw_auto_disk_config hw_boot_menu hw_cdrom_bus hw_cpu_cores hw_cpu_max_cores
@@ -60,8 +60,8 @@ _IMAGE_PROPERTIES = _names(
 )
 _IMAGE_PROPERTY_FAMILIES = re.compile(r"trait:[A-Z0-9_]+|hw_numa_(cpus|mem)\.\d+")
 
-# Says what to keep of an object. For each field that is kept, it has None to keep all of it, an
-# outline of the objects in it, or a function that picks among keys that users choose.
+# An outline says what to keep of an object. For each field that is kept, it has None to keep all of
+# it, an outline of the objects in it, or a function that picks among keys that users choose.
 _Outline = Mapping[str, "_Outline | Callable[[Json], Json] | None"]
 
 
@@ -103,15 +103,15 @@ _FIXED_KEYWORDS = _outline(
 )
 
 
-def host_keys(cache: HostCache) -> set[str]:
+def host_keys(cache: HostCache, now: float) -> set[str]:
     """The keys of the aggregates' metadata and of the hosts' labels."""
     return cache.fleet.metadata_keys().union(*(each.metadata for each in cache.aggregates))
 
 
 class Redactor:
-    """Make one for each piece of work, as it remembers the hosts' keys.
+    """Get a new one from `Scheduler.redactor` for each task, as it remembers the hosts' keys.
 
-    It asks for those only once it meets a key that nothing else names, which is rare.
+    It asks for those keys only when it meets a key that Nova does not define, which is rare.
     """
 
     def __init__(self, engine: Engine, host_keys: Callable[[], Container[str]]) -> None:
@@ -119,7 +119,7 @@ class Redactor:
         self._ask_for_host_keys = host_keys
 
     def spec(self, spec: Json) -> Json:
-        """A RequestSpec. It comes back in plain dicts."""
+        """What may be stored of a RequestSpec, in plain dicts."""
         return _kept(fields(spec), self._spec_outline)
 
     def request(self, request: Request) -> Request:

@@ -1,9 +1,12 @@
-"""The cache, the engine and the ledger, as one scheduler that any thread may call."""
+"""The cache, the engine and the ledger, as one scheduler that any thread may call.
+
+It knows nothing of Placement or of the history. `select.py` puts those around it.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -12,24 +15,27 @@ from scheduler_worker.engine.booking import new_attempt_id
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.holds.offers import in_the_way
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of
+from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of, result_of
 from scheduler_worker.model.holds import HOLD_HINT
-from scheduler_worker.model.records import Claim
+from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.openstack.nova_plugins.process import PluginsStarting
 from scheduler_worker.planning.holds.reconciler import SlotReconciler
-from scheduler_worker.service.committer import Transactions
-from scheduler_worker.service.nova.bridges import Bridges
-from scheduler_worker.service.owner import Clocks, Owner
+from scheduler_worker.service.committer import Committer, Job
+from scheduler_worker.service.configuration import Configuration
+from scheduler_worker.service.nova.bridges import AskBridges, Bridges
+from scheduler_worker.service.owner import Clocks, Owner, Summary
+from scheduler_worker.service.redaction import Redactor, host_keys
+from scheduler_worker.service.updates import Updates
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.storage.ledger import Ledger
 
 
 class Refused(NoValidHost):
-    """NoValidHost with the engine's record, which stays in the worker."""
+    """A NoValidHost that carries the engine's whole decision, which callers never see."""
 
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.refusal or "")
@@ -37,76 +43,138 @@ class Refused(NoValidHost):
 
 
 class Contended(SchedulerUnavailable):
-    """The request would fit but for attempts that may yet fail."""
-
-
-class Allocator(Protocol):
-    """Keeps Placement in step with the claims."""
-
-    def give_back(self, unused: list[Claim]) -> None: ...
-
-    def keep_up(self, expired: list[Claim]) -> None:
-        """Called about once a second. It must not wait for Placement."""
+    """The request would fit, but for the claims of attempts that Placement may yet refuse."""
 
 
 class Scheduler:
     def __init__(
         self,
-        engine: Engine,
-        settings: CacheSettings,
+        configuration: Configuration,
         ledger: Ledger,
+        ask_bridges: AskBridges,
         timeout: float = 10,
         clocks: Clocks | None = None,
     ) -> None:
         clocks = clocks or Clocks()
-        self.engine = engine
+        self.configuration = configuration
         self.ledger = ledger
         self.clock = clocks.wall
-        self.owner = Owner(HostCache(settings), clocks)
-        self.transactions = Transactions(self.owner, ledger, timeout)
-        self.bridges = Bridges(self.owner)
-        self.allocator: Allocator | None = None
+        self.owner = Owner(HostCache(configuration.cache_settings), clocks)
+        self.committer = Committer(self.owner, ledger, timeout)
+        self.updates = Updates(self.owner)
+        self.bridges = Bridges(self.owner, ask_bridges)
         # How many open claims have run out in this worker.
         self.expired_claims = 0
         self._throttle = Throttle()
 
-    def configure(self, engine: Engine, settings: CacheSettings) -> None:
-        def take_up(cache: HostCache, now: float) -> None:
-            self.engine = engine
-            cache.configure(settings)
+    @property
+    def engine(self) -> Engine:
+        """Only work that the owner runs may call this engine's plug-ins."""
+        return self.configuration.engine
 
-        self.owner.run(take_up)
+    @property
+    def summary(self) -> Summary:
+        return self.owner.summary
 
-    def select(self, request: Request, attempt_id: str | None = None) -> Decision:
-        """Decide and claim, as one step across all workers. Raises NoValidHost."""
-        return self._queue(request, attempt_id or new_attempt_id())()
+    def status(self) -> dict[str, int]:
+        return self.summary.status(self.clock())
 
-    def select_many(self, requests: list[Request]) -> list[Decision | Exception]:
-        """In order, and in as few transactions as other workers can bear."""
-        queued = [self._queue(request, new_attempt_id()) for request in requests]
-        return list(map(outcome_of, queued))
+    def stuck_plugin(self) -> str | None:
+        """The name of a plug-in that has long kept every call waiting. Ask regularly."""
+        return self.owner.stuck_in()
 
-    def _queue(self, request: Request, attempt_id: str) -> Callable[[], Decision]:
-        def decide(draft: Draft) -> Decision:
-            open_claims = draft.cache.claims.open_count
-            decision = self.engine.place(draft, request, attempt_id)
-            if decision.refusal is not None and (name := request.hint(HOLD_HINT)):
-                decision = self._select_once_mended(draft, request, attempt_id, name) or decision
-            decision = replace(decision, decided_at=draft.now, open_claims=open_claims)
-            if decision.refusal is not None:
-                request_seen = request
-                with contextlib.suppress(NoValidHost):
-                    request_seen = self.engine.prefilter(request, draft.cache)
-                decision = replace(
-                    decision, holds=in_the_way(self.engine.driver, draft, request_seen)
-                )
-                if self.allocator and self._is_contended(draft, request, attempt_id):
-                    raise Contended("Other requests that are under way hold the room.")
-                raise Refused(decision)
-            return within_message_limit(decision, request.share_of_reply)
+    def redactor(self) -> Redactor:
+        """What may be stored of a request. The redactor may wait for the owner of the cache."""
+        return Redactor(self.engine, functools.partial(self.owner.run, host_keys))
 
-        undo = functools.partial(_withdraw, attempt_id, request.instance_uuids)
-        return self.transactions.queue(decide, undo)
+    def reconfigure(self, configuration: Configuration) -> None:
+        """Swap the engines and the settings between two decisions, and keep the cache."""
+        self.owner.run(self._reconfigure, configuration)
+
+    def close(self) -> None:
+        self.committer.close()
+
+    # Deciding
+
+    def select(
+        self, request: Request, attempt_id: str | None = None, detect_contention: bool = False
+    ) -> Decision:
+        """Decide and claim, as one step across all workers. Raises NoValidHost.
+
+        With `detect_contention`, raise Contended instead where the refusal may not last.
+        """
+        attempt = attempt_id or new_attempt_id(), request
+        (outcome,) = self._place_each([attempt], detect_contention)
+        return result_of(outcome)
+
+    def select_many(self, requests: Sequence[Request]) -> list[Decision | Exception]:
+        """The result or the error of `select` for each request. They share transactions."""
+        return self._place_each([(new_attempt_id(), request) for request in requests])
+
+    def _place_each(
+        self, calls: Sequence[tuple[str, Request]], detect_contention: bool = False
+    ) -> list[Decision | Exception]:
+        """`calls` has the id of each attempt, and the request that it makes."""
+        outcomes: dict[int, Decision | Exception] = {}
+        undecided, began_at = list(range(len(calls))), time.monotonic()
+        while undecided:
+            jobs = [self._job(*calls[at], detect_contention) for at in undecided]
+            outcomes.update(zip(undecided, self.committer.run_each(jobs), strict=True))
+            # If Nova's plug-ins were restarting, wait for them here, with the ledger unlocked.
+            starting = {at: x for at in undecided if isinstance(x := outcomes[at], PluginsStarting)}
+            undecided = list(starting)
+            if undecided and (failure := starting[undecided[-1]].wait(began_at)):
+                outcomes.update(dict.fromkeys(undecided, failure))
+                break
+        return [
+            outcome_of(self._answer, request, outcomes[at]) for at, (_, request) in enumerate(calls)
+        ]
+
+    def _job(self, attempt_id: str, request: Request, detect_contention: bool) -> Job[Decision]:
+        return Job(
+            functools.partial(self._place, request, attempt_id, detect_contention),
+            undo=functools.partial(_withdraw, attempt_id, request.instance_uuids),
+        )
+
+    def _place(
+        self, request: Request, attempt_id: str, detect_contention: bool, draft: Draft
+    ) -> Decision:
+        """The owner runs this with the ledger locked. A refusal leaves no claim in the draft."""
+        open_claims = draft.cache.claims.open_count
+        decision = self.engine.place(draft, request, attempt_id)
+        if decision.refusal is not None and (name := request.hint(HOLD_HINT)):
+            decision = self._select_once_mended(draft, request, attempt_id, name) or decision
+        if decision.refusal is None:
+            # An answer that could not be sent must claim nothing. Its alternates can be cut later.
+            first_choices = tuple(choices[:1] for choices in decision.selections)
+            within_message_limit(Decision(first_choices), request.share_of_reply)
+        elif detect_contention and self._is_contended(draft, request, attempt_id):
+            raise Contended("Other requests that are under way hold the room.")
+        return replace(decision, decided_at=draft.now, open_claims=open_claims)
+
+    def _answer(self, request: Request, outcome: Decision | Exception) -> Decision:
+        """Finish a decision once the ledger is unlocked: cut its alternates, or diagnose it."""
+        decision = result_of(outcome)
+        if decision.refusal is None:
+            return within_message_limit(decision)
+        if any(self.summary.slots):
+            decision = replace(decision, holds=self.owner.run(self._holds_in_the_way, request))
+        raise Refused(decision)
+
+    def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:
+        """This must see the very claims that caused the refusal, so it runs under the lock."""
+        rivals = [
+            claim
+            for claim in draft.cache.claims.open()
+            if attempts.is_undecided(claim) and attempt_id not in claim.attempts
+        ]
+        with draft.trial():
+            draft.remove(rivals)
+            for claim in rivals:
+                draft.add(draft.cache.holds.freed(claim, draft.now))
+            return bool(rivals) and self.engine.place(draft, request, attempt_id).refusal is None
+
+    # Holds
 
     def _select_once_mended(
         self, draft: Draft, request: Request, attempt_id: str, name: str
@@ -126,77 +194,56 @@ class Scheduler:
             SlotReconciler(self.engine, draft).mend()
             draft.keep()
 
-    def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:
-        rivals = [
-            claim
-            for claim in draft.cache.claims.open()
-            if attempts.is_undecided(claim) and attempt_id not in claim.attempts
-        ]
-        draft.remove(rivals)
-        for claim in rivals:
-            draft.add(draft.cache.holds.freed(claim, draft.now))
-        return bool(rivals) and self.engine.place(draft, request, attempt_id).refusal is None
+    def _holds_in_the_way(self, cache: HostCache, now: float, request: Request) -> tuple[str, ...]:
+        with contextlib.suppress(NoValidHost):
+            request = self.engine.prefilter(request, cache)
+        return in_the_way(self.engine.driver, Draft(cache, now), request)
+
+    # What becomes of claims
 
     def withdraw(self, attempt_id: str, instance_uuids: Iterable[str]) -> None:
-        """An attempt has failed after it was decided."""
-        self.transactions.correct(functools.partial(_withdraw, attempt_id, tuple(instance_uuids)))
-        self._store()
+        """End the claims of an attempt that failed after it had been decided."""
+        self.committer.write_later(functools.partial(_withdraw, attempt_id, tuple(instance_uuids)))
+        self.committer.store_pending_writes()
 
     def note_allocations(self, attempt_id: str, got: Mapping[str, attempts.Allocated]) -> None:
-        """An attempt has been allocated in Placement. The next transaction stores that."""
+        """Record in an attempt's claims what Placement has allocated to each instance."""
+        self.committer.write_later(functools.partial(_note_allocations, attempt_id, got))
+        # A release may go to another worker at once, and that worker must know what to give back.
+        if any(each.loan for each in got.values()):
+            self.committer.store_pending_writes()
 
-        def note(cache: HostCache) -> None:
-            for claim in cache.claims.unconfirmed(got):
-                if (noted := attempts.noted(claim, attempt_id, got[claim.instance_uuid])) != claim:
-                    cache.claims.amend(noted)
+    def release(
+        self,
+        instance_uuids: Iterable[str],
+        give_back: Callable[[list[Claim]], None] | None = None,
+    ) -> list[Claim]:
+        """End the instances' unconfirmed claims durably, and return them.
 
-        self.transactions.correct(note)
-        if any(each.loan for each in got.values()):  # its release may go to another worker
-            self._store()
-
-    def _store(self) -> None:
-        with contextlib.suppress(SchedulerUnavailable):  # then a later transaction does
-            self.transactions.run(lambda draft: None)
-
-    def release(self, instance_uuids: Iterable[str]) -> list[Claim]:
-        """End the instances' unconfirmed claims, and return them."""
-        uuids = set(instance_uuids)
-        released: dict[str, Claim] = {}  # across retries, as an ended claim stays ended
-
-        def end(draft: Draft) -> None:
-            claims = draft.cache.claims.unconfirmed(uuids)
-            draft.remove(claims)
-            released.update((claim.id, claim) for claim in claims)
-
+        `give_back` gets the claims even if the commit fails, as they have ended in the cache.
+        """
+        ended: dict[str, Claim] = {}
         try:
-            self.transactions.run(end)
+            self.committer.run(_release, set(instance_uuids), ended)
         finally:
-            if self.allocator:
-                self.allocator.give_back(list(released.values()))
-        return list(released.values())
+            if give_back:
+                give_back(list(ended.values()))
+        if ended:
+            self.ledger.flush()
+        return list(ended.values())
 
     def renew(self, instance_uuids: Iterable[str]) -> list[str]:
         """Extend the instances' open claims. Returns those that have a claim, or are reported."""
-        uuids = list(dict.fromkeys(instance_uuids))
+        return self.committer.run(_renew, list(dict.fromkeys(instance_uuids)))
 
-        def extend(draft: Draft) -> list[str]:
-            claims, fleet = draft.cache.claims, draft.cache.fleet
-            claims.renew(uuids, draft.now)
-            return [uuid for uuid in uuids if claims.of_instance(uuid) or fleet.locate(uuid)]
+    def sync(self) -> list[Claim]:
+        """Read the other workers' changes, store our own, and let old claims and nodes go.
 
-        return self.transactions.run(extend)
-
-    def sync(self) -> None:
-        """Hear the other workers, tell the ledger what casts changed, and let old things go."""
-
-        def tidy(draft: Draft) -> None:
-            draft.cache.forget_silent_nodes(draft.now)
-            draft.keep()
-            self.mend_holds(draft)
-
-        self.transactions.catch_up()
-        self.transactions.run(tidy)
-        expired = self.owner.run(lambda cache, now: cache.claims.take_expired())
+        Returns the open claims that have expired since the last time.
+        """
+        self.committer.catch_up()
+        self.committer.run(self._tidy)
+        expired = self.owner.run(_take_expired)
         self.expired_claims += len(expired)
         for claim in expired:
             self._throttle.warn(
@@ -206,12 +253,69 @@ class Scheduler:
                 claim.instance_uuid,
                 claim.host,
             )
-        if self.allocator:
-            self.allocator.keep_up(expired)
+        return expired
 
-    def status(self) -> dict[str, int]:
-        return self.owner.summary.status(self.clock())
+    def _tidy(self, draft: Draft) -> None:
+        draft.cache.forget_silent_nodes(draft.now)
+        draft.keep()
+        self.mend_holds(draft)
+
+    # Other changes that return only once they are stored
+
+    def store_aggregate(self, aggregate: Aggregate) -> None:
+        self.committer.run_durably(_store_aggregate, aggregate)
+
+    def remove_aggregate(self, aggregate_id: str) -> None:
+        self.committer.run_durably(_remove_aggregate, aggregate_id)
+
+    def record_ticket(self, ticket: str) -> None:
+        """Write the ticket by which this worker proves to others that it shares their ledger."""
+        self.committer.run(_record_ticket, ticket)
+
+    def _reconfigure(self, cache: HostCache, now: float, configuration: Configuration) -> None:
+        self.configuration = configuration
+        cache.configure(configuration.cache_settings)
+
+
+# The rest runs on the owner's thread.
 
 
 def _withdraw(attempt_id: str, instance_uuids: Iterable[str], cache: HostCache) -> None:
     cache.claims.withdraw(attempt_id, instance_uuids)
+
+
+def _note_allocations(
+    attempt_id: str, got: Mapping[str, attempts.Allocated], cache: HostCache
+) -> None:
+    for claim in cache.claims.unconfirmed(got):
+        if (noted := attempts.noted(claim, attempt_id, got[claim.instance_uuid])) != claim:
+            cache.claims.amend(noted)
+
+
+def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, Claim]) -> None:
+    """`ended` outlasts a retry of the transaction, which would not find the claims again."""
+    claims = draft.cache.claims.unconfirmed(instance_uuids)
+    draft.remove(claims)
+    ended.update((claim.id, claim) for claim in claims)
+
+
+def _renew(draft: Draft, instance_uuids: list[str]) -> list[str]:
+    claims, fleet = draft.cache.claims, draft.cache.fleet
+    claims.renew(instance_uuids, draft.now)
+    return [uuid for uuid in instance_uuids if claims.of_instance(uuid) or fleet.locate(uuid)]
+
+
+def _take_expired(cache: HostCache, now: float) -> list[Claim]:
+    return cache.claims.take_expired()
+
+
+def _store_aggregate(draft: Draft, aggregate: Aggregate) -> None:
+    draft.cache.aggregates.update(aggregate, draft.now)
+
+
+def _remove_aggregate(draft: Draft, aggregate_id: str) -> None:
+    draft.cache.aggregates.delete(aggregate_id, draft.now)
+
+
+def _record_ticket(draft: Draft, ticket: str) -> None:
+    draft.cache.record_ticket(ticket)

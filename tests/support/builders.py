@@ -1,5 +1,6 @@
 """Small builders of messages, and a scheduler to send them to with no broker between."""
 
+import functools
 import itertools
 import json
 import random
@@ -15,8 +16,13 @@ from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.service import configuration
+from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.monitoring.journal import Journal
+from scheduler_worker.service.nova.setup import placement_claims
+from scheduler_worker.service.observers import Observers
 from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.service.select import Selector
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.storage.ledger import Ledger
 from tests.support.processes import write_config
@@ -72,6 +78,12 @@ def load_conf(sections=None, *checks):
         return options.load(["--config-file", str(path)], *checks)
 
 
+def seeded_configuration(conf):
+    """Its engines break ties in the same way in each run."""
+    engines = (build_engine(conf, random.Random(0)) for _ in range(2))
+    return configuration.Configuration(*engines, configuration.cache_settings(conf))
+
+
 class Clock:
     def __init__(self, now=1_800_000_000.0):
         self.now = now
@@ -104,13 +116,23 @@ class Cloud:
         ledger = Ledger(ledger_url)
         ledger.migrate()
         self.scheduler = Scheduler(
-            build_engine(self.conf, random.Random(0)),
-            configuration.cache_settings(self.conf),
+            seeded_configuration(self.conf),
             ledger,
+            lambda asker, asked_at: self.on_asking_bridges(asker, asked_at),
             clocks=Clocks(lambda: self.clock(), lambda: self.clock.steady()),
         )
         self._cache = self.scheduler.owner.run(lambda cache, now: cache)
         self.report(*reports)
+
+    def on_asking_bridges(self, asker, asked_at):
+        """No bridge answers, unless a test puts one here."""
+
+    @functools.cached_property
+    def selector(self):
+        """The whole path of a call, with no history and no notifications."""
+        journal = Journal(self.scheduler, Inspector(self.scheduler))
+        placement = placement_claims(self.conf, self.scheduler)
+        return Selector(self.scheduler, Observers(journal), placement)
 
     @property
     def cache(self):

@@ -184,7 +184,7 @@ class Target:
     def check_call(self, arguments):
         """It gets one of our errors and claims nothing, or it makes small claims."""
         cloud, reply = self.cloud, []
-        api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
+        api = SchedulerApi(cloud.scheduler, cloud.selector, cloud.reader, True)
         known = {name: value for name, value in arguments.items() if name in _ARGUMENTS}
         with clear_errors(SchedulerError):
             reply = api.select_destinations({}, **as_received(known))

@@ -10,7 +10,7 @@ _jobs: contextvars.ContextVar[list[Job] | None] = contextvars.ContextVar("jobs",
 
 
 def after_reply(job: Job) -> None:
-    """Outside a call, the job runs at once."""
+    """Run the job on this thread once the reply has been sent or, outside a call, at once."""
     if (jobs := _jobs.get()) is None:
         job()
     else:

@@ -7,5 +7,5 @@ arrived_at: contextvars.ContextVar[float] = contextvars.ContextVar("arrived_at")
 
 
 def of_this_call() -> float:
-    """By `time.monotonic`. Outside a call it is now."""
+    """When the call arrived, by `time.monotonic`. Outside a call, this is the present time."""
     return arrived_at.get(time.monotonic())

@@ -29,7 +29,7 @@ from scheduler_worker.bus.wire.reply import fits_a_message
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest, SchedulerUnavailable
 
-# These wait for nothing, so they have threads of their own, which decisions cannot use up.
+# These methods wait for nothing, so they have threads of their own, which decisions cannot use up.
 _QUICK_METHODS = ("status", "ping", "oslo_rpc_server_ping")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _TICK_SECONDS = 0.25
@@ -58,7 +58,7 @@ class Permit(Protocol):
 
     @property
     def standby(self) -> str | None:
-        """Why it may not."""
+        """Why this process may not serve the topic, if that is settled."""
 
 
 class _Unconditional:
@@ -86,17 +86,22 @@ class _Pool(ThreadPoolExecutor):
         self._places = threading.Semaphore(threads + limits.MAX_WAITING_CALLS)
 
     def admit(self, job: Callable[[], None]) -> bool:
-        """False if too many are waiting."""
+        """Queue the job and return True, unless too many are waiting."""
         if has_room := self._places.acquire(blocking=False):
             self.submit(job).add_done_callback(lambda _: self._places.release())
         return has_room
 
 
-class Dispatcher:
-    """`endpoints` is read for each message.
+class _LibraryDispatcher(oslo_messaging.RPCDispatcher):  # type: ignore[misc]
+    """The library's constructor would warn of our endpoints, as one is its own `PingEndpoint`."""
 
-    Only quick calls are served unless `is_open` is set and the `permit` admits this process.
-    """
+    def __init__(self, endpoints: Sequence[object]) -> None:
+        super().__init__([], None)
+        self.endpoints = endpoints
+
+
+class Dispatcher:
+    """Only quick calls are served unless `is_open` is set and the `permit` admits this process."""
 
     def __init__(
         self,
@@ -107,8 +112,7 @@ class Dispatcher:
     ) -> None:
         self._backlog = 0
         self._backlog_ends_at = 0.0
-        self._library = oslo_messaging.RPCDispatcher([], None)
-        self._library.endpoints = endpoints
+        self.replace_endpoints(endpoints)
         self._is_open = is_open
         self._permit = permit
         self._pool, self._quick_pool = _Pool(max(threads, 1)), _Pool(max(threads, 1))
@@ -117,8 +121,12 @@ class Dispatcher:
         self._stopping = threading.Event()
         self._heartbeats = threading.Thread(target=self._send_heartbeats, daemon=True)
 
+    def replace_endpoints(self, endpoints: Sequence[object]) -> None:
+        """Calls that are being served finish on the old endpoints."""
+        self._library = _LibraryDispatcher(endpoints)
+
     def expect_backlog(self, calls: int) -> None:
-        """So many were in the broker before this server, for who knows how long."""
+        """Note how many calls waited in the broker for this server. Their callers may be gone."""
         self._backlog, self._backlog_ends_at = calls, time.monotonic() + _BACKLOG_SECONDS
 
     def accept(self, incoming: Any, serve: Callable[[], None]) -> None:
@@ -169,18 +177,18 @@ class Dispatcher:
 
     def _open(self, incoming: Any, monitor_timeout: object) -> _Call:
         call = _Call(time.monotonic(), _USUAL_PATIENCE, math.inf)
-        if call.sent_at > self._backlog_ends_at:  # other workers took the rest
+        if call.sent_at > self._backlog_ends_at:  # Other workers took the rest.
             self._backlog = 0
         self._backlog_ends_at = call.sent_at + _BACKLOG_SECONDS
         if isinstance(monitor_timeout, int | float) and 0 < monitor_timeout < math.inf:
             call.patience = monitor_timeout
-            # One that has waited in the broker may have used up most of its patience.
+            # A call that has waited in the broker may have used up most of its patience.
             call.heartbeat_at = 0 if self._backlog else call.sent_at + call.patience / 3
             if self._heartbeats.ident is None:
                 self._heartbeats.start()
         if self._backlog:
             self._backlog -= 1
-            # A message has no time of sending. That of its context is earlier, by another clock.
+            # A message has no time of sending. Its context's is earlier, and by another clock.
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 made_at = seconds(datetime.fromisoformat(incoming.ctxt["timestamp"]))
                 call.sent_at -= max(time.time() - made_at, 0)
@@ -237,7 +245,7 @@ class Dispatcher:
                     raise InvalidRequest(f"{header.method}: {error!s:.200}") from None
 
     def _send_heartbeats(self) -> None:
-        """The library's own begin only once a call has a thread, and leak one for a bad call."""
+        """The library's heartbeats start only once a call has a thread, and can leak threads."""
         while not self._stopping.is_set() or self._calls:
             time.sleep(_TICK_SECONDS)
             for incoming, call in self._calls.copy().items():

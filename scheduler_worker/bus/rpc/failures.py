@@ -22,12 +22,12 @@ _throttle = Throttle()
 
 
 def is_expected(error: Exception) -> bool:
-    """Whether its text was written for callers. Any other could hold anything."""
+    """Whether the error's text was written for callers. Any other text could hold a secret."""
     return isinstance(error, errors.SchedulerError | RPCDispatcherError)
 
 
 def log(method: object, error: Exception) -> None:
-    if isinstance(error, errors.NoValidHost):  # which is an answer, and has its own line
+    if isinstance(error, errors.NoValidHost):  # A refusal is an answer, and the journal logs it.
         return
     is_explained = is_expected(error) and error.__cause__ is None
     text = f"{error} {getattr(error, 'detail', '')}".rstrip()

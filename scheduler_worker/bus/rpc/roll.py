@@ -16,7 +16,7 @@ _CONSUMER_TAG = "present"
 
 
 class Roll:
-    """One process's view of it, for one thread. Any error means that the process is off the roll.
+    """One process's view of the roll. Not thread-safe. After any error, the process is off it.
 
     Call `count` every second or so, since that is what the broker takes for a heartbeat.
     """

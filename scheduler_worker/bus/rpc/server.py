@@ -37,10 +37,18 @@ _STUCK_SECONDS = 30.0
 class _OrderedServer(RPCServer):  # type: ignore[misc]
     """The library would hand casts to its threads too, out of order and without bound."""
 
-    accept: Callable[[Any, Callable[[], None]], None]
+    def __init__(
+        self,
+        transport: Any,
+        target: oslo_messaging.Target,
+        dispatcher: Dispatcher,
+        accept: Callable[[Any, Callable[[], None]], None],
+    ) -> None:
+        super().__init__(transport, target, dispatcher)
+        self._accept = accept
 
     def _on_incoming(self, incoming: list[Any]) -> None:
-        self.accept(incoming[0], functools.partial(self._process_incoming, incoming))
+        self._accept(incoming[0], functools.partial(self._process_incoming, incoming))
 
 
 class Server:
@@ -54,12 +62,12 @@ class Server:
         transport: Any,
         target: oslo_messaging.Target,
         endpoints: Sequence[object],
-        probe: Callable[[dict[str, str]], None],
+        probe: Callable[[dict[str, Any]], None],
         is_open: threading.Event | None = None,
         permit: Permit = ALWAYS,
     ) -> None:
         self.topic: str = target.topic
-        # Rises when it begins to hear the topic, and whenever fanouts may have been lost.
+        # This rises when the server begins to hear the topic, and whenever it may have lost casts.
         # It starts again from 0 after standing by.
         self.connections = 0
         # Why the broker refused the options, if it did. Trying again is unlikely to help.
@@ -70,7 +78,8 @@ class Server:
         self._permit = permit
         threads = transport.conf.executor_thread_pool_size
         self._dispatcher = Dispatcher(endpoints, threads, is_open, permit)
-        self._probe_prefix = f"probe-{secrets.token_hex(4)}-"
+        # Every server of the topic hears each probe, and knows its own by this token.
+        self._token = secrets.token_hex(4)
         self._probes_sent = 0
         self._probe_expected = -1
         # A probe that finds its stream deleted is sent again by the library, and is only late.
@@ -97,6 +106,9 @@ class Server:
             return now - self._busy_since < _STUCK_SECONDS
         return now - self._unanswered_since < _SILENT_SECONDS
 
+    def replace_endpoints(self, endpoints: Sequence[object]) -> None:
+        self._dispatcher.replace_endpoints(endpoints)
+
     def start(self) -> None:
         self._thread.start()
 
@@ -105,7 +117,7 @@ class Server:
         self._stopping.set()
 
     def wait(self, timeout: float) -> bool:
-        """Until the accepted calls have been answered. Returns False if time ran out."""
+        """Wait until the accepted calls have been answered. Returns False if time ran out."""
         deadline = time.monotonic() + timeout
         if self.is_started:
             self._thread.join(timeout)
@@ -123,9 +135,9 @@ class Server:
                 self.connections, self._probe_expected = 0, -1
 
     def _watch(self) -> None:
-        """Until told to stop or stand by, or until the listener hears none of the probes.
+        """Probe until told to stop or stand by, or until the listener hears none of the probes.
 
-        In that case it may be reading a new stream from its place in one that was deleted.
+        Such a listener may be reading a new stream from its place in one that was deleted.
         """
         unheard, pause = 0, 0.0
         while not (self._stopping.wait(pause) or self._permit.standby):
@@ -144,8 +156,9 @@ class Server:
             try:
                 waiting, _ = broker.queue_state(self._transport.conf, self.topic)
                 self._dispatcher.expect_backlog(waiting)
-                server = _OrderedServer(self._transport, self._target, self._dispatcher)
-                server.accept = self._accept
+                server = _OrderedServer(
+                    self._transport, self._target, self._dispatcher, self._accept
+                )
                 server.start()
             except Exception as error:
                 reason = str(error) or type(error).__name__
@@ -163,11 +176,10 @@ class Server:
         return None
 
     def _accept(self, incoming: Any, serve: Callable[[], None]) -> None:
-        request_id = str(incoming.ctxt.get("request_id"))
         self._busy_since = time.monotonic()
         try:
-            if request_id.startswith(self._probe_prefix):
-                self._hear_probe(int(request_id.removeprefix(self._probe_prefix)))
+            if incoming.ctxt.get("prober") == self._token:
+                self._hear_probe(incoming.ctxt["probe_number"])
             else:
                 self._dispatcher.accept(incoming, serve)
         finally:
@@ -180,15 +192,15 @@ class Server:
         self._probe_expected = max(self._probe_expected, number + 1)
 
     def _send_probe(self) -> bool:
-        """Says whether the broker took it."""
+        """Returns whether the broker took the probe."""
         now, number = time.monotonic(), self._probes_sent
         self._unanswered_since = min(self._unanswered_since, now)
         try:
-            self._probe({"request_id": f"{self._probe_prefix}{number}"})
+            self._probe({"prober": self._token, "probe_number": number})
         except Exception:
             return False
         finally:
-            # One that had to wait for the broker counts as lost, as other senders' casts may be.
+            # A probe that had to wait for the broker counts as lost, as others' casts may be.
             self._probes_sent += 1 if time.monotonic() - now < self._slowest_probe else 2
         return True
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,6 @@ from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import Workers, connect
 from scheduler_worker.engine.filters.near_names import guess
-from scheduler_worker.model.holds import SLOT_PREFIX
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
 
 LOG = logging.getLogger(__name__)
@@ -79,7 +77,7 @@ class ShowHost(Showing):
 
 
 def _in_brief(report: dict[str, Any]) -> dict[str, Any]:
-    """Without what is empty, and with a count in place of lists that would fill the screen."""
+    """The report without its empty fields, and with counts in place of the long lists."""
     bulky = ("instances", "consumers", "numa_cells", "pci_device_pools", "cpu_info")
     return {
         name: f"{len(value)} (see -f json)" if name in bulky else value
@@ -97,17 +95,11 @@ class ExportHosts(Command):
 
 
 def export(workers: Workers) -> dict[str, Any]:
-    taken_at = time.time()
-    nodes, aggregates = workers.list_hosts_in_detail(), workers.list_aggregates()
-    claims = [claim for node in nodes for claim in node["claims"]]
-    # A worker of the first release cannot be asked for holds.
-    has_slots = any(id.startswith(SLOT_PREFIX) for each in claims for id in each.get("groups", ()))
-    stale = {"outage": "stale"}
-    return {
-        "taken_at": taken_at,
-        "hosts": [node["report"] | (stale if node["state"] == "stale" else {}) for node in nodes],
-        "aggregates": aggregates,
-        "claims": claims,
-        "holds": workers.list_holds_in_detail() if has_slots else [],
-        "host_types": [record for node in nodes if (record := node["host_type_record"])],
-    }
+    """One worker's whole cache, at one moment."""
+    parts = workers.export_parts()
+    whole = next(parts)
+    for part in parts:
+        for key, rows in part.items():
+            if isinstance(rows, list):
+                whole[key] += rows
+    return whole

@@ -14,7 +14,7 @@ LOOKUP_SECONDS = 10
 # Placing thousands of instances takes a while.
 DECISION_SECONDS = 120
 # The broker deals calls out in turn, so this many for each worker all but surely reach every one.
-_CALLS_PER_WORKER = 10
+_CALLS_PER_WORKER = 20
 
 
 class Workers(Client):
@@ -27,7 +27,7 @@ class Workers(Client):
         self.queue_depth, self.count = self._bus.queue_state(self._topic)
 
     def check_running(self) -> None:
-        """Without this, a call would wait out its time, and still be run by the next worker."""
+        """With no worker, a call would wait out its time, and then be run by the next to start."""
         if not self.count:
             raise SchedulerUnavailable(
                 f"No worker is taking calls on topic {self._topic!r}. "
@@ -44,11 +44,15 @@ class Workers(Client):
     def is_behind_nova(self) -> bool:
         return bool(self.status().get("has_bridge"))
 
-    def list_hosts_in_detail(self) -> list[dict[str, Any]]:
-        return self._all_pages("list_hosts", detail=True)
-
-    def list_holds_in_detail(self) -> list[dict[str, Any]]:
-        return list(self._paged("list_holds", {"detail": True}, "1.1"))
+    def export_parts(self) -> Iterator[dict[str, Any]]:
+        """The parts of one snapshot. Each has the export's keys, and some of each list's items."""
+        page = self._call("export", {}, version="1.3")
+        yield page["part"]
+        while page["next"] is not None:
+            arguments = {"id": page["id"], "offset": page["next"]}
+            if not (page := self._call_until_answered("export", arguments, version="1.3")):
+                raise SchedulerUnavailable("The worker that began the export no longer has it.")
+            yield page["part"]
 
     def list_decisions(self, **query: Any) -> Iterator[dict[str, Any]]:
         return self._paged("list_decisions", query, "1.1")
@@ -64,9 +68,15 @@ class Workers(Client):
 
     def explain_refusal(self, name: str, host: str | None) -> dict[str, Any] | None:
         """Until it is in the history, only the worker that refused the request knows it."""
+        return self._call_until_answered("explain_refusal", {"name": name, "host": host})
+
+    def _call_until_answered(
+        self, method: str, arguments: dict[str, Any], version: str = "1.0"
+    ) -> dict[str, Any] | None:
+        """Repeat a call that only one worker can answer. The others reply with None."""
         for _ in range(1 if self.count == 1 else _CALLS_PER_WORKER * self.count):
-            if explanation := self._call("explain_refusal", {"name": name, "host": host}):
-                return dict(explanation)
+            if answer := self._call(method, arguments, version=version):
+                return dict(answer)
         return None
 
 

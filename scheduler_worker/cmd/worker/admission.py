@@ -73,8 +73,8 @@ class Admission:
 
     @property
     def tickets(self) -> tuple[str, ...]:
-        """Those that this worker has read in the ledger, if it is in a position to admit others."""
-        tickets = self._scheduler.owner.summary.tickets
+        """The tickets that this worker has read in the ledger. Only an admitted worker has any."""
+        tickets = self._scheduler.summary.tickets
         return tickets if self.is_admitted else ()
 
     def start(self) -> None:
@@ -87,7 +87,7 @@ class Admission:
 
     @property
     def _has_same_ledger(self) -> bool:
-        return self._scheduler.owner.summary.rewinds == self._rewinds
+        return self._scheduler.summary.rewinds == self._rewinds
 
     def _run(self) -> None:
         while not self._stopping.is_set():
@@ -95,7 +95,7 @@ class Admission:
                 with self._open_roll() as roll:
                     while not self._stopping.is_set():
                         self._apply(roll)
-                        # Two that joined together have both left, and should not do so again.
+                        # Two workers that joined together both leave. This keeps them apart.
                         self._stopping.wait(random.uniform(0.5, 1.5) * _STEP_SECONDS)
             except Exception as error:
                 self._throttle.warn(
@@ -107,7 +107,7 @@ class Admission:
 
     def _apply(self, roll: Roll) -> None:
         """Try once to be admitted, and stay for as long as that lasts."""
-        self._rewinds = self._scheduler.owner.summary.rewinds
+        self._rewinds = self._scheduler.summary.rewinds
         is_empty, admitted = not roll.count(), self._admitted_peer()
         if is_empty or admitted:
             self._unheard_since = math.inf
@@ -132,12 +132,12 @@ class Admission:
                 self._stay(roll)
 
     def _apply_beside(self, admitted: Peer, roll: Roll) -> None:
-        """It joins before it writes, so no other ledger can take over once the ticket is read."""
+        """Join the roll before writing the ticket, so no other ledger can take over in between."""
         ticket, deadline = secrets.token_hex(6), time.monotonic() + PROOF_SECONDS
         with roll.joined():
             # If the ledger is down, the ticket will not be announced, and that is the answer.
             with contextlib.suppress(SchedulerUnavailable):
-                self._scheduler.transactions.run(lambda draft: draft.cache.record_ticket(ticket))
+                self._scheduler.record_ticket(ticket)
             while (peer := self._admitted_peer()) and not self._has_other_ledger(peer):
                 if self._stopping.is_set() or roll.count() <= 1:
                     return
@@ -152,7 +152,7 @@ class Admission:
                 roll.watch(_STEP_SECONDS)
 
     def _stay(self, roll: Roll) -> None:
-        """Until the worker stops, or finds that its ledger is no longer the one that it proved."""
+        """Stay admitted until the worker stops, or its ledger is replaced or set back."""
         self._is_incumbent, self._grace_ends_at = True, -math.inf
         confirm_at = 0.0
         try:
@@ -178,6 +178,6 @@ class Admission:
         return min(admitted, key=lambda peer: peer.name, default=None)
 
     def _has_other_ledger(self, peer: Peer) -> bool:
-        """Different ids settle it at once, which spares the wait for a ticket."""
+        """Different ids prove that the ledgers differ, which spares the wait for a ticket."""
         ids = {self._scheduler.ledger.id, peer.ledger_id}
         return len(ids - {None}) == 2

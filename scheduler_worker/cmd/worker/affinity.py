@@ -14,9 +14,9 @@ _CPU_FIELD = 36
 
 
 def gather_threads() -> None:
-    """Bring the others to this thread's CPU. Called by a thread that is free, as it wakes.
+    """Confine the other threads to this thread's CPU. Call it just after this thread has slept.
 
-    The kernel wakes it on an idle CPU if it can, so calling it now and then avoids busy ones.
+    The kernel wakes an unconfined thread on an idle CPU if it can, so the worker avoids busy ones.
     """
     with contextlib.suppress(OSError):
         fields = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()

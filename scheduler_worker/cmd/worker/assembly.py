@@ -1,35 +1,42 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
-import functools
-import time
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
+from oslo_messaging.rpc.dispatcher import PingEndpoint
 
 from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.worker.http import listen_address
 from scheduler_worker.conf.worker import ledger_url
-from scheduler_worker.engine.rehearsal import rehearse
-from scheduler_worker.model.decision import Decision, Select
-from scheduler_worker.model.errors import outcome_of, result_of
-from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import notifications
 from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
 from scheduler_worker.service.api.batch import BatchApi
+from scheduler_worker.service.api.claims import ClaimsApi
 from scheduler_worker.service.api.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.service.api.holds import HoldsApi
 from scheduler_worker.service.api.nova_api import BaseApi, SchedulerApi
-from scheduler_worker.service.api.operations import OperationsApi
+from scheduler_worker.service.api.operations import AggregatesApi, ExplainApi, ListingApi, StatusApi
 from scheduler_worker.service.api.reports import FleetApi, ReportApi
-from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.service.configuration import (
+    cache_settings,
+    load_configuration,
+    load_engine,
+    request_reader,
+)
+from scheduler_worker.service.export import Exports
 from scheduler_worker.service.history.recorder import History
 from scheduler_worker.service.holds import Holds
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.listings import Listings
 from scheduler_worker.service.monitoring.journal import Journal
-from scheduler_worker.service.nova.wrap import check_config, wrap
+from scheduler_worker.service.nova.bridges import AskBridges
+from scheduler_worker.service.nova.setup import check_config, placement_claims
+from scheduler_worker.service.observers import Observers
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.service.shadow import Shadow, check_shadow_config, turn_away
+from scheduler_worker.service.select import Selector
+from scheduler_worker.service.shadow import Shadow, check_shadow_config
 from scheduler_worker.storage.ledger import Ledger
 
 # Pass these to `conf.load`, so that one message names every fault.
@@ -43,7 +50,7 @@ CONFIG_CHECKS = (
     check_shadow_config,
 )
 
-
+# These requests are rehearsed before the first call, to build the columns that most calls need.
 _SMALL = {"vcpus": 1, "memory_mb": 512, "root_gb": 1}
 _REHEARSED = (
     {"flavor": _SMALL, "image": {"properties": {"hw_architecture": "x86_64"}}},
@@ -52,98 +59,105 @@ _REHEARSED = (
 )
 
 
-def _decided(outcome: Decision | Exception) -> Select:
-    return lambda request: result_of(outcome)
-
-
 def check_ledger(conf: cfg.ConfigOpts) -> None:
-    Ledger(ledger_url(conf))  # which does not connect yet
+    """Raises ConfigError if the ledger's URL is bad. Opens no connection."""
+    Ledger(ledger_url(conf))
 
 
 class Assembly:
-    """The endpoint lists keep their identity across a reload, which replaces their contents."""
+    """The service, with no broker. The arguments are what it needs from the worker around it.
 
-    def __init__(self, conf: cfg.ConfigOpts, describe: Callable[[], dict[str, Any]]) -> None:
+    `describe` adds to the answer to `status`. Only a shadow reads `is_warm` and `stands_by`.
+    """
+
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        ask_bridges: AskBridges,
+        describe: Callable[[], dict[str, Any]],
+        is_warm: threading.Event,
+        stands_by: Callable[[], bool],
+    ) -> None:
         self._conf = conf
         self._describe = describe
-        self._notifications = notifications.Notifications(conf)
-        ledger = Ledger(ledger_url(conf), conf.ledger.timeout, conf.scheduler.shadow)
-        self.scheduler = Scheduler(
-            load_engine(conf), cache_settings(conf), ledger, conf.ledger.timeout
+        self._is_shadow: bool = conf.scheduler.shadow
+        notifier = notifications.Notifications(conf)
+        ledger = Ledger(ledger_url(conf), conf.ledger.timeout, self._is_shadow)
+        self.scheduler = scheduler = Scheduler(
+            load_configuration(conf), ledger, ask_bridges, conf.ledger.timeout
         )
-        self.journal = Journal(self.scheduler)
-        self.history = History(conf, self.journal.metrics.registry, self.scheduler)
-        log_findings(conf, self.scheduler.engine)
-        self.report_endpoints: list[object] = [ReportApi(self.scheduler), FleetApi(self.scheduler)]
+        self._inspector = Inspector(scheduler)
+        self._listings = Listings(scheduler, self._inspector)
+        self._exports = Exports(scheduler, self._inspector)
+        self.journal = Journal(scheduler, self._inspector)
+        self.history = History(conf, self.journal.metrics.registry, scheduler)
+        self._observers = Observers(
+            self.journal, self.history, None if self._is_shadow else notifier
+        )
+        log_findings(conf, scheduler.engine)
         if ledger.is_sqlite:
             ledger.migrate()
+        self._selector = self._new_selector(conf)
+
+        casts: list[object] = [ReportApi(scheduler), FleetApi(scheduler)]
         self.shadow = None
-        if conf.scheduler.shadow:
-            registry = self.journal.metrics.registry
-            self.shadow = Shadow(conf, self.scheduler, self.history.archive, registry)
-            self.report_endpoints = list(map(self.shadow.in_order, self.report_endpoints))
-        self.endpoints = self._endpoints(conf)
+        if self._is_shadow:
+            self.shadow = Shadow(conf, self._selector, self.history.archive, is_warm, stands_by)
+            casts = list(map(self.shadow.in_order, casts))
+        # What is served on the topic of the reports, and on that of the calls.
+        self.report_endpoints = (*casts, BaseApi())
+        self.endpoints = self._new_endpoints(conf, self._selector)
 
     def reload(self, conf: cfg.ConfigOpts) -> None:
-        """Take up new plug-ins and settings, all or none, and keep the cache."""
-        engine, settings, endpoints = (
-            load_engine(conf),
-            cache_settings(conf),
-            self._endpoints(conf),
-        )
-        self.scheduler.configure(engine, settings)
-        self.endpoints[: len(endpoints)] = endpoints
+        """Take up new plug-ins and settings, all or none, and keep the cache.
+
+        The caller must then give its server the new `endpoints`.
+        """
+        configuration, selector = load_configuration(conf), self._new_selector(conf)
+        endpoints = self._new_endpoints(conf, selector)
+
+        # Whatever could be wrong with the options has been found by now.
+        self.scheduler.reconfigure(configuration)
         self.history.configure(conf)
+        if self.shadow:
+            self.shadow.reconfigure(conf)
         stop_plugins(self._conf)
-        self._conf = conf
-        log_findings(conf, engine)
+        self._conf, self._selector, self.endpoints = conf, selector, endpoints
+        log_findings(conf, configuration.engine)
 
     def rehearse(self) -> None:
-        reader, engine = request_reader(self._conf), self.scheduler.engine
-        requests = [reader.read(spec, None) for spec in _REHEARSED]
-        self.scheduler.owner.run(functools.partial(rehearse, engine, requests))
+        reader = request_reader(self._conf)
+        self._inspector.rehearse([reader.read(spec, None) for spec in _REHEARSED])
+
+    def keep_up(self) -> None:
+        """One round of upkeep, for about every second. Raises SchedulerUnavailable."""
+        self._exports.drop_abandoned()
+        expired = self.scheduler.sync()
+        if placement := self._selector.placement:
+            placement.keep_up(expired)
 
     def close(self) -> None:
-        self.scheduler.ledger.close()
+        self.scheduler.close()
         stop_plugins(self._conf)
 
-    def _endpoints(self, conf: cfg.ConfigOpts) -> list[object]:
+    def _new_selector(self, conf: cfg.ConfigOpts) -> Selector:
+        placement = None if self._is_shadow else placement_claims(conf, self.scheduler)
+        return Selector(self.scheduler, self._observers, placement, self._is_shadow)
+
+    def _new_endpoints(self, conf: cfg.ConfigOpts, selector: Selector) -> tuple[object, ...]:
         scheduler, reader = self.scheduler, request_reader(conf)
-        inspector = Inspector(scheduler)
-
-        def recorded(select: Select, since: float | None = None) -> Select:
-            return self.journal.wrap(self.history.wrap(select), inspector, since)
-
-        def select_many(requests: list[Request]) -> list[Decision | Exception]:
-            if self.shadow or scheduler.allocator or scheduler.bridges.are_expected:
-                # Each may have to wait for Nova, which no transaction can.
-                return [outcome_of(select, request) for request in requests]
-            since, prepared = time.perf_counter(), list(map(self.history.prepared, requests))
-            return [
-                outcome_of(recorded(self._notifications.wrap(_decided(outcome)), since), request)
-                for request, outcome in zip(prepared, scheduler.select_many(prepared), strict=True)
-            ]
-
-        if self.shadow:
-            self.shadow.configure(conf, reader, recorded)
-            select: Select = turn_away
-        else:
-            select = recorded(self._notifications.wrap(wrap(conf, scheduler)))
-        return [
-            SchedulerApi(scheduler, select, reader, conf.filter_scheduler.track_instance_changes),
-            SchedulerApi3(select, reader),
-            SchedulerApi2(select, reader),
-            OperationsApi(
-                scheduler,
-                reader,
-                inspector,
-                self.journal.refused_request,
-                self._describe,
-                self.history,
-            ),
-            HoldsApi(Holds(scheduler, inspector), reader),
-            BatchApi(select_many, reader),
-            BaseApi(),
+        return (
+            SchedulerApi(scheduler, selector, reader, conf.filter_scheduler.track_instance_changes),
+            SchedulerApi3(selector, reader),
+            SchedulerApi2(selector, reader),
+            BatchApi(selector, reader),
+            ClaimsApi(scheduler, selector.placement),
+            HoldsApi(Holds(scheduler, self._inspector), reader),
+            StatusApi(scheduler, self._describe),
+            ExplainApi(self._inspector, self.journal, self.history, reader),
+            ListingApi(self._listings, self._exports),
+            AggregatesApi(scheduler),
+            PingEndpoint(),
             *([self.shadow.api] if self.shadow else []),
             *self.report_endpoints,
-        ]
+        )

@@ -7,41 +7,34 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
 import oslo_messaging
 from oslo_config import cfg
-from oslo_messaging.rpc.dispatcher import PingEndpoint
 
 from scheduler_worker.bus.rpc.dispatcher import ALWAYS, Permit
 from scheduler_worker.bus.rpc.server import Server
-from scheduler_worker.bus.rpc.transport import RABBIT, fanout, open_transport
+from scheduler_worker.bus.rpc.transport import RABBIT, open_transport
 from scheduler_worker.cmd.worker import http
 from scheduler_worker.cmd.worker.admission import Admission
 from scheduler_worker.cmd.worker.assembly import Assembly
-from scheduler_worker.cmd.worker.housekeeping import BuildsTask, BusTask, HistoryTask, LedgerTask
+from scheduler_worker.cmd.worker.casts import Casts
+from scheduler_worker.cmd.worker.housekeeping import BuildsTask, HistoryTask, LedgerTask
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
+from scheduler_worker.cmd.worker.readiness import ReadinessTask
 from scheduler_worker.conf.history import own_topic
 from scheduler_worker.model.bridge import refresh_topic
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.openstack import notifications
-from scheduler_worker.service.api.claims import ClaimsApi
+from scheduler_worker.service.api.nova_api import BaseApi
 from scheduler_worker.storage.ledger import LedgerUnavailable
 
 LOG = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30.0
 _GOODBYE_SECONDS = 3.0
-# A cast for each topic that every server of it ignores, be it nova-scheduler or an earlier release.
-_Probe = tuple[str, dict[str, Any], dict[str, str]]
-_PING: _Probe = "ping", {"arg": None}, {"namespace": "baseapi", "version": "1.1"}
-_NO_REPORT: _Probe = (
-    "update_service_capabilities",
-    {"service_name": "scheduler", "host": "", "capabilities": []},
-    {"version": "2.4"},
-)
-_NOBODY_LEAVES: _Probe = "leave", {"name": ""}, {"namespace": "peers", "version": "1.0"}
 _NEED_RESTART = (
     ("DEFAULT", "transport_url"),
     ("DEFAULT", "host"),
@@ -65,51 +58,36 @@ class Worker:
         self.conf = self._first_conf = conf
         # Several workers may share a host, and even a process.
         self.name = f"{conf.host[:200]}:{os.getpid()}:{secrets.token_hex(2)}"
-        self.transport = transport = open_transport(conf)
+        self.transport = open_transport(conf)
+        client = oslo_messaging.get_rpc_client(self.transport, oslo_messaging.Target(), retry=1)
+        report_topic = conf.host_cache.report_topic
+        self._peers = peers = Peers(self.name, own_topic(conf))
+        self._casts = casts = Casts(client, refresh_topic(report_topic), peers.topic)
+        self._is_warm = threading.Event()
         try:
-            self.assembly = assembly = Assembly(conf, self._introduce)
+            self.assembly = assembly = Assembly(
+                conf, casts.ask_bridges, self._introduce, self._is_warm, self._stands_by
+            )
         except LedgerUnavailable as error:
             raise ConfigError(f"[ledger] connection: {error.for_operators()}") from None
-        self._peers = peers = Peers(self.name, own_topic(conf))
         self._admission = Admission(conf, assembly.scheduler, peers)
-        assembly.endpoints += PingEndpoint(), ClaimsApi(assembly.scheduler)
-        self._is_warm = threading.Event()
-        client = oslo_messaging.get_rpc_client(transport, oslo_messaging.Target(), retry=1)
 
-        def ask_bridges(asker: str, asked_at: float) -> None:
-            topic = refresh_topic(conf.host_cache.report_topic)
-            with contextlib.suppress(Exception):  # it asks again, and the silence will tell
-                fanout(client, "refresh", {"asker": asker, "asked_at": asked_at}, topic=topic)
-
-        assembly.scheduler.bridges.ask = ask_bridges
-
-        def server(
-            topic: str,
-            endpoints: list[object],
-            probe: _Probe,
-            is_open: threading.Event | None = None,
-            permit: Permit = ALWAYS,
-        ) -> Server:
-            method, arguments, version = probe
-            send = functools.partial(fanout, client, method, arguments, topic=topic, **version)
-            target = oslo_messaging.Target(topic=topic, server=conf.host)
-            return Server(transport, target, endpoints, send, is_open, permit)
-
-        self._calls = server(
-            own_topic(conf), assembly.endpoints, _PING, self._is_warm, self._admission
+        self._calls = self._server(
+            own_topic(conf), assembly.endpoints, self._is_warm, self._admission
         )
-        self._reports = server(conf.host_cache.report_topic, assembly.report_endpoints, _NO_REPORT)
+        self._reports = self._server(report_topic, assembly.report_endpoints)
         self._servers = (
             self._calls,
             self._reports,
-            server(peers.topic, [PeerApi(peers)], _NOBODY_LEAVES),
+            self._server(peers.topic, [PeerApi(peers), BaseApi()]),
         )
-        self._ledger_task = LedgerTask(assembly.scheduler, conf.ledger.timeout, assembly.close)
+
+        self._ledger_task = LedgerTask(assembly, conf.ledger.timeout)
         self._history_task = HistoryTask(assembly.history)
         self._builds_task = BuildsTask(conf, client, assembly.scheduler)
-        self._bus_task = BusTask(
+        self._readiness_task = ReadinessTask(
             conf,
-            client,
+            casts,
             assembly.scheduler,
             self._calls,
             self._reports,
@@ -135,7 +113,7 @@ class Worker:
     @property
     def is_alive(self) -> bool:
         """False if a restart might help."""
-        return self.is_consuming and not self.assembly.scheduler.owner.stuck_in()
+        return self.is_consuming and not self.assembly.scheduler.stuck_plugin()
 
     @property
     def takes_calls(self) -> bool:
@@ -143,7 +121,7 @@ class Worker:
 
     @property
     def standby(self) -> str | None:
-        """Why it leaves the calls to the workers of another ledger, if it does."""
+        """Why this worker leaves the calls to the workers of another ledger, if it does."""
         return self._admission.standby
 
     @property
@@ -153,21 +131,21 @@ class Worker:
     def start(self, *, wait: bool = True) -> Self:
         """With `wait`, return when it takes calls or stands by, however long the broker is away."""
         for server in self._servers:
-            if server is not self._calls:  # which waits for the warm-up
+            if server is not self._calls:  # The readiness task starts that one, after the warm-up.
                 server.start()
         self._admission.start()
         if shadow := self.assembly.shadow:
-            shadow.start(self._is_warm, lambda: bool(self.standby))
+            shadow.start()
         self._ledger_task.start()
         self._history_task.start()
         self._builds_task.start()
-        self._bus_task.start()
+        self._readiness_task.start()
         while wait and not self.wait_until_ready(timeout=1):
             pass
         return self
 
     def wait_until_ready(self, timeout: float) -> bool:
-        """Says whether it takes calls or stands by.
+        """Returns whether the worker takes calls or stands by.
 
         Raises ConfigError, and stops, if the broker refuses the queue options.
         """
@@ -183,17 +161,19 @@ class Worker:
     def reload(self, conf: cfg.ConfigOpts) -> None:
         """Take up new settings and keep the cache. Raises ConfigError, having changed nothing."""
         self.assembly.reload(conf)
-        self.conf = self._bus_task.conf = conf
+        self._calls.replace_endpoints(self.assembly.endpoints)
+        self._readiness_task.reconfigure(conf)
+        self.conf = conf
         for section, name in _NEED_RESTART:
             if _option(conf, section, name) != _option(self._first_conf, section, name):
                 LOG.warning("[%s] %s changes only at a restart", section, name)
 
     def stop(self) -> bool:
-        """Take no more calls, and answer those that were accepted. Says whether it could."""
+        """Take no more calls, and answer those that were accepted. Returns whether it could."""
         # With no broker the replies could not be sent.
         patience = _DRAIN_SECONDS if self.is_consuming else _GOODBYE_SECONDS
         deadline = time.monotonic() + patience
-        self._bus_task.stop(_GOODBYE_SECONDS)
+        self._readiness_task.stop(_GOODBYE_SECONDS)
         self._builds_task.stop(_GOODBYE_SECONDS)
         for server in self._servers:
             server.stop()
@@ -236,35 +216,37 @@ class Worker:
 
     def problems(self) -> list[str]:
         """What is wrong just now, in words for operators. Empty when healthy."""
-        own_id = self.assembly.scheduler.ledger.id
-        plugin = self.assembly.scheduler.owner.stuck_in()
-        # A worker of an earlier release takes calls without asking to be admitted.
-        strangers = [
-            each
-            for each in self.peers()
-            if each.takes_calls and not each.is_admitted and each.ledger_id not in (None, own_id)
-        ]
+        plugin = self.assembly.scheduler.stuck_plugin()
         return [
             *(f"The broker is not delivering topic {topic}." for topic in self._silent_topics()),
             *filter(None, [self.standby]),
             *([f"Plug-in {plugin} is stuck."] if plugin else self._ledger_task.problems()),
             *(self.assembly.shadow.problems() if self.assembly.shadow else ()),
             *(["The Nova bridge is silent."] if self.assembly.scheduler.bridges.are_silent else []),
-            *(
-                f"Worker {peer.name!r} uses another ledger, so the two can book the same capacity."
-                for peer in strangers
-                if own_id
-            ),
         ]
 
+    def _server(
+        self,
+        topic: str,
+        endpoints: Sequence[object],
+        is_open: threading.Event | None = None,
+        permit: Permit = ALWAYS,
+    ) -> Server:
+        target = oslo_messaging.Target(topic=topic, server=self.conf.host)
+        probe = functools.partial(self._casts.probe, topic)
+        return Server(self.transport, target, endpoints, probe, is_open, permit)
+
+    def _stands_by(self) -> bool:
+        return bool(self.standby)
+
     def _silent_topics(self) -> list[str]:
-        """That of the calls is not missed before the warm-up's end, nor while standing by."""
+        """The topic of the calls does not count during the warm-up, nor while standing by."""
         expects_calls = self._calls.connections and not self.standby
         servers = (each for each in self._servers if each is not self._calls or expects_calls)
         return [server.topic for server in servers if not server.is_consuming]
 
     def _why_not_serving(self) -> list[str]:
-        """A rolling restart waits on this, so it includes the warm-up."""
+        """What /healthz says. A rolling restart waits on that, so it includes the warm-up."""
         return self.problems() or ([] if self.takes_calls else [WARMING_UP])
 
     def _introduce(self) -> dict[str, Any]:

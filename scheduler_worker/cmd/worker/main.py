@@ -21,8 +21,8 @@ LOG = logging.getLogger(__name__)
 
 _WATCHDOG_SECONDS = 0.5
 _GATHER_SECONDS = 2.0
-# More than a cast of a hundred reports holds. If collections began in the middle of casts, their
-# contents would be taken for lasting objects, and set off collections of the whole cache.
+# This is more objects than a cast of a hundred reports holds. If collections began in the middle of
+# casts, their contents would be taken for lasting objects, and set off collections of the cache.
 _OBJECTS_PER_COLLECTION = 100_000
 
 
@@ -35,7 +35,7 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     lifecycle.set_up_logging(conf)
     worker = Worker(conf)
     gc.collect()
-    gc.freeze()  # walking the imported modules would stall calls for a tenth of a second
+    gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     worker.start(wait=False)
     is_ready, pause, gather_at = False, 0.0, 0.0
@@ -43,7 +43,7 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
         if received:
             _reload(worker, argv, is_ready)
         if not is_ready and worker.wait_until_ready(_WATCHDOG_SECONDS):
-            # One that stands by counts as started, or a change of ledger could never be rolled out.
+            # A worker that stands by counts as started, or no change of ledger could be rolled out.
             is_ready, pause = True, _WATCHDOG_SECONDS
             systemd.notify("READY=1")
         if time.monotonic() >= gather_at and worker.conf.scheduler.keep_to_one_cpu:

@@ -17,7 +17,7 @@ _MAX_PEERS = 1_000
 
 
 class Peer(Value, frozen=True):
-    """These fields travel between workers, maybe of different releases: add only."""
+    """A worker, as it announces itself to the others and as `status` shows it."""
 
     name: Name
     # Its RPC server name, which the workers of one machine may share.

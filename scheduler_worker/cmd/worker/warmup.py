@@ -28,7 +28,7 @@ class Warmup:
         return hosts_up > 0 and now - self._progress_at >= QUIET_SECONDS
 
     def should_ask(self, now: float) -> bool:
-        """At first, and again in a silence: publishers may have reconnected after we did."""
+        """Ask at first, and again after a silence, as publishers may reconnect after we did."""
         asked_at = self._asked_at
         if asked_at is not None and now - max(asked_at, self._progress_at) < _ASK_AGAIN_SECONDS:
             return False

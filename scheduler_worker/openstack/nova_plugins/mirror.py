@@ -39,7 +39,7 @@ class Mirror:
         return search.picks is self._picks
 
     def news(self, search: Search) -> dict[str, Any]:
-        """The arguments of a question. They must be sent."""
+        """The arguments of a question to the child. They count as sent, so they must be."""
         versions, request = search.column(_new_version), search.request
         self._versions = np.resize(self._versions, len(versions))
         rows = np.flatnonzero((versions != self._versions) & search.candidates)

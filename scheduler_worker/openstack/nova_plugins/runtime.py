@@ -19,14 +19,14 @@ from typing import Any
 import msgspec
 
 _PROGRAM = Path(__file__).with_name("nova_child")
-# The child ends a late plug-in by itself. One that has not, so much later, is stuck as a whole.
+# The child ends a late plug-in by itself. If it has not done so this much later, it is stuck too.
 _GRACE_SECONDS = 1
-# It starts its clock once it has read the question, which it does faster than this.
+# The child starts its clock once it has read the question, which it does faster than this.
 _BYTES_PER_SECOND = 2e6
 
 
 class ChildEnded(Exception):
-    """It died or hung. The text, such as "ran out of time", says which."""
+    """The child died or hung. The text, such as "ran out of time", says which."""
 
 
 class ChildRaised(Exception):
@@ -38,7 +38,7 @@ class ChildRaised(Exception):
 
 
 class NovaProcess:
-    """For one thread at a time. `python` None is this interpreter, with its `sys.path`."""
+    """Not thread-safe. If `python` is None, the child is this interpreter, with its `sys.path`."""
 
     def __init__(self, python: str | None, arguments: Sequence[str]) -> None:
         self._command = [python or sys.executable, str(_PROGRAM), *arguments]
@@ -49,8 +49,11 @@ class NovaProcess:
         self._is_new = True
 
     def is_new(self) -> bool:
-        """Have one running, and say whether it lacks what was said before. Raises OSError."""
-        while self._socket and self._has_spoken():  # while nobody asked
+        """Spawn a child if none runs. Returns whether it has yet to be asked anything.
+
+        It does not wait for the child to import Nova. Raises OSError.
+        """
+        while self._socket and self._has_spoken():  # Read what it said unasked.
             with contextlib.suppress(ChildEnded):
                 self._receive(time.monotonic() + _GRACE_SECONDS)
         if not self._socket:
@@ -65,7 +68,7 @@ class NovaProcess:
         if seconds:
             patience = seconds + _GRACE_SECONDS + len(question) / _BYTES_PER_SECOND
             deadline = time.monotonic() + patience
-        with contextlib.suppress(OSError):  # reading tells why
+        with contextlib.suppress(OSError):  # Reading the answer will tell why.
             self._socket.settimeout(deadline and patience)
             self._socket.sendall(f"\n{question}\n".encode())
         while (answer := self._receive(deadline)).get("number") != number:
@@ -90,7 +93,7 @@ class NovaProcess:
                 env=os.environ | self._environment,
                 start_new_session=True,
             )
-        with contextlib.suppress(OSError):  # or it would stay on this thread's CPU for good
+        with contextlib.suppress(OSError):  # The child would inherit this thread's one CPU.
             os.sched_setaffinity(child.pid, os.sched_getaffinity(os.getpid()))
         self._socket, self._end = ours, weakref.finalize(self, _kill, child, ours)
 
@@ -124,7 +127,7 @@ class NovaProcess:
                 data = self._socket.recv(1 << 20) if is_in_time else b""
             if not data:
                 self.stop()
-                self._start()  # now, so that the next request waits less
+                self._start()  # Starting now shortens the next request's wait.
                 raise ChildEnded("lost its process" if is_in_time else "ran out of time")
             self._received += data
         line, _, self._received = self._received.partition(b"\n")

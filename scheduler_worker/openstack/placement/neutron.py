@@ -24,7 +24,8 @@ class NetworkPrefilter:
         self._placement = placement
         self._follows_segments = conf.scheduler.query_placement_for_routed_network_aggregates
 
-    def __call__(self, request: Request) -> Request:
+    def apply(self, request: Request) -> Request:
+        """The request, kept to the hosts that can reach its networks. Raises NoValidHost."""
         for network in () if request.is_rebuild else request.networks:
             port = self._show("port", network.port_id) if network.port_id else None
             if port and port.get("binding:vnic_type") == "remote-managed":

@@ -9,13 +9,13 @@ from scheduler_worker.model.errors import SchedulerUnavailable
 
 T = TypeVar("T")
 
-# Enough for a load balancer to find another server. A call that timed out is not made again.
+# A load balancer finds another server in this time. A call that timed out is not made again.
 OUTAGE_SECONDS = 2.0
 _FIRST_PAUSE = 0.05
 
 
 def retrying(work: Callable[[], T], passing: type[Exception], seconds: float) -> T:
-    """No try begins later than that. The last one's failure is raised."""
+    """Try the work again whenever it raises `passing`, for up to `seconds`, and then raise that."""
     deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
     while True:
         try:

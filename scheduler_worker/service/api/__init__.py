@@ -1,1 +1,1 @@
-"""The RPC methods. Each reads its arguments through `wire` and calls the scheduler."""
+"""The RPC methods. Each reads its arguments through `bus.wire`, and calls the service."""

@@ -1,6 +1,6 @@
-"""`renew_claims`, for a caller whose builds take long."""
+"""The calls by which our own client ends its claims early, or keeps them for longer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oslo_messaging import Target
 
@@ -8,12 +8,21 @@ from scheduler_worker.model.parsing import parse
 from scheduler_worker.service.api.nova_api import Context
 from scheduler_worker.service.scheduler import Scheduler
 
+if TYPE_CHECKING:
+    from scheduler_worker.service.nova.claims import PlacementClaims
+
 
 class ClaimsApi:
     target = Target(namespace="worker", version="1.2")
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, placement: "PlacementClaims | None") -> None:
         self._scheduler = scheduler
+        self._placement = placement
+
+    def release_claims(self, context: Context, instance_uuids: Any) -> int:
+        """Returns how many claims have ended."""
+        uuids = parse(instance_uuids, list[str], "instance_uuids")
+        return len((self._placement or self._scheduler).release(uuids))
 
     def renew_claims(self, context: Context, instance_uuids: Any) -> list[str]:
         """Returns the instances that still have their room."""

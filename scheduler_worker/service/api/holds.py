@@ -18,9 +18,8 @@ from scheduler_worker.model.holds import HARD_POLICIES, HOLD_HINT, NEVER, Hold, 
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import Identifier, Name, Value
 from scheduler_worker.service.api.nova_api import Context
-from scheduler_worker.service.api.operations import page_of, within_message_limit
-from scheduler_worker.service.holds import Holds, Json, describe
-from scheduler_worker.state.cache import HostCache
+from scheduler_worker.service.api.paging import read_page, within_message_limit
+from scheduler_worker.service.holds import Holds, Json
 
 _PAGE_SIZE = 100
 
@@ -68,15 +67,8 @@ class HoldsApi:
         self, context: Context, marker: Any = None, limit: Any = None, detail: bool = False
     ) -> list[Json]:
         """With `detail`, as the ledger has them."""
-
-        def page(cache: HostCache) -> list[Hold]:
-            marked = page_of(cache.holds, lambda hold: hold.name, marker, limit, _PAGE_SIZE)
-            return [hold for _, hold in marked]
-
-        if detail:
-            rows = plain(self._holds.redacted(self._holds.look(page)))
-        else:
-            rows = self._holds.look(lambda cache: [describe(hold, cache) for hold in page(cache)])
+        page = read_page(marker, limit, _PAGE_SIZE)
+        rows = plain(self._holds.stored_page(*page)) if detail else self._holds.page(*page)
         for row in rows:
             row.pop("slots", None)
             row["marker"] = row["name"]

@@ -1,6 +1,5 @@
 """Nova's scheduler API, versions 4.0 to 4.5."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +9,6 @@ from scheduler_worker.bus.wire import fanouts, reply
 from scheduler_worker.bus.wire.legacy_request import read_legacy_request
 from scheduler_worker.bus.wire.objects import fields, parse_list
 from scheduler_worker.bus.wire.request import RequestReader
-from scheduler_worker.model.decision import Select
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Aggregate
@@ -18,7 +16,7 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.model.value import Identifier
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.state.cache import HostCache
+from scheduler_worker.service.select import Selector
 from scheduler_worker.state.topology.aggregates import check_limits
 
 T = TypeVar("T")
@@ -45,13 +43,13 @@ def read_request(
 
 
 def request_in(arguments: dict[str, Any], reader: RequestReader, context: Context) -> Request:
-    """The same, from all of its arguments. Those that only shape the reply are passed over."""
+    """As `read_request`, given all of a call's arguments, even those that shape the reply."""
     names = "spec_obj", "instance_uuids", "request_spec", "filter_properties"
     return read_request(reader, context, **{x: arguments[x] for x in names if x in arguments})
 
 
-def sound(entries: list[Any], read: Callable[[Any], T], kind: str, key: str = "") -> list[T]:
-    """A bad entry of a cast is left out alone, and logged by its `key`."""
+def drop_invalid(entries: list[Any], read: Callable[[Any], T], kind: str, key: str = "") -> list[T]:
+    """Read each entry of a cast. One that is invalid is left out, and logged by its field `key`."""
     kept = []
     for entry in entries:
         try:
@@ -62,8 +60,8 @@ def sound(entries: list[Any], read: Callable[[Any], T], kind: str, key: str = ""
     return kept
 
 
-def sound_aggregates(entries: list[Any]) -> list[Aggregate]:
-    return sound(
+def valid_aggregates(entries: list[Any]) -> list[Aggregate]:
+    return drop_invalid(
         entries, lambda entry: check_limits(fanouts.read_aggregate(entry)), "aggregate", "name"
     )
 
@@ -72,11 +70,11 @@ class SchedulerApi:
     target = Target(version="4.5")
 
     def __init__(
-        self, scheduler: Scheduler, select: Select, reader: RequestReader, track_instances: bool
+        self, scheduler: Scheduler, selector: Selector, reader: RequestReader, track_instances: bool
     ) -> None:
-        self._post = scheduler.owner.post
+        self._updates = scheduler.updates
         self._bridges = scheduler.bridges
-        self._select = select
+        self._selector = selector
         self._reader = reader
         self._track_instances = track_instances
 
@@ -100,7 +98,7 @@ class SchedulerApi:
             wants_alternates=bool(return_objects and return_alternates),
         )
         try:
-            decision = self._select(request)
+            decision = self._selector.select(request)
         except NoValidHost as refusal:
             if request.is_from_client:
                 raise
@@ -109,35 +107,30 @@ class SchedulerApi:
 
     def update_aggregates(self, context: Context, aggregates: Any) -> None:
         self._bridges.note_aggregate_change()
-        for aggregate in sound_aggregates(parse_list(aggregates, "aggregates")):
-            self._post(functools.partial(_update_aggregate, aggregate))
+        for aggregate in valid_aggregates(parse_list(aggregates, "aggregates")):
+            self._updates.update_aggregate(aggregate)
 
     def delete_aggregate(self, context: Context, aggregate: Any) -> None:
         self._bridges.note_aggregate_change()
-        aggregate_id = fanouts.read_aggregate(aggregate).id
-        self._post(lambda cache, now: cache.aggregates.delete(aggregate_id, now))
+        self._updates.delete_aggregate(fanouts.read_aggregate(aggregate).id)
 
     def update_instance_info(self, context: Context, host_name: Any, instance_info: Any) -> None:
         if self._track_instances:
             host = parse(host_name, Identifier, "host_name")
             entries = fanouts.instance_entries(instance_info)
-            instances = dict(sound(entries, fanouts.read_instance, "instance", "uuid"))
-            self._post(lambda cache, now: cache.announcements.update(host, instances))
+            instances = dict(drop_invalid(entries, fanouts.read_instance, "instance", "uuid"))
+            self._updates.update_instances(host, instances)
 
     def delete_instance_info(self, context: Context, host_name: Any, instance_uuid: Any) -> None:
         host, uuid = parse(host_name, str, "host_name"), parse(instance_uuid, str, "instance_uuid")
-        self._post(lambda cache, now: cache.delete_instance(host, uuid))
+        self._updates.delete_instance(host, uuid)
 
     def sync_instance_info(self, context: Context, host_name: Any, instance_uuids: Any) -> None:
         if self._track_instances:
             host = parse(host_name, Identifier, "host_name")
             entries = parse(instance_uuids, list[Any], "instance_uuids")
-            uuids = sound(entries, lambda uuid: parse(uuid, Identifier, ""), "instance")
-            self._post(lambda cache, now: cache.announcements.sync(host, uuids))
-
-
-def _update_aggregate(aggregate: Aggregate, cache: HostCache, now: float) -> None:
-    cache.aggregates.update(aggregate, now)
+            uuids = drop_invalid(entries, lambda uuid: parse(uuid, Identifier, ""), "instance")
+            self._updates.sync_instances(host, uuids)
 
 
 class BaseApi:

@@ -27,7 +27,7 @@ def entry_of(
             outcome, decision = "refused", result.decision
         case NoValidHost():
             outcome, decision = "refused", Decision(refusal=result.refusal)
-        case _:  # only our own errors have a text that is known to hold no secret
+        case _:  # Only our own errors have a text that is known to hold no secret.
             text = (
                 str(result) if isinstance(result, SchedulerError) else "the worker's log says why"
             )

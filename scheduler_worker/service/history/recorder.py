@@ -1,6 +1,7 @@
-"""Records decisions behind their replies, and answers questions about them."""
+"""Records decisions after their replies have been sent, and answers questions about them."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -15,13 +16,12 @@ from prometheus_client import CollectorRegistry, Counter
 from scheduler_worker.bus.rpc.after_reply import after_reply
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.conf.worker import ledger_url
-from scheduler_worker.model.decision import Decision, Select
+from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.history import Entry
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.history.entry import entry_of
 from scheduler_worker.service.monitoring.metrics import PREFIX
-from scheduler_worker.service.redactor import redactor_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.storage.history.archive import PORTION_BYTES, Archive, Query, Row
 from scheduler_worker.storage.history.backlog import Backlog
@@ -35,7 +35,7 @@ _DETAILS = ("steps", "ranking", "spec")
 
 
 class History:
-    """A failure here costs history, and never a decision."""
+    """The stored decisions. A failure to store one is logged and counted, and fails no call."""
 
     def __init__(
         self, conf: cfg.ConfigOpts, registry: CollectorRegistry, scheduler: Scheduler
@@ -53,41 +53,29 @@ class History:
         self._retention = Retention(self.archive)
         self._upkeep: Iterator[None] | None = None
         self.configure(conf)
-        if self._is_on:
+        if self.is_on:
             with self._tolerating(lost=0):
                 self._retention.free_a_full_disk()
 
     def configure(self, conf: cfg.ConfigOpts) -> None:
         options = conf.history
-        self._is_on = bool(options.keep_days and options.max_decisions)
+        self.is_on = bool(options.keep_days and options.max_decisions)
         self.archive.max_bytes = options.max_size_mb << 20
-        if self._is_on:  # Upkeep that is under way must not take 0 for a limit.
+        if self.is_on:  # Upkeep that is under way must not take 0 for a limit.
             self._retention.keep_seconds = options.keep_days * _DAY
             self._retention.max_decisions = options.max_decisions
 
     # Writing
 
-    def prepared(self, request: Request) -> Request:
-        return replace(request, wants_ranking=self._is_on)
-
-    def wrap(self, select: Select) -> Select:
-        def recorded(request: Request) -> Decision:
-            if not self._is_on:
-                return select(request)
-            try:
-                decision = select(self.prepared(request))
-            except Exception as error:
-                self._after_reply(request, error)
-                raise
-            self._after_reply(request, decision)
-            return decision
-
-        return recorded
+    def record(self, request: Request, outcome: Decision | Exception) -> None:
+        """Queue an entry once the caller has its reply. `keep_up` stores it."""
+        if self.is_on:
+            after_reply(functools.partial(self._enqueue, request, outcome))
 
     def keep_up(self) -> None:
         """Store what is waiting, and drop what the limits leave no room for."""
         self._store()
-        if not self._is_on:
+        if not self.is_on:
             return
         deadline = time.monotonic() + _ROUND_SECONDS
         upkeep, self._upkeep = self._upkeep or self._retention.steps(), None
@@ -103,14 +91,11 @@ class History:
         self._store()
         self.archive.close()
 
-    def _after_reply(self, request: Request, result: Decision | Exception) -> None:
-        def enqueue() -> None:
-            with self._tolerating(lost=1):
-                entry = entry_of(request, result, self._is_shadow, redactor_of(self._scheduler))
-                if not self._backlog.add(Row.of(entry)):
-                    raise LedgerUnavailable("Decisions come faster than they can be stored.")
-
-        after_reply(enqueue)
+    def _enqueue(self, request: Request, outcome: Decision | Exception) -> None:
+        with self._tolerating(lost=1):
+            entry = entry_of(request, outcome, self._is_shadow, self._scheduler.redactor())
+            if not self._backlog.add(Row.of(entry)):
+                raise LedgerUnavailable("Decisions come faster than they can be stored.")
 
     def _store(self) -> None:
         with self._storing, self._tolerating(lost=0):
@@ -136,12 +121,12 @@ class History:
     # Reading
 
     def about(self, name: str) -> list[dict[str, Any]]:
-        """Newest first."""
+        """The decisions on this request id or instance UUID, newest first."""
         return [_shown(entry) for entry in self._about(name)]
 
     def refused_request(self, name: str, reader: RequestReader) -> Request | None:
         """The latest refused request with this request id or instance UUID."""
-        with contextlib.suppress(LedgerUnavailable):  # another worker may remember it
+        with contextlib.suppress(LedgerUnavailable):  # Another worker may remember it.
             for entry in self._about(name):
                 if entry.outcome == "refused":
                     request = reader.read(entry.spec, entry.instance_uuids)
@@ -152,12 +137,12 @@ class History:
         self._store()
         return [
             _shown(entry, query.detail) | {"marker": [entry.time, id]}
-            for id, entry in (self.archive.page(query) if self._is_on else ())
+            for id, entry in (self.archive.page(query) if self.is_on else ())
         ]
 
     def _about(self, name: str) -> list[Entry]:
         self._store()
-        return self.archive.about(name) if self._is_on else []
+        return self.archive.about(name) if self.is_on else []
 
 
 def _shown(entry: Entry, detail: bool = True) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -9,14 +10,12 @@ import time
 import msgspec
 
 from scheduler_worker.bus.rpc.after_reply import after_reply
-from scheduler_worker.model.decision import Decision, Select
+from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.demand import GROUP_PREFIXES, why_passed_over
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
-from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import abridged
 from scheduler_worker.model.throttle import WINDOW_SECONDS, Throttle
-from scheduler_worker.planning.explain.explanation import unread_hints
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.monitoring.metrics import Metrics
 from scheduler_worker.service.scheduler import Refused, Scheduler
@@ -65,46 +64,29 @@ class _Refusals:
 
 
 class Journal:
-    """Lasts as long as the worker, whereas what it wraps is replaced on each reload."""
+    """One object lasts as long as the worker, so that a reload resets no metric."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, inspector: Inspector) -> None:
         self.metrics = Metrics(scheduler)
-        self._scheduler = scheduler
+        self._inspector = inspector
         self._refusals = _Refusals()
         self._throttle = Throttle()
 
-    def wrap(self, select: Select, inspector: Inspector, since: float | None = None) -> Select:
-        """`since` is the `perf_counter` at which the deciding began, if that was earlier."""
-
-        def recorded(request: Request) -> Decision:
-            started = since or time.perf_counter()
-            try:
-                if request.hints:
-                    self._warn_of_unread_hints(request)
-                for key in request.flavor.extra_specs:
-                    if key.startswith(GROUP_PREFIXES):
-                        self._warn_if_passed_over(request, key)
-                decision = select(request)
-            except NoValidHost as refusal:
-                steps = refusal.decision.steps if isinstance(refusal, Refused) else ()
-                self.metrics.refused(request, steps, time.perf_counter() - started)
-                self._refusals.keep(request)
-                reason = refusal.reason
-                if isinstance(refusal, Refused) and refusal.decision.holds:
-                    reason += f" In the way: hold {', '.join(refusal.decision.holds)}."
-                after_reply(lambda: self._log_refusal(request, reason, steps, inspector))
-                raise
-            except Exception as error:  # which the RPC server logs
-                result = "unavailable" if isinstance(error, SchedulerUnavailable) else "error"
-                self.metrics.decided(result, time.perf_counter() - started)
-                raise
-            seconds = time.perf_counter() - started
+    def record(self, request: Request, outcome: Decision | Exception, seconds: float) -> None:
+        """Count the decision now, and log it once the caller has its reply."""
+        after_reply(functools.partial(self._warn_of_ignored_parts, request))
+        if isinstance(outcome, Decision):
             self.metrics.decided("placed", seconds)
             if LOG.isEnabledFor(logging.INFO):
-                after_reply(lambda: _log(request, _placement(request, decision, seconds)))
-            return decision
-
-        return recorded
+                after_reply(functools.partial(_log_placement, request, outcome, seconds))
+        elif isinstance(outcome, NoValidHost):
+            decision = outcome.decision if isinstance(outcome, Refused) else Decision()
+            self.metrics.refused(request, decision.steps, seconds)
+            self._refusals.keep(request)
+            after_reply(functools.partial(self._log_refusal, request, outcome.reason, decision))
+        else:  # The RPC server logs the error.
+            result = "unavailable" if isinstance(outcome, SchedulerUnavailable) else "error"
+            self.metrics.decided(result, seconds)
 
     def refused_request(self, name: str) -> Request | None:
         """The latest refused request with this request id or instance UUID."""
@@ -113,33 +95,32 @@ class Journal:
                 return request
         return None
 
-    def _log_refusal(
-        self, request: Request, reason: str, steps: tuple[Step, ...], inspector: Inspector
-    ) -> None:
+    def _log_refusal(self, request: Request, reason: str, decision: Decision) -> None:
         """A refusal costs a tenant no quota, so nothing else limits how many there are."""
         project_id = request.project_id
         if self._refusals.may_log(project_id):
-            text = abridged(_refusal(request, reason, steps, inspector))
+            text = abridged(_refusal(request, reason, decision, self._inspector))
             self._refusals.note_logged(project_id, text)
             _log(request, text)
         else:
             message = "Project %s is refused too often to log each time: see 'history list'"
             self._throttle.warn(("refusals", project_id), message, project_id)
 
-    def _warn_if_passed_over(self, request: Request, key: str) -> None:
-        value = request.flavor.extra_specs[key]
-        if why := why_passed_over(key, value):
-            message = "Request %s: ignoring the extra spec %.100r = %.100r: %s"
-            self._throttle.warn((key, why), message, _request_id(request), key, value, why)
-
-    def _warn_of_unread_hints(self, request: Request) -> None:
-        for hint in unread_hints(self._scheduler.engine, request):
-            self._throttle.warn(
-                hint,
-                "Request %s: no enabled plug-in is known to read the scheduler hint %.100r",
-                _request_id(request),
-                hint,
-            )
+    def _warn_of_ignored_parts(self, request: Request) -> None:
+        """Nova too ignores a misspelt hint or extra spec, but it leaves the operator guessing."""
+        for key, value in request.flavor.extra_specs.items():
+            if key.startswith(GROUP_PREFIXES) and (why := why_passed_over(key, value)):
+                message = "Request %s: ignoring the extra spec %.100r = %.100r: %s"
+                self._throttle.warn((key, why), message, _request_id(request), key, value, why)
+        if request.hints:
+            with contextlib.suppress(SchedulerError):  # The call has failed for the same reason.
+                for hint in self._inspector.unread_hints(request):
+                    self._throttle.warn(
+                        hint,
+                        "Request %s: no enabled plug-in is known to read the scheduler hint %.100r",
+                        _request_id(request),
+                        hint,
+                    )
 
 
 def _log(request: Request, text: str) -> None:
@@ -150,18 +131,20 @@ def _request_id(request: Request) -> str:
     return abridged(request.request_id or "without an id", 100)
 
 
-def _placement(request: Request, decision: Decision, seconds: float) -> str:
+def _log_placement(request: Request, decision: Decision, seconds: float) -> None:
     shown = zip(request.instance_uuids[:_LISTED_INSTANCES], decision.selections, strict=False)
     places = ", ".join(f"{uuid} on {choices[0].host}" for uuid, choices in shown)
-    return f"placed {places}{_others(request)} in {seconds * 1000:.1f} ms"
+    _log(request, f"placed {places}{_others(request)} in {seconds * 1000:.1f} ms")
 
 
-def _refusal(request: Request, reason: str, steps: tuple[Step, ...], inspector: Inspector) -> str:
+def _refusal(request: Request, reason: str, decision: Decision, inspector: Inspector) -> str:
     instances = ", ".join(request.instance_uuids[:_LISTED_INSTANCES]) + _others(request)
     demand = " ".join(f"{name}={amount}" for name, amount in request.demand.resources.items())
     text = f"refused {instances} ({demand}) of project {request.project_id}: {reason}"
-    if steps:
-        with contextlib.suppress(SchedulerError):  # the refusal is worth a line regardless
+    if decision.holds:
+        text += f" In the way: hold {', '.join(decision.holds)}."
+    if decision.steps:
+        with contextlib.suppress(SchedulerError):  # The refusal is worth a line regardless.
             misses = [
                 f"{miss.host}: {miss.reasons[0].reason}" for miss in inspector.last_to_go(request)
             ]

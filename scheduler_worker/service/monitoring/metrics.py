@@ -54,14 +54,14 @@ class Metrics:
 
 
 class _SchedulerState(Collector):
-    """Read when Prometheus asks, so that it costs a decision nothing."""
+    """These metrics are worked out when Prometheus asks, so they cost a decision nothing."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._scheduler
-        summary = scheduler.owner.summary
+        summary = scheduler.summary
         ages, stale_after = scheduler.clock() - summary.alive_at, summary.stale_after
         is_enabled = np.isfinite(ages)
         is_stale = is_enabled & (ages > stale_after)
@@ -106,6 +106,6 @@ class _SchedulerState(Collector):
         )
         yield CounterMetricFamily(
             f"{PREFIX}_conflicts",
-            "Ledger turns that were lost and retried.",
-            scheduler.transactions.conflicts,
+            "Ledger transactions that were lost and retried.",
+            scheduler.committer.conflicts,
         )

@@ -1,4 +1,8 @@
-"""A claim ends with its allocation, even one that came and went between two reports."""
+"""Ends the claims whose allocations have gone from Placement.
+
+Nova deletes the allocation of a build that it gives up. If that happens between two of the host's
+reports, no report ever shows the instance, and its claim would keep the room until it expired.
+"""
 
 import contextlib
 import math
@@ -12,7 +16,7 @@ from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 
-# Unless a refusal hangs on it, a claim is left in peace for so long, at first and after each look.
+# The background audit checks a claim only this long after it was made, or was last checked.
 REST_SECONDS = 10.0
 _CLAIMS_AT_A_TIME = 50
 
@@ -27,24 +31,25 @@ class Audit:
         self._looked_at: dict[str, float] = {}
 
     def start(self) -> None:
-        if not self._lock.locked() and self._scheduler.owner.summary.open_claims:
-            threading.Thread(target=self._run_at_leisure, name="audit", daemon=True).start()
+        """Run an audit in the background, unless one is under way."""
+        if not self._lock.locked() and self._scheduler.summary.open_claims:
+            threading.Thread(target=self._run_in_background, name="audit", daemon=True).start()
 
     def run(self, rest: float = 0) -> None:
-        """Callers that wait for each other share the looks."""
+        """Check the claims that nobody has checked since `rest` seconds before this call."""
         cutoff = time.monotonic() - rest
         with self._lock:
             began = time.monotonic()
-            suspects = self._scheduler.owner.run(lambda cache, now: _suspects(cache, now - rest))
+            suspects = self._scheduler.owner.run(_suspects, rest)
             self._looked_at = {id: self._looked_at.get(id, -math.inf) for id in suspects}
             due = [id for id, looked_at in self._looked_at.items() if looked_at < cutoff]
             due = sorted(due, key=self._looked_at.__getitem__)[:_CLAIMS_AT_A_TIME]
             if gone := [suspects[id] for id in due if self._is_gone(suspects[id])]:
-                self._scheduler.transactions.run(lambda draft: _end_unchanged(gone, draft))
+                self._scheduler.committer.run(_end_unchanged, gone)
             self._looked_at |= dict.fromkeys(due, began)
 
-    def _run_at_leisure(self) -> None:
-        with contextlib.suppress(SchedulerUnavailable):  # it is in the log
+    def _run_in_background(self) -> None:
+        with contextlib.suppress(SchedulerUnavailable):  # The outage has been logged already.
             self.run(REST_SECONDS)
 
     def _is_gone(self, claim: Claim) -> bool:
@@ -53,7 +58,7 @@ class Audit:
         return held.keys().isdisjoint(allocations_of(claim.allocation))
 
 
-def _suspects(cache: HostCache, made_by: float) -> dict[str, Claim]:
+def _suspects(cache: HostCache, now: float, min_age: float) -> dict[str, Claim]:
     def is_reported(claim: Claim) -> bool:
         node = cache.fleet.get(claim.node_key)
         return claim.instance_uuid in ((node and node.report.consumers) or ())
@@ -61,10 +66,10 @@ def _suspects(cache: HostCache, made_by: float) -> dict[str, Claim]:
     return {
         claim.id: claim
         for claim in cache.claims.open()
-        if claim.is_allocated and claim.created_at <= made_by and not is_reported(claim)
+        if claim.is_allocated and claim.created_at <= now - min_age and not is_reported(claim)
     }
 
 
-def _end_unchanged(claims: list[Claim], draft: Draft) -> None:
-    """An attempt that has joined since may have allocated again."""
+def _end_unchanged(draft: Draft, claims: list[Claim]) -> None:
+    """A claim that has changed since its check may have been allocated again, by a new attempt."""
     draft.remove([claim for claim in claims if draft.cache.claims.get(claim.id) == claim])

@@ -19,20 +19,22 @@ _MIRRORING_SECONDS = 5.0
 # A bridge that has just started has not heard the earlier questions.
 _ASK_AGAIN_SECONDS = 1.0
 
+# Sends every bridge the name of a worker and a time, both of which the bridge's answer repeats.
+AskBridges = Callable[[str, float], None]
+
 
 class Bridges:
     """Any thread may use it. Times are this process's `time.monotonic`."""
 
-    def __init__(self, owner: Owner) -> None:
-        # Sends every bridge this worker's name and a time, which their answer repeats.
-        self.ask: Callable[[str, float], None] = lambda asker, asked_at: None
+    def __init__(self, owner: Owner, ask: AskBridges) -> None:
         # When a bridge was last heard, if ever.
         self.heard_at: float | None = None
-        # The cache has all that Nova's API had finished by then.
+        # The cache reflects every change that Nova's API had finished by this time.
         self.fresh_as_of = -math.inf
         # The enabled cells whose database does not answer the bridge that was heard last.
         self.silent_cells: frozenset[str] = frozenset()
         self._owner = owner
+        self._ask = ask
         self._name = secrets.token_hex(8)
         self._changed = threading.Condition()
         self._asked_at = self._outdated_until = -math.inf
@@ -40,7 +42,10 @@ class Bridges:
 
     @property
     def are_expected(self) -> bool:
-        """After a start only the ledger knows, and only until some host has reported."""
+        """Whether this worker stands behind Nova, which it knows once it has heard a bridge.
+
+        After a start it believes the ledger, but only until some host has reported.
+        """
         summary = self._owner.summary
         return self.heard_at is not None or (summary.has_bridge and not len(summary.alive_at))
 
@@ -57,7 +62,7 @@ class Bridges:
         self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
 
     def hear(self, beat: Beat) -> None:
-        """The reports that it follows must have been posted to the owner."""
+        """Note a bridge's heartbeat. The reports before it must have been posted to the owner."""
         with self._changed:
             self.heard_at = now = time.monotonic()
             self._silent_at = now + max(SILENT_SECONDS, _MISSED_BEATS * beat.interval)
@@ -68,7 +73,7 @@ class Bridges:
             self._owner.post(_note_bridge)
 
     def refresh(self, since: float, timeout: float = 30.0) -> None:
-        """Wait for a refresh that began after that time. Raises SchedulerUnavailable."""
+        """Wait for a refresh that began after `since`. Raises SchedulerUnavailable."""
         deadline = time.monotonic() + timeout
         while True:
             with self._changed:
@@ -81,7 +86,7 @@ class Bridges:
                     self._changed.wait(self._asked_at + _ASK_AGAIN_SECONDS - now)
                     continue
                 self._asked_at = now
-            self.ask(self._name, now)
+            self._ask(self._name, now)
 
 
 def _note_bridge(cache: HostCache, now: float) -> None:

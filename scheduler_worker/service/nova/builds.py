@@ -19,30 +19,32 @@ _PER_QUESTION = 1000
 
 
 def settle_overdue_claims(scheduler: Scheduler, ask: AskBridge) -> None:
-    """Renew or end those that the bridge can speak for. Raises SchedulerUnavailable."""
+    """Renew or end the claims that the bridge can speak for. Raises SchedulerUnavailable."""
     bridges = scheduler.bridges
     if bridges.heard_at is None or bridges.are_silent:
         return
 
-    def in_cells_that_answer(cache: HostCache, now: float) -> list[Claim]:
-        return [
-            claim
-            for claim in cache.claims.awaiting_nova(now)
-            if not (node := cache.fleet.get(claim.node_key))
-            or node.report.facts.cell_uuid not in bridges.silent_cells
-        ]
-
-    if not (overdue := scheduler.owner.run(in_cells_that_answer)[:_PER_QUESTION]):
+    overdue = scheduler.owner.run(_overdue_outside, bridges.silent_cells)[:_PER_QUESTION]
+    if not overdue:
         return
     is_under_way = ask(sorted({claim.instance_uuid for claim in overdue}))
     if going_on := [uuid for uuid, answer in is_under_way.items() if answer]:
         scheduler.renew(going_on)
-
-    def end(draft: Draft) -> None:
-        claims = draft.cache.claims
-        claims.lapse([claim for claim in claims.awaiting_nova(draft.now) if claim.id in over])
-
     if over := {claim.id for claim in overdue if is_under_way.get(claim.instance_uuid) is False}:
         # The build may have succeeded just now, and its report must then confirm the claim.
         bridges.refresh(time.monotonic())
-        scheduler.transactions.run(end)
+        scheduler.committer.run(_end_if_still_overdue, over)
+
+
+def _overdue_outside(cache: HostCache, now: float, silent_cells: frozenset[str]) -> list[Claim]:
+    return [
+        claim
+        for claim in cache.claims.awaiting_nova(now)
+        if not (node := cache.fleet.get(claim.node_key))
+        or node.report.facts.cell_uuid not in silent_cells
+    ]
+
+
+def _end_if_still_overdue(draft: Draft, claim_ids: set[str]) -> None:
+    claims = draft.cache.claims
+    claims.lapse([claim for claim in claims.awaiting_nova(draft.now) if claim.id in claim_ids])

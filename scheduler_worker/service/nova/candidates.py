@@ -38,9 +38,7 @@ class Candidates:
         self, placement: Placement, owner: Owner, request: Request, limit: int | None
     ) -> None:
         self._placement, self._limit = placement, limit
-        self._request, named = owner.run(
-            lambda cache, now: (_with_aggregates(request, cache), _named(request, cache.fleet))
-        )
+        self._request, named = owner.run(_question_for, request)
         self._by_provider: dict[str, list[Candidate]] = defaultdict(list)
         self._is_at_our_limit = self._ask(named) >= (limit or math.inf) and not named
         self._may_look_further = bool(self._by_provider) and not named
@@ -52,7 +50,7 @@ class Candidates:
         return request if self._misses_left else replace(request, offered_nodes=offered)
 
     def widen(self) -> bool:
-        """The engine has found no node. Says whether it should try again."""
+        """Offer more nodes, after the engine has found none. Returns whether there were more."""
         if self._may_look_further:
             self._may_look_further, self._misses_left = False, MAX_MISSES
             return True
@@ -63,12 +61,12 @@ class Candidates:
         return True
 
     def ask_about(self, node: HostReport) -> None:
-        """The engine has chosen it, and none of its candidates is left."""
+        """Ask for the candidates on a node that the engine has chosen, and that has none left."""
         if not self._ask(node) and self._misses_left:
             self._misses_left -= 1
 
     def _ask(self, node: HostReport | None) -> int:
-        """Returns how many candidates there were."""
+        """Fetch the candidates on one node, or on any. Returns how many there were."""
         found = []
         for demand in _variants(self._request):
             query = list(_query(_in_tree(demand, node) if node else demand))
@@ -112,6 +110,13 @@ class Candidates:
         self._by_provider[node.report.facts.uuid or ""].sort(key=is_out_of_reach)
 
 
+def _question_for(
+    cache: HostCache, now: float, request: Request
+) -> tuple[Request, HostReport | None]:
+    """The request as Placement is to be asked it, and the one node that it names, if any."""
+    return _with_aggregates(request, cache), _named(request, cache.fleet)
+
+
 def _named(request: Request, fleet: Fleet) -> HostReport | None:
     """The only node that the request may use, if it names one."""
     target = request.destination
@@ -145,13 +150,17 @@ def _with_aggregates(request: Request, cache: HostCache) -> Request:
 
 
 def _suits_member_of(node: HostState) -> bool:
-    """A sharing provider would have to be in those aggregates too."""
+    """`member_of` would wrongly rule out a node whose sharing provider is in no aggregate."""
     facts = node.report.facts
     return facts.placement_aggregates is not None and not marks.shared_classes(node.report)
 
 
 def _in_tree(demand: GranularDemand, node: HostReport) -> GranularDemand:
-    """Tying one group to the node ties all. That one can then take nothing that is shared."""
+    """The demand, kept to one node.
+
+    `in_tree` on one request group is enough. That group then gets nothing from a sharing
+    provider, so it must be one that asks for no shared resource.
+    """
     shared, groups = marks.shared_classes(node), list(demand.groups)
     for at, group in enumerate(groups):
         if group.resources and shared.isdisjoint(group.resources):

@@ -1,7 +1,7 @@
 """Taking back allocations that no instance will use.
 
 An attempt undoes only what it wrote itself, and only at the consumer generation that its write
-made. Whoever has written since knows better.
+made. If anybody has written since, their allocations are left alone.
 """
 
 import dataclasses
@@ -43,7 +43,7 @@ class Write(NamedTuple):
 
     @property
     def generation(self) -> int:
-        """The one that it makes."""
+        """The consumer generation that Placement shows once this write has arrived."""
         return (self.consumer.generation or 0) + 1
 
     @property
@@ -73,23 +73,25 @@ class Whereabouts(NamedTuple):
 
 
 def whereabouts(scheduler: Scheduler, instance_uuid: str) -> Whereabouts:
-    """By the ledger, which has every attempt that can have written to Placement so far."""
+    """Ask under the ledger's lock, to know of every attempt that can have written to Placement."""
+    return scheduler.committer.run(_whereabouts, instance_uuid)
 
-    def look(draft: Draft) -> Whereabouts:
-        claims, nodes = draft.cache.claims.of_instance(instance_uuid), draft.cache.fleet.locate
-        return Whereabouts(
-            {node.key for node in nodes(instance_uuid) if instance_uuid in node.listed}
-            | {claim.node_key for claim in claims if claim.is_confirmed},
-            {claim.node_key for claim in claims},
-            {claim.node_key for claim in claims if claim.allocation or not claim.attempts},
-            [claim.loan for claim in claims if claim.loan],
-        )
 
-    return scheduler.transactions.run(look)
+def _whereabouts(draft: Draft, instance_uuid: str) -> Whereabouts:
+    claims, nodes = draft.cache.claims.of_instance(instance_uuid), draft.cache.fleet.locate
+    return Whereabouts(
+        {node.key for node in nodes(instance_uuid) if instance_uuid in node.listed}
+        | {claim.node_key for claim in claims if claim.is_confirmed},
+        {claim.node_key for claim in claims},
+        {claim.node_key for claim in claims if claim.allocation or not claim.attempts},
+        [claim.loan for claim in claims if claim.loan],
+    )
 
 
 @dataclasses.dataclass(eq=False)
 class _Watch:
+    """A write that is checked again and again, until it is certain that nothing is left over."""
+
     write: Write
     has_failed: bool
     may_be_on_its_way: bool = True
@@ -106,12 +108,15 @@ class Cleanup:
         self._is_looking = False
 
     def undo(self, writes: Iterable[Write], now: bool) -> None:
-        """Their attempt has failed. With `now`, try before returning."""
+        """Undo the writes of an attempt that has failed. With `now`, try before returning."""
         watches = [_Watch(write, has_failed=True) for write in writes]
         self._watch(self.look(watches) if now else watches)
 
     def give_back(self, unused: Iterable[Claim], now: bool) -> None:
-        """The loans of claims that have ended. A conductor's allocation may be a live server's."""
+        """Undo what was allocated to our own client for these claims, which have ended unused.
+
+        An allocation that was made for a conductor is left alone, as it may be a live server's.
+        """
         watches = []
         for claim in unused:
             if (loan := claim.loan) and claim.is_allocated:
@@ -121,11 +126,11 @@ class Cleanup:
         self._watch(self.look(watches) if now and len(watches) <= _FEW_LOANS else watches)
 
     def trim(self, writes: Iterable[Write]) -> None:
-        """Their instances have two answers. Once a report shows which was used, drop the other."""
+        """These writes allocate on several nodes. Once a report shows one in use, free the rest."""
         self._watch([_Watch(write, has_failed=False) for write in writes])
 
     def look(self, watches: list[_Watch]) -> list[_Watch]:
-        """Returns those that need another look."""
+        """Check the watches that are due. Returns all that will need another check."""
         try:
             for watch in watches:
                 if watch.due <= time.monotonic():
@@ -133,7 +138,7 @@ class Cleanup:
                     watch.due = time.monotonic() + PAUSES[watch.looks]
                     watch.looks = len(PAUSES) if is_over else watch.looks + 1
         except SchedulerUnavailable:
-            pass  # it is in the log already, and a look that fails does not count
+            pass  # The outage has been logged already, and a failed check does not count.
         return [watch for watch in watches if watch.looks < len(PAUSES)]
 
     def _watch(self, watches: list[_Watch]) -> None:
@@ -160,7 +165,7 @@ class Cleanup:
             time.sleep(PAUSES[0])
 
     def _settle(self, watch: _Watch) -> bool:
-        """Says whether there is nothing more to wait for."""
+        """Correct the allocations if they need it. Returns whether the watch can end."""
         write = watch.write
         found = self._placement.consumer(write.instance_uuid)
         if not is_latest(write, found):
@@ -171,7 +176,8 @@ class Cleanup:
             held, in_use = found.allocations, nodes.listed & set(write.nodes.values())
             if not in_use:
                 return False
-        elif write.node in nodes.listed | nodes.claimed:  # another attempt's, which may yet fail
+        elif write.node in nodes.listed | nodes.claimed:
+            # Another attempt has the same node. Keep watching for as long as that one may fail.
             return write.node in nodes.listed | nodes.answered
         else:
             held, in_use = write.before, nodes.listed | nodes.claimed

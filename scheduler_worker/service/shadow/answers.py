@@ -36,6 +36,7 @@ class Answers(threading.Thread):
 
     @property
     def are_prompt(self) -> bool:
+        """Whether a bridge can be asked. If not, an answer is known only once hosts report it."""
         bridges = self._scheduler.bridges
         return bridges.heard_at is not None and not bridges.are_silent
 
@@ -77,7 +78,7 @@ class Answers(threading.Thread):
                 )
                 outcome = None if told is None else parse(told, ChosenNodes, "outcome")
         else:
-            outcome = self._scheduler.owner.run(lambda cache, now: _reported(call, cache))
+            outcome = self._scheduler.owner.run(_reported, call)
         if outcome is not None or age > _GIVE_UP_SECONDS:
             self._settle(call, outcome)
         call.ask_at = time.monotonic() + min(age / 5, _LONGEST_PAUSE)
@@ -90,7 +91,8 @@ class Answers(threading.Thread):
         call.theirs.set_result(outcome)
 
 
-def _reported(call: Call, cache: HostCache) -> ChosenNodes | None:
+def _reported(cache: HostCache, now: float, call: Call) -> ChosenNodes | None:
+    """The nodes that list the call's instances, or None until all of them are listed."""
     keys = []
     for uuid in call.request.instance_uuids:
         listing = (node for node in cache.fleet.locate(uuid) if uuid in node.listed)

@@ -12,6 +12,7 @@ from scheduler_worker.model.request import Request
 @dataclasses.dataclass(eq=False)
 class Call:
     request: Request
+    # When Nova began to handle the user's request, and when our copy of the call arrived.
     began_at: float
     copied_at: float
     id: str = dataclasses.field(default_factory=lambda: os.urandom(16).hex())
@@ -19,8 +20,9 @@ class Call:
     ours: Decision | None = None
     has_failed: bool = False
     seconds: float | None = None
-    # None if it never came to be known.
+    # Nova's answer, or None if we never learned it.
     theirs: Future[ChosenNodes | None] = dataclasses.field(default_factory=Future)
+    # When to look for Nova's answer next, by `time.monotonic`.
     ask_at: float = 0.0
 
     @property

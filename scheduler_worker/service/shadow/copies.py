@@ -21,10 +21,10 @@ _QUEUE_ARGUMENTS = {
     "x-max-length-bytes": 16 << 20,
     # Under `reject-publish`, a full queue would fail the conductor's call.
     "x-overflow": "drop-head",
-    # They hold users' tokens.
+    # The copies hold users' tokens, so they should not lie about for long.
     "x-message-ttl": 300_000,
 }
-# Copies that have been delivered escape the cap.
+# The queue's limits do not count the copies that have been delivered to us.
 _PREFETCH = 10
 _ROUND_SECONDS = 1.0
 
@@ -32,12 +32,17 @@ _ROUND_SECONDS = 1.0
 class Copies(threading.Thread):
     """Hands each message to `hear`. It publishes nothing, and declares no exchange."""
 
-    def __init__(self, conf: cfg.ConfigOpts, hear: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        hear: Callable[[dict[str, Any]], None],
+        stands_by: Callable[[], bool],
+    ) -> None:
         super().__init__(name="copies", daemon=True)
         self.problem: str | None = "it has not tried yet"
         self.has_tried = threading.Event()
         # Only one shadow can have the copies, and it must be the one that takes the calls.
-        self.stands_by: Callable[[], bool] = lambda: False
+        self._stands_by = stands_by
         self._conf = conf
         self._hear = hear
         self._queue = f"{shadow_topic(conf)}-copies"
@@ -49,7 +54,7 @@ class Copies(threading.Thread):
 
     def run(self) -> None:
         while not self._stopping.is_set():
-            if self.stands_by():
+            if self._stands_by():
                 self.problem = "it is standing by"
                 self.has_tried.set()
                 self._stopping.wait(_ROUND_SECONDS)
@@ -65,12 +70,12 @@ class Copies(threading.Thread):
 
     def _consume(self, connection: Any) -> None:
         topic, channel = self._conf.scheduler.topic, connection.channel()
-        # Being exclusive, it goes when this process does.
+        # The queue is exclusive, so it goes when this process does.
         channel.queue_declare(self._queue, exclusive=True, arguments=_QUEUE_ARGUMENTS)
         channel.basic_qos(0, _PREFETCH, False)
         channel.basic_consume(self._queue, callback=self._take)
         bind_at = 0.0
-        while not (self._stopping.is_set() or self.stands_by()):
+        while not (self._stopping.is_set() or self._stands_by()):
             # An exchange may come late, or be made anew, and takes its bindings with it.
             if time.monotonic() >= bind_at:
                 self._bind(connection, f"{topic}_fanout", "")
@@ -96,5 +101,5 @@ class Copies(threading.Thread):
             self._hear(
                 json.loads(message["oslo.message"]) if "oslo.message" in message else message
             )
-        except Exception as error:  # whose text may quote a secret
+        except Exception as error:  # Its text may quote a secret, so only its type is logged.
             self._throttle.warn("copy", "Passed over a message: %s", type(error).__name__)

@@ -1,6 +1,7 @@
 """Nova's choice, one instance at a time, by our filters and weighers."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,11 +18,10 @@ from scheduler_worker.state.draft import Draft
 
 # Nova adds the same weights in another order.
 _ROUNDING = 1e-9
-BREACH = "Nova broke the hard"
 
 
 class Difference(Value, frozen=True):
-    """A host of None is a refusal."""
+    """One instance that Nova placed otherwise than we would have. A host of None is a refusal."""
 
     instance: str
     ours: str | None
@@ -29,16 +29,25 @@ class Difference(Value, frozen=True):
     reason: str
 
 
+class Finding(NamedTuple):
+    """A difference, which users are shown, and the facts that the judge needs about it."""
+
+    difference: Difference
+    # The names of the filters that refuse Nova's node, or of the weighers that rate it otherwise.
+    plugins: frozenset[str] = frozenset()
+    breaks_hard_rule: bool = False
+
+
 def claim_on(node: HostState, instance_uuid: str, engine: Engine, booking: Booking) -> Claim:
-    """Be the node fit for the instance or not."""
+    """The claim that the instance would make on the node, even if the node is not fit for it."""
     search = booking.search()
     return engine.chain(search).amend(booking.claim_for(instance_uuid, node), node, search)
 
 
 def differences(
     engine: Engine, draft: Draft, request: Request, theirs: ChosenNodes, subset_size: int
-) -> Iterator[Difference]:
-    """Those of Nova's picks that we could not have made, each after Nova's earlier ones."""
+) -> Iterator[Finding]:
+    """Each of Nova's picks that we could not have made, given Nova's picks before it."""
     uuids, fleet = request.instance_uuids, draft.cache.fleet
     with Booking(draft, request) as booking:
         under_way = draft.cache.claims.open_count
@@ -46,34 +55,32 @@ def differences(
             rest = replace(request, instance_uuids=uuids[turn:])
             search = engine.search(draft, rest)
             verdicts = Verdicts(engine.chain(search), search)
-            standings, node, reason = Standings(search, engine.driver.shares), fleet.get(key), None
+            standings, node = Standings(search, engine.driver.shares), fleet.get(key)
             best = next(iter(standings.top(1)), None)
+            pick = Difference(uuid, best.host if best else None, key[0], reason="")
             if node is None:
-                reason = f"{key[0]} has not reported to us."
+                yield Finding(replace(pick, reason=f"{key[0]} has not reported to us."))
             elif best is None or not search.candidates[node.row]:
-                reason = _refusal(node, verdicts, request)
+                yield _refusal(pick, node, verdicts, request)
             elif standings.count_above(standings.of(node).weight + _ROUNDING) >= subset_size:
-                reason = _loss(standings.of(node), best, under_way)
-            if reason:
-                yield Difference(uuid, best.host if best else None, key[0], reason)
+                yield _loss(pick, standings.of(node), best, under_way)
             if node:
                 booking.place([claim_on(node, uuid, engine, booking)])
 
 
-def _refusal(node: HostState, verdicts: Verdicts, request: Request) -> str:
-    reasons = verdicts.miss(node).reasons
+def _refusal(pick: Difference, node: HostState, verdicts: Verdicts, request: Request) -> Finding:
+    reasons, group = verdicts.miss(node).reasons, request.group
     text = " ".join(f"{each.step} refuses {node.host}: {each.reason}." for each in reasons)
-    group, steps = (
-        request.group,
-        (x for x, refused in verdicts.refused.items() if refused[node.row]),
-    )
-    if group and any(group.policy in step.policies for step in steps):
+    refusing = [step for step, refused in verdicts.refused.items() if refused[node.row]]
+    breaks_rule = group is not None and any(group.policy in step.policies for step in refusing)
+    if group and breaks_rule:
         how = f"as it knows no {group.scope}" if group.scope else "in a race with another request"
-        text += f" {BREACH} {group.policy} rule of server group {group.id}, {how}."
-    return text
+        text += f" Nova broke the hard {group.policy} rule of server group {group.id}, {how}."
+    names = frozenset(step.name for step in refusing)
+    return Finding(replace(pick, reason=text), names, breaks_rule)
 
 
-def _loss(theirs: Ranked, best: Ranked, under_way: int) -> str:
+def _loss(pick: Difference, theirs: Ranked, best: Ranked, under_way: int) -> Finding:
     gaps = [(share - theirs.weights[name], name) for name, share in best.weights.items()]
     gaps.sort(key=lambda gap: -abs(gap[0]))
     losses, wins = (
@@ -82,4 +89,7 @@ def _loss(theirs: Ranked, best: Ranked, under_way: int) -> str:
     )
     text = f"{theirs.host} ranks {theirs.rank}. It loses to {best.host} on {losses}"
     text += f", and wins on {wins}." if wins else "."
-    return text + f" Nova may not have weighed {under_way} under way." * bool(under_way)
+    if under_way:
+        text += f" Nova may not have weighed {under_way} under way."
+    names = frozenset(name for gap, name in gaps if abs(gap) > _ROUNDING)
+    return Finding(replace(pick, reason=text), names)

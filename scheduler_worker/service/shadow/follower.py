@@ -14,21 +14,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from oslo_config import cfg
-from prometheus_client import CollectorRegistry
 
 from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model.bridge import ChosenNodes
-from scheduler_worker.model.decision import Decision, Select
-from scheduler_worker.model.errors import ConfigError, InvalidRequest, NoValidHost, SchedulerError
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import (
+    ConfigError,
+    NoValidHost,
+    SchedulerError,
+    outcome_of,
+    result_of,
+)
 from scheduler_worker.model.refusal import Refusal
-from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.api.nova_api import SchedulerApi, request_in
-from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.service.configuration import request_reader
+from scheduler_worker.service.select import Selector
 from scheduler_worker.service.shadow.answers import MAX_UNANSWERED, Answers
 from scheduler_worker.service.shadow.call import Call
 from scheduler_worker.service.shadow.copies import Copies
@@ -58,31 +63,43 @@ def check_shadow_config(conf: cfg.ConfigOpts) -> None:
         )
 
 
-def turn_away(request: Request) -> Decision:
-    raise InvalidRequest("A shadow places nothing. Ask it to explain instead.")
+class _Configured(NamedTuple):
+    """The parts of a shadow that a reload replaces."""
+
+    reader: RequestReader
+    judge: Judge
+    # The endpoint for Nova's fanouts.
+    fanouts: object
 
 
 class Shadow:
-    """Raises ConfigError, or LedgerInService. `configure` it before it is started."""
+    """Making one raises ConfigError, or LedgerInService if the ledger is not a shadow's.
+
+    It decides nothing until `is_warm` is set, and takes no copies while `stands_by()` is true.
+    """
 
     def __init__(
         self,
         conf: cfg.ConfigOpts,
-        scheduler: Scheduler,
+        selector: Selector,
         archive: Archive,
-        registry: CollectorRegistry,
+        is_warm: threading.Event,
+        stands_by: Callable[[], bool],
     ) -> None:
+        scheduler = selector.scheduler
         check_shadow_config(conf)
         try:
             scheduler.ledger.check()
         except LedgerInService:
             raise
         except LedgerUnavailable:
-            pass  # it checks at each use
+            pass  # The ledger checks again at each use.
         self.api = ShadowApi(archive)
+        self._selector = selector
         self._scheduler = scheduler
-        self._tally = Tally(archive, registry)
-        self._copies = Copies(conf, self._hear)
+        self._is_warm = is_warm
+        self._tally = Tally(archive, selector.observers.journal.metrics.registry)
+        self._copies = Copies(conf, self._hear, stands_by)
         self._answers = Answers(conf, scheduler)
         self._steps: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(_MAX_WAITING)
@@ -90,23 +107,19 @@ class Shadow:
         self._refresher = ThreadPoolExecutor(1, "refresh")
         self._recent: collections.deque[Call] = collections.deque(maxlen=MAX_UNANSWERED)
         self._throttle = Throttle()
+        self.reconfigure(conf)
 
-    def configure(
-        self, conf: cfg.ConfigOpts, reader: RequestReader, recorded: Callable[[Select], Select]
-    ) -> None:
-        self._reader, self._recorded = reader, recorded
-        self._judge = Judge(conf, self._scheduler)
-        tracks = conf.filter_scheduler.track_instance_changes
-        self._fanouts = self.in_order(SchedulerApi(self._scheduler, turn_away, reader, tracks))
+    def reconfigure(self, conf: cfg.ConfigOpts) -> None:
+        reader, tracks = request_reader(conf), conf.filter_scheduler.track_instance_changes
+        fanouts = self.in_order(SchedulerApi(self._scheduler, self._selector, reader, tracks))
+        self._configured = _Configured(reader, Judge(conf, self._scheduler), fanouts)
 
     def in_order(self, endpoint: object) -> object:
-        """An endpoint for casts, which takes its turn among the calls."""
+        """Wrap an endpoint, so that its casts are applied in order with the copied calls."""
         return _Deferred(endpoint, self._enqueue)
 
-    def start(self, is_warm: threading.Event, stands_by: Callable[[], bool]) -> None:
+    def start(self) -> None:
         LOG.info("This is a shadow: what it logs as placed or refused has no effect")
-        self._is_warm = is_warm
-        self._copies.stands_by = stands_by
         for thread in self._thread, self._answers, self._copies:
             thread.start()
         self._copies.has_tried.wait(HOLD_SECONDS)
@@ -130,12 +143,12 @@ class Shadow:
         method, arguments, prefix = message["method"], message.get("args", {}), "_context_"
         context = {key.removeprefix(prefix): message[key] for key in message if prefix in key}
         if method in _FANOUTS:
-            getattr(self._fanouts, method)({}, **arguments)
+            getattr(self._configured.fanouts, method)({}, **arguments)
         elif method == "select_destinations":
             began_at = now = time.time()
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 began_at = seconds(datetime.fromisoformat(context["timestamp"]))
-            call = Call(request_in(arguments, self._reader, context), began_at, now)
+            call = Call(request_in(arguments, self._configured.reader, context), began_at, now)
             self._tally.open(call)
             self._recent.append(call)
             self._enqueue(functools.partial(self._decide, call))
@@ -146,7 +159,7 @@ class Shadow:
         self._steps.put(self._room.release)
         self._steps.put(step)
 
-    # On its own thread
+    # On the shadow's own thread
 
     def _run(self) -> None:
         while step := self._steps.get():
@@ -158,14 +171,14 @@ class Shadow:
                 self._throttle.warn(type(error).__name__, "The shadow failed a step", cause=error)
 
     def _decide(self, call: Call) -> None:
-        # With no hosts it would only refuse.
+        # Until the hosts have reported, every call would be refused and count as a difference.
         if self._is_warm.is_set() and self._scheduler.status()["hosts_up"]:
-            select = self._recorded(functools.partial(self._judge.decide, self._from(call)))
-            try:
-                call.ours = select(call.request)
-            except SchedulerError as error:
-                call.ours = Decision(refusal=Refusal(remark=str(error)))
-                call.has_failed = not isinstance(error, NoValidHost)
+            outcome = self._decide_and_record(call)
+            if isinstance(outcome, SchedulerError):
+                call.ours = Decision(refusal=Refusal(remark=str(outcome)))
+                call.has_failed = not isinstance(outcome, NoValidHost)
+            else:
+                call.ours = result_of(outcome)
         if self._answers.are_prompt:
             wait([call.theirs], min(call.copied_at - time.time(), 0) + HOLD_SECONDS)
         if call.theirs.done():
@@ -173,33 +186,40 @@ class Shadow:
         else:
             call.theirs.add_done_callback(lambda _: self._steps.put(lambda: self._compare(call)))
 
+    def _decide_and_record(self, call: Call) -> Decision | Exception:
+        """As `Selector.select` does, but with the judge's decision, which claims nothing."""
+        observers, started = self._selector.observers, time.perf_counter()
+        request = observers.before_decision(call.request)
+        outcome = outcome_of(self._configured.judge.decide, self._from(call), request)
+        observers.after_decision(request, outcome, time.perf_counter() - started)
+        return outcome
+
     def _compare(self, call: Call) -> None:
         if (theirs := call.theirs.result()) is None:
             return self._tally.close(call, "unknown")
         try:
-            verdict, found = self._judge.compare(self._from(call), theirs)
+            verdict, found = self._configured.judge.compare(self._from(call), theirs)
             if verdict == "different" and self._answers.are_prompt:
                 self._refresher.submit(self._refresh, call, theirs, found, time.monotonic())
             else:
                 self._tally.close(call, verdict, found)
         finally:
-            self._judge.follow(call, theirs)
+            self._configured.judge.follow(call, theirs)
 
     def _refresh(
         self, call: Call, theirs: ChosenNodes, found: list[Difference], since: float
     ) -> None:
         """Nova reads its database for each call, so it may have known what we had yet to hear."""
-
-        def look_again() -> None:
-            verdict, _ = self._judge.compare(self._from(call), theirs)
-            if verdict in ("same", "tied"):
-                self._tally.close(call, verdict)
-            else:
-                self._tally.close(call, "different", found)
-
         with contextlib.suppress(SchedulerError):
             self._scheduler.bridges.refresh(since, HOLD_SECONDS)
-        self._steps.put(look_again)
+        self._steps.put(functools.partial(self._compare_again, call, theirs, found))
+
+    def _compare_again(self, call: Call, theirs: ChosenNodes, found: list[Difference]) -> None:
+        verdict, _ = self._configured.judge.compare(self._from(call), theirs)
+        if verdict in ("same", "tied"):
+            self._tally.close(call, verdict)
+        else:
+            self._tally.close(call, "different", found)
 
     def _from(self, call: Call) -> list[Call]:
         """The call, and those that came after it."""
@@ -208,6 +228,8 @@ class Shadow:
 
 
 class _Deferred:
+    """An endpoint whose methods only queue the call of the real one."""
+
     def __init__(self, endpoint: Any, enqueue: Callable[[Callable[[], object]], None]) -> None:
         self.target = endpoint.target
         self._endpoint = endpoint

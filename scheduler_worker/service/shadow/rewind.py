@@ -1,14 +1,13 @@
 """The cache as it was before Nova answered some calls, whose instances it may count already."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.shadow.call import Call
-from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.state import HostState
 
 
@@ -19,39 +18,31 @@ def is_given(node: HostState, instance_uuid: str, request: Request) -> bool:
     return not (is_old_size or node.host in request.ignore_hosts or request.is_rebuild)
 
 
-@contextlib.contextmanager
-def rewound(cache: HostCache, calls: Iterable[Call]) -> Iterator[None]:
-    """Takes their instances out of the reports.
+def rewind(draft: Draft, calls: Iterable[Call]) -> None:
+    """Take the calls' instances out of the nodes' reports.
 
-    Nothing says which pinned CPUs and devices those have, so they stay taken.
+    A report does not say which pinned CPUs and devices each instance has, so those stay taken.
     """
     requests: dict[str, Request] = {}
     for call in calls:
         for uuid in call.request.instance_uuids:
             requests.setdefault(uuid, call.request)
-    uuids = frozenset(requests)
-    listing = {node for uuid in uuids for node in cache.fleet.locate(uuid) if uuid in node.listed}
+    uuids, fleet = frozenset(requests), draft.cache.fleet
+    listing = {node for uuid in uuids for node in fleet.locate(uuid) if uuid in node.listed}
     allocated = {
         node
-        for node in cache.fleet.nodes
+        for node in fleet.nodes
         if node.report.consumers and not uuids.isdisjoint(node.report.consumers)
     }
-    originals = {node: node.report for node in listing | allocated}
-    try:
-        for node in originals:
-            for uuid in uuids & {*node.listed, *(node.report.consumers or ())}:
-                if is_given(node, uuid, requests[uuid]):
-                    node.report = _without(uuid, requests[uuid], node)
-            cache.claims.recount(node)
-        yield
-    finally:
-        for node, report in originals.items():
-            node.report = report
-            cache.claims.recount(node)
+    for node in listing | allocated:
+        for uuid in uuids & {*node.listed, *(node.report.consumers or ())}:
+            if is_given(node, uuid, requests[uuid]):
+                draft.suppose(node, _without(uuid, requests[uuid], node))
 
 
 def _without(uuid: str, request: Request, node: HostState) -> HostReport:
-    report, flavor = node.report, request.flavor
+    """The node's report without an instance, which Placement may know before the host lists it."""
+    report, flavor = node.own_report, request.flavor
     is_listed = uuid in (report.instances or ())
     if is_listed if report.consumers is None else uuid in report.consumers:
         taken = node.resources_for(request.demand)

@@ -20,7 +20,7 @@ from scheduler_worker.storage.history.archive import ROW_BYTES, Archive
 from scheduler_worker.storage.ledger import LedgerUnavailable
 
 KEEP_SECONDS = 30 * 86_400
-# A report has only the latest so many.
+# A report lists only this many differences, the latest.
 MAX_DIFFERENCES = 1_000
 _TIMED_CALLS = 10_000
 # The verdicts get this share of the history's room.
@@ -99,7 +99,7 @@ class ShadowApi:
         with self._archive.reading() as connection:
             counting = sa.select(verdict, sa.func.count()).where(is_wanted).group_by(verdict)
             counts = dict.fromkeys(get_args(Verdict), 0)
-            counts.update(connection.execute(counting).tuples().all())
+            counts.update((name, count) for name, count in connection.execute(counting))
             bodies, times = latest(differences, MAX_DIFFERENCES), latest(seconds, _TIMED_CALLS)
         found = [each for body in reversed(bodies) for each in msgspec.json.decode(body)]
         return {

@@ -17,7 +17,6 @@ from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.nova import candidates, claims
 from scheduler_worker.service.nova.cleanup import Cleanup
-from scheduler_worker.service.nova.wrap import wrap
 from tests.nova.cloud.cloud import Cloud
 from tests.nova.cloud.seeding import BASIC, Providers
 from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
@@ -62,7 +61,7 @@ class Worker(builders.Cloud):
     def __init__(self, providers, config):
         super().__init__(config=config)
         self.providers = providers
-        self._select = wrap(self.conf, self.scheduler)
+        self.placement = self.selector.placement
         self._inspector = Inspector(self.scheduler)
 
     def host(self, name, in_placement=BASIC, **report):
@@ -78,7 +77,13 @@ class Worker(builders.Cloud):
             self.report(builders.report(name, uuid=uuid_of(name), **described, **fields))
 
     def decide(self, *args, is_from_client=False, **fields):
-        return self._select(replace(self.request(*args, **fields), is_from_client=is_from_client))
+        return self.selector.select(
+            replace(self.request(*args, **fields), is_from_client=is_from_client)
+        )
+
+    def wait(self, seconds):
+        self.clock.now += seconds
+        self.placement.keep_up(self.scheduler.sync())
 
     def capacity(self, **fields):
         found = self._inspector.capacity(self.request(**fields))
@@ -160,7 +165,7 @@ def test_a_rebuild_or_a_call_with_no_uuids_writes_nothing(start, proxy):
     worker, hints = start(), {"_nova_check_type": ["rebuild"]}
     worker.host("a", instances=["vm"])
     assert worker.select(uuids=["vm"], force_hosts=["a"], scheduler_hints=hints) == ["a"]
-    assert worker._select(worker.reader.read(builders.spec(), None, False)).selections
+    assert worker.selector.select(worker.reader.read(builders.spec(), None, False)).selections
     assert proxy.calls == [WHO_IS_DISABLED]
 
 
@@ -229,7 +234,7 @@ def test_a_host_that_was_just_disabled_is_neither_chosen_nor_an_alternate(start,
 
 def end_claims(worker, instances, how):
     if how == "release":
-        worker.scheduler.release(instances)
+        worker.placement.release(instances)
     else:
         worker.wait(worker.conf.ledger.claim_ttl + 1)
         wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
@@ -266,7 +271,7 @@ def test_an_allocation_that_somebody_has_rewritten_is_not_given_back(start, prov
 def test_a_claim_ends_with_an_allocation_that_no_report_has_shown(start, providers):
     worker, (aborted, building) = start("a"), builders.new_uuids(2)
     worker.select(uuids=[aborted, building])
-    worker._select(worker.reader.read(builders.spec(), None, False))
+    worker.selector.select(worker.reader.read(builders.spec(), None, False))
     providers.api("DELETE", f"/allocations/{aborted}")
 
     worker.wait(30)

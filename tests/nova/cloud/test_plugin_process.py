@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,14 +11,17 @@ import psutil
 import pytest
 
 from scheduler_worker import conf as options
-from scheduler_worker.model.errors import ConfigError, PluginFailed
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import ConfigError, PluginFailed, SchedulerUnavailable
+from scheduler_worker.openstack.nova_plugins import process
 from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
-from scheduler_worker.service.configuration import cache_settings, load_engine
+from scheduler_worker.openstack.nova_plugins.runtime import NovaProcess
+from scheduler_worker.service.configuration import load_configuration, load_engine
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Cloud, new_uuids, report, spec
 from tests.support.fork import fork_nova
 from tests.support.processes import is_alive, write_config
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 PLUGINS = "tests.nova.cloud.site_plugins"
 
@@ -61,7 +65,7 @@ def conf(tmp_path_factory):
 @pytest.fixture
 def cloud(conf):
     cloud = Cloud(report("a", memory_mb=4096), report("b", memory_mb=8192))
-    cloud.scheduler.configure(load_engine(conf), cache_settings(conf))
+    cloud.scheduler.reconfigure(load_configuration(conf))
     return cloud
 
 
@@ -70,7 +74,8 @@ def mood(name):
 
 
 def with_free(cloud, megabytes):
-    return cloud.passing(scheduler_hints={"free": [str(megabytes)]})
+    hints = {"free": [str(megabytes)]}
+    return process.once_plugins_run(lambda: cloud.passing(scheduler_hints=hints))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,12 @@ def test_a_plugins_failure_is_that_of_one_request(cloud, name, fault):
     assert len(processes()) == 2
 
 
+def test_requests_that_end_the_process_fail_no_others_of_their_batch(cloud):
+    requests = [cloud.request(**fields) for fields in (mood("vanishes"), mood("vanishes"), {})]
+    outcomes = cloud.scheduler.select_many(requests)
+    assert list(map(type, outcomes)) == [PluginFailed, PluginFailed, Decision]
+
+
 def test_the_time_limit_is_for_all_the_instances_of_a_request(cloud):
     with pytest.raises(PluginFailed, match="ran out of time"):
         cloud.select(8, memory_mb=1, vcpus=0, **mood("dawdles"))
@@ -102,11 +113,51 @@ def test_the_time_limit_is_for_all_the_instances_of_a_request(cloud):
 
 
 def test_no_request_fails_for_processes_that_were_killed_while_idle(cloud):
-    cloud.passing()
-    for process in (killed := processes()):
-        process.kill()
+    cloud.select(memory_mb=1, vcpus=0, ignore_hosts=["b"])
+    for each in (killed := processes()):
+        each.kill()
     wait_until(lambda: not any(map(is_alive, killed)))
-    assert with_free(cloud, 8192) == ["b"]
+    assert cloud.select(scheduler_hints={"free": ["8192"]}) == ["b"]
+
+
+def test_a_restart_holds_up_neither_the_cache_nor_the_ledger(cloud, monkeypatch):
+    is_asked_to_start, may_start, ask = threading.Event(), threading.Event(), NovaProcess.ask
+
+    def start_slowly(process, method, *arguments, **keywords):
+        if method == "build":
+            is_asked_to_start.set()
+            assert may_start.wait(DEADLINE)
+        return ask(process, method, *arguments, **keywords)
+
+    monkeypatch.setattr(NovaProcess, "ask", start_slowly)
+    with pytest.raises(PluginFailed):
+        cloud.select(**mood("vanishes"))
+
+    with ThreadPoolExecutor(1) as caller:
+        patient = caller.submit(cloud.select)
+        assert is_asked_to_start.wait(DEADLINE)
+        cloud.report(report("c", memory_mb=16384))
+        cloud.scheduler.sync()
+        assert not patient.done()
+        may_start.set()
+
+    assert patient.result() == ["c"]
+
+
+def test_a_call_does_not_wait_for_ever_for_a_restart(cloud, monkeypatch):
+    with pytest.raises(PluginFailed):
+        cloud.select(**mood("vanishes"))
+    may_start, start = threading.Event(), process.PluginProcess._start_if_ended
+
+    with monkeypatch.context() as patch, pytest.raises(SchedulerUnavailable, match="is starting"):
+        patch.setattr(process, "_WAIT_SECONDS", 0)
+        patch.setattr(
+            process.PluginProcess, "_start_if_ended", lambda it: may_start.wait() and start(it)
+        )
+        cloud.select()
+
+    may_start.set()
+    assert cloud.select() == ["b"]
 
 
 def test_the_mirror_follows_reports_claims_removals_and_snapshots(cloud):
@@ -114,6 +165,7 @@ def test_the_mirror_follows_reports_claims_removals_and_snapshots(cloud):
     assert with_free(cloud, 7168) == ["b"]
     request = cloud.request(memory_mb=1024, scheduler_hints={"free": ["4096"]})
     assert Inspector(cloud.scheduler).capacity(request).instances == 1
+    assert len(processes()) == 4  # Snapshots have a process of their own.
     assert with_free(cloud, 4096) == ["a"]
 
     cloud.wait(cloud.cache.fleet.settings.forget_after + 1)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from scheduler_worker.conf.openstack import claims_in_placement
 from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model.errors import ConfigError
-from scheduler_worker.service.nova.wrap import check_config, wrap
+from scheduler_worker.service.nova.setup import check_config, placement_claims
 from tests.support import builders
 from tests.support.builders import load_conf, report
 from tests.support.project import TOP
@@ -196,15 +196,15 @@ def test_credentials_may_be_in_a_section_that_services_share():
     }
     conf = load_conf(sections, check_config)
     assert claims_in_placement(conf)
-    assert callable(wrap(conf, Cloud().scheduler))
+    assert placement_claims(conf, Cloud().scheduler)
 
 
 def test_without_placement_neither_keystoneauth_nor_nova_is_imported():
     program = (
         "import sys; sys.modules.update(keystoneauth1=None, nova=None);"
-        "from scheduler_worker.service.nova.wrap import wrap; from tests.support.builders import *;"
+        "from tests.support.builders import *;"
         "cloud = Cloud(report('a'));"
-        "print(wrap(cloud.conf, cloud.scheduler)(cloud.request()).selections[0][0].host)"
+        "print(cloud.selector.select(cloud.request()).selections[0][0].host)"
     )
     root = TOP
     assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True) == "a\n"

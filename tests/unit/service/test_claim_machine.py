@@ -8,7 +8,6 @@ Calls run late and twice too, and Placement answers slowly or not at all.
 import contextlib
 import dataclasses
 import functools
-import random
 import shutil
 import tempfile
 from collections import Counter
@@ -31,19 +30,29 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.engine.engine import build_engine
 from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.records import Update
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service import configuration
+from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.monitoring.journal import Journal
 from scheduler_worker.service.nova import claims
-from scheduler_worker.service.nova.freshness import refreshing
+from scheduler_worker.service.observers import Observers
 from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.service.select import Selector
 from scheduler_worker.state.claims.tracked import TrackedClaim
 from scheduler_worker.storage.ledger import Ledger, LedgerUnavailable
-from tests.support.builders import Clock, group, load_conf, new_uuids, report, spec
+from tests.support.builders import (
+    Clock,
+    group,
+    load_conf,
+    new_uuids,
+    report,
+    seeded_configuration,
+    spec,
+)
 from tests.support.hardware import cell, devices, pool
 from tests.support.holds import Desk, hint, member
 from tests.support.holds import rule as stack_rule
@@ -161,8 +170,6 @@ class Cloud(RuleBasedStateMachine):
     @initialize(uses_placement=st.booleans())
     def deploy(self, uses_placement):
         self.uses_placement = uses_placement
-        for worker in self.workers:
-            worker.allocator = worker.claiming if uses_placement else None
 
     def teardown(self):
         for worker in self.workers:
@@ -170,15 +177,20 @@ class Cloud(RuleBasedStateMachine):
         shutil.rmtree(self.directory)
 
     def new_worker(self):
-        driver = build_engine(options(), random.Random(0))
-        settings = configuration.cache_settings(options())
+        clocks = Clocks(self.clock, self.clock)
         worker = Scheduler(
-            driver, settings, Ledger(self.url), clocks=Clocks(self.clock, self.clock)
+            seeded_configuration(options()), Ledger(self.url), self.ask_bridges, clocks=clocks
         )
         worker.claiming = claiming = claims.PlacementClaims(options(), self.placement, worker)
         claiming.cleanup._start_looking = claiming.audit.start = lambda: None  # rules do that
-        worker.allocator = claiming if self.uses_placement else None
         return worker
+
+    def ask_bridges(self, asker, asked_at):
+        self.bridge(asker, asked_at)
+
+    def claimer(self, worker):
+        """What selects and releases for the worker."""
+        return self.workers[worker].claiming if self.uses_placement else self.workers[worker]
 
     def running(self):
         return [each for each in self.instances if each.runs_on]
@@ -225,8 +237,7 @@ class Cloud(RuleBasedStateMachine):
 
     def ask(self, worker, kind, uuids, **more):
         """The host of each instance, or None if the request is refused or fails."""
-        request, scheduler = self.request(kind, uuids, **more), self.workers[worker]
-        select = scheduler.claiming.select if self.uses_placement else scheduler.select
+        request, select = self.request(kind, uuids, **more), self.claimer(worker).select
         with contextlib.suppress(NoValidHost, SchedulerUnavailable, AllocationUpdateFailed):
             return [first.host for first, *_ in select(request).selections]
 
@@ -251,7 +262,7 @@ class Cloud(RuleBasedStateMachine):
             self.select(worker, kind, 1)
         self.the_promise_holds()
         taken, self.instances = self.instances[before:], self.instances[:before]
-        assert len(self.workers[worker].release(each.uuid for each in taken)) == len(taken)
+        assert len(self.claimer(worker).release(each.uuid for each in taken)) == len(taken)
 
     @precondition(promised)
     @rule(worker=workers, choice=choices)
@@ -316,7 +327,7 @@ class Cloud(RuleBasedStateMachine):
         for worker, is_from_client in calls:
             if self.ask(worker, "small", [uuid], is_from_client=is_from_client):
                 answered.add(is_from_client)
-        self.workers[last].release([uuid])
+        self.claimer(last).release([uuid])
         if False in answered:
             self.abandoned.append(uuid)
         else:
@@ -361,11 +372,10 @@ class Cloud(RuleBasedStateMachine):
                 self.tell(worker, self.measure(host))
             scheduler.bridges.hear(Beat(1, answers={asker: asked_at}))
 
-        scheduler.bridges.ask = refresh
+        self.bridge = refresh
         scheduler.bridges.hear(Beat(1))
-        select = refreshing(
-            scheduler.claiming.select, scheduler.bridges, scheduler.claiming.audit.run
-        )
+        observers = Observers(Journal(scheduler, Inspector(scheduler)))
+        select = Selector(scheduler, observers, scheduler.claiming).select
         try:
             [(first, *_)] = select(self.request(kind, [uuid])).selections
         except NoValidHost:
@@ -415,7 +425,7 @@ class Cloud(RuleBasedStateMachine):
     @rule(worker=workers, choice=choices)
     def release(self, worker, choice):
         instance = pick(self.promised(), choice)
-        self.workers[worker].release([instance.uuid])
+        self.claimer(worker).release([instance.uuid])
         instance.promised = instance.report_by = None
 
     @rule(worker=workers, kind=kinds, is_stored=st.booleans())
@@ -427,7 +437,7 @@ class Cloud(RuleBasedStateMachine):
                 commit(connection)
             raise sqlalchemy.exc.OperationalError("COMMIT", None, OSError("connection lost"))
 
-        self.workers[worker].sync()
+        self.sync(worker)
         with (
             mock.patch.object(sqlalchemy.Connection, "commit", fail),
             contextlib.suppress(LedgerUnavailable),
@@ -460,7 +470,7 @@ class Cloud(RuleBasedStateMachine):
     @precondition(lambda self: self.holds)
     @rule(worker=workers, rival=workers, kind=kinds, choice=choices, most=st.integers(1, 3))
     def take_the_slots_that_a_hold_shows(self, worker, rival, kind, choice, most):
-        name, scheduler = pick(sorted(self.holds), choice), self.workers[worker]
+        name = pick(sorted(self.holds), choice)
         slots = [x for x in self.desk(worker).show(name)["slots"] if x["state"] == "free"]
         for _ in range(4):
             self.select(rival, kind, 1)
@@ -468,7 +478,7 @@ class Cloud(RuleBasedStateMachine):
             own_kind, asked = HOLDS[name][int(slot["member"][1:])], hint(name, slot["member"])
             instance = Instance(new_uuids(1)[0], own_kind, asked=asked)
             instance.stack = name, self.holds[name]
-            select = scheduler.claiming.select if self.uses_placement else scheduler.select
+            select = self.claimer(worker).select
             try:
                 [(first, *_)] = select(self.request(own_kind, [instance.uuid], **asked)).selections
             except NoValidHost as refusal:
@@ -536,7 +546,9 @@ class Cloud(RuleBasedStateMachine):
 
     @rule(worker=workers)
     def sync(self, worker):
-        self.workers[worker].sync()
+        expired = self.workers[worker].sync()
+        if self.uses_placement:
+            self.workers[worker].claiming.keep_up(expired)
 
     @rule(worker=workers)
     def kill_and_restart(self, worker):
@@ -557,7 +569,7 @@ class Cloud(RuleBasedStateMachine):
         """The ledger hears of the instance now, or else its caller gives up on it."""
         if not instance.promised:
             self.tell(worker, self.measure(instance.runs_on))
-            self.workers[worker].sync()
+            self.sync(worker)
         instance.promised = instance.report_by = None
 
     @rule()

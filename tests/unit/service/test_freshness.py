@@ -11,7 +11,6 @@ from scheduler_worker.service.api.nova_api import SchedulerApi
 from scheduler_worker.service.api.reports import ReportApi
 from scheduler_worker.service.nova import bridges
 from scheduler_worker.service.nova.claims import PlacementClaims
-from scheduler_worker.service.nova.wrap import wrap
 from tests.support.builders import Cloud, new_uuids, report
 from tests.support.placement import Consumers
 
@@ -22,17 +21,15 @@ class Bridged(Cloud):
     def __init__(self, *reports, **more):
         super().__init__(*reports, **more)
         self.questions, self.news, self.silent_cells = [], [], []
-        self.scheduler.bridges.ask = self._answer
-        self._select = wrap(self.conf, self.scheduler)
 
     def beat(self, **answers):
         beat = {"interval": 0, "silent_cells": self.silent_cells, "answers": answers}
         ReportApi(self.scheduler).update_service_capabilities({}, "nova-bridge", "bridge", beat)
 
     def decide(self, *args, **fields):
-        return self._select(self.request(*args, **fields))
+        return self.selector.select(self.request(*args, **fields))
 
-    def _answer(self, asker, asked_at):
+    def on_asking_bridges(self, asker, asked_at):
         self.questions.append(asked_at)
         self.report(*self.news)
         self.beat(**{asker: asked_at})
@@ -69,7 +66,7 @@ def test_calls_that_arrived_before_a_refresh_share_it(cloud):
 def test_the_answer_to_an_earlier_question_or_to_another_worker_does_not_count(cloud, monkeypatch):
     monkeypatch.setattr(bridges, "SILENT_SECONDS", 0.05)
     earlier = time.monotonic()
-    cloud.scheduler.bridges.ask = lambda asker, at: cloud.beat(**{asker: earlier, "other": at})
+    cloud.on_asking_bridges = lambda asker, at: cloud.beat(**{asker: earlier, "other": at})
     with pytest.raises(SchedulerUnavailable, match="no fresh news"):
         cloud.select()
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import sqlite3
 import time
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,8 @@ from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.planning.explain.explanation import explain
 from scheduler_worker.service.api.nova_api import request_in
 from scheduler_worker.service.history.recorder import History
+from scheduler_worker.service.observers import Observers
+from scheduler_worker.service.select import Selector
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.storage.history import backlog
 from scheduler_worker.storage.history.archive import Query
@@ -39,8 +42,14 @@ class Recorded(Cloud):
         """Returns the first instance."""
         request = request or self.request(**fields)
         self.clock.now += 0.001
-        with contextlib.suppress(NoValidHost):
-            self.history.wrap(through or self.scheduler.select)(request)
+        selector = Selector(
+            self.scheduler, Observers(self.selector.observers.journal, self.history)
+        )
+        with (
+            contextlib.suppress(NoValidHost),
+            mock.patch.object(self.scheduler, "select", through or self.scheduler.select),
+        ):
+            selector.select(request)
         return request.instance_uuids[0]
 
     def listed(self, **query):

@@ -5,6 +5,7 @@ import http.client
 import logging
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import yaml
@@ -14,8 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from scheduler_worker.cmd.worker.http import MonitoringServer
 from scheduler_worker.model.bridge import Beat
 from scheduler_worker.model.errors import ConfigError, NoValidHost, SchedulerUnavailable
-from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.monitoring.journal import Journal
 from scheduler_worker.service.nova import bridges
 from tests.support.builders import Cloud, new_uuids, report
 from tests.support.project import TOP
@@ -27,14 +26,17 @@ ALERTS = TOP / "etc/prometheus-alerts.yml"
 class Watched:
     def __init__(self):
         self.cloud = Cloud(report("cn-7", memory_mb=6144), report("cn-8\nforged", memory_mb=2048))
-        self.journal = Journal(self.cloud.scheduler)
-        self.inspector = Inspector(self.cloud.scheduler)
+        self.journal = self.cloud.selector.observers.journal
         self.problems = []
 
     def select(self, through=None, **fields):
         request = replace(self.cloud.request(**fields), request_id="req-1")
-        with contextlib.suppress(NoValidHost):
-            self.journal.wrap(through or self.cloud.scheduler.select, self.inspector)(request)
+        scheduler = self.cloud.scheduler
+        with (
+            contextlib.suppress(NoValidHost),
+            mock.patch.object(scheduler, "select", through or scheduler.select),
+        ):
+            self.cloud.selector.select(request)
 
     def get(self, path):
         with contextlib.closing(http.client.HTTPConnection(*self.server.server_address)) as peer:

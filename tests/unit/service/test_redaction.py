@@ -10,7 +10,6 @@ from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.api.holds import HoldsApi
 from scheduler_worker.service.holds import Holds
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.redactor import redactor_of
 from tests.support import wire
 from tests.support.builders import Cloud, instance, report, running
 from tests.support.holds import Desk, member
@@ -35,7 +34,7 @@ def kept_keys(cloud):
     """Those of the hints, the metadata and the image's properties."""
     pairs = dict.fromkeys(KEYS, "x")
     request = cloud.request(scheduler_hints=pairs, metadata=pairs, image=pairs)
-    kept = redactor_of(cloud.scheduler).request(request)
+    kept = cloud.scheduler.redactor().request(request)
     assert cloud.reader.read(kept.nova_spec, kept.instance_uuids) == kept
     return [" ".join(sorted(each)) for each in (kept.hints, kept.metadata, kept.image.properties)]
 
@@ -74,7 +73,7 @@ def test_the_hints_of_every_built_in_plug_in_are_kept_though_it_is_off():
     ]
     classes = [each if isinstance(each, type) else each.load() for each in found]
     hints = {name: ["x"] for each in classes for name in getattr(each, "hints", ())}
-    redactor = redactor_of(Cloud(enabled_filters=["ComputeFilter"]).scheduler)
+    redactor = Cloud(enabled_filters=["ComputeFilter"]).scheduler.redactor()
 
     assert {"same_rack", "soft_same_host", "cidr"} <= hints.keys()
     assert redactor.spec({"scheduler_hints": hints}) == {"scheduler_hints": hints}
@@ -83,7 +82,7 @@ def test_the_hints_of_every_built_in_plug_in_are_kept_though_it_is_off():
 @pytest.mark.parametrize("name", RECORDED)
 def test_what_is_kept_of_a_request_of_nova_asks_the_same(name):
     cloud, spec = Cloud(), wire.arguments(name)["spec_obj"]
-    redactor = redactor_of(cloud.scheduler)
+    redactor = cloud.scheduler.redactor()
     whole, kept = (cloud.reader.read(each, ["id"]) for each in (spec, redactor.spec(spec)))
     assert replace(kept, nova_spec=None) == replace(whole, nova_spec=None)
 
@@ -100,13 +99,13 @@ def test_what_is_kept_of_a_reported_instance_asks_the_same():
         entry={"movable": "it is shelved", "image_properties": {"hw_numa_cpus.0": "0"}},
     )
     given = running("a", entry, "db")
-    assert redactor_of(Cloud().scheduler).report(given) == given
+    assert Cloud().scheduler.redactor().report(given) == given
 
 
 def test_a_hold_of_an_earlier_release_is_exported_without_its_secrets():
     cloud = Cloud(report("a"))
     old = Hold("id", "old", (Member("vm", 1, cloud.request(metadata={"admin_pass": "hunter2"})),))
-    cloud.scheduler.transactions.run(lambda draft: draft.cache.holds.put(old.id, old))
+    cloud.scheduler.committer.run(lambda draft: draft.cache.holds.put(old.id, old))
     holds = Holds(cloud.scheduler, Inspector(cloud.scheduler))
 
     (exported,) = HoldsApi(holds, cloud.reader).list_holds({}, detail=True)

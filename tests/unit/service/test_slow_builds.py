@@ -31,7 +31,7 @@ def hear_bridge(cloud, silent_cells=(), on_refresh=lambda: None):
         on_refresh()
         bridges.hear(Beat(DAY, frozenset(silent_cells), {asker: asked_at}))
 
-    bridges.ask = refresh
+    cloud.on_asking_bridges = refresh
     bridges.hear(Beat(DAY, frozenset(silent_cells)))
 
 

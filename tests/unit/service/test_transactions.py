@@ -9,7 +9,7 @@ import pytest
 
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.records import Claim
-from scheduler_worker.service import committer as transactions
+from scheduler_worker.service import committer
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.book import ClaimBook
 from scheduler_worker.state.draft import Draft
@@ -57,7 +57,7 @@ def test_a_draft_rolls_back_to_a_savepoint_and_saves_only_what_it_keeps():
 def test_waiting_calls_share_a_transaction_and_one_fails_alone(
     worker, database, monkeypatch, admit_seconds, commits
 ):
-    monkeypatch.setattr(transactions, "ADMIT_SECONDS", admit_seconds)
+    monkeypatch.setattr(committer, "ADMIT_SECONDS", admit_seconds)
     cloud = worker(report("a"))
     cloud.scheduler.sync()
     is_free = threading.Event()
@@ -65,7 +65,7 @@ def test_waiting_calls_share_a_transaction_and_one_fails_alone(
 
     with ThreadPoolExecutor(5) as callers:
         calls = [callers.submit(cloud.select, count) for count in (1, 1, 17, 1, 1)]
-        wait_until(lambda: len(cloud.scheduler.transactions._waiting) == len(calls))
+        wait_until(lambda: len(cloud.scheduler.committer._queue) == len(calls) - 1)  # One is taken.
         assert cloud.scheduler.status()["hosts"] == 1  # it does not wait for the owner
         is_free.set()
 

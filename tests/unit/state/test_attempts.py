@@ -130,7 +130,7 @@ def test_a_reply_too_large_for_the_broker_has_fewer_alternates():
 def test_requests_of_one_call_share_the_room_in_its_reply(monkeypatch):
     monkeypatch.setattr(reply, "MAX_REPLY_BYTES", 20_000)
     cloud = Cloud(*map(report, "abcdefghijklmnop"))
-    api = BatchApi(cloud.scheduler.select_many, cloud.reader)
+    api = BatchApi(cloud.selector, cloud.reader)
     arguments = {"spec_obj": spec(), "return_objects": True, "return_alternates": True}
 
     results = api.select_many({}, [arguments | {"instance_uuids": [x]} for x in new_uuids(10)])

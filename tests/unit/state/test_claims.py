@@ -283,7 +283,7 @@ def test_a_turn_that_loses_at_the_commit_is_decided_again_and_claims_once(monkey
     monkeypatch.setattr(sqlalchemy.Connection, "commit", fail_once)
 
     assert cloud.select(uuids=[VM]) == ["a"]
-    assert (claims(cloud), cloud.scheduler.transactions.conflicts) == ([(VM, "a")], 1)
+    assert (claims(cloud), cloud.scheduler.committer.conflicts) == ([(VM, "a")], 1)
 
 
 def test_a_ledger_that_was_set_back_gets_its_records_again(worker, tmp_path):
@@ -349,7 +349,7 @@ def test_a_bad_aggregate_is_dropped_alone_and_deletes_none(caplog):
     bad = {"name": "bad", "hosts": 7}
 
     FleetApi(cloud.scheduler).sync_aggregates({}, [bad, {"name": "synced"}])
-    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
+    api = SchedulerApi(cloud.scheduler, cloud.selector, cloud.reader, True)
     api.update_aggregates({}, [bad, {"name": "updated"}])
 
     assert sorted(each.name for each in cloud.cache.aggregates) == ["bad", "synced", "updated"]
@@ -358,7 +358,7 @@ def test_a_bad_aggregate_is_dropped_alone_and_deletes_none(caplog):
 
 def test_a_bad_node_or_instance_of_a_cast_is_dropped_alone(caplog):
     cloud = Cloud(host("a", instances=None), host("b"))
-    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, True)
+    api = SchedulerApi(cloud.scheduler, cloud.selector, cloud.reader, True)
 
     FleetApi(cloud.scheduler).remove_nodes({}, [["x", None], ["b", "b"]])
     assert [node.host for node in cloud.cache.fleet.nodes] == ["a"]

@@ -70,7 +70,7 @@ def test_no_hosts_can_use_up_the_resource_classes(monkeypatch):
 @pytest.mark.parametrize("is_tracking", [True, False])
 def test_instance_fanouts_count_only_while_they_are_tracked(is_tracking):
     cloud = Cloud(report("a", instances=None))
-    api = SchedulerApi(cloud.scheduler, cloud.scheduler.select, cloud.reader, is_tracking)
+    api = SchedulerApi(cloud.scheduler, cloud.selector, cloud.reader, is_tracking)
     api.sync_instance_info({}, "a", ["old"])
     api.update_instance_info({}, "a", [{"uuid": "new"}])
     assert set(cloud.node("a").instances) == ({"old", "new"} if is_tracking else set())

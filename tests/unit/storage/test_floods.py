@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry
 
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.service.history.recorder import History
-from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.monitoring.journal import Journal
+from scheduler_worker.service.observers import Observers
+from scheduler_worker.service.select import Selector
 from scheduler_worker.service.shadow.call import Call
 from scheduler_worker.service.shadow.differences import Difference
 from scheduler_worker.service.shadow.tally import ShadowApi, Tally
@@ -73,12 +73,11 @@ def test_on_each_database_a_flood_stays_within_the_size_and_pushes_out_only_itse
 ):
     cloud = Cloud(config={"ledger": {"connection": database_url}, "history": {"max_size_mb": 32}})
     history, peak = History(cloud.conf, CollectorRegistry(), cloud.scheduler), 0
+    selector = Selector(cloud.scheduler, Observers(cloud.selector.observers.journal, history))
 
     def send(name, project_id, **fields):
         with pytest.raises(NoValidHost):
-            history.wrap(cloud.scheduler.select)(
-                cloud.request(uuids=[name], project_id=project_id, **fields)
-            )
+            selector.select(cloud.request(uuids=[name], project_id=project_id, **fields))
         cloud.clock.now += 1
         wait_until(lambda: history.keep_up() or history.about(name))
 
@@ -229,12 +228,11 @@ def test_a_claim_does_not_grow_with_the_hosts_that_its_request_ignores():
 @pytest.fixture
 def journal():
     cloud = Cloud()
-    journal = Journal(cloud.scheduler)
-    inspector = Inspector(cloud.scheduler)
+    journal = cloud.selector.observers.journal
 
     def refuse(**fields):
         with pytest.raises(NoValidHost):
-            journal.wrap(cloud.scheduler.select, inspector)(cloud.request(**fields))
+            cloud.selector.select(cloud.request(**fields))
 
     return journal, refuse
 

@@ -1,0 +1,107 @@
+"""`host export`: one worker's cache at one moment, sent a page at a time.
+
+The owner of the cache only takes a snapshot, which is quick. The worker keeps that until its last
+page has been fetched, and the threads of the calls turn it into JSON while decisions go on.
+"""
+
+import secrets
+import threading
+from typing import Any
+
+import cachetools
+import msgspec
+
+from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
+from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.limits import MAX_REPLY_BYTES
+from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
+from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.redaction import Redactor
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
+
+Json = dict[str, Any]
+
+FORMAT = 3
+# The key under which each kind of the ledger's records is listed. Other kinds are left out.
+RECORD_KEYS: dict[type[Record], str] = {
+    Aggregate: "aggregates",
+    Claim: "claims",
+    Hold: "holds",
+    HostType: "host_types",
+}
+# A byte of JSON grows to at most eight in a message, so a page of this size always fits.
+PAGE_BYTES = MAX_REPLY_BYTES // 8
+# A snapshot keeps old reports in memory, so it is dropped once nobody has asked for it this long.
+_IDLE_SECONDS = 120
+_MOST_UNDER_WAY = 16
+
+
+class _Export:
+    def __init__(self, snapshot: Snapshot, stale_after: float, redactor: Redactor) -> None:
+        self._taken_at = snapshot.taken_at
+        self._stale_after = stale_after
+        self._redactor = redactor
+        self._items: list[NodeSnapshot | Record] = [
+            *sorted(snapshot.nodes, key=lambda node: node.report.key),
+            *(record for record in snapshot.records if type(record) in RECORD_KEYS),
+        ]
+
+    def page(self, offset: int) -> tuple[Json, int | None]:
+        """The lists of the items from `offset` on, and the offset of the next page, if any."""
+        page: Json = {"format": FORMAT, "taken_at": self._taken_at, "hosts": []}
+        page |= {key: [] for key in RECORD_KEYS.values()}
+        room = PAGE_BYTES
+        for position in range(offset, len(self._items)):
+            key, row = self._row(self._items[position])
+            room -= len(msgspec.json.encode(row)) + len(",")
+            if room < 0 and position > offset:
+                return page, position
+            page[key].append(row)
+        return page, None
+
+    def _row(self, item: NodeSnapshot | Record) -> tuple[str, Json]:
+        if isinstance(item, NodeSnapshot):
+            report = self._redactor.report(write_report(item.report))
+            is_stale = self._taken_at - item.reported_at > self._stale_after
+            return "hosts", report | {"outage": "stale"} if is_stale else report
+        key = RECORD_KEYS[type(item)]
+        if isinstance(item, Aggregate):
+            return key, write_aggregate(item)
+        # A hold that an earlier release stored has each member's whole request.
+        return key, plain(self._redactor.hold(item) if isinstance(item, Hold) else item)
+
+
+class Exports:
+    """The exports that are under way on this worker. Any thread may use it."""
+
+    def __init__(self, scheduler: Scheduler, inspector: Inspector) -> None:
+        self._scheduler = scheduler
+        self._inspector = inspector
+        self._lock = threading.Lock()
+        self._by_id = cachetools.TTLCache[str, _Export](_MOST_UNDER_WAY, _IDLE_SECONDS)
+
+    def begin(self) -> Json:
+        """Take a snapshot, and return its first page."""
+        stale_after = self._scheduler.configuration.cache_settings.stale_after
+        export = _Export(self._inspector.snapshot(), stale_after, self._scheduler.redactor())
+        return self._page(secrets.token_hex(8), export, 0)
+
+    def resume(self, export_id: str, offset: int) -> Json | None:
+        """A later page, or None if the export is another worker's or has been dropped."""
+        with self._lock:
+            export = self._by_id.get(export_id)
+        return self._page(export_id, export, offset) if export else None
+
+    def drop_abandoned(self) -> None:
+        with self._lock:
+            self._by_id.expire()
+
+    def _page(self, export_id: str, export: _Export, offset: int) -> Json:
+        part, next_offset = export.page(offset)
+        with self._lock:
+            if next_offset is None:
+                self._by_id.pop(export_id, None)
+            else:
+                self._by_id[export_id] = export
+        return {"id": export_id, "next": next_offset, "part": part}

@@ -1,0 +1,162 @@
+"""The nodes, claims and aggregates in the cache, as operators are shown them."""
+
+import bisect
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.records import Aggregate
+from scheduler_worker.model.value import NodeKey
+from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.fleet.state import HostState
+
+Key = TypeVar("Key")
+Json = dict[str, Any]
+
+# A listing that has paused for longer than this has probably been given up.
+_PAUSE_SECONDS = 10.0
+
+
+class _SortedKeys(Generic[Key]):
+    """The order of a listing. It is kept from page to page, so that it is sorted only once.
+
+    `keys_by_marker` runs on the owner's thread, and gives the key of every item to be listed.
+    """
+
+    def __init__(
+        self, inspector: Inspector, keys_by_marker: Callable[[HostCache, float], Mapping[str, Key]]
+    ) -> None:
+        self._inspector = inspector
+        self._keys_by_marker = keys_by_marker
+        self._lock = threading.Lock()
+        self._keys: Mapping[str, Key] = {}
+        self._markers: list[str] = []
+        self._last_marker, self._last_used = "", -math.inf
+
+    def after(self, marker: str) -> Iterator[tuple[str, Key]]:
+        """The markers that follow this one, with their keys. Some items may have gone since."""
+        with self._lock:
+            # A listing only moves forward, so any other marker belongs to a new one.
+            if marker <= self._last_marker or time.monotonic() - self._last_used > _PAUSE_SECONDS:
+                self._keys = self._inspector.look(self._keys_by_marker)
+                self._markers = sorted(self._keys)
+            self._last_marker, self._last_used = marker, time.monotonic()
+            markers, keys = self._markers, self._keys
+        later = map(markers.__getitem__, range(bisect.bisect(markers, marker), len(markers)))
+        return ((each, keys[each]) for each in later)
+
+
+class Listings:
+    """Each page is of its own moment, and may come from another worker. `export.py` is not so."""
+
+    def __init__(self, scheduler: Scheduler, inspector: Inspector) -> None:
+        self._scheduler = scheduler
+        self._inspector = inspector
+        self._node_order = _SortedKeys(inspector, _node_keys)
+        self._claim_order = _SortedKeys(inspector, _open_claim_ids)
+
+    def nodes(self, after: str, size: int, detail: bool) -> list[Json]:
+        """A page of the nodes whose markers sort after `after`."""
+        nodes = self._inspector.look(_node_page, self._node_order.after(after), size, detail)
+        return self._redacted(nodes) if detail else nodes
+
+    def host(self, name: str) -> list[Json]:
+        """Each node of a host, in detail. `name` may also be that of a node."""
+        if nodes := self._inspector.look(_nodes_named, name):
+            return self._redacted(nodes)
+        raise InvalidRequest(f"host: {name!r} has not reported to the scheduler")
+
+    def open_claims(self, after: str, size: int) -> list[Json]:
+        """A page of the claims that no report has confirmed."""
+        return self._inspector.look(_claim_page, self._claim_order.after(after), size)
+
+    def aggregates(self) -> list[Json]:
+        aggregates = self._inspector.look(_aggregates)
+        aggregates.sort(key=lambda each: (each.name, each.id))
+        return [write_aggregate(aggregate) for aggregate in aggregates]
+
+    def _redacted(self, nodes: list[Json]) -> list[Json]:
+        redactor = self._scheduler.redactor()
+        return [node | {"report": redactor.report(node["report"])} for node in nodes]
+
+
+# The rest runs on the owner's thread.
+
+
+def _node_keys(cache: HostCache, now: float) -> dict[str, NodeKey]:
+    return {f"{node.host}\t{node.nodename}": node.key for node in cache.fleet.nodes}
+
+
+def _open_claim_ids(cache: HostCache, now: float) -> dict[str, str]:
+    return {f"{claim.instance_uuid}\t{claim.id}": claim.id for claim in cache.claims.open()}
+
+
+def _node_page(
+    cache: HostCache, now: float, keys: Iterator[tuple[str, NodeKey]], size: int, detail: bool
+) -> list[Json]:
+    view = _detail if detail else _summary
+    rows = (
+        view(node, cache, now) | {"marker": marker}
+        for marker, key in keys
+        if (node := cache.fleet.get(key))
+    )
+    return list(itertools.islice(rows, size))
+
+
+def _claim_page(
+    cache: HostCache, now: float, ids: Iterator[tuple[str, str]], size: int
+) -> list[Json]:
+    rows = (
+        plain(claim) | {"marker": marker}
+        for marker, claim_id in ids
+        if (claim := cache.claims.get(claim_id)) and not claim.is_confirmed
+    )
+    return list(itertools.islice(rows, size))
+
+
+def _nodes_named(cache: HostCache, now: float, name: str) -> list[Json]:
+    nodes = sorted(cache.fleet.named(name), key=lambda node: node.key)
+    return [_detail(node, cache, now) for node in nodes]
+
+
+def _aggregates(cache: HostCache, now: float) -> list[Aggregate]:
+    return list(cache.aggregates)
+
+
+def _summary(node: HostState, cache: HostCache, now: float) -> Json:
+    """Used figures include claims, and limits include overcommit. A null limit is none."""
+    return {
+        "host": node.host,
+        "nodename": node.nodename,
+        "state": cache.state_of(node, now),
+        "zones": sorted(node.zones),
+        "report_age": round(now - node.reported_at, 1),
+        # Nova's own count lags behind the list.
+        "instances": (node.instance_count if node.report.instances else node.num_instances)
+        - node.free_slots,
+        "resources": {
+            name: {
+                "used": amounts.used,
+                "limit": None if math.isinf(amounts.usable) else amounts.usable * amounts.ratio,
+            }
+            for name, amounts in node.resource_usage().items()
+        },
+    }
+
+
+def _detail(node: HostState, cache: HostCache, now: float) -> Json:
+    return _summary(node, cache, now) | {
+        "aggregates": sorted(aggregate.name for aggregate in node.aggregates),
+        "host_type": node.host_type,
+        "host_type_record": plain(cache.pool.record_of(node.key)),
+        "report": write_report(node.own_report),
+        "claims": plain(cache.claims.on_node(node.key)),
+        "held": cache.holds.kept_on(node.key),
+    }

@@ -1,0 +1,82 @@
+"""News from casts, on its way into the cache. The ledger hears of it at the next transaction."""
+
+from collections.abc import Mapping, Sequence
+from weakref import WeakValueDictionary
+
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.records import Aggregate
+from scheduler_worker.model.report import HostReport, Instance, Listing
+from scheduler_worker.model.text import abridged
+from scheduler_worker.model.throttle import Throttle
+from scheduler_worker.model.value import NodeKey
+from scheduler_worker.service.owner import Owner
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
+
+# By instance UUID, the instance and the name of its node, if that is known.
+Announced = Mapping[str, tuple[Instance, str | None]]
+
+
+class Updates:
+    """Each method queues its change for the owner of the cache, and does not wait for it."""
+
+    def __init__(self, owner: Owner) -> None:
+        # Each node's instances as the cache has them. A listing is immutable, so the thread that
+        # reads the node's next report may use it, and need not parse what has stayed the same.
+        self.listings = WeakValueDictionary[NodeKey, Listing]()
+        self._post = owner.post
+        self._throttle = Throttle()
+
+    def apply_reports(self, reports: Sequence[HostReport]) -> None:
+        self._post(self._apply_reports, reports, size=len(reports))
+
+    def log_dropped_report(self, host: object, fault: object) -> None:
+        name = abridged(repr(host), 300)
+        self._throttle.warn(name, "Dropped a report of host %s: %s", name, fault)
+
+    def remove_nodes(self, keys: Sequence[NodeKey]) -> None:
+        self._post(lambda cache, now: cache.remove_nodes(keys))
+
+    def record_fleet_size(self, hosts_up: int) -> None:
+        """Tell workers that start later how many nodes they should wait for."""
+        self._post(lambda cache, now: cache.record_fleet_size(hosts_up))
+
+    def update_aggregate(self, aggregate: Aggregate) -> None:
+        self._post(lambda cache, now: cache.aggregates.update(aggregate, now))
+
+    def delete_aggregate(self, aggregate_id: str) -> None:
+        self._post(lambda cache, now: cache.aggregates.delete(aggregate_id, now))
+
+    def replace_aggregates(
+        self, aggregates: list[Aggregate], taken_at: float, has_gaps: bool
+    ) -> None:
+        """These were all the aggregates at `taken_at`, unless some were unreadable (`has_gaps`)."""
+        self._post(
+            lambda cache, now: cache.aggregates.replace_all(aggregates, taken_at, now, has_gaps),
+            size=len(aggregates),
+        )
+
+    def update_instances(self, host: str, instances: Announced) -> None:
+        self._post(lambda cache, now: cache.announcements.update(host, instances))
+
+    def delete_instance(self, host: str, instance_uuid: str) -> None:
+        self._post(lambda cache, now: cache.delete_instance(host, instance_uuid))
+
+    def sync_instances(self, host: str, instance_uuids: list[str]) -> None:
+        self._post(lambda cache, now: cache.announcements.sync(host, instance_uuids))
+
+    def _apply_reports(self, cache: HostCache, now: float, reports: Sequence[HostReport]) -> None:
+        for report in reports:
+            try:
+                behind = cache.apply_report(report, now)
+            except InvalidRequest as fault:
+                self.log_dropped_report(report.host, fault)
+                continue
+            node = cache.fleet.get(report.key)
+            if node and isinstance(listing := node.own_report.instances, Listing):
+                self.listings[node.key] = listing
+            # Two publishers of one host overtake each other all the time, but not by this much.
+            if behind > CLOCK_STEP_SECONDS:
+                self.log_dropped_report(
+                    report.host, f"it is {behind:.0f} s older than the last: check its clock"
+                )
