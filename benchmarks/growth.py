@@ -9,6 +9,7 @@ import time
 
 from benchmarks import workload
 from benchmarks.measure import in_turns, ratio
+from scheduler_worker.cmd.worker.main import OBJECTS_PER_COLLECTION
 from scheduler_worker.model.records import Claim
 from scheduler_worker.service.export import Exports
 from scheduler_worker.service.inspector import Inspector
@@ -108,7 +109,12 @@ def exported_hosts(count):
         while page["next"] is not None:
             page = exports.resume(page["id"], page["next"])
 
-    return cpu_seconds(send_all)
+    usual = gc.get_threshold()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)  # A worker's process does this too.
+    try:
+        return cpu_seconds(send_all)
+    finally:
+        gc.set_threshold(*usual)
 
 
 def tenfold():

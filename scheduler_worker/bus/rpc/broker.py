@@ -47,7 +47,7 @@ def connect(conf: cfg.ConfigOpts, url: Any = None) -> Any:
 
 @contextlib.contextmanager
 def opened(connection: Any) -> Iterator[Any]:
-    """Try each of its brokers in turn, with no pause, and close it at the end of the block."""
+    """Open the connection, trying each broker in turn with no pause. It closes with the block."""
     with connection:
         connection.ensure_connection(
             max_retries=len(connection.alt), interval_start=0, interval_step=0

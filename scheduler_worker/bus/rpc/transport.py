@@ -55,7 +55,8 @@ def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
 
 def check_config(conf: cfg.ConfigOpts) -> None:
     """Register the transport's options, and raise ConfigError for those that cannot work."""
-    oslo_messaging.TransportURL(conf)  # registers two, whose defaults a Nova may yet change
+    # This registers two options, whose defaults an embedding Nova may yet change.
+    oslo_messaging.TransportURL(conf)
     check_options(conf, {section: library_options()[section] for section in _DEFAULTS})
     _check_tls(conf, rpc_url(conf))
     # A stream is shared with Nova, and cannot be declared with another figure.
@@ -128,8 +129,8 @@ class _Envelope(msgspec.Struct):
 
 
 def _read_envelope(body: Any) -> Any:
-    """The library parses the message in it whole, and drops a cast for one bad report."""
-    # It takes a bare message too, and strict JSON can be read in a third of its time.
+    """Decode an envelope. The library's own decoder would drop a cast for one bad report in it."""
+    # The library takes a bare message too, and we read strict JSON in a third of its time.
     with contextlib.suppress(ValueError, RecursionError):
         return read_message(readable(msgspec.json.decode(body, type=_Envelope).message))
     envelope = kombu.utils.json.loads(body)  # type: ignore[no-untyped-call]
@@ -139,7 +140,7 @@ def _read_envelope(body: Any) -> Any:
 
 
 def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:
-    """As the library reads them: the query of the URL goes before the files."""
+    """The RabbitMQ options as the library reads them: the URL's query overrides the files."""
     try:
         return {
             each.dest: each.type(url.query[each.dest])
@@ -154,7 +155,10 @@ def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:
 def fanout(
     client: Any, method: str, arguments: Mapping[str, Any], context: object = None, **target: Any
 ) -> None:
-    """The exchange goes with its last listener. The library declares it again after one failure."""
+    """Cast to every server of a topic, trying again if its exchange is missing.
+
+    The exchange goes with its last listener, and the library declares it anew after a failure.
+    """
     for tries_left in reversed(range(_FANOUT_TRIES)):
         try:
             client.prepare(fanout=True, **target).cast(context or {}, method, **arguments)
@@ -166,15 +170,15 @@ def fanout(
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
     """A log filter. The library writes a traceback for each bad message, at any rate."""
-    if record.name == "amqp":  # it remarks on the library's own way of closing a channel
+    if record.name == "amqp":  # py-amqp remarks on the library's way of closing a channel.
         return "during closing channel" not in record.getMessage()
     if record.levelno < logging.WARNING or not record.name.startswith(
         ("oslo.messaging", "oslo_messaging")
     ):
         return True
-    if "NOT_FOUND - no exchange" in record.getMessage():  # `fanout` tries again
+    if "NOT_FOUND - no exchange" in record.getMessage():  # `fanout` tries again.
         return False
-    if not hasattr(record, "is_worth_logging"):  # every handler asks
+    if not hasattr(record, "is_worth_logging"):  # Every handler asks, so decide only once.
         record.is_worth_logging = _throttle.admits((record.pathname, record.lineno))
         if record.exc_info and record.exc_info[0]:
             record.msg, record.args = f"{record.getMessage()} ({record.exc_info[0].__name__})", ()

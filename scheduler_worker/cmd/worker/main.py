@@ -23,7 +23,7 @@ _WATCHDOG_SECONDS = 0.5
 _GATHER_SECONDS = 2.0
 # This is more objects than a cast of a hundred reports holds. If collections began in the middle of
 # casts, their contents would be taken for lasting objects, and set off collections of the cache.
-_OBJECTS_PER_COLLECTION = 100_000
+OBJECTS_PER_COLLECTION = 100_000
 
 
 def main() -> int:
@@ -36,7 +36,7 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     worker = Worker(conf)
     gc.collect()
     gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     worker.start(wait=False)
     is_ready, pause, gather_at = False, 0.0, 0.0
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):

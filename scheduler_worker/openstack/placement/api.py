@@ -56,12 +56,12 @@ class Placement:
         return list(reply.body["resource_providers"])
 
     def disabled(self, request_id: str | None) -> set[str]:
-        """The providers that nova-api has marked, which it does before it answers."""
+        """The UUIDs of disabled nodes. nova-api marks a node before it says that it is disabled."""
         marked = self.providers(request_id, required=os_traits.COMPUTE_STATUS_DISABLED)
         return {provider["uuid"] for provider in marked}
 
     def provider(self, uuid: str, aspect: str) -> dict[str, Any] | None:
-        """Its `inventories`, `traits`, `aggregates` or `allocations`. None if it is gone."""
+        """A provider's `inventories`, `traits`, `aggregates` or `allocations`. None if gone."""
         reply = self._call(
             "GET", f"/resource_providers/{uuid}/{aspect}", expected=[HTTPStatus.NOT_FOUND]
         )

@@ -48,7 +48,7 @@ class RestService:
         expected: Collection[int] = (),
         request_id: str | None = None,
     ) -> Reply:
-        """`expected` names the failures that are answers too. Only reads are tried again."""
+        """`expected` lists the error statuses to return, not raise. Only reads are tried again."""
         send = functools.partial(self._send, method, path, query, body, expected, request_id)
         return through_outage(send) if method == "GET" else send()
 

@@ -44,7 +44,7 @@ class Mirror:
         return self._built_aggregates[key]
 
     def request_spec(self, turn: Record) -> Any:
-        """Brought up to the instance that is being placed."""
+        """The RequestSpec, as Nova would have it for the instance that is being placed."""
         if self._spec is None:
             self._spec = _request_spec(self.request)
         spec = self._spec
@@ -166,7 +166,7 @@ def _numa_cell(cell: Record) -> Any:
 
 def _pci_pool(pool: Record) -> Any:
     tags = dict(pool["properties"])
-    if kind := tags.get("dev_type"):  # we keep values in lower case, and Nova compares this one
+    if kind := tags.get("dev_type"):  # We keep this in lower case, and Nova matches the case.
         tags["dev_type"] = next(
             (k for k in objects.fields.PciDeviceType.ALL if k.lower() == kind), kind
         )
