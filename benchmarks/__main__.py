@@ -20,6 +20,7 @@ BENCHMARKS = {
         history.why,
         holds.stack,
         holds.free_slots,
+        holds.troubled_holds,
         in_the_engine.against_nova,
         in_the_engine.racks,
         in_the_engine.solvers,

@@ -10,7 +10,8 @@ import time
 from benchmarks import workload
 from benchmarks.measure import in_turns, ratio
 from scheduler_worker.cmd.worker.main import OBJECTS_PER_COLLECTION
-from scheduler_worker.model.records import Claim
+from scheduler_worker.model.groups import Group, Membership
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.service.export import Exports
 from scheduler_worker.service.inspector import Inspector
 from tests.support.builders import Clock, Cloud, group, report
@@ -74,16 +75,10 @@ def group_members(count):
 
 
 def ledger_records(count):
-    """A worker starts on that many group places, 30 to a host, and answers a call."""
-    rng, now = random.Random(count), Clock().now
+    """A worker starts on that many members of groups, 30 to a host, and answers a call."""
+    rng = random.Random(count)
     places = [
-        Claim(
-            *(workload.some_uuid(rng), workload.some_uuid(rng), host, host, now - 999, now - 9),
-            resources={"VCPU": 1, "MEMORY_MB": 1024, "DISK_GB": 10},
-            groups={f"group-{number // 10}": ""},
-            instance_seen_at=now - 990,
-            resources_seen_at=now - 990,
-        )
+        Membership(workload.some_uuid(rng), host, host, (f"group-{number // 10}",))
         for number in range(count)
         for host in [workload.host_name(number // 30)]
     ]
@@ -94,7 +89,8 @@ def ledger_records(count):
     with tempfile.TemporaryDirectory() as directory:
         worker = Cloud(*reports, ledger_url=(url := f"sqlite:///{directory}/ledger.sqlite"))
         with Cloud(ledger_url=url).scheduler.ledger.transaction() as transaction:
-            transaction.write({(Claim, each.id): each for each in places})
+            groups = [Group(each.group_ids[0], Policy.SOFT_AFFINITY) for each in places]
+            transaction.write({(type(each), each.id): each for each in (*places, *groups)})
         del places, reports, transaction
         return cpu_seconds(worker.select)
 

@@ -6,7 +6,8 @@ import random
 from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.measure import in_turns, ratio, timed
-from scheduler_worker.client import Client
+from scheduler_worker.client import Client, NoValidHost, Publisher
+from tests.support.waiting import wait_until
 
 STACK = {
     "members": [
@@ -54,3 +55,52 @@ def free_slots(broker):
             (lambda: plain.caller.time_select(workload.call(rng)), 25),
         )
     yield ratio("A call with 10,000 free slots, against none", ours.median, base.median, 1.2)
+
+
+def troubled_holds(broker):
+    """Each kind of boot, beside the same kind on a worker that has no holds."""
+    rng = random.Random(10)
+    with contextlib.ExitStack() as running:
+        held, plain = (running.enter_context(rig(broker, 10_000)) for _ in range(2))
+        client, twin = (running.enter_context(Client(each.url)) for each in (held, plain))
+        for cloud in held, plain:
+            running.enter_context(cloud.reports_arriving(seconds=180))
+
+        def compare(work, target, hold=None, policy=None):
+            """With a policy, each boot joins a group of its own that has a member on one host."""
+
+            def boot(caller, hints):
+                asked = {"vcpus": 1, "memory_mb": 2048, "root_gb": 10, "hints": hints}
+                if policy:
+                    group = {"uuid": workload.some_uuid(rng), "policy": policy}
+                    asked["spec"] = {"instance_group": group | {"hosts": [rng.choice(hosts)]}}
+                with contextlib.suppress(NoValidHost):
+                    caller.select(**asked)
+
+            ours, base = in_turns(
+                10,
+                (lambda: timed(boot, client, {"hold": hold()} if hold else {}), 10),
+                (lambda: timed(boot, twin, {}), 10),
+            )
+            return ratio(work, ours.median, base.median, target)
+
+        large = client.create_hold("large", vcpus=2, memory_mb=65_536, root_gb=20, count=10_000)
+        hosts = sorted({slot["host"] for slot in large["slots"]})
+        yield compare("A boot into a hold of 10,000 slots", 4, lambda: "large")
+        yield compare("The same with anti-affinity", 4, lambda: "large", "anti-affinity")
+        yield compare("The same with affinity", 10, lambda: "large", "affinity")
+        client.delete_hold("large")
+
+        # The holds may use only one host, so room that comes free elsewhere is searched in vain.
+        only = {"host": "only", "vcpus": 1000, "memory_mb": 1 << 22, "local_gb": 100_000}
+        publisher = running.enter_context(Publisher(held.url))
+        publisher.publish([only])
+        wait_until(lambda: client.status()["hosts"] > 10_000)
+        for number in range(1_000):
+            size = {"vcpus": 1, "memory_mb": 2048, "root_gb": 10}
+            client.create_hold(f"hold-{number}", force_hosts=["only"], **size)
+        publisher.publish([only | {"enabled": False}])
+        wait_until(lambda: all(hold["short"] for hold in client.list_holds()))
+        yield compare("A boot beside 1,000 short holds", 4)
+        yield compare("The same with affinity", 10, policy="affinity")
+        yield compare("A refused boot into one of them", 4, lambda: f"hold-{rng.randrange(1_000)}")

@@ -11,7 +11,7 @@ from benchmarks.bus import rig
 from benchmarks.growth import tenfold
 from benchmarks.measure import Result, Times, in_turns, ratio
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
-from tests.support.first_release import FirstRelease
+from tests.support.old_release import FIRST_RELEASE, OldRelease
 
 WITH_NUMA = {"filter_scheduler": {"enabled_filters": [*DEFAULT_FILTERS, "NUMATopologyFilter"]}}
 
@@ -83,7 +83,7 @@ def nova_filter(broker):
     env = {"PYTHONPATH": Path(__file__).with_name("site")}
     with (
         tempfile.TemporaryDirectory() as folder,
-        rig(broker, 1000, config, env=env, release=FirstRelease(Path(folder))) as old,
+        rig(broker, 1000, config, env=env, release=OldRelease(FIRST_RELEASE, Path(folder))) as old,
         rig(broker, 1000, config, env=env) as new,
         old.reports_arriving(seconds=60),
         new.reports_arriving(seconds=60),

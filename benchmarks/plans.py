@@ -10,7 +10,7 @@ from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.measure import Result, ratio
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
-from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.planning import failover as survival
 from scheduler_worker.planning.moves import goals, levelling
 from scheduler_worker.state.topology.domains import Domains

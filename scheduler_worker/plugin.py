@@ -17,7 +17,7 @@ from oslo_config import cfg
 
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.request import Request
-from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.columns.table import Column, Mask
 from scheduler_worker.state.fleet.fleet import Change, Figures, Fleet
 from scheduler_worker.state.fleet.state import HostState
@@ -44,7 +44,7 @@ class Search:
 
     request: Request
     fleet: Fleet
-    claims: ClaimBook
+    cache: HostCache
     now: float
     # The nodes that have passed every step so far.
     candidates: Mask
@@ -54,6 +54,8 @@ class Search:
     earlier: dict[str, HostState] = dataclasses.field(default_factory=dict)
     # Scratch space that lasts as long as the request. Key it by the plug-in.
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # While the slots to offer a request are chosen, no free slot counts as a member of a group.
+    counts_free_slots: bool = True
 
     @property
     def instance_uuid(self) -> str:

@@ -144,6 +144,18 @@ class Client(BusUser):
         }
         return dict(self._call("create_hold", arguments, request.get("request_id"), version="1.1"))
 
+    def set_hold(
+        self, name: str, *, until: datetime | None = None, count: int | None = None
+    ) -> dict[str, Any]:
+        """Change a hold's end, or a plain hold's number of slots: wholly or not at all.
+
+        Raises NoValidHost if the new slots do not fit. A naive `until` is in UTC.
+        """
+        if until and not isinstance(until, datetime):
+            raise TypeError("until must be a datetime")
+        arguments = {"name": name, "until": until and seconds(until), "count": count}
+        return dict(self._call("set_hold", arguments, version="1.3"))
+
     def list_holds(self) -> list[dict[str, Any]]:
         return list(self._paged("list_holds", {}, "1.1"))
 

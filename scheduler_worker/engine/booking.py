@@ -1,20 +1,23 @@
-"""One try at placing a request: its picks, as claims in a draft."""
+"""One try at placing a request. Its picks are claims in a draft, until it is accepted or undone."""
 
 import functools
 import hashlib
 import os
+from collections.abc import Iterable
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-from scheduler_worker.model.holds import SLOT_PREFIX
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import Request
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.plugin import Search
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.holds.settling import taken
 
 # A move or a retry names a few hosts that the instance is leaving. A longer list only says where it
 # may not go, and each claim would store a copy of it in the ledger.
@@ -28,9 +31,13 @@ def new_attempt_id() -> str:
 def start_search(draft: Draft, request: Request) -> Search:
     """A search in which every node is still a candidate."""
     cache = draft.cache
-    return Search(
-        request, cache.fleet, cache.claims, draft.now, cache.fleet.everywhere(), [], {}, {}
-    )
+    return Search(request, cache.fleet, cache, draft.now, cache.fleet.everywhere(), [], {}, {})
+
+
+def set_slots_aside(draft: Draft, request: Request) -> None:
+    """Let the room of the slots that the request is offered count as free."""
+    if request.hold_terms:
+        draft.remove(filter(None, map(draft.cache.slots.get, request.hold_terms.set_aside)))
 
 
 class Booking:
@@ -44,6 +51,7 @@ class Booking:
         self.request = request
         self.id = id
         self.claims: list[Claim] = []
+        self._groups: list[Group] = []
         self._earlier: dict[str, list[Claim]] = {}
         self._is_accepted = False
 
@@ -57,8 +65,7 @@ class Booking:
             for claim in sorted(own, key=lambda claim: claim.created_at):
                 self._earlier.setdefault(claim.instance_uuid, []).append(claim)
         self._with_slots = draft.savepoint()
-        if request.held:
-            draft.remove(filter(None, map(draft.cache.claims.get, request.held.set_aside)))
+        set_slots_aside(draft, request)
         self._start = draft.savepoint()
         return self
 
@@ -76,12 +83,11 @@ class Booking:
 
     def claim_for(self, instance_uuid: str, node: HostState) -> Claim:
         """The claim that the instance would make on the node."""
-        request, flavor, now = self.request, self.request.flavor, self.draft.now
-        fleet, claims = self.draft.cache.fleet, self.draft.cache.claims
+        request, now, cache = self.request, self.draft.now, self.draft.cache
+        fleet = cache.fleet
         homes = fleet.locate(instance_uuid)
         origins = {*self._hosts_left_behind, *(each.host for each in homes)}
-        origins.update(claim.host for claim in claims.of_instance(instance_uuid))
-        group = request.group
+        origins.update(record.host for record in cache.records_of(instance_uuid))
         return Claim(
             id=os.urandom(16).hex(),
             instance_uuid=instance_uuid,
@@ -89,17 +95,7 @@ class Booking:
             node=node.nodename,
             created_at=now,
             expires_at=now + fleet.settings.claim_ttl,
-            resources=node.resources_for(request.demand),
-            vcpus=flavor.vcpus,
-            memory_mb=flavor.memory_mb,
-            disk_gb=flavor.local_gb(request.is_bfv),
-            hardware=request.hardware,
-            project_id=request.project_id,
-            flavor_id=flavor.id,
-            groups={group.id: group.scope or ""} if group else {},
-            policy=group.policy if group else None,
-            max_server_per_host=group.max_server_per_host if group else 1,
-            host_type=node.host_type,
+            usage=Usage.of(request, node.has_pcpu, node.host_type),
             origins=frozenset(map(str.lower, origins)),
             in_place=node in homes,
             attempts=(self.id,),
@@ -107,8 +103,10 @@ class Booking:
             report_timestamp=node.report.timestamp,
         )
 
-    def place(self, claims: list[Claim]) -> None:
-        self.draft.add(claims)
+    def place(self, claims: list[Claim], groups: Iterable[Group] = ()) -> None:
+        """`groups` are those that the claims join, which may be new."""
+        self._groups = list(groups) or self._groups
+        self.draft.add([*claims, *self.draft.cache.groups.news_in(self._groups)])
         self.claims += claims
 
     def start_over(self) -> None:
@@ -118,12 +116,11 @@ class Booking:
     def accept(self) -> None:
         """Leave the picks in the draft, beside whatever other attempts may have answered."""
         self._is_accepted = True
-        if self._earlier or self.request.held:
+        if self._earlier or self.request.hold_terms:
             picks, self.claims = self.claims, []
             self.draft.roll_back(self._with_slots)
-            slots = (id for pick in picks for id in pick.groups if id.startswith(SLOT_PREFIX))
-            taken = [c for id in slots for c in self.draft.cache.claims.of_group(id) if c.slot]
-            self.draft.remove(taken)
+            slots = ((self.draft.cache.slots.get(pick.slot_id or ""), pick) for pick in picks)
+            self.draft.add([taken(slot, pick) for slot, pick in slots if slot])
             self.place([claim for pick in picks for claim in self._with_earlier(pick)])
 
     def _with_earlier(self, pick: Claim) -> list[Claim]:
@@ -138,7 +135,7 @@ class Booking:
                     resources_seen_at=earlier.resources_seen_at,
                     allocation=earlier.allocation,
                     allocated_by=earlier.allocated_by,
-                    loan=earlier.loan,
+                    owned_allocation=earlier.owned_allocation,
                 )
             elif rest := attempts.without(earlier, self.id):
                 kept.append(rest)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.engine import retries
-from scheduler_worker.engine.booking import Booking, start_search
+from scheduler_worker.engine.booking import Booking, set_slots_aside, start_search
 from scheduler_worker.engine.catalogue import Catalogue, Resolver
 from scheduler_worker.engine.drivers.driver import Driver, load_driver
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.guard import applicable
-from scheduler_worker.engine.holds.offers import bind
+from scheduler_worker.engine.holds.offers import with_terms
 from scheduler_worker.engine.prefilters.request_filters import RequestFilters
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.decision import Decision
@@ -100,13 +100,16 @@ class Engine:
         is_kept: bool = True,
     ) -> Decision:
         try:
-            request = request if request.held else bind(self.driver, draft, request)
+            # There is one try, unless a hold has more slots than were worth offering at first.
+            for offered in with_terms(self.driver, draft, request):
+                with Booking(draft, offered, attempt_id) as booking:
+                    decision = self.driver.decide(booking, chain)
+                    if decision.refusal is None:
+                        if is_kept:
+                            booking.accept()
+                        break
         except NoValidHost as error:
-            return Decision(refusal=error.refusal)
-        with Booking(draft, request, attempt_id) as booking:
-            decision = self.driver.decide(booking, chain)
-            if decision.refusal is None and is_kept:
-                booking.accept()
+            return Decision.refused(error.refusal)
         return decision
 
     # The parts of a decision, for programs that choose in a way of their own
@@ -141,8 +144,10 @@ class Engine:
 
         It gives the request as it would be decided. Raises NoValidHost.
         """
-        offered = bind(self.driver, draft, self.prefilter(request, draft.cache), every_slot)
+        request = self.prefilter(request, draft.cache)
+        for offered in with_terms(self.driver, draft, request, every_slot):
+            if not offered.hold_terms or self.decide(draft, offered).refusal is None:
+                break
         with draft.trial():
-            if offered.held:
-                draft.remove(filter(None, map(draft.cache.claims.get, offered.held.set_aside)))
+            set_slots_aside(draft, offered)
             yield offered

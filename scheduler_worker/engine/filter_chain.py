@@ -1,9 +1,9 @@
 """The steps that narrow the fleet for one request: always-on checks, then filters."""
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from scheduler_worker.engine.filters.steering import (
     AmendsClaims,
     CouplesNodes,
     Coupling,
+    JoinsGroups,
     OpensReserve,
     PrefersNodes,
     SetsLimits,
@@ -23,10 +24,13 @@ from scheduler_worker.engine.filters.steering import (
 )
 from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
-from scheduler_worker.model.decision import Decision, Limits
+from scheduler_worker.model.decision import Limits
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
+
+F = TypeVar("F", bound=Filter)
 
 _CHECKS: tuple[Check, ...] = (
     GroupScopeCheck(),
@@ -45,10 +49,24 @@ _PROVIDER_CHECK = ProviderCheck()
 _NO_LIMITS = Limits()
 
 
+@dataclasses.dataclass(slots=True)
 class FilterChain:
-    def __init__(self, request: Request, filters: Sequence[Filter], forcing_skips: bool = True):
+    """The steps for one request: first the checks that are always on, and then the filters."""
+
+    # The steps that have a say about this request, in order.
+    steps: Sequence[Filter]
+    # Those, and the enabled filters that have no say, which a decision's record shows all the same.
+    _listed: Sequence[Filter]
+    # The steps that have a say in more than which nodes pass. Forcing a host does not skip these.
+    _steering: tuple[Filter, ...] = ()
+    _limiters: Sequence[SetsLimits] = ()
+    # The steps that prefer some of the nodes that pass, in the order in which they are heard.
+    preference_filters: Sequence[PrefersNodes] = ()
+
+    @classmethod
+    def of(cls, request: Request, filters: Sequence[Filter], forcing_skips: bool = True) -> Self:
         checks: list[Filter] = applicable(
-            _CHECKS + _HOLD_CHECKS if request.held else _CHECKS, request
+            _CHECKS + _HOLD_CHECKS if request.hold_terms else _CHECKS, request
         )
         checks += _resource_checks(request, filters)
         checks += applicable([_PROVIDER_CHECK], request)
@@ -56,31 +74,19 @@ class FilterChain:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
         active = applicable(filters, request)
-        # Forcing skips the filters' verdicts, but not all else that they have to say.
-        self._steering = _those(Steers, (*checks, *active))
+        steering = _those(Steers, (*checks, *active))
         if request.is_forced and forcing_skips:
             filters, active = [], []
+        steps, listed = [*checks, *active], [*checks, *filters]
+        if not steering:
+            return cls(steps, listed)
 
-        # The steps that have a say, in order.
-        self.steps: list[Filter] = [*checks, *active]
-        # These and the enabled filters that have none, which the record shows all the same.
-        self._listed = [*checks, *filters]
-        self._limiters: Sequence[SetsLimits] = ()
-        # Those with a preference, in the order in which they are heard.
-        self.preference_filters: Sequence[PrefersNodes] = ()
-        if self._steering:
-            self._hear_steering(request)
-
-    def _hear_steering(self, request: Request) -> None:
-        self._limiters = _those(SetsLimits, steps := tuple(self.steps))
-        preference_filters = _those(PrefersNodes, steps)
-        self.preference_filters = sorted(
-            preference_filters, key=lambda each: isinstance(each, OpensReserve)
-        )
-        for overseer in _those(OpensReserve, self._steering):
-            judges = {step: overseer.oversee(step, request) for step in self.steps}
-            self.steps = list(judges.values())
-            self._listed = [judges.get(step, step) for step in self._listed]
+        limiters, preferring = _those(SetsLimits, tuple(steps)), _those(PrefersNodes, tuple(steps))
+        for overseer in _those(OpensReserve, steering):
+            stand_ins = {step: overseer.oversee(step, request) for step in steps}
+            steps, listed = list(stand_ins.values()), [stand_ins.get(x, x) for x in listed]
+        last_resort_last = sorted(preferring, key=lambda each: isinstance(each, OpensReserve))
+        return cls(steps, listed, steering, limiters, last_resort_last)
 
     @property
     def _repeated(self) -> list[Filter]:
@@ -106,19 +112,28 @@ class FilterChain:
                 search.candidates = passing(step, search)
         return search.candidates
 
+    def only(self, is_kept: Callable[[Filter], bool]) -> "FilterChain":
+        """The same chain with fewer steps."""
+
+        def kept(steps: Sequence[F]) -> tuple[F, ...]:
+            return tuple(filter(is_kept, steps))
+
+        return FilterChain(
+            kept(self.steps),
+            kept(self._listed),
+            kept(self._steering),
+            kept(self._limiters),
+            kept(self.preference_filters),
+        )
+
     def without(self, dropped: Filter) -> "FilterChain":
-        """The same chain less one step, to ask what would happen if it were not there."""
-        chain = copy.copy(self)
-        for name, steps in vars(self).items():
-            setattr(chain, name, tuple(step for step in steps if step is not dropped))
-        return chain
+        return self.only(lambda step: step is not dropped)
 
     def including(self, added: Filter) -> "FilterChain":
         """The same chain with one more step at its end, unless it has one of that class."""
-        chain = copy.copy(self)
-        if not any(isinstance(step, type(added)) for step in self.steps):
-            chain.steps, chain._listed = [*self.steps, added], [*self._listed, added]
-        return chain
+        if any(isinstance(step, type(added)) for step in self.steps):
+            return self
+        return dataclasses.replace(self, steps=[*self.steps, added], _listed=[*self._listed, added])
 
     def room(self, search: Search) -> Column:
         """How many instances each candidate can take, by the tightest step."""
@@ -127,15 +142,17 @@ class FilterChain:
             np.minimum(room, capacity_under(step, search), out=room)
         return room
 
-    def refusal(self, counts: Sequence[Step], search: Search, first: Sequence[Step]) -> Decision:
+    def refusal(
+        self, counts: Sequence[Step], search: Search, first: Sequence[Step] = ()
+    ) -> Refusal:
         """Why no node is left. `first` has the counts of the first instance, if that was placed."""
         if not counts:
-            return Decision(refusal=Refusal(is_fleet_empty=True))
+            return Refusal(is_fleet_empty=True)
         last = counts[-1]
         if first:  # the step that refused stays the last, and no host is removed twice
             counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
         culprit = next(step for step in self.steps if step.name == last.name)
-        refusal = Refusal(
+        return Refusal(
             step=last,
             need=ask(culprit, culprit.requirement, search.request),
             counts=tuple(counts),
@@ -143,7 +160,6 @@ class FilterChain:
             placed=len(search.picks),
             remark=near_names.for_tenant(last.name, search).strip(),
         )
-        return Decision(steps=refusal.counts, refusal=refusal)
 
     # What `filters.steering` adds
 
@@ -185,6 +201,11 @@ class FilterChain:
         for step in _those(AmendsClaims, self._steering):
             claim = ask(step, step.amend, claim, host, search)
         return claim
+
+    def groups(self, search: Search) -> list[Group]:
+        """The groups that `amend` puts each pick in, other than those that come with a slot."""
+        steps = _those(JoinsGroups, self._steering)
+        return [group for step in steps for group in ask(step, step.groups, search)]
 
     def allows_alternates(self, search: Search) -> bool:
         steps = _those(VetoesAlternates, self._steering)

@@ -19,7 +19,7 @@ def rehearse(engine: Engine, requests: Iterable[Request], cache: HostCache, now:
     for request in requests:
         search = start_search(Draft(cache, now), request)
         with contextlib.suppress(SchedulerError):
-            for step in FilterChain(request, _built_in(engine.filters)).steps:
+            for step in FilterChain.of(request, _built_in(engine.filters)).steps:
                 step.mask(search)
             for weigher in _built_in(engine.weighers):
                 if weigher.applies(request):

@@ -1,7 +1,7 @@
 """What the engine answers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from scheduler_worker.model.hardware import NumaLimits
 from scheduler_worker.model.refusal import Refusal, Step
@@ -60,6 +60,10 @@ class Decision(Value, frozen=True):
     open_claims: int | None = None
     # If refused, the holds that are in the way. Only operators may learn their names.
     holds: tuple[str, ...] = ()
+
+    @classmethod
+    def refused(cls, refusal: Refusal) -> Self:
+        return cls(steps=refusal.counts, refusal=refusal)
 
 
 # Decides and claims, or raises NoValidHost. Each layer around the scheduler wraps one in another.

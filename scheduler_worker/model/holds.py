@@ -1,112 +1,110 @@
-"""Room that is kept for later. `Hold` is a stored format: add only, and with defaults.
+"""Room that is kept for later. These are stored, so add fields only with defaults."""
 
-Each slot, and each rule of a stack, is a group, and a claim has its places in them as in any
-other. The first release keeps a claim's groups, and a rule's id says all that a move needs to
-know once the hold has gone.
-"""
+import itertools
+import uuid
+from collections.abc import Collection, Iterable
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, NamedTuple
+from scheduler_worker.model.groups import Group
+from scheduler_worker.model.spec import Spec
+from scheduler_worker.model.usage import Usage
+from scheduler_worker.model.value import NodeKey, Value
 
-import msgspec
-
-from scheduler_worker.model.request import Request
-from scheduler_worker.model.rules import RULE_PREFIX
-from scheduler_worker.model.value import Name, Value
-
+# The scheduler hints with which a request names a hold, and one of its members.
 HOLD_HINT, MEMBER_HINT = "hold", "member"
-SLOT_PREFIX, STACK_PREFIX = f"{RULE_PREFIX}slot:", f"{RULE_PREFIX}stack:"
-HARD_POLICIES = "affinity", "anti-affinity"
-# The year 3000, which any date library can print.
+# The end of a hold that has none: the year 3000, which any date library can print.
 NEVER = 32_503_680_000.0
 
 
 class Member(Value, frozen=True, omit_defaults=True):
+    """One size of slot in a hold, and how many of them there are."""
+
     name: str
     count: int
-    # For one instance, before the pre-filters.
-    request: Request
-    # The groups that the request itself puts a slot in, as in `Claim.groups`.
-    groups: dict[str, str] = {}
+    spec: Spec
+    # The groups that each of its slots is in: those of the spec, and those of the stack's rules.
+    group_ids: tuple[str, ...] = ()
 
 
-class StackRule(Value, frozen=True, forbid_unknown_fields=True):
-    members: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1)]
-    policy: Name
-    scope: Name | None = None
-    max_server_per_host: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 1
+class StackRule(Value, frozen=True):
+    """The slots of these members, and the instances that take them, are one group."""
 
-    @property
-    def key(self) -> str:
-        """The metadata key of its domains. Empty for hosts."""
-        return "" if self.scope in (None, "host") else self.scope or ""
+    members: tuple[str, ...]
+    group: Group
 
     def __str__(self) -> str:
-        return f"the {self.policy} by {self.key or 'host'} of {', '.join(self.members)}"
+        scope = self.group.scope or "host"
+        return f"the {self.group.policy} by {scope} of {', '.join(self.members)}"
 
 
-class Slot(NamedTuple):
+class Slot(Value, frozen=True, omit_defaults=True):
+    """Room for one instance of a hold. While it is free, it is charged to its node."""
+
+    id: str
     hold_id: str
-    # Its member's position in the hold, and its own among that member's slots.
-    member: int
+    # The name of its member, and its place among that member's slots.
+    member: str
     number: int
-
-    @classmethod
-    def parse(cls, id: str) -> "Slot":
-        hold_id, member, number = id.removeprefix(SLOT_PREFIX).split(":")
-        return cls(hold_id, int(member), int(number))
+    # The host and the node: where the room is kept, or where its instance is. None if it has none.
+    node_key: NodeKey | None = None
+    # The instance that has taken it. None while it is free.
+    instance_uuid: str | None = None
+    usage: Usage = Usage()
+    # These three mean what they do in a claim.
+    group_ids: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    report_timestamp: float | None = None
+    # When it was put on this node. Every worker fits NUMA guests in this order.
+    placed_at: float = 0.0
 
     @property
-    def id(self) -> str:
-        return f"{SLOT_PREFIX}{self.hold_id}:{self.member}:{self.number}"
+    def is_free(self) -> bool:
+        return self.instance_uuid is None
 
 
 class Hold(Value, frozen=True, omit_defaults=True):
-    # Random, so that a new hold inherits nothing from an old one of its name.
+    # It is random, so that a new hold inherits nothing from an old one of the same name.
     id: str
     name: str
     members: tuple[Member, ...]
     rules: tuple[StackRule, ...] = ()
+    # Only this project may take its slots. With None, any project may.
     project_id: str | None = None
     until: float = NEVER
+    # The project's requests take its slots even without the hint.
     is_open: bool = False
+    # It was made with several members or with rules. Any other hold is a plain one.
+    is_stack: bool = False
 
     @property
     def size(self) -> int:
         return sum(member.count for member in self.members)
 
-    @property
-    def is_plain(self) -> bool:
-        """Its slots are all alike, and under no rule: it is no stack."""
-        return len(self.members) == 1 and not self.rules
+    def member(self, name: str) -> Member:
+        return next(member for member in self.members if member.name == name)
 
-    def slots(self) -> list[Slot]:
-        counts = enumerate(member.count for member in self.members)
-        return [Slot(self.id, at, number) for at, count in counts for number in range(count)]
+    def groups_of(self, member: str) -> tuple[Group, ...]:
+        """The groups of the stack's rules that an instance joins with a slot of this member."""
+        return tuple(rule.group for rule in self.rules if member in rule.members)
 
-    def rules_by_group(self) -> dict[str, StackRule]:
-        return {
-            f"{STACK_PREFIX}{self.id}:{at}:{rule.policy}:{rule.max_server_per_host}": rule
-            for at, rule in enumerate(self.rules)
-        }
+    def new_slot(self, member: Member, number: int) -> Slot:
+        """A slot that has no node yet. Two workers that make the same slot give it the same id.
 
-    def places(self, member: int) -> dict[str, str]:
-        """The groups of the member's rules, as in `Claim.groups`."""
-        name, rules = self.members[member].name, self.rules_by_group()
-        return {id: rule.key for id, rule in rules.items() if name in rule.members}
+        Filters count a free slot as an instance with that id, so the id has the form of a UUID.
+        """
+        id = uuid.uuid5(uuid.NAMESPACE_OID, ascii((self.id, member.name, number)))
+        return Slot(str(id), self.id, member.name, number, group_ids=member.group_ids)
+
+    def more_slots(self, member: Member, existing: Collection[Slot] = ()) -> list[Slot]:
+        """The new slots that bring the member's existing ones up to its count."""
+        used = {slot.number for slot in existing}
+        unused = (number for number in itertools.count() if number not in used)
+        lacking = max(member.count - len(existing), 0)
+        return [self.new_slot(member, number) for number in itertools.islice(unused, lacking)]
+
+    def new_slots(self) -> list[Slot]:
+        return [slot for member in self.members for slot in self.more_slots(member)]
 
 
 def kept_by(names: Iterable[str]) -> str:
-    """For operators only: a tenant must not learn the names."""
+    """A sentence for operators only, as a tenant must not learn the names of other holds."""
     return f"It would fit in room that is kept by hold {', '.join(names)}."
-
-
-def policy_and_limit(group_id: str) -> tuple[str, int]:
-    """Of a group that a stack's rule makes."""
-    *_, policy, limit = group_id.split(":")
-    return policy, int(limit)
-
-
-def held_places(groups: Mapping[str, str]) -> dict[str, str]:
-    """Of a claim's groups, those that came with a slot."""
-    return {id: key for id, key in groups.items() if id.startswith((SLOT_PREFIX, STACK_PREFIX))}

@@ -1,25 +1,29 @@
-"""What the ledger stores. These fields are a stored format: add only, and with defaults."""
+"""What the ledger stores. This is a stored format, so add fields only with defaults."""
 
 from typing import Any
 
-from scheduler_worker.model.hardware import HardwareDemand
-from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.groups import Group, Membership
+from scheduler_worker.model.holds import Hold, Slot
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import NodeKey, Value
 
 
 class OwnedAllocation(Value, frozen=True, omit_defaults=True):
-    """Allocations that were written for our own client, so that nobody else will delete them."""
+    """An allocation in Placement that we must delete ourselves if its claim is never used.
 
-    # Amounts by resource class, by provider: all that the instance held after the write.
+    A conductor deletes what was allocated for it, but our own client does not.
+    """
+
+    # Amounts by resource class, by provider: all that the instance held after our write.
     allocations: dict[str, dict[str, int]]
-    # The consumer generation that the write made.
+    # The consumer generation that our write made.
     generation: int
-    # What it holds again once the loan is given back.
+    # What the instance held before, and holds again once we have taken our write back.
     before: dict[str, dict[str, int]] = {}
 
 
 class Claim(Value, frozen=True, omit_defaults=True):
-    """One instance's share of a node, and its place in groups."""
+    """Room on a node that is promised to an instance, until every worker's report includes it."""
 
     id: str
     instance_uuid: str
@@ -27,52 +31,50 @@ class Claim(Value, frozen=True, omit_defaults=True):
     node: str
     created_at: float
     expires_at: float
-    resources: dict[str, int] = {}
-    # What the flat figures gain, which weighers and filters read.
-    vcpus: int = 0
-    memory_mb: int = 0
-    disk_gb: int = 0
-    hardware: HardwareDemand | None = None
-    project_id: str | None = None
-    flavor_id: str | None = None
-    # The scope of each group that it belongs to, by group id. Empty for a host's scope.
-    groups: dict[str, str] = {}
-    # The node's labels that put it in those scopes, for a worker that has no report of it.
+    usage: Usage = Usage()
+
+    # What the instance belongs to. When the claim has ended, a `Membership` carries this on.
+
+    group_ids: tuple[str, ...] = ()
+    # The node's labels that put it in those groups' domains, for a worker with no report of it.
     labels: dict[str, str] = {}
-    # The type that a spare host has for as long as this claim is on it.
-    host_type: str | None = None
-    # Hosts, in lower case, that the instance may be leaving: seeing it there is no news.
+    # The hold that it was placed under, and the slot that it has taken, if it has taken one.
+    hold_id: str | None = None
+    slot_id: str | None = None
+
+    # How reports confirm it
+
+    # The hosts, in lower case, that the instance may be leaving. Seeing it there proves nothing.
     origins: frozenset[str] = frozenset()
-    # The node listed the instance already, so only the new flavor confirms this claim.
+    # The node listed the instance already, so only a report of its new flavor confirms the claim.
     in_place: bool = False
-    # Timestamps of the first reports that included the resources, and the instance.
+    # The timestamps of the first reports that included its resources, and the instance itself.
     resources_seen_at: float | None = None
     instance_seen_at: float | None = None
+    # When the report of `instance_seen_at` arrived, by a worker's clock.
+    confirmed_at: float | None = None
 
-    # The first release knows none of the rest, and drops it from a claim that it confirms.
-    # The calls that were given this claim and have not failed.
+    # Which calls it belongs to. `state/claims/attempts.py` has the rules.
+
+    # The ids of the calls that were given this claim and have not failed.
     attempts: tuple[str, ...] = ()
-    # What they asked, and the timestamp of the report on which they were decided.
+    # A digest of what they asked, and the timestamp of the report on which they were decided.
     request_digest: str | None = None
     report_timestamp: float | None = None
     # Placement's form of the claim, once an attempt has allocated it there.
     allocation: dict[str, Any] | None = None
-    # The attempts that have done so, and what to give back if the claim is never used.
+    # The attempts that have done so.
     allocated_by: tuple[str, ...] = ()
-    loan: OwnedAllocation | None = None
-    # When the report of `instance_seen_at` arrived, by a worker's clock.
-    confirmed_at: float | None = None
-    # The id of the free slot that this is, if it is no instance's.
-    slot: str = ""
-    # The rule of its server group, for a plan that moves the instance.
-    policy: str | None = None
-    max_server_per_host: int = 1
-    # Only in a replay, where no report confirms it: the instance's build is over.
-    is_built: bool = False
+    owned_allocation: OwnedAllocation | None = None
 
     @property
     def node_key(self) -> NodeKey:
         return self.host, self.node
+
+    @property
+    def belongs_to_anything(self) -> bool:
+        """Whether there is a group or a hold to remember once the claim has ended."""
+        return bool(self.group_ids) or self.hold_id is not None
 
     @property
     def is_confirmed(self) -> bool:
@@ -114,7 +116,7 @@ class FleetSize(Value, frozen=True, omit_defaults=True):
     tickets: tuple[str, ...] = ()
 
 
-Record = Claim | Aggregate | HostType | FleetSize | Hold
+Record = Claim | Membership | Group | Hold | Slot | Aggregate | HostType | FleetSize
 RecordKey = tuple[type[Record], str]
 # A record's new value by key, or None where it is gone.
 Changes = dict[RecordKey, Record | None]

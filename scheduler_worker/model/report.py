@@ -43,6 +43,8 @@ class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
     keywords: bytes
     # This is None if the keywords give no size, are invalid, or need options such as PCI aliases.
     spec: Spec | None
+    # The hold that its scheduler hints name, if they name one.
+    hold_name: str | None = None
 
 
 class Mobility(Value, frozen=True):

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.value import NodeKey, Value
 
@@ -18,29 +19,36 @@ class Context:
         return getattr(self, "_sent", {})  # a decoded copy has none
 
 
+class HoldLink(Value, frozen=True):
+    """What ties an instance to a hold. It lasts as long as the instance, even if the hold ends."""
+
+    hold_id: str
+    # None for an instance that was unshelved while no slot was free.
+    slot_id: str | None
+    # The groups of its stack's rules.
+    groups: tuple[Group, ...]
+
+
 class Offer(Value, frozen=True):
     """A slot that a request may take."""
 
     node: NodeKey
-    # The groups that come with it, as in `Claim.groups`.
-    places: dict[str, str]
-    # Lower is a closer fit.
+    link: HoldLink
+    # The lower it is, the less of the slot would go unused.
     rank: int
-    # Of the free slot. None if an earlier call for the same instance has it.
-    claim_id: str | None = None
 
 
-class Held(Value, frozen=True):
+class HoldTerms(Value, frozen=True):
     """What holds mean for a request, for the length of one decision."""
 
-    # By instance, the places that it has had from a slot.
-    places: dict[str, dict[str, str]] = {}
+    # By instance, for those that belong to a hold already.
+    links: dict[str, HoldLink] = {}
     offers: tuple[Offer, ...] = ()
-    # The ids of the free slots' claims that do not count against the request.
+    # The ids of the slots whose room counts as free for this request.
     set_aside: tuple[str, ...] = ()
-    # Instances may also go where there is no offer.
+    # Its instances may also go where there is no offer.
     is_optional: bool = False
-    # Some free slots may need cells or devices that the host would give the instance.
+    # Some free slots may need the cells or devices that the host would give the instance.
     guards_hardware: bool = False
 
 
@@ -76,7 +84,7 @@ class Request(Spec, frozen=True, kw_only=True):
     offered_nodes: frozenset[str] | None = None
     # Other providers than the node's own may serve it, so `demand` lacks the groups' traits.
     spans_providers: bool = False
-    held: Held | None = None
+    hold_terms: HoldTerms | None = None
 
     @classmethod
     def of(cls, spec: Spec, *instance_uuids: str) -> Self:

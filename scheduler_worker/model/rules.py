@@ -4,7 +4,7 @@ from typing import Literal
 
 from scheduler_worker.model.value import Name, Value
 
-# Starts the id of every group that a rule makes, and of no server group.
+# The id of each placement rule's group starts with this, so no server group may be named so.
 RULE_PREFIX = "rule:"
 
 

@@ -39,7 +39,7 @@ def survive(mover: Mover, domains: Domains) -> Iterator[Loss]:
             if guest.kind not in choices:
                 choices[guest.kind] = _choices(mover, guest)
         # One with more nodes to choose from than can be lost or taken need not be tried.
-        most = len(nodes) + len(guests) + sum(node.free_slots for node in nodes)
+        most = len(nodes) + len(guests) + sum(node.reserved_count for node in nodes)
         guests = [each for each in guests if each.why_stuck or choices[each.kind] < most]
         with mover.trial():
             close(mover, nodes)
@@ -67,8 +67,9 @@ def _choices(mover: Mover, guest: Guest) -> int:
 def _lost(mover: Mover, guest: Guest, nodes: list[HostState]) -> Guest:
     if not guest.is_known:
         return guest
-    # No other matters to the hosts that are left.
-    if guest.request.group or guest.request.hints or guest.request.held:
+    # Only an instance with a group, a hint or a hold affects where others may go, so only those
+    # are removed from the failed nodes.
+    if guest.request.group or guest.request.hints or guest.request.hold_terms:
         for node in mover.fleet.locate(guest.uuid):
             if node in nodes:
                 mover.draft.lift(guest.uuid, node, guest.request)

@@ -266,12 +266,12 @@ class Committer:
             batch.jobs.append(job := following)
             # Every worker fits a node's claims in the order of their age, so no two jobs may tie.
             now = math.nextafter(now, math.inf)
-        transaction.write(cache.take_unsaved())
+        transaction.write(cache.records.take_unsaved())
 
     def _take_back(
         self, cache: HostCache, now: float, transaction: LedgerTransaction, batch: _Batch
     ) -> None:
-        cache.unsaved.update(transaction.written)
+        cache.records.unsaved.update(transaction.written)
         self._pending_writes += batch.pending_writes
         self._pending_writes += [job.undo for job in batch.jobs if job.undo]
         self._absorb(cache, now, Update())

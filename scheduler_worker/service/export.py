@@ -12,7 +12,8 @@ import cachetools
 import msgspec
 
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
-from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.groups import Group, Membership
+from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
 from scheduler_worker.service.inspector import Inspector
@@ -27,7 +28,10 @@ FORMAT = 3
 RECORD_KEYS: dict[type[Record], str] = {
     Aggregate: "aggregates",
     Claim: "claims",
+    Membership: "memberships",
+    Group: "groups",
     Hold: "holds",
+    Slot: "slots",
     HostType: "host_types",
 }
 # A byte of JSON grows to at most eight in a message, so a page of this size always fits.

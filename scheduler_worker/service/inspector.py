@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
-from scheduler_worker.engine.holds.offers import free_slots_for
+from scheduler_worker.engine.holds.members import free_slots_for
 from scheduler_worker.engine.rehearsal import rehearse
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.request import Request

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.records import Aggregate
+from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
@@ -114,11 +114,20 @@ def _claim_page(
     cache: HostCache, now: float, ids: Iterator[tuple[str, str]], size: int
 ) -> list[Json]:
     rows = (
-        plain(claim) | {"marker": marker}
+        _claim(claim, cache) | {"marker": marker}
         for marker, claim_id in ids
         if (claim := cache.claims.get(claim_id)) and not claim.is_confirmed
     )
     return list(itertools.islice(rows, size))
+
+
+def _claim(claim: Claim, cache: HostCache) -> Json:
+    """Its usage is among its own fields, and `groups` has the scope of each of its groups."""
+    row: Json = plain(claim)
+    row |= row.pop("usage", {})
+    if group_ids := row.pop("group_ids", None):
+        row["groups"] = {group.id: group.scope for group in cache.groups.among(group_ids)}
+    return row
 
 
 def _nodes_named(cache: HostCache, now: float, name: str) -> list[Json]:
@@ -140,7 +149,7 @@ def _summary(node: HostState, cache: HostCache, now: float) -> Json:
         "report_age": round(now - node.reported_at, 1),
         # Nova's own count lags behind the list.
         "instances": (node.instance_count if node.report.instances else node.num_instances)
-        - node.free_slots,
+        - node.reserved_count,
         "resources": {
             name: {
                 "used": amounts.used,
@@ -157,6 +166,6 @@ def _detail(node: HostState, cache: HostCache, now: float) -> Json:
         "host_type": node.host_type,
         "host_type_record": plain(cache.pool.record_of(node.key)),
         "report": write_report(node.own_report),
-        "claims": plain(cache.claims.on_node(node.key)),
-        "held": cache.holds.kept_on(node.key),
+        "claims": [_claim(claim, cache) for claim in cache.claims.on_node(node.key)],
+        "held": cache.holds.amounts_of(cache.slots.charged_to(node.key)),
     }

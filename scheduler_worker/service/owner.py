@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
+from scheduler_worker.model.clock import Clock
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.plugin import Plugin
@@ -30,14 +31,8 @@ Args = TypeVarTuple("Args")
 # How many reports or casts one sender may have waiting. The rest stay in the broker.
 MAX_BACKLOG = 2_000
 STUCK_SECONDS = 30.0
-_CLOCK_STEP_SECONDS = 2
 
 _throttle = Throttle()
-
-
-class Clocks(NamedTuple):
-    wall: Callable[[], float] = time.time
-    steady: Callable[[], float] = time.monotonic
 
 
 class Summary(NamedTuple):
@@ -77,10 +72,9 @@ class _Backlog(threading.local):
 class Owner:
     """Does work in the order in which it was sent, and publishes a summary after each piece."""
 
-    def __init__(self, cache: HostCache, clocks: Clocks) -> None:
+    def __init__(self, cache: HostCache, clock: Clock) -> None:
         self._cache = cache
-        self._clocks = clocks
-        self._wall_offset = clocks.wall() - clocks.steady()
+        self._clock = clock
         self._thread = ThreadPoolExecutor(1, "owner")
         self._backlog = _Backlog()
         self._pieces = 0
@@ -129,16 +123,18 @@ class Owner:
         return future
 
     def _do(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
-        cache, now = self._cache, self._clocks.wall()
+        cache, reading = self._cache, self._clock.read()
+        now = reading.now
         self._pieces += 1
-        offset, self._wall_offset = self._wall_offset, now - self._clocks.steady()
-        if (step := self._wall_offset - offset) > _CLOCK_STEP_SECONDS:
-            LOG.warning("The clock has stepped %.0f s ahead", step)
-            cache.claims.postpone(step, now)
+        if reading.step:
+            direction = "ahead" if reading.step > 0 else "back"
+            LOG.warning("The clock has stepped %.0f s %s", abs(reading.step), direction)
+        cache.note_clock(reading)
         try:
             return work(cache, now, *args)
         finally:
-            cache.holds.settle(now)
+            cache.settler.settle(now)
+            counts = cache.slots.counts
             self.summary = Summary(
                 len(cache.aggregates),
                 cache.claims.open_count,
@@ -147,7 +143,7 @@ class Owner:
                 cache.fleet.settings.stale_after,
                 cache.fleet_size.hosts_up,
                 cache.fleet_size.has_bridge,
-                cache.holds.counts(),
+                (counts["free"], counts["taken"], counts["short"]),
                 cache.fleet_size.tickets,
                 cache.rewinds,
             )

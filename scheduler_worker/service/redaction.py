@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.holds import Hold
-from scheduler_worker.model.request import Request
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.cache import HostCache
 
 T = TypeVar("T")
@@ -122,18 +122,18 @@ class Redactor:
         """What may be stored of a RequestSpec, in plain dicts."""
         return _kept(fields(spec), self._spec_outline)
 
-    def request(self, request: Request) -> Request:
+    def stored_spec(self, spec: Spec) -> Spec:
         return replace(
-            request,
-            hints=self._hints(request.hints),
-            metadata=self._metadata(request.metadata),
-            system_metadata=self._metadata(request.system_metadata),
-            image=replace(request.image, properties=self._properties(request.image.properties)),
-            nova_spec=request.nova_spec and self.spec(request.nova_spec),
+            spec,
+            hints=self._hints(spec.hints),
+            metadata=self._metadata(spec.metadata),
+            system_metadata=self._metadata(spec.system_metadata),
+            image=replace(spec.image, properties=self._properties(spec.image.properties)),
+            nova_spec=spec.nova_spec and self.spec(spec.nova_spec),
         )
 
     def hold(self, hold: Hold) -> Hold:
-        members = (replace(each, request=self.request(each.request)) for each in hold.members)
+        members = (replace(each, spec=self.stored_spec(each.spec)) for each in hold.members)
         return replace(hold, members=tuple(members))
 
     def report(self, report: Json) -> Json:

@@ -3,7 +3,6 @@
 It knows nothing of Placement or of the history. `select.py` puts those around it.
 """
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,24 +12,24 @@ from msgspec.structs import replace
 from scheduler_worker.bus.wire.reply import within_message_limit
 from scheduler_worker.engine.booking import new_attempt_id
 from scheduler_worker.engine.engine import Engine
-from scheduler_worker.engine.holds.offers import in_the_way
+from scheduler_worker.model.clock import Clock
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable, outcome_of, result_of
-from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.openstack.nova_plugins.process import PluginsStarting
-from scheduler_worker.planning.holds.reconciler import SlotReconciler
+from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.service.committer import Committer, Job
 from scheduler_worker.service.configuration import Configuration
 from scheduler_worker.service.nova.bridges import AskBridges, Bridges
-from scheduler_worker.service.owner import Clocks, Owner, Summary
+from scheduler_worker.service.owner import Owner, Summary
 from scheduler_worker.service.redaction import Redactor, host_keys
 from scheduler_worker.service.updates import Updates
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.storage.ledger import Ledger
 
 
@@ -53,13 +52,13 @@ class Scheduler:
         ledger: Ledger,
         ask_bridges: AskBridges,
         timeout: float = 10,
-        clocks: Clocks | None = None,
+        clock: Clock | None = None,
     ) -> None:
-        clocks = clocks or Clocks()
+        clock = clock or Clock()
         self.configuration = configuration
         self.ledger = ledger
-        self.clock = clocks.wall
-        self.owner = Owner(HostCache(configuration.cache_settings), clocks)
+        self.clock = clock.wall
+        self.owner = Owner(HostCache(configuration.cache_settings), clock)
         self.committer = Committer(self.owner, ledger, timeout)
         self.updates = Updates(self.owner)
         self.bridges = Bridges(self.owner, ask_bridges)
@@ -142,8 +141,6 @@ class Scheduler:
         """The owner runs this with the ledger locked. A refusal leaves no claim in the draft."""
         open_claims = draft.cache.claims.open_count
         decision = self.engine.place(draft, request, attempt_id)
-        if decision.refusal is not None and (name := request.hint(HOLD_HINT)):
-            decision = self._select_once_mended(draft, request, attempt_id, name) or decision
         if decision.refusal is None:
             # An answer that could not be sent must claim nothing. Its alternates can be cut later.
             first_choices = tuple(choices[:1] for choices in decision.selections)
@@ -169,35 +166,11 @@ class Scheduler:
             if attempts.is_undecided(claim) and attempt_id not in claim.attempts
         ]
         with draft.trial():
-            draft.remove(rivals)
-            for claim in rivals:
-                draft.add(draft.cache.holds.freed(claim, draft.now))
+            draft.cancel(rivals)
             return bool(rivals) and self.engine.place(draft, request, attempt_id).refusal is None
 
-    # Holds
-
-    def _select_once_mended(
-        self, draft: Draft, request: Request, attempt_id: str, name: str
-    ) -> Decision | None:
-        """The hold's slots may need to move, and its owner should not wait for the next round."""
-        holds = draft.cache.holds
-        if not (hold := holds.named(name)) or hold.project_id not in (None, request.project_id):
-            return None
-        self.mend_holds(draft)
-        decision = self.engine.place(draft, request, attempt_id)
-        if decision.refusal is not None and hold.id in holds.in_doubt:
-            raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
-        return decision
-
-    def mend_holds(self, draft: Draft) -> None:
-        if draft.cache.holds:
-            SlotReconciler(self.engine, draft).mend()
-            draft.keep()
-
     def _holds_in_the_way(self, cache: HostCache, now: float, request: Request) -> tuple[str, ...]:
-        with contextlib.suppress(NoValidHost):
-            request = self.engine.prefilter(request, cache)
-        return in_the_way(self.engine.driver, Draft(cache, now), request)
+        return holds_in_the_way(self.engine, Draft(cache, now), request)
 
     # What becomes of claims
 
@@ -210,24 +183,24 @@ class Scheduler:
         """Record in an attempt's claims what Placement has allocated to each instance."""
         self.committer.write_later(functools.partial(_note_allocations, attempt_id, got))
         # A release may go to another worker at once, and that worker must know what to give back.
-        if any(each.loan for each in got.values()):
+        if any(each.owned_allocation for each in got.values()):
             self.committer.store_pending_writes()
 
     def release(
         self,
         instance_uuids: Iterable[str],
         give_back: Callable[[list[Claim]], None] | None = None,
-    ) -> list[Claim]:
-        """End the instances' unconfirmed claims durably, and return them.
+    ) -> list[MemberRecord]:
+        """End the instances' unconfirmed claims durably, and return what has ended.
 
         `give_back` gets the claims even if the commit fails, as they have ended in the cache.
         """
-        ended: dict[str, Claim] = {}
+        ended: dict[str, MemberRecord] = {}
         try:
             self.committer.run(_release, set(instance_uuids), ended)
         finally:
             if give_back:
-                give_back(list(ended.values()))
+                give_back([each for each in ended.values() if isinstance(each, Claim)])
         if ended:
             self.ledger.flush()
         return list(ended.values())
@@ -242,7 +215,7 @@ class Scheduler:
         Returns the open claims that have expired since the last time.
         """
         self.committer.catch_up()
-        self.committer.run(self._tidy)
+        self.committer.run(_forget_silent_nodes)
         expired = self.owner.run(_take_expired)
         self.expired_claims += len(expired)
         for claim in expired:
@@ -254,11 +227,6 @@ class Scheduler:
                 claim.host,
             )
         return expired
-
-    def _tidy(self, draft: Draft) -> None:
-        draft.cache.forget_silent_nodes(draft.now)
-        draft.keep()
-        self.mend_holds(draft)
 
     # Other changes that return only once they are stored
 
@@ -292,17 +260,23 @@ def _note_allocations(
             cache.claims.amend(noted)
 
 
-def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, Claim]) -> None:
+def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, MemberRecord]) -> None:
     """`ended` outlasts a retry of the transaction, which would not find the claims again."""
-    claims = draft.cache.claims.unconfirmed(instance_uuids)
-    draft.remove(claims)
-    ended.update((claim.id, claim) for claim in claims)
+    for uuid in instance_uuids - {each.instance_uuid for each in ended.values()}:
+        ended.update((record.id, record) for record in draft.cache.releasable(uuid))
+    draft.remove(
+        x for uuid in instance_uuids for x in draft.cache.records_of(uuid) if x.id in ended
+    )
 
 
 def _renew(draft: Draft, instance_uuids: list[str]) -> list[str]:
     claims, fleet = draft.cache.claims, draft.cache.fleet
     claims.renew(instance_uuids, draft.now)
     return [uuid for uuid in instance_uuids if claims.of_instance(uuid) or fleet.locate(uuid)]
+
+
+def _forget_silent_nodes(draft: Draft) -> None:
+    draft.cache.forget_silent_nodes(draft.now)
 
 
 def _take_expired(cache: HostCache, now: float) -> list[Claim]:
@@ -318,4 +292,4 @@ def _remove_aggregate(draft: Draft, aggregate_id: str) -> None:
 
 
 def _record_ticket(draft: Draft, ticket: str) -> None:
-    draft.cache.record_ticket(ticket)
+    draft.cache.fleet_sizes.add_ticket(ticket)

@@ -19,7 +19,9 @@ from scheduler_worker.model.errors import (
     outcome_of,
     result_of,
 )
+from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.request import Request
+from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.observers import Observers
 from scheduler_worker.service.scheduler import Scheduler
 
@@ -35,6 +37,7 @@ class Selector:
     """Any thread may call it. A reload makes a new one."""
 
     scheduler: Scheduler
+    holds: HoldUpkeep
     observers: Observers
     # None unless claims are to be allocated in Placement too.
     placement: "PlacementClaims | None" = None
@@ -58,7 +61,10 @@ class Selector:
             return [outcome_of(self.select, request) for request in requests]
         started = time.perf_counter()
         requests = [self.observers.before_decision(request) for request in requests]
-        outcomes = self.scheduler.select_many(requests)
+        asked_at, outcomes = time.monotonic(), self.scheduler.select_many(requests)
+        for at, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
+            if isinstance(outcome, NoValidHost):
+                outcomes[at] = outcome_of(self._retry_in_hold, request, outcome, asked_at)
         for request, outcome in zip(requests, outcomes, strict=True):
             self.observers.after_decision(request, outcome, time.perf_counter() - started)
         return outcomes
@@ -87,6 +93,23 @@ class Selector:
             raise
 
     def _claim(self, request: Request) -> Decision:
+        asked_at = time.monotonic()
+        try:
+            return self._claim_once(request)
+        except NoValidHost as refusal:
+            return self._retry_in_hold(request, refusal, asked_at)
+
+    def _retry_in_hold(self, request: Request, refusal: NoValidHost, asked_at: float) -> Decision:
+        """A hold's slots may have to move, and its owner should not wait for the next round."""
+        if not (request.hint(HOLD_HINT) and self.holds.mend_for(request, asked_at)):
+            raise refusal
+        try:
+            return self._claim_once(request)
+        except NoValidHost:
+            self.holds.check_not_in_doubt(request)
+            raise
+
+    def _claim_once(self, request: Request) -> Decision:
         if self.placement:
             return self.placement.select(request)
         return self.scheduler.select(request)

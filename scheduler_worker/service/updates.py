@@ -39,7 +39,7 @@ class Updates:
 
     def record_fleet_size(self, hosts_up: int) -> None:
         """Tell workers that start later how many nodes they should wait for."""
-        self._post(lambda cache, now: cache.record_fleet_size(hosts_up))
+        self._post(lambda cache, now: cache.fleet_sizes.note_hosts_up(hosts_up))
 
     def update_aggregate(self, aggregate: Aggregate) -> None:
         self._post(lambda cache, now: cache.aggregates.update(aggregate, now))

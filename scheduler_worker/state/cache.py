@@ -1,53 +1,66 @@
-"""The host cache: everything that a decision reads, and every way that it changes."""
+"""The host cache: everything that a decision reads, and every way in which it changes."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Iterable
 
 import msgspec
 
 from scheduler_worker.model import limits
+from scheduler_worker.model.clock import Reading
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.holds import Hold
-from scheduler_worker.model.records import (
-    Aggregate,
-    Changes,
-    Claim,
-    FleetSize,
-    HostType,
-    Record,
-    RecordKey,
-    Update,
-)
+from scheduler_worker.model.records import Claim, FleetSize, RecordKey, Update
 from scheduler_worker.model.report import HOST_STATES, HostReport, Listing
 from scheduler_worker.model.value import NodeKey
+from scheduler_worker.state.book import RecordTable
+from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.claims.book import ClaimBook
 from scheduler_worker.state.fleet.announcements import Announcements
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.state.fleet.state import HostState, Sighting
+from scheduler_worker.state.fleet_size import FleetSizeBook
+from scheduler_worker.state.groups.book import GroupBook
+from scheduler_worker.state.groups.members import MemberIndex, MemberRecord
+from scheduler_worker.state.groups.memberships import MembershipBook
 from scheduler_worker.state.holds.book import HoldBook
+from scheduler_worker.state.holds.settling import Settler
+from scheduler_worker.state.holds.slots import SlotBook
 from scheduler_worker.state.spares.pool import Pool
 from scheduler_worker.state.topology.aggregates import AggregateBook
 
-# More workers than this hardly start within the seconds for which a ticket matters.
-_MAX_TICKETS = 32
-
 
 class HostCache:
-    """Not thread-safe, and does no I/O. The time is always passed in."""
+    """The nodes as they have reported, and the records of the ledger.
+
+    It is not thread-safe, and does no I/O. The time is always passed in.
+    """
 
     def __init__(self, settings: CacheSettings) -> None:
-        # Records that differ from what the ledger holds.
-        self.unsaved: set[RecordKey] = set()
-        self.fleet = Fleet(settings)
-        self.claims = ClaimBook(self.fleet, self.unsaved)
-        self.holds = HoldBook(self.fleet, self.claims, self.unsaved)
-        self.aggregates = AggregateBook(self.fleet, self.unsaved)
-        self.announcements = Announcements(self.fleet, self.claims.recount)
-        self.pool = Pool(self.fleet, self.claims, self.aggregates, self.unsaved)
-        self.fleet.aggregates_listing = self.aggregates.listing
-        self.fleet_size = FleetSize(0)
+        self.fleet = fleet = Fleet(settings)
+        self.charges = charges = Charges(fleet)
+        self.members = members = MemberIndex()
+        self.announcements = Announcements(fleet, charges)
+
+        unsaved: set[RecordKey] = set()
+        self.aggregates = AggregateBook(unsaved, fleet)
+        self.pool = Pool(unsaved, fleet, charges, self.aggregates)
+        self.claims = ClaimBook(unsaved, fleet, charges, members)
+        self.memberships = MembershipBook(unsaved, members)
+        self.groups = GroupBook(unsaved, members)
+        self.holds = HoldBook(unsaved, self.groups)
+        self.slots = SlotBook(unsaved, fleet, charges, members)
+        self.fleet_sizes = FleetSizeBook(unsaved)
+        # Groups come last, because whether one may be deleted depends on the others.
+        self.records = RecordTable(
+            unsaved,
+            *(self.fleet_sizes, self.aggregates, self.pool),
+            *(self.holds, self.slots, self.claims, self.memberships, self.groups),
+        )
+        self.settler = Settler(fleet, self.holds, self.slots, members)
         # How often the ledger has turned out to be replaced or set back.
         self.rewinds = 0
+        # By how many seconds the time that is passed in may be ahead, after a step of the clock.
+        self._clock_doubt = 0.0
 
     def configure(self, settings: CacheSettings) -> None:
         if settings != self.fleet.settings:
@@ -56,7 +69,32 @@ class HostCache:
                 node.settings = settings
                 report = node.own_report
                 self.pool.enrol(node, report, self.pool.profiles_for(report, node))
-                self.claims.recount(node, Change.FACTS)
+                self.charges.recount(node, Change.FACTS)
+
+    @property
+    def fleet_size(self) -> FleetSize:
+        return self.fleet_sizes.current
+
+    def records_of(self, instance_uuid: str) -> list[MemberRecord]:
+        """The instance's membership, if it has one, and then its claims."""
+        membership = self.memberships.get(instance_uuid)
+        claims = self.claims.of_instance(instance_uuid)
+        return [membership, *claims] if membership else [*claims]
+
+    def releasable(self, instance_uuid: str) -> list[MemberRecord]:
+        """What ends when a caller says that the instance is not going to run: its open claims.
+
+        If it has none, its membership ends instead, but only where no report could ever end that.
+        """
+        if claims := self.claims.unconfirmed([instance_uuid]):
+            return [*claims]
+        if not (membership := self.memberships.get(instance_uuid)):
+            return []
+        return [] if self._lists_instances(membership.node_key) else [membership]
+
+    def _lists_instances(self, key: NodeKey) -> bool:
+        node = self.fleet.get(key)
+        return node is not None and node.report.instances is not None
 
     # What hosts tell us
 
@@ -83,7 +121,10 @@ class HostCache:
             node.failed_at = now
         if report.instances is None:
             node.announced = self.announcements.on(node)
-        self.claims.review(node, now, change)
+        left: list[MemberRecord] = [*self.claims.review(node, now, change)]
+        left += self.memberships.review(report)
+        for record in left:
+            self._follow_if_moved(record, now)
         if report.instances and node.report.instances is not old.instances:
             self.claims.follow(report.instances.keys() - (old.instances or ()), node, now)
         self.pool.review(node)
@@ -92,30 +133,82 @@ class HostCache:
     def suppose(self, node: HostState, report: HostReport) -> None:
         """For a draft: count on a report that the node has not sent, which confirms nothing."""
         self.pool.enrol(node, report, self.pool.profiles_for(report, node))
-        self.claims.recount(node)
+        self.charges.recount(node)
 
     def delete_instance(self, host: str, instance_uuid: str) -> None:
-        self.claims.end([c for c in self.claims.of_instance(instance_uuid) if c.host == host])
+        self.claims.end(x for x in self.claims.of_instance(instance_uuid) if x.host == host)
+        if (membership := self.memberships.get(instance_uuid)) and membership.host == host:
+            self.memberships.end([membership])
         self.announcements.delete(host, instance_uuid)
 
     def remove_nodes(self, keys: Iterable[NodeKey]) -> None:
-        """Forget nodes. Their unconfirmed claims run out as usual, in case they come back."""
+        """These nodes are gone for good, with their instances. Their slots must find others."""
         for key in keys:
-            if node := self.fleet.get(key):
-                self.fleet.remove(node)
-                if not self.fleet.nodes_of(node.host):
-                    self.announcements.forget(node.host)
-            self.claims.end([claim for claim in self.claims.on_node(key) if claim.is_confirmed])
-            for claim in self.claims.on_node(key):  # a retry need not wait for this node
-                self.claims.amend(msgspec.structs.replace(claim, request_digest=None))
+            self._forget(key)
+            claims = [claim for claim in self.claims.on_node(key) if claim.is_confirmed]
+            memberships = self.memberships.on_node(key)
+            self.claims.end(claims)
+            self.memberships.end(memberships)
+            slot_ids = [x.slot_id for x in claims] + [x.slot_id for x in memberships]
+            slots = (*self.slots.charged_to(key), *map(self.slots.get, filter(None, slot_ids)))
+            self.slots.write({x.id: msgspec.structs.replace(x, node_key=None) for x in slots if x})
 
     def forget_silent_nodes(self, now: float) -> None:
+        """Such a node may come back with its instances, so what they belong to is kept."""
         settings = self.fleet.settings
-        cutoff = now - max(settings.forget_after, settings.stale_after)
-        # Disabled nodes pass the first test too.
+        cutoff = now - self._clock_doubt - max(settings.forget_after, settings.stale_after)
+        # A disabled node is never alive, so it is its last report that tells.
         suspects = (self.fleet.figures.alive_at < cutoff).nonzero()[0].tolist()
-        nodes = self.fleet.nodes
-        self.remove_nodes([nodes[row].key for row in suspects if nodes[row].reported_at < cutoff])
+        for node in [self.fleet.nodes[row] for row in suspects]:
+            if node.reported_at < cutoff:
+                self._forget(node.key)
+
+    def _forget(self, key: NodeKey) -> None:
+        """The node's open claims run out as usual, in case it comes back."""
+        if node := self.fleet.get(key):
+            self.fleet.remove(node)
+            if not self.fleet.nodes_of(node.host):
+                self.announcements.forget(node.host)
+        for claim in self.claims.on_node(key):
+            if not claim.is_confirmed:  # a retry need not wait for this node
+                self.claims.amend(msgspec.structs.replace(claim, request_digest=None))
+        self.slots.to_judge.update(slot.id for slot in self.slots.charged_to(key))
+
+    def _follow_if_moved(self, left: MemberRecord, now: float) -> None:
+        """An instance that was moved behind the scheduler's back keeps its groups and its slot."""
+        uuid = left.instance_uuid
+        if not (left.group_ids or left.hold_id) or self.records_of(uuid):
+            return
+        origins = left.origins if isinstance(left, Claim) else ()
+        for node in self.fleet.locate(uuid):
+            if node.host.lower() not in origins and not self.is_stale(node, now):
+                claim = self.claim_of_running(
+                    uuid, node, now, left.group_ids, left.hold_id, left.slot_id
+                )
+                self.claims.amend(claim)
+                self.claims.confirm([claim], now)
+                return
+
+    def claim_of_running(
+        self,
+        instance_uuid: str,
+        node: HostState,
+        now: float,
+        group_ids: tuple[str, ...],
+        hold_id: str | None,
+        slot_id: str | None,
+    ) -> Claim:
+        """A claim that takes no room, and only says what an instance on the node belongs to.
+
+        A membership would not do, as another worker's older report of the node would end that.
+        """
+        expires_at = now + self.fleet.settings.claim_ttl
+        return Claim(
+            *(os.urandom(16).hex(), instance_uuid, node.host, node.nodename, now, expires_at),
+            group_ids=group_ids,
+            hold_id=hold_id,
+            slot_id=slot_id,
+        )
 
     def is_stale(self, node: HostState, now: float) -> bool:
         return now - node.reported_at > self.fleet.settings.stale_after
@@ -147,71 +240,42 @@ class HostCache:
         if nodes >= most and len(self.fleet.named(host)) >= most:
             raise InvalidRequest(f"the host has {most} nodes already")
 
-    # What the ledger tells us, and what we tell it
+    # What the ledger and the clock tell us
 
     def absorb(self, update: Update, now: float) -> None:
         """Catch up with the other workers."""
-        changes = update.changes
         self.rewinds += update.is_rewound
-        if update.is_complete:
-            missing = {(type(each), each.id) for each in self.records()} - changes.keys()
-            if update.is_rewound:  # a claim too many errs on the safe side
-                self.unsaved |= missing
-            else:
-                changes = dict.fromkeys(missing) | changes
-        claims: dict[str, Claim | None] = {}
-        for (kind, record_id), record in changes.items():
-            if kind is Claim and (record is None or isinstance(record, Claim)):
-                claims[record_id] = record
-            elif kind is Aggregate and isinstance(record, Aggregate | None):
-                self.aggregates.absorb(record_id, record)
-            elif kind is HostType and isinstance(record, HostType | None):
-                self.pool.absorb(record_id, record)
-            elif kind is Hold and isinstance(record, Hold | None):
-                self.holds.absorb(record_id, record)
-            elif isinstance(record, FleetSize):
-                self.fleet_size = record
-        self.claims.absorb(claims, now)
+        self.records.absorb(update, now)
+        self.claims.forget_stored_endings()
         self.pool.follow_aggregates()
+
+    def note_clock(self, reading: Reading) -> None:
+        self._clock_doubt = reading.doubt
+        if reading.step < 0:  # or a node that last reported before the step would never go stale
+            for node in self.fleet.nodes:
+                if node.reported_at > reading.now:
+                    node.reported_at += reading.step
+                    self.fleet.write(node, Change.USAGE)
 
     def expire(self, now: float) -> None:
         """Only with the ledger locked and read, as another worker may have renewed a claim."""
-        self.claims.expire(now, self.fleet_size.has_bridge)
-        self.holds.expire(now)
-        self.holds.settle(now)
+        certain = now - self._clock_doubt
+        if overdue := self.claims.overdue(certain, self.fleet_size.has_bridge):
+            for claim in sorted(overdue, key=lambda claim: claim.created_at):
+                if self._outlives(claim):
+                    self.memberships.take_over(claim)
+            self.claims.lapse(overdue)
+        self.holds.expire(certain)
+        self.settler.settle(now)
+        self.groups.delete_unused()
         self.pool.release_empty(now)
 
-    def record_fleet_size(self, hosts_up: int | None = None, has_bridge: bool = False) -> None:
-        old = self.fleet_size
-        hosts_up = old.hosts_up if hosts_up is None else hosts_up
-        self.fleet_size = msgspec.structs.replace(
-            old, hosts_up=hosts_up, has_bridge=has_bridge or old.has_bridge
-        )
-        if self.fleet_size != old:
-            self.unsaved.add((FleetSize, self.fleet_size.id))
-
-    def record_ticket(self, ticket: str) -> None:
-        """Only with the ledger locked and read, or another worker's ticket could be lost."""
-        tickets = (*self.fleet_size.tickets, ticket)[-_MAX_TICKETS:]
-        self.fleet_size = msgspec.structs.replace(self.fleet_size, tickets=tickets)
-        self.unsaved.add((FleetSize, self.fleet_size.id))
-
-    def records(self) -> list[Record]:
-        """The claims, aggregates, host types and holds."""
-        return [*self.claims, *self.aggregates, *self.pool, *self.holds]
-
-    def take_unsaved(self) -> Changes:
-        """What the ledger must be told. Put the keys back in `unsaved` if that fails."""
-        getters: dict[type, Callable[[str], Record | None]] = {
-            Claim: self.claims.get,
-            Aggregate: self.aggregates.get,
-            HostType: self.pool.get,
-            Hold: self.holds.get,
-            FleetSize: lambda id: self.fleet_size,
-        }
-        changes: Changes = {(kind, id): getters[kind](id) for kind, id in self.unsaved}
-        self.unsaved.clear()
-        return changes
+    def _outlives(self, claim: Claim) -> bool:
+        """Whether the instance must be remembered as a member once its claim has ended."""
+        if claim.is_confirmed:
+            return claim.belongs_to_anything
+        # A node that lists no instances can never confirm a claim. Its slot is taken all the same.
+        return claim.slot_id is not None and not self._lists_instances(claim.node_key)
 
 
 def _change_between(old: HostReport, new: HostReport) -> Change:

@@ -4,22 +4,21 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
-from scheduler_worker.model.records import Claim
+from scheduler_worker.model.records import Changes, Claim, Record
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.claims.tracked import TrackedClaim
 from scheduler_worker.state.departure import without
 from scheduler_worker.state.fleet.state import HostState
 
 
-class _Unlisted(NamedTuple):
+class _EarlierReport(NamedTuple):
     node: HostState
-    report_before: HostReport
+    report: HostReport
 
 
 class Draft:
-    """Changes to the claims, which every filter sees at once and the ledger only once kept.
+    """Changes to records of any kind, which every filter sees at once and the ledger once kept.
 
     As a context manager it undoes whatever was not kept. No report may be applied meanwhile.
     """
@@ -27,8 +26,8 @@ class Draft:
     def __init__(self, cache: HostCache, now: float) -> None:
         self.cache = cache
         self.now = now
-        # Each claim that was added, and each that was removed, as it was being counted.
-        self._log: list[Claim | TrackedClaim | _Unlisted] = []
+        # For each change, in order, what it replaced.
+        self._log: list[Changes | _EarlierReport] = []
 
     def __enter__(self) -> Self:
         return self
@@ -36,28 +35,35 @@ class Draft:
     def __exit__(self, *exc_info: object) -> None:
         self.roll_back(0)
 
-    def add(self, claims: list[Claim]) -> None:
-        self._log += claims
-        self.cache.claims.add(claims)
+    def add(self, records: Iterable[Record]) -> None:
+        """Each takes the place of any record of its kind that has the same id."""
+        self._apply({(type(record), record.id): record for record in records})
 
-    def remove(self, claims: Iterable[Claim]) -> None:
-        self._log += self.cache.claims.swap(claim.id for claim in claims)
+    def remove(self, records: Iterable[Record]) -> None:
+        self._apply({(type(record), record.id): None for record in records})
 
-    def lift(self, instance_uuid: str, node: HostState, spec: Spec) -> None:
-        """Take an instance off a node, be it claimed there or listed. `spec` gives its size.
-
-        If that is kept, it lasts until the node's next report.
-        """
-        claims = self.cache.claims.of_instance(instance_uuid)
-        self.remove(claim for claim in claims if claim.node_key == node.key)
-        if instance_uuid in ((report := node.own_report).instances or ()):
-            resources = node.resources_for(spec.demand)
-            self.suppose(node, without(report, instance_uuid, spec, resources))
+    def _apply(self, changes: Changes) -> None:
+        if changes:
+            self._log.append(self.cache.records.apply(changes))
 
     def suppose(self, node: HostState, report: HostReport) -> None:
-        """Count on a report that the node has not sent, in place of its own."""
-        self._log.append(_Unlisted(node, node.own_report))
+        """Count on a report that the node has not sent. If kept, it lasts until the next one."""
+        self._log.append(_EarlierReport(node, node.own_report))
         self.cache.suppose(node, report)
+
+    def lift(self, instance_uuid: str, node: HostState, spec: Spec) -> None:
+        """Take an instance off a node, be it claimed there or listed. `spec` gives its size."""
+        self.remove(x for x in self.cache.records_of(instance_uuid) if x.node_key == node.key)
+        if instance_uuid in ((report := node.own_report).instances or ()):
+            self.suppose(
+                node, without(report, instance_uuid, spec, node.resources_for(spec.demand))
+            )
+
+    def cancel(self, claims: list[Claim]) -> None:
+        """Remove claims as if they had failed, so that the slots which they took are free again."""
+        self.remove(claims)
+        slots = filter(None, (self.cache.slots.get(claim.slot_id or "") for claim in claims))
+        self.add(filter(None, [self.cache.settler.settled(slot, self.now) for slot in slots]))
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -72,29 +78,31 @@ class Draft:
         return len(self._log)
 
     def roll_back(self, savepoint: int) -> None:
-        # The first entry of each claim or node tells how it stood at the savepoint.
-        first, reports = {}, {}
-        for entry in reversed(self._log[savepoint:]):
-            if isinstance(entry, _Unlisted):
-                reports[entry.node] = entry.report_before
+        # The first entry about each record or node tells how it stood at the savepoint.
+        records: Changes = {}
+        reports = {}
+        while len(self._log) > savepoint:
+            if isinstance(entry := self._log.pop(), _EarlierReport):
+                reports[entry.node] = entry.report
             else:
-                first[_claim(entry).id] = entry
-        del self._log[savepoint:]
+                records.update(entry)
         for node, report in reports.items():
             self.cache.suppose(node, report)
-        if first:
-            removed = [each for each in reversed(first.values()) if isinstance(each, TrackedClaim)]
-            self.cache.claims.swap(first, removed)
+        if records:
+            self.cache.records.apply(records)
 
     def keep(self) -> None:
-        claims = [_claim(entry) for entry in self._log if not isinstance(entry, _Unlisted)]
-        self._log = []
-        self.cache.claims.save(claims)
+        """Make the changes final, so that the present or the next transaction stores them."""
+        cache, log, self._log = self.cache, self._log, []
+        before: Changes = {}
+        for entry in reversed(log):
+            if not isinstance(entry, _EarlierReport):
+                before.update(entry)
+        # A record that was added and removed again is no news to the ledger.
+        keys = [key for key, old in reversed(before.items()) if old or cache.records.get(key)]
+        cache.records.keep(keys)
         # The node may show some of a claim already, as when a finished build is selected again.
-        seen = (each for each in claims if each.in_place or each.resources_seen_at is not None)
-        self.cache.claims.confirm(seen, self.now)
-        self.cache.holds.settle(self.now)
-
-
-def _claim(entry: Claim | TrackedClaim) -> Claim:
-    return entry if isinstance(entry, Claim) else entry.claim
+        claims = filter(None, (cache.claims.get(id) for kind, id in keys if kind is Claim))
+        seen = [x for x in claims if x.in_place or x.resources_seen_at is not None]
+        cache.claims.confirm(seen, self.now)
+        cache.settler.settle(self.now)

@@ -29,7 +29,7 @@ class Snapshot(Value, frozen=True):
             NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
             for node in cache.fleet.nodes
         ]
-        return cls(nodes, [*cache.records(), cache.fleet_size], now)
+        return cls(nodes, list(cache.records), now)
 
     def restore(self, settings: CacheSettings) -> HostCache:
         cache = HostCache(settings)
@@ -38,7 +38,7 @@ class Snapshot(Value, frozen=True):
             cache.apply_report(report, node.reported_at)
             if node.failed_at and (restored := cache.fleet.get(report.key)):
                 restored.failed_at = node.failed_at
-                cache.claims.recount(restored)
+                cache.charges.recount(restored)
             if node.announced:
                 instances = {uuid: (each, report.node) for uuid, each in node.announced.items()}
                 cache.announcements.update(report.host, instances)

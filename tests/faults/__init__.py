@@ -1,1 +1,1 @@
-"""A cloud under load, whose workers, broker, database and clocks fail in turn."""
+"""A cloud under load, whose workers, hosts, broker, database and clocks fail in turn."""

@@ -34,6 +34,8 @@ class Fleet:
         self._clock_errors = dict.fromkeys(RACKS, 0)
         self._fastest = 0
         self.disabled = set()
+        # These hosts send no reports, and keep their instances.
+        self.powered_off = set()
         self._lock = threading.Lock()
 
     def promise(self, placements):
@@ -69,9 +71,14 @@ class Fleet:
         """Callers race to send their reports, so these arrive out of order, or are lost."""
         with self._lock:
             self._finish_builds()
-            reports = [self._measure(host) for host in hosts]
+            reports = [self._measure(host) for host in hosts if host not in self.powered_off]
         with contextlib.suppress(SchedulerUnavailable):
             self._publisher.publish(reports)
+
+    def running_on(self, hosts):
+        """The UUIDs of their instances."""
+        with self._lock:
+            return {uuid for host in hosts for uuid in self._running[host]}
 
     def free_gigabytes(self):
         taken = sum(sign * placed.gigabytes for sign, placed in self.history)

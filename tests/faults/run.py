@@ -26,6 +26,8 @@ SLOW_BUILD, REPORT_INTERVAL = 3, 1
 SHORT_CLAIM_TTL, LONG_CLAIM_TTL = 12, 150
 # It also needs no report to be under way for longer than this, be it in a paused worker's backlog.
 STALE_AFTER = 60
+# While hosts are switched off, workers forget a silent host after this long, in place of a day.
+FORGET_AFTER, DAY = 10, 86_400
 GROUPS = [
     *[None] * 4,
     Group("apart", "anti-affinity"),
@@ -85,6 +87,8 @@ class FaultRun:
             },
         }
         self.faults, self.answers = Counter(), Counter()
+        # What workers had forgotten of hosts that came back.
+        self.losses = []
         self.calm = threading.Event()
         self.build_seconds = 0
         # Callers leave their instances on these hosts running.
@@ -114,7 +118,7 @@ class FaultRun:
             self.end_hold()
             self.settle()
             list(callers.map(self.fill, range(CALLERS)))
-        broken = [*violations(self.fleet.history), *refused_slots]
+        broken = [*violations(self.fleet.history), *refused_slots, *self.losses]
         return Outcome(self.faults, self.answers, broken, self.fleet.free_gigabytes())
 
     def start(self, stack):
@@ -141,6 +145,8 @@ class FaultRun:
             if self.database:
                 self.strike(self.kill_database)
         self.strike(self.kill_a_worker, self.kill_broker, self.disable_a_host)
+        with self.short_claims():
+            self.strike(self.switch_hosts_off_for_days)
         self.wait_for_placements()
 
     def strike(self, *faults):
@@ -159,7 +165,7 @@ class FaultRun:
         worker.start()
 
     def freeze_a_worker(self):
-        """Perhaps in the middle of its turn, which a server must end. SQLite blocks the others."""
+        """Perhaps in a transaction, which a server must then end. SQLite blocks the others."""
         self.suspend_a_worker(2 * LEDGER_TIMEOUT)
 
     def pause_a_worker(self):
@@ -216,25 +222,81 @@ class FaultRun:
         self.broker.start()
 
     def disable_a_host(self):
-        """One that has a free slot if there is any, and whose reports workers believe."""
-
-        def is_heard(state):
-            nodes = (self.client.show_host(host)[0] for _ in range(2 * WORKERS))
-            return all(node["state"] == state for node in nodes)
-
-        def switch(disabled, state):
-            self.fleet.disabled = disabled
-            wait_until(
-                lambda: is_heard(state), state, ignore=(SchedulerUnavailable, InvalidRequest)
-            )
-
+        """The host has a free slot if any does, and workers believe its reports."""
         self.fleet.catch_clocks_up()
         with self.owners_turn:
             host = next((slot["host"] for slot in self.free_slots()), "host-0")
-            switch({host}, "disabled")
+            self.fleet.disabled = {host}
+            self.wait_for_state({host}, "disabled")
         self.wait_for_placements()
         with self.owners_turn:
-            switch(set(), "up")
+            self.fleet.disabled = set()
+            self.wait_for_state({host}, "up")
+
+    def switch_hosts_off_for_days(self):
+        """They are silent until every worker has forgotten them, and return as they were."""
+        # Its members take no memory, so that only the group's rule can keep them off a host.
+        group = Group(f"sleepers-{uuid.uuid4()}", "anti-affinity")
+        (sleeper,) = wait_until(lambda: self.select(1, 0, group), "a member of the group")
+        self.fleet.build(sleeper)
+        held = wait_until(self.taken_slots, "a taken slot")
+        self.kept_hosts = hosts = {sleeper.host, *list(held.values())[:2]}
+
+        with self.hosts_forgotten(hosts):
+            # By then the claim of every instance on them is past its end.
+            time.sleep(SHORT_CLAIM_TTL)
+            self.wait_for_placements()
+
+        lost = (held.keys() & self.fleet.running_on(hosts)) - self.taken_slots().keys()
+        self.losses += [f"{each} lost its slot while its host was off" for each in lost]
+        # If this is placed, the audit finds two members on one host.
+        intruders = self.select(1, 0, group, ignore_hosts=sorted(RACKS.keys() - {sleeper.host}))
+        for placed in sleeper, *intruders:
+            self.give_up(placed)
+        self.wait_for_placements()
+        self.kept_hosts = ()
+
+    @contextlib.contextmanager
+    def hosts_forgotten(self, hosts):
+        def has_no_open_claims():
+            return not any(claim["host"] in hosts for claim in self.client.list_claims())
+
+        # They are disabled first, as nothing is promised for a build that is never reported.
+        with self.owners_turn:
+            self.fleet.disabled = hosts
+            self.wait_for_state(hosts, "disabled")
+        wait_until(
+            has_no_open_claims,
+            "the last builds",
+            timeout=2 * LONG_CLAIM_TTL,
+            ignore=SchedulerUnavailable,
+        )
+        self.fleet.powered_off = hosts
+        self.set_silence_limits(FORGET_AFTER, FORGET_AFTER)
+        self.wait_for_state(hosts, "unknown")
+        self.set_silence_limits(STALE_AFTER, DAY)
+        yield
+        with self.owners_turn:
+            self.fleet.powered_off, self.fleet.disabled = set(), set()
+            self.wait_for_state(hosts, "up")
+
+    def set_silence_limits(self, stale_after, forget_after):
+        for worker in self.workers:
+            worker.reload(
+                {"host_cache": {"stale_after": stale_after, "forget_after": forget_after}}
+            )
+
+    def wait_for_state(self, hosts, state):
+        """Workers take calls in turn, so asking twice for each of them reaches them all."""
+
+        def all_agree():
+            for _ in range(2 * WORKERS):
+                states = {node["host"]: node["state"] for node in self.client.list_hosts()}
+                if any(states.get(host, "unknown") != state for host in hosts):
+                    return False
+            return True
+
+        wait_until(all_agree, f"{hosts} to be {state}", ignore=SchedulerUnavailable)
 
     # The owner of a hold
 
@@ -250,6 +312,11 @@ class FaultRun:
     def free_slots(self):
         slots = self.persist(lambda: self.client.show_hold("stack"))["slots"]
         return [slot for slot in slots if slot["state"] == "free"]
+
+    def taken_slots(self):
+        """The host of each instance that has a slot."""
+        slots = self.persist(lambda: self.client.show_hold("stack"))["slots"]
+        return {slot["instance"]: slot["host"] for slot in slots if slot["state"] == "taken"}
 
     def use_hold(self):
         """Take slots and give them up. Returns the refusals of slots that showed as free."""

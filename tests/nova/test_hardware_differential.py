@@ -24,6 +24,7 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import FlatUsage, HostReport
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import Demand, Flavor, Image
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.plugin import Search
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.settings import CacheSettings
@@ -177,7 +178,9 @@ def stir(rng, cache, demands):
         node, event = rng.choice(cache.fleet.nodes), rng.randrange(4)
         name = f"{rng.getrandbits(64):x}"
         if event == 0:
-            cache.claims.add([Claim(name, name, *node.key, 0, 9, hardware=rng.choice(demands))])
+            cache.claims.amend(
+                Claim(name, name, *node.key, 0, 9, Usage(hardware=rng.choice(demands)))
+            )
         elif event == 1:
             cache.remove_nodes([node.key])
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.model.hardware import FitRules
 from scheduler_worker.planning.moves import obstacles
 from scheduler_worker.planning.moves.pages import keeps_page_size

@@ -14,13 +14,14 @@ from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.engine import build_engine
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
+from scheduler_worker.model.clock import Clock as WorkerClock
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.service import configuration
+from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.monitoring.journal import Journal
 from scheduler_worker.service.nova.setup import placement_claims
 from scheduler_worker.service.observers import Observers
-from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.service.select import Selector
 from scheduler_worker.state.draft import Draft
@@ -101,6 +102,30 @@ class Clock:
         return self.now - self._steps
 
 
+class Service:
+    """What a worker puts around its scheduler, with no history and no notifications."""
+
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        self.inspector = Inspector(scheduler)
+        self.upkeep = HoldUpkeep(scheduler, self.inspector)
+
+    @classmethod
+    def of(cls, scheduler):
+        """A scheduler must have only one."""
+        return vars(scheduler).get("service") or vars(scheduler).setdefault(
+            "service", cls(scheduler)
+        )
+
+    def selector(self, placement=None):
+        observers = Observers(Journal(self.scheduler, self.inspector))
+        return Selector(self.scheduler, self.upkeep, observers, placement)
+
+    def keep_up(self):
+        self.scheduler.sync()
+        self.upkeep.do_round()
+
+
 class Cloud:
     """A real scheduler on a clock that stands still.
 
@@ -119,7 +144,7 @@ class Cloud:
             seeded_configuration(self.conf),
             ledger,
             lambda asker, asked_at: self.on_asking_bridges(asker, asked_at),
-            clocks=Clocks(lambda: self.clock(), lambda: self.clock.steady()),
+            clock=WorkerClock(lambda: self.clock(), lambda: self.clock.steady()),
         )
         self._cache = self.scheduler.owner.run(lambda cache, now: cache)
         self.report(*reports)
@@ -130,9 +155,7 @@ class Cloud:
     @functools.cached_property
     def selector(self):
         """The whole path of a call, with no history and no notifications."""
-        journal = Journal(self.scheduler, Inspector(self.scheduler))
-        placement = placement_claims(self.conf, self.scheduler)
-        return Selector(self.scheduler, Observers(journal), placement)
+        return Service.of(self.scheduler).selector(placement_claims(self.conf, self.scheduler))
 
     @property
     def cache(self):
@@ -154,7 +177,7 @@ class Cloud:
 
     def wait(self, seconds):
         self.clock.now += seconds
-        self.scheduler.sync()
+        Service.of(self.scheduler).keep_up()
 
     def node(self, name):
         (node,) = self.cache.fleet.named(name)
@@ -165,7 +188,8 @@ class Cloud:
         return self.reader.read(spec(**fields), uuids or new_uuids(count), alternates)
 
     def decide(self, *args, **fields):
-        return self.scheduler.select(self.request(*args, **fields))
+        request = self.request(*args, **fields)
+        return (self.selector if request.hint("hold") else self.scheduler).select(request)
 
     def select(self, *args, **fields):
         """Claims, and returns the node name of each instance."""

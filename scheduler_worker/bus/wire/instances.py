@@ -12,12 +12,13 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from scheduler_worker.bus.wire.keywords import to_spec
+from scheduler_worker.bus.wire.keywords import as_list, to_spec
 from scheduler_worker.bus.wire.objects import parse_object
 from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
+from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import Instance, Listing, Mobility, Shape
@@ -194,12 +195,13 @@ def _shape(keywords: dict[str, Any]) -> Shape:
     """Returns the one Shape object that all instances with these keywords share."""
     text = msgspec.json.encode(keywords, order="sorted")
     if (shape := _shapes.get(text)) is None:
-        parse_object(keywords, _Keywords, _FIELD)
+        named = parse_object(keywords, _Keywords, _FIELD).hints.get(HOLD_HINT)
+        hold_name = str(next(iter(as_list(named)), "")) if named else None
         spec = None
         # A bad extra spec must not get the host's whole report refused, so the shape gets no spec.
         with contextlib.suppress(InvalidRequest):
             spec = _read_request(keywords, RequestReader()).spec
-        shape = _shapes.setdefault(text, Shape(text, spec))
+        shape = _shapes.setdefault(text, Shape(text, spec, hold_name))
     return shape
 
 

@@ -39,6 +39,7 @@ COMMANDS = {
     "hold create": "holds:CreateHold",
     "hold delete": "holds:DeleteHold",
     "hold list": "holds:ListHolds",
+    "hold set": "holds:SetHold",
     "hold show": "holds:ShowHold",
     "host export": "hosts:ExportHosts",
     "host list": "hosts:ListHosts",

@@ -10,10 +10,11 @@ from scheduler_worker.cmd.manage.base import (
     Showing,
 )
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
+from scheduler_worker.engine.filters.breaches import Standing
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.planning.moves import facts
-from scheduler_worker.planning.moves.groups import Groups, Standing
+from scheduler_worker.planning.moves.groups import Groups
 
 
 class ListGroups(SnapshotCommand, Listing):

@@ -10,6 +10,20 @@ from scheduler_worker.cmd.manage import names, placing
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing, moment
 from scheduler_worker.cmd.manage.inputs.stacks import read_stack
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.model.holds import NEVER
+
+
+def _add_until(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--until",
+        metavar="TIME",
+        type=_end,
+        help="As 2030-01-31T12:00, in UTC unless it has a zone; from now, as 12h or 7d; or never.",
+    )
+
+
+def _end(text: str) -> datetime:
+    return datetime.fromtimestamp(NEVER if text.lower() == "never" else moment(text, 1), UTC)
 
 
 class _OfOneHold(Command):
@@ -23,12 +37,7 @@ class CreateHold(placing.TakesARequest, _OfOneHold, Showing):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument("--stack", metavar="FILE", help="Members and rules, in YAML or JSON.")
-        parser.add_argument(
-            "--until",
-            metavar="TIME",
-            type=lambda text: datetime.fromtimestamp(moment(text, 1), UTC),
-            help="As 2030-01-31T12:00, in UTC unless it has a zone; or from now, as 12h or 7d.",
-        )
+        _add_until(parser)
         parser.add_argument(
             "--open", action="store_true", help="The project's requests need no hint to use it."
         )
@@ -50,6 +59,26 @@ class CreateHold(placing.TakesARequest, _OfOneHold, Showing):
             return workers.create_hold(
                 args.name, until=args.until, open=args.open, dry_run=args.dry_run, **wanted
             )
+
+
+class SetHold(_OfOneHold, Showing):
+    """Change when a hold ends, or how many slots a plain hold has: wholly or not at all."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        _add_until(parser)
+        parser.add_argument(
+            "--count",
+            metavar="N",
+            type=int,
+            help="How many slots it is to have, taken ones included.",
+        )
+
+    def fields(self, args: Arguments) -> Row:
+        if args.until is None and args.count is None:
+            raise InvalidRequest("Give --until, --count or both.")
+        with connect(self.app, DECISION_SECONDS) as workers:
+            return workers.set_hold(args.name, until=args.until, count=args.count)
 
 
 class ListHolds(Listing):

@@ -71,7 +71,6 @@ class ShowHost(Showing):
             node["claims"] = [
                 {name: claim.get(name) for name in ("instance_uuid", "resources")}
                 for claim in node["claims"]
-                if "slot" not in claim
             ]
         return node
 

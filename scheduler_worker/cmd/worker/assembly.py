@@ -27,7 +27,8 @@ from scheduler_worker.service.configuration import (
 )
 from scheduler_worker.service.export import Exports
 from scheduler_worker.service.history.recorder import History
-from scheduler_worker.service.holds import Holds
+from scheduler_worker.service.holds.operations import Holds
+from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.listings import Listings
 from scheduler_worker.service.monitoring.journal import Journal
@@ -87,6 +88,7 @@ class Assembly:
             load_configuration(conf), ledger, ask_bridges, conf.ledger.timeout
         )
         self._inspector = Inspector(scheduler)
+        self.hold_upkeep = HoldUpkeep(scheduler, self._inspector)
         self._listings = Listings(scheduler, self._inspector)
         self._exports = Exports(scheduler, self._inspector)
         self.journal = Journal(scheduler, self._inspector)
@@ -142,7 +144,9 @@ class Assembly:
 
     def _new_selector(self, conf: cfg.ConfigOpts) -> Selector:
         placement = None if self._is_shadow else placement_claims(conf, self.scheduler)
-        return Selector(self.scheduler, self._observers, placement, self._is_shadow)
+        return Selector(
+            self.scheduler, self.hold_upkeep, self._observers, placement, self._is_shadow
+        )
 
     def _new_endpoints(self, conf: cfg.ConfigOpts, selector: Selector) -> tuple[object, ...]:
         scheduler, reader = self.scheduler, request_reader(conf)
@@ -152,7 +156,7 @@ class Assembly:
             SchedulerApi2(selector, reader),
             BatchApi(selector, reader),
             ClaimsApi(scheduler, selector.placement),
-            HoldsApi(Holds(scheduler, self._inspector), reader),
+            HoldsApi(Holds(scheduler, self._inspector, self.hold_upkeep), reader),
             StatusApi(scheduler, self._describe),
             ExplainApi(self._inspector, self.journal, self.history, reader),
             ListingApi(self._listings, self._exports),

@@ -1,6 +1,7 @@
 """The periodic tasks that look after the ledger, the history and the claims of slow builds."""
 
 import contextlib
+import threading
 import time
 from typing import Any
 
@@ -13,6 +14,7 @@ from scheduler_worker.model.bridge import outcome_topic
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.service.history.recorder import History
+from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.nova.builds import settle_overdue_claims
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.storage.ledger import LedgerUnavailable
@@ -60,6 +62,22 @@ class LedgerTask(PeriodicTask):
         with contextlib.suppress(SchedulerUnavailable):
             self._assembly.keep_up()
         self._assembly.close()
+
+
+class HoldsTask(PeriodicTask):
+    """Finds other nodes for the free slots whose own have failed them."""
+
+    def __init__(self, upkeep: HoldUpkeep, is_warm: threading.Event) -> None:
+        super().__init__()
+        self._upkeep = upkeep
+        self._is_warm = is_warm
+
+    def _do_round(self) -> float:
+        # Until the hosts have been heard, every slot would seem to have lost its node.
+        if self._is_warm.is_set():
+            with contextlib.suppress(SchedulerUnavailable):  # The ledger's task reports that.
+                self._upkeep.do_round()
+        return ROUND_SECONDS
 
 
 class HistoryTask(PeriodicTask):

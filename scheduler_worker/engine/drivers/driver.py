@@ -80,7 +80,7 @@ class Driver(abc.ABC):
     def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision: ...
 
     def chain(self, request: Request) -> FilterChain:
-        return FilterChain(request, self._filters_for(request))
+        return FilterChain.of(request, self._filters_for(request))
 
     def shares(self, search: Search) -> dict[str, Column]:
         """What each weigher adds to the scores of the candidates. Higher is better."""
@@ -138,7 +138,7 @@ class Driver(abc.ABC):
                     chain.amend(booking.claim_for(search.instance_uuid, node), node, search)
                 )
             search.picks.append(node)
-        booking.place(claims)
+        booking.place(claims, chain.groups(search) if claims else ())
 
     def _wants_alternates(self, chain: FilterChain, search: Search) -> bool:
         wanted = search.request.wants_alternates and self._max_attempts > 1

@@ -89,7 +89,7 @@ class FilterDriver(Driver):
         for turn in range(len(booking.request.instance_uuids)):
             counts = chain.narrow(search)
             if not (counts and counts[-1].after):
-                return chain.refusal(counts, search, first_counts)
+                return Decision.refused(chain.refusal(counts, search, first_counts))
             passing = search.candidates
             if turn < len(route):
                 search.candidates = passing & route[turn]

@@ -45,7 +45,7 @@ class SolverDriver(FilterDriver):
             each.informed_by(offers) if isinstance(each, TenantRackConstraint) else each
             for each in self._filters_for(request)
         ]
-        chain = FilterChain(request, constraints, forcing_skips=False)
+        chain = FilterChain.of(request, constraints, forcing_skips=False)
         return chain
 
     def shares(self, search: Search) -> dict[str, Column]:
@@ -60,7 +60,7 @@ class SolverDriver(FilterDriver):
             return super()._place(booking, chain, search)
         steps = chain.narrow(search)
         if not search.candidates.any():
-            return chain.refusal(steps, search, first=())
+            return Decision.refused(chain.refusal(steps, search))
         batch = Batch(chain, search)
         nodes = batch.nodes(self._algorithm.solve(batch.problem(self._total_cost.line(search))))
         if len(nodes) < len(booking.request.instance_uuids):

@@ -1,30 +1,28 @@
 """Hosts and racks that one group has to itself.
 
-Nothing stores who owns what: a group owns the domains in which it has a place.
+Nothing stores who owns what: a group owns the domains in which it has a member.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from oslo_config import cfg
 
 from scheduler_worker.engine.filters.named_rules import LEVEL_KEYS, NamedRuleFilter, RuleGroup
-from scheduler_worker.engine.filters.rule_filter import with_label, with_place
 from scheduler_worker.engine.filters.rules import division
+from scheduler_worker.engine.filters.steering import with_labels
+from scheduler_worker.model.groups import Group
+from scheduler_worker.model.holds import Slot
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 from scheduler_worker.state.fleet.fleet import Change
+from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.state.topology.domains import RACK_KEY
 from scheduler_worker.state.topology.occupancy import Locator, Occupancy
 
 LOG = logging.getLogger(__name__)
-
-
-def _owners(level: str) -> str:
-    """The id of the group that the members of all exclusivity groups of a level are also in."""
-    return RULE_PREFIX + level
 
 
 class _OwnershipFilter(NamedRuleFilter):
@@ -32,8 +30,8 @@ class _OwnershipFilter(NamedRuleFilter):
     # A pick makes its domain the group's own, so it passes as it did while empty.
     once_per_request = True
 
-    def groups(self, request: Request) -> list[RuleGroup]:
-        groups = super().groups(request)
+    def rule_groups(self, request: Request) -> list[RuleGroup]:
+        groups = super().rule_groups(request)
         for level in LEVEL_KEYS:
             names = [repr(rule.name) for _, rule in groups if rule.level == level]
             if len(names) > 1:
@@ -52,14 +50,9 @@ class ExclusivityFilter(_OwnershipFilter):
             LOG.warning("Without NoExclusivityFilter, other instances may land on exclusive hosts")
 
     def mask(self, search: Search) -> Mask:
-        masks = [_open_to(group, search) for group in self.groups(search.request)]
+        masks = [_open_to(group, search) for group in self.rule_groups(search.request)]
         mask: Mask = np.logical_and.reduce(masks)
         return mask
-
-    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for _, rule in self.groups(search.request):
-            claim = with_place(claim, _owners(rule.level), rule.level)
-        return super().amend(claim, host, search)
 
     def allows_alternates(self, search: Search) -> bool:
         return False
@@ -69,7 +62,7 @@ class ExclusivityFilter(_OwnershipFilter):
             f"its {group.rule.level} has other instances"
             if division(LEVEL_KEYS[group.rule.level])(search.fleet).of(host)
             else "is in no rack"
-            for group in self.groups(search.request)
+            for group in self.rule_groups(search.request)
             if not _open_to(group, search)[host.row]
         )
 
@@ -81,7 +74,7 @@ class NoExclusivityFilter(_OwnershipFilter):
         return True
 
     def _owned(self, search: Search) -> Iterator[tuple[str, Mask]]:
-        exclusive_at = {rule.level for _, rule in self.groups(search.request)}
+        exclusive_at = {rule.level for _, rule in self.rule_groups(search.request)}
         for level in sorted(LEVEL_KEYS.keys() - exclusive_at):
             if owners := _all_owners(level, search):
                 yield level, owners.domains.touching(owners.by_domain > 0)
@@ -92,9 +85,12 @@ class NoExclusivityFilter(_OwnershipFilter):
             mask &= ~owned
         return mask
 
+    def groups(self, search: Search) -> list[Group]:
+        return []
+
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
         # An exclusive group must see this instance, even where its node has not been heard from.
-        return with_label(claim, host, RACK_KEY)
+        return with_labels(claim, host, [RACK_KEY])
 
     def allows_alternates(self, search: Search) -> bool:
         return True
@@ -109,29 +105,48 @@ class NoExclusivityFilter(_OwnershipFilter):
 
 def _open_to(group: RuleGroup, search: Search) -> Mask:
     fleet, level = search.fleet, group.rule.level
-    ours = _count(search.claims.of_group(group.id), level, search)
+    ours = _count(_records_in([group.group], search), level, search)
     owners = _all_owners(level, search) or ours
-    unheard = _count([c for c in search.claims if not fleet.get(c.node_key)], level, search)
+    unheard = _count(_on_unreported_nodes(search), level, search)
     instances = ours.domains.totals(fleet.figures.num_instances) + unheard.by_domain
     is_ours = (ours.by_domain > 0) & (ours.by_domain >= owners.by_domain)
     return ours.domains.within(is_ours | (instances + owners.by_domain == 0))
 
 
-def _count(claims: list[Claim], level: str, search: Search) -> Occupancy:
-    locator = Locator(search.fleet, search.claims)
+def _records_in(groups: Iterable[Group], search: Search) -> list[MemberRecord | Slot]:
+    """The claims, memberships and free slots that are in any of the groups, each once."""
+    cache = search.cache
+    found: Iterator[MemberRecord | Slot] = (
+        record
+        for group in groups
+        for record in (*cache.members.of_group(group.id), *cache.slots.free(group.id))
+    )
+    return list({record.id: record for record in found}.values())
+
+
+def _on_unreported_nodes(search: Search) -> list[MemberRecord | Slot]:
+    cache = search.cache
+    slots = (slot for slot in cache.slots if slot.is_free)
+    records: tuple[MemberRecord | Slot, ...] = (*cache.claims, *cache.memberships, *slots)
+    return [x for x in records if x.node_key and not search.fleet.get(x.node_key)]
+
+
+def _count(records: list[MemberRecord | Slot], level: str, search: Search) -> Occupancy:
+    locator = Locator(search.cache)
     domains = division(LEVEL_KEYS[level])(search.fleet)
-    return Occupancy(domains, ([locator.node_of(claim)] for claim in claims))
+    return Occupancy(domains, ([locator.node_of(record)] for record in records))
 
 
 def _all_owners(level: str, search: Search) -> Occupancy | None:
-    """Every request asks, so the count is kept for as long as it holds."""
-    claims = search.claims.of_group(_owners(level))
-    if not claims:
+    """The members of a level's exclusivity groups. Every request asks, so the count is kept."""
+    groups = search.cache.groups.with_policy(Policy.EXCLUSIVITY)
+    records = _records_in((x for x in groups if x.scope == LEVEL_KEYS[level]), search)
+    if not records:
         return None
-    kept = search.fleet.memo.fetch(_owners(level), _LastCount)
-    basis = search.fleet.changes.latest[Change.FACTS], claims
+    kept = search.fleet.memo.fetch((_LastCount, level), _LastCount)
+    basis = search.fleet.changes.latest[Change.FACTS], records
     if kept.basis != basis:
-        kept.basis, kept.owners = basis, _count(claims, level, search)
+        kept.basis, kept.owners = basis, _count(records, level, search)
     return kept.owners
 
 

@@ -1,17 +1,16 @@
 """The scope of a server group: hosts, or the values of a metadata key such as `rack`."""
 
 from scheduler_worker.engine.filters.base import Check
-from scheduler_worker.engine.filters.rule_filter import with_label, with_place
-from scheduler_worker.engine.filters.steering import AmendsClaims
+from scheduler_worker.engine.filters.steering import JoinsGroups
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.policies import NOVAS_HARD_POLICIES, NOVAS_SOFT_POLICIES
-from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX
-from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
+from scheduler_worker.plugin import Mask, NoValidHost, Request, Search
 from scheduler_worker.state.topology.occupancy import Locator
 
 
-class GroupScopeCheck(Check, AmendsClaims):
-    """Refuses a bad scope whatever the policy, and hands the group's scope on to each place."""
+class GroupScopeCheck(Check, JoinsGroups):
+    """Refuses a bad scope whatever the policy, and makes each pick a member of the group."""
 
     name = "group scope"
     looks_across_nodes = True
@@ -26,12 +25,10 @@ class GroupScopeCheck(Check, AmendsClaims):
         scope_of(search)
         return search.candidates
 
-    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        assert search.request.group
-        group_id, scope = search.request.group.id, scope_of(search)
-        if claim.groups.get(group_id) != scope:
-            claim = with_place(claim, group_id, scope)
-        return with_label(claim, host, scope)
+    def groups(self, search: Search) -> list[Group]:
+        group = search.request.group
+        assert group
+        return [Group(group.id, group.policy, scope_of(search), group.max_server_per_host)]
 
 
 def scope_of(search: Search) -> str:
@@ -43,7 +40,7 @@ def _resolve(search: Search) -> str:
     group = search.request.group
     if group is None or group.policy not in NOVAS_HARD_POLICIES + NOVAS_SOFT_POLICIES:
         return ""
-    bound = Locator(search.fleet, search.claims).scope(group.id)
+    bound = Locator(search.cache).scope(group.id)
     if group.scope is None:
         return bound or ""
 

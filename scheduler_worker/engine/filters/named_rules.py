@@ -7,14 +7,19 @@ from typing import ClassVar, NamedTuple
 from oslo_config import cfg
 
 from scheduler_worker.engine.filters.pool_files import read_rules
-from scheduler_worker.engine.filters.rule_filter import RuleFilter, with_label, with_place
+from scheduler_worker.engine.filters.rule_filter import RuleFilter
 from scheduler_worker.engine.filters.rules import Apart, Members, Quorum, Rule, Together, division
-from scheduler_worker.engine.filters.steering import AmendsClaims, PrefersNodes, VetoesAlternates
+from scheduler_worker.engine.filters.steering import (
+    JoinsGroups,
+    PrefersNodes,
+    VetoesAlternates,
+    with_labels,
+)
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.limits import MAX_IDENTIFIER_LENGTH
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.rules import RULE_PREFIX, NamedRule
-from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import HostState, Mask, NoValidHost, Request, Search
 from scheduler_worker.state.fleet.state import ZONE_KEY, split_values
 from scheduler_worker.state.topology.domains import RACK_KEY
@@ -33,7 +38,7 @@ _SCOPE_HINTS = {
 class RuleGroup(NamedTuple):
     """The instances that share a rule and whatever its `app_scope` asks for."""
 
-    id: str
+    group: Group
     rule: NamedRule
 
 
@@ -41,8 +46,8 @@ def _class_names(paths: Iterable[str]) -> set[str]:
     return {path.rpartition(".")[2] for path in paths}
 
 
-class NamedRuleFilter(AmendsClaims, VetoesAlternates):
-    """Finds the request's groups under the rules of one type, and gives each pick its places."""
+class NamedRuleFilter(JoinsGroups, VetoesAlternates):
+    """Finds the request's groups under the rules of one type, and makes each pick a member."""
 
     hints = (RULES_HINT, *_SCOPE_HINTS["vnf"])
     looks_across_nodes = True
@@ -54,7 +59,7 @@ class NamedRuleFilter(AmendsClaims, VetoesAlternates):
         if "solver" in conf.scheduler.driver.lower():
             self._enabled |= _class_names(conf.solver_scheduler.scheduler_solver_constraints)
 
-    def groups(self, request: Request) -> list[RuleGroup]:
+    def rule_groups(self, request: Request) -> list[RuleGroup]:
         """Raises NoValidHost if any rule that the request names, of any type, cannot be used."""
         given = [*request.hints.get(RULES_HINT, ()), request.metadata.get(RULES_HINT, "")]
         named = [self._group(name, request) for name in sorted(split_values(given) - {""})]
@@ -80,23 +85,31 @@ class NamedRuleFilter(AmendsClaims, VetoesAlternates):
             raise NoValidHost(f"Placement rule {name!r} needs the hint {' and '.join(missing)}.")
         if any(len(value or "") > MAX_IDENTIFIER_LENGTH for value in shared.values()):
             raise NoValidHost(f"Placement rule {name!r} has a hint that is too long.")
-        return RuleGroup(RULE_PREFIX + json.dumps([name, *shared.values()]), rule)
+        hints = {RULES_HINT: name} | {key: value for key, value in shared.items() if value}
+        # Requests with the same values get the same id, whichever worker takes them.
+        id = RULE_PREFIX + json.dumps(list(hints.values()))
+        scope = LEVEL_KEYS[rule.level]
+        return RuleGroup(
+            Group(id, Policy(rule.type), scope, kind="placement_rule", hints=hints), rule
+        )
 
     def applies(self, request: Request) -> bool:
         is_named = RULES_HINT in request.hints or RULES_HINT in request.metadata
-        return is_named and bool(self.groups(request))
+        return is_named and bool(self.rule_groups(request))
+
+    def groups(self, search: Search) -> list[Group]:
+        return [group for group, _ in self.rule_groups(search.request)]
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for group in self.groups(search.request):
-            claim = with_place(claim, group.id, group.rule.level)
-        return with_label(with_label(claim, host, RACK_KEY), host, ZONE_KEY)
+        return with_labels(super().amend(claim, host, search), host, (RACK_KEY, ZONE_KEY))
 
     def allows_alternates(self, search: Search) -> bool:
-        return all(group.rule.level == "host" for group in self.groups(search.request))
+        return all(group.rule.level == "host" for group in self.rule_groups(search.request))
 
     def requirement(self, request: Request) -> str:
         return ", ".join(
-            f"the {rule.level} {rule.type} of rule {rule.name}" for _, rule in self.groups(request)
+            f"the {rule.level} {rule.type} of rule {rule.name}"
+            for _, rule in self.rule_groups(request)
         )
 
 
@@ -107,15 +120,8 @@ class _CountedRuleFilter(NamedRuleFilter, RuleFilter):
     def make_rules(self, search: Search) -> list[Rule]:
         zone = None if self.spans_zones else search.request.availability_zone
         return [
-            self.rule_class(
-                Members(
-                    search,
-                    ServerGroup(id, Policy(rule.type)),
-                    division(LEVEL_KEYS[rule.level]),
-                    zone,
-                )
-            )
-            for id, rule in self.groups(search.request)
+            self.rule_class(Members(search, group.as_server_group(), division(group.scope), zone))
+            for group in self.groups(search)
         ]
 
 

@@ -4,11 +4,9 @@ import abc
 import functools
 
 import numpy as np
-from msgspec.structs import replace
 
 from scheduler_worker.engine.filters.rules import Rule
 from scheduler_worker.engine.filters.steering import CouplesNodes
-from scheduler_worker.model.records import Claim
 from scheduler_worker.plugin import Column, HostState, Mask, Search
 
 
@@ -37,13 +35,3 @@ class RuleFilter(CouplesNodes):
     def why_not(self, host: HostState, search: Search) -> str:
         broken = (rule for rule in self.rules(search) if not rule.mask()[host.row])
         return "; ".join(rule.why_not(host) for rule in broken)
-
-
-def with_place(claim: Claim, group_id: str, scope: str) -> Claim:
-    return replace(claim, groups=claim.groups | {group_id: scope})
-
-
-def with_label(claim: Claim, host: HostState, key: str) -> Claim:
-    """Let the place count even for a worker that never hears from the node."""
-    label = host.report.facts.labels.get(key)
-    return claim if label is None else replace(claim, labels=claim.labels | {key: label})

@@ -10,6 +10,7 @@ import numpy as np
 
 from scheduler_worker.engine.filters.steering import Coupling
 from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.records import Claim
 from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Search
 from scheduler_worker.state.fleet.fleet import Change, Fleet
@@ -30,6 +31,9 @@ def division(key: str, or_host: bool = False) -> Division:
 class Members:
     """A group's members by domain, leaving out the instance being placed so that it can move."""
 
+    # A free slot keeps its place in a group just as it keeps its room.
+    counts_free_slots = True
+
     def __init__(
         self, search: Search, group: ServerGroup, divide: Division, zone: str | None = None
     ) -> None:
@@ -47,6 +51,8 @@ class Members:
         if situation != self._taken_for:
             self._taken_for = situation
             self._occupancy = Occupancy(self._divide(search.fleet), self._places(situation[1]))
+            if self.counts_free_slots and search.counts_free_slots:
+                self._add_free_slots(self._occupancy)
         else:
             for node in search.picks[self._picks_counted :]:
                 self._occupancy.add([node])
@@ -58,11 +64,26 @@ class Members:
         search, uuid = self.search, self.search.instance_uuid
         if len(search.picks) == len(search.request.instance_uuids):
             return None
-        return uuid if search.fleet.locate(uuid) or search.claims.of_instance(uuid) else None
+        return uuid if search.fleet.locate(uuid) or search.cache.records_of(uuid) else None
 
     def _places(self, mover: str | None) -> Iterator[Place]:
-        places = self._locate(Locator(self.search.fleet, self.search.claims), mover)
-        return (p for p in places if not self._zone or any(self._zone in n.zones for n in p))
+        places = self._locate(Locator(self.search.cache), mover)
+        return filter(self._counts, places)
+
+    def _counts(self, place: Place) -> bool:
+        return not self._zone or any(self._zone in node.zones for node in place)
+
+    def _add_free_slots(self, occupancy: Occupancy) -> None:
+        slots, id = self.search.cache.slots, self.group.id
+        if not (total := slots.free_count(id)):
+            return
+        by_node = slots.free_by_node(id)
+        if not self._zone and by_node.sum() == total:
+            return occupancy.add_by_node(by_node)
+        # Some do not count, or are on nodes that have not reported, so each must be looked at.
+        locator = Locator(self.search.cache)
+        for place in filter(self._counts, ([locator.node_of(slot)] for slot in slots.free(id))):
+            occupancy.add(place)
 
     def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
         members = finder.members(self.group)
@@ -140,12 +161,13 @@ class Together(Rule):
     def __init__(self, members: Members) -> None:
         super().__init__(members)
         search, domains = self._search, self.domains
-        finder = Locator(search.fleet, search.claims)
-        for claim in search.claims.of_group(members.group.id):
-            if claim.is_confirmed or claim.instance_uuid == search.instance_uuid:
+        finder = Locator(search.cache)
+        for claim in search.cache.members.of_group(members.group.id):
+            is_open = isinstance(claim, Claim) and not claim.is_confirmed
+            if not is_open or claim.instance_uuid == search.instance_uuid:
                 continue
             # Whichever domain the next member joined, this one might end up in the other.
-            claimed = map(finder.node_of, search.claims.of_instance(claim.instance_uuid))
+            claimed = map(finder.node_of, search.cache.records_of(claim.instance_uuid))
             if len(set(map(domains.of, (*claimed, *search.fleet.locate(claim.instance_uuid))))) > 1:
                 raise SchedulerUnavailable("A member of the group is between two places just now.")
 

@@ -1,15 +1,18 @@
 """What a built-in filter may have a say in besides which nodes pass: a base class for each."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.records import Claim
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 
 class Steers(Filter):
-    """Has any of them."""
+    """The base of the classes below. A chain looks for them only among its steps of this class."""
 
 
 class SetsLimits(Steers):
@@ -21,7 +24,29 @@ class SetsLimits(Steers):
 class AmendsClaims(Steers):
     @abc.abstractmethod
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        """Add to the claim of a pick, such as a group place. Runs for forced hosts too."""
+        """Add to the claim of a pick, such as the slot that it takes. Runs for forced hosts too."""
+
+
+class JoinsGroups(AmendsClaims):
+    @abc.abstractmethod
+    def groups(self, search: Search) -> Sequence[Group]:
+        """The groups that each of the request's instances becomes a member of."""
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        return with_groups(claim, host, self.groups(search))
+
+
+def with_groups(claim: Claim, host: HostState, groups: Sequence[Group]) -> Claim:
+    group_ids = dict.fromkeys((*claim.group_ids, *(group.id for group in groups)))
+    labelled = with_labels(claim, host, (group.scope for group in groups))
+    return replace(labelled, group_ids=tuple(group_ids))
+
+
+def with_labels(claim: Claim, host: HostState, keys: Iterable[str]) -> Claim:
+    """These tell a worker that never hears from the node which domains the instance is in."""
+    own = host.report.facts.labels
+    labels = {key: own[key] for key in keys if key and key in own}
+    return replace(claim, labels=claim.labels | labels) if labels else claim
 
 
 class VetoesAlternates(Steers):

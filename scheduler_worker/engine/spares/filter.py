@@ -72,7 +72,7 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
         if not untyped(search.fleet)[host.row]:
             return claim
         search.prepared(_Notes).has_converted = True
-        return replace(claim, host_type=self._wanted(search.request)[0])
+        return replace(claim, usage=replace(claim.usage, host_type=self._wanted(search.request)[0]))
 
     def allows_alternates(self, search: Search) -> bool:
         return not (search.prepared(_Notes).has_converted or search.request.is_forced)

@@ -50,6 +50,6 @@ class Preview(View[HostState]):
     def _copy(self, node: HostState, spare: Spare) -> None:
         copy = self.fleet.add(spare.report_as(self._type))
         copy.spare = spare
-        copy.look_up_aggregates(self._real.aggregates_listing)
+        copy.look_up_aggregates(self._real.aggregates.listing)
         copy.reported_at, copy.failed_at = node.reported_at, node.failed_at
         self.fleet.write(copy, Change.FACTS)

@@ -42,14 +42,14 @@ class _Mix:
         self._reported: dict[Footprint, float] = {}
         self._counted_at = -math.inf
         self._follow(())
-        for claim in search.claims:
+        for claim in search.cache.claims:
             self._note(claim)
 
     def gains(self, search: Search) -> Column:
         fleet, asked = search.fleet, Footprint.of_request(search.request)
         has_newcomer = False
-        while search.claims.recent:
-            has_newcomer |= self._note(search.claims.recent.popleft())
+        while search.cache.claims.recent:
+            has_newcomer |= self._note(search.cache.claims.recent.popleft())
         self._weighed[search.instance_uuid] = asked
         if abs(search.now - self._counted_at) >= _RECOUNT_SECONDS:
             self._count_reported(search)
@@ -68,11 +68,12 @@ class _Mix:
 
     def _note(self, claim: Claim) -> bool:
         """Says whether it has a footprint that is not being followed."""
-        if claim.slot or (uuid := claim.instance_uuid) in self._latest:
+        uuid, usage = claim.instance_uuid, claim.usage
+        if uuid in self._latest or not usage.resources:
             return False
         if len(self._latest) == REMEMBERED:
             self._seen[self._latest.popitem()[1]] -= 1
-        footprint = self._weighed.pop(uuid, None) or Footprint.of(claim.resources, claim.hardware)
+        footprint = self._weighed.pop(uuid, None) or Footprint.of(usage.resources, usage.hardware)
         self._latest[uuid] = footprint
         self._seen[footprint] += 1
         return footprint not in self._room.footprints

@@ -10,7 +10,6 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.guard import ask
-from scheduler_worker.engine.holds.offers import in_the_way
 from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.decision import SHOWN, Ranked
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, PluginFailed
@@ -20,6 +19,7 @@ from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.capacity import first, most_that_fit
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
+from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.plugin import Filter, HostState, Request, Search
 from scheduler_worker.state.draft import Draft
 
@@ -66,7 +66,7 @@ def explain(engine: Engine, draft: Draft, request: Request, host: str | None = N
             found = _explain(engine, draft, offered, named)
             if found.refusal is None:
                 return found
-            return replace(found, holds=list(in_the_way(engine.driver, draft, offered)))
+            return replace(found, holds=list(holds_in_the_way(engine, draft, offered)))
     except NoValidHost as error:
         return Explanation(refusal=error.reason)
 

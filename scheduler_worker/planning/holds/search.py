@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +19,14 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.engine.filters.rules import Apart, Together
-from scheduler_worker.engine.holds.checks import stack_rule, with_places
+from scheduler_worker.engine.filters.steering import with_groups
+from scheduler_worker.engine.holds.checks import stack_rule
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.moves.relocation import tightest
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.holds.book import as_slot, stand_in
 
 # The most picks of a search, and its longest time.
 EFFORT, SECONDS = 20_000, 20
@@ -41,15 +41,26 @@ def brief_effort(slots: int) -> int:
 
 def chain_for_slots(engine: Engine, request: Request) -> FilterChain:
     """A slot is not being built, so the limit on builds does not hold for it."""
-    chain = engine.driver.chain(request)
-    limits = [step for step in chain.steps if isinstance(step, IoOpsFilter)]
-    return functools.reduce(FilterChain.without, limits, chain)
+    return engine.driver.chain(request).only(lambda step: not isinstance(step, IoOpsFilter))
+
+
+def as_claimed(slot: Slot, claim: Claim) -> Slot:
+    """The slot, put where the engine would put an instance, and taking what that would take."""
+    return replace(
+        slot,
+        node_key=claim.node_key,
+        usage=claim.usage,
+        group_ids=claim.group_ids,
+        labels=claim.labels,
+        report_timestamp=claim.report_timestamp,
+        placed_at=claim.created_at,
+    )
 
 
 class SearchResult(NamedTuple):
-    """The claims are in the draft. If there are none, `reason` says what was in the way."""
+    """The slots are in the draft, each on its node. If there are none, `reason` says why."""
 
-    claims: list[Claim]
+    slots: list[Slot]
     reason: str = ""
     # No placement exists.
     is_proven: bool = False
@@ -61,7 +72,11 @@ class _Part(NamedTuple):
     name: str
     request: Request
     chain: FilterChain
-    places: dict[str, str]
+    groups: tuple[Group, ...]
+
+    @property
+    def group_ids(self) -> list[str]:
+        return [group.id for group in self.groups]
 
 
 class _GaveUp(Exception):
@@ -75,36 +90,40 @@ class StackSearch:
         self._engine, self._draft, self._hold = engine, draft, hold
         self._fleet = draft.cache.fleet
         self._is_up = self._fleet.is_up(draft.now)
-        self._parts: dict[int, _Part] = {}
-        for at in sorted({slot.member for slot in slots}):
-            request = engine.prefilter(hold.members[at].request, draft.cache)
+        self._parts: dict[str, _Part] = {}
+        wanted = {slot.member for slot in slots}
+        for member in (each for each in hold.members if each.name in wanted):
+            request = engine.prefilter(Request.of(member.spec, ""), draft.cache)
             engine.driver.check_policy(request)
-            name, chain = hold.members[at].name, chain_for_slots(engine, request)
-            self._parts[at] = _Part(name, request, chain, hold.places(at))
+            chain, groups = chain_for_slots(engine, request), hold.groups_of(member.name)
+            self._parts[member.name] = _Part(member.name, request, chain, groups)
         self._slots = list(slots)
-        self._titles = {id: str(rule) for id, rule in hold.rules_by_group().items()}
-        nobody = engine.search(draft, replace(request, instance_uuids=("",)))
-        places = {id: key for part in self._parts.values() for id, key in part.places.items()}
-        self._rules = {id: stack_rule(nobody, id, key) for id, key in places.items()}
-        self._claims: list[Claim] = []
+        self._order = {name: position for position, name in enumerate(self._parts)}
+        self._titles = {rule.group.id: str(rule) for rule in hold.rules}
+        nobody = engine.search(draft, request)
+        by_id = {group.id: group for part in self._parts.values() for group in part.groups}
+        self._rules = {id: stack_rule(nobody, group) for id, group in by_id.items()}
+        self._placed: list[Slot] = []
         self._deepest, self._reason = -1, ""
 
-    def check(self, nodes: Mapping[Slot, NodeKey]) -> SearchResult:
-        """Put each slot on the node given, in that order, if that can be done."""
-        start = self._draft.savepoint()
-        for depth, (slot, key) in enumerate(nodes.items()):
-            node = self._fleet.get(key)
+    def check(self, slots: Sequence[Slot]) -> SearchResult:
+        """Put each slot on the node that it names, in this order, if that can be done."""
+        start, placed_before = self._draft.savepoint(), len(self._placed)
+        for depth, slot in enumerate(slots):
+            node = self._fleet.get(slot.node_key) if slot.node_key else None
             booking, search = self._narrowed(slot, depth, self._fleet.mask_of(filter(None, [node])))
             if not (node and search.candidates.any()):
+                while len(self._placed) > placed_before:
+                    self._unpick()
                 self._draft.roll_back(start)
                 return SearchResult([], self._reason)
             self._pick(slot, node, booking, search)
-        return SearchResult(self._claims)
+        return SearchResult(self._placed[placed_before:])
 
     def run(self, effort: int, among: Mask | None = None) -> SearchResult:
         self._effort, self._is_up = effort, self._is_up if among is None else among
         self._deadline = time.monotonic() + SECONDS
-        self._room = {at: self._room_for(at) for at in self._parts}
+        self._room = {name: self._room_for(name) for name in self._parts}
         if self._reason or (reason := self._why_hopeless(self._slots)):
             return SearchResult([], self._reason or reason, is_proven=True)
         self._slots.sort(key=self._difficulty)
@@ -114,7 +133,7 @@ class StackSearch:
         for _ in range(_STARTS):
             for packs in False, True:
                 if self._start(avoided, packs, _PATIENCE):
-                    return SearchResult(self._claims)
+                    return SearchResult(self._placed)
                 if self._is_exhausted and not avoided.any():
                     return SearchResult([], self._reason, is_proven=True)
                 if not packs:
@@ -123,7 +142,7 @@ class StackSearch:
                 break
             avoided = avoided | tried
         if self._start(nowhere, False, math.inf):
-            return SearchResult(self._claims)
+            return SearchResult(self._placed)
         return SearchResult([], self._reason, is_proven=self._is_exhausted)
 
     # The search
@@ -168,8 +187,7 @@ class StackSearch:
                     return True
             finally:
                 if not is_placed:
-                    self._count(slot, node, -1)
-                    self._claims.pop()
+                    self._unpick()
                     self._draft.roll_back(savepoint)
             self._patience -= 1
             # A member's slots are alike, so what failed for this one would for the later ones.
@@ -179,15 +197,15 @@ class StackSearch:
 
     def _narrowed(self, slot: Slot, depth: int, among: Mask) -> tuple[Booking, Search]:
         part = self._parts[slot.member]
-        booking = Booking(self._draft, replace(part.request, instance_uuids=(stand_in(slot),)))
+        booking = Booking(self._draft, replace(part.request, instance_uuids=(slot.id,)))
         search = booking.search()
         search.candidates = among & self._is_up
         counts = part.chain.narrow(search)
         if not search.candidates.any():
-            refusal = part.chain.refusal(counts, search, ()).refusal
-            why = refusal.in_words(with_preamble=False) if refusal and counts else "No host is up."
+            refusal = part.chain.refusal(counts, search)
+            why = refusal.in_words(with_preamble=False) if counts else "No host is up."
             self._note(depth, f"There is no room for member {part.name!r}: {why}")
-        for id in part.places:
+        for id in part.group_ids:
             search.candidates = search.candidates & (self._rules[id].capacity() >= 1)
             if not search.candidates.any():
                 self._note(depth, f"No host for member {part.name!r} keeps {self._titles[id]}.")
@@ -204,16 +222,23 @@ class StackSearch:
     def _pick(self, slot: Slot, node: HostState, booking: Booking, search: Search) -> None:
         part = self._parts[slot.member]
         claim = part.chain.amend(booking.claim_for(search.instance_uuid, node), node, search)
-        # Every worker fits claims in the order of age.
-        claim = replace(claim, created_at=claim.created_at + 1e-6 * len(self._claims))
-        self._claims.append(as_slot(with_places(claim, node, part.places), self._hold, slot))
+        # Every worker fits NUMA guests in the order of their age, so no two may be as old.
+        claim = replace(claim, created_at=claim.created_at + 1e-6 * len(self._placed))
+        self._placed.append(as_claimed(slot, with_groups(claim, node, part.groups)))
         self._count(slot, node, 1)
-        self._draft.add(self._claims[-1:])
+        groups = self._draft.cache.groups.news_in([*part.chain.groups(search), *part.groups])
+        self._draft.add([self._placed[-1], *groups])
         search.memo.clear()
+
+    def _unpick(self) -> None:
+        """The caller rolls the draft back."""
+        slot = self._placed.pop()
+        if slot.node_key and (node := self._fleet.get(slot.node_key)):
+            self._count(slot, node, -1)
 
     def _count(self, slot: Slot, node: HostState, change: int) -> None:
         """Before the draft changes: that may have a rule count its members afresh."""
-        for id in self._parts[slot.member].places:
+        for id in self._parts[slot.member].group_ids:
             self._rules[id].occupancy.add([node], change)
 
     def _note(self, depth: int, reason: str) -> None:
@@ -222,33 +247,39 @@ class StackSearch:
 
     # What it need not try
 
-    def _room_for(self, at: int) -> Column:
+    def _room_for(self, name: str) -> Column:
         """The most that each node could take of the member. Later picks only lessen it."""
-        slot = next(slot for slot in self._slots if slot.member == at)
+        slot = next(slot for slot in self._slots if slot.member == name)
         _, search = self._narrowed(slot, 0, self._is_up)
         # Steps that count by fitting guests stop at the size of the request.
-        count = self._hold.members[at].count
-        search.request = replace(search.request, instance_uuids=(stand_in(slot),) * count)
-        return np.minimum(self._parts[at].chain.room(search), count)
+        count = self._hold.member(name).count
+        search.request = replace(search.request, instance_uuids=(slot.id,) * count)
+        return np.minimum(self._parts[name].chain.room(search), count)
 
     def _difficulty(self, slot: Slot) -> tuple[float, ...]:
         part, room = self._parts[slot.member], self._room[slot.member]
         flavor = part.request.flavor
-        return room.sum() >= 2 * len(self._slots), -flavor.memory_mb, -flavor.vcpus, *slot[1:]
+        return (
+            room.sum() >= 2 * len(self._slots),
+            -flavor.memory_mb,
+            -flavor.vcpus,
+            self._order[slot.member],
+            slot.number,
+        )
 
-    def _needs(self, slots: Sequence[Slot], id: str = "") -> list[tuple[int, int, Column]]:
+    def _needs(self, slots: Sequence[Slot], id: str = "") -> list[tuple[str, int, Column]]:
         """For each member, or each of one rule: how many are left, and its room under its rules."""
         needs = []
-        for at, count in collections.Counter(slot.member for slot in slots).items():
-            if not id or id in self._parts[at].places:
-                limits = (self._rules[each].capacity() for each in self._parts[at].places)
-                needs.append((at, count, functools.reduce(np.minimum, limits, self._room[at])))
+        for name, count in collections.Counter(slot.member for slot in slots).items():
+            if not id or id in self._parts[name].group_ids:
+                limits = (self._rules[each].capacity() for each in self._parts[name].group_ids)
+                needs.append((name, count, functools.reduce(np.minimum, limits, self._room[name])))
         return needs
 
     def _why_hopeless(self, slots: Sequence[Slot]) -> str:
         needs = self._needs(slots)
         for id, rule in self._rules.items():
-            own = [need for need in needs if id in self._parts[need[0]].places]
+            own = [need for need in needs if id in self._parts[need[0]].group_ids]
             if isinstance(rule, Apart) and own:
                 each = [(count, room) for _, count, room in own]
                 each.append((sum(count for count, _ in each), np.sum([x for _, x in each], 0)))
@@ -258,27 +289,29 @@ class StackSearch:
                 is_met = not (own and rule.couples_nodes()) or bool(self._starts(id, slots).any())
             if not is_met:
                 return f"Too few hosts have room to keep {self._titles[id]}."
-        for at, count, room in needs:
+        for name, count, room in needs:
             if room.sum() < count:
-                name, rules = self._parts[at].name, map(self._titles.get, self._parts[at].places)
+                rules = map(self._titles.get, self._parts[name].group_ids)
                 under = "".join(f", under {title}" for title in rules)
                 return f"There is room for only {room.sum():.0f} of member {name!r}{under}."
         return ""
 
-    def _unbound(self, at: int) -> list[str]:
+    def _unbound(self, name: str) -> list[str]:
         """The member's affinities whose domain the next pick decides."""
-        rules = ((id, self._rules[id]) for id in self._parts[at].places)
+        rules = ((id, self._rules[id]) for id in self._parts[name].group_ids)
         return [id for id, rule in rules if isinstance(rule, Together) and rule.couples_nodes()]
 
     def _starts(self, id: str, slots: Sequence[Slot]) -> Mask:
         """The nodes whose domain has room for each member of the affinity, and for their sum."""
         reach, starts = self._rules[id].domains.within_reach, self._is_up.copy()
         total: collections.Counter[str] = collections.Counter()
-        for at, count, room in self._needs(slots, id):
+        for name, count, room in self._needs(slots, id):
             starts &= reach(room) >= count
-            request = self._parts[at].request
-            for name, amount in request.demand.resources.items():
-                total[name] += count * min(amount, request.demand.on_node(False).get(name, 0))
+            request = self._parts[name].request
+            for resource, amount in request.demand.resources.items():
+                total[resource] += count * min(
+                    amount, request.demand.on_node(False).get(resource, 0)
+                )
         if not any(getattr(step, "ratio_key", None) for step in self._steps):
             for name, amount in total.items():
                 starts &= reach(np.clip(self._fleet.resource_usage(name).free, 0, amount)) >= amount
@@ -290,7 +323,7 @@ class StackSearch:
 
     def _like(self, node: HostState) -> Mask:
         """The node, and those that could swap with it in any placement."""
-        fleet, used = self._fleet, [self._fleet.get(claim.node_key) for claim in self._claims]
+        fleet, used = self._fleet, [self._fleet.get(x.node_key) for x in self._placed if x.node_key]
         is_plain = all(not part.request.hardware for part in self._parts.values())
         if node in used or not is_plain or any(s.looks_across_nodes for s in self._steps):
             return fleet.mask_of([node])

@@ -163,7 +163,7 @@ class _Round:
         if not (step := mover.first_refusal(guest, node)):
             return []
         if step.looks_across_nodes:
-            finder = Locator(fleet, mover.draft.cache.claims)
+            finder = Locator(mover.draft.cache)
             members = finder.members(request.group) if request.group else {}
             found = [mover.guests.get(uuid, place[0]) for uuid, place in members.items()]
         else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from scheduler_worker.model.refusal import Refusal
-from scheduler_worker.planning.holds.reconciler import SlotReconciler
+from scheduler_worker.planning.holds.relocation import move_slots_off
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
@@ -46,9 +46,8 @@ def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
     """Their free slots leave first, as a worker has them do. Returns the holds left short."""
     cache = mover.draft.cache
     mover.open = mover.open & ~mover.fleet.mask_of(nodes)
-    if any(node.free_slots for node in nodes):
-        SlotReconciler(mover.engine, mover.draft).mend(~mover.open)
-    return cache.holds.names([claim for node in nodes for claim in cache.claims.on_node(node.key)])
+    move_slots_off(mover.engine, mover.draft, nodes, mover.open)
+    return cache.holds.names_of(slot for node in nodes for slot in cache.slots.charged_to(node.key))
 
 
 def room(mover: Mover, request: Request) -> Plan:

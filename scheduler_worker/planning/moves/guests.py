@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
-from scheduler_worker.engine.filters.named_rules import NamedRuleFilter
-from scheduler_worker.engine.holds.offers import following, guarding
+from scheduler_worker.engine.holds.offers import guarding_hardware, keeping_links
 from scheduler_worker.model.errors import SchedulerError
-from scheduler_worker.model.policies import Policy
+from scheduler_worker.model.groups import Group, GroupKind
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
 from scheduler_worker.model.request import Request
-from scheduler_worker.model.rules import RULE_PREFIX
 from scheduler_worker.model.spec import Demand, Destination, Flavor, ServerGroup
 from scheduler_worker.planning.moves.features import Server, describe
 from scheduler_worker.planning.moves.obstacles import Obstacles
@@ -72,7 +69,7 @@ class Guests:
         may_read_keys: bool = False,
     ) -> None:
         self._cache = cache
-        self._locator = Locator(cache.fleet, cache.claims)
+        self._locator = Locator(cache)
         self._obstacles = Obstacles(cache.fleet, may_read_keys)
         self._read = functools.cache(lambda each: engine.prefilter(read_request(each), cache))
         self._by_uuid: dict[str, Guest] = {}
@@ -119,14 +116,7 @@ class Guests:
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
         """As reported, or else as a worker placed it. If they differ, the first hard policy."""
-        placed = (
-            ServerGroup(
-                id, Policy(claim.policy or ""), max_server_per_host=claim.max_server_per_host
-            )
-            for claim in self._cache.claims.of_instance(uuid)
-            for id in claim.groups
-            if not id.startswith(RULE_PREFIX)
-        )
+        placed = (each.as_server_group() for each in self._stored_groups(uuid, "server_group"))
         group = node.listed.get(uuid, Instance()).group or next(placed, None)
         if group is None:
             return None
@@ -137,14 +127,14 @@ class Guests:
 
     def _request(self, uuid: str, node: HostState) -> Request:
         request: Request = self._read(node.listed.get(uuid, Instance()))
-        places = (id for claim in self._cache.claims.of_instance(uuid) for id in claim.groups)
-        rules = [json.loads(id.removeprefix(RULE_PREFIX)) for id in places if _is_of_a_rule(id)]
         hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
-        for rule in rules:
-            for name, value in zip(NamedRuleFilter.hints, rule, strict=False):
+        # The hints that put it under placement rules are seldom reported, but its groups have them.
+        for group in self._stored_groups(uuid, "placement_rule"):
+            for name, value in group.hints.items():
                 hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
+        request = guarding_hardware(request, self._cache)
         return replace(
-            following(guarding(request, self._cache), self._cache.claims.of_instance(uuid)),
+            keeping_links(request, self._cache.records_of(uuid), self._cache),
             instance_uuids=(uuid,),
             group=self.group(uuid, node),
             hints=hints,
@@ -153,12 +143,16 @@ class Guests:
             force_nodes=frozenset(),
         )
 
+    def _stored_groups(self, uuid: str, kind: GroupKind) -> list[Group]:
+        ids = {id: None for record in self._cache.records_of(uuid) for id in record.group_ids}
+        return [group for group in self._cache.groups.among(ids) if group.kind == kind]
+
     def is_slot(self, guest: Guest) -> bool:
         """Whether it is only a free slot of a hold, which a worker moves by itself."""
-        return any(claim.slot for claim in self._cache.claims.of_instance(guest.uuid))
+        return self._cache.slots.get(guest.uuid) is not None
 
     def _why_stuck(self, uuid: str, node: HostState) -> str:
-        if names := self._cache.holds.names(self._cache.claims.of_instance(uuid)):
+        if (slot := self._cache.slots.get(uuid)) and (names := self._cache.holds.names_of([slot])):
             return f"it is a free slot of hold {names[0]}"
         if self._cache.claims.unconfirmed([uuid]) or len(self._cache.fleet.locate(uuid)) > 1:
             return "it is being built or moved just now"
@@ -171,11 +165,6 @@ class Guests:
         if movable is True and instance.mobility.tied_to_host:
             return "it has something that only its own host is known to have"
         return "" if movable is True else movable or "its host says that it cannot move"
-
-
-def _is_of_a_rule(group_id: str) -> bool:
-    """Such an id lists the rule's name and the values of its hints."""
-    return group_id.startswith(f"{RULE_PREFIX}[")
 
 
 def unlisted(node: HostState) -> int:

@@ -43,7 +43,7 @@ class MigrationRules(NamedTuple):
         # Nova names the hosts of all members, the one that moves too. Only its hosts have cells.
         is_bound = group and (group.policy, group.scope) == (Policy.AFFINITY, "host")
         if group and is_bound and request.destination.cell_uuid:
-            members = Locator(fleet, search.claims).members(group)
+            members = Locator(search.cache).members(group)
             yield fleet.beside(members), f"a host of affinity group {group.id}, as Nova insists"
         if (server := guest.server) is None:
             return

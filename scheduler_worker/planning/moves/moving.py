@@ -16,7 +16,6 @@ from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.rules import Division
 from scheduler_worker.engine.guard import passing
-from scheduler_worker.engine.holds.offers import in_the_way
 from scheduler_worker.model.errors import (
     NoValidHost,
     SchedulerUnavailable,
@@ -24,6 +23,7 @@ from scheduler_worker.model.errors import (
 )
 from scheduler_worker.model.holds import kept_by
 from scheduler_worker.model.policies import Policy
+from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules
 from scheduler_worker.planning.moves.obstacles import how_to_evacuate
@@ -185,15 +185,13 @@ class Mover:
                 if self.moves_left < 1
                 else "the others of its group cannot follow"
             )
-        refusal = chain.refusal(counts, search, ()).refusal
-        assert refusal
-        cause = refusal.in_words(with_preamble=False)
+        cause = chain.refusal(counts, search).in_words(with_preamble=False)
         rows = np.flatnonzero(~allowed).tolist()
         closed = frozenset(self.fleet.nodes[row].key for row in rows)
         return cause + self.holds_in_the_way(replace(wanted.guest.request, refused_nodes=closed))
 
     def holds_in_the_way(self, request: Request) -> str:
-        names = in_the_way(self.engine.driver, self.draft, request)
+        names = holds_in_the_way(self.engine, self.draft, request)
         return f" {kept_by(names)}" if names else ""
 
     def strain(self, guest: Guest) -> Column:
@@ -212,9 +210,9 @@ class Mover:
             harm = strain[target.row] - (strain[source.row] if source else 0)
         booking = Booking(self.draft, guest.request)
         search = booking.search()
-        self.draft.add(
-            [self.chain(guest).amend(booking.claim_for(guest.uuid, target), target, search)]
-        )
+        chain = self.chain(guest)
+        claim = chain.amend(booking.claim_for(guest.uuid, target), target, search)
+        booking.place([claim], chain.groups(search))
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
         self.moves.append(Move(wanted, source, target, harm, savepoint))
@@ -270,9 +268,9 @@ def zones_of(request: Request, node: HostState) -> frozenset[str]:
 
 def groups_of(guest: Guest) -> list[str]:
     """The ids of its server group, and of the rules of its stack."""
-    group, held = guest.request.group, guest.request.held
-    places = [id for each in held.places.values() for id in each] if held else []
-    return [group.id, *places] if group else places
+    group, terms = guest.request.group, guest.request.hold_terms
+    stack = [each.id for link in terms.links.values() for each in link.groups] if terms else []
+    return [group.id, *stack] if group else stack
 
 
 def harm(moves: Iterable[Move]) -> float:

@@ -103,7 +103,7 @@ def _without_detours(moves: list[Move]) -> list[Move]:
         guest = move.wanted.guest
         request = guest.request
         has_hard_rule = request.group and not has_soft_rule(request)
-        is_free = not (has_hard_rule or request.hints or request.hardware or request.held)
+        is_free = not (has_hard_rule or request.hints or request.hardware or request.hold_terms)
         if is_free and guest in place_of:
             wanted, home, *_ = kept[earlier := place_of[guest]]
             if home is None or last_arrival.get(home, -1) < earlier:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.engine.filters.breaches import NOWHERE, Standing
 from scheduler_worker.planning.moves import facts
-from scheduler_worker.planning.moves.groups import NOWHERE, Groups, Standing
+from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost, groups_of
 from scheduler_worker.planning.moves.plan import Plan, in_waves

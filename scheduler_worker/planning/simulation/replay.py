@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
@@ -87,18 +86,15 @@ class Replay:
     def _delete(self, deletion: Deletion) -> None:
         with Draft(self._cache, self._now) as draft:
             for uuid in deletion.instance_uuids:
-                draft.remove(self._cache.claims.of_instance(uuid))
+                draft.remove(self._cache.records_of(uuid))
                 if deletion.request:
                     for node in self._cache.fleet.locate(uuid):
                         draft.lift(uuid, node, deletion.request)
             draft.keep()
 
     def _finish_builds(self, keep: int) -> None:
-        claims = self._cache.claims
         while len(self._building) > keep:
-            if claim := claims.get(self._building.popleft().id):
-                claims.amend(replace(claim, is_built=True))
-                claims.confirm([claim], self._now)  # which counts its node's claims afresh
+            self._cache.claims.finish_build(self._building.popleft().id)
 
     def _place(self, request: Request) -> str | None:
         """Returns the reason, if it is refused."""

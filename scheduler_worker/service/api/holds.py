@@ -1,7 +1,6 @@
 """The calls for holds."""
 
 import collections
-import os
 from typing import Annotated, Any
 
 import msgspec
@@ -14,34 +13,54 @@ from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.holds import HARD_POLICIES, HOLD_HINT, NEVER, Hold, Member, StackRule
+from scheduler_worker.model.groups import Group
+from scheduler_worker.model.holds import HOLD_HINT, NEVER, Hold, Member, StackRule
 from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.policies import NOVAS_HARD_POLICIES, Policy
 from scheduler_worker.model.value import Identifier, Name, Value
+from scheduler_worker.planning.holds.booking import new_id
 from scheduler_worker.service.api.nova_api import Context
 from scheduler_worker.service.api.paging import read_page, within_message_limit
-from scheduler_worker.service.holds import Holds, Json
+from scheduler_worker.service.holds.describing import Json
+from scheduler_worker.service.holds.operations import Holds
 
 _PAGE_SIZE = 100
+
+_Count = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_INSTANCES_PER_REQUEST)]
+_End = Annotated[float, msgspec.Meta(le=NEVER)]
 
 
 class _Member(Value, frozen=True):
     name: Name
     spec_obj: dict[str, Any]
-    count: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_INSTANCES_PER_REQUEST)] = 1
+    count: _Count = 1
+
+
+class _Rule(Value, frozen=True, forbid_unknown_fields=True):
+    members: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1)]
+    policy: Name
+    scope: Name | None = None
+    max_server_per_host: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 1
 
 
 class _Hold(Value, frozen=True):
     name: Name
     members: Annotated[list[_Member], msgspec.Meta(min_length=1, max_length=limits.MAX_STACK_PARTS)]
-    rules: Annotated[tuple[StackRule, ...], msgspec.Meta(max_length=limits.MAX_STACK_PARTS)] = ()
+    rules: Annotated[tuple[_Rule, ...], msgspec.Meta(max_length=limits.MAX_STACK_PARTS)] = ()
     project_id: Identifier | None = None
-    until: Annotated[float, msgspec.Meta(le=NEVER)] = NEVER
+    until: _End = NEVER
     open: bool = False
     dry_run: bool = False
 
 
+class _Change(Value, frozen=True, forbid_unknown_fields=True):
+    name: Name
+    until: _End | None = None
+    count: _Count | None = None
+
+
 class HoldsApi:
-    target = Target(namespace="worker", version="1.1")
+    target = Target(namespace="worker", version="1.3")
 
     def __init__(self, holds: Holds, reader: RequestReader) -> None:
         self._holds = holds
@@ -51,11 +70,24 @@ class HoldsApi:
         if size_as_json(arguments, "hold") > limits.MAX_HOLD_BYTES:
             raise InvalidRequest(f"hold: is over the limit of {limits.MAX_HOLD_BYTES} bytes")
         given = parse_object(arguments, _Hold, "")
-        members = tuple(self._member(each, given.project_id) for each in given.members)
-        id, project_id = os.urandom(8).hex(), given.project_id or None
-        hold = Hold(id, given.name, members, given.rules, project_id, given.until, given.open)
+        hold = Hold(
+            new_id(),
+            given.name,
+            tuple(self._member(each, given.project_id) for each in given.members),
+            tuple(map(_rule, given.rules)),
+            given.project_id or None,
+            given.until,
+            given.open,
+            is_stack=len(given.members) > 1 or bool(given.rules),
+        )
         _check(hold)
         return self._holds.create(hold, given.dry_run)
+
+    def set_hold(self, context: Context, **arguments: Any) -> Json:
+        given = parse_object(arguments, _Change, "")
+        if given.until is None and given.count is None:
+            raise InvalidRequest("Give a new end for the hold, a new count, or both.")
+        return self._holds.change(given.name, given.until, given.count)
 
     def delete_hold(self, context: Context, name: Any) -> None:
         self._holds.delete(parse(name, str, "name"))
@@ -67,22 +99,30 @@ class HoldsApi:
         self, context: Context, marker: Any = None, limit: Any = None, detail: bool = False
     ) -> list[Json]:
         """With `detail`, as the ledger has them."""
-        page = read_page(marker, limit, _PAGE_SIZE)
-        rows = plain(self._holds.stored_page(*page)) if detail else self._holds.page(*page)
-        for row in rows:
-            row.pop("slots", None)
-            row["marker"] = row["name"]
-        return within_message_limit(rows)
+        page = self._holds.page(*read_page(marker, limit, _PAGE_SIZE))
+        rows = plain(self._holds.redacted(page)) if detail else self._holds.summaries(page)
+        return within_message_limit([row | {"marker": row["name"]} for row in rows])
 
     def _member(self, given: _Member, project_id: str | None) -> Member:
         try:
             request = self._reader.read(given.spec_obj, [given.name])
             if HOLD_HINT in request.hints or request.is_rebuild:
                 raise InvalidRequest("can be no rebuild, and can name no hold")
+            if request.group and request.group.max_server_per_host < 1:
+                raise InvalidRequest("instance_group.max_server_per_host: must be at least 1")
         except InvalidRequest as fault:
             raise InvalidRequest(f"member {given.name!r}: {fault}") from None
-        request = replace(request, project_id=project_id or request.project_id)
-        return Member(given.name, given.count, request)
+        spec = replace(request.spec, project_id=project_id or request.project_id)
+        return Member(given.name, given.count, spec)
+
+
+def _rule(given: _Rule) -> StackRule:
+    if given.policy not in NOVAS_HARD_POLICIES:
+        choices = " or ".join(NOVAS_HARD_POLICIES)
+        raise InvalidRequest(f"rules: policy must be {choices}, not {given.policy!r}")
+    scope = "" if given.scope == "host" else given.scope or ""
+    group = Group(new_id(), Policy(given.policy), scope, given.max_server_per_host, "stack_rule")
+    return StackRule(given.members, group)
 
 
 def _check(hold: Hold) -> None:
@@ -91,9 +131,7 @@ def _check(hold: Hold) -> None:
         raise InvalidRequest(f"members: {twice[0]!r} is named twice")
     if unknown := [name for rule in hold.rules for name in rule.members if name not in names]:
         raise InvalidRequest(f"rules: no member is named {unknown[0]!r}")
-    if odd := [rule.policy for rule in hold.rules if rule.policy not in HARD_POLICIES]:
-        raise InvalidRequest(f"rules: policy must be {' or '.join(HARD_POLICIES)}, not {odd[0]!r}")
-    if not hold.is_plain and hold.size > limits.MAX_STACK_INSTANCES:
+    if hold.is_stack and hold.size > limits.MAX_STACK_INSTANCES:
         raise InvalidRequest(f"A stack may have {limits.MAX_STACK_INSTANCES} instances at most.")
     if hold.is_open and not hold.project_id:
         raise InvalidRequest("An open hold needs a project.")

@@ -90,4 +90,4 @@ class Bridges:
 
 
 def _note_bridge(cache: HostCache, now: float) -> None:
-    cache.record_fleet_size(has_bridge=True)
+    cache.fleet_sizes.note_bridge()

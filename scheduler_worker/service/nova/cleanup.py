@@ -84,7 +84,7 @@ def _whereabouts(draft: Draft, instance_uuid: str) -> Whereabouts:
         | {claim.node_key for claim in claims if claim.is_confirmed},
         {claim.node_key for claim in claims},
         {claim.node_key for claim in claims if claim.allocation or not claim.attempts},
-        [claim.loan for claim in claims if claim.loan],
+        [claim.owned_allocation for claim in claims if claim.owned_allocation],
     )
 
 
@@ -119,7 +119,7 @@ class Cleanup:
         """
         watches = []
         for claim in unused:
-            if (loan := claim.loan) and claim.is_allocated:
+            if (loan := claim.owned_allocation) and claim.is_allocated:
                 consumer = Consumer(loan.allocations, loan.generation - 1)
                 write = Write(claim.instance_uuid, claim.node_key, consumer, loan.before)
                 watches.append(_Watch(write, has_failed=True, may_be_on_its_way=False))

@@ -1,7 +1,6 @@
 """The verdicts, kept beside the history so that a restart loses none."""
 
 import math
-import time
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -47,7 +46,7 @@ class Tally:
         self._write(
             2 * ROW_BYTES,
             sa.insert(_table).values(id=call.id, time=call.copied_at, verdict="unknown"),
-            sa.delete(_table).where(_table.c.time < time.time() - KEEP_SECONDS),
+            drops_old=True,
         )
 
     def close(self, call: Call, verdict: Verdict, differences: Sequence[Difference] = ()) -> None:
@@ -56,15 +55,19 @@ class Tally:
         update = sa.update(_table).values(verdict=verdict, seconds=call.seconds, differences=body)
         self._write(len(body or ""), update.where(_table.c.id == call.id))
 
-    def _write(self, size: int, *statements: sa.Executable) -> None:
+    def _write(self, size: int, statement: sa.Executable, drops_old: bool = False) -> None:
         try:
+            statements = [statement]
+            if drops_old:
+                oldest = self._archive.certain_time() - KEEP_SECONDS
+                statements.append(sa.delete(_table).where(_table.c.time < oldest))
             budget = self._archive.allowance() * _SHARE_OF_ROOM
             if self._bytes_since_trim > budget / 8:
                 self._trim(budget)
             self._bytes_since_trim += size
             with self._archive.writing(size) as connection:
-                for statement in statements:
-                    connection.execute(statement)
+                for each in statements:
+                    connection.execute(each)
         except LedgerUnavailable as error:
             self._throttle.warn(str(error), "Lost a comparison: %s", error.for_operators())
 

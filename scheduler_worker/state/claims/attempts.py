@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from scheduler_worker.model.records import Claim, OwnedAllocation
+from scheduler_worker.state.charges import is_report_older
 from scheduler_worker.state.fleet.state import HostState
 
 # Stands for the attempt behind a claim that lists none, which is taken to have been answered.
@@ -21,14 +22,14 @@ class Allocated(NamedTuple):
     allocation: dict[str, Any] | None
     # False if the caller named no instance to write it for.
     is_written: bool = True
-    loan: OwnedAllocation | None = None
+    owned_allocation: OwnedAllocation | None = None
 
 
 def is_same_claim(one: Claim, other: Claim) -> bool:
     """Whether either would do in place of the other."""
     return all(
         getattr(one, name) == getattr(other, name)
-        for name in ("node_key", "resources", "hardware", "flavor_id", "groups", "host_type")
+        for name in ("node_key", "usage", "group_ids", "slot_id")
     )
 
 
@@ -38,12 +39,20 @@ def joined(claim: Claim, attempt_id: str, expires_at: float) -> Claim:
 
 
 def noted(claim: Claim, attempt_id: str, got: Allocated) -> Claim:
-    """Any of the instance's claims, once the attempt has allocated. Its write ends older loans."""
+    """What one of the instance's claims becomes once the attempt has allocated in Placement.
+
+    That write replaced all that the instance held, so no older claim owns an allocation any more.
+    """
     if attempt_id not in claim.attempts:
-        return replace(claim, loan=None)
+        return replace(claim, owned_allocation=None)
     writers = {*claim.allocated_by, attempt_id} if got.is_written else ()
     allocated_by = tuple(each for each in claim.attempts if each in writers)
-    return replace(claim, allocation=got.allocation, allocated_by=allocated_by, loan=got.loan)
+    return replace(
+        claim,
+        allocation=got.allocation,
+        allocated_by=allocated_by,
+        owned_allocation=got.owned_allocation,
+    )
 
 
 def is_undecided(claim: Claim) -> bool:
@@ -61,7 +70,4 @@ def without(claim: Claim, attempt_id: str) -> Claim | None:
 
 def report_predates_claim(claim: Claim, node: HostState) -> bool:
     """Whether our report of the node is older than the one on which the claim was decided."""
-    ours, theirs = node.report.timestamp, claim.report_timestamp
-    if ours is None or theirs is None:
-        return node.reported_at < claim.created_at and ours is theirs
-    return ours < theirs
+    return is_report_older(node, claim.report_timestamp, claim.created_at)

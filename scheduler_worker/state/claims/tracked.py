@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import HostReport, Instance
+from scheduler_worker.state.fleet.charge import Charge
 
 # Stands for the time of a report that cannot be dated: no other report is provably later.
 UNDATED = 1e18
@@ -11,7 +12,7 @@ UNDATED = 1e18
 CLOCK_STEP_SECONDS = 30
 
 
-class TrackedClaim:
+class TrackedClaim(Charge):
     """A claim as this worker counts it.
 
     Workers see reports at different moments. The claim says when its instance was first
@@ -19,14 +20,17 @@ class TrackedClaim:
     instance, or is provably later than that.
     """
 
-    __slots__ = ("claim", "counts_instance", "counts_resources", "forget_at")
+    __slots__ = ("claim",)
 
     def __init__(self, claim: Claim) -> None:
+        super().__init__(
+            claim.instance_uuid,
+            claim.node_key,
+            claim.usage,
+            claim.created_at,
+            claim.report_timestamp,
+        )
         self.claim = claim
-        self.counts_resources = True
-        self.counts_instance = True
-        # When to give up a place in a group on a node that this worker has never heard from.
-        self.forget_at: float | None = None
 
     def hear(self, report: HostReport, now: float) -> bool:
         """Take in a report that has just arrived. Says whether the claim still stands.
@@ -46,7 +50,7 @@ class TrackedClaim:
         self.counts_instance, self.counts_resources = not after_instance, not after_resources
         if uuid in (report.instances or ()):
             return True
-        left_node = has_lapsed or (after_instance and report.instances is not None)
+        left_node = after_instance and report.instances is not None
         left_placement = (
             after_resources and report.consumers is not None and uuid not in report.consumers
         )
@@ -86,7 +90,7 @@ class TrackedClaim:
         claim = self.claim
         return listed is not None and (
             not claim.in_place
-            or (claim.flavor_id is not None and listed.flavor_id == claim.flavor_id)
+            or (claim.usage.flavor_id is not None and listed.flavor_id == claim.usage.flavor_id)
         )
 
     def _note_instance(self, seen_at: float, arrived_at: float, keep_until: float) -> None:

@@ -1,9 +1,10 @@
 """What Nova's instance fanouts say runs where."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from scheduler_worker.model.limits import MAX_NODES
 from scheduler_worker.model.report import Instance
+from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
 
@@ -16,9 +17,9 @@ _UNDESCRIBED: Announced = Instance(), None
 class Announcements:
     """The fanouts name hosts, not nodes, and may arrive before a host's first report."""
 
-    def __init__(self, fleet: Fleet, recount: Callable[[HostState], None]) -> None:
+    def __init__(self, fleet: Fleet, charges: Charges) -> None:
         self._fleet = fleet
-        self._recount = recount
+        self._charges = charges
         self._by_host: dict[str, dict[str, Announced]] = {}
 
     def update(self, host: str, instances: Mapping[str, Announced]) -> None:
@@ -54,4 +55,4 @@ class Announcements:
         for node in self._fleet.nodes_of(host):
             if node.report.instances is None:
                 node.announced = self.on(node)
-                self._recount(node)
+                self._charges.recount(node)

@@ -12,7 +12,6 @@ import numpy as np
 import os_resource_classes
 from msgspec.structs import astuple, replace
 
-from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.report import HostReport, Instance, Shape
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.state.columns.derived import Categories
@@ -20,6 +19,8 @@ from scheduler_worker.state.columns.index import Index
 from scheduler_worker.state.columns.store import Store
 from scheduler_worker.state.columns.table import Column, Mask, Rows, Table
 from scheduler_worker.state.columns.tally import Tally, Vocabulary
+from scheduler_worker.state.fleet.aggregate_index import AggregateIndex
+from scheduler_worker.state.fleet.charge import Charge
 from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.state.fleet.state import ZONE_KEY, HostState, ResourceUsage
 
@@ -107,14 +108,18 @@ class Fleet(Store[HostState]):
         super().__init__(len(Change))
         self.settings = settings
         self.nodes = self.items
-        # The aggregates that list any of these names, be they of a known node or not.
-        self.aggregates_listing: Callable[..., tuple[Aggregate, ...]] = lambda *names: ()
+        self.aggregates = AggregateIndex()
+        # This rises whenever a node comes or goes, after which rows mean other nodes.
+        self.row_order = 0
         # How many of the listed instances have each request.
         self.shapes: Counter[Shape] = Counter()
         self._by_key: dict[NodeKey, HostState] = {}
         self._by_name: Index[str, HostState] = Index()
         self._by_listed: Index[str, HostState] = Index()
         self._by_group: Index[str, tuple[str, HostState]] = Index()
+        self._by_hold_hint: Index[str, tuple[str, HostState]] = Index()
+        # The names of the holds that newly listed instances have asked for, until that is cleared.
+        self.new_hold_hints: set[str] = set()
         self._by_arriving: Index[str, HostState] = Index()
         self._figures = Table(len(Figures._fields))
         self._resource_tables: dict[str, Table] = {}
@@ -143,6 +148,10 @@ class Fleet(Store[HostState]):
     def listed_in(self, group_id: str) -> tuple[tuple[str, HostState], ...]:
         """The instances that reports name as members of the group, each with its node."""
         return self._by_group[group_id]
+
+    def listed_with_hint(self, hold_name: str) -> tuple[tuple[str, HostState], ...]:
+        """The instances whose reported request names the hold, each with its node."""
+        return self._by_hold_hint[hold_name]
 
     # Columns
 
@@ -241,7 +250,7 @@ class Fleet(Store[HostState]):
     def add(self, report: HostReport) -> HostState:
         """A node whose columns are empty until it is written."""
         node = self._by_key[report.key] = HostState(report, len(self), self.settings)
-        node.look_up_aggregates(self.aggregates_listing)
+        node.look_up_aggregates(self.aggregates.listing)
         self._index_listed(node, {}, node.listed)
         self.nodes.append(node)
         for name in _lower_names(node):
@@ -255,7 +264,7 @@ class Fleet(Store[HostState]):
         del self._by_key[node.key]
         for name in _lower_names(node):
             self._by_name.remove(name, node)
-        self.drop_claims(node)
+        self.drop_charges(node)
         self._index_listed(node, node.listed, {})
         self._forget_row_order()
 
@@ -266,17 +275,21 @@ class Fleet(Store[HostState]):
             self.nodes[last.row] = last
             self.write(last, Change.FACTS)
 
-    def drop_claims(self, node: HostState) -> None:
+    def drop_charges(self, node: HostState) -> None:
         """Go back to what the node itself says, which may have changed."""
         for instance_uuid in node.arriving or ():
             self._by_arriving.remove(instance_uuid, node)
         listed_before = node.listed
-        node.drop_claims()
+        node.drop_charges()
         self._index_listed(node, listed_before, node.listed)
 
-    def charge_instance(self, node: HostState, claim: Claim) -> None:
-        node.charge_instance(claim)
-        self._by_arriving.add(claim.instance_uuid, node)
+    def charge_instance(self, node: HostState, charge: Charge) -> None:
+        node.charge_instance(charge)
+        self._by_arriving.add(charge.occupant, node)
+
+    def release_reserved(self, node: HostState, charge: Charge) -> None:
+        node.release_reserved(charge)
+        self._by_arriving.remove(charge.occupant, node)
 
     def write(self, node: HostState, change: Change) -> None:
         """Bring the node's row up to date with its state."""
@@ -291,6 +304,7 @@ class Fleet(Store[HostState]):
 
     def _forget_row_order(self) -> None:
         """Drop what holds only until a node comes or goes."""
+        self.row_order += 1
         self._resource_columns.clear()
         for name in ("figures", "name_rank"):
             vars(self).pop(name, None)
@@ -305,6 +319,8 @@ class Fleet(Store[HostState]):
             if instance.group:
                 self._by_group.remove(instance.group.id, (uuid, node))
             if shape := instance.shape:
+                if hold_name := shape.hold_name:
+                    self._by_hold_hint.remove(hold_name, (uuid, node))
                 self.shapes[shape] -= 1
                 if not self.shapes[shape]:
                     del self.shapes[shape]
@@ -312,8 +328,11 @@ class Fleet(Store[HostState]):
             self._by_listed.add(uuid, node)
             if instance.group:
                 self._by_group.add(instance.group.id, (uuid, node))
-            if instance.shape:
-                self.shapes[instance.shape] += 1
+            if shape := instance.shape:
+                self.shapes[shape] += 1
+                if hold_name := shape.hold_name:
+                    self._by_hold_hint.add(hold_name, (uuid, node))
+                    self.new_hold_hints.add(hold_name)
 
     def _tabulate(self, resource: str) -> None:
         """A custom class gets columns only once it is asked for, so hosts may make up any."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware
-from scheduler_worker.model.records import Aggregate, Claim
+from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import (
     DISK_GB,
     HOST_STATES,
@@ -18,8 +18,10 @@ from scheduler_worker.model.report import (
     Instance,
 )
 from scheduler_worker.model.spec import Demand
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import NodeKey, Value
 from scheduler_worker.state.columns.table import Column
+from scheduler_worker.state.fleet.charge import Charge
 from scheduler_worker.state.fleet.settings import CacheSettings
 
 N = TypeVar("N", float, Column)
@@ -70,7 +72,7 @@ class Retypable(Protocol):
     def why_closed(self) -> str:
         """Empty if it has figures that instances may be placed by."""
 
-    def settle(self, node: "HostState", claims: Iterable[Claim]) -> bool:
+    def settle(self, node: "HostState", charged: Iterable[Usage]) -> bool:
         """Give the node the report of the type that it has now. Says whether its facts changed."""
 
 
@@ -89,10 +91,11 @@ def _zones_named(values: frozenset[str], default: str) -> frozenset[str]:
     return split_values(values) - {""} or frozenset({default})
 
 
-def _plus(amounts: Mapping[str, int], claim: Claim) -> dict[str, int]:
+def _plus(amounts: Mapping[str, int], usage: Usage, times: int = 1) -> dict[str, int]:
     total = dict(amounts)
-    for resource, amount in claim.resources.items():
-        total[resource] = total.get(resource, 0) + amount
+    for resource, amount in usage.resources.items():
+        if left := total.pop(resource, 0) + times * amount:
+            total[resource] = left
     return total
 
 
@@ -111,17 +114,17 @@ class HostState:
         "claimed_memory_mb",
         "claimed_vcpus",
         "failed_at",
-        "free_slots",
         "hardware",
         "hardware_overbooked",
-        "held",
-        "held_hardware",
         "host",
         "instance_count",
         "listed",
         "nodename",
         "report",
         "reported_at",
+        "reserved",
+        "reserved_count",
+        "reserved_hardware",
         "row",
         "settings",
         "sightings",
@@ -158,9 +161,9 @@ class HostState:
         self.spare: Retypable | None = None
         # The instances that Nova's fanouts name, read only if the report has no list.
         self.announced: Mapping[str, Instance] = _NONE
-        self.drop_claims()
+        self.drop_charges()
 
-    def drop_claims(self) -> None:
+    def drop_charges(self) -> None:
         """Go back to what the node itself says."""
         listed = self.report.instances
         self.listed: Mapping[str, Instance] = self.announced if listed is None else listed
@@ -173,29 +176,43 @@ class HostState:
         self.hardware_overbooked = False
         self.claimed: Mapping[str, int] = _NONE
         self.claimed_instances = self.claimed_builds = 0
-        # How many of the claims are free slots of holds, and their part of `claimed`.
-        self.free_slots = 0
-        self.held: Mapping[str, int] = _NONE
+        # How many charges are reserved room, such as free slots, and their part of `claimed`.
+        self.reserved_count = 0
+        self.reserved: Mapping[str, int] = _NONE
         # If any takes cells or devices: the hardware without them, and what they take.
-        self.held_hardware: tuple[HostHardware, tuple[HardwareDemand, ...]] | None = None
+        self.reserved_hardware: tuple[HostHardware, tuple[HardwareDemand, ...]] | None = None
         self.claimed_vcpus = self.claimed_memory_mb = self.claimed_disk_gb = 0
 
-    def charge_resources(self, claim: Claim) -> None:
-        self.claimed = _plus(self.claimed, claim)
-        if claim.slot:
-            self.free_slots += 1
-            self.held = _plus(self.held, claim)
+    def charge_resources(self, charge: Charge) -> None:
+        self.claimed = _plus(self.claimed, charge.usage)
+        if charge.is_reserved:
+            self.reserved_count += 1
+            self.reserved = _plus(self.reserved, charge.usage)
 
-    def charge_instance(self, claim: Claim) -> None:
-        uuid, arriving = claim.instance_uuid, self.arriving or {}
+    def charge_instance(self, charge: Charge) -> None:
+        uuid, usage, arriving = charge.occupant, charge.usage, self.arriving or {}
         self.instance_count += uuid not in self.listed and uuid not in arriving
-        arriving[uuid] = Instance(claim.project_id, claim.flavor_id)
+        arriving[uuid] = Instance(usage.project_id, usage.flavor_id)
         self.arriving, self._instances = arriving, None
-        self.claimed_instances += 1
-        self.claimed_builds += not (claim.is_built or claim.slot)
-        self.claimed_vcpus += claim.vcpus
-        self.claimed_memory_mb += claim.memory_mb
-        self.claimed_disk_gb += claim.disk_gb
+        self.claimed_builds += charge.is_build
+        self._add_flat_figures(usage, 1)
+
+    def release_reserved(self, charge: Charge) -> None:
+        """Undo both of the methods above, for reserved room that takes no cells or devices."""
+        assert self.arriving
+        del self.arriving[charge.occupant]
+        self._instances = None
+        self.instance_count -= 1
+        self.reserved_count -= 1
+        self.claimed = _plus(self.claimed, charge.usage, -1)
+        self.reserved = _plus(self.reserved, charge.usage, -1)
+        self._add_flat_figures(charge.usage, -1)
+
+    def _add_flat_figures(self, usage: Usage, times: int) -> None:
+        self.claimed_instances += times
+        self.claimed_vcpus += times * usage.vcpus
+        self.claimed_memory_mb += times * usage.memory_mb
+        self.claimed_disk_gb += times * usage.disk_gb
 
     def look_up_aggregates(self, listing: Callable[..., tuple[Aggregate, ...]]) -> None:
         """Ask `listing` for them when they are next needed: many may change before then."""

@@ -1,7 +1,6 @@
 """The spare pool: which nodes are in it, and the types that the ledger records for them."""
 
 import hashlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from scheduler_worker.model.host_types import Profiles, read_profiles
 from scheduler_worker.model.records import Aggregate, HostType, RecordKey
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.book import Book
+from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.columns.table import Mask
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.fleet.state import ZONE_KEY, HostState
@@ -30,29 +30,24 @@ def _is_untyped(node: HostState) -> bool:
     return (spare := spare_of(node)) is not None and spare.is_untyped
 
 
-class Pool:
+class Pool(Book[HostType]):
     """A type is recorded when a report shows an instance, and forgotten when one shows none."""
 
+    kind = HostType
+
     def __init__(
-        self, fleet: Fleet, claims: ClaimBook, aggregates: AggregateBook, unsaved: set[RecordKey]
+        self, unsaved: set[RecordKey], fleet: Fleet, charges: Charges, aggregates: AggregateBook
     ) -> None:
+        super().__init__(unsaved)
         self._fleet = fleet
-        self._claims = claims
+        self._charges = charges
         self._aggregates = aggregates
-        self._unsaved = unsaved
-        self._by_id: dict[str, HostType] = {}
         # Nodes with a recorded type whose last report showed no instance.
         self._emptied: set[NodeKey] = set()
         # What each type's aggregate says, shared with every spare.
         self._metadata: dict[str, dict[str, str]] = {}
         # None until there is a spare.
         self._aggregates_seen: list[Aggregate] | None = None
-
-    def __iter__(self) -> Iterator[HostType]:
-        return iter(self._by_id.values())
-
-    def get(self, record_id: str) -> HostType | None:
-        return self._by_id.get(record_id)
 
     def record_of(self, key: NodeKey) -> HostType | None:
         return self.get(_record_id(key))
@@ -105,27 +100,26 @@ class Pool:
                 and now - node.reported_at <= settings.stale_after
             ):
                 # A confirmed claim outlasts every live report that is older than its instance.
-                if self._claims.on_node(key):
+                if self._charges.on_node(key):
                     continue
                 self._record(node, None)
             self._emptied.discard(key)
 
-    def absorb(self, record_id: str, record: HostType | None) -> None:
-        """Take in what another worker wrote. The next report puts right whatever is outdated."""
-        self._unsaved.discard((HostType, record_id))
-        old = self._by_id.pop(record_id, None)
-        if record:
-            self._by_id[record_id] = record
-        known = record or old
-        node = self._fleet.get((known.host, known.node)) if known else None
-        if node and (spare := spare_of(node)):
-            spare.recorded_type = record.type if record else None
-            self._claims.recount(node)
+    def _prefers_own(self, id: str, theirs: HostType | None) -> bool:
+        """The ledger always wins, as the node's next report puts right whatever is outdated."""
+        return False
+
+    def _reindex(self, changes: list[tuple[HostType | None, HostType | None]]) -> None:
+        for old, new in changes:
+            known = new or old
+            node = self._fleet.get((known.host, known.node)) if known else None
+            if node and (spare := spare_of(node)):
+                spare.recorded_type = new.type if new else None
+                self._charges.recount(node)
 
     def _record(self, node: HostState, host_type: str | None) -> None:
-        record_id = _record_id(node.key)
-        self.absorb(record_id, HostType(record_id, *node.key, host_type) if host_type else None)
-        self._unsaved.add((HostType, record_id))
+        id = _record_id(node.key)
+        self.write({id: HostType(id, *node.key, host_type) if host_type else None})
 
     def follow_aggregates(self) -> None:
         """Pass on to the spares any change in the aggregates that they join."""
@@ -133,7 +127,7 @@ class Pool:
         if seen is not None and seen != list(self._aggregates) and self._read_aggregates():
             for node in self._fleet.nodes:
                 if node.spare:
-                    self._claims.recount(node, Change.FACTS)
+                    self._charges.recount(node, Change.FACTS)
 
     def _read_aggregates(self) -> bool:
         """A type has what all of its aggregates agree on, except where they are. True if new."""

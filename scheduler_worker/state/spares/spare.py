@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from scheduler_worker.model.hardware import MAX_CPUS, HostHardware, NumaCell
 from scheduler_worker.model.host_types import MOCKUP, Profile, Profiles
-from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport, Inventory
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.state.fleet.state import HostState
 
 
@@ -46,9 +46,9 @@ class Spare:
         offered = ", ".join(sorted(self.profiles.keys() - {MOCKUP})) or "no type"
         return f"is an untyped spare, which DynamicAggregateFilter can give {offered}"
 
-    def settle(self, node: HostState, claims: Iterable[Claim]) -> bool:
+    def settle(self, node: HostState, charged: Iterable[Usage]) -> bool:
         report, before = self.report, (node.report.facts, self.is_untyped)
-        self.type = next((each.host_type for each in claims if each.host_type), self.recorded_type)
+        self.type = next((each.host_type for each in charged if each.host_type), self.recorded_type)
         if report.instances is None:
             in_use = node.announced or report.workload.num_instances or report.usage.vcpus_used
             self.is_empty = not in_use

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from scheduler_worker.model.records import Claim
+from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.report import HostFacts, HostReport
 from scheduler_worker.model.spec import ServerGroup
-from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.columns.table import Column
-from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.state.topology.domains import Domains
 
 # The nodes that one member is on: two while it moves.
@@ -32,22 +32,29 @@ class Occupancy:
         for id in self.domains.ids({name for node in place for name in self.domains.of(node)}):
             self.by_domain[id] += count
 
+    def add_by_node(self, counts: Column) -> None:
+        """Add many members at once, given how many each node has."""
+        self.members += int(counts.sum())
+        self.by_domain += self.domains.totals(counts)
+
 
 class Locator:
-    """Finds places. A node that has not reported gets a stand-in, with what is known of it."""
+    """Finds where members are. A node that has not reported gets a stand-in, with what is known."""
 
-    def __init__(self, fleet: Fleet, claims: ClaimBook) -> None:
-        self._fleet = fleet
-        self._claims = claims
+    def __init__(self, cache: HostCache) -> None:
+        self._cache = cache
+        self._fleet = cache.fleet
 
-    def node_of(self, claim: Claim) -> HostState:
-        return self._fleet.get(claim.node_key) or self._stand_in(*claim.node_key, claim.labels)
+    def node_of(self, record: MemberRecord | Slot) -> HostState:
+        key = record.node_key
+        assert key
+        return self._fleet.get(key) or self._stand_in(*key, record.labels)
 
     def members(self, group: ServerGroup) -> dict[str, Place]:
-        """By instance: those that nodes report, and those that hold a place by a claim."""
+        """By instance: those that the ledger has in the group, and those that reports name."""
         places = defaultdict(list)
-        for claim in self._claims.of_group(group.id):
-            places[claim.instance_uuid].append(self.node_of(claim))
+        for record in self._cache.members.of_group(group.id):
+            places[record.instance_uuid].append(self.node_of(record))
         for instance_uuid, node in self._fleet.listed_in(group.id):
             places[instance_uuid].append(node)
         for instance_uuid in group.members:
@@ -57,8 +64,10 @@ class Locator:
 
     def scope(self, group_id: str) -> str | None:
         """The metadata key that its members go by: empty for hosts, None if it has no member."""
-        if claims := self._claims.of_group(group_id):
-            return min(claims, key=lambda each: each.created_at).groups[group_id]
+        cache = self._cache
+        has_members = cache.members.has_group(group_id) or cache.slots.free_count(group_id)
+        if has_members and (group := cache.groups.get(group_id)):
+            return group.scope
         # A member that joined with no scope of its own has that of the others.
         groups = (node.listed[uuid].group for uuid, node in self._fleet.listed_in(group_id))
         scopes = {group.scope or "" for group in groups if group}
@@ -85,5 +94,5 @@ class Locator:
         hypervisor = siblings[0].hypervisor_type if siblings else None
         facts = HostFacts(hypervisor_type=hypervisor, labels=labels)
         node = HostState(HostReport(host, nodename, facts=facts), -1, self._fleet.settings)
-        node.look_up_aggregates(self._fleet.aggregates_listing)
+        node.look_up_aggregates(self._fleet.aggregates.listing)
         return node

@@ -18,12 +18,16 @@ from scheduler_worker.storage.ledger.errors import LedgerUnavailable, detail_of
 from scheduler_worker.storage.ledger.prepared import Prepared, PreparedBulkInsert, driver_cursor
 from scheduler_worker.storage.ledger.schema import records
 
-_KEY = ("kind", "id")
+_KEY = ("kind", "id_digest")
 _REPLACED = ("sequence", "body", "written_at")
 # A transaction that has waited for the head row must see what the row's last holder wrote.
 _ISOLATION = "READ COMMITTED"
 # SQLite starts its write-ahead log afresh after 1,000 pages, which is a little less than this.
 _USUAL_LOG_BYTES = 4 << 20
+# A migration converts records between two of its statements, which may take this long.
+_MIGRATION_IDLE_SECONDS = 600
+# Migrations on one PostgreSQL database take turns by this advisory lock. The number is arbitrary.
+_MIGRATION_LOCK = 0x5C4ED
 
 
 class Database(ABC):
@@ -97,6 +101,7 @@ class Database(ABC):
 
     @contextmanager
     def migration(self) -> Iterator[sa.Connection]:
+        """A transaction in which to change the tables. Other migrations wait until it ends."""
         with self.connect() as connection, connection.begin():
             yield connection
 
@@ -253,6 +258,14 @@ class PostgreSQL(Server):
             "keepalives_interval": 1,
         }
 
+    @contextmanager
+    def migration(self) -> Iterator[sa.Connection]:
+        with super().migration() as connection:
+            idle_limit = f"idle_in_transaction_session_timeout = '{_MIGRATION_IDLE_SECONDS}s'"
+            connection.exec_driver_sql(f"SET LOCAL {idle_limit}")
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            yield connection
+
     def server_time(self, connection: sa.Connection) -> float:
         return float(connection.exec_driver_sql("SELECT extract(epoch FROM now())").scalar_one())
 
@@ -292,6 +305,26 @@ class MariaDB(Server):
             f"SET SESSION innodb_lock_wait_timeout = {self.seconds}"
             f" /*M! , idle_transaction_timeout = {self.seconds} */"
         ]
+
+    @contextmanager
+    def migration(self) -> Iterator[sa.Connection]:
+        with super().migration() as connection:
+            connection.exec_driver_sql(
+                f"SET SESSION lock_wait_timeout = {self.seconds}"
+                f" /*M! , idle_transaction_timeout = {_MIGRATION_IDLE_SECONDS} */"
+            )
+            self._wait_for_other_migrations(connection)
+            yield connection
+
+    def _wait_for_other_migrations(self, connection: sa.Connection) -> None:
+        """The lock lasts until the connection closes, so it outlives the commits that DDL makes."""
+        locking = f"SELECT GET_LOCK(CONCAT('scheduler-', MD5(DATABASE())), {self.seconds})"
+        try:
+            is_ours = connection.exec_driver_sql(locking).scalar_one()
+        except sa.exc.NotSupportedError:
+            return  # Some releases of Galera have no such locks.
+        if not is_ours:
+            raise LedgerUnavailable("Another 'scheduler-manage db sync' is still running.")
 
     def server_time(self, connection: sa.Connection) -> float:
         return float(connection.exec_driver_sql("SELECT UNIX_TIMESTAMP()").scalar_one())

@@ -1,6 +1,7 @@
 """The tables, and the form that a record takes in them."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -13,7 +14,8 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
-from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.groups import Group, Membership
+from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import (
     Aggregate,
     Changes,
@@ -29,18 +31,22 @@ from scheduler_worker.storage.ledger.errors import (
     name_of,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 head = sa.table(
     "scheduler_head",
     sa.column("ledger_id"),
     sa.column("sequence"),
     # Tombstones up to this sequence are gone.
-    sa.column("purged_to"),
+    sa.column("tombstones_purged_to"),
+    # Only shadows have used this ledger.
+    sa.column("is_shadow"),
 )
 records = sa.table(
     "scheduler_records",
     sa.column("kind"),
+    # The kind and this digest are the primary key, as an id may be too long for an index.
+    sa.column("id_digest"),
     # The id is bytes, so that no database folds case, pads with spaces or refuses a character.
     sa.column("id"),
     sa.column("sequence"),
@@ -51,10 +57,13 @@ records = sa.table(
 
 KINDS: dict[str, type[Record]] = {
     "claim": Claim,
+    "membership": Membership,
+    "group": Group,
+    "hold": Hold,
+    "slot": Slot,
     "aggregate": Aggregate,
     "host_type": HostType,
     "fleet_size": FleetSize,
-    "hold": Hold,
 }
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 
@@ -69,6 +78,10 @@ _alembic_lock = Lock()
 # That includes half a surrogate pair and infinity, which msgspec's own encoder does not keep.
 def encode_id(record_id: str) -> bytes:
     return record_id.encode(errors="surrogatepass")
+
+
+def digest_of(stored_id: bytes) -> bytes:
+    return hashlib.blake2b(stored_id, digest_size=16).digest()
 
 
 def decode_id(stored: bytes) -> str:
@@ -158,7 +171,7 @@ class Schema(NamedTuple):
         if found != self.revision:
             raise LedgerUnavailable(
                 f"The {self.name} has schema {found}, and this release needs {self.revision}: "
-                "run the newest release everywhere, and its 'scheduler-manage db sync'.",
+                "stop every worker, and run the newest release's 'scheduler-manage db sync'.",
                 f"{table.name} holds {found!r}",
             )
 

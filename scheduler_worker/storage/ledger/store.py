@@ -47,8 +47,6 @@ _READ_SINCE = _READ.where(records.c.sequence > sa.bindparam("position")).order_b
 )
 _READ_BRIEFLY = _READ_SINCE.limit(BRIEF_RECORDS + 1)
 _NOTHING_NEW = Update()
-# How the id of a shadow's ledger begins.
-_SHADOW = "shadow-"
 
 # A row is a record's kind, id and body.
 _Row = Sequence[Any]
@@ -62,6 +60,7 @@ class _Head(NamedTuple):
     ledger_id: str
     sequence: int
     purged_to: int
+    is_shadow: bool
 
 
 class DamagedRow(NamedTuple):
@@ -227,20 +226,18 @@ class Ledger:
     def _adopt(self, connection: sa.Connection) -> None:
         """A shadow takes a ledger that nobody has used. A worker that serves takes any."""
         current = _read_head(connection)
-        is_marked = current.ledger_id.startswith(_SHADOW)
         adopting = _ADVANCE.where(head.c.ledger_id == current.ledger_id)
-        if is_marked and not self._is_shadow:
-            adopting = adopting.values(ledger_id=str(uuid.uuid4()))
+        if current.is_shadow and not self._is_shadow:
+            adopting = adopting.values(ledger_id=str(uuid.uuid4()), is_shadow=False)
         elif current.sequence:
             return
         elif self._is_shadow:
-            marked = _SHADOW + current.ledger_id[len(_SHADOW) :]
-            adopting = adopting.where(head.c.sequence == 0).values(ledger_id=marked)
+            adopting = adopting.where(head.c.sequence == 0).values(is_shadow=True)
         connection.execute(adopting)
         connection.commit()
 
     def _check_role(self, current: _Head) -> None:
-        if self._is_shadow and not current.ledger_id.startswith(_SHADOW):
+        if self._is_shadow and not current.is_shadow:
             raise LedgerInService
 
     def _disconnect(self) -> None:
@@ -316,7 +313,7 @@ class Ledger:
         is_old = records.c.sequence.between(current.purged_to, purge_to)
         deleted = connection.execute(sa.delete(records).where(is_old, records.c.body.is_(None)))
         if deleted.rowcount:
-            connection.execute(sa.update(head).values(purged_to=purge_to))
+            connection.execute(sa.update(head).values(tombstones_purged_to=purge_to))
         return bool(deleted.rowcount)
 
 
@@ -343,7 +340,8 @@ def _encode(changes: Changes, sequence: int) -> list[dict[str, object]]:
     return [
         {
             "kind": schema.KIND_NAMES[kind],
-            "id": schema.encode_id(record_id),
+            "id": (stored_id := schema.encode_id(record_id)),
+            "id_digest": schema.digest_of(stored_id),
             "sequence": sequence,
             "body": None if record is None else schema.encode_body(record),
             "written_at": now,

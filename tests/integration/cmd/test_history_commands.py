@@ -7,10 +7,10 @@ import random
 import pytest
 
 from scheduler_worker.client import Group, NoValidHost, Publisher, SchedulerUnavailable
+from scheduler_worker.storage.ledger import Ledger
 from tests.support.builders import new_uuids, report
-from tests.support.first_release import FirstRelease, output_of
 from tests.support.manage import manage
-from tests.support.processes import program, write_config
+from tests.support.processes import write_config
 from tests.support.waiting import wait_until
 
 FLEET = [report(f"cn-{n}", memory_mb=4096 + 1024 * n) for n in range(6)]
@@ -95,12 +95,12 @@ def test_decisions_outlive_a_killed_worker_and_its_fleet(start_worker, client, p
     assert min(counts.values()) > 10
 
 
-def test_an_upgraded_worker_decides_before_db_sync_and_records_after_it(
+def test_a_worker_decides_without_the_historys_tables_and_records_after_db_sync(
     postgresql, start_worker, client, publish, tmp_path
 ):
     config = {"ledger": {"connection": postgresql.create_database()}}
     sync = "--config-file", write_config(tmp_path / "db.conf", config), "db", "sync"
-    output_of(*program("scheduler-manage", FirstRelease(tmp_path)), *sync)
+    Ledger(config["ledger"]["connection"]).migrate()
     worker = start_worker(config)
     publish(FLEET)
 

@@ -11,7 +11,7 @@ def test_no_reply_breaks_the_promise_and_the_fleet_fills_exactly(rabbitmq, postg
     outcome = FaultRun(rabbitmq, postgresql, tmp_path).run(seconds=0)
 
     assert outcome.is_clean, str(outcome)
-    assert len(outcome.faults) == 7
+    assert len(outcome.faults) == 8
     assert outcome.answers["slots taken"] > 0
     assert outcome.answers["unavailable or silent"] > 0
 

@@ -22,6 +22,7 @@ from scheduler_worker.storage.ledger import (
     UnreadableRecord,
     store,
 )
+from tests.support.history import noise
 from tests.support.manage import manage
 from tests.support.processes import write_config
 from tests.support.servers import LOOPBACK, free_port
@@ -136,6 +137,18 @@ def test_any_text_or_number_is_stored_exactly(open_ledger, fields):
     transact(open_ledger(), changes)
 
     assert transact(open_ledger()).changes == changes
+
+
+def test_an_id_of_any_length_is_stored_and_deleted(open_ledger):
+    ours, theirs = open_ledger(), open_ledger()
+    ids = "", *(noise(100_000) + ending for ending in "ab")
+    transact(ours, aggregates(*ids))
+    assert transact(theirs).changes == aggregates(*ids)
+
+    transact(ours, tombstones(*ids[:2]))
+
+    assert transact(theirs).changes == tombstones(*ids[:2])
+    assert transact(open_ledger()).changes == aggregates(ids[2])
 
 
 def test_a_thousand_claims_are_written_in_one_transaction(open_ledger):

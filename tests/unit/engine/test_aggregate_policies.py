@@ -128,7 +128,7 @@ def test_a_name_in_no_aggregate_changes_nothing():
     cloud = overlapping()
     assert len(cloud.passing(instance_group=group(APART, hosts=["stranger"]))) == 5
     assert (len(cloud.cache.aggregates), len(cloud.cache.fleet)) == (3, 5)
-    assert cloud.cache.aggregates.listing("stranger") == ()
+    assert cloud.cache.fleet.aggregates.listing("stranger") == ()
 
 
 def test_members_on_hosts_that_are_not_candidates_count():

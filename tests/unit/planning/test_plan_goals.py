@@ -9,7 +9,7 @@ from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.client import Group
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
-from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.planning.moves.groups import Groups

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.planning.moves.goals import drain
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import group, instance

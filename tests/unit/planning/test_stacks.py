@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from scheduler_worker.model.errors import NoValidHost
-from scheduler_worker.service import holds
+from scheduler_worker.service.holds import operations
 from tests.support.builders import Cloud, report
 from tests.support.hardware import devices, pool
 from tests.support.holds import Desk, member, rule
@@ -68,7 +68,7 @@ def is_valid(placement, hosts, members, rules):
 @pytest.mark.parametrize("on_a_snapshot", [False, True])
 def test_a_stack_is_placed_whenever_brute_force_can_place_it(on_a_snapshot, monkeypatch):
     if on_a_snapshot:
-        monkeypatch.setattr(holds, "brief_effort", lambda slots: 0)
+        monkeypatch.setattr(operations, "brief_effort", lambda slots: 0)
     cloud, outcomes = Cloud(enabled_filters=["PciPassthroughFilter"]), Counter()
     calls = Desk(cloud.scheduler, cloud.reader)
     for seed in range(200):
@@ -150,7 +150,7 @@ def test_a_refusal_names_the_member_or_the_rule(members, rules, words):
 
 
 def test_a_search_that_runs_out_of_effort_says_so(monkeypatch):
-    monkeypatch.setattr(holds, "EFFORT", 100)
+    monkeypatch.setattr(operations, "EFFORT", 100)
     fleet = [report(f"cn-{n}", memory_mb=16 * GB + n) for n in range(20)]
     stack = member("a", 10, memory_mb=10 * GB), member("b", 11, memory_mb=9 * GB)
     with pytest.raises(NoValidHost, match=r"member 'b'.* The search was not complete"):

@@ -89,13 +89,13 @@ def test_a_refused_request_leaves_its_room_in_the_reply_to_the_others(monkeypatc
 def test_a_refusal_is_diagnosed_with_the_ledger_unlocked(worker, database, monkeypatch):
     cloud = worker(report("a"))
     Desk(cloud.scheduler, cloud.reader).create("sale", member(count=16))
-    in_the_way = scheduler.in_the_way
+    in_the_way = scheduler.holds_in_the_way
 
     def diagnose_while_another_worker_writes(*arguments):
         database.executescript("BEGIN IMMEDIATE; ROLLBACK")
         return in_the_way(*arguments)
 
-    monkeypatch.setattr(scheduler, "in_the_way", diagnose_while_another_worker_writes)
+    monkeypatch.setattr(scheduler, "holds_in_the_way", diagnose_while_another_worker_writes)
     with pytest.raises(scheduler.Refused) as refusal:
         cloud.select()
 

@@ -8,11 +8,10 @@ Calls run late and twice too, and Placement answers slowly or not at all.
 import contextlib
 import dataclasses
 import functools
-import shutil
-import tempfile
+import itertools
+import os
 from collections import Counter
 from datetime import UTC, datetime
-from pathlib import Path
 from unittest import mock
 
 import hypothesis
@@ -31,21 +30,18 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.clock import Clock as WorkerClock
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.records import Update
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service import configuration
-from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.monitoring.journal import Journal
 from scheduler_worker.service.nova import claims
-from scheduler_worker.service.observers import Observers
-from scheduler_worker.service.owner import Clocks
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.service.select import Selector
 from scheduler_worker.state.claims.tracked import TrackedClaim
 from scheduler_worker.storage.ledger import Ledger, LedgerUnavailable
 from tests.support.builders import (
     Clock,
+    Service,
     group,
     load_conf,
     new_uuids,
@@ -58,7 +54,7 @@ from tests.support.holds import Desk, hint, member
 from tests.support.holds import rule as stack_rule
 from tests.support.placement import Consumers
 
-STALE_AFTER, CLAIM_TTL = 180, 300
+STALE_AFTER, CLAIM_TTL, DAY = 180, 300, 86_400
 RACKS = {"a": "r1", "b": "r1", "c": "r2"}
 CLOCK_SKEWS = {"a": 0, "b": -1000, "c": 1000}
 CAPACITY = Counter(gigabytes=4, pins=4, pages=2, devices=1)
@@ -143,10 +139,9 @@ def options():
 
 
 class Cloud(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, url):
         super().__init__()
-        self.directory = Path(tempfile.mkdtemp())
-        self.url = f"sqlite:///{self.directory / 'ledger'}"
+        self.url = url
         self.clock = Clock()
         self.reader = configuration.request_reader(options())
         self.instances = []
@@ -174,12 +169,11 @@ class Cloud(RuleBasedStateMachine):
     def teardown(self):
         for worker in self.workers:
             worker.ledger.close()
-        shutil.rmtree(self.directory)
 
     def new_worker(self):
-        clocks = Clocks(self.clock, self.clock)
+        clock = WorkerClock(self.clock, self.clock)
         worker = Scheduler(
-            seeded_configuration(options()), Ledger(self.url), self.ask_bridges, clocks=clocks
+            seeded_configuration(options()), Ledger(self.url), self.ask_bridges, clock=clock
         )
         worker.claiming = claiming = claims.PlacementClaims(options(), self.placement, worker)
         claiming.cleanup._start_looking = claiming.audit.start = lambda: None  # rules do that
@@ -191,6 +185,10 @@ class Cloud(RuleBasedStateMachine):
     def claimer(self, worker):
         """What selects and releases for the worker."""
         return self.workers[worker].claiming if self.uses_placement else self.workers[worker]
+
+    def selector(self, worker):
+        scheduler = self.workers[worker]
+        return Service.of(scheduler).selector(scheduler.claiming if self.uses_placement else None)
 
     def running(self):
         return [each for each in self.instances if each.runs_on]
@@ -374,8 +372,7 @@ class Cloud(RuleBasedStateMachine):
 
         self.bridge = refresh
         scheduler.bridges.hear(Beat(1))
-        observers = Observers(Journal(scheduler, Inspector(scheduler)))
-        select = Selector(scheduler, observers, scheduler.claiming).select
+        select = self.selector(worker).select
         try:
             [(first, *_)] = select(self.request(kind, [uuid])).selections
         except NoValidHost:
@@ -478,7 +475,7 @@ class Cloud(RuleBasedStateMachine):
             own_kind, asked = HOLDS[name][int(slot["member"][1:])], hint(name, slot["member"])
             instance = Instance(new_uuids(1)[0], own_kind, asked=asked)
             instance.stack = name, self.holds[name]
-            select = self.claimer(worker).select
+            select = self.selector(worker).select
             try:
                 [(first, *_)] = select(self.request(own_kind, [instance.uuid], **asked)).selections
             except NoValidHost as refusal:
@@ -542,13 +539,28 @@ class Cloud(RuleBasedStateMachine):
             self.wait(135, worker)
             self.take_all_and_give_it_back(worker, instance.kind)
 
+    @rule(host=hosts, worker=workers, kind=kinds, restarts=st.booleans())
+    def switch_a_host_off_for_days(self, host, worker, kind, restarts):
+        """It is forgotten, and comes back with the same instances."""
+        self.heard_as_disabled.add(host)
+        for _ in range(2):
+            self.wait(2 * DAY, worker)
+            if restarts:
+                self.kill_and_restart(worker)
+            for other in RACKS.keys() - {host}:
+                self.tell(worker, self.measure(other))
+            self.sync(worker)
+        assert not self.workers[worker].owner.run(lambda cache, now: cache.fleet.named(host))
+        self.take_all_and_give_it_back(worker, kind)
+        self.tell_everyone()
+        for each in ("apart", "racks", "together"):
+            self.take_all_and_give_it_back(worker, each)
+
     # Workers and time
 
     @rule(worker=workers)
     def sync(self, worker):
-        expired = self.workers[worker].sync()
-        if self.uses_placement:
-            self.workers[worker].claiming.keep_up(expired)
+        Service.of(self.workers[worker]).keep_up()
 
     @rule(worker=workers)
     def kill_and_restart(self, worker):
@@ -595,7 +607,8 @@ class Cloud(RuleBasedStateMachine):
             worker.sync()
             cache = worker.owner.run(lambda cache, now: cache)
             assert not any(node.claimed or node.claimed_instances for node in cache.fleet.nodes)
-            assert {(claim.instance_uuid, claim.host) for claim in cache.claims} == {
+            assert not cache.claims
+            assert {(each.instance_uuid, each.host) for each in cache.memberships} == {
                 (each.uuid, each.runs_on)
                 for each in self.running()
                 if "instance_group" in KINDS[each.kind][1] or each.stack
@@ -644,15 +657,25 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(claims, "CONTENTION_SECONDS", 0)
 
 
-def run(**more):
+def sqlite_files(directory):
+    numbers = itertools.count()
+    return lambda: f"sqlite:///{directory}/{next(numbers)}"
+
+
+def run(new_ledger, **more):
     settings = hypothesis.settings(
         stateful_step_count=50, suppress_health_check=list(hypothesis.HealthCheck), **more
     )
-    run_state_machine_as_test(Cloud, settings=settings)
+    run_state_machine_as_test(lambda: Cloud(new_ledger()), settings=settings)
 
 
-def test_the_promise_holds_under_any_interleaving():
-    run(max_examples=45)
+@pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
+def test_the_promise_holds_under_any_interleaving(database, request, tmp_path):
+    if database == "sqlite":
+        new_ledger, examples = sqlite_files(tmp_path), 45
+    else:
+        new_ledger, examples = request.getfixturevalue(database).create_database, 12
+    run(new_ledger, max_examples=int(os.environ.get("MACHINE_EXAMPLES", examples)))
 
 
 def skip_the_catch_up_read(monkeypatch):
@@ -673,9 +696,14 @@ def trust_the_confirmation_of_another_worker(monkeypatch):
 @pytest.mark.parametrize(
     "sabotage", [skip_the_catch_up_read, trust_the_confirmation_of_another_worker]
 )
-def test_the_machine_catches_a_broken_scheduler(sabotage, monkeypatch):
+def test_the_machine_catches_a_broken_scheduler(sabotage, monkeypatch, tmp_path):
     sabotage(monkeypatch)
     # Only the promise itself is to object.
     monkeypatch.setattr(Cloud, "assert_settled", lambda self: None)
     with pytest.raises(BrokenPromise):
-        run(max_examples=300, phases=[hypothesis.Phase.generate], report_multiple_bugs=False)
+        run(
+            sqlite_files(tmp_path),
+            max_examples=300,
+            phases=[hypothesis.Phase.generate],
+            report_multiple_bugs=False,
+        )

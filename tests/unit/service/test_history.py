@@ -21,7 +21,7 @@ from scheduler_worker.state.draft import Draft
 from scheduler_worker.storage.history import backlog
 from scheduler_worker.storage.history.archive import Query
 from tests.support import wire
-from tests.support.builders import Clock, Cloud, new_uuids, report
+from tests.support.builders import Clock, Cloud, Service, new_uuids, report
 
 FLEET = [report(f"cn-{n}", memory_mb=4096 + 512 * n, vcpus=16 - n) for n in range(7)]
 RECORDED = sorted(
@@ -43,7 +43,9 @@ class Recorded(Cloud):
         request = request or self.request(**fields)
         self.clock.now += 0.001
         selector = Selector(
-            self.scheduler, Observers(self.selector.observers.journal, self.history)
+            self.scheduler,
+            Service.of(self.scheduler).upkeep,
+            Observers(self.selector.observers.journal, self.history),
         )
         with (
             contextlib.suppress(NoValidHost),

@@ -2,51 +2,15 @@
 
 import pytest
 
-from scheduler_worker.cmd.manage.plans import mover_for
+from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, SchedulerUnavailable
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.repairing import repair
 from scheduler_worker.service.scheduler import Refused
 from scheduler_worker.state.snapshot import Snapshot
-from tests.support.builders import Cloud, group, instance, new_uuids, report, running
+from tests.support.builders import group, instance, new_uuids, running
 from tests.support.hardware import cell, devices, pool
-from tests.support.holds import Desk, hint, member, rule
-
-GB = 1024
-MOVE = {"requested_destination": {"cell": {"uuid": "cell"}}}
-
-
-def host(name, *instances, gigabytes=4, used=None, rack=None, **fields):
-    """Each instance takes a gigabyte, unless `used` says otherwise."""
-    used = len(instances) if used is None else used
-    return report(
-        name,
-        memory_mb=gigabytes * GB,
-        memory_mb_used=used * GB,
-        instances=list(instances),
-        labels={"rack": rack or name},
-        **fields,
-    )
-
-
-class Site(Cloud):
-    def __init__(self, *reports, **options):
-        super().__init__(*reports, **options)
-        self.holds = Desk(self.scheduler, self.reader)
-
-    def report(self, *reports):
-        self.clock.now += 0.001
-        super().report(*reports)
-
-    def room(self, **fields):
-        return self.holds.inspector.capacity(self.request(**fields)).instances
-
-    def build(self, **fields):
-        """An instance that its host reports, as the only one there."""
-        (uuid,) = new_uuids(1)
-        (name,) = self.select(uuids=[uuid], **fields)
-        self.report(host(name, uuid, rack=self.node(name).report.facts.labels["rack"]))
-        return uuid, name
+from tests.support.holds import GB, MOVE, Site, hint, host, member, rule
 
 
 def test_a_slot_counts_once_as_a_slot_and_then_as_its_instance():

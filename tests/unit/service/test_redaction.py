@@ -8,10 +8,9 @@ from scheduler_worker.engine.drivers.solver_plugins import COSTS
 from scheduler_worker.model.holds import Hold, Member
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.api.holds import HoldsApi
-from scheduler_worker.service.holds import Holds
-from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.holds.operations import Holds
 from tests.support import wire
-from tests.support.builders import Cloud, instance, report, running
+from tests.support.builders import Cloud, Service, instance, report, running
 from tests.support.holds import Desk, member
 
 RECORDED = [
@@ -34,8 +33,8 @@ def kept_keys(cloud):
     """Those of the hints, the metadata and the image's properties."""
     pairs = dict.fromkeys(KEYS, "x")
     request = cloud.request(scheduler_hints=pairs, metadata=pairs, image=pairs)
-    kept = cloud.scheduler.redactor().request(request)
-    assert cloud.reader.read(kept.nova_spec, kept.instance_uuids) == kept
+    kept = cloud.scheduler.redactor().stored_spec(request.spec)
+    assert cloud.reader.read(kept.nova_spec, request.instance_uuids).spec == kept
     return [" ".join(sorted(each)) for each in (kept.hints, kept.metadata, kept.image.properties)]
 
 
@@ -104,13 +103,16 @@ def test_what_is_kept_of_a_reported_instance_asks_the_same():
 
 def test_a_hold_of_an_earlier_release_is_exported_without_its_secrets():
     cloud = Cloud(report("a"))
-    old = Hold("id", "old", (Member("vm", 1, cloud.request(metadata={"admin_pass": "hunter2"})),))
-    cloud.scheduler.committer.run(lambda draft: draft.cache.holds.put(old.id, old))
-    holds = Holds(cloud.scheduler, Inspector(cloud.scheduler))
+    old = Hold(
+        "id", "old", (Member("vm", 1, cloud.request(metadata={"admin_pass": "hunter2"}).spec),)
+    )
+    cloud.scheduler.committer.run(lambda draft: draft.add([old]))
+    service = Service.of(cloud.scheduler)
+    holds = Holds(cloud.scheduler, service.inspector, service.upkeep)
 
     (exported,) = HoldsApi(holds, cloud.reader).list_holds({}, detail=True)
 
-    assert exported["members"][0]["request"]["flavor"]["memory_mb"] == 1024
+    assert exported["members"][0]["spec"]["flavor"]["memory_mb"] == 1024
     assert "hunter2" not in str(exported)
 
 

@@ -85,7 +85,7 @@ def test_a_build_that_ends_just_before_its_report_keeps_its_place_in_the_group()
 
     outlast(cloud, is_under_way=False)
 
-    assert [claim.instance_uuid for claim in cloud.cache.claims.of_group("pair")] == [VM]
+    assert [claim.instance_uuid for claim in cloud.cache.members.of_group("pair")] == [VM]
     assert expiries(cloud) == 0
 
 

@@ -9,11 +9,12 @@ import pytest
 
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.records import Claim
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.service import committer
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.claims.book import ClaimBook
+from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.topology.aggregates import AggregateBook
+from scheduler_worker.state.fleet.aggregate_index import AggregateIndex
 from scheduler_worker.storage.ledger import store
 from tests.support.builders import Cloud, report
 from tests.support.waiting import wait_until
@@ -21,7 +22,7 @@ from tests.support.waiting import wait_until
 
 def claim(name, cloud):
     now = cloud.clock()
-    return Claim(name, name, "a", "a", now, now + 60, resources={"MEMORY_MB": 1024})
+    return Claim(name, name, "a", "a", now, now + 60, Usage({"MEMORY_MB": 1024}))
 
 
 def gigabytes(cloud):
@@ -45,12 +46,12 @@ def test_a_draft_rolls_back_to_a_savepoint_and_saves_only_what_it_keeps():
         draft.add([two, three])
         assert gigabytes(cloud) == 2
         draft.roll_back(savepoint)
-        assert not cloud.cache.unsaved
+        assert not cloud.cache.records.unsaved
         draft.keep()
         draft.add([two])
 
     assert gigabytes(cloud) == 1
-    assert cloud.cache.take_unsaved() == {(Claim, "1"): one}
+    assert cloud.cache.records.take_unsaved() == {(Claim, "1"): one}
 
 
 @pytest.mark.parametrize(("admit_seconds", "commits"), [(3600, 1), (0, 4)])
@@ -97,7 +98,7 @@ def test_a_long_catch_up_leaves_the_ledger_to_other_workers(worker, database, mo
     monkeypatch.setattr(HostCache, "absorb", absorb_with_the_ledger_free)
     behind.select()
 
-    assert len(taken_in) == len(busy.cache.records())
+    assert len(taken_in) == len(list(busy.cache.records))
     assert gigabytes(behind) == gigabytes(busy) + 1
 
 
@@ -107,21 +108,23 @@ def spy_on(monkeypatch, owner, name):
     return calls
 
 
-def test_many_claims_of_one_node_are_read_or_ended_with_one_count_of_it(worker, monkeypatch):
+def test_many_claims_of_one_node_are_read_or_ended_with_at_most_one_count_of_it(
+    worker, monkeypatch
+):
     first, second = worker(report("a")), worker(report("a"))
     first.select(10)
-    counts = spy_on(monkeypatch, ClaimBook, "recount")
+    counts = spy_on(monkeypatch, Charges, "recount")
 
     second.scheduler.sync()
-    assert (gigabytes(second), len(counts)) == (10, 1)
+    assert (gigabytes(second), len(counts)) == (10, 0)
 
     first.clock.now += first.conf.ledger.claim_ttl + 1
     first.scheduler.sync()
-    assert (gigabytes(first), len(counts)) == (0, 2)
+    assert (gigabytes(first), len(counts)) == (0, 1)
 
 
 def test_a_nodes_aggregates_are_looked_up_once_however_many_arrive(monkeypatch):
-    look_ups = spy_on(monkeypatch, AggregateBook, "listing")
+    look_ups = spy_on(monkeypatch, AggregateIndex, "listing")
     cloud = Cloud(report("a"))
     look_ups.clear()
 

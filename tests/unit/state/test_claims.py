@@ -38,6 +38,11 @@ def claims(cloud):
     return sorted((claim.instance_uuid, claim.host) for claim in cloud.cache.claims)
 
 
+def members(cloud):
+    cloud.scheduler.sync()
+    return sorted((each.instance_uuid, each.host) for each in cloud.cache.memberships)
+
+
 # Field reports
 
 
@@ -224,7 +229,7 @@ def test_a_place_in_a_group_lasts_until_the_instance_leaves(worker):
     assert restarted.select(**APART) == ["a"]
 
 
-def test_a_worker_that_was_cut_off_does_not_end_a_place_by_its_stale_report(worker):
+def test_a_worker_that_was_cut_off_does_not_end_a_membership_by_its_stale_report(worker):
     cloud, cut_off = worker(host("a", at=0)), worker(host("a", at=0))
     cloud.select(uuids=[VM], **APART)
     cloud.report(host("a", VM, at=1))
@@ -232,10 +237,10 @@ def test_a_worker_that_was_cut_off_does_not_end_a_place_by_its_stale_report(work
 
     cut_off.wait(1000)
 
-    assert claims(cut_off) == claims(cloud) == [(VM, "a")]
+    assert members(cut_off) == members(cloud) == [(VM, "a")]
 
 
-def test_a_place_on_a_node_that_never_reports_again_is_purged(worker):
+def test_a_membership_on_a_node_that_never_reports_again_lasts_until_it_is_released(worker):
     cloud = worker(host("a"))
     cloud.select(uuids=[VM], **APART)
     cloud.report(host("a", VM))
@@ -243,9 +248,13 @@ def test_a_place_on_a_node_that_never_reports_again_is_purged(worker):
 
     restarted = worker()
     restarted.wait(1000)
-    assert claims(restarted) == [(VM, "a")]
-    restarted.wait(86400)
-    assert claims(restarted) == claims(worker()) == []
+    restarted.wait(100 * 86400)
+    assert (claims(restarted), members(restarted)) == ([], [(VM, "a")])
+    assert not cloud.scheduler.release([VM])  # this worker still has a report that lists it
+
+    assert len(restarted.scheduler.release([VM])) == 1
+    restarted.scheduler.sync()
+    assert members(fresh := worker()) == list(fresh.cache.groups) == []
 
 
 # When the ledger fails
@@ -375,4 +384,4 @@ def test_an_aggregate_too_large_for_a_database_is_refused_before_it_can_block_th
         cloud.aggregate("rack", ["a"], note="x" * (13 << 20))
     with pytest.raises(InvalidRequest, match="longer than 255"):
         cloud.cache.aggregates.delete("9" * 3000, cloud.clock())
-    assert not cloud.cache.unsaved
+    assert not cloud.cache.records.unsaved

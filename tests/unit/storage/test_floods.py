@@ -73,7 +73,9 @@ def test_on_each_database_a_flood_stays_within_the_size_and_pushes_out_only_itse
 ):
     cloud = Cloud(config={"ledger": {"connection": database_url}, "history": {"max_size_mb": 32}})
     history, peak = History(cloud.conf, CollectorRegistry(), cloud.scheduler), 0
-    selector = Selector(cloud.scheduler, Observers(cloud.selector.observers.journal, history))
+    selector = Selector(
+        cloud.scheduler, cloud.selector.holds, Observers(cloud.selector.observers.journal, history)
+    )
 
     def send(name, project_id, **fields):
         with pytest.raises(NoValidHost):

@@ -1,13 +1,15 @@
-"""A ledger that the first release wrote must mean the same to every later one.
+"""What a release has stored must mean the same to every later one.
 
-Never change the sample. A new field or kind of record gets a sample of its own.
+Never change a sample. A new field or kind of record gets a sample of its own.
 """
 
 import contextlib
 import sqlite3
 
 import pytest
+from msgspec.structs import replace
 
+from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.hardware import (
     GuestCell,
     GuestTopology,
@@ -16,9 +18,10 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.model.holds import Hold, Member, StackRule
+from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, OwnedAllocation
-from scheduler_worker.model.request import Request
-from scheduler_worker.model.spec import Demand, Flavor, Image, ServerGroup
+from scheduler_worker.model.spec import Demand, Flavor, Image, ServerGroup, Spec
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.storage.ledger import Ledger
 from tests.support.project import TOP
 
@@ -33,42 +36,47 @@ RECORDS = [
         node="cn-2.example.org",
         created_at=2.5,
         expires_at=362.5,
-        resources={"PCPU": 3, "MEMORY_MB": 2048},
-        vcpus=4,
-        memory_mb=2048,
-        disk_gb=20,
-        hardware=HardwareDemand(
-            topology=GuestTopology(
-                cells=(
-                    GuestCell(
-                        memory=1024,
-                        shared_cpus=1,
-                        dedicated_cpus=2,
-                        emulator_cpus=1,
-                        page_size=2048,
-                        cpu_policy="mixed",
-                        thread_policy="require",
+        usage=Usage(
+            resources={"PCPU": 3, "MEMORY_MB": 2048},
+            vcpus=4,
+            memory_mb=2048,
+            disk_gb=20,
+            hardware=HardwareDemand(
+                topology=GuestTopology(
+                    cells=(
+                        GuestCell(
+                            memory=1024,
+                            shared_cpus=1,
+                            dedicated_cpus=2,
+                            emulator_cpus=1,
+                            page_size=2048,
+                            cpu_policy="mixed",
+                            thread_policy="require",
+                        ),
+                        GuestCell(memory=1024, page_size="large"),
                     ),
-                    GuestCell(memory=1024, page_size="large"),
+                    networks=Networks(physnets=frozenset({"physnet1"}), tunneled=True),
+                    needs_threads=True,
                 ),
-                networks=Networks(physnets=frozenset({"physnet1"}), tunneled=True),
-                needs_threads=True,
+                pci=(
+                    PciRequest(
+                        count=2, specs=((("product_id", "1520"),),), numa_policy="preferred"
+                    ),
+                    PciRequest(count=1),
+                ),
             ),
-            pci=(
-                PciRequest(count=2, specs=((("product_id", "1520"),),), numa_policy="preferred"),
-                PciRequest(count=1),
-            ),
+            project_id="project",
+            flavor_id="5",
+            host_type="large",
         ),
-        project_id="project",
-        flavor_id="5",
-        groups={"web": "rack"},
+        group_ids=("web",),
         labels={"rack": "r7"},
-        host_type="large",
         origins=frozenset({"cn-1"}),
         in_place=True,
         resources_seen_at=3.5,
         instance_seen_at=4.5,
     ),
+    Group("web", Policy.UNKNOWN, "rack"),
     Aggregate("7", "räck", "aggregate-uuid", frozenset({"cn-1"}), {"ssd": "true"}, as_of=5.5),
     HostType("spare", "cn-2", "cn-2.example.org", "large"),
 ]
@@ -89,42 +97,55 @@ LOANS = [
         *("lent", "vm-4", "cn-1", "cn-1", 8.5, 308.5),
         attempts=("only",),
         allocated_by=("only",),
-        loan=OwnedAllocation(
+        owned_allocation=OwnedAllocation(
             {"provider": {"VCPU": 1}}, generation=2, before={"source": {"VCPU": 1}}
         ),
     ),
     FleetSize(3, has_bridge=True),
 ]
-HELD = Request(
-    instance_uuids=("db",),
+HELD = Spec(
     flavor=Flavor(2, 2048, extra_specs={"hw:cpu_policy": "dedicated"}),
     demand=Demand({"PCPU": 2}, {"VCPU": 2}, required_traits=frozenset({"CUSTOM_A"})),
-    hardware=RECORDS[1].hardware,
+    hardware=RECORDS[1].usage.hardware,
     image=Image("image"),
     availability_zone="east",
     hints={"different_host": ("vm-1",)},
-    group=ServerGroup("web", "anti-affinity", scope="rack"),
+    group=ServerGroup("web", Policy.ANTI_AFFINITY, scope="rack"),
 )
+RULE = Group("rule:stack:ab12:0:anti-affinity:2", Policy.ANTI_AFFINITY, "rack", 2, "stack_rule")
+HOLD = Hold(
+    *("ab12", "shop", (Member("db", 2, HELD, ("web", RULE.id)),)),
+    rules=(StackRule(("db",), RULE),),
+    project_id="project",
+    until=9.5,
+    is_open=True,
+    is_stack=True,
+)
+SHORT, FREE = HOLD.new_slots()
 HOLDS = [
-    Hold(
-        *("ab12", "shop", (Member("db", 2, HELD, {"web": "rack"}),)),
-        rules=(StackRule(("db",), "anti-affinity", "rack", 2),),
-        project_id="project",
-        until=9.5,
-        is_open=True,
-    ),
-    Claim("free", "stand-in", "cn-1", "cn-1", 8.5, 9.5, slot="rule:slot:ab12:0:1"),
+    HOLD,
+    RULE,
+    Group("web", Policy.ANTI_AFFINITY, "rack"),
+    SHORT,
+    replace(FREE, node_key=("cn-1", "cn-1"), group_ids=(), placed_at=8.5),
 ]
-# Each adds to those before it.
+REVISION_0002 = [
+    *RECORDS,
+    *ATTEMPTS,
+    *LOANS,
+    *HOLDS,
+    replace(SHORT, node_key=("cn-2", "cn-2"), instance_uuid="vm-5", usage=RECORDS[1].usage),
+    Membership("vm-5", "cn-2", "cn-2", ("web", RULE.id), {"rack": "r7"}, HOLD.id, SHORT.id),
+    Group("own", Policy.EXCLUSIVITY, kind="placement_rule", hints={"valet_groups": "own"}),
+]
+# Each of these samples adds to those before it.
 SAMPLES = {
     "ledger-0001.sql": RECORDS,
     "ledger-0001-attempts.sql": ATTEMPTS,
     "ledger-0001-loans.sql": LOANS,
     "ledger-0001-holds.sql": HOLDS,
 }
-SAMPLES["ledger-0001-policies.sql"] = [
-    Claim("ruled", "vm-9", "cn-1", "cn-1", 1.5, 9.5, policy="anti-affinity", max_server_per_host=2)
-]
+SAMPLES["ledger-0001-policies.sql"] = [Claim("ruled", "vm-9", "cn-1", "cn-1", 1.5, 9.5)]
 
 
 @pytest.mark.parametrize("count", range(1, len(SAMPLES) + 1), ids=list(SAMPLES))
@@ -138,3 +159,12 @@ def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
     with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
         ledger.migrate()
         assert ledger.read().changes == {(type(each), each.id): each for each in meant}
+
+
+def test_the_tables_of_revision_0002_are_read_as_they_were_meant(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
+        database.executescript((DATA / "ledger-0002.sql").read_text())
+
+    with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
+        ledger.migrate()
+        assert ledger.read().changes == {(type(each), each.id): each for each in REVISION_0002}

@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,13 +16,16 @@ from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
 from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.groups import Group, Membership
+from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.host_types import read_profiles
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Claim, HostType, Record
 from scheduler_worker.model.report import HostReport, Inventory, Outage
+from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
+from scheduler_worker.storage.conversion_0002 import convert
 
 LOG = logging.getLogger(__name__)
 
@@ -38,17 +41,28 @@ _OUTAGES_BY_REASON: dict[str | None, Outage] = {
 
 class _Export(Value, frozen=True):
     hosts: list[dict[str, Any]]
+    format: Literal[3] = 3
     taken_at: Amount | None = None
     aggregates: list[dict[str, Any]] = []
     claims: list[Claim] = []
-    host_types: list[HostType] = []
+    memberships: list[Membership] = []
+    groups: list[Group] = []
     holds: list[Hold] = []
+    slots: list[Slot] = []
+    host_types: list[HostType] = []
 
     def __post_init__(self) -> None:
         for claim in self.claims:
-            amounts = claim.vcpus, claim.memory_mb, claim.disk_gb, *claim.resources.values()
-            if not all(0 <= amount < 2**63 for amount in amounts):
-                raise ValueError(f"claim {claim.id!r} has an amount that no host could give")
+            _check_amounts(claim.usage, f"claim {claim.id!r}")
+        for slot in self.slots:
+            _check_amounts(slot.usage, f"slot {slot.id!r}")
+
+
+class _OldExport(Value, frozen=True):
+    """These parts of an export were different before it had a `format`."""
+
+    claims: list[dict[str, Any]] = []
+    holds: list[dict[str, Any]] = []
 
 
 class _Fleet:
@@ -59,7 +73,7 @@ class _Fleet:
         self._reports: dict[NodeKey, HostReport] = {}
         self._records: list[Record] = []
         self._now = time.time()
-        # The first line of each.
+        # This gives the first line on which each warning came up.
         self._doubts: dict[str, int] = {}
 
     def add(self, reports: Iterable[HostReport]) -> None:
@@ -69,7 +83,8 @@ class _Fleet:
 
     def add_records(self, export: _Export) -> None:
         self._records += _still_valid(export.aggregates, read_aggregate, "name")
-        self._records += [*export.claims, *export.host_types, *export.holds]
+        self._records += [*export.groups, *export.holds, *export.slots]
+        self._records += [*export.claims, *export.memberships, *export.host_types]
         self._now = export.taken_at or self._now
 
     def doubt(self, line: int, text: str) -> None:
@@ -95,13 +110,29 @@ def read_fleet(path: str) -> Snapshot:
 
 
 def read_export(export: dict[str, Any]) -> Snapshot:
-    """What a worker has just sent, which nobody has edited."""
+    """Read an export that a worker has just sent, so that nobody can have edited it."""
     fleet = _Fleet("The worker")
     with Entry("The worker's cache", 1, export).blamed():
-        parsed = parse(export, _Export, "")
+        parsed = _parse_export(export)
         fleet.add(_still_valid(parsed.hosts, _read_host, "host"))
         fleet.add_records(parsed)
     return fleet.snapshot()
+
+
+def _parse_export(fields: dict[str, Any]) -> _Export:
+    if "format" not in fields:
+        old = parse(fields, _OldExport, "")
+        try:
+            fields = fields | convert(old.claims, old.holds)._asdict()
+        except ValueError as error:
+            raise InvalidRequest(str(error)) from None
+    return parse(fields, _Export, "")
+
+
+def _check_amounts(usage: Usage, owner: str) -> None:
+    amounts = usage.vcpus, usage.memory_mb, usage.disk_gb, *usage.resources.values()
+    if not all(0 <= amount < 2**63 for amount in amounts):
+        raise ValueError(f"{owner} has an amount that no host could give")
 
 
 def _read_entry(entry: Entry, fleet: _Fleet) -> None:
@@ -110,7 +141,7 @@ def _read_entry(entry: Entry, fleet: _Fleet) -> None:
         fleet.add([_read_host(host_tables.report_of(entry, warn))])
     elif not isinstance(entry.fields.get("hosts"), list):
         fleet.add([_typed_host(entry.fields, warn)])
-    elif (export := parse(entry.fields, _Export, "")).taken_at is None:  # so no worker wrote it
+    elif (export := _parse_export(entry.fields)).taken_at is None:  # so no worker wrote it
         fleet.add(_typed_host(VOCABULARY.respelt(fields), warn) for fields in export.hosts)
         fleet.add_records(export)
     else:
@@ -149,7 +180,7 @@ def _read_host(fields: dict[str, Any]) -> HostReport:
     report = read_report(fields, None)
     if outage := _OUTAGES_BY_REASON.get(report.disabled_reason):
         report = replace(report, enabled=False, outage=report.outage or outage)
-    try:  # the cache would object only later, and to no line
+    try:  # The cache would object too, but could not say which line is at fault.
         read_profiles(report.facts.candidate_host_types)
     except ValueError as error:
         raise InvalidRequest(f"candidate_host_types: {error}") from None

@@ -1,4 +1,4 @@
-"""The first release, taken from git and run beside this checkout on the same libraries."""
+"""An earlier release, taken from git and run on the same libraries as this checkout."""
 
 import configparser
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.servers import NotInstalled, find_program
 from tests.support.waiting import DEADLINE
 
-COMMIT = "0b2a32f"
+FIRST_RELEASE, SECOND_RELEASE = "0b2a32f", "6ec6a92"
 
 
 def output_of(*command, **options):
@@ -18,16 +18,16 @@ def output_of(*command, **options):
     return done.stdout
 
 
-class FirstRelease:
+class OldRelease:
     """Its scripts lie beside its package, so Python finds that ahead of the installed one."""
 
-    def __init__(self, directory):
+    def __init__(self, commit, directory):
         self.directory = directory
         git = find_program("git"), "-C", Path(__file__).parents[2]
-        if subprocess.run([*git, "cat-file", "-e", COMMIT], capture_output=True).returncode:
-            raise NotInstalled(f"commit {COMMIT} is not in this clone: fetch the whole history")
+        if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+            raise NotInstalled(f"commit {commit} is not in this clone: fetch the whole history")
         archive = directory / "source.tar"
-        output_of(*git, "archive", "--output", archive, COMMIT, "setup.cfg", "scheduler_worker")
+        output_of(*git, "archive", "--output", archive, commit, "setup.cfg", "scheduler_worker")
         output_of("tar", "-xf", archive, cwd=directory)
         self._install()
 

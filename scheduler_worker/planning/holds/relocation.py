@@ -1,0 +1,87 @@
+"""Finds other nodes for slots that cannot stay where they are."""
+
+import contextlib
+from collections.abc import Sequence
+
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.holds import Hold, Slot
+from scheduler_worker.model.limits import MAX_STACK_INSTANCES
+from scheduler_worker.planning.holds.search import StackSearch, brief_effort
+from scheduler_worker.plugin import HostState, Mask
+from scheduler_worker.state.draft import Draft
+
+
+def find_nodes(
+    engine: Engine,
+    draft: Draft,
+    hold: Hold,
+    slots: Sequence[Slot],
+    among: Mask,
+    most_together: int = MAX_STACK_INSTANCES,
+) -> list[Slot]:
+    """New versions of as many of the slots as have somewhere to go. The draft is left as it was.
+
+    Slots under rules are first tried together, and then together with the hold's other free slots,
+    which may have to follow them, as long as that makes no more than `most_together`.
+    """
+    with draft.trial():
+        draft.remove(slots)
+        if hold.rules:
+            if len(slots) <= most_together and (
+                found := _search(engine, draft, hold, slots, among)
+            ):
+                return found
+            if 0 < free_count(hold, draft) <= most_together - len(slots):
+                others = [
+                    x for each in hold.members for x in draft.cache.slots.free((hold.id, each.name))
+                ]
+                with draft.trial():
+                    draft.remove(others)
+                    if found := _search(engine, draft, hold, [*slots, *others], among):
+                        return found
+        found, hopeless = [], set()
+        for slot in slots:
+            if slot.member not in hopeless:
+                found += (placed := _search(engine, draft, hold, [slot], among))
+                hopeless |= set() if placed else {slot.member}
+        return found
+
+
+def move_slots(engine: Engine, draft: Draft, hold: Hold, moved: Sequence[Slot]) -> bool:
+    """Make the moves that `find_nodes` found, if all of them can still be made. Says whether."""
+    present = [draft.cache.slots.get(slot.id) for slot in moved]
+    if not all(slot and slot.is_free for slot in present):
+        return False
+    savepoint = draft.savepoint()
+    with contextlib.suppress(SchedulerError):
+        draft.remove(moved)
+        if StackSearch(engine, draft, hold, moved).check(moved).slots:
+            return True
+    draft.roll_back(savepoint)
+    return False
+
+
+def move_slots_off(engine: Engine, draft: Draft, nodes: Sequence[HostState], among: Mask) -> None:
+    """For a plan: do in the draft what a worker would do once these nodes were disabled."""
+    by_hold: dict[str, list[Slot]] = {}
+    for node in nodes:
+        for slot in draft.cache.slots.charged_to(node.key):
+            by_hold.setdefault(slot.hold_id, []).append(slot)
+    for hold in filter(None, map(draft.cache.holds.get, sorted(by_hold))):
+        draft.add(find_nodes(engine, draft, hold, by_hold[hold.id], among))
+
+
+def free_count(hold: Hold, draft: Draft) -> int:
+    return sum(draft.cache.slots.free_count((hold.id, member.name)) for member in hold.members)
+
+
+def _search(
+    engine: Engine, draft: Draft, hold: Hold, slots: Sequence[Slot], among: Mask
+) -> list[Slot]:
+    """What it finds stays in the draft."""
+    savepoint = draft.savepoint()
+    with contextlib.suppress(SchedulerError):  # such as a plug-in's failure: the slots stay short
+        return StackSearch(engine, draft, hold, slots).run(brief_effort(len(slots)), among).slots
+    draft.roll_back(savepoint)
+    return []

@@ -1,0 +1,1 @@
+"""Holds in a running worker: what operators do with them, and the upkeep of their slots."""

@@ -1,0 +1,44 @@
+"""Room that is promised on a node, and that the node's own report does not show yet."""
+
+from scheduler_worker.model.usage import Usage
+from scheduler_worker.model.value import NodeKey
+
+
+class Charge:
+    """A claim is one of these, and so is room that is reserved, such as a free slot of a hold."""
+
+    __slots__ = (
+        "counts_instance",
+        "counts_resources",
+        "is_build",
+        "is_reserved",
+        "node_key",
+        "occupant",
+        "report_timestamp",
+        "since",
+        "usage",
+    )
+
+    def __init__(
+        self,
+        occupant: str,
+        node_key: NodeKey,
+        usage: Usage,
+        since: float,
+        report_timestamp: float | None,
+        is_reserved: bool = False,
+    ) -> None:
+        # Filters see an instance with this id on the node. For reserved room, it is the slot's id.
+        self.occupant = occupant
+        self.node_key = node_key
+        self.usage = usage
+        # When it was decided, and the timestamp of the node's report that the decision went by.
+        self.since = since
+        self.report_timestamp = report_timestamp
+        self.is_reserved = is_reserved
+        # A build under way counts as one of the node's I/O operations.
+        self.is_build = not is_reserved
+        # A report may show an instance's resources before it lists the instance, or after. Each
+        # half stops counting here once the report has it.
+        self.counts_resources = True
+        self.counts_instance = True

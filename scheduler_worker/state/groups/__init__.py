@@ -1,0 +1,1 @@
+"""The groups that the ledger knows, and which instances are in them."""

@@ -1,0 +1,199 @@
+"""Groups, slots and stack rules outlast silent hosts, wrong clocks and restored ledgers."""
+
+import shutil
+
+import pytest
+
+from scheduler_worker.model.errors import InvalidRequest
+from tests.support.builders import group, instance, new_uuids, running
+from tests.support.holds import GB, MOVE, Site, hint, host, member, rule
+
+DAY = 86_400
+APART = {"instance_group": group("anti-affinity", "apart")}
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/ledger"
+
+
+def states(site, name="h"):
+    shown = site.holds.show(name)
+    return shown["free"], shown["taken"], shown["short"]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_host_that_is_off_for_days_comes_back_with_its_groups_slots_and_rules(url, restarts):
+    site = Site(host("a"), host("b", used=4), ledger_url=url)
+    apart, held = new_uuids(2)
+    site.select(uuids=[apart], **APART)
+    site.report(host("a", apart), host("b", used=3))
+    site.holds.create("h", member(count=2), rules=[rule("anti-affinity", "vm")])
+    site.select(uuids=[held], force_hosts=["a"], **hint("h"))
+    site.report(host("a", apart, held))
+
+    for _ in range(3):
+        site.wait(2 * DAY)
+        site = Site(clock=site.clock, ledger_url=url) if restarts else site
+        site.report(host("b", used=3))
+        site.wait(1)
+    assert not site.cache.fleet.named("a")
+    assert states(site) == (1, 1, 0)
+    site.report(host("a", apart, held))
+
+    assert "AntiAffinity" in site.refusal(ignore_hosts=["b"], **APART)
+    other, _ = site.build(**hint("h"))
+    assert "no free slot" in site.refusal(**hint("h"))
+    assert "stack's anti-affinity" in site.refusal(uuids=[other], ignore_hosts=["b"], **MOVE)
+
+
+@pytest.mark.parametrize("days", [2, 20])
+def test_nothing_is_deleted_on_the_word_of_a_clock_that_has_just_stepped(url, days):
+    site = Site(host("a"), host("b"), ledger_url=url)
+    site.holds.create("h", member(count=2), until=site.clock() + DAY)
+    running_uuid, name = site.build(**APART, **hint("h"))
+    site.select()
+    before = {(type(each), each.id) for each in site.cache.records}
+
+    site.clock.step(days * DAY)
+    for _ in range(12):
+        site.wait(1)
+    assert len(site.cache.fleet) == 2
+    site.clock.step(-days * DAY)
+    site.wait(1)
+
+    other = Site(host("a"), host("b"), clock=site.clock, ledger_url=url)
+    other.report(host(name, running_uuid))
+    other.wait(1)
+    assert {(type(each), each.id) for each in other.cache.records} == before
+    assert states(site) == states(other) == (1, 1, 0)
+
+
+def test_a_step_that_lasts_is_believed():
+    site = Site(host("a"))
+    site.holds.create("h", member(), until=site.clock() + DAY)
+    site.clock.step(2 * DAY)
+    site.wait(1)
+    assert site.holds.names() == ["h"]
+    site.wait(3600)
+    assert site.holds.names() == []
+
+
+def test_a_node_that_reported_while_the_clock_was_ahead_still_goes_stale():
+    site = Site()
+    site.clock.step(DAY)
+    site.report(host("a"))
+    site.clock.step(-DAY)
+    assert site.select() == ["a"]
+    site.wait(200)
+    assert "ComputeFilter" in site.refusal()
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+@pytest.mark.parametrize("has_room", [False, True])
+def test_the_slot_of_a_removed_node_moves_or_is_short(url, has_room, is_taken):
+    reports = host("a"), host("b", used=4)
+    site = Site(*reports, ledger_url=url)
+    site.scheduler.updates.record_fleet_size(2)
+    site.holds.create("h", member())
+    if is_taken:
+        site.build(**hint("h"))
+    site.wait(1)
+
+    site.report(host("b", used=4 - has_room))
+    site.scheduler.updates.remove_nodes([("a", "a")])
+
+    assert site.holds.hosts("h") == ["b"] * has_room
+    assert states(site) == (has_room, 0, not has_room)
+    if has_room:
+        assert site.select(**hint("h")) == ["b"]
+    else:
+        assert "no free slot" in site.refusal(**hint("h"))
+
+
+def test_a_hold_whose_group_allows_no_member_is_refused(url):
+    site = Site(host("a"), ledger_url=url)
+    none = group("affinity", rules={"max_server_per_host": 0})
+    with pytest.raises(InvalidRequest, match="max_server_per_host: must be at least 1"):
+        site.holds.create("h", member(instance_group=none))
+    assert Site(host("a"), ledger_url=url).room() == 4
+
+
+def unlisting(used=0, **fields):
+    """A host whose reports have no list of instances."""
+    return {
+        key: value for key, value in host("a", used=used, **fields).items() if key != "instances"
+    }
+
+
+@pytest.mark.parametrize("end", ["release", "fanout", "empty host", "list"])
+@pytest.mark.parametrize("listed_at_first", [False, True])
+def test_a_slot_stays_taken_on_a_host_that_lists_no_instances(listed_at_first, end):
+    site, (uuid,) = Site(unlisting()), new_uuids(1)
+    site.holds.create("h", member())
+    site.select(uuids=[uuid], **hint("h"))
+    if listed_at_first:
+        site.report(host("a", uuid))
+    for _ in range(10):
+        site.report(unlisting(used=1))
+        site.wait(100)
+    assert (states(site), site.room()) == ((0, 1, 0), 3)
+
+    if end == "release":
+        site.scheduler.release([uuid])
+    elif end == "fanout":
+        site.scheduler.updates.delete_instance("a", uuid)
+    else:
+        site.report(host("a") if end == "list" else unlisting(stats={"num_instances": 0}))
+    assert states(site) == (1, 0, 0)
+
+
+def hinted(uuid, **request):
+    return instance(uuid, root_gb=10, hints={"hold": "h"}, **request)
+
+
+def test_after_a_restore_an_instances_hint_brings_its_slot_and_its_rule_back(url, tmp_path):
+    site = Site(running("a"), running("b"), ledger_url=url)
+    site.holds.create("h", member(count=2), rules=[rule("anti-affinity", "vm")])
+    site.scheduler.close()
+    shutil.copy(tmp_path / "ledger", tmp_path / "backup")
+    site, (uuid,) = Site(running("a"), running("b"), ledger_url=url), new_uuids(1)
+    site.select(uuids=[uuid], force_hosts=["b"], **hint("h"))
+
+    restored = Site(
+        running("a"), running("b", hinted(uuid)), ledger_url=f"sqlite:///{tmp_path}/backup"
+    )
+
+    assert (restored.holds.hosts("h"), restored.holds.hosts("h", "taken")) == (["a"], ["b"])
+    assert "stack's anti-affinity" in restored.refusal(uuids=[uuid], ignore_hosts=["b"], **MOVE)
+    restored.report(running("b"))
+    assert restored.holds.hosts("h") == ["a", "b"]
+
+
+def test_the_hint_of_an_earlier_hold_or_of_another_project_takes_no_slot():
+    earlier, stranger = new_uuids(2)
+    site = Site(running("a", hinted(earlier)))
+    site.holds.create("h", member(count=2), project_id="project")
+    theirs = hinted(stranger, entry={"project_id": "other"})
+    for _ in range(5):
+        site.report(running("a", hinted(earlier), theirs))
+        site.wait(170)
+    assert states(site) == (2, 0, 0)
+
+
+def test_a_group_follows_an_instance_that_moves_behind_the_schedulers_back():
+    site = Site(host("a"), host("b", used=4))
+    uuid, _ = site.build(**APART)
+    site.wait(1000)
+    site.report(host("b", uuid, gigabytes=8), host("a"))
+    assert site.select(**APART) == ["a"]
+    assert "AntiAffinity" in site.refusal(**APART)
+
+
+def test_a_stack_that_must_move_whole_is_searched_for_on_a_snapshot():
+    site = Site(host("a", gigabytes=20), host("b", gigabytes=1, rack="a"))
+    members = member("y", 19, root_gb=0), member("x", root_gb=0, ignore_hosts=["a"])
+    site.holds.create("h", *members, rules=[rule("affinity", "x", "y", scope="rack")])
+    site.report(host("b", enabled=False), host("c", gigabytes=20))
+    assert site.holds.hosts("h") == ["c"] * 20
+    assert site.room(memory_mb=GB, root_gb=0) == 20
