@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 
+from scheduler_worker.engine import filters, weighers
 from scheduler_worker.engine.booking import start_search
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
@@ -30,5 +31,5 @@ def rehearse(engine: Engine, requests: Iterable[Request], cache: HostCache, now:
 
 def _built_in(plugins: Iterable[P]) -> list[P]:
     """Other people's plug-ins are not shown requests that nobody made."""
-    ours = "scheduler_worker.filters.", "scheduler_worker.weighers."
+    ours = f"{filters.__name__}.", f"{weighers.__name__}."
     return [each for each in plugins if type(each).__module__.startswith(ours)]

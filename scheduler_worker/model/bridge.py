@@ -19,7 +19,7 @@ def outcome_topic(report_topic: str) -> str:
     return f"{report_topic}-outcomes"
 
 
-class Beat(Value, frozen=True):
+class Heartbeat(Value, frozen=True):
     """The bridge's heartbeat."""
 
     # The next heartbeat is due within this many seconds.

@@ -1,11 +1,9 @@
 """What the engine answers."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 from scheduler_worker.model.hardware import NumaLimits
 from scheduler_worker.model.refusal import Refusal, Step
-from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import NodeKey, Value
 
 # How many of the best nodes, or of the nearest misses, are shown.
@@ -64,7 +62,3 @@ class Decision(Value, frozen=True):
     @classmethod
     def refused(cls, refusal: Refusal) -> Self:
         return cls(steps=refusal.counts, refusal=refusal)
-
-
-# Decides and claims, or raises NoValidHost. Each layer around the scheduler wraps one in another.
-Select = Callable[[Request], Decision]

@@ -127,7 +127,7 @@ def setting(name: str, flavor: Flavor, image: Image) -> str | None:
     return None if value is None else str(value)
 
 
-def why_passed_over(key: str, value: str) -> str | None:
+def why_ignored(key: str, value: str) -> str | None:
     """Returns why a `trait:` or `resources:` extra spec is ignored, or None if it is valid."""
     kind, _, name = match.groups() if (match := _GROUP_SPEC.fullmatch(key)) else ("", "", "")
     if kind == "trait" and value not in ("required", "forbidden"):
@@ -154,7 +154,7 @@ def _groups_in(extra_specs: dict[str, str]) -> dict[str, _Group]:
         if key.startswith(GROUP_PREFIXES) and (match := _GROUP_SPEC.fullmatch(key)):
             kind, suffix, name = match.groups("")
             group = groups.setdefault(suffix, _Group())
-            if why_passed_over(key, value):
+            if why_ignored(key, value):
                 continue
             if kind == "resources":
                 group.resources[name] = _amount(value) or 0

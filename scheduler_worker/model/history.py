@@ -6,14 +6,14 @@ from scheduler_worker.model.decision import Ranked
 from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.value import Value
 
-Outcome = Literal["placed", "refused", "failed"]
+DecisionOutcome = Literal["placed", "refused", "failed"]
 
 
-class Entry(Value, frozen=True):
+class HistoryEntry(Value, frozen=True):
     """One recorded decision. The history stores these, so only add fields, with defaults."""
 
     time: float
-    outcome: Outcome
+    outcome: DecisionOutcome
     request_id: str | None
     project_id: str | None
     instance_uuids: tuple[str, ...]

@@ -81,7 +81,7 @@ class Instance(Value, frozen=True):
     pinned_cpus: tuple[int, ...] = ()
 
 
-class Listing(dict[str, Instance]):
+class InstanceListing(dict[str, Instance]):
     """A report's instances by UUID, with a hash of the JSON text that each was read from.
 
     With the hashes, the reader of the node's next report can skip the entries that are unchanged.

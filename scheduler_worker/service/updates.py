@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Aggregate
-from scheduler_worker.model.report import HostReport, Instance, Listing
+from scheduler_worker.model.report import HostReport, Instance, InstanceListing
 from scheduler_worker.model.text import abridged
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.model.value import NodeKey
@@ -23,7 +23,7 @@ class Updates:
     def __init__(self, owner: Owner) -> None:
         # Each node's instances as the cache has them. A listing is immutable, so the thread that
         # reads the node's next report may use it, and need not parse what has stayed the same.
-        self.listings = WeakValueDictionary[NodeKey, Listing]()
+        self.listings = WeakValueDictionary[NodeKey, InstanceListing]()
         self._post = owner.post
         self._throttle = Throttle()
 
@@ -73,7 +73,7 @@ class Updates:
                 self.log_dropped_report(report.host, fault)
                 continue
             node = cache.fleet.get(report.key)
-            if node and isinstance(listing := node.own_report.instances, Listing):
+            if node and isinstance(listing := node.own_report.instances, InstanceListing):
                 self.listings[node.key] = listing
             # Two publishers of one host overtake each other all the time, but not by this much.
             if behind > CLOCK_STEP_SECONDS:

@@ -9,7 +9,7 @@ from scheduler_worker.model import limits
 from scheduler_worker.model.clock import Reading
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Claim, FleetSize, RecordKey, Update
-from scheduler_worker.model.report import HOST_STATES, HostReport, Listing
+from scheduler_worker.model.report import HOST_STATES, HostReport, InstanceListing
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.state.book import RecordTable
 from scheduler_worker.state.charges import Charges
@@ -297,7 +297,7 @@ def _change_between(old: HostReport, new: HostReport) -> Change:
 def _sharing_with(old: HostReport, new: HostReport) -> HostReport:
     """Keep the names, and the instances that are unchanged: the indexes hold those already."""
     instances = old.instances if new.instances == old.instances else new.instances
-    is_shared = instances is old.instances or isinstance(instances, Listing)
+    is_shared = instances is old.instances or isinstance(instances, InstanceListing)
     if instances and old.instances and not is_shared:
         known = {each: each for each in old.instances.items()}
         instances = dict(known.get(each, each) for each in instances.items())

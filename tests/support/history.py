@@ -6,7 +6,7 @@ import random
 import sqlite3
 import time
 
-from scheduler_worker.model.history import Entry
+from scheduler_worker.model.history import HistoryEntry
 from scheduler_worker.storage.history.archive import Archive, Row
 
 _times = itertools.count(time.time() - 3600, 0.001)
@@ -19,7 +19,9 @@ def noise(length, seed=0):
 
 def row(project, name, spec=None):
     """A refusal in the last hour, later than the one before."""
-    return Row.of(Entry(next(_times), "refused", name, project, (), (), "full", (), (), spec or {}))
+    return Row.of(
+        HistoryEntry(next(_times), "refused", name, project, (), (), "full", (), (), spec or {})
+    )
 
 
 def as_an_earlier_release_made_it(ledger_path, rows):

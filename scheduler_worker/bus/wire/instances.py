@@ -21,7 +21,7 @@ from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
 from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.policies import Policy
-from scheduler_worker.model.report import Instance, Listing, Mobility, Shape
+from scheduler_worker.model.report import Instance, InstanceListing, Mobility, Shape
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
@@ -81,7 +81,7 @@ class UnparsedEntries(list[bytes]):
     """The entries of `instances`, each still as its JSON text. `message.py` makes these."""
 
 
-def read_instances(entries: Any, earlier: Listing | None = None) -> dict[str, Instance]:
+def read_instances(entries: Any, earlier: InstanceListing | None = None) -> dict[str, Instance]:
     """Returns the instances by UUID.
 
     `earlier` is the node's previous listing. An entry whose text has not changed since then is
@@ -101,7 +101,7 @@ def read_instances(entries: Any, earlier: Listing | None = None) -> dict[str, In
         raise InvalidRequest(f"instances: {error}") from None
     size_as_json({"instances": decoded}, "")
     pairs = zip(found, parse(decoded, _Entries, "instances"), strict=True)
-    return Listing([old or read_instance(new) for old, new in pairs], hashes)
+    return InstanceListing([old or read_instance(new) for old, new in pairs], hashes)
 
 
 def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:

@@ -24,8 +24,8 @@ from scheduler_worker.model.report import (
     FlatUsage,
     HostFacts,
     HostReport,
+    InstanceListing,
     Inventory,
-    Listing,
     Outage,
     Workload,
 )
@@ -66,7 +66,7 @@ _EMPTY: dict[str, Any] = {}
 
 
 def read_report(
-    capabilities: Any, host: Any, listings: Mapping[NodeKey, Listing] = MappingProxyType({})
+    capabilities: Any, host: Any, listings: Mapping[NodeKey, InstanceListing] = MappingProxyType({})
 ) -> HostReport:
     """Returns the report, or raises InvalidRequest naming the field at fault.
 

@@ -29,13 +29,7 @@ from scheduler_worker.model.limits import (
 )
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.request import Context, Request
-from scheduler_worker.model.spec import (
-    CHECK_TYPE_HINT,
-    Destination,
-    Flavor,
-    Image,
-    Network,
-)
+from scheduler_worker.model.spec import CHECK_TYPE_HINT, Destination, Flavor, Image, Network
 from scheduler_worker.model.value import Count, Identifier, Name, Value
 
 _InstanceCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES_PER_REQUEST)]

@@ -7,13 +7,7 @@ import msgspec
 
 from scheduler_worker.bus.wire.objects import parse_object
 from scheduler_worker.model import demand
-from scheduler_worker.model.spec import (
-    Demand,
-    Flavor,
-    GranularDemand,
-    Image,
-    ResourceGroup,
-)
+from scheduler_worker.model.spec import Demand, Flavor, GranularDemand, Image, ResourceGroup
 from scheduler_worker.model.value import Count, Identifier, Name, Value
 
 # Larger inputs are not cached, so that callers cannot fill the worker's memory with them.

@@ -5,9 +5,7 @@ from typing import Any
 from scheduler_worker.bus.wire.objects import parse_object
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.policies import Policy
-from scheduler_worker.model.spec import (
-    ServerGroup,
-)
+from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.model.value import Count, Identifier, Value
 
 

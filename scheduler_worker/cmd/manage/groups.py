@@ -3,12 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from scheduler_worker.cmd.manage.base import (
-    Arguments,
-    Listing,
-    Row,
-    Showing,
-)
+from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
 from scheduler_worker.engine.filters.breaches import Standing
 from scheduler_worker.engine.filters.server_groups import by_aggregate

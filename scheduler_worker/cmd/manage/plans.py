@@ -11,13 +11,7 @@ from collections.abc import Iterator
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage import placing
-from scheduler_worker.cmd.manage.base import (
-    Arguments,
-    Narrated,
-    Row,
-    key_value,
-    whole_number,
-)
+from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row, key_value, whole_number
 from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.cmd.manage.simulate import load_chart_module
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for

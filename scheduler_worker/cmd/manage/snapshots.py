@@ -12,10 +12,7 @@ from oslo_config import cfg
 
 from scheduler_worker.bus.wire.instances import request_of
 from scheduler_worker.cmd.manage import fleet_changes
-from scheduler_worker.cmd.manage.base import (
-    Arguments,
-    Command,
-)
+from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect

@@ -3,11 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from scheduler_worker.cmd.manage.base import (
-    Arguments,
-    Listing,
-    Row,
-)
+from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
 from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.model.errors import InvalidRequest

@@ -39,15 +39,15 @@ class Batch:
     def problem(self, prices: Line) -> Problem:
         rows, count = self._rows, self._count
         caps = np.clip(self._chain.room(self._search)[rows], 0, count).astype(np.intp)
-        quotas, teams = Quotas.unlimited(len(rows), count), None
+        quotas, affinity_domains = Quotas.unlimited(len(rows), count), None
         for rule in self._rules:
             numbers = np.arange(rule.domains.size, dtype=np.float64)
             domain_of_rows = rule.domains.gather(numbers)[rows].astype(np.intp)
             if isinstance(rule, Apart):
                 quotas = Quotas(domain_of_rows, np.minimum(rule.free(), count).astype(np.intp))
             else:
-                teams = domain_of_rows
-        return Problem(count, caps, prices.base[rows], prices.slope, quotas, teams)
+                affinity_domains = domain_of_rows
+        return Problem(count, caps, prices.base[rows], prices.slope, quotas, affinity_domains)
 
     def nodes(self, counts: Ints) -> list[HostState]:
         """A node for each instance."""

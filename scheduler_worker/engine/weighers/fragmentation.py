@@ -15,7 +15,7 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.plugin import Column, Search
 from scheduler_worker.state.claims.book import RECENT_CLAIMS
 from scheduler_worker.state.columns.memo import Memo
-from scheduler_worker.state.hardware.footprints import Footprint, Losses, RoomTable
+from scheduler_worker.state.hardware.footprints import CapacityLosses, CapacityTable, Footprint
 
 MAX_FOOTPRINTS = 32
 # The latest so many instances are remembered. All the reported ones count as no more than that.
@@ -56,7 +56,7 @@ class _Mix:
             self._choose_footprints()
         elif has_newcomer:
             self._choose_footprints()
-        losses = self._losses.fetch(asked, lambda: Losses(fleet, self._room, asked))
+        losses = self._losses.fetch(asked, lambda: CapacityLosses(fleet, self._room, asked))
         losses.refresh(fleet.nodes, fleet.changes)
         shares = np.array(list(map(self._count, self._room.footprints)), np.float32)
         prices = shares / (self._room.totals(fleet.is_up(search.now)) + 1)
@@ -98,5 +98,5 @@ class _Mix:
             self._follow(tuple(commonest))
 
     def _follow(self, footprints: tuple[Footprint, ...]) -> None:
-        self._room = RoomTable(footprints)
+        self._room = CapacityTable(footprints)
         self._losses = Memo(MAX_FOOTPRINTS)

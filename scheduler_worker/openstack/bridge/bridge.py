@@ -13,7 +13,7 @@ from typing import Any
 from oslo_config import cfg
 
 from scheduler_worker.client import InvalidRequest
-from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
@@ -167,7 +167,7 @@ class Bridge:
             if cell.is_silent and not cell.reader.mapping.disabled
         )
         interval = max(BEAT_SECONDS, self._provider_cache.scan_seconds)
-        self._publisher.beat(Beat(interval, silent_cells, answers or {}), self.name)
+        self._publisher.beat(Heartbeat(interval, silent_cells, answers or {}), self.name)
         self._next_beat = time.monotonic() + BEAT_SECONDS
 
     # Cells

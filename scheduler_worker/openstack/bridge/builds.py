@@ -22,7 +22,7 @@ _IS_UNDER_WAY = (_instance.deleted == 0) & (
 )
 
 
-class Builds:
+class BuildStatusEndpoint:
     """The RPC endpoint that workers ask before they expire a claim. It only reads."""
 
     target = Target(version="1.0")

@@ -56,7 +56,7 @@ class RefreshTracker:
         return self.cells_are_read
 
     def finish(self) -> dict[str, float]:
-        """Ends the refresh, and returns the requests that it answers, for `Beat.answers`."""
+        """Ends the refresh, and returns the requests that it answers, for `Heartbeat.answers`."""
         now = time.monotonic()
         self._next_at = now + min(max(now - self._began_at, SHORTEST_PAUSE), LONGEST_PAUSE)
         answers, self._answering = self._answering, {}

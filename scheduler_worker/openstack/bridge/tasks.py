@@ -1,4 +1,4 @@
-"""Builds the bridge's threads from its options."""
+"""BuildStatusEndpoint the bridge's threads from its options."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ from scheduler_worker.client import Client
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge import service_record, servicegroup
 from scheduler_worker.openstack.bridge.bridge import Bridge
-from scheduler_worker.openstack.bridge.builds import Builds
+from scheduler_worker.openstack.bridge.builds import BuildStatusEndpoint
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.discovery import HostDiscovery
 from scheduler_worker.openstack.bridge.nova_decisions import NovaDecisionEndpoint
@@ -28,7 +28,10 @@ def assemble(conf: cfg.ConfigOpts) -> list[PeriodicTask]:
     bridge = Bridge(conf, databases, group, publisher)
     with contextlib.suppress(SchedulerUnavailable):  # The tasks wait for an outage to end.
         databases.api.check_schema()
-    endpoints = [NovaDecisionEndpoint(Placement(conf), databases, bridge.key_of), Builds(databases)]
+    endpoints = [
+        NovaDecisionEndpoint(Placement(conf), databases, bridge.key_of),
+        BuildStatusEndpoint(databases),
+    ]
     start_answering = partial(publisher.serve_queries, endpoints, bridge.name)
     tasks = [
         PeriodicTask("publish the cloud's state", bridge.step),

@@ -3,8 +3,8 @@
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware, NumaCell
 from scheduler_worker.model.report import Instance
 from scheduler_worker.model.request import Request
+from scheduler_worker.state.hardware.cell_resources import occupied, resources_of
 from scheduler_worker.state.hardware.fit import choose_cells
-from scheduler_worker.state.hardware.room import occupied, room_of
 
 
 def current_page_sizes(instance: Instance, request: Request, host: HostHardware) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ def keeps_page_size(
         return any(
             pool.size_kb == size_kb and pool.total for cell in host.cells for pool in cell.mempages
         )
-    before = room_of(next(cell for cell in host.cells if cell.id == cell_ids[0]))
+    before = resources_of(next(cell for cell in host.cells if cell.id == cell_ids[0]))
     after = occupied(before, demand.topology.cells[0])
     return after.free_kb_by_page_size.get(size_kb) != before.free_kb_by_page_size.get(size_kb)
 

@@ -9,7 +9,7 @@ from oslo_messaging import Target
 from scheduler_worker.bus.wire.dialects import missing_figures
 from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.model.bridge import SERVICE_NAME, Beat
+from scheduler_worker.model.bridge import SERVICE_NAME, Heartbeat
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import HostReport
@@ -33,7 +33,7 @@ class ReportApi:
         self, context: Context, service_name: Any, host: Any, capabilities: Any
     ) -> None:
         if service_name == SERVICE_NAME:
-            self._bridges.hear(parse(capabilities, Beat, "capabilities"))
+            self._bridges.hear(parse(capabilities, Heartbeat, "capabilities"))
         if service_name != "compute":
             return
         entries = capabilities if isinstance(capabilities, list) else [capabilities]

@@ -6,7 +6,7 @@ from typing import Any
 from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost, SchedulerError
-from scheduler_worker.model.history import Entry, Outcome
+from scheduler_worker.model.history import DecisionOutcome, HistoryEntry
 from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.redaction import Redactor
@@ -18,8 +18,8 @@ _VERBATIM = ("numa_topology", "pci_requests", "network_metadata", "requested_res
 
 def entry_of(
     request: Request, result: Decision | Exception, is_shadow: bool, redactor: Redactor
-) -> Entry:
-    outcome: Outcome
+) -> HistoryEntry:
+    outcome: DecisionOutcome
     match result:
         case Decision():
             outcome, decision = "placed", result
@@ -35,7 +35,7 @@ def entry_of(
                 "failed",
                 Decision(refusal=Refusal(remark=f"{type(result).__name__}: {text}")),
             )
-    return Entry(
+    return HistoryEntry(
         decision.decided_at or time.time(),
         outcome,
         request.request_id,

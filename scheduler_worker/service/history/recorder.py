@@ -17,7 +17,7 @@ from scheduler_worker.bus.rpc.after_reply import after_reply
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.conf.worker import ledger_url
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.model.history import Entry
+from scheduler_worker.model.history import HistoryEntry
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.history.entry import entry_of
@@ -140,12 +140,12 @@ class History:
             for id, entry in (self.archive.page(query) if self.is_on else ())
         ]
 
-    def _about(self, name: str) -> list[Entry]:
+    def _about(self, name: str) -> list[HistoryEntry]:
         self._store()
         return self.archive.about(name) if self.is_on else []
 
 
-def _shown(entry: Entry, detail: bool = True) -> dict[str, Any]:
+def _shown(entry: HistoryEntry, detail: bool = True) -> dict[str, Any]:
     fields = msgspec.structs.asdict(entry)
     fields["time"] = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="microseconds")
     return {

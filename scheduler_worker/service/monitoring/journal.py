@@ -11,7 +11,7 @@ import msgspec
 
 from scheduler_worker.bus.rpc.after_reply import after_reply
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.model.demand import GROUP_PREFIXES, why_passed_over
+from scheduler_worker.model.demand import GROUP_PREFIXES, why_ignored
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.text import abridged
@@ -109,7 +109,7 @@ class Journal:
     def _warn_of_ignored_parts(self, request: Request) -> None:
         """Nova too ignores a misspelt hint or extra spec, but it leaves the operator guessing."""
         for key, value in request.flavor.extra_specs.items():
-            if key.startswith(GROUP_PREFIXES) and (why := why_passed_over(key, value)):
+            if key.startswith(GROUP_PREFIXES) and (why := why_ignored(key, value)):
                 message = "Request %s: ignoring the extra spec %.100r = %.100r: %s"
                 self._throttle.warn((key, why), message, _request_id(request), key, value, why)
         if request.hints:

@@ -77,18 +77,20 @@ class AllocationWriter:
         It keeps the source of an evacuation, and any other attempt's node that still has a claim.
         """
         request = self._request
-        nodes, kept, loan = {}, {}, None
+        nodes, kept, owned = {}, {}, None
         if before := held.allocations:
             where = whereabouts(self._scheduler, uuid)
             nodes = self._trees_of({*before, *allocations_of(candidate)}, where.listed)
-            loan = next((loan for loan in where.loans if is_latest(loan, held)), None)
+            owned = next(
+                (owned for owned in where.owned_allocations if is_latest(owned, held)), None
+            )
             others = (None, *where.claimed - {node})
             kept = {
                 provider: before[provider] for provider in before if nodes.get(provider) in others
             }
         owner = request.project_id or _NOBODY, request.user_id or _NOBODY
         consumer = Consumer(allocations_of(candidate) | kept, held.generation, *owner)
-        return Write(uuid, node, consumer, before, nodes, loan)
+        return Write(uuid, node, consumer, before, nodes, owned)
 
     def _trees_of(self, providers: set[str], listed: set[NodeKey]) -> dict[str, NodeKey]:
         """The node of each provider, for the nodes that the instance cannot be coming from."""

@@ -108,9 +108,13 @@ class Attempt:
 
     def _allocated(self) -> dict[str, Allocated]:
         request, written = self._request, self._writer.written
-        loans = {each.instance_uuid: each.loan for each in written if request.is_from_client}
+        owned_allocations = {
+            each.instance_uuid: each.owned for each in written if request.is_from_client
+        }
         return {
-            uuid: Allocated(first.allocation_request, not request.is_anonymous, loans.get(uuid))
+            uuid: Allocated(
+                first.allocation_request, not request.is_anonymous, owned_allocations.get(uuid)
+            )
             for uuid, (first, *_) in self._placed.items()
         }
 

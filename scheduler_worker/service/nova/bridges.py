@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
@@ -61,7 +61,7 @@ class Bridges:
     def note_aggregate_change(self) -> None:
         self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
 
-    def hear(self, beat: Beat) -> None:
+    def hear(self, beat: Heartbeat) -> None:
         """Note a bridge's heartbeat. The reports before it must have been posted to the owner."""
         with self._changed:
             self.heard_at = now = time.monotonic()

@@ -24,7 +24,7 @@ LOG = logging.getLogger(__name__)
 
 # The seconds between looks at a write that may still be on its way. They outlast a claim.
 PAUSES = (1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30, 60, 120, 120, 120)
-# A caller waits while no more loans than this are given back.
+# A caller waits while no more allocations than this are given back.
 _FEW_LOANS = 50
 
 
@@ -38,7 +38,7 @@ class Write(NamedTuple):
     before: Allocations = {}
     # The node of each provider that is held only for the sake of a claim.
     nodes: Mapping[str, NodeKey] = {}
-    # The loan that `before` was, if it was one.
+    # If `before` was itself an allocation of ours to take back, this is its record.
     replaces: OwnedAllocation | None = None
 
     @property
@@ -47,7 +47,7 @@ class Write(NamedTuple):
         return (self.consumer.generation or 0) + 1
 
     @property
-    def loan(self) -> OwnedAllocation:
+    def owned(self) -> OwnedAllocation:
         before = self.replaces.before if self.replaces else self.before
         return OwnedAllocation(self.consumer.allocations, self.generation, before)
 
@@ -69,7 +69,7 @@ class Whereabouts(NamedTuple):
     claimed: set[NodeKey]
     # Those of `claimed` that a caller may have been told of.
     answered: set[NodeKey]
-    loans: list[OwnedAllocation]
+    owned_allocations: list[OwnedAllocation]
 
 
 def whereabouts(scheduler: Scheduler, instance_uuid: str) -> Whereabouts:
@@ -119,9 +119,9 @@ class Cleanup:
         """
         watches = []
         for claim in unused:
-            if (loan := claim.owned_allocation) and claim.is_allocated:
-                consumer = Consumer(loan.allocations, loan.generation - 1)
-                write = Write(claim.instance_uuid, claim.node_key, consumer, loan.before)
+            if (owned := claim.owned_allocation) and claim.is_allocated:
+                consumer = Consumer(owned.allocations, owned.generation - 1)
+                write = Write(claim.instance_uuid, claim.node_key, consumer, owned.before)
                 watches.append(_Watch(write, has_failed=True, may_be_on_its_way=False))
         self._watch(self.look(watches) if now and len(watches) <= _FEW_LOANS else watches)
 

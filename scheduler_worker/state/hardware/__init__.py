@@ -6,7 +6,8 @@ cell of a guest needs a different cell of the host.
 These modules are pure functions on one host. Start with `consume` in fit.py.
 
 - fit.py fits a whole guest, and release.py takes one off again.
-- room.py tests one guest cell against one host cell, and cores.py picks the CPUs to pin.
+- cell_resources.py tests one guest cell against one host cell.
+- cores.py picks the CPUs to pin.
 - search.py assigns guest cells to host cells, within the constraints from affinity.py.
 - pci.py picks the devices.
 - reasons.py puts a demand, or a failure to fit, into words.

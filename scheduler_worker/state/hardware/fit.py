@@ -13,16 +13,16 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.state.hardware.affinity import device_minimums, network_minimums
-from scheduler_worker.state.hardware.cores import choose_pins, threads_per_core
-from scheduler_worker.state.hardware.pci import devices_by_cell, take_devices
-from scheduler_worker.state.hardware.room import (
+from scheduler_worker.state.hardware.cell_resources import (
     CellResources,
     Figures,
     Requirement,
     occupied,
     requirements,
-    room_of,
+    resources_of,
 )
+from scheduler_worker.state.hardware.cores import choose_pins, threads_per_core
+from scheduler_worker.state.hardware.pci import devices_by_cell, take_devices
 from scheduler_worker.state.hardware.search import first_assignment
 
 
@@ -57,7 +57,7 @@ def choose_cells(
     """Return the id of a host cell for each guest cell, or None if the guest does not fit."""
     if len(host.cells) < len(topology.cells) or (topology.needs_threads and not has_threads(host)):
         return None
-    resources = {cell.id: room_of(cell) for cell in host.cells}
+    resources = {cell.id: resources_of(cell) for cell in host.cells}
     order = list(resources)
     if len(host.cells) > len(topology.cells):
         devices = devices_by_cell(host.pools)
@@ -125,7 +125,7 @@ def has_threads(host: HostHardware) -> bool:
 
 
 def _occupy(cell: NumaCell, guest: GuestCell) -> NumaCell:
-    after = occupied(room_of(cell), guest)
+    after = occupied(resources_of(cell), guest)
     left_kb = after.free_kb_by_page_size
     pins = [] if guest.cpu_policy == "shared" else choose_pins(cell, guest)
     return replace(

@@ -44,10 +44,10 @@ class Footprint(NamedTuple):
         return footprint._replace(traits=request.demand.required_traits)
 
 
-class RoomTable:
+class CapacityTable:
     """How many more instances of each footprint fit each node.
 
-    The table does not refresh itself. Refreshing any `Losses` that was built on it updates it.
+    The table does not refresh itself. Refreshing any `CapacityLosses` on it updates it too.
     """
 
     def __init__(self, footprints: Sequence[Footprint]) -> None:
@@ -62,12 +62,12 @@ class RoomTable:
         return np.asarray(self.counts.head(len(nodes)) @ nodes.astype(np.float32))
 
 
-class Losses(View[HostState]):
+class CapacityLosses(View[HostState]):
     """For each footprint and node, how many fewer instances fit once the node takes `guest`."""
 
     on = Change.USAGE
 
-    def __init__(self, fleet: Fleet, table: RoomTable, guest: Footprint) -> None:
+    def __init__(self, fleet: Fleet, table: CapacityTable, guest: Footprint) -> None:
         self._fleet, self._table, self._guest = fleet, table, guest
         self._losses = Table(len(table.footprints), np.uint8)
 

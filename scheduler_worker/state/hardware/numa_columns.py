@@ -10,15 +10,15 @@ from scheduler_worker.state.columns.changes import View
 from scheduler_worker.state.columns.table import Column, Mask, Rows, Table
 from scheduler_worker.state.fleet.fleet import Change
 from scheduler_worker.state.fleet.state import HostState
-from scheduler_worker.state.hardware.fit import has_threads
-from scheduler_worker.state.hardware.pci import devices_by_cell
-from scheduler_worker.state.hardware.room import (
+from scheduler_worker.state.hardware.cell_resources import (
     CellResources,
     Figures,
     occupied,
     requirements,
-    room_of,
+    resources_of,
 )
+from scheduler_worker.state.hardware.fit import has_threads
+from scheduler_worker.state.hardware.pci import devices_by_cell
 
 # A cell's columns are the fields of CellResources without the pages by size, followed by three
 # more: the node's CPU and RAM allocation ratios, and the cell's free PCI devices.
@@ -131,7 +131,7 @@ class NumaColumns(View[HostState]):
         ratios = node.cpu_allocation_ratio, node.ram_allocation_ratio
         devices = devices_by_cell(node.hardware.pools)
         for position, cell in zip(span, cells, strict=False):
-            *figures, free_pages = room_of(cell)
+            *figures, free_pages = resources_of(cell)
             self._by_cell.write(position, (*figures, *ratios, devices[cell.id]))
             for size in free_pages.keys() - self._free_pages.keys():
                 self._free_pages[size] = Table(1)

@@ -9,9 +9,9 @@ from scheduler_worker.model.hardware import (
     HostHardware,
     PciRequest,
 )
+from scheduler_worker.state.hardware.cell_resources import resources_of
 from scheduler_worker.state.hardware.fit import choose_cells, has_threads, unmet_requirement
 from scheduler_worker.state.hardware.pci import serves
-from scheduler_worker.state.hardware.room import room_of
 
 OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
 
@@ -78,7 +78,7 @@ def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules)
             f"cell {cell.id}: {unmet.what}: needs {unmet.amount}, "
             f"has {max(0, *unmet.available):.0f}"
             for cell in host.cells
-            if (unmet := unmet_requirement(room_of(cell), guest, rules))
+            if (unmet := unmet_requirement(resources_of(cell), guest, rules))
         ]
 
     reasons = max(map(lacks, topology.cells), key=len)

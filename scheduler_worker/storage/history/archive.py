@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from scheduler_worker.conf.history import DEFAULT_MAX_SIZE_MB
 from scheduler_worker.model.clock import DOUBT_SECONDS, Clock
-from scheduler_worker.model.history import Entry, Outcome
+from scheduler_worker.model.history import DecisionOutcome, HistoryEntry
 from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.value import Value
 from scheduler_worker.storage.history.sqlite_file import Pages, SQLiteFile
@@ -59,7 +59,7 @@ class Row(NamedTuple):
     names: list[int]
 
     @classmethod
-    def of(cls, entry: Entry) -> "Row":
+    def of(cls, entry: HistoryEntry) -> "Row":
         # Setting up zlib's usual tables would take longer than packing so little.
         packer, names = zlib.compressobj(1, wbits=12, memLevel=4), list(map(_hash, entry.names))
         body = packer.compress(msgspec.json.encode(entry)) + packer.flush()
@@ -102,7 +102,7 @@ class Query(Value, frozen=True, forbid_unknown_fields=True):
     # This is in seconds since the epoch.
     since: float | None = None
     project: str | None = None
-    outcome: Outcome | None = None
+    outcome: DecisionOutcome | None = None
     # The page starts after the row that has this time and id.
     marker: tuple[float, Annotated[int, msgspec.Meta(ge=0, le=2**53)]] | None = None
     limit: Annotated[int, msgspec.Meta(ge=1)] = PAGE_SIZE
@@ -271,7 +271,7 @@ class Archive:
             self._disconnect()
             self.file.rebuild(dropped_ids, kept_bytes)
 
-    def about(self, name: str) -> list[Entry]:
+    def about(self, name: str) -> list[HistoryEntry]:
         """The latest decisions on this instance or request, newest first."""
         statement = (
             _LISTED.join(_names, _names.c.time == _decisions.c.time)
@@ -281,7 +281,7 @@ class Archive:
         found = self._entries(statement.limit(PAGE_SIZE))
         return [entry for _, entry in found if name in entry.names]
 
-    def page(self, query: Query) -> list[tuple[int, Entry]]:
+    def page(self, query: Query) -> list[tuple[int, HistoryEntry]]:
         """The decisions that the query asks for, oldest first, each with its id."""
         id, time, outcome, project, _ = _decisions.c
         statement = _LISTED.order_by(time, id).limit(min(query.limit, PAGE_SIZE))
@@ -295,7 +295,7 @@ class Archive:
             statement = statement.where(time >= marker[0], (time > marker[0]) | (id > marker[1]))
         return self._entries(statement)
 
-    def _entries(self, listing: sa.Select[Any, Any]) -> list[tuple[int, Entry]]:
+    def _entries(self, listing: sa.Select[Any, Any]) -> list[tuple[int, HistoryEntry]]:
         """Read as many of the listed decisions as fill a reply. All of them may be gigabytes."""
         with self.reading() as connection:
             listed = connection.execute(listing).all()
@@ -305,7 +305,7 @@ class Archive:
             bodies = {row.id: row.body for row in found}
         texts = ((id, zlib.decompress(bodies[id])) for id in ids if id in bodies)
         return [
-            (id, msgspec.json.decode(text, type=Entry))
+            (id, msgspec.json.decode(text, type=HistoryEntry))
             for id, text in _filling_a_reply(texts, lambda x: len(x[1]))
         ]
 

@@ -16,14 +16,7 @@ from alembic.util import CommandError
 
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
-from scheduler_worker.model.records import (
-    Aggregate,
-    Changes,
-    Claim,
-    FleetSize,
-    HostType,
-    Record,
-)
+from scheduler_worker.model.records import Aggregate, Changes, Claim, FleetSize, HostType, Record
 from scheduler_worker.storage.ledger.errors import (
     LedgerUnavailable,
     UnreadableRecord,

@@ -9,7 +9,7 @@ from scheduler_worker.engine.weighers import fragmentation
 from scheduler_worker.planning.capacity import by_arithmetic
 from scheduler_worker.planning.explain.explanation import explain
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.hardware.footprints import Footprint, Losses, RoomTable
+from scheduler_worker.state.hardware.footprints import CapacityLosses, CapacityTable, Footprint
 from tests.support.builders import Cloud, new_uuids, report
 from tests.support.hardware import cell, devices, pool
 
@@ -107,7 +107,7 @@ def test_room_and_loss_are_what_capacity_says_before_and_after(seed):
     ]
     requests = [cloud.request(vcpus=2, memory_mb=2048 * rng.randint(1, 2), **x) for x in kinds]
     cache, fleet = cloud.cache, cloud.cache.fleet
-    room, guest = RoomTable(list(map(Footprint.of_request, requests))), rng.choice(requests[:5])
+    room, guest = CapacityTable(list(map(Footprint.of_request, requests))), rng.choice(requests[:5])
 
     def capacities():
         return [
@@ -115,7 +115,7 @@ def test_room_and_loss_are_what_capacity_says_before_and_after(seed):
             for each in requests
         ]
 
-    losses, before = Losses(fleet, room, Footprint.of_request(guest)), capacities()
+    losses, before = CapacityLosses(fleet, room, Footprint.of_request(guest)), capacities()
     losses.refresh(fleet.nodes, fleet.changes)
     with Draft(cache, cloud.clock()) as draft:
         assert cloud.scheduler.engine.place(draft, guest, "guest").refusal is None

@@ -29,7 +29,7 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.clock import Clock as WorkerClock
 from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.records import Update
@@ -368,10 +368,10 @@ class Cloud(RuleBasedStateMachine):
             refreshes.append(asked_at)
             for host in RACKS:
                 self.tell(worker, self.measure(host))
-            scheduler.bridges.hear(Beat(1, answers={asker: asked_at}))
+            scheduler.bridges.hear(Heartbeat(1, answers={asker: asked_at}))
 
         self.bridge = refresh
-        scheduler.bridges.hear(Beat(1))
+        scheduler.bridges.hear(Heartbeat(1))
         select = self.selector(worker).select
         try:
             [(first, *_)] = select(self.request(kind, [uuid])).selections

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from scheduler_worker.cmd.worker.http import MonitoringServer
-from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import ConfigError, NoValidHost, SchedulerUnavailable
 from scheduler_worker.service.nova import bridges
 from tests.support.builders import Cloud, new_uuids, report
@@ -158,7 +158,7 @@ def test_a_port_in_use_is_a_config_error(watched):
 
 def test_the_example_alerts_use_only_metrics_that_exist(watched):
     watched.select(memory_mb=99999)
-    watched.cloud.scheduler.bridges.hear(Beat(1, frozenset({"cell-1"})))
+    watched.cloud.scheduler.bridges.hear(Heartbeat(1, frozenset({"cell-1"})))
     rules = yaml.safe_load(ALERTS.read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     used = set(re.findall(r"scheduler_worker_(\w+)", expressions))
@@ -169,11 +169,11 @@ def test_the_example_alerts_use_only_metrics_that_exist(watched):
 def test_a_bridge_that_goes_silent_and_its_silent_cells_are_metrics(watched, monkeypatch):
     assert ("bridge_up",) not in watched.metrics()
 
-    watched.cloud.scheduler.bridges.hear(Beat(60, frozenset({"cell-1"})))
+    watched.cloud.scheduler.bridges.hear(Heartbeat(60, frozenset({"cell-1"})))
     assert watched.metrics().items() >= {("bridge_up",): 1, ("cell_silent", "cell-1"): 1}.items()
 
     monkeypatch.setattr(bridges, "SILENT_SECONDS", 0)
-    watched.cloud.scheduler.bridges.hear(Beat(0))
+    watched.cloud.scheduler.bridges.hear(Heartbeat(0))
     assert watched.metrics()["bridge_up",] == 0
     assert ("cell_silent", "cell-1") not in watched.metrics()
 

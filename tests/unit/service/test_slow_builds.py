@@ -3,9 +3,9 @@
 import pytest
 import sqlalchemy as sa
 
-from scheduler_worker.model.bridge import Beat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.openstack.bridge import tables
-from scheduler_worker.openstack.bridge.builds import Builds
+from scheduler_worker.openstack.bridge.builds import BuildStatusEndpoint
 from scheduler_worker.openstack.bridge.databases import CELL0, Databases
 from scheduler_worker.service.monitoring.metrics import Metrics
 from scheduler_worker.service.nova.builds import settle_overdue_claims
@@ -29,10 +29,10 @@ def hear_bridge(cloud, silent_cells=(), on_refresh=lambda: None):
 
     def refresh(asker, asked_at):
         on_refresh()
-        bridges.hear(Beat(DAY, frozenset(silent_cells), {asker: asked_at}))
+        bridges.hear(Heartbeat(DAY, frozenset(silent_cells), {asker: asked_at}))
 
     cloud.on_asking_bridges = refresh
-    bridges.hear(Beat(DAY, frozenset(silent_cells)))
+    bridges.hear(Heartbeat(DAY, frozenset(silent_cells)))
 
 
 def outlast(cloud, is_under_way, seconds=TTL + 1):
@@ -199,7 +199,7 @@ def test_the_bridge_says_whether_an_instance_is_under_way(tmp_path, traces, expe
         nova.execute(tables.instance_mappings.insert().values(mapping))
         if columns:
             nova.execute(tables.instances.insert().values({"uuid": VM, "deleted": 0} | columns))
-    builds = Builds(Databases(load_conf({"api_database": {"connection": url}})))
+    builds = BuildStatusEndpoint(Databases(load_conf({"api_database": {"connection": url}})))
 
     answer = builds.under_way({}, [VM, "other"])
 

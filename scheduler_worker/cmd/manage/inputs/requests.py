@@ -11,7 +11,7 @@ from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.client import Group, InvalidRequest, Request
 from scheduler_worker.cmd.manage.inputs import cells, tables
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
-from scheduler_worker.model.demand import why_passed_over
+from scheduler_worker.model.demand import why_ignored
 
 LOG = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ def _spec_value(key: str, value: str) -> str:
     """Tidies an extra spec's value, and warns if a worker would ignore the spec, as Nova does."""
     if key.startswith("trait") and value.strip().lower() in ("required", "forbidden"):
         return value.strip().lower()
-    if why := why_passed_over(key, value):
+    if why := why_ignored(key, value):
         LOG.warning("Ignoring the extra spec %s=%s: %s", key, value, why)
     return value
 

@@ -65,7 +65,7 @@ class Requirement(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def room_of(cell: NumaCell) -> CellResources:
+def resources_of(cell: NumaCell) -> CellResources:
     if cell.mempages:
         small = min(cell.mempages, key=lambda pages: pages.size_kb)
         small_pages = small.size_kb, small.total * small.size_kb, small.free_kb
