@@ -61,7 +61,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         number(
             "forget_after",
             86400,
-            "Seconds without a report until a host leaves the cache. Never before it is stale.",
+            "Seconds without a report until a host leaves the cache. Never before it is stale. "
+            "Its instances stay in their groups and holds.",
             minimum=0,
         ),
         number(
