@@ -9,7 +9,7 @@ attributes that are public; the others may change in any release.
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
@@ -92,6 +92,9 @@ class Plugin:
     image_properties: Container[str] = ()
     # The server group policies that it enforces.
     policies: ClassVar[tuple[str, ...]] = ()
+    # The constructor lists here any settings that are valid but probably not what was meant. It
+    # does not log them, because a worker builds each plug-in more than once.
+    config_warnings: Sequence[str] = ()
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         """Read options here, not for each request."""

@@ -65,6 +65,7 @@ def findings(conf: cfg.ConfigOpts, engine: "Engine | None") -> Iterator[Finding]
     A program that loads no plug-ins passes no `engine`, and the checks that need one are skipped.
     """
     if engine:
+        yield from map(Finding, engine.config_warnings)
         yield from _unenforced_groups(conf, engine)
     checker = _OptionChecker(conf, plugins_are_loaded=engine is not None)
     for each in written_options(conf):

@@ -82,7 +82,9 @@ class Catalogue:
 
     def __init__(self, conf: cfg.ConfigOpts, resolve: Resolver | None = None) -> None:
         self.conf = conf
+        # A fault keeps the engine from being built. A warning is only shown to the operator.
         self.faults: list[str] = []
+        self.warnings: list[str] = []
         self._resolve = resolve or import_own
         self._available: list[str] = [
             ALL_FILTERS if path == "all_filters" else path

@@ -28,8 +28,11 @@ def build_engine(
     conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
 ) -> "Engine":
     """The engine that the options describe. Raises ConfigError, which names every fault."""
-    driver = load_driver(Catalogue(conf, resolve), rng or random.Random())
-    return Engine(RequestFilters(conf), driver, frozenset(conf.scheduler.stored_keys))
+    catalogue = Catalogue(conf, resolve)
+    driver = load_driver(catalogue, rng or random.Random())
+    of_plugins = (warning for plugin in driver.plugins for warning in plugin.config_warnings)
+    warnings = tuple(dict.fromkeys((*catalogue.warnings, *of_plugins)))
+    return Engine(RequestFilters(conf), driver, frozenset(conf.scheduler.stored_keys), warnings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Engine:
     driver: Driver
     # The keys of a request that the operator says its plug-ins read, beyond those that they name.
     stored_keys: frozenset[str]
+    # These describe settings that are valid but probably not what was meant. A program logs them
+    # with the other findings of `cmd/config_check.py`.
+    config_warnings: tuple[str, ...]
 
     @property
     def filters(self) -> Sequence[Filter]:

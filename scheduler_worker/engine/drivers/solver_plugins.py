@@ -1,6 +1,5 @@
 """Finds the solver's constraints, costs and algorithm by the names in the config file."""
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -24,8 +23,6 @@ from scheduler_worker.engine.solver.solve import solve
 from scheduler_worker.engine.weighers import server_groups
 from scheduler_worker.model.options import is_set
 from scheduler_worker.plugin import Column, Filter, Search, Weigher
-
-LOG = logging.getLogger(__name__)
 
 COSTS = "scheduler_worker.costs"
 
@@ -120,6 +117,6 @@ def _object_to(left_out: Sequence[Filter], catalogue: Catalogue) -> None:
             "[solver_scheduler] scheduler_solver_constraints: add it there, or remove it"
         )
         if type(each) in offered:
-            LOG.warning("%s", complaint)
+            catalogue.warnings.append(complaint)
         else:
             catalogue.faults.append(complaint)

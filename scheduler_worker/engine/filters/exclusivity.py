@@ -3,7 +3,6 @@
 Nothing stores who owns what: a group owns the domains in which it has a member.
 """
 
-import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -21,8 +20,6 @@ from scheduler_worker.state.fleet.fleet import Change
 from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.state.topology.domains import RACK_KEY
 from scheduler_worker.state.topology.occupancy import Locator, Occupancy
-
-LOG = logging.getLogger(__name__)
 
 
 class _OwnershipFilter(NamedRuleFilter):
@@ -47,7 +44,9 @@ class ExclusivityFilter(_OwnershipFilter):
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         super().__init__(conf)
         if "NoExclusivityFilter" not in self._enabled:
-            LOG.warning("Without NoExclusivityFilter, other instances may land on exclusive hosts")
+            self.config_warnings = [
+                "Without NoExclusivityFilter, other instances may land on exclusive hosts"
+            ]
 
     def mask(self, search: Search) -> Mask:
         masks = [_open_to(group, search) for group in self.rule_groups(search.request)]

@@ -58,6 +58,7 @@ class SoftPolicyCost(Cost):
 
     def __init__(self, weigher: Weigher) -> None:
         self.name = weigher.name
+        self.config_warnings = weigher.config_warnings
         self._weigher = weigher
 
     def applies(self, request: Request) -> bool:

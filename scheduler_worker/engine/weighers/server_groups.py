@@ -1,6 +1,5 @@
 """The soft policies of server groups: over hosts, over a scope, and over aggregates."""
 
-import logging
 from typing import ClassVar
 
 from oslo_config import cfg
@@ -11,8 +10,6 @@ from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.engine.weighers.base import ConfiguredWeigher
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.plugin import Column, Request, Search
-
-LOG = logging.getLogger(__name__)
 
 
 class _PolicyWeigher(ConfiguredWeigher):
@@ -51,10 +48,10 @@ class _AggregatePolicyWeigher(_PolicyWeigher):
         super().__init__(conf)
         self._divide = by_aggregate(conf)
         if self.multiplier < 0:
-            LOG.warning(
-                "[filter_scheduler] %s is negative, which turns the policy into its opposite",
-                self.multiplier_key,
-            )
+            self.config_warnings = [
+                f"[filter_scheduler] {self.multiplier_key} is negative, "
+                "which turns the policy into its opposite"
+            ]
 
     def _members(self, search: Search) -> Members:
         assert search.request.group

@@ -7,7 +7,9 @@ from oslo_config import types
 
 from scheduler_worker import conf
 from scheduler_worker.bus.rpc import transport
+from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.service.configuration import load_configuration
 from tests.support.manage import manage
 
 
@@ -245,3 +247,28 @@ def test_other_commands_warn_but_leave_room_for_the_options_of_plug_ins(tmp_path
     status, _, err = manage("--config-file", path, "db", "sync")
     assert status == 0
     assert err == f"Config check: {path}: [ledger] claim_tll: is ignored: did you mean claim_ttl?\n"
+
+
+NEGATIVE = "[filter_scheduler]\naggregate_soft_affinity_weight_multiplier = -1\n"
+DOUBTFUL = {
+    "a negative multiplier": (NEGATIVE, "turns the policy into its opposite"),
+    "a negative multiplier in the solver": (SOLVER + NEGATIVE, "turns the policy into its"),
+    "half of exclusivity": (
+        "[filter_scheduler]\nenabled_filters = ExclusivityFilter",
+        "Without NoExclusivityFilter",
+    ),
+    "a filter that the solver leaves out": (
+        SOLVER + "[filter_scheduler]\nenabled_filters = RamFilter",
+        "RamFilter is in [filter_scheduler] enabled_filters",
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "warning"), DOUBTFUL.values(), ids=DOUBTFUL)
+def test_a_warning_of_the_engine_is_shown_once(check, tmp_path, caplog, text, warning):
+    assert sum(warning in finding for finding in check(text)) == 1
+
+    options = conf.load(["--config-file", str(tmp_path / "nova.conf")])
+    caplog.clear()
+    log_findings(options, load_configuration(options).engine)
+    assert caplog.text.count(warning) == 1

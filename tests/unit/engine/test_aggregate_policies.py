@@ -160,10 +160,11 @@ def test_weighers_count_instances_and_keep_nothing_for_the_next_request():
 
 
 @pytest.mark.parametrize("multiplier", [3, -2])
-def test_the_multiplier_is_that_of_the_loaded_config(multiplier, caplog):
+def test_the_multiplier_is_that_of_the_loaded_config(multiplier):
     cloud = overlapping(aggregate_soft_affinity_weight_multiplier=multiplier)
     assert cloud.weights(instance_group=group(NEAR, hosts=["h1"]))["h1"] == multiplier
-    assert ("turns the policy into its opposite" in caplog.text) == (multiplier < 0)
+    warnings = " ".join(cloud.scheduler.engine.config_warnings)
+    assert ("turns the policy into its opposite" in warnings) == (multiplier < 0)
 
 
 def test_the_weighers_are_among_all_weighers():

@@ -337,13 +337,12 @@ def test_enabled_filters_stay_in_force_if_no_constraints_are_listed():
     assert placed(solver_cloud(*abc(), config={"filter_scheduler": filters}), 3) == "ABC"
 
 
-def test_an_enabled_filter_that_would_lapse_is_refused_or_warned_of(caplog):
+def test_an_enabled_filter_that_would_lapse_is_refused_or_warned_of():
     def start(*constraints):
         filters = {"enabled_filters": ["ComputeFilter", "RamFilter", "InstanceTypeFilter"]}
-        solver_cloud(constraints=list(constraints), config={"filter_scheduler": filters})
+        return solver_cloud(constraints=list(constraints), config={"filter_scheduler": filters})
 
     with pytest.raises(ConfigError, match=r"^InstanceTypeFilter is in \[filter_scheduler\]"):
         start("ActiveHostsConstraint")
-    caplog.clear()
-    start("ActiveHostsConstraint", "InstanceTypeFilter")
-    assert [record.getMessage().split()[0] for record in caplog.records] == ["RamFilter"]
+    engine = start("ActiveHostsConstraint", "InstanceTypeFilter").scheduler.engine
+    assert [warning.split()[0] for warning in engine.config_warnings] == ["RamFilter"]
