@@ -30,6 +30,8 @@ if TYPE_CHECKING:  # Importing it needs keystoneauth, which a worker without Pla
 
 # After waiting so long for fresh aggregates, a call goes by those that the cache has.
 _AGGREGATES_WAIT_SECONDS = 5.0
+# How often a request is tried again when its hold has changed since it was refused.
+_TRIES_IN_HOLD = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +63,10 @@ class Selector:
             return [outcome_of(self.select, request) for request in requests]
         started = time.perf_counter()
         requests = [self.observers.before_decision(request) for request in requests]
-        asked_at, outcomes = time.monotonic(), self.scheduler.select_many(requests)
+        outcomes = self.scheduler.select_many(requests)
         for at, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
             if isinstance(outcome, NoValidHost):
-                outcomes[at] = outcome_of(self._retry_in_hold, request, outcome, asked_at)
+                outcomes[at] = outcome_of(self._retry_in_hold, request, outcome)
         for request, outcome in zip(requests, outcomes, strict=True):
             self.observers.after_decision(request, outcome, time.perf_counter() - started)
         return outcomes
@@ -93,21 +95,23 @@ class Selector:
             raise
 
     def _claim(self, request: Request) -> Decision:
-        asked_at = time.monotonic()
         try:
             return self._claim_once(request)
         except NoValidHost as refusal:
-            return self._retry_in_hold(request, refusal, asked_at)
+            return self._retry_in_hold(request, refusal)
 
-    def _retry_in_hold(self, request: Request, refusal: NoValidHost, asked_at: float) -> Decision:
+    def _retry_in_hold(self, request: Request, refusal: NoValidHost) -> Decision:
         """A hold's slots may have to move, and its owner should not wait for the next round."""
-        if not (request.hint(HOLD_HINT) and self.holds.mend_for(request, asked_at)):
+        for _ in range(_TRIES_IN_HOLD):
+            if not (request.hint(HOLD_HINT) and self.holds.mend_for(request)):
+                raise refusal
+            try:
+                return self._claim_once(request)
+            except NoValidHost as again:
+                refusal = again
+        if self.placement:  # It may refuse for good what the cache allows.
             raise refusal
-        try:
-            return self._claim_once(request)
-        except NoValidHost:
-            self.holds.check_not_in_doubt(request)
-            raise
+        raise SchedulerUnavailable("The slots of the hold keep changing just now.")
 
     def _claim_once(self, request: Request) -> Decision:
         if self.placement:

@@ -78,8 +78,11 @@ class SlotReconciler:
         return sorted(self._to_check_strays)
 
     def has_work_for(self, hold_id: str, cache: HostCache, now: float) -> bool:
-        is_short = cache.slots.short_count(hold_id) > 0
-        return hold_id in self._to_judge or (is_short and self._has_news(hold_id, now))
+        if hold_id in self._to_judge:
+            return True
+        hold = cache.holds.get(hold_id)
+        is_due = cache.slots.short_count(hold_id) > 0 and self._has_news(hold_id, now)
+        return hold is not None and is_due and bool(self._worth_trying(cache, hold, now))
 
     def is_in_doubt(self, hold_id: str) -> bool:
         """Whether it has a slot on a node of which this worker's report is missing, or behind."""

@@ -102,7 +102,11 @@ class Holds:
 
     def show(self, name: str) -> Json:
         self._judge(name)
-        return self._scheduler.owner.run(lambda cache, now: describe(_named(name, cache), cache))
+        shown, has_unsaved_slots = self._scheduler.owner.run(_show, name)
+        # A report may have just freed a slot, and the boot for it may go to any worker.
+        if has_unsaved_slots:
+            self._scheduler.committer.store_pending_writes()
+        return shown
 
     def page(self, after: str, size: int) -> list[Hold]:
         """The first holds whose names sort after `after`."""
@@ -207,6 +211,13 @@ def _holds_on_its_room(engine: Engine, draft: Draft, hold: Hold) -> tuple[str, .
 
 def _undo_creation(hold: Hold, cache: HostCache) -> None:
     cache.holds.write({hold.id: None})
+
+
+def _show(cache: HostCache, now: float, name: str) -> tuple[Json, bool]:
+    """Also says whether the ledger has yet to hear of a change to one of the hold's slots."""
+    hold = _named(name, cache)
+    slots = cache.slots.of_hold(hold.id)
+    return describe(hold, cache), any(cache.slots.is_unsaved(slot.id) for slot in slots)
 
 
 def _page(cache: HostCache, now: float, after: str, size: int) -> list[Hold]:

@@ -37,8 +37,6 @@ class HoldUpkeep:
         self._inspector = inspector
         # Only the owner's thread touches the reconciler.
         self._reconciler = SlotReconciler()
-        # When a slot last became free to take through our own work, by `time.monotonic`.
-        self._improved_at = -math.inf
         # The ids of the holds that wait for a long search, in order, and when one may next begin.
         self._for_long_search: dict[str, None] = {}
         self._rested_at = -math.inf
@@ -66,21 +64,16 @@ class HoldUpkeep:
             while self._owner.run(self._judge_some, hold_id):
                 pass
 
-    def mend_for(self, request: Request, asked_at: float) -> bool:
+    def mend_for(self, request: Request) -> bool:
         """For a request that names a hold and was refused: do now what the next round would do.
 
-        Says whether the request is worth trying again. If nothing has changed for its hold, this
-        costs one look at the fleet's columns.
+        Says whether the request is worth trying again. Raises SchedulerUnavailable if that cannot
+        be told until a host reports. If nothing has changed for the hold, this is quick.
         """
         if hold_id := self._owner.run(self._hold_with_news, request):
             self.judge([hold_id])
             self._move_short_slots(hold_id, len(request.instance_uuids))
-        return hold_id is not None or self._improved_at >= asked_at
-
-    def check_not_in_doubt(self, request: Request) -> None:
-        """A refusal is not final while the request's hold has a slot that cannot be judged yet."""
-        if self._owner.run(self._is_in_doubt, request):
-            raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
+        return self._owner.run(self._is_worth_retrying, request)
 
     def _move_short_slots(self, hold_id: str, most: int) -> int:
         """Returns how many it has moved."""
@@ -124,23 +117,24 @@ class HoldUpkeep:
         self._reconciler.notice(cache, now)
         return hold.id if self._reconciler.has_work_for(hold.id, cache, now) else None
 
-    def _is_in_doubt(self, cache: HostCache, now: float, request: Request) -> bool:
-        hold = named_hold(request, cache)
-        return hold is not None and self._reconciler.is_in_doubt(hold.id)
+    def _is_worth_retrying(self, cache: HostCache, now: float, request: Request) -> bool:
+        """Reports have come in since the refusal, so it is final only if all of this agrees now."""
+        if not (hold := named_hold(request, cache)):
+            return False
+        if self._scheduler.engine.decide(Draft(cache, now), request).refusal is None:
+            return True
+        if self._reconciler.is_in_doubt(hold.id):
+            raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
+        return self._hold_with_news(cache, now, request) is not None
 
     def _judge_some(self, cache: HostCache, now: float, hold_id: str) -> bool:
-        short_before = cache.slots.short_count(hold_id)
-        has_more = self._reconciler.judge_some(self._scheduler.engine, Draft(cache, now), hold_id)
-        if cache.slots.short_count(hold_id) < short_before:
-            self._improved_at = time.monotonic()
-        return has_more
+        return self._reconciler.judge_some(self._scheduler.engine, Draft(cache, now), hold_id)
 
     def _search(self, cache: HostCache, now: float, hold_id: str) -> Findings:
         return self._reconciler.search(self._scheduler.engine, Draft(cache, now), hold_id)
 
     def _move(self, draft: Draft, hold_id: str, moved: list[Slot]) -> bool:
         hold = draft.cache.holds.get(hold_id)
-        self._improved_at = time.monotonic()
         return hold is not None and move_slots(self._scheduler.engine, draft, hold, moved)
 
 

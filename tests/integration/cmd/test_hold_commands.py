@@ -121,3 +121,25 @@ def test_a_stacks_values_are_read_as_typed(tmp_path):
     )
     (member,) = read_stack(str(path))["members"]
     assert (member["name"], member["count"]) == ("no", 10)
+
+
+def test_a_hold_is_changed_wholly_or_not_at_all(start_worker, transport_url):
+    worker = start_worker()
+
+    def set_hold(*flags):
+        return manage("--config-file", worker.config_path, "hold", "set", "h", *flags, "-f", "json")
+
+    with Client(transport_url) as client, Publisher(transport_url) as publisher:
+        publisher.publish([host("a"), host("b")])
+        wait_until(lambda: client.status()["hosts"] == 2)
+        client.create_hold("h", **LARGE)
+
+        grown = json.loads(set_hold("--count", "2", "--until", "2999-01-01").out)
+        assert (grown["free"], grown["until"]) == (2, "2999-01-01T00:00:00+00:00")
+        status, _, err = set_hold("--count", "3", "--until", "never")
+        assert (status, "MEMORY_MB" in err) == (1, True)
+        assert client.show_hold("h") == grown
+        assert "--until, --count or both" in set_hold().err
+
+        assert json.loads(set_hold("--until", "Never").out)["until"] is None
+        assert client.set_hold("h", count=1)["free"] == 1

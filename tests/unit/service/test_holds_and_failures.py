@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from tests.support.builders import group, instance, new_uuids, running
 from tests.support.holds import GB, MOVE, Site, hint, host, member, rule
 
@@ -197,3 +198,30 @@ def test_a_stack_that_must_move_whole_is_searched_for_on_a_snapshot():
     site.report(host("b", enabled=False), host("c", gigabytes=20))
     assert site.holds.hosts("h") == ["c"] * 20
     assert site.room(memory_mb=GB, root_gb=0) == 20
+
+
+def test_a_slot_that_one_worker_shows_as_free_can_be_taken_on_another(url):
+    site = Site(host("a"), ledger_url=url)
+    behind = Site(host("a"), clock=site.clock, ledger_url=url)
+    site.holds.create("h", member())
+    site.build(**hint("h"))
+    site.wait(1)
+    site.report(host("a"))
+
+    assert states(site) == (1, 0, 0)
+    assert behind.select(**hint("h")) == ["a"]
+
+
+def test_a_refusal_does_not_stand_if_its_cause_has_passed_by_the_time_it_is_looked_into(
+    monkeypatch,
+):
+    site = Site(host("a"))
+    site.holds.create("h", member())
+    site.wait(1)
+    site.report(host("a", used=4))
+    mend_for = HoldUpkeep.mend_for
+    monkeypatch.setattr(
+        HoldUpkeep, "mend_for", lambda *given: site.report(host("a")) or mend_for(*given)
+    )
+
+    assert site.select(**hint("h")) == ["a"]
