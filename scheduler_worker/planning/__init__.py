@@ -1,1 +1,1 @@
-"""Plans of moves, each a short program on one mechanism: `moving.Mover`."""
+"""Programs that try things on a draft: explain, capacity, holds, moves, failover, simulation."""

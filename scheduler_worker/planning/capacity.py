@@ -1,7 +1,7 @@
-"""How many more instances of a kind fit: the largest request for them that would succeed.
+"""Counts how many more instances of a kind fit: the largest request for them that would succeed.
 
-Where each node's room is its own affair, that is a sum of columns. Where a rule couples nodes,
-only placing tells, so `by_placing` puts trial requests to the driver.
+Usually `by_arithmetic` can add up the room of each node. Where that would not be exact, as when
+several rules tie nodes to each other, `by_placing` gives the engine trial requests instead.
 """
 
 import functools
@@ -20,24 +20,27 @@ from scheduler_worker.model.value import Value
 from scheduler_worker.plugin import Mask, Request, Search
 from scheduler_worker.state.draft import Draft
 
-# No count is pursued past this, be it of one node or of trial requests.
-_MOST = MAX_INSTANCES_PER_REQUEST
+# Counting stops here, both for the room of one node and for the size of a trial request.
+_MAX_COUNT = MAX_INSTANCES_PER_REQUEST
 
 
 class Capacity(Value, frozen=True):
     instances: int
-    # How many would fit if they all asked for that zone.
+    # For each zone, this many would fit if they all asked for it.
     zones: dict[str, int] = {}
-    # If not, at least that many fit.
+    # If this is false, counting stopped early, and the figures are lower bounds.
     is_exact: bool = True
-    # The free slots of all holds that are large enough for one.
+    # This many free slots, of all holds, are large enough for such an instance.
     held: int = 0
-    # Why none fits. Left out otherwise.
+    # This is given only if no instance fits, and says why.
     reason: str | UnsetType = UNSET
 
 
 def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
-    """Costs about one decision. None if only placing can tell. Raises NoValidHost."""
+    """Adds up the nodes' room, in about the time of one decision. Raises NoValidHost.
+
+    Returns None if a sum would not be exact, and the caller must use `by_placing`.
+    """
     if request.is_rebuild:
         raise InvalidRequest("a rebuild takes no capacity")
     with engine.as_offered(draft, request, every_slot=True) as offered:
@@ -54,23 +57,26 @@ def _sum_of_room(engine: Engine, draft: Draft, request: Request) -> Capacity | N
 
     chain.narrow(search)
     # Steps that count by fitting guests stop at the size of the request.
-    search.request = _resized(request, _MOST)
+    search.request = _resized(request, _MAX_COUNT)
     couplings = list(chain.couplings(search))
     if len(couplings) > 1 or not chain.has_exact_capacity(search.request):
         return None
     add_up = couplings[0].total if couplings else np.sum
-    room = np.minimum(chain.room(search), _MOST)
+    room = np.minimum(chain.room(search), _MAX_COUNT)
     if (total := add_up(room)) is None:
         return None
     by_zone = {name: int(add_up(room * mask) or 0) for name, mask in zones.items()}
-    return Capacity(int(total), by_zone, is_exact=bool(couplings or room.max() < _MOST))
+    return Capacity(int(total), by_zone, is_exact=bool(couplings or room.max() < _MAX_COUNT))
 
 
 def by_placing(engine: Engine, draft: Draft, request: Request) -> Capacity:
-    """May take seconds, so give it a cache that nobody waits for. Raises NoValidHost."""
+    """Counts by deciding trial requests. Raises NoValidHost.
 
-    def most(wanted: Request) -> int:
-        return most_that_fit(engine, draft, _resized(wanted, _MOST))
+    This may take seconds, so give it a copy of the cache, which no call is waiting for.
+    """
+
+    def most(like: Request) -> int:
+        return most_that_fit(engine, draft, _resized(like, _MAX_COUNT))
 
     with engine.as_offered(draft, request, every_slot=True) as offered:
         total = most(offered)
@@ -78,29 +84,30 @@ def by_placing(engine: Engine, draft: Draft, request: Request) -> Capacity:
             name: total if mask.all() else most(replace(offered, availability_zone=name))
             for name, mask in _zones(engine.search(draft, offered)).items()
         }
-    return Capacity(total, by_zone, is_exact=total < _MOST)
+    return Capacity(total, by_zone, is_exact=total < _MAX_COUNT)
 
 
 def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:
-    """How many of the request's instances could be placed, if it asked for only those."""
+    """Returns the largest number of the request's instances that could be placed together."""
 
     @functools.cache
     def refusal_of(count: int) -> Refusal | None:
-        return engine.decide(draft, first(request, count)).refusal
+        return engine.decide(draft, first_instances(request, count)).refusal
 
     wanted = len(request.instance_uuids)
     if (refusal := refusal_of(wanted)) is None:
         return wanted
-    # How far the failure got is usually the answer.
+    # The number that were placed before the refusal is usually the answer, so it is tried first.
     guesses = [refusal.placed, refusal.placed + 1]
     return _bisect(lambda count: refusal_of(count) is None, wanted, guesses)
 
 
-def first(request: Request, count: int) -> Request:
+def first_instances(request: Request, count: int) -> Request:
     return replace(request, instance_uuids=request.instance_uuids[:count], wants_alternates=False)
 
 
 def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> int:
+    """Returns the largest count below `too_many` that fits. The guesses are tried first."""
     enough = 0
     while too_many - enough > 1:
         open_guesses = (count for count in guesses if enough < count < too_many)
@@ -113,7 +120,7 @@ def _bisect(fits: Callable[[int], bool], too_many: int, guesses: list[int]) -> i
 
 
 def _zones(search: Search) -> dict[str, Mask]:
-    """The nodes of each zone that the request may use."""
+    """Returns the nodes of each zone that the request may use."""
     found = search.fleet.by_zones
     in_use = [found.values[code] for code in np.unique(found.codes).tolist()]
     wanted = search.request.availability_zone
@@ -124,10 +131,10 @@ def _zones(search: Search) -> dict[str, Mask]:
 
 
 def _resized(request: Request, count: int) -> Request:
-    """The request for new instances: those that it names may hold claims already."""
-    return replace(request, instance_uuids=_stand_ins()[:count], wants_alternates=False)
+    """Returns the request for `count` new instances, as those that it names may have claims."""
+    return replace(request, instance_uuids=_placeholder_uuids()[:count], wants_alternates=False)
 
 
 @functools.cache
-def _stand_ins() -> tuple[str, ...]:
-    return tuple(f"ca9ac177-0000-4000-8000-{number:012x}" for number in range(_MOST))
+def _placeholder_uuids() -> tuple[str, ...]:
+    return tuple(f"ca9ac177-0000-4000-8000-{number:012x}" for number in range(_MAX_COUNT))

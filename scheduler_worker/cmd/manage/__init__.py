@@ -15,6 +15,7 @@ from oslo_config import cfg
 
 from scheduler_worker import conf as config
 from scheduler_worker.cmd.config_check import log_findings
+from scheduler_worker.cmd.manage import plan_goals
 from scheduler_worker.cmd.manage.credentials import Credentials
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import abridged
@@ -45,11 +46,7 @@ COMMANDS = {
     "host list": "hosts:ListHosts",
     "host show": "hosts:ShowHost",
     "plan apply": "applying:Apply",
-    "plan balance": "plans:Balance",
-    "plan consolidate": "plans:Consolidate",
-    "plan drain": "plans:Drain",
-    "plan repair": "plans:Repair",
-    "plan room": "plans:Room",
+    **plan_goals.commands(),
     "select": "placing:Select",
     "shadow report": "shadow:ShadowReport",
     "simulate": "simulate:Simulate",

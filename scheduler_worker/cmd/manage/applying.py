@@ -78,5 +78,5 @@ def _read_plan(path: str) -> Plan:
         raise InvalidRequest(f"{fault}. Save a plan with `-f json` or `-f yaml`.") from None
     if len(entries) != 1:
         raise InvalidRequest(f"{path}: is not one plan, as `-f json` prints it")
-    with entries[0].blamed():
+    with entries[0].locating_errors():
         return parse(entries[0].fields, Plan, "")

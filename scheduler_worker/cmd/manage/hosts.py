@@ -9,7 +9,7 @@ from typing import Any
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import Workers, connect
-from scheduler_worker.engine.filters.near_names import guess
+from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
 
 LOG = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class ListHosts(Listing):
             nodes = workers.list_hosts()
         zone, zones = args.availability_zone, {each for node in nodes for each in node["zones"]}
         if zone and zone not in zones:
-            LOG.warning("No host is in the zone %r.%s", zone, guess([zone], zones))
+            LOG.warning("No host is in the zone %r.%s", zone, did_you_mean(suggest([zone], zones)))
         for node in nodes:
             if args.state in (None, node["state"]) and (
                 args.availability_zone in (None, *node["zones"])

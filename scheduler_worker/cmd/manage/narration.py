@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from scheduler_worker.engine.filters.spelling import Suggestion, did_you_mean
 from scheduler_worker.model.holds import kept_by
 
 Json = Mapping[str, Any]
@@ -68,15 +69,10 @@ def _outcome(explanation: Json) -> Iterator[str]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
         yield f"What follows is about instance {fitting + 1}."
     elif explanation["steps"]:
-        yield f"The request would be refused.{_suggestions(explanation['refusal'])}"
+        suggestions = (Suggestion(**each) for each in explanation["suggestions"])
+        yield f"The request would be refused.{did_you_mean(suggestions)}"
     else:
         yield f"The request would be refused: {explanation['refusal']}"
-
-
-def _suggestions(refusal: str) -> str:
-    """Returns the "Did you mean" questions that end a refusal, which a worker sends as one text."""
-    _, opening, rest = refusal.partition(" Did you mean ")
-    return opening + rest
 
 
 def _steps(steps: Sequence[Json]) -> Iterator[str]:

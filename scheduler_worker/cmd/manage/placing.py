@@ -241,7 +241,7 @@ class Capacity(TakesARequest, Showing):
         name = (
             flavor.fields.get("name") or flavor.fields.get("flavor_name") or f"line {flavor.line}"
         )
-        with flavor.blamed():
+        with flavor.locating_errors():
             request = _with_flags(args, {"flavor_name": name} | flavor.fields)
         try:
             return workers.capacity(**request) | {"flavor": name, "is_invalid": False}

@@ -1,6 +1,7 @@
-"""The `scheduler-manage plan` commands that make a plan. `applying.py` carries one out.
+"""What the `scheduler-manage plan` commands share: their flags, and how a plan is shown.
 
-To add a goal, subclass `_PlanCommand` and list the class in `COMMANDS`, in `__init__.py`.
+Each goal has a file in `plan_goals/`, whose `__init__.py` shows how to add one. `applying.py`
+carries a plan out.
 """
 
 import abc
@@ -9,21 +10,13 @@ import math
 from collections.abc import Iterator
 
 from scheduler_worker.bus.wire.listing import plain
-from scheduler_worker.client.request import to_arguments
-from scheduler_worker.cmd.manage import placing
-from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row, key_value, whole_number
+from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row, whole_number
 from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.cmd.manage.simulate import load_chart_module
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
-from scheduler_worker.engine.filters.server_groups import by_aggregate
-from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning.moves import balancing, goals, levelling, repairing
-from scheduler_worker.planning.moves.groups import Groups
+from scheduler_worker.planning.moves import balancing
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove
-from scheduler_worker.plugin import HostState
-from scheduler_worker.service.configuration import request_reader
-from scheduler_worker.state.topology.domains import Domains
 
 # Few plans have these fields, so the output leaves them out when they are empty.
 _OMITTED_IF_EMPTY = ("drain_nodes", "node_uuids")
@@ -51,11 +44,12 @@ def _target(move: PlannedMove) -> str:
     return move.target if move.new_zone is None else f"{move.target} (zone {move.new_zone})"
 
 
-class _PlanCommand(SnapshotCommand, Narrated):
+class PlanCommand(SnapshotCommand, Narrated):
     """A command that prints the moves that reach a goal. It exits with 1 if the plan is stuck."""
 
     @abc.abstractmethod
-    def plan(self, mover: Mover, args: Arguments) -> Plan: ...
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        """Makes the goal's moves with the mover, which works on a copy of the fleet."""
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
@@ -94,65 +88,3 @@ class _PlanCommand(SnapshotCommand, Narrated):
 
     def lines(self, args: Arguments) -> Iterator[str]:
         return describe_plan(self._make_plan(args), args.cross_zones)
-
-
-class Drain(_PlanCommand):
-    """Plan to empty hosts, moving other instances only where that is the way."""
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("hosts", metavar="HOST", nargs="*", help="A host, or one of its nodes.")
-        parser.add_argument(
-            "--where",
-            metavar="KEY=VALUE",
-            type=key_value,
-            action="append",
-            default=[],
-            help="The hosts with this label or aggregate metadata. If repeated, with all of them.",
-        )
-
-    def plan(self, mover: Mover, args: Arguments) -> Plan:
-        fleet, nodes = mover.fleet, list[HostState]()
-        if not (args.hosts or args.where):
-            raise InvalidRequest("Name the hosts to drain, or give --where KEY=VALUE.")
-        for name in args.hosts:
-            if not fleet.named(name):
-                raise InvalidRequest(f"No host is named {name!r}.")
-            nodes += fleet.nodes_of(name) or fleet.named(name)
-        if args.where:
-            tests = [(Domains.by_metadata(fleet, key).of, value) for key, value in args.where]
-            if not (found := [n for n in fleet.nodes if all(v in of(n) for of, v in tests)]):
-                raise InvalidRequest(f"No host has {' and '.join(map('='.join, args.where))}.")
-            nodes += found
-        return goals.drain(mover, nodes)
-
-
-class Repair(_PlanCommand):
-    """Plan to end every breach of a hard group policy or a requested zone."""
-
-    def plan(self, mover: Mover, args: Arguments) -> Plan:
-        return repairing.repair(mover, Groups(mover, by_aggregate(self.conf)))
-
-
-class Room(placing.TakesARequest, _PlanCommand):
-    """Plan the moves that would make a request fit."""
-
-    def is_behind_nova(self, args: Arguments) -> bool:
-        return self.app.credentials.are_given if args.fleet else super().is_behind_nova(args)
-
-    def plan(self, mover: Mover, args: Arguments) -> Plan:
-        request = request_reader(self.conf).read(**to_arguments(placing.request_from(args)))
-        return goals.room(mover, request)
-
-
-class Consolidate(_PlanCommand):
-    """Plan to use the fewest hosts."""
-
-    def plan(self, mover: Mover, args: Arguments) -> Plan:
-        return levelling.consolidate(mover)
-
-
-class Balance(_PlanCommand):
-    """Plan to even out the load."""
-
-    def plan(self, mover: Mover, args: Arguments) -> Plan:
-        return levelling.balance(mover)

@@ -153,7 +153,7 @@ def to_events(
     """Yields the boots and deletions to replay. `listed` has the fleet's instances by UUID."""
     named: dict[str, Deletion] = {}
     for entry in entries:
-        with entry.blamed():
+        with entry.locating_errors():
             fields = entry.fields
             if "delete" in fields:
                 name = fields["delete"]

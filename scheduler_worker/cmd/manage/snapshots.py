@@ -40,9 +40,7 @@ def mover_for(
     read_request = functools.partial(request_of, reader=request_reader(conf))
     guests = Guests(engine, cache, read_request, conf.moves.may_read_tenant_keys)
     rules = MigrationRules.from_conf(conf)
-    mover = Mover(engine, draft, guests, rules, by_aggregate(conf), max_moves)
-    mover.crosses_zones = crosses_zones
-    return mover
+    return Mover(engine, draft, guests, rules, by_aggregate(conf), max_moves, crosses_zones)
 
 
 class SnapshotCommand(Command):

@@ -1,1 +1,1 @@
-"""Why a request would be placed where it would, or refused."""
+"""Explains where a request would be placed, or why it would be refused."""

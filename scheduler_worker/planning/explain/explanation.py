@@ -1,4 +1,4 @@
-"""What a request would get and why: the real decision, then the reasons behind it in words."""
+"""Makes the real decision for a request, and then works out the reasons behind it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters import near_names
+from scheduler_worker.engine.filters.spelling import Suggestion
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.decision import SHOWN, Ranked
@@ -17,13 +18,13 @@ from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
-from scheduler_worker.planning.capacity import first, most_that_fit
+from scheduler_worker.planning.capacity import first_instances, most_that_fit
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.plugin import Filter, HostState, Request, Search
 from scheduler_worker.state.draft import Draft
 
-# Read by the scheduler itself, or by Nova's API before the request gets here.
+# No plug-in declares these hints. The scheduler itself reads them, or Nova's API does.
 _OTHER_HINTS = frozenset(
     {"group", "group_scope", "target_cell", CHECK_TYPE_HINT, HOLD_HINT, MEMBER_HINT}
 )
@@ -34,30 +35,36 @@ class Relaxation(Value, frozen=True):
 
     step: str
     requirement: str
-    # Of the nodes that only this step refuses, the closest.
+    # Of the nodes that only this step refuses, this one comes closest to passing.
     nearest: Miss | None
 
 
 class Explanation(Value, frozen=True):
-    """Ranks and misses are those of the first instance or, if refused, of the first left over."""
+    """The answer to `explain`.
+
+    The ranks and misses are those of the request's first instance. If the request is refused, they
+    are those of the first instance for which there is no room.
+    """
 
     selected: list[str] = []
     refusal: str | None = None
-    # How many of the instances there is room for.
+    # These are the likely misspellings in a refused request. `refusal` has them in words.
+    suggestions: list[Suggestion] = []
+    # There is room for this many of the instances.
     fitting: int = 0
     steps: tuple[Step, ...] = ()
     ranking: list[Ranked] = []
     nearest_misses: list[Miss] = []
     relaxations: list[Relaxation] = []
-    # The fate of each node of the host that the caller asked about.
+    # This has the rank of, or the reasons against, each node of the host that was asked about.
     named: list[Ranked | Miss] = []
     unread_hints: list[str] = []
-    # Those on whose room a request that is refused would be placed.
+    # A refused request would fit if it could use the room that these holds keep.
     holds: list[str] = []
 
 
 def explain(engine: Engine, draft: Draft, request: Request, host: str | None = None) -> Explanation:
-    """Leaves the draft as it was. Takes as long as a few decisions of the same request."""
+    """Explains the request, in the time of a few decisions. The draft is left as it was."""
     named = draft.cache.fleet.named(host) if host else ()
     if host and not named:
         raise InvalidRequest(f"host: {host!r} has not reported to the scheduler")
@@ -77,21 +84,23 @@ def _explain(
     decision, start = engine.decide(draft, request), engine.search(draft, request)
     refusal = near_names.for_operator(decision, start)
     is_refused = refusal is not None
-    if is_refused and not decision.steps:  # no host is to blame, and the steps would only raise
-        return Explanation(refusal=refusal)
+    suggestions = near_names.suggestions(decision, start)
+    if is_refused and not decision.steps:
+        # No step refused a node, and running the steps might only raise the same error again.
+        return Explanation(refusal=refusal, suggestions=suggestions)
     wanted = len(request.instance_uuids)
     fitting = most_that_fit(engine, draft, request) if is_refused else wanted
 
     chain = engine.chain(start)
     suspects = chain.steps if is_refused else []
     blocking = [step for step in suspects if _fits(engine, draft, request, chain.without(step))]
-    with _after(fitting if is_refused else 0, engine, draft, request) as search:
+    with _search_after(fitting if is_refused else 0, engine, draft, request) as search:
         verdicts = Verdicts(chain, search)
         passing = search.candidates
         preferring = ", ".join(step.name for step in chain.shortlist(search))
         standings = Standings(search, engine.driver.shares)
 
-        def fate(node: HostState) -> Ranked | Miss:
+        def verdict_on(node: HostState) -> Ranked | Miss:
             if search.candidates[node.row]:
                 return standings.of(node)
             if passing[node.row]:
@@ -101,18 +110,22 @@ def _explain(
         return Explanation(
             selected=[choice.host for choice, *_ in decision.selections],
             refusal=refusal,
+            suggestions=suggestions,
             fitting=fitting,
             steps=decision.steps,
             ranking=[] if is_refused else standings.top(SHOWN),
             nearest_misses=verdicts.nearest(SHOWN) if is_refused else [],
             relaxations=[_relaxation(step, verdicts, request) for step in blocking],
-            named=[fate(node) for node in named],
+            named=[verdict_on(node) for node in named],
             unread_hints=unread_hints(engine, request),
         )
 
 
 def last_to_go(engine: Engine, draft: Draft, request: Request) -> list[Miss]:
-    """For a log line, at the price of one decision: the closest of the last nodes to be removed."""
+    """Returns a few nearest misses for a log line, in the time of one decision.
+
+    Only the nodes that the last step removed are considered.
+    """
     with engine.as_offered(draft, request) as offered, Booking(draft, offered) as booking:
         search = booking.search()
         verdicts = Verdicts(engine.chain(search), search, thorough=False)
@@ -120,6 +133,7 @@ def last_to_go(engine: Engine, draft: Draft, request: Request) -> list[Miss]:
 
 
 def unread_hints(engine: Engine, request: Request) -> list[str]:
+    """Returns the request's hints that neither the scheduler nor an enabled plug-in reads."""
     unread = request.hints.keys() - _OTHER_HINTS
     if unread:
         own_filters = engine.driver.chain(request).steps if request.filter_names else ()
@@ -135,9 +149,9 @@ def _fits(engine: Engine, draft: Draft, request: Request, chain: FilterChain) ->
 
 
 @contextlib.contextmanager
-def _after(count: int, engine: Engine, draft: Draft, request: Request) -> Iterator[Search]:
-    """The search for the next instance, while the first `count` are in place."""
-    with Booking(draft, request), Booking(draft, first(request, count)) as earlier:
+def _search_after(count: int, engine: Engine, draft: Draft, request: Request) -> Iterator[Search]:
+    """Yields the search for the next instance, while the first `count` are in place."""
+    with Booking(draft, request), Booking(draft, first_instances(request, count)) as earlier:
         if count:
             engine.driver.decide(earlier)
         rest = replace(request, instance_uuids=request.instance_uuids[count:] or ("",))

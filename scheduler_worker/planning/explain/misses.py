@@ -1,4 +1,4 @@
-"""Which steps refuse which nodes, and the nodes that came closest."""
+"""Finds which steps refuse which nodes, and which nodes come closest to passing."""
 
 import contextlib
 import dataclasses
@@ -18,21 +18,24 @@ class Reason(Value, frozen=True):
 
 
 class Miss(Value, frozen=True):
+    """A refused node, with the reason of each step that refuses it."""
+
     host: str
     nodename: str
     reasons: list[Reason]
 
 
 class Verdicts:
-    """Narrows the search as the chain does, and remembers whom each step refused.
+    """Narrows the search as the chain does, and remembers which nodes each step refused.
 
-    With `thorough`, a step also judges the nodes that earlier steps removed.
+    With `thorough`, a step also judges the nodes that earlier steps removed. Without it, only the
+    nodes that were the last to be removed are remembered.
     """
 
     def __init__(self, chain: FilterChain, search: Search, thorough: bool = True) -> None:
         self._fleet = search.fleet
         self.refused: dict[Filter, Mask] = {}
-        # The search as each step saw it, which its reasons may depend on.
+        # A step's reasons may depend on the search as the step saw it, so a copy is kept for each.
         self._seen_by: dict[Filter, Search] = {}
         for step in chain.steps:
             self._seen_by[step] = dataclasses.replace(search)
@@ -43,7 +46,8 @@ class Verdicts:
                 with contextlib.suppress(SchedulerError):
                     refused |= _refused_by(step, others)
             elif refused.any():
-                self.refused.clear()  # those who got further came closer
+                # The nodes that got this far came closer than those that earlier steps refused.
+                self.refused.clear()
             self.refused[step] = refused
             search.candidates = search.candidates & ~refused
 
@@ -56,7 +60,7 @@ class Verdicts:
         return Miss(node.host, node.nodename, reasons)
 
     def nearest(self, count: int, among: Mask | None = None) -> list[Miss]:
-        """The refused nodes that fail the fewest steps, and those by the least."""
+        """Returns the refused nodes that fail the fewest steps, the smallest shortfall first."""
         failures = self._failures()
         shortfall = np.zeros(len(failures))
         for step, refused in self.refused.items():
@@ -76,7 +80,8 @@ class Verdicts:
         return failures
 
     def _shortfall(self, step: Filter) -> Column | float:
-        """The part of a resource's demand that each node lacks. Other steps are all or nothing."""
+        """Returns the share of the step's resource that each node lacks, or 1 for other steps."""
+        # The check of a resource has the name of its resource class.
         if needed := self._seen_by[step].request.demand.resources.get(step.name):
             return 1 - np.minimum(self._fleet.resource_usage(step.name).largest / needed, 1)
         return 1.0

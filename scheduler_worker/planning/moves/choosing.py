@@ -1,4 +1,4 @@
-"""The order in which every goal takes the nodes that may be given a guest."""
+"""Puts the possible targets of a move in order, in the same way for every goal."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, HostState, Search
 
-# A score for each of a search's candidates. Higher is better.
+# A preference gives a score to each of a search's candidates. Higher is better.
 Preference = Callable[[Search], Column]
 
 
@@ -21,7 +21,7 @@ def best_targets(
     prefer: Preference | None = None,
     soft_first: bool = True,
 ) -> list[HostState]:
-    """Up to `count` of the search's candidates, the best first.
+    """Returns up to `count` of the search's candidates, the best first.
 
     Four things count, each only among the nodes that tie under those before it: the guest's soft
     group policy, what the goal prefers, staying in its zone, and the weighers. Without
@@ -29,11 +29,11 @@ def best_targets(
     """
     preferences = [prefer] if prefer else []
     if has_soft_rule(guest.request):
-        ease = -mover.strain(guest)
-        preferences.insert(0 if soft_first else 1, lambda search: ease[search.candidates])
+        soft_scores = -mover.soft_penalties(guest)
+        preferences.insert(0 if soft_first else 1, lambda search: soft_scores[search.candidates])
     if mover.crosses_zones and (source := mover.node_of(guest)):
-        is_at_home = mover.own_zone(guest.request, source).astype(np.float64)
-        preferences.append(lambda search: is_at_home[search.candidates])
+        is_in_zone = mover.own_zone(guest.request, source).astype(np.float64)
+        preferences.append(lambda search: is_in_zone[search.candidates])
 
     found: list[HostState] = []
     candidates = left = search.candidates
@@ -42,16 +42,17 @@ def best_targets(
         for preference in preferences:
             scores = preference(search)
             search.candidates[search.candidates] = scores == scores.max()
-        found += _weighed(mover, search, count - len(found))
+        found += _best_by_weight(mover, search, count - len(found))
         left = left & ~search.candidates
     search.candidates = candidates
     return found
 
 
-def _weighed(mover: Mover, search: Search, count: int) -> list[HostState]:
+def _best_by_weight(mover: Mover, search: Search, count: int) -> list[HostState]:
     rows = np.flatnonzero(search.candidates)
     if len(rows) == 1:
         return [search.fleet.nodes[rows[0]]]
     ranking = mover.engine.rank(search)
-    search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
+    # The memo refers back to the search, and that cycle would keep large arrays in memory.
+    search.memo.clear()
     return ranking.best(count)

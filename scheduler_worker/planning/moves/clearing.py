@@ -1,12 +1,14 @@
-"""The cheapest way to place a few guests, when others must first get out of their way.
+"""Searches for the cheapest way to move a few guests, when bystanders must make room first.
 
-A guest that a node refuses names its blockers: the node's guests if it is full, its own group if
-a rule is in the way. A blocker needs a node in turn. One more such move is allowed each round.
+When a node refuses a guest, some other guests are *blockers*: the node's own if it is full, or the
+guest's fellow members if a group's policy is in the way. A blocker needs a target in turn. The
+search is depth-first with iterative deepening: each round allows one more bystander.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,166 +19,206 @@ from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cos
 from scheduler_worker.plugin import Column, HostState, Search
 from scheduler_worker.state.topology.occupancy import Locator
 
-# How many nodes are tried for one guest. In a smaller fleet the search leaves out nothing.
-WIDTH = 16
-# In decisions: how long the search goes on for a way that breaks no soft rule, once it has a way.
+# This many nodes are tried for one guest. In a smaller fleet, the search leaves out no node.
+_MAX_TARGETS = 16
+# Once the search has a plan with a soft penalty, it takes at most this many more decisions to find
+# a better one.
 _EFFORT_FOR_SOFT_RULES = 200
 
-# A move that is wanted, and the node that is being cleared for it.
-_Task = tuple[MoveRequest, HostState | None]
+
+class _Task(NamedTuple):
+    """A move that the search has yet to make."""
+
+    move_request: MoveRequest
+    # This node is being cleared for the guest. If it is None, any node will do.
+    target: HostState | None = None
 
 
 def clear_way(
-    mover: Mover, pending: Sequence[MoveRequest], bystanders: int, effort: int
+    mover: Mover, move_requests: Sequence[MoveRequest], bystanders: int, effort: int
 ) -> list[Move] | None:
-    """Leaves the draft as it was. `effort` is how many decisions each round may take."""
-    if exceed_the_totals(mover, pending):
+    """Returns moves that meet all the requests, or None. The draft is left as it was.
+
+    The rounds allow up to `bystanders` bystanders, and each may take `effort` decisions. If they
+    fail for a single guest, a node is cleared greedily, which may move more bystanders than that.
+    """
+    if exceeds_free_room(mover, move_requests):
         return None
-    for spare in range(int(min(bystanders, mover.moves_left - len(pending))) + 1):
-        booking = _Round(mover, effort)
-        booking.run([(wanted, None) for wanted in pending], spare, 0)
-        if booking.best is not None:
-            return booking.best
-    return _Round(mover, effort).evict_for(pending[0]) if bystanders and len(pending) == 1 else None
+    for allowed in range(int(min(bystanders, mover.moves_left - len(move_requests))) + 1):
+        this_round = _Round(mover, effort)
+        this_round.run([_Task(each) for each in move_requests], allowed, 0)
+        if this_round.best is not None:
+            return this_round.best
+    if bystanders and len(move_requests) == 1:
+        return _Round(mover, effort).evict_for(move_requests[0])
+    return None
 
 
-def exceed_the_totals(mover: Mover, pending: Sequence[MoveRequest]) -> bool:
-    """Bystanders only shift the free room about, so it must suffice for those from outside."""
-    homes = ((wanted.guest, mover.node_of(wanted.guest)) for wanted in pending)
-    demands = [guest.request.demand for guest, home in homes if not (home and mover.open[home.row])]
+def exceeds_free_room(mover: Mover, move_requests: Sequence[MoveRequest]) -> bool:
+    """Tells whether the guests from outside the usable nodes need more than those have free.
+
+    No search can succeed then, because moving bystanders does not add to the total of free room.
+    """
+    sources = ((each.guest, mover.node_of(each.guest)) for each in move_requests)
+    demands = [
+        x.request.demand for x, source in sources if not (source and mover.usable[source.row])
+    ]
     return any(
         sum(
             each.resources.get(step.resource, 0)
             for each in demands
             if not each.resources_without_pcpu
         )
-        > step.resource_usage(mover.fleet).free[mover.open].clip(min=0).sum()
-        for wanted in pending[:1]
-        for step in mover.chain(wanted.guest).steps
+        > step.resource_usage(mover.fleet).free[mover.usable].clip(min=0).sum()
+        for first in move_requests[:1]
+        for step in mover.chain(first.guest).steps
         if isinstance(step, ResourceFilter)
     )
 
 
-def _making_way(blocker: Guest, wanted: MoveRequest, node: HostState) -> MoveRequest:
-    guest = wanted.guest
+def _eviction(blocker: Guest, blocked: MoveRequest, node: HostState) -> MoveRequest:
+    """Returns the request that moves a blocker, so that the blocked guest can go to the node."""
+    guest = blocked.guest
     reason = f"makes way for {'the request' if guest.is_new else guest.uuid} on {node.host}"
     # A member must not leave the domain in which its group is being gathered.
-    is_fellow = not set(groups_of(guest)).isdisjoint(groups_of(blocker))
-    return MoveRequest(blocker, reason, wanted.within if is_fellow else None)
+    shares_a_group = not set(groups_of(guest)).isdisjoint(groups_of(blocker))
+    return MoveRequest(blocker, reason, blocked.within if shares_a_group else None)
 
 
 class _Round:
+    """One depth-first search. `best` is the cheapest complete plan that it has found."""
+
     def __init__(self, mover: Mover, effort: int) -> None:
         self._mover = mover
         self._effort = effort
         self._start = len(mover.moves)
         self.best: list[Move] | None = None
-        self._best_harm, self._best_ram = math.inf, math.inf
+        self._best_penalty, self._best_ram = math.inf, math.inf
 
-    def run(self, tasks: list[_Task], spare: int, ram: int) -> None:
-        """`spare` more bystanders may move, and those so far have `ram`."""
+    def run(self, tasks: list[_Task], bystanders: int, ram: int) -> None:
+        """Tries each way to do the first task, and goes on to the others.
+
+        `bystanders` more of them may move. `ram` is the RAM of the bystanders chosen so far.
+        """
         mover = self._mover
         if not tasks:
-            self._note(mover.moves[self._start :], ram)
+            self._record(mover.moves[self._start :], ram)
             return
         self._effort -= 1
-        (wanted, target), *rest = tasks
-        search = mover.search(wanted)
+        (move_request, target), *rest = tasks
+        guest, search = move_request.guest, mover.search(move_request)
         if target and not search.candidates[target.row]:
-            self._unblock(tasks, target, spare, ram)
+            self._unblock(tasks, target, bystanders, ram)
             return
-        for node in [target] if target else best_targets(mover, wanted.guest, search, WIDTH):
+        for node in [target] if target else best_targets(mover, guest, search, _MAX_TARGETS):
             if self._is_worth_trying(ram):
                 with mover.trial():
-                    mover.move(wanted, node)
-                    self.run(rest, spare, ram)
-        if not target and (spare or wanted.guest.request.group):
-            for rank, node in enumerate(self._nearest_misses(wanted, search)):
-                is_first_task = len(mover.moves) == self._start and not ram and not self.best
-                if not self._is_worth_trying(ram) or (rank >= WIDTH and not is_first_task):
+                    mover.move(move_request, node)
+                    self.run(rest, bystanders, ram)
+        if not target and (bystanders or guest.request.group):
+            for rank, node in enumerate(self._nearest_misses(move_request, search)):
+                # Until there is a plan, the very first guest may try any number of nodes.
+                is_unlimited = len(mover.moves) == self._start and not ram and not self.best
+                if not self._is_worth_trying(ram) or (rank >= _MAX_TARGETS and not is_unlimited):
                     break
-                self._unblock([(wanted, node), *rest], node, spare, ram)
+                self._unblock([_Task(move_request, node), *rest], node, bystanders, ram)
 
-    def _note(self, moves: list[Move], ram: int) -> None:
-        _, harm, _ = cost(moves)
-        if (harm, ram) < (self._best_harm, self._best_ram):
-            self.best, self._best_harm, self._best_ram = moves, harm, ram
-        if harm:
+    def _record(self, moves: list[Move], ram: int) -> None:
+        """Keeps a complete plan if it is the best so far."""
+        _, penalty, _ = cost(moves)
+        if (penalty, ram) < (self._best_penalty, self._best_ram):
+            self.best, self._best_penalty, self._best_ram = moves, penalty, ram
+        if penalty:
             self._effort = min(self._effort, _EFFORT_FOR_SOFT_RULES)
 
-    def evict_for(self, wanted: MoveRequest) -> list[Move] | None:
-        """For when a few bystanders are not enough: clear a node greedily, with no detours."""
+    def evict_for(self, move_request: MoveRequest) -> list[Move] | None:
+        """Clears a node greedily, for when a few bystanders are not enough.
+
+        Each bystander must find a target directly. Several nodes are tried, and the cheapest wins.
+        """
         mover, plans = self._mover, []
-        for node in itertools.islice(self._nearest_misses(wanted, mover.search(wanted)), WIDTH):
+        misses = self._nearest_misses(move_request, mover.search(move_request))
+        for node in itertools.islice(misses, _MAX_TARGETS):
             with mover.trial():
                 while mover.moves_left >= 1 and self._effort > 0:
-                    if mover.search(wanted).candidates[node.row]:
-                        mover.move(wanted, node)
+                    if mover.search(move_request).candidates[node.row]:
+                        mover.move(move_request, node)
                         plans.append(mover.moves[self._start :])
                         break
-                    if not self._evict_one(wanted, node):
+                    if not self._evict_one(move_request, node):
                         break
         return min(plans, key=cost, default=None)
 
-    def _evict_one(self, wanted: MoveRequest, node: HostState) -> bool:
-        """The smallest that is enough or, if none is, the largest."""
-        mover, guest = self._mover, wanted.guest
-        busy = {guest, *(move.wanted.guest for move in mover.moves[self._start :])}
-        enough, any_ = (self._blockers(guest, node, n, busy) for n in (1, len(node.instances)))
-        for blocker in (*enough, *reversed(any_)):
+    def _evict_one(self, move_request: MoveRequest, node: HostState) -> bool:
+        """Moves the smallest blocker that frees enough, or else the largest. Tells if one moved."""
+        mover, guest = self._mover, move_request.guest
+        excluded = {guest, *(move.guest for move in mover.moves[self._start :])}
+        sufficient = self._blockers(guest, node, 1, excluded)
+        helpful = self._blockers(guest, node, len(node.instances), excluded)
+        for blocker in (*sufficient, *reversed(helpful)):
             self._effort -= 1
-            eviction = _making_way(blocker, wanted, node)
+            eviction = _eviction(blocker, move_request, node)
             for target in best_targets(mover, blocker, mover.search(eviction)):
                 mover.move(eviction, target)
                 return True
         return False
 
-    def _unblock(self, tasks: list[_Task], node: HostState, spare: int, ram: int) -> None:
-        guest = tasks[0][0].guest
-        busy = {move.wanted.guest for move in self._mover.moves[self._start :]}
-        busy.update(wanted.guest for wanted, target in tasks if target)
-        waiting = {task[0].guest: task for task in tasks}
+    def _unblock(self, tasks: list[_Task], node: HostState, bystanders: int, ram: int) -> None:
+        """For each guest that keeps the first task's off the node, searches on with it in front."""
+        blocked = tasks[0].move_request
+        excluded = {move.guest for move in self._mover.moves[self._start :]}
+        excluded.update(task.move_request.guest for task in tasks if task.target)
+        waiting = {task.move_request.guest: task for task in tasks}
         self._effort -= 1
-        for blocker in self._blockers(guest, node, spare, busy):
-            if task := waiting.get(blocker):  # it has to move anyway, so it only goes first
+        for blocker in self._blockers(blocked.guest, node, bystanders, excluded):
+            if task := waiting.get(blocker):
+                # This blocker has to move anyway, so it does not count as a bystander.
                 if self._is_worth_trying(ram):
-                    self.run([task, *(each for each in tasks if each is not task)], spare, ram)
-            elif spare and self._is_worth_trying(ram + blocker.ram):
-                wanted = _making_way(blocker, tasks[0][0], node)
-                self.run([(wanted, None), *tasks], spare - 1, ram + blocker.ram)
+                    self.run([task, *(each for each in tasks if each is not task)], bystanders, ram)
+            elif bystanders and self._is_worth_trying(ram + blocker.ram):
+                eviction = _Task(_eviction(blocker, blocked, node))
+                self.run([eviction, *tasks], bystanders - 1, ram + blocker.ram)
 
     def _is_worth_trying(self, ram: int) -> bool:
-        return self._effort > 0 and (ram < self._best_ram or self._best_harm > 0)
+        """Tells whether effort is left, and bystanders with this much RAM could beat `best`."""
+        return self._effort > 0 and (ram < self._best_ram or self._best_penalty > 0)
 
-    def _nearest_misses(self, wanted: MoveRequest, now: Search) -> Iterator[HostState]:
-        """The nodes that might be cleared for it, those that lack the least first."""
-        fleet, needs = now.fleet, wanted.guest.request.demand.resources
-        rows = np.flatnonzero(self._mover.search(wanted, ever=True).candidates & ~now.candidates)
+    def _nearest_misses(self, move_request: MoveRequest, search: Search) -> Iterator[HostState]:
+        """Returns the refused nodes that might be cleared, those that lack the least first."""
+        fleet, needs = search.fleet, move_request.guest.request.demand.resources
+        clearable = self._mover.search(move_request, if_cleared=True).candidates
+        rows = np.flatnonzero(clearable & ~search.candidates)
         lack: Column = np.zeros(len(rows))
         for resource, amount in needs.items():
             lack += np.maximum(1 - fleet.resource_usage(resource).free[rows] / amount, 0)
         return (fleet.nodes[row] for row in rows[np.argsort(lack, kind="stable")])
 
-    def _blockers(self, guest: Guest, node: HostState, spare: int, busy: set[Guest]) -> list[Guest]:
-        """Those whose leaving may overcome the first step that refuses, the smallest first."""
+    def _blockers(
+        self, guest: Guest, node: HostState, bystanders: int, excluded: set[Guest]
+    ) -> list[Guest]:
+        """Returns the guests whose leaving may satisfy the first step that refuses the node.
+
+        The smallest come first. If a resource is short, a guest is returned only if it frees enough
+        together with `bystanders - 1` others.
+        """
         mover, fleet, request = self._mover, self._mover.fleet, guest.request
         if not (step := mover.first_refusal(guest, node)):
             return []
         if step.looks_across_nodes:
-            finder = Locator(mover.draft.cache)
-            members = finder.members(request.group) if request.group else {}
-            found = [mover.guests.get(uuid, place[0]) for uuid, place in members.items()]
+            members = Locator(mover.draft.cache).members(request.group) if request.group else {}
+            found = [mover.guests.get(uuid, nodes[0]) for uuid, nodes in members.items()]
         else:
             found = mover.guests.on([node])
-        found = [each for each in found if not (mover.why_fixed(each) or each in busy)]
+        found = [each for each in found if not (mover.why_immovable(each) or each in excluded)]
         if isinstance(step, ResourceFilter):
             size = {
                 each: node.resources_for(each.request.demand).get(step.resource, 0)
                 for each in (guest, *found)
             }
             lack = size.pop(guest) - step.resource_usage(fleet).free[node.row]
-            others = sum(sorted(size.values(), reverse=True)[: max(spare - 1, 0)])
+            others = sum(sorted(size.values(), reverse=True)[: max(bystanders - 1, 0)])
             found = [each for each in found if size[each] and size[each] + others >= lack > 0]
-        if not request.hardware and not step.looks_across_nodes:  # then equal guests are as good
-            found = list({each.kind: each for each in reversed(found)}.values())
+        if not request.hardware and not step.looks_across_nodes:
+            # Identical guests free the same room here, so only one of each kind need be tried.
+            found = list({each.placement_key: each for each in reversed(found)}.values())
         return sorted(found, key=lambda each: (each.ram, each.uuid))

@@ -1,11 +1,11 @@
-"""Whether a host's CPU can take over a running guest."""
+"""Decides whether a host's CPU can take over a running guest."""
 
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-# libvirt's names for each maker's generations, oldest first. A host of one generation runs the
-# guest models of the earlier ones, but for the flags that `_doubtful_flags` gives.
+# These are libvirt's names for each vendor's generations, oldest first. A host of one generation
+# runs the guest models of the earlier ones, except that it may lack their `_doubtful_flags`.
 _GENERATIONS = (
     (
         *("conroe", "penryn", "nehalem", "westmere", "sandybridge", "ivybridge", "haswell"),
@@ -22,7 +22,7 @@ _MODES_WITHOUT_MODEL = ("host-model", "host-passthrough", "none")
 
 
 class Cpu(NamedTuple):
-    """Empty is what a host does not say."""
+    """A host's CPU. A field is empty if the host does not report it."""
 
     arch: str
     vendor: str
@@ -38,7 +38,7 @@ def cpu_of(cpu_info: dict[str, Any] | str | None) -> Cpu:
 
 
 def differ(one: str, other: str) -> bool:
-    """What a host does not say is not held against it."""
+    """Tells whether two values are known to differ. An empty value is unknown, and matches any."""
     return bool(one and other and one != other)
 
 
@@ -53,9 +53,11 @@ def can_take_over(
     extra_flags: Collection[str],
     common_models: Collection[str],
 ) -> bool:
-    """`common_models` are those that the config says every host runs, in lower case.
+    """Tells whether a guest can be live migrated from one CPU to the other.
 
-    Only libvirt on the target knows for sure, so this is true only where there is evidence.
+    Only libvirt on the target knows for sure. If the target lacks a flag of the source, this is
+    true only where there is evidence that the guest does not use it. `common_models` are the
+    models that the config says every host runs, in lower case.
     """
     lost = source.flags - target.flags if target.flags else frozenset()
     model = (named_model(cpu_model) or "").lower()
@@ -64,7 +66,8 @@ def can_take_over(
     if not lost:
         return True
     if cpu_model is None:
-        return bool(common_models)  # Whichever of them it has, the target runs it.
+        # The guest's model is not known, but if there are common models then it has one of them.
+        return bool(common_models)
     if not model or not lost.isdisjoint(extra_flags):
         return False
     if model in (*_GENERIC_MODELS, *common_models):
@@ -78,7 +81,7 @@ def _is_no_older(model: str, other: str) -> bool:
 
 
 def _doubtful_flags(model: str) -> set[str]:
-    """The flags that this model may have, and that a host of its age or newer may still lack."""
+    """Returns the flags that this model may have, but that a newer host may still lack."""
     flags = {"spec-ctrl", "ssbd", "ibpb"}  # These come with microcode.
     if _is_no_older(model, "haswell") and "-notsx" not in model:
         flags |= {"hle", "rtm"}

@@ -1,4 +1,4 @@
-"""What Nova looks at before it moves a server, from its request, its entry and its host."""
+"""Gathers the facts that Nova checks before a move, from a request and its host's report."""
 
 import re
 from collections.abc import Iterator
@@ -15,14 +15,15 @@ from scheduler_worker.state.columns.derived import Categories
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
 
-# The hypervisor types of Nova's drivers that cannot evacuate, in lower case.
+# Nova's drivers for these hypervisor types cannot evacuate. The names are in lower case.
 _WITHOUT_EVACUATION = frozenset({"ironic", "vmware vcenter server", "hyperv", "phyp", "zvm"})
-# An export from before entries had a `state` gives it only in the text of `movable`.
+# Exports of earlier releases have no `state` for an instance, and give it only in this fixed text
+# of `movable`. Nothing writes the text any more.
 _STATE_AS_TEXT = re.compile(r"Nova does not move a server whose state is (\S+)")
 
 
 class Machine(NamedTuple):
-    """A host, as far as moves to and from it go. Zero or empty is what it does not say."""
+    """The facts about a host that matter to a move. Zero or empty means that one is not known."""
 
     cell: str
     service_version: int
@@ -32,19 +33,21 @@ class Machine(NamedTuple):
 
 
 class Server(NamedTuple):
+    """The facts about an instance that matter to a move."""
+
     state: str
     task: str | None
-    # Names of rows in `obstacles.TABLE`.
+    # These are keys of `obstacles.TABLE`.
     features: tuple[str, ...]
     cpu_model: str | None
     cpu_flags: tuple[str, ...]
-    # If its request leaves a choice of page sizes, those that it may have now.
+    # If the request leaves a choice of page sizes, the server may be using any of these now.
     page_sizes: tuple[int, ...]
-    # Where it runs before the plan.
+    # The server runs here before the plan's first move.
     home: Machine
     tied_to_host: bool = False
-    # It has NUMA cells, and its host reports the cells that they are in.
-    is_in_cells: bool = False
+    # This is true if the server has a NUMA topology and its host reports NUMA cells.
+    has_numa_cells: bool = False
 
 
 def machines(fleet: Fleet) -> Categories[HostState, Machine]:
@@ -52,7 +55,7 @@ def machines(fleet: Fleet) -> Categories[HostState, Machine]:
 
 
 def machine_of(fleet: Fleet, node: HostState) -> Machine:
-    """Hosts that are alike share one."""
+    """Returns the node's `Machine`, which all nodes with the same facts share."""
     kinds = machines(fleet)
     return kinds.values[int(kinds.codes[node.row])]
 
@@ -68,7 +71,7 @@ def _read_machine(node: HostState) -> Machine:
 
 
 def describe(fleet: Fleet, node: HostState, request: Request) -> Server:
-    """The request is that of one instance on the node."""
+    """Returns the facts about the request's one instance, which must be on the node."""
     instance = node.listed.get(request.instance_uuids[0], Instance())
     given, in_text = instance.mobility, _STATE_AS_TEXT.fullmatch(str(instance.movable))
     return Server(
@@ -97,7 +100,7 @@ def _features(request: Request, node: HostState) -> Iterator[str]:
         yield "accelerator"
     for devices in request.hardware.pci if request.hardware else ():
         kinds = [dict(each) for each in devices.specs]
-        # Only a port asks for a network. Nova unplugs its device for the move.
+        # A device with a physical network is a port's, which Nova unplugs for the move.
         if not any("physical_network" in each for each in kinds):
             is_migratable = all(bool_from_string(each.get("live_migratable")) for each in kinds)
             yield "migratable_pci_device" if is_migratable else "pci_device"
@@ -108,10 +111,11 @@ def _features(request: Request, node: HostState) -> Iterator[str]:
 
 
 def _is_mediated(resource: str, node: HostState) -> bool:
-    """An operator may give mediated devices any custom class, and Nova does not record which.
+    """Tells whether a resource class stands for mediated devices, such as vGPUs.
 
-    It does give each card a provider under the host's, where a class that is only counted, such
-    as a licence, is on the host's own. If a host does not give its providers, the name must do.
+    An operator may give those any custom class, and Nova does not record which. But each card has
+    a child provider in Placement, whereas a class that is only counted, such as a licence, is on
+    the host's own provider. If the host does not report its providers, the class's name decides.
     """
     if not resource.startswith("CUSTOM_"):
         return resource == "VGPU"

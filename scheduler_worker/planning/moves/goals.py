@@ -1,81 +1,125 @@
-"""Drain hosts, or make room for a request."""
+"""The goals that move given guests, drain hosts, or make room for a request."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.planning.holds.relocation import move_slots_off
 from scheduler_worker.planning.moves import facts
+from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
 from scheduler_worker.planning.moves.plan import Plan, in_waves
-from scheduler_worker.planning.moves.pursuit import of_the_goal, pursue, stuck
-from scheduler_worker.planning.moves.relocation import relocate
+from scheduler_worker.planning.moves.pursuit import (
+    general_problems,
+    make_plan,
+    pursue,
+    stuck_guests,
+)
+from scheduler_worker.planning.moves.relocation import not_yet_made, relocate
 from scheduler_worker.plugin import HostState, Request
 
 
+class MoveAll(Goal):
+    """Each of the given moves is to be made. Bystanders move too, where that is the only way."""
+
+    def __init__(self, mover: Mover, move_requests: Iterable[MoveRequest]) -> None:
+        super().__init__(mover)
+        self._move_requests = list(move_requests)
+
+    def advance(self) -> None:
+        relocate(self.mover, self.pending())
+
+    def distance(self) -> Distance:
+        return (len(self.pending()),)
+
+    def pending(self) -> list[MoveRequest]:
+        return not_yet_made(self._move_requests, self.mover.moves)
+
+
 def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
-    """The distance from the goal is the number of instances on the nodes."""
-    unknown = facts.unknown_instances(mover, nodes)
-    short = [f"hold {name} would be short of a slot" for name in close(mover, nodes)]
-    pending = {
-        guest: MoveRequest(guest, f"empties {node.host}")
-        for node in nodes
-        for guest in mover.guests.on([node])
-        if not mover.guests.is_slot(guest)
-    }
-
-    def undone() -> list[MoveRequest]:
-        moved = {move.wanted.guest for move in mover.moves}
-        return [wanted for guest, wanted in pending.items() if guest not in moved]
-
-    def advance() -> None:
-        relocate(mover, undone())
-
-    pursue(mover, advance, lambda: (len(undone()),))
-    left = stuck(mover, advance, undone) + of_the_goal(unknown + short)
+    """Plans to move every instance off the nodes."""
+    problems = facts.unknown_instances(mover, nodes)
+    with out_of_service(mover, nodes) as short_holds:
+        problems += (f"hold {name} would be short of a slot" for name in short_holds)
+        move_requests = {
+            guest: MoveRequest(guest, f"empties {node.host}")
+            for node in nodes
+            for guest in mover.guests.on([node])
+            if not mover.guests.is_slot(guest)
+        }
+        plan = make_plan(MoveAll(mover, move_requests.values()), problems)
     hosts = {node.host for node in nodes}
     whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}
     parts = {node.nodename for node in nodes if node.host not in whole}
     uuids = {node.uuid for node in nodes if node.uuid and node.cell_uuid and node.host in whole}
-    return Plan(in_waves(mover), left, sorted(whole), sorted(parts), sorted(uuids))
+    return replace(plan, drain=sorted(whole), drain_nodes=sorted(parts), node_uuids=sorted(uuids))
 
 
-def close(mover: Mover, nodes: Sequence[HostState]) -> tuple[str, ...]:
-    """Their free slots leave first, as a worker has them do. Returns the holds left short."""
+@contextlib.contextmanager
+def out_of_service(mover: Mover, nodes: Sequence[HostState]) -> Iterator[tuple[str, ...]]:
+    """Keeps guests from being moved to the nodes until the block ends.
+
+    The nodes' free slots are moved away first, as a worker would move them, and are not moved back.
+    The block is given the names of the holds for whose slots there was no other node.
+    """
     cache = mover.draft.cache
-    mover.open = mover.open & ~mover.fleet.mask_of(nodes)
-    move_slots_off(mover.engine, mover.draft, nodes, mover.open)
-    return cache.holds.names_of(slot for node in nodes for slot in cache.slots.charged_to(node.key))
+    with mover.with_limits(usable=mover.usable & ~mover.fleet.mask_of(nodes)):
+        move_slots_off(mover.engine, mover.draft, nodes, mover.usable)
+        yield cache.holds.names_of(x for node in nodes for x in cache.slots.charged_to(node.key))
 
 
 def room(mover: Mover, request: Request) -> Plan:
-    """All of the request or, with no move at all, none."""
+    """Plans moves after which the whole request fits. If there are none, the plan has no moves."""
     request = mover.engine.prefilter(request, mover.draft.cache)
-
-    def refusal() -> Refusal | None:
-        return mover.engine.decide(mover.draft, request).refusal
-
-    if (reason := refusal()) is None:
+    if (refusal := mover.engine.decide(mover.draft, request).refusal) is None:
         return Plan([])
-    unknown, uuids = facts.unknown_requests(mover, mover.fleet.nodes), request.instance_uuids
+    problems, uuids = facts.unknown_requests(mover, mover.fleet.nodes), request.instance_uuids
     guests = [Guest(replace(request, instance_uuids=(uuid,)), is_new=True) for uuid in uuids]
-    pending = [MoveRequest(guest, "") for guest in guests]
     mover.guests.add(guests)
-    mover.max_moves += len(guests)
-
-    def undone() -> list[MoveRequest]:
-        return pending if refusal() else []
-
-    def advance() -> None:
-        if undone():
-            with mover.trial() as trial:
-                trial.is_kept = not (relocate(mover, pending) or undone())
-
-    pursue(mover, advance, lambda: (len(undone()),))
-    if undone():
-        why = f"No moves were found that help. {reason}{mover.holds_in_the_way(request)}"
-        return Plan([], stuck(mover, advance, undone, lambda _: why) + of_the_goal(unknown))
+    goal = _MakeRoom(mover, request, guests, refusal)
+    # The mover counts placing a new instance as a move, but the operator's limit does not.
+    with mover.with_limits(max_moves=mover.max_moves + len(guests)):
+        pursue(goal)
+        if goal.pending():
+            return Plan([], stuck_guests(goal) + general_problems(problems))
     mover.draft.remove(mover.draft.cache.claims.unconfirmed(uuids))
     return Plan(in_waves(mover))
+
+
+class _MakeRoom(Goal):
+    """The scheduler is to accept a request that it now refuses.
+
+    The request's instances are placed like any other guests, which makes bystanders move.
+    """
+
+    def __init__(
+        self, mover: Mover, request: Request, new_guests: Iterable[Guest], refusal: Refusal
+    ) -> None:
+        super().__init__(mover)
+        self._request = request
+        self._placements = [MoveRequest(guest, "") for guest in new_guests]
+        self._first_refusal = refusal
+        self._reason = ""
+
+    def advance(self) -> None:
+        if self.pending():
+            with self.mover.trial() as trial:
+                if not (relocate(self.mover, self._placements) or self.pending()):
+                    trial.keep()
+
+    def distance(self) -> Distance:
+        return (len(self.pending()),)
+
+    def pending(self) -> list[MoveRequest]:
+        is_refused = self.mover.engine.decide(self.mover.draft, self._request).refusal
+        return self._placements if is_refused else []
+
+    def why_stuck(self, move_request: MoveRequest) -> str:
+        # All the instances have the same reason, and looking for the holds in the way is slow.
+        if not self._reason:
+            holds = self.mover.holds_in_the_way(self._request)
+            self._reason = f"No moves were found that help. {self._first_refusal}{holds}"
+        return self._reason

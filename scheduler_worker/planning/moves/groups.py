@@ -1,4 +1,4 @@
-"""The groups that a plan must keep, or a listing shows."""
+"""Collects the groups of a snapshot, for `plan repair` and the `group` commands."""
 
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +14,7 @@ from scheduler_worker.state.topology.occupancy import Locator
 
 
 class Groups:
-    """Those that reports name, those that a worker has placed members of, and stacks' rules."""
+    """The server groups that reports or the ledger know members of, and the rules of stacks."""
 
     def __init__(self, mover: Mover, by_aggregate: Division) -> None:
         self._fleet, self._by_aggregate = mover.fleet, by_aggregate
@@ -34,12 +34,13 @@ class Groups:
         return map(self.standing, self.by_id)
 
     def unknown_policies(self, ids: Iterable[str]) -> list[str]:
-        """A sentence for each of these groups of which it cannot be said whether it is kept."""
+        """Returns a sentence for each of these groups whose policy is not known."""
         return [
             f"The policy of group {id} is not known." for id in ids if not self.by_id[id].policy
         ]
 
     def standing(self, group_id: str) -> Standing:
+        """Returns where the group's members are in the draft now, and whether it is broken."""
         group = self.by_id[group_id]
         divide = division("" if group.scope == "host" else group.scope or "")
         if group.policy.is_by_aggregate:
@@ -48,7 +49,7 @@ class Groups:
 
 
 def _as_enforced(group: ServerGroup, mover: Mover) -> ServerGroup:
-    """A group from before there were policies has that of the filter which is enabled for it."""
+    """Gives a legacy group, which has no policy of its own, that of the filter enabled for it."""
     for step in mover.engine.filters if group.policy == Policy.LEGACY else ():
         if Policy.LEGACY in step.policies:
             is_apart = isinstance(step, ServerGroupAntiAffinityFilter)

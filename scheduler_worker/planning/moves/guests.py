@@ -20,27 +20,27 @@ from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.topology.occupancy import Locator
 
 _GROUP_HINTS = ("group", "group_scope")
-# The most that a host is believed to keep for itself, where it does not say, and Nova's default.
+# A host that does not report its reserve is assumed to keep at most this share for itself, or
+# Nova's default amount of RAM if that is more.
 _RESERVED_SHARE = 1 / 8
 _NOVAS_RESERVED_MB = 512
-# A disk also holds the system, and copies of images.
+# The share is larger for a disk, which also holds the system and cached images.
 _RESERVED_DISK_SHARE = 1 / 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guest:
-    """One instance, wherever the draft has it."""
+    """An instance as the planner knows it. `Mover.node_of` tells where it is in the draft."""
 
     request: Request
-    # Why it must stay where it is, if it must.
+    # This says why the guest must stay where it is. It is empty if the guest may move.
     why_stuck: str = ""
-    # If not, `request` says nothing true of it.
+    # This is false if the instance's request could not be read. `request` is then a placeholder.
     is_known: bool = True
-    # It is to be built, and so has no node to leave.
+    # A new guest is yet to be built or evacuated, and so has no node to leave.
     is_new: bool = False
-    # How Nova would move it.
     move_kind: MoveKind = "live"
-    # What Nova looks at before such a move. None for one that has never run.
+    # Nova checks these facts before a move. They are None for an unknown or unbuilt instance.
     server: Server | None = None
 
     @property
@@ -52,14 +52,14 @@ class Guest:
         return self.request.flavor.memory_mb
 
     @functools.cached_property
-    def kind(self) -> Hashable:
-        """The same for two guests that the same nodes would take."""
+    def placement_key(self) -> Hashable:
+        """A key that two guests share only if they ask exactly the same of a target."""
         request = replace(self.request, instance_uuids=(), nova_spec=None)
         return repr(request), self.move_kind, self.server
 
 
 class Guests:
-    """Reads each instance once, as it was before the draft touched it."""
+    """Makes a `Guest` of each instance when it is first asked for, and keeps it through moves."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Guests:
         self._groups: dict[str, ServerGroup] = {}
 
     def add(self, guests: Iterable[Guest]) -> None:
-        """Instances that are yet to be built. Nothing moves them once they have a place."""
+        """Registers instances that are yet to be built, so that none is moved as a bystander."""
         self._by_uuid |= {each.uuid: Guest(each.request, "it is new") for each in guests}
 
     def on(self, nodes: Iterable[HostState]) -> list[Guest]:
@@ -88,13 +88,15 @@ class Guests:
             try:
                 guest = self._to_migrate(self._request(uuid, node), node)
             except SchedulerError as error:
-                nothing = Request(
+                placeholder = Request(
                     instance_uuids=(uuid,),
                     flavor=Flavor(0, 0),
                     demand=Demand(),
                     is_prefiltered=True,
                 )
-                guest = Guest(nothing, self._why_stuck(uuid, node) or str(error), is_known=False)
+                guest = Guest(
+                    placeholder, self._why_stuck(uuid, node) or str(error), is_known=False
+                )
             self._by_uuid[uuid] = guest
         return self._by_uuid[uuid]
 
@@ -106,7 +108,7 @@ class Guests:
         return Guest(request, why, move_kind=kind, server=server)
 
     def to_evacuate(self, guest: Guest) -> Guest:
-        """The same instance, as one to be built again because its host has failed."""
+        """Returns the guest as one that must be built again, because its host has failed."""
         if guest.server is None:
             return guest
         why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
@@ -115,7 +117,10 @@ class Guests:
         return Guest(guest.request, why, is_new=True, move_kind="evacuate", server=guest.server)
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
-        """As reported, or else as a worker placed it. If they differ, the first hard policy."""
+        """Returns the instance's server group, from its host's report or else from the ledger.
+
+        If members disagree about the group's policy, the first hard policy that was seen wins.
+        """
         placed = (each.as_server_group() for each in self._stored_groups(uuid, "server_group"))
         group = node.listed.get(uuid, Instance()).group or next(placed, None)
         if group is None:
@@ -126,9 +131,10 @@ class Guests:
         return self._groups[group.id]
 
     def _request(self, uuid: str, node: HostState) -> Request:
+        """Returns the request that would place the instance again, in its present Nova cell."""
         request: Request = self._read(node.listed.get(uuid, Instance()))
         hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
-        # The hints that put it under placement rules are seldom reported, but its groups have them.
+        # Hosts seldom report the hints that name placement rules, so stored groups supply them.
         for group in self._stored_groups(uuid, "placement_rule"):
             for name, value in group.hints.items():
                 hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
@@ -148,7 +154,7 @@ class Guests:
         return [group for group in self._cache.groups.among(ids) if group.kind == kind]
 
     def is_slot(self, guest: Guest) -> bool:
-        """Whether it is only a free slot of a hold, which a worker moves by itself."""
+        """Tells whether the guest is only a free slot of a hold, which a worker moves by itself."""
         return self._cache.slots.get(guest.uuid) is not None
 
     def _why_stuck(self, uuid: str, node: HostState) -> str:
@@ -168,15 +174,15 @@ class Guests:
 
 
 def unlisted(node: HostState) -> int:
-    """At least how many instances the node runs besides those that it names."""
+    """Returns a lower bound on the number of instances that the node runs but does not list."""
     return max(node.num_instances - len(node.instances), 1) if why_unlisted(node) else 0
 
 
 def why_unlisted(node: HostState) -> str:
-    """What shows that the node runs instances which it does not name. Empty if nothing does."""
+    """Returns the evidence that the node runs instances which it does not list, or ""."""
     facts = node.report.facts
-    # The bridge lists all that Nova has. What else Placement counts there is not an instance, and
-    # the host's own count stays as it was when the host died.
+    # A report from the bridge lists every instance that Nova has on the node. Its other figures
+    # prove nothing: Placement also counts what is not an instance, and a dead host's count is old.
     if facts.nova_service_version is not None or facts.placement_aggregates is not None:
         return ""
     if (missing := node.num_instances - len(node.instances)) > 0:
@@ -191,7 +197,7 @@ def why_unlisted(node: HostState) -> str:
 
 
 def _unexplained_use(node: HostState) -> Iterator[str]:
-    """What is in use beyond the listed instances and a reserve that a host could plausibly have."""
+    """Yields the amounts in use that neither listed instances nor a plausible reserve explain."""
     shapes = [each.shape for each in node.listed.values()]
     requests = [shape.spec for shape in shapes if shape and shape.spec]
     # An instance of unknown size may explain anything, and so may one that has a whole machine.
@@ -200,10 +206,10 @@ def _unexplained_use(node: HostState) -> Iterator[str]:
     usage, inventories = node.report.usage, node.report.inventories
 
     def left_over(flat_used: float, *resources: str) -> float:
-        """A flat figure includes the host's own reserve, and an inventory does not."""
-        stocked = sum(inventories[name].used for name in resources if name in inventories)
+        """Prefers inventories to a figure such as `vcpus_used`, which includes the reserve."""
+        in_inventory = sum(inventories[name].used for name in resources if name in inventories)
         asked = sum(each.demand.resources.get(name, 0) for each in requests for name in resources)
-        return (stocked if resources[0] in inventories else flat_used) - asked
+        return (in_inventory if resources[0] in inventories else flat_used) - asked
 
     if (cpus := left_over(usage.vcpus_used, VCPU, PCPU)) > node.vcpus_total * _RESERVED_SHARE:
         yield f"{cpus:g} vCPUs"

@@ -1,4 +1,4 @@
-"""Balance the load over all the hosts, or consolidate it onto few."""
+"""The goals that balance the load over all the hosts, or consolidate it onto few."""
 
 import math
 from collections.abc import Callable
@@ -6,56 +6,63 @@ from collections.abc import Callable
 import numpy as np
 
 from scheduler_worker.planning.moves import balancing, consolidating, facts
+from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, in_waves
-from scheduler_worker.planning.moves.pursuit import of_the_goal, pursue
+from scheduler_worker.planning.moves.pursuit import general_problems, pursue
 
 
 def balance(mover: Mover) -> Plan:
-    """Takes from the fullest host, until no host has a move that gains enough.
+    """Plans to move guests off the fullest hosts, until no move gains enough."""
+    problems = _missing_facts(mover)
+    pursue(_Balance(mover))
+    if _is_cut_short(mover, balancing.relieve_any):
+        problems.append("The load is still uneven. A higher --max-moves would help.")
+    return Plan(in_waves(mover), general_problems(problems))
 
-    The distance from the goal is the hosts' loads, the highest first. A move lowers one of them,
-    and raises another to less than that was.
-    """
 
-    def distance() -> tuple[float, ...]:
-        return tuple(np.sort(balancing.loads(mover.fleet)[mover.open].round(9))[::-1])
-
-    def advance() -> None:
-        balancing.sweep(mover, may_harm=False)
-        while balancing.sweep(mover, may_harm=True):
+class _Balance(Goal):
+    def advance(self) -> None:
+        balancing.relieve_all(self.mover, allows_penalty=False)
+        while balancing.relieve_all(self.mover, allows_penalty=True):
             pass
 
-    left = _unknowns(mover)
-    pursue(mover, advance, distance)
-    if _is_cut_short(mover, balancing.relieve_any):
-        left.append("The load is still uneven. A higher --max-moves would help.")
-    return Plan(in_waves(mover), of_the_goal(left))
+    def distance(self) -> Distance:
+        """Returns the hosts' loads, the highest first.
+
+        A move lowers its source's load, and raises its target's to less than the source had. So
+        every move makes this tuple smaller.
+        """
+        loads = balancing.loads(self.mover.fleet)[self.mover.usable]
+        return tuple(np.sort(loads.round(9))[::-1])
 
 
 def consolidate(mover: Mover) -> Plan:
-    """The distance from the goal is the number of hosts in use. Every move helps to lower it."""
-
-    def distance() -> tuple[float, ...]:
-        return (consolidating.nodes_in_use(mover).sum(),)
-
-    left = _unknowns(mover)
-    pursue(mover, lambda: consolidating.pack(mover), distance)
+    """Plans to empty as many hosts as possible. Every move helps to empty one."""
+    problems = _missing_facts(mover)
+    pursue(_Consolidate(mover))
     if _is_cut_short(mover, consolidating.empty_any):
-        left.append("More hosts can be emptied. A higher --max-moves would help.")
-    return Plan(in_waves(mover), of_the_goal(left))
+        problems.append("More hosts can be emptied. A higher --max-moves would help.")
+    return Plan(in_waves(mover), general_problems(problems))
 
 
-def _unknowns(mover: Mover) -> list[str]:
-    """These goals are about the nodes that are up. One that is stale may be."""
-    nodes = (n for n in mover.fleet.nodes if mover.open[n.row] or mover.outages.get(n) == "stale")
+class _Consolidate(Goal):
+    def advance(self) -> None:
+        consolidating.pack(self.mover)
+
+    def distance(self) -> Distance:
+        return (consolidating.nodes_in_use(self.mover).sum(),)
+
+
+def _missing_facts(mover: Mover) -> list[str]:
+    """Says what is not known of the nodes that are up, or are stale and so may be up."""
+    nodes = (n for n in mover.fleet.nodes if mover.usable[n.row] or mover.outages.get(n) == "stale")
     return facts.unknown_requests(mover, nodes)
 
 
-def _is_cut_short(mover: Mover, step: Callable[[Mover], bool]) -> bool:
-    """Whether there is a step that only the limit on moves has kept out of the plan."""
+def _is_cut_short(mover: Mover, take_step: Callable[[Mover], bool]) -> bool:
+    """Tells whether the goal could take another step if there were no limit on moves."""
     if mover.max_moves == math.inf:
         return False
-    with mover.trial():
-        mover.max_moves = math.inf
-        return step(mover)
+    with mover.trial(), mover.with_limits(max_moves=math.inf):
+        return take_step(mover)

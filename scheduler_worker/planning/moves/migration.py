@@ -1,4 +1,4 @@
-"""Where an instance cannot be moved to, although the scheduler would place it there.
+"""What a move requires of its target, beyond what the scheduler checks for a new instance.
 
 What keeps an instance from moving at all is in `obstacles.py`.
 """
@@ -18,14 +18,16 @@ from scheduler_worker.plugin import Mask, Search
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.topology.occupancy import Locator
 
-# The nodes that a limit leaves, and what it asks for, in words that follow "it needs".
-Limit = tuple[Mask, str]
+# A requirement is the nodes that meet it, and its description in words that follow "it needs".
+Requirement = tuple[Mask, str]
 
 
 class MigrationRules(NamedTuple):
+    """Nova's checks that compare a source with a target, as the cloud has configured them."""
+
     checks_version: bool = True
     checks_cpu: bool = True
-    # The CPU models that every host is configured to give its guests, in lower case.
+    # Every host is configured to give its guests one of these CPU models. They are in lower case.
     common_cpu_models: tuple[str, ...] = ()
 
     @classmethod
@@ -37,10 +39,13 @@ class MigrationRules(NamedTuple):
             common_cpu_models=tuple(model.lower() for model in models),
         )
 
-    def limits(self, search: Search, guest: Guest, source: HostState | None) -> Iterator[Limit]:
-        """`source` is where the guest is now, which is None if it is to be built."""
+    def requirements(
+        self, search: Search, guest: Guest, source: HostState | None
+    ) -> Iterator[Requirement]:
+        """Yields what the guest's target must meet. `source` is None if it is yet to be built."""
         fleet, request, group = search.fleet, search.request, search.request.group
-        # Nova names the hosts of all members, the one that moves too. Only its hosts have cells.
+        # Nova keeps a member of an affinity group to the hosts of all members, itself included. A
+        # request has a cell only if the guest's host belongs to Nova.
         is_bound = group and (group.policy, group.scope) == (Policy.AFFINITY, "host")
         if group and is_bound and request.destination.cell_uuid:
             members = Locator(search.cache).members(group)
@@ -48,21 +53,23 @@ class MigrationRules(NamedTuple):
         if (server := guest.server) is None:
             return
         ours = machine_of(fleet, source) if source else server.home
-        # Nova checks this only for a live migration, but no other hypervisor could start it.
+        # Nova checks this only for a live migration, but no other kind of host could run the guest.
         yield (
-            _hosts(search, ("kind", ours), lambda theirs: _is_alike(ours, theirs)),
+            _nodes_where(search, ("kind", ours), lambda theirs: _is_alike(ours, theirs)),
             "a host with the same hypervisor and architecture",
         )
         for feature in server.features:
             since = obstacles.verdict(feature, guest.move_kind)
             if isinstance(since, obstacles.Since):
                 need = f"a host with {since} or later, as it has {obstacles.TABLE[feature].what}"
-                yield _hosts(search, since, since.is_met_by), need
+                yield _nodes_where(search, since, since.is_met_by), need
         if guest.move_kind == "live":
-            for mask, need in self._live_limits(search, server, ours):
+            for mask, need in self._live_requirements(search, server, ours):
                 yield mask, f"{need}, to move while it runs. Once stopped, it does not need that"
 
-    def _live_limits(self, search: Search, server: Server, ours: Machine) -> Iterator[Limit]:
+    def _live_requirements(
+        self, search: Search, server: Server, ours: Machine
+    ) -> Iterator[Requirement]:
         def is_no_older(theirs: Machine) -> bool:
             return not 0 < theirs.hypervisor_version < ours.hypervisor_version
 
@@ -72,21 +79,24 @@ class MigrationRules(NamedTuple):
             )
 
         if self.checks_version:
-            question = "version", ours.hypervisor_version
-            yield _hosts(search, question, is_no_older), "a hypervisor no older than its host's"
+            cache_key = "version", ours.hypervisor_version
+            yield (
+                _nodes_where(search, cache_key, is_no_older),
+                "a hypervisor no older than its host's",
+            )
         if self.checks_cpu:
             need = "a CPU with all the features of its host's"
             if model := cpus.named_model(server.cpu_model):
                 need = f"a CPU that is known to run the model {model}"
             cpu = self, ours.cpu, server.cpu_model, server.cpu_flags
-            yield _hosts(search, cpu, has_the_cpu), need
+            yield _nodes_where(search, cpu, has_the_cpu), need
         if server.page_sizes:
             yield _same_page_size(search, server.page_sizes)
 
 
-def _hosts(search: Search, question: Hashable, passes: Callable[[Machine], bool]) -> Mask:
-    """`question` must hold all that `passes` depends on, as the answers are kept."""
-    return machines(search.fleet).judge(question, passes)
+def _nodes_where(search: Search, cache_key: Hashable, passes: Callable[[Machine], bool]) -> Mask:
+    """Returns the nodes that pass. Answers are cached, so the key must cover all that matters."""
+    return machines(search.fleet).judge(cache_key, passes)
 
 
 def _is_alike(ours: Machine, theirs: Machine) -> bool:
@@ -94,7 +104,7 @@ def _is_alike(ours: Machine, theirs: Machine) -> bool:
     return not any(cpus.differ(*pair) for pair in pairs)
 
 
-def _same_page_size(search: Search, sizes_kb: tuple[int, ...]) -> Limit:
+def _same_page_size(search: Search, sizes_kb: tuple[int, ...]) -> Requirement:
     fleet, demand = search.fleet, search.request.hardware
     assert demand
     if len(sizes_kb) > 1:

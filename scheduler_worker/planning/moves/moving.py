@@ -1,10 +1,10 @@
-"""The one way to move an instance in a draft: to a node that the scheduler would give it."""
+"""Moves one instance at a time in a draft, to a node that the scheduler would give it."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,39 +25,62 @@ from scheduler_worker.model.holds import kept_by
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
-from scheduler_worker.planning.moves.migration import MigrationRules
+from scheduler_worker.planning.moves.migration import MigrationRules, Requirement
 from scheduler_worker.planning.moves.obstacles import how_to_evacuate
-from scheduler_worker.planning.moves.soft_rules import has_soft_rule, strain
+from scheduler_worker.planning.moves.soft_rules import has_soft_rule, soft_penalties
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
 
-# Each says something of one instance. A plug-in that fails ends the whole plan.
+# These errors concern one instance, so the plan goes on without it. Any other error, such as that
+# of a plug-in that fails, ends the whole plan.
 _REFUSALS = NoValidHost, SchedulerUnavailable, UnsupportedPolicyException
 _AFFINITIES = frozenset({Policy.AFFINITY, Policy.AGGREGATE_AFFINITY})
 
 
 class MoveRequest(NamedTuple):
-    """A guest that has to go somewhere else."""
+    """Asks for a guest to be moved to another host."""
 
     guest: Guest
+    # The plan shows this to the operator, beside the move.
     reason: str
+    # If this is given, the target must be one of these nodes.
     within: Mask | None = None
-    # It may leave its availability zone, even in a plan in which no other may.
+    # This guest may leave its availability zone, even in a plan in which no other may.
     crosses_zones: bool = False
 
 
 class Move(NamedTuple):
-    wanted: MoveRequest
+    """A move that has been made in the draft."""
+
+    request: MoveRequest
+    # This is None for a guest that is yet to be built.
     source: HostState | None
     target: HostState
-    # By how much it adds to the strain on its guest's soft group policy. Negative if it eases it.
-    harm: float
-    # Where the draft stood before it.
+    # The move adds this much to its guest's soft penalty. The figure is negative if it helps.
+    penalty: float
+    # Rolling the draft back to this savepoint undoes the move, and all later ones.
     savepoint: int
+
+    @property
+    def guest(self) -> Guest:
+        return self.request.guest
+
+
+class _Limits(NamedTuple):
+    """What a mover may do. `Mover` has a property for each field, which describes it."""
+
+    usable: Mask
+    max_moves: float
+    crosses_zones: bool
+    spared: frozenset[Guest]
 
 
 class Mover:
-    """A move is judged while its guest is still on the source, and is over before the next."""
+    """Finds targets for guests, makes moves in a draft, and keeps the list of those moves.
+
+    A target is checked while the guest is still on its source, as Nova does it. Each move is
+    complete before the next is considered.
+    """
 
     def __init__(
         self,
@@ -67,35 +90,155 @@ class Mover:
         rules: MigrationRules,
         by_aggregate: Division,
         max_moves: float = math.inf,
+        crosses_zones: bool = False,
     ) -> None:
         self.engine = engine
         self.draft = draft
         self.fleet = draft.cache.fleet
         self.guests = guests
-        self.max_moves = max_moves
         self.moves: list[Move] = []
-        # The nodes that may be given anything.
-        self.open = self.fleet.is_up(draft.now)
         self.has_zones = len(self.fleet.by_zones.values) > 1
-        self.crosses_zones = False
-        # Guests that are left where they are, to see whether the goal can do without moving them.
-        self.spared: set[Guest] = set()
         states = ((n, draft.cache.state_of(n, draft.now)) for n in self.fleet.nodes)
-        # The nodes that are "down" or "stale".
+        # This has the state of each node that is "down" or "stale".
         self.outages = {node: state for node, state in states if state in ("down", "stale")}
+        self._limits = _Limits(self.fleet.is_up(draft.now), max_moves, crosses_zones, frozenset())
         self._rules = rules
         self._by_aggregate = by_aggregate
-        self.chain = functools.lru_cache(1024)(self._chain)
+        self._cached_chain = functools.lru_cache(1024)(self._build_chain)
+
+    # The limits of the plan
+
+    @property
+    def usable(self) -> Mask:
+        """The nodes that guests may be moved to. At first, these are all that are up."""
+        return self._limits.usable
+
+    @property
+    def max_moves(self) -> float:
+        return self._limits.max_moves
 
     @property
     def moves_left(self) -> float:
         return self.max_moves - len(self.moves)
 
+    @property
+    def crosses_zones(self) -> bool:
+        """Whether a guest that asked for no availability zone may leave the one that it is in."""
+        return self._limits.crosses_zones
+
+    @property
+    def spared(self) -> frozenset[Guest]:
+        """The guests that are left in place, to see whether the goal can do without moving them."""
+        return self._limits.spared
+
+    @contextlib.contextmanager
+    def with_limits(
+        self,
+        *,
+        usable: Mask | None = None,
+        max_moves: float | None = None,
+        crosses_zones: bool | None = None,
+        spared: frozenset[Guest] | None = None,
+    ) -> Iterator[None]:
+        """Replaces the given limits until the block ends. Moves made in the block stay."""
+        outer = self._limits
+        self._limits = _Limits(
+            outer.usable if usable is None else usable,
+            outer.max_moves if max_moves is None else max_moves,
+            outer.crosses_zones if crosses_zones is None else crosses_zones,
+            outer.spared if spared is None else spared,
+        )
+        try:
+            yield
+        finally:
+            self._limits = outer
+
+    # Finding a target
+
     def node_of(self, guest: Guest) -> HostState | None:
         return None if guest.is_new else next(iter(self.fleet.locate(guest.uuid)), None)
 
-    def why_fixed(self, guest: Guest) -> str:
-        """Why it can go nowhere, whatever room there is. Empty if it can move."""
+    def reachable_from(self, node: HostState) -> Mask:
+        """Returns the nodes to which the zones might let some guest of this node move."""
+        if self.crosses_zones:
+            return self.fleet.everywhere()
+        zones = node.zones
+        return self.fleet.by_zones.judge(("any of", zones), lambda theirs: bool(zones & theirs))
+
+    def own_zone(self, request: Request, source: HostState) -> Mask:
+        """Returns the nodes to which an instance on `source` can move without leaving its zone."""
+        zones = zones_of(request, source)
+        return self.fleet.by_zones.judge(("all of", zones), zones.issubset)
+
+    def chain(self, guest: Guest) -> FilterChain:
+        """Returns the checks and filters that the guest's target must pass."""
+        return self._cached_chain(guest)
+
+    def _build_chain(self, guest: Guest) -> FilterChain:
+        self.engine.driver.check_policy(guest.request)
+        chain = self.engine.chain(self.engine.search(self.draft, guest.request))
+        if guest.server and guest.server.has_numa_cells:
+            # The guest cannot start without its huge pages and pinned CPUs, so these are checked
+            # even if the filter is not enabled.
+            return chain.including(NUMATopologyFilter(cfg.ConfigOpts()))
+        return chain
+
+    def new_search(self, move_request: MoveRequest) -> Search:
+        """Returns a search of the usable nodes of other hosts, which no filter has narrowed yet."""
+        guest, within = move_request.guest, move_request.within
+        search = self.engine.search(self.draft, guest.request)
+        search.candidates &= self.usable if within is None else self.usable & within
+        if source := self.node_of(guest):
+            search.candidates[[node.row for node in self.fleet.nodes_of(source.host)]] = False
+        return search
+
+    def search(self, move_request: MoveRequest, if_cleared: bool = False) -> Search:
+        """Returns a search whose candidates would take the guest now.
+
+        With `if_cleared`, they are the nodes that might take it if other guests made room.
+        """
+        search, guest = self.new_search(move_request), move_request.guest
+        try:
+            for mask, _ in self._requirements(move_request, search):
+                search.candidates &= mask
+            chain = self.chain(guest)
+            if if_cleared:
+                chain.eligible(search)
+                # An affinity group cannot enter a new domain while this member is in the old one,
+                # so moving other guests would not get past these steps.
+                for step in () if guest.is_new else chain.steps:
+                    if _AFFINITIES.intersection(step.policies):
+                        search.candidates = passing(step, search)
+            else:
+                chain.narrow(search)
+                chain.shortlist(search)
+        except _REFUSALS:
+            search.candidates = self.fleet.mask_of(())
+        # The memo refers back to the search, and that cycle would keep large arrays in memory.
+        search.memo.clear()
+        return search
+
+    def _requirements(self, move_request: MoveRequest, search: Search) -> Iterator[Requirement]:
+        """Yields what a move requires of its target, beyond what the scheduler checks."""
+        guest, source = move_request.guest, self.node_of(move_request.guest)
+        may_cross = self.crosses_zones or move_request.crosses_zones
+        if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
+            yield self.own_zone(guest.request, source), "another host in the zone that it is in"
+        yield from self._rules.requirements(search, guest, source)
+
+    def soft_penalties(self, guest: Guest) -> Column:
+        """Returns the soft penalty that the guest would have on each node."""
+        if has_soft_rule(guest.request):
+            # If the request is refused, no node takes the guest, so its penalties do not matter.
+            with contextlib.suppress(*_REFUSALS):
+                search = self.engine.search(self.draft, guest.request)
+                return soft_penalties(search, self._by_aggregate)
+        return np.zeros(len(self.fleet))
+
+    # Saying why there is no target
+
+    def why_immovable(self, guest: Guest) -> str:
+        """Returns why the guest cannot move, however much room there is, or "" if it can."""
         if guest in self.spared:
             return "it is spared for the sake of its group"
         node = self.node_of(guest) if self.outages and guest.move_kind != "evacuate" else None
@@ -107,75 +250,28 @@ class Mover:
             return f"its host {node.host} is down, and {obstacle}"
         return f"its host {node.host} is down: {how_to_evacuate(guest.uuid)}"
 
-    def reach(self, node: HostState) -> Mask:
-        """The nodes that the zones let any guest of this one go to."""
-        if self.crosses_zones:
-            return self.fleet.everywhere()
-        zones = node.zones
-        return self.fleet.by_zones.judge(("any of", zones), lambda theirs: bool(zones & theirs))
-
-    def own_zone(self, request: Request, source: HostState) -> Mask:
-        """The nodes to which an instance of the source can go, and stay in its zone."""
-        zones = zones_of(request, source)
-        return self.fleet.by_zones.judge(("all of", zones), zones.issubset)
-
-    def _limits(self, wanted: MoveRequest, search: Search) -> Iterator[tuple[Mask, str]]:
-        """What holds for a move beyond what the scheduler checks, and how to ask for it."""
-        guest, source = wanted.guest, self.node_of(wanted.guest)
-        may_cross = self.crosses_zones or wanted.crosses_zones or guest.move_kind == "evacuate"
-        if source and self.has_zones and not may_cross:
-            yield self.own_zone(guest.request, source), "another host in the zone that it is in"
-        yield from self._rules.limits(search, guest, source)
-
-    def _chain(self, guest: Guest) -> FilterChain:
-        self.engine.driver.check_policy(guest.request)
-        chain = self.engine.driver.chain(guest.request)
-        if guest.server and guest.server.is_in_cells:
-            # It cannot start without its pages and pins, whether or not that filter is enabled.
-            return chain.including(NUMATopologyFilter(cfg.ConfigOpts()))
-        return chain
-
-    def search(self, wanted: MoveRequest, ever: bool = False) -> Search:
-        """Its candidates would take the guest now or, with `ever`, if others made room."""
-        search = self.start(wanted)
-        try:
-            for mask, _ in self._limits(wanted, search):
-                search.candidates &= mask
-            chain = self.chain(wanted.guest)
-            if ever:
-                chain.eligible(search)
-                # While it is a member, no move brings its affinity group to a new domain.
-                for step in () if wanted.guest.is_new else chain.steps:
-                    if _AFFINITIES.intersection(step.policies):
-                        search.candidates = passing(step, search)
-            else:
-                chain.narrow(search)
-                chain.shortlist(search)
-        except _REFUSALS:
-            search.candidates = self.fleet.mask_of(())
-        search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
-        return search
-
     def first_refusal(self, guest: Guest, node: HostState) -> Filter | None:
-        """Of the steps whose verdict depends on what nodes hold."""
-        search = self.start(MoveRequest(guest, "", self.fleet.mask_of([node])))
+        """Returns the first step that refuses the node, of those that other moves could satisfy."""
+        search = self.new_search(MoveRequest(guest, "", self.fleet.mask_of([node])))
         with contextlib.suppress(*_REFUSALS):
             steps = (step for step in self.chain(guest).steps if not step.once_per_request)
             return next((step for step in steps if not passing(step, search).any()), None)
         return None
 
-    def why_stuck(self, wanted: MoveRequest) -> str:
-        if reason := self.why_fixed(wanted.guest):
+    def why_stuck(self, move_request: MoveRequest) -> str:
+        """Tells the operator why a move that the plan needs was not made."""
+        guest = move_request.guest
+        if reason := self.why_immovable(guest):
             return reason
-        search = self.start(wanted)
+        search = self.new_search(move_request)
         if not search.candidates.any():
             return "no other host is up and may be used"
         try:
-            for mask, need in self._limits(wanted, search):
+            for mask, need in self._requirements(move_request, search):
                 search.candidates &= mask
                 if not search.candidates.any():
                     return f"it needs {need}"
-            chain, allowed = self.chain(wanted.guest), search.candidates.copy()
+            chain, allowed = self.chain(guest), search.candidates.copy()
             counts = chain.narrow(search)
         except _REFUSALS as error:
             return str(error)
@@ -187,96 +283,97 @@ class Mover:
             )
         cause = chain.refusal(counts, search).in_words(with_preamble=False)
         rows = np.flatnonzero(~allowed).tolist()
-        closed = frozenset(self.fleet.nodes[row].key for row in rows)
-        return cause + self.holds_in_the_way(replace(wanted.guest.request, refused_nodes=closed))
+        excluded = frozenset(self.fleet.nodes[row].key for row in rows)
+        return cause + self.holds_in_the_way(replace(guest.request, refused_nodes=excluded))
 
     def holds_in_the_way(self, request: Request) -> str:
+        """Returns a sentence to append, which names the holds that keep the request out, or ""."""
         names = holds_in_the_way(self.engine, self.draft, request)
         return f" {kept_by(names)}" if names else ""
 
-    def strain(self, guest: Guest) -> Column:
-        """For each node, how much its soft group policy would object to the guest being there."""
-        if has_soft_rule(guest.request):
-            with contextlib.suppress(*_REFUSALS):  # then no node takes it in any case
-                return strain(self.engine.search(self.draft, guest.request), self._by_aggregate)
-        return np.zeros(len(self.fleet))
+    # Making and undoing moves
 
-    def move(self, wanted: MoveRequest, target: HostState) -> None:
-        """The target must be a candidate of the wanted's search."""
-        guest, source = wanted.guest, self.node_of(wanted.guest)
-        savepoint, harm = self.draft.savepoint(), 0.0
+    def move(self, move_request: MoveRequest, target: HostState) -> None:
+        """Moves the guest. Nothing is checked here, so take the target from `search`."""
+        guest, source = move_request.guest, self.node_of(move_request.guest)
+        savepoint, penalty = self.draft.savepoint(), 0.0
         if has_soft_rule(guest.request):
-            strain = self.strain(guest)
-            harm = strain[target.row] - (strain[source.row] if source else 0)
+            penalties = self.soft_penalties(guest)
+            penalty = penalties[target.row] - (penalties[source.row] if source else 0)
+        search, chain = self.engine.search(self.draft, guest.request), self.chain(guest)
         booking = Booking(self.draft, guest.request)
-        search = booking.search()
-        chain = self.chain(guest)
         claim = chain.amend(booking.claim_for(guest.uuid, target), target, search)
         booking.place([claim], chain.groups(search))
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
-        self.moves.append(Move(wanted, source, target, harm, savepoint))
+        self.moves.append(Move(move_request, source, target, penalty, savepoint))
 
-    def repeat(self, moves: Iterable[Move]) -> None:
-        """Make for good the moves of a trial that began where the draft is now."""
+    def replay(self, moves: Iterable[Move]) -> None:
+        """Makes undone moves again. The draft must be as it was before they were first made."""
         for move in moves:
-            self.move(move.wanted, move.target)
+            self.move(move.request, move.target)
 
-    def take_back(self, start: int) -> list[Move]:
-        """Undoes the moves from this place in the plan on, and returns them."""
-        moves = self.moves[start:]
-        self.draft.roll_back(moves[0].savepoint)
-        del self.moves[start:]
-        return moves
+    def undo_from(self, index: int) -> list[Move]:
+        """Undoes the move at this index of `moves` and all later ones, and returns them."""
+        undone = self.moves[index:]
+        self.draft.roll_back(undone[0].savepoint)
+        del self.moves[index:]
+        return undone
 
-    @contextlib.contextmanager
-    def trial(self) -> Iterator["Trial"]:
-        """At the end the mover's limits are as they were. Its moves are undone, unless kept."""
-        trial, savepoint = Trial(self.moves), self.draft.savepoint()
-        limits = self.open, self.max_moves, self.crosses_zones
-        try:
-            yield trial
-        finally:
-            trial.moves = self.moves[trial.start :]
-            self.open, self.max_moves, self.crosses_zones = limits
-            if not trial.is_kept:
-                self.draft.roll_back(savepoint)
-                del self.moves[trial.start :]
-
-    def start(self, wanted: MoveRequest) -> Search:
-        """A search that no step has narrowed yet."""
-        search = self.engine.search(self.draft, wanted.guest.request)
-        search.candidates &= self.open if wanted.within is None else self.open & wanted.within
-        if source := self.node_of(wanted.guest):
-            search.candidates[[node.row for node in self.fleet.nodes_of(source.host)]] = False
-        return search
+    def trial(self) -> "Trial":
+        """Use this in a `with` statement. What the block does is undone, unless it calls `keep`."""
+        return Trial(self.draft, self.moves)
 
 
 class Trial:
-    def __init__(self, earlier: list[Move]) -> None:
-        self.start = len(earlier)
-        self.is_kept = False
-        # Once it is over, the moves that it made.
-        self.moves: list[Move] = []
+    """A savepoint of the draft, together with the length that the list of moves had then."""
+
+    def __init__(self, draft: Draft, all_moves: list[Move]) -> None:
+        self._draft, self._savepoint = draft, draft.savepoint()
+        self._all_moves = all_moves
+        # The trial's first move has this index in the mover's list.
+        self.start = len(all_moves)
+        self._is_kept = False
+        self._final_moves: list[Move] | None = None
+
+    @property
+    def moves(self) -> list[Move]:
+        """The moves that the trial has made. They can still be read after they are undone."""
+        return self._all_moves[self.start :] if self._final_moves is None else self._final_moves
+
+    def keep(self) -> None:
+        self._is_kept = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._final_moves = self.moves
+        if not self._is_kept:
+            self._draft.roll_back(self._savepoint)
+            del self._all_moves[self.start :]
 
 
 def zones_of(request: Request, node: HostState) -> frozenset[str]:
-    """A node may be in several zones. Its instance is then in all, unless it asked for one."""
+    """Returns the zones that an instance on this node is in.
+
+    A node may be in several zones. Its instance is then in all of them, unless it asked for one.
+    """
     zones, asked = node.zones, request.availability_zone
     return frozenset([asked]) if asked and asked in zones else zones
 
 
 def groups_of(guest: Guest) -> list[str]:
-    """The ids of its server group, and of the rules of its stack."""
+    """Returns the ids of the guest's server group and of its stack's rules."""
     group, terms = guest.request.group, guest.request.hold_terms
     stack = [each.id for link in terms.links.values() for each in link.groups] if terms else []
     return [group.id, *stack] if group else stack
 
 
-def harm(moves: Iterable[Move]) -> float:
-    return round(sum(move.harm for move in moves), 6)
+def total_penalty(moves: Iterable[Move]) -> float:
+    return round(sum(move.penalty for move in moves), 6)
 
 
 def cost(moves: list[Move]) -> tuple[int, float, int]:
-    """A calm plan has the fewest moves, then breaks the fewest soft rules, then moves least RAM."""
-    return len(moves), max(harm(moves), 0), sum(move.wanted.guest.ram for move in moves)
+    """Returns a key that sorts plans by number of moves, then soft penalty, then RAM moved."""
+    return len(moves), max(total_penalty(moves), 0), sum(move.guest.ram for move in moves)

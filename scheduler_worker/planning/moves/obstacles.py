@@ -1,7 +1,7 @@
-"""What Nova checks of a server before each kind of move, from Yoga on.
+"""The table of what Nova checks of a server before each kind of move, from Yoga on.
 
-The checks that compare two hosts are in `migration.py`. tests/releases/test_move_checks.py holds
-both against the code of each release.
+The checks that compare two hosts are in `migration.py`. tests/releases/test_move_checks.py compares
+both with the code of each release.
 """
 
 import shlex
@@ -17,11 +17,11 @@ class Since(NamedTuple):
 
     release: str
     service_version: int
-    # The hosts that must be that recent: the two ends of the move, or all in the cell or cloud.
+    # These hosts must be that recent: the source and target, or all in the cell or the cloud.
     on: Literal["ends", "cell", "cloud"] = "ends"
     qemu: tuple[int, int] = (0, 0)
-    # Earlier releases do not refuse the move but break the server, so a host that does not tell
-    # its versions is taken for an old one.
+    # This is set if earlier releases break the server instead of refusing the move. A host that
+    # does not report its versions is then taken for an old one.
     must_be_known: bool = False
 
     def is_met_by(self, host: Machine) -> bool:
@@ -44,12 +44,14 @@ Verdict = Literal["yes", "no", "key", "loses data"] | Since
 
 
 class Obstacle(NamedTuple):
+    """A feature of a server, and whether each kind of move works with it."""
+
     # These words follow "a server with".
     what: str
     live: Verdict = "yes"
     cold: Verdict = "yes"
     evacuate: Verdict = "yes"
-    # What to do if no kind of migration works.
+    # The operator is told this if no kind of migration works.
     advice: str = "Its owner must build it again elsewhere."
 
 
@@ -100,15 +102,15 @@ TABLE = {
     "other_driver": Obstacle("a hypervisor other than libvirt's", evacuate="no"),
 }
 
-# The states in which Nova makes each kind of move. It would also cold migrate an active server,
+# Nova makes each kind of move in these states. It would also cold migrate an active server,
 # but that restarts it, so no plan does.
 STATES: dict[MoveKind, tuple[str, ...]] = {
     "live": ("active", "paused"),
     "cold": ("stopped",),
     "evacuate": ("active", "stopped", "error"),
 }
-# What to do about a server in another state, so that it can be migrated.
-_WAYS_OUT = {
+# For a server in any other state, this tells the operator how to make it ready to migrate.
+_ADVICE_BY_STATE = {
     "building": "it is being built: wait for that",
     "resized": "its resize is waiting to be confirmed: `openstack server resize confirm {}`",
     "suspended": "it is suspended: `openstack server resume {}`",
@@ -121,7 +123,7 @@ _VERBS = {"live": "live migrate", "cold": "cold migrate", "evacuate": "evacuate"
 
 
 def how_to_evacuate(uuid: str) -> str:
-    """From microversion 2.95, which current clients use, an evacuated server arrives stopped."""
+    """Returns advice for the operator. From microversion 2.95, the server arrives stopped."""
     return (
         "evacuate it, once you are sure that the host is off, with "
         f"`openstack server evacuate {shlex.quote(uuid)}`, and then start it if it should run"
@@ -129,14 +131,14 @@ def how_to_evacuate(uuid: str) -> str:
 
 
 def verdict(feature: str, kind: MoveKind) -> Verdict:
-    """One that is not in the table may be anything, so it stops every move."""
+    """Looks a feature up in the table. An unknown one could be anything, so it stops every move."""
     if (row := TABLE.get(feature)) is None:
         return "no"
     return {"live": row.live, "cold": row.cold, "evacuate": row.evacuate}[kind]
 
 
 class Obstacles:
-    """The table, applied to one cloud."""
+    """Applies the table to one cloud, given the versions of Nova that its hosts run."""
 
     def __init__(self, fleet: Fleet, may_read_keys: bool) -> None:
         self._may_read_keys = may_read_keys
@@ -146,16 +148,16 @@ class Obstacles:
         self._oldest_in_cell = {each.cell: each for each in known}
 
     def why_not(self, kind: MoveKind, uuid: str, server: Server) -> str:
-        """Why the server cannot make this move to any host, and what to do. Empty if it can."""
+        """Returns why the server cannot make this move to any host and what to do, or ""."""
         if unknown := [name for name in server.features if name not in TABLE]:
             return f"it has the feature {unknown[0]!r}, which is not one of {', '.join(TABLE)}"
         if kind == "evacuate":
             return self._why_not_evacuated(uuid, server)
         if server.state not in STATES[kind]:
-            way_out = _WAYS_OUT.get(server.state)
-            if way_out is None:
+            advice = _ADVICE_BY_STATE.get(server.state)
+            if advice is None:
                 return f"Nova does not migrate a server whose state is {server.state}"
-            return way_out.format(uuid)
+            return advice.format(uuid)
         if server.task:
             return f"Nova is busy with it ({server.task}): wait for that to end"
         if not (feature := self._first_obstacle(kind, server)):
@@ -172,7 +174,7 @@ class Obstacles:
     def _why_not_evacuated(self, uuid: str, server: Server) -> str:
         if feature := self._first_obstacle("evacuate", server):
             return self._problem(feature, "evacuate")
-        # One that is being built will soon be active, and then needs room like any other.
+        # A server that is being built will soon be active, and then needs room like any other.
         if server.state not in (*STATES["evacuate"], "building"):
             return (
                 f"Nova does not evacuate a server whose state is {server.state}. After a failure, "

@@ -1,4 +1,4 @@
-"""A running guest keeps its page size, even if its flavor only says `large` or `any`."""
+"""Checks that a live migration keeps the page size, if the flavor only says `large` or `any`."""
 
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware, NumaCell
 from scheduler_worker.model.report import Instance
@@ -8,9 +8,10 @@ from scheduler_worker.state.hardware.fit import choose_cells
 
 
 def current_page_sizes(instance: Instance, request: Request, host: HostHardware) -> tuple[int, ...]:
-    """The sizes in KiB that the guest's first cell may have, if its request leaves a choice.
+    """Returns the page sizes in KiB that the guest's first NUMA cell may be using now.
 
-    There is one, unless the host does not say and its figures fit several.
+    There are none if the request leaves no choice. Otherwise there is one, unless the host does not
+    report it and the host's figures fit several.
     """
     topology = request.hardware.topology if request.hardware else None
     if not topology or (guest := topology.cells[0]).page_size not in ("large", "any"):
@@ -31,11 +32,14 @@ def current_page_sizes(instance: Instance, request: Request, host: HostHardware)
 def keeps_page_size(
     host: HostHardware, demand: HardwareDemand, rules: FitRules, size_kb: int
 ) -> bool:
-    """Nova fits the guest afresh, to the largest pages with room, and refuses if they differ."""
+    """Tells whether the guest would get pages of this size on the host.
+
+    Nova fits the guest afresh, to the largest pages with room, and refuses if their size differs.
+    """
     assert demand.topology
     cell_ids = choose_cells(host, demand.topology, demand.pci, rules)
     if cell_ids is None:
-        # The host is full, which the NUMA filter will say. Others may yet make way.
+        # The NUMA filter refuses a full host. It passes here, as bystanders may yet make room.
         return any(
             pool.size_kb == size_kb and pool.total for cell in host.cells for pool in cell.mempages
         )

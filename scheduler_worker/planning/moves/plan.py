@@ -1,4 +1,4 @@
-"""A mover's moves, one after the other, to a plan whose moves run side by side in waves."""
+"""The format of a plan, and the grouping of a mover's moves into waves that can run at once."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,16 +22,16 @@ class PlannedMove(Value, frozen=True, rename={"source": "from", "target": "to"})
     target: Name
     wave: Annotated[int, msgspec.Meta(ge=0)] = 1
     reason: str = ""
-    # The kind of move that was checked. A plan that was written by hand may leave it to Nova.
+    # The planner checked this kind of move. A plan that was written by hand may leave it out.
     kind: MoveKind | None = None
-    # The availability zone that it enters, if it leaves its own.
+    # This is set only if the instance leaves its availability zone, and names the one it enters.
     new_zone: str | None = None
 
 
 class Stuck(Value, frozen=True):
     """Something that keeps the goal from being true once the moves are done."""
 
-    # Empty if no one instance is to blame.
+    # This is empty if the reason concerns no single instance.
     instance: str
     reason: str
 
@@ -39,40 +39,42 @@ class Stuck(Value, frozen=True):
 class Plan(Value, frozen=True):
     moves: list[PlannedMove]
     stuck: list[Stuck] = []
-    # The hosts to disable before the first move.
+    # These hosts are to be disabled before the first move.
     drain: list[Name] = []
-    # The nodes that are emptied although others of their host are not, so that it stays enabled.
+    # These nodes are emptied, but their host has other nodes and so stays enabled.
     drain_nodes: list[Name] = []
-    # Nova's UUIDs of the drained hosts' nodes. Another region may have hosts of the same names.
+    # These are Nova's UUIDs of the drained hosts' nodes. They show whether a plan is applied to the
+    # right cloud, as another region may have hosts of the same names.
     node_uuids: list[Name] = []
 
 
 def in_waves(mover: Mover) -> list[PlannedMove]:
-    """Each move is in the first wave that follows all the earlier moves which bear on it."""
+    """Puts each move in the first wave that follows all the earlier moves that it depends on."""
     planned = []
-    # By node, instance and group, the first wave in which it may be touched again.
-    free_in: dict[object, int] = defaultdict(lambda: 1)
+    # For each node, guest and group, this is the first wave in which a move may involve it again.
+    next_wave: dict[object, int] = defaultdict(lambda: 1)
     arrivals: Counter[tuple[HostState, int]] = Counter()
     first = last = 0
-    for wanted, source, target, *_ in _without_detours(mover.moves):
+    for move_request, source, target, *_ in _without_detours(mover.moves):
         if source is None:
             continue
-        guest, request = wanted.guest, wanted.guest.request
+        guest, request = move_request.guest, move_request.guest.request
         ties: list[object] = [guest, *groups_of(guest)]
         if request.group and has_soft_rule(request):
             ties.remove(request.group.id)
-        if request.hardware:  # the cells that a guest gets depend on who came and went before
+        # The NUMA cells that a guest gets depend on which guests came and went before it.
+        if request.hardware:
             ties += source, target
-        wave = max(first, *(free_in[each] for each in (*ties, target)))
-        # Other hints may tie it to any instance, so it has a wave to itself.
+        wave = max(first, *(next_wave[each] for each in (*ties, target)))
+        # Other hints may tie the guest to any instance, so its move has a wave to itself.
         if request.hints.keys() - {HOLD_HINT, MEMBER_HINT}:
             wave, first = last + 1, last + 2
-        while arrivals[target, wave] >= _arrivals_at_once(mover, wanted, target):
+        while arrivals[target, wave] >= _arrivals_at_once(mover, move_request, target):
             wave += 1
         arrivals[target, wave] += 1
         last = max(last, wave)
         for each in (*ties, source):
-            free_in[each] = max(free_in[each], wave + 1)
+            next_wave[each] = max(next_wave[each], wave + 1)
         stays_in_zone = zones_of(request, source) <= target.zones
         planned.append(
             PlannedMove(
@@ -80,7 +82,7 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
                 source.host,
                 target.host,
                 wave,
-                wanted.reason,
+                move_request.reason,
                 guest.move_kind,
                 new_zone=None if stays_in_zone else min(zones_of(request, target)),
             )
@@ -88,26 +90,33 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
     return sorted(planned, key=lambda move: move.wave)
 
 
-def _arrivals_at_once(mover: Mover, wanted: MoveRequest, node: HostState) -> float:
-    ceilings = [each for each in mover.chain(wanted.guest).steps if isinstance(each, IoOpsFilter)]
-    room = (each.capacity(mover.start(wanted)).item(node.row) for each in ceilings)
+def _arrivals_at_once(mover: Mover, move_request: MoveRequest, node: HostState) -> float:
+    """Returns how many guests may move to the node in one wave, by its limit on I/O operations."""
+    io_limits = [
+        each for each in mover.chain(move_request.guest).steps if isinstance(each, IoOpsFilter)
+    ]
+    room = (each.capacity(mover.new_search(move_request)).item(node.row) for each in io_limits)
     return max(min(room, default=math.inf), 1)
 
 
 def _without_detours(moves: list[Move]) -> list[Move]:
-    """A guest that is moved twice waits at home, unless another move counts on its leaving."""
-    last_arrival = {move.target: place for place, move in enumerate(moves)}
+    """Merges two moves of one guest into one, made at the time of the second.
+
+    The guest then stays longer on its source. So the moves are not merged if a later move needs
+    that node, or if the guest's position matters to a hard policy, a hint, a hold or NUMA cells.
+    """
+    last_arrival = {move.target: index for index, move in enumerate(moves)}
     kept: dict[int, Move] = {}
-    place_of: dict[Guest, int] = {}
-    for place, move in enumerate(moves):
-        guest = move.wanted.guest
+    index_of: dict[Guest, int] = {}
+    for index, move in enumerate(moves):
+        guest = move.guest
         request = guest.request
         has_hard_rule = request.group and not has_soft_rule(request)
-        is_free = not (has_hard_rule or request.hints or request.hardware or request.hold_terms)
-        if is_free and guest in place_of:
-            wanted, home, *_ = kept[earlier := place_of[guest]]
-            if home is None or last_arrival.get(home, -1) < earlier:
+        can_merge = not (has_hard_rule or request.hints or request.hardware or request.hold_terms)
+        if can_merge and guest in index_of:
+            move_request, source, *_ = kept[earlier := index_of[guest]]
+            if source is None or last_arrival.get(source, -1) < earlier:
                 del kept[earlier]
-                move = move._replace(wanted=wanted, source=home)
-        kept[place], place_of[guest] = move, place
+                move = move._replace(request=move_request, source=source)
+        kept[index], index_of[guest] = move, index
     return list(kept.values())

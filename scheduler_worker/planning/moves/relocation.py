@@ -1,6 +1,7 @@
-"""Finds nodes for many guests: directly if that can be done, and else by moving bystanders."""
+"""Finds targets for many guests: directly where it can, and otherwise by moving bystanders."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +12,23 @@ from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cos
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, Search
 
-# How many the search for the fewest moves goes up to, for one guest or for a few together.
-BYSTANDERS = 3
+# The exhaustive search moves at most this many bystanders.
+MAX_BYSTANDERS = 3
+# Up to this many guests are few enough to be searched for together.
 FEW_GUESTS = 12
-# In decisions. A large job shares it out.
+# This is the default limit of a search, in decisions. Many guests share it out between them.
 EFFORT = 10_000
 
 
+class _Strategy(NamedTuple):
+    """A way to choose among targets. The fields are the arguments of `best_targets`."""
+
+    prefer: Preference | None
+    soft_first: bool
+
+
 def roomiest(search: Search) -> Column:
-    """How many such guests the scarcest resource of each candidate has room for."""
+    """Scores each candidate by how many such guests its free vCPUs and RAM would hold."""
     room = np.full(len(search.fleet), 1e9)
     for resource in VCPU, MEMORY_MB:
         if amount := search.request.demand.resources.get(resource):
@@ -28,84 +37,96 @@ def roomiest(search: Search) -> Column:
 
 
 def tightest(search: Search) -> Column:
+    """Scores the candidates for a best fit: the less room one has, the better."""
     return -roomiest(search)
 
 
-def hardest_first(mover: Mover, pending: Sequence[MoveRequest]) -> list[MoveRequest]:
-    def difficulty(wanted: MoveRequest) -> tuple[int, ...]:
-        request = wanted.guest.request
-        is_kept_close = bool(request.group and not request.group.policy.keeps_apart)
-        choices = mover.search(wanted, ever=True).candidates.sum()
+def hardest_first(mover: Mover, move_requests: Sequence[MoveRequest]) -> list[MoveRequest]:
+    """Sorts the moves: members of affinity groups first, then by fewest targets, then by size."""
+
+    def difficulty(move_request: MoveRequest) -> tuple[int, ...]:
+        request = move_request.guest.request
+        has_affinity = bool(request.group and not request.group.policy.keeps_apart)
+        targets = mover.search(move_request, if_cleared=True).candidates.sum()
         return (
-            is_kept_close,
-            -choices,
+            has_affinity,
+            -targets,
             bool(request.group or request.hardware),
-            wanted.guest.ram,
+            move_request.guest.ram,
             request.flavor.vcpus,
         )
 
-    return sorted(pending, key=difficulty, reverse=True)
+    return sorted(move_requests, key=difficulty, reverse=True)
 
 
 def move_directly(
-    mover: Mover, wanted: MoveRequest, prefer: Preference | None, soft_first: bool = True
+    mover: Mover, move_request: MoveRequest, prefer: Preference | None, soft_first: bool = True
 ) -> bool:
-    if mover.why_fixed(wanted.guest) or mover.moves_left < 1:
+    """Moves the guest to the best node that has room for it now. Tells whether it could."""
+    guest = move_request.guest
+    if mover.why_immovable(guest) or mover.moves_left < 1:
         return False
-    for target in best_targets(mover, wanted.guest, mover.search(wanted), 1, prefer, soft_first):
-        mover.move(wanted, target)
+    for target in best_targets(mover, guest, mover.search(move_request), 1, prefer, soft_first):
+        mover.move(move_request, target)
         return True
     return False
 
 
 def relocate(
     mover: Mover,
-    pending: Sequence[MoveRequest],
+    move_requests: Sequence[MoveRequest],
     prefer: Preference | None = None,
-    bystanders: int = BYSTANDERS,
+    bystanders: int = MAX_BYSTANDERS,
     effort: int = EFFORT,
 ) -> list[MoveRequest]:
-    """Runs as many of the pending as it can, and returns the others.
+    """Makes as many of the requested moves as it can, and returns the others.
 
-    `prefer` is for a caller that asks only whether they fit. It takes the weighers' place.
+    `prefer` chooses the targets in place of the weighers. That is faster, and suits a caller that
+    asks only whether the guests fit.
     """
-    able = hardest_first(mover, [each for each in pending if not mover.why_fixed(each.guest)])
-    plans = []
-    for tactic in _tactics(able, prefer):
+    movable = hardest_first(mover, [x for x in move_requests if not mover.why_immovable(x.guest)])
+    # First try one move for each guest. If that works, no plan can be shorter.
+    partial_plans = []
+    for strategy in _strategies(movable, prefer):
         with mover.trial() as trial:
-            left = [each for each in able if not move_directly(mover, each, *tactic)]
-            trial.is_kept = not left
-        if trial.is_kept:  # one move each cannot be bettered
-            return _undone(pending, trial.moves)
-        plans.append(trial.moves)
-    able = [each for each in able if mover.search(each, ever=True).candidates.any()]
-    furthest = max(plans, key=len)
+            left = [each for each in movable if not move_directly(mover, each, *strategy)]
+            if not left:
+                trial.keep()
+                return not_yet_made(move_requests, trial.moves)
+        partial_plans.append(trial.moves)
+
+    # Go on from the try that got furthest, and move bystanders for each guest that it left over.
+    movable = [each for each in movable if mover.search(each, if_cleared=True).candidates.any()]
+    furthest = max(partial_plans, key=len)
     with mover.trial() as trial:
-        mover.repeat(furthest)
-        _one_by_one(mover, _undone(able, mover.moves[trial.start :]), bystanders, effort)
+        mover.replay(furthest)
+        _one_by_one(mover, not_yet_made(movable, trial.moves), bystanders, effort)
     plans = [trial.moves]
-    if 1 < len(able) <= FEW_GUESTS:
-        most = bystanders if _undone(able, trial.moves) else len(trial.moves) - len(able)
-        plans.append(clear_way(mover, able, min(most, bystanders), effort) or [])
-    moves = min(plans, key=lambda moves: (len(_undone(able, moves)), cost(moves)))
-    mover.repeat(moves)
-    return _undone(pending, moves)
+
+    # For a few guests, a search for all of them together may find a better plan.
+    if 1 < len(movable) <= FEW_GUESTS:
+        most = bystanders if not_yet_made(movable, trial.moves) else len(trial.moves) - len(movable)
+        plans.append(clear_way(mover, movable, min(most, bystanders), effort) or [])
+    best = min(plans, key=lambda moves: (len(not_yet_made(movable, moves)), cost(moves)))
+    mover.replay(best)
+    return not_yet_made(move_requests, best)
 
 
-def _tactics(
-    pending: Sequence[MoveRequest], prefer: Preference | None
-) -> list[tuple[Preference | None, bool]]:
-    """Each packs more tightly than the last. The soft rules give way only if they must."""
+def _strategies(move_requests: Sequence[MoveRequest], prefer: Preference | None) -> list[_Strategy]:
+    """Returns the strategies to try in turn. Each packs more tightly than the one before.
+
+    Unless the caller has a preference of its own, only the last puts packing before soft policies.
+    """
     if prefer:
-        return [(_then_by_name(prefer), False), (_then_by_name(tightest), False)]
-    tactics: list[tuple[Preference | None, bool]] = [(None, True), (tightest, True)]
-    if any(has_soft_rule(wanted.guest.request) for wanted in pending):
-        tactics.append((tightest, False))
-    return tactics
+        return [_Strategy(_then_by_name(each), soft_first=False) for each in (prefer, tightest)]
+    strategies = [_Strategy(None, soft_first=True), _Strategy(tightest, soft_first=True)]
+    if any(has_soft_rule(each.guest.request) for each in move_requests):
+        strategies.append(_Strategy(tightest, soft_first=False))
+    return strategies
 
 
 def _then_by_name(prefer: Preference) -> Preference:
-    """It leaves no tie, and so spares the time that the weighers would take."""
+    """Breaks the preference's ties by name, which saves the time that the weighers would take."""
 
     def only_the_best(search: Search) -> Column:
         scores = prefer(search)
@@ -115,23 +136,30 @@ def _then_by_name(prefer: Preference) -> Preference:
 
 
 def _one_by_one(mover: Mover, pending: list[MoveRequest], bystanders: int, effort: int) -> None:
-    """Until nothing more can be done, as one guest's move may let an earlier one go."""
-    share = max(effort // max(len(pending), 1), effort // 50)
+    """Clears the way for each guest in turn.
+
+    One guest's move may make room for a guest that failed earlier, so the passes go on until one
+    of them makes no move.
+    """
+    effort_each = max(effort // max(len(pending), 1), effort // 50)
     while pending:
-        start, hopeless = len(mover.moves), set()
-        for wanted in pending:
-            if _undone([wanted], mover.moves[start:]) and wanted.guest.kind not in hopeless:
-                if moves := clear_way(mover, [wanted], bystanders, share):
-                    mover.repeat(moves)
-                elif not wanted.guest.request.group:
-                    hopeless.add(wanted.guest.kind)
-        pending = _undone(pending, mover.moves[start:]) if len(mover.moves) > start else []
+        start, failed_keys = len(mover.moves), set()
+        for move_request in pending:
+            guest = move_request.guest
+            is_pending = not_yet_made([move_request], mover.moves[start:])
+            if is_pending and guest.placement_key not in failed_keys:
+                if moves := clear_way(mover, [move_request], bystanders, effort_each):
+                    mover.replay(moves)
+                elif not guest.request.group:
+                    failed_keys.add(guest.placement_key)
+        pending = not_yet_made(pending, mover.moves[start:]) if len(mover.moves) > start else []
 
 
-def _undone(pending: Sequence[MoveRequest], moves: Sequence[Move]) -> list[MoveRequest]:
-    rows = {move.wanted.guest: move.target.row for move in moves}
+def not_yet_made(move_requests: Sequence[MoveRequest], moves: Sequence[Move]) -> list[MoveRequest]:
+    """Returns the requests whose guest has not moved, or has ended up outside its `within`."""
+    rows = {move.guest: move.target.row for move in moves}
     return [
         each
-        for each in pending
+        for each in move_requests
         if each.guest not in rows or not (each.within is None or each.within[rows[each.guest]])
     ]

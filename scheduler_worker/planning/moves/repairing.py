@@ -1,4 +1,4 @@
-"""Ends every breach of a requested zone or of a group's hard policy."""
+"""The goal that ends every breach of a requested zone or of a group's hard policy."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,61 +7,76 @@ import numpy as np
 
 from scheduler_worker.engine.filters.breaches import NOWHERE, Standing
 from scheduler_worker.planning.moves import facts
+from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost, groups_of
-from scheduler_worker.planning.moves.plan import Plan, in_waves
-from scheduler_worker.planning.moves.pursuit import of_the_goal, pursue, stuck
+from scheduler_worker.planning.moves.plan import Plan
+from scheduler_worker.planning.moves.pursuit import make_plan
 from scheduler_worker.planning.moves.relocation import EFFORT, relocate
 
 
 class _Breach(NamedTuple):
-    # Each is the moves that would lessen it. The first is the cheapest, if nobody is in its way.
+    # Each remedy is a list of moves that would lessen the breach. The first is the cheapest,
+    # unless bystanders have to move for it.
     remedies: list[list[MoveRequest]]
-    # How many of the remedies it takes to end it.
+    # This many of the remedies are needed to end the breach.
     needed: int = 1
 
 
 def repair(mover: Mover, groups: Groups) -> Plan:
-    """The distance from the goal is the instances outside their zones, then groups' breaches."""
-    unknown = facts.unknown_requests(mover, mover.fleet.nodes)
-    unknown += groups.unknown_policies(groups.by_id)
-    broken = {each.group.id for each in groups if each.is_broken}
-    zones = dict(_outside_their_zones(mover))
+    """Plans to bring every instance into its requested zone, and to mend every broken group."""
+    problems = facts.unknown_requests(mover, mover.fleet.nodes)
+    problems += groups.unknown_policies(groups.by_id)
+    return make_plan(_Repair(mover, groups), problems)
 
-    def strays() -> list[MoveRequest]:
-        return [
-            MoveRequest(guest, f"belongs in zone {zone}", crosses_zones=True)
-            for guest, zone in zones.items()
-            if any(zone not in node.zones for node in mover.fleet.locate(guest.uuid))
-        ]
 
-    def suspects() -> list[Standing]:
-        return list(map(groups.standing, sorted(broken | _groups_moved(groups, mover.moves))))
+class _Repair(Goal):
+    def __init__(self, mover: Mover, groups: Groups) -> None:
+        super().__init__(mover)
+        self._groups = groups
+        # These two describe the fleet before the first move.
+        self._broken_ids = {each.group.id for each in groups if each.is_broken}
+        self._requested_zones = dict(_outside_their_zones(mover))
 
-    def advance() -> None:
-        before = -1
-        while before < len(mover.moves):  # one remedy may open the way for another
+    def advance(self) -> None:
+        mover, before = self.mover, -1
+        # One remedy may make another possible, so this goes on until a pass makes no move.
+        while before < len(mover.moves):
             before = len(mover.moves)
-            # These have to move in any case, which may mend their groups too.
-            relocate(mover, strays())
-            for group_id in sorted(broken):
-                while _lessen_a_breach(mover, groups, group_id):
+            # Guests in the wrong zone go first. They must move anyway, which may mend a group too.
+            relocate(mover, self._zone_moves())
+            for group_id in sorted(self._broken_ids):
+                while _lessen_a_breach(mover, self._groups, group_id):
                     pass
 
-    def undone() -> Iterable[MoveRequest]:
-        members = (wanted for standing in suspects() for wanted in _to_blame(mover, standing))
-        return {wanted.guest: wanted for wanted in (*members, *strays())}.values()
+    def distance(self) -> Distance:
+        return len(self._zone_moves()), sum(each.breaches for each in self._affected_groups())
 
-    def why(wanted: MoveRequest) -> str:
-        return f"{mover.why_stuck(wanted).removesuffix('.')}. The move is needed: {wanted.reason}"
+    def pending(self) -> list[MoveRequest]:
+        members = (x for group in self._affected_groups() for x in _needed_moves(self.mover, group))
+        return list({each.guest: each for each in (*members, *self._zone_moves())}.values())
 
-    pursue(mover, advance, lambda: (len(strays()), sum(each.breaches for each in suspects())))
-    return Plan(in_waves(mover), stuck(mover, advance, undone, why) + of_the_goal(unknown))
+    def why_stuck(self, move_request: MoveRequest) -> str:
+        cause = super().why_stuck(move_request).removesuffix(".")
+        return f"{cause}. The move is needed: {move_request.reason}"
+
+    def _zone_moves(self) -> list[MoveRequest]:
+        """Returns a move for each guest that is still outside the zone that it asked for."""
+        return [
+            MoveRequest(guest, f"belongs in zone {zone}", crosses_zones=True)
+            for guest, zone in self._requested_zones.items()
+            if any(zone not in node.zones for node in self.mover.fleet.locate(guest.uuid))
+        ]
+
+    def _affected_groups(self) -> list[Standing]:
+        """Returns the present state of each group that was broken, or has had a member moved."""
+        ids = self._broken_ids | _groups_moved(self._groups, self.mover.moves)
+        return list(map(self._groups.standing, sorted(ids)))
 
 
 def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
-    """Each with the zone that it asked for."""
+    """Yields each guest that is not in the zone that it asked for, with that zone."""
     for node in mover.fleet.nodes:
         for uuid, instance in node.listed.items():
             if not (shape := instance.shape):
@@ -72,13 +87,14 @@ def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
 
 
 def _breaches(mover: Mover, standing: Standing) -> Iterator[_Breach]:
+    """Yields a breach for each crowded domain, or one for an affinity group that is split."""
     if not standing.is_broken:
         return
     group, domains, noun = standing.group, standing.domains, standing.domains.noun
 
-    def guests(uuids: Iterable[str]) -> list[Guest]:
+    def easiest_first(uuids: Iterable[str]) -> list[Guest]:
         found = (mover.guests.get(uuid, standing.members[uuid][0]) for uuid in uuids)
-        return sorted(found, key=lambda each: (bool(mover.why_fixed(each)), each.ram, each.uuid))
+        return sorted(found, key=lambda x: (bool(mover.why_immovable(x)), x.ram, x.uuid))
 
     nowhere = f"its host is in no {noun}, by which group {group.id} goes"
     if standing.is_apart:
@@ -86,9 +102,8 @@ def _breaches(mover: Mover, standing: Standing) -> Iterator[_Breach]:
         for name, surplus in standing.surplus.items():
             crowded = f"{noun} {name} holds too many of anti-affinity group {group.id}"
             reason = nowhere if name == NOWHERE else crowded
-            yield _Breach(
-                [[MoveRequest(guest, reason)] for guest in guests(members[name])], surplus
-            )
+            guests = easiest_first(members[name])
+            yield _Breach([[MoveRequest(guest, reason)] for guest in guests], surplus)
         return
     remedies = []
     for names, outside in standing.outsiders.items():
@@ -96,47 +111,49 @@ def _breaches(mover: Mover, standing: Standing) -> Iterator[_Breach]:
         if names:
             reason = f"joins affinity group {group.id} in {noun} {', '.join(names)}"
             within = domains.within(np.isin(np.arange(domains.size), domains.ids(names)))
-        remedies.append([MoveRequest(guest, reason, within) for guest in guests(outside)])
+        remedies.append([MoveRequest(guest, reason, within) for guest in easiest_first(outside)])
     yield _Breach(sorted(remedies, key=_least_cost))
 
 
-def _least_cost(pending: list[MoveRequest]) -> tuple[int, float, int]:
-    return len(pending), 0, sum(wanted.guest.ram for wanted in pending)
+def _least_cost(remedy: list[MoveRequest]) -> tuple[int, float, int]:
+    """Returns the `cost` that the remedy has if it needs no bystander and adds no soft penalty."""
+    return len(remedy), 0, sum(each.guest.ram for each in remedy)
 
 
 def _lessen_a_breach(mover: Mover, groups: Groups, group_id: str) -> bool:
+    """Applies the cheapest remedy of the group's first breach that has one. Tells if it could."""
     for breach in _breaches(mover, groups.standing(group_id)):
         best: list[Move] = []
-        for pending in breach.remedies:
-            is_able = not any(mover.why_fixed(each.guest) for each in pending)
-            if is_able and not (best and cost(best) <= _least_cost(pending)):
-                moves = _remedy(mover, groups, pending, EFFORT // len(breach.remedies))
+        for remedy in breach.remedies:
+            can_move = not any(mover.why_immovable(each.guest) for each in remedy)
+            if can_move and not (best and cost(best) <= _least_cost(remedy)):
+                moves = _try_remedy(mover, groups, remedy, EFFORT // len(breach.remedies))
                 best = min(filter(None, (best, moves)), key=cost, default=[])
         if best:
-            mover.repeat(best)
+            mover.replay(best)
             return True
     return False
 
 
-def _remedy(mover: Mover, groups: Groups, pending: list[MoveRequest], effort: int) -> list[Move]:
-    """The moves that run the pending, or none. Leaves the draft as it was.
+def _try_remedy(mover: Mover, groups: Groups, remedy: list[MoveRequest], effort: int) -> list[Move]:
+    """Returns the moves that carry out the remedy, or none. The draft is left as it was.
 
-    Those that make way may belong to broken groups too. If they add as many breaches as the
-    pending end, the next remedy might only undo this one, and so on for ever.
+    Bystanders may belong to broken groups too. A remedy is rejected if their moves add as many
+    breaches as it ends, because the next remedy might only undo it, and so on for ever.
     """
     with mover.trial() as trial:
-        left = relocate(mover, pending, effort=effort)
-        touched = _groups_moved(groups, mover.moves[trial.start :])
+        left = relocate(mover, remedy, effort=effort)
+        touched = _groups_moved(groups, trial.moves)
         after = sum(groups.standing(id).breaches for id in touched)
     is_nearer = not left and after < sum(groups.standing(id).breaches for id in touched)
     return trial.moves if is_nearer else []
 
 
 def _groups_moved(groups: Groups, moves: Iterable[Move]) -> set[str]:
-    return {id for move in moves for id in groups_of(move.wanted.guest) if id in groups.by_id}
+    return {id for move in moves for id in groups_of(move.guest) if id in groups.by_id}
 
 
-def _to_blame(mover: Mover, standing: Standing) -> Iterator[MoveRequest]:
-    """As few of a broken group's members as would have to move."""
+def _needed_moves(mover: Mover, standing: Standing) -> Iterator[MoveRequest]:
+    """Yields the fewest moves of a group's members that would mend it."""
     for remedies, needed in _breaches(mover, standing):
-        yield from (wanted for pending in remedies[:needed] for wanted in pending)
+        yield from (each for remedy in remedies[:needed] for each in remedy)

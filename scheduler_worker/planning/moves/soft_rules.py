@@ -1,4 +1,4 @@
-"""How far each node is from what an instance's soft group policy asks for."""
+"""Measures how badly each node would suit an instance's soft group policy."""
 
 from scheduler_worker.engine.filters.group_scope import scope_of
 from scheduler_worker.engine.filters.rules import Division, Members, closeness, division
@@ -9,8 +9,11 @@ def has_soft_rule(request: Request) -> bool:
     return request.group is not None and request.group.policy.is_soft
 
 
-def strain(search: Search, by_aggregate: Division) -> Column:
-    """For each node, how many members would be beside the instance, or away from it, unwanted.
+def soft_penalties(search: Search, by_aggregate: Division) -> Column:
+    """Returns, for each node, the instance's soft penalty there.
+
+    That is the number of other members in the same domain for anti-affinity, and the number in
+    other domains for affinity.
 
     The weighers give the same order. But their scores are scaled to the candidates of one search,
     so they cannot compare a move with staying, or with the move of another instance.

@@ -1,4 +1,4 @@
-"""Draws replays side by side, and what a plan does. Needs the `chart` extra."""
+"""Draws charts of replays, and of the load before and after a plan. Needs the `chart` extra."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -25,7 +25,7 @@ _NAMED_HOSTS = 50
 
 
 def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
-    """The file's extension chooses the format."""
+    """Draws the replays side by side. The file's extension chooses the format."""
     figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
     panels = figure.subplots(2, 2, sharex=True)
     for panel, (title, figure_of) in zip(panels.flat, (_COUNTS | _SHARES).items(), strict=True):
@@ -50,7 +50,7 @@ def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
 
 
 def draw_loads(hosts: Sequence[str], before: Column, after: Column, path: str) -> None:
-    """Each host keeps its place, the fullest beforehand first."""
+    """Draws the hosts' loads before and after a plan. Both panels are sorted by the load before."""
     figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
     order = np.argsort(-before, kind="stable")
     panels = figure.subplots(2, sharex=True, sharey=True)
@@ -68,5 +68,5 @@ def draw_loads(hosts: Sequence[str], before: Column, after: Column, path: str) -
 
 
 def _label(name: str) -> str:
-    """Between dollar signs, a name would be typeset as mathematics."""
+    """Escapes a name, as matplotlib typesets text between dollar signs as mathematics."""
     return printable(name).replace("$", r"\$")

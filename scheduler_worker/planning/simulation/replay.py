@@ -1,4 +1,4 @@
-"""One run of a list of requests, under one set of options."""
+"""Replays a list of requests and deletions under one set of options."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -16,28 +16,28 @@ from scheduler_worker.state.draft import Draft
 
 RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
 SAMPLES = 100
-# Room is stranded where none of this many of the commonest flavors fits.
+# A node's free room counts as stranded if none of this many of the commonest flavors fits there.
 PROBED_FLAVORS = 50
-# Every answer is heard here, so an instance that is placed again leaves its earlier node.
+# All calls share one attempt id, so an instance that is placed again gives up its earlier claim.
 _ONLY_ATTEMPT = "simulation"
 
 
 class Deletion(NamedTuple):
     instance_uuids: tuple[str, ...]
-    # For an instance that a host lists, what it takes there.
+    # This gives the size of an instance that a host lists, so that its room can be freed.
     request: Request | None = None
 
 
 class Event(NamedTuple):
-    # Where it stands in its file.
+    # The event is on this line of its file.
     line: int
     action: Request | Deletion
-    # How many of the latest instances are still being built, if the file says.
+    # This many of the latest instances are still being built. It is None if the file does not say.
     open_claims: int | None = None
 
 
 class Sample(NamedTuple):
-    """The state after a number of events. Shares are of the up hosts' limits, by resource."""
+    """The state after some events. `used` and `stranded` are shares of the up hosts' limits."""
 
     events: int
     placed: int
@@ -53,13 +53,13 @@ class Refused(NamedTuple):
 
 
 class Replay:
-    """The clock stands still, so no host goes stale and no claim runs out."""
+    """One replay. Its clock stands still, so no host goes stale and no claim expires."""
 
     def __init__(self, engine: Engine, cache: HostCache, now: float) -> None:
         self._engine = engine
         self._cache = cache
         self._now = now
-        # These count instances.
+        # These count instances, not requests.
         self._placed = self._refused = 0
         self.first_refusal: Refused | None = None
         self._building = collections.deque(sorted(cache.claims.open(), key=lambda c: c.created_at))
@@ -97,7 +97,7 @@ class Replay:
             self._cache.claims.finish_build(self._building.popleft().id)
 
     def _place(self, request: Request) -> str | None:
-        """Returns the reason, if it is refused."""
+        """Places the request and returns None, or else returns why it is refused."""
         try:
             with Draft(self._cache, self._now) as draft:
                 refusal = self._engine.place(draft, request, _ONLY_ATTEMPT).refusal
@@ -112,11 +112,11 @@ class Replay:
         is_full = np.logical_and.reduce([is_up, *(~self._fitting(probe) for probe in probes)])
         used, stranded = {}, {}
         for resource in RESOURCES:
-            resource_usage = fleet.resource_usage(resource)
-            counted = is_up & np.isfinite(resource_usage.limit)
-            if total := resource_usage.limit[counted].sum():
-                used[resource] = float(resource_usage.used[counted].sum() / total)
-                free = np.maximum(resource_usage.free, 0)
+            usage = fleet.resource_usage(resource)
+            counted = is_up & np.isfinite(usage.limit)
+            if total := usage.limit[counted].sum():
+                used[resource] = float(usage.used[counted].sum() / total)
+                free = np.maximum(usage.free, 0)
                 stranded[resource] = float(free[counted & is_full].sum() / total)
         in_use = int(np.count_nonzero(fleet.figures.num_instances))
         return Sample(events, self._placed, self._refused, in_use, used, stranded)
@@ -129,7 +129,7 @@ class Replay:
 
 
 def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
-    """A lone instance of each, free of groups, hints and zones."""
+    """Returns a request for one instance of each common flavor, with no group, hint or zone."""
     requests = [action for _, action, _ in events if isinstance(action, Request)]
     shapes = [repr((request.flavor, request.demand)) for request in requests]
     by_shape = dict(zip(shapes, requests, strict=True))

@@ -45,10 +45,19 @@ def test_near_miss(cloud, fields, guess):
     inspector, request = Inspector(cloud.scheduler), cloud.request(**fields)
     counted = inspector.capacity(request)
     assert counted.instances == 0
-    told = narrate(plain(inspector.explain(request)))[0]
+    explanation = plain(inspector.explain(request))
+    suggested = [f"{each['meant']!r} for {each['given']!r}" for each in explanation["suggestions"]]
+    assert suggested == ([guess] if guess else [])
+    told = narrate(explanation)[0]
     to_tenant = [cloud.refusal(**fields)] if "availability_zone" in fields else []
-    for text in *to_tenant, counted.reason, told:
+    for text in *to_tenant, counted.reason, explanation["refusal"], told:
         assert text.endswith(f" Did you mean {guess}?") if guess else "Did you mean" not in text
+
+
+def test_a_name_that_reads_like_a_suggestion_is_not_taken_for_one(cloud):
+    request = cloud.request(availability_zone="a Did you mean b")
+    explanation = plain(Inspector(cloud.scheduler).explain(request))
+    assert narrate(explanation)[0] == "The request would be refused."
 
 
 def test_a_count_above_0_has_no_reason(cloud):

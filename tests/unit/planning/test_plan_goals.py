@@ -10,7 +10,6 @@ from scheduler_worker.client import Group
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.snapshots import mover_for
-from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.planning.moves.groups import Groups
 from tests.support.builders import instance, load_conf
@@ -335,10 +334,9 @@ def test_a_group_is_kept_just_if_the_filter_would_have_placed_it_so(policy, limi
         if not homes:
             return True
         mover = fleet_with(homes[:-1])
-        search = Booking(mover.draft, request).search()
-        mover.engine.driver.chain(request).narrow(search)
+        candidates = mover.engine.candidates(mover.draft, request)
         (node,) = mover.fleet.named(homes[-1])
-        return bool(search.candidates[node.row]) and can_place_in_turn(homes[:-1])
+        return bool(candidates[node.row]) and can_place_in_turn(homes[:-1])
 
     for count in 1, 2, 3:
         for homes in itertools.combinations_with_replacement(racks, count):

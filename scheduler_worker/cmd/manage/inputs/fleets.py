@@ -102,7 +102,7 @@ class _Fleet:
 def read_fleet(path: str) -> Snapshot:
     fleet = _Fleet(path)
     for entry in tables.read_entries(path, VOCABULARY):
-        with entry.blamed():
+        with entry.locating_errors():
             _read_entry(entry, fleet)
     snapshot = fleet.snapshot()
     lookalikes.warn_of(lookalikes.names_in(snapshot))
@@ -112,7 +112,7 @@ def read_fleet(path: str) -> Snapshot:
 def read_export(export: dict[str, Any]) -> Snapshot:
     """Read an export that a worker has just sent, so that nobody can have edited it."""
     fleet = _Fleet("The worker")
-    with Entry("The worker's cache", 1, export).blamed():
+    with Entry("The worker's cache", 1, export).locating_errors():
         parsed = _parse_export(export)
         fleet.add(_still_valid(parsed.hosts, _read_host, "host"))
         fleet.add_records(parsed)
@@ -154,7 +154,7 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     if "host" not in fields:
         raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
     check_plain(fields)
-    fields = instances.understood(host_tables.with_text_read(fields), warn)
+    fields = instances.normalise(host_tables.with_text_read(fields), warn)
     report = _read_host(fields)
     for name in sorted(report.extra):
         warn(f"{name!r} is no field of a report, nor in `labels`{VOCABULARY.guess(name, fields)}")
@@ -170,7 +170,7 @@ def _exported_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     """People edit exports too. But one must open whole, with whatever a worker once took in."""
     check_report_size(fields)  # and that it is plain JSON
     try:
-        fields = instances.understood(fields, warn)
+        fields = instances.normalise(fields, warn)
     except InvalidRequest as fault:
         warn(str(fault))
     return instances.with_usage(_read_host(fields), fields, warn)

@@ -37,7 +37,7 @@ _LOOKALIKES = {
 _VOCABULARY = Vocabulary(_FIELDS, {}, _LOOKALIKES, key="uuid")
 
 
-def understood(report: dict[str, Any], warn: Warn) -> dict[str, Any]:
+def normalise(report: dict[str, Any], warn: Warn) -> dict[str, Any]:
     """Returns the report's fields, with its instances rewritten in the form that a worker reads."""
     if not isinstance(report.get("instances"), list):
         return report

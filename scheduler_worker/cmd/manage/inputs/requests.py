@@ -78,7 +78,7 @@ def read_requests(path: str) -> list[Entry]:
     entries = []
     ignored: set[str] = set()
     for entry in tables.read_entries(path, VOCABULARY):
-        with entry.blamed():
+        with entry.locating_errors():
             _require_long_flavor_list(entry.names)
             check_plain(entry.fields)
             fields, unknown = split_fields(entry.fields)

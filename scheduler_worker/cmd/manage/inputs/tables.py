@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     names: Collection[str] = ()
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Adds the entry's file and line to any InvalidRequest that is raised inside the block."""
         try:
             yield
@@ -167,7 +167,7 @@ def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
     entries = []
     for entry in found:
         given = {name: value for name, value in entry.fields.items() if value not in (None, "")}
-        with entry.blamed():
+        with entry.locating_errors():
             fields = vocabulary.respelt(given)
         entries.append(entry._replace(fields=fields, names=entry.names or tuple(entry.fields)))
     return entries
@@ -177,7 +177,7 @@ def _yaml_entries(path: str, text: str) -> Iterator[Entry]:
     line = 1
     try:
         for line, load in yaml_text.members(text):
-            with Entry(path, line, {}).blamed():
+            with Entry(path, line, {}).locating_errors():
                 fields = parse(load(), dict[str, Any], "")
             yield Entry(path, line, fields)
     except yaml.MarkedYAMLError as error:
@@ -256,7 +256,7 @@ def _find_header(
             if names == ["Field", "Value"]:
                 raise _fault(path, line, f"has a row for each field, not a column{_FORMAT_ADVICE}")
             if vocabulary.keys.intersection(map(vocabulary.field, names)) and len(names) > 1:
-                with Entry(path, line, {}).blamed():
+                with Entry(path, line, {}).locating_errors():
                     vocabulary.canonical_names(names)
                 return cells, rows
             seen += filter(_COLUMN_NAME.fullmatch, names) if len(names) > 1 else ()

@@ -1,0 +1,14 @@
+"""The command `scheduler-manage plan balance`."""
+
+from scheduler_worker.cmd.manage.base import Arguments
+from scheduler_worker.cmd.manage.plans import PlanCommand
+from scheduler_worker.planning.moves import levelling
+from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.planning.moves.plan import Plan
+
+
+class Balance(PlanCommand):
+    """Plan to even out the load."""
+
+    def plan(self, mover: Mover, args: Arguments) -> Plan:
+        return levelling.balance(mover)
