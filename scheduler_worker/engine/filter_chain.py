@@ -7,10 +7,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from scheduler_worker.engine.filters import destination, inventory, near_names
-from scheduler_worker.engine.filters.base import Check
-from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
-from scheduler_worker.engine.filters.providers import ProviderCheck
+from scheduler_worker.engine import always_on
+from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.filters.steering import (
     AmendsClaims,
     CouplesNodes,
@@ -23,7 +21,6 @@ from scheduler_worker.engine.filters.steering import (
     VetoesAlternates,
 )
 from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
-from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
 from scheduler_worker.model.decision import Limits
 from scheduler_worker.model.groups import Group
 from scheduler_worker.model.records import Claim
@@ -32,20 +29,6 @@ from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Se
 
 F = TypeVar("F", bound=Filter)
 
-_CHECKS: tuple[Check, ...] = (
-    GroupScopeCheck(),
-    destination.RequestedHostCheck(),
-    destination.IgnoredHostsCheck(),
-    destination.ForcedHostsCheck(),
-    destination.NovaCellCheck(),
-    destination.ZoneCheck(),
-    destination.AggregateCheck(),
-    destination.PlacementCheck(),
-    inventory.TraitCheck(),
-    inventory.OpenNodeCheck(),
-)
-_HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
-_PROVIDER_CHECK = ProviderCheck()
 _NO_LIMITS = Limits()
 
 
@@ -65,11 +48,7 @@ class FilterChain:
 
     @classmethod
     def of(cls, request: Request, filters: Sequence[Filter], forcing_skips: bool = True) -> Self:
-        checks: list[Filter] = applicable(
-            _CHECKS + _HOLD_CHECKS if request.hold_terms else _CHECKS, request
-        )
-        checks += _resource_checks(request, filters)
-        checks += applicable([_PROVIDER_CHECK], request)
+        checks = always_on.checks_for(request, filters)
         if request.is_rebuild:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
@@ -216,19 +195,3 @@ class FilterChain:
 def _those(role: type, steps: tuple[Filter, ...]) -> tuple[Any, ...]:
     """`isinstance` is slow for abstract classes."""
     return tuple(step for step in steps if isinstance(step, role))
-
-
-def _resource_checks(request: Request, filters: Sequence[Filter]) -> Sequence[Filter]:
-    resources = request.demand.on_node(True) | request.demand.on_node(False)
-    return _checks_of(tuple(resources), tuple(filters))
-
-
-@functools.lru_cache(maxsize=64)
-def _checks_of(resources: Sequence[str], filters: Sequence[Filter]) -> Sequence[Filter]:
-    """An enabled filter that takes a ratio from aggregates does so for the check too."""
-    keys = {
-        each.resource: each.ratio_key
-        for each in filters
-        if isinstance(each, inventory.ResourceFilter) and each.ratio_key
-    }
-    return [inventory.ResourceCheck(resource, keys.get(resource)) for resource in resources]
