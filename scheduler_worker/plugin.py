@@ -110,7 +110,7 @@ class Plugin:
 
 class Filter(Plugin, abc.ABC):
     # Its verdict cannot change between the instances of a request.
-    once_per_request: ClassVar[bool] = False
+    once_per_request: bool = False
     # A rebuild changes only the image, so most filters have no say in one.
     run_on_rebuild: ClassVar[bool] = False
     # Its verdict on a node depends on what other nodes hold.

@@ -6,7 +6,6 @@ import functools
 import importlib.metadata
 import os
 import pkgutil
-import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import NamedTuple
 from oslo_config import cfg, iniparser
 from oslo_log import log
 
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.model.options import is_set
 
 PROJECT = "scheduler-worker"
@@ -94,7 +93,7 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
         try:
             check(conf)
         except ConfigError as error:
-            faults.extend(error.faults)
+            faults.extend(error.causes)
     if faults:
         raise InvalidOptions([_locate(fault, conf) for fault in faults])
     return conf
@@ -102,8 +101,8 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
 
 def _read(
     argv: Sequence[str], add_log_options: Callable[[cfg.ConfigOpts], None]
-) -> tuple[cfg.ConfigOpts, list[str]]:
-    """Returns the options, and a message for each bad value. Raises if a file cannot be read."""
+) -> tuple[cfg.ConfigOpts, list[str | OptionFault]]:
+    """Returns the options, and a fault for each bad value. Raises if a file cannot be read."""
     conf = cfg.ConfigOpts()
     add_log_options(conf)
     ours = {None if section == "DEFAULT" else section: each for section, each in list_opts()}
@@ -113,7 +112,7 @@ def _read(
         conf(list(argv), project=PROJECT)
     except (cfg.Error, UnicodeError, OSError) as error:
         raise ConfigError(_why_unreadable(error)) from None
-    faults = []
+    faults: list[str | OptionFault] = []
     logging_options = [option for option in log_options() if option.dest in conf]
     for group, options in (None, logging_options), *ours.items():
         for option in options:
@@ -174,13 +173,11 @@ def _source(conf: cfg.ConfigOpts, section: str, name: str) -> Written | None:
     return found[-1] if found else None
 
 
-def _locate(text: str, conf: cfg.ConfigOpts) -> Fault:
-    """Finds the file to mend, for a fault whose text begins with "[section] name"."""
-    if parts := re.match(r"\[(\w+)\] (\w+):? ?(.*)", text, re.DOTALL):
-        section, name, problem = parts.groups()
-        if source := _source(conf, section, name):
-            return Fault(text, f"[{section}] {name}", problem, source.file)
-    return Fault(text)
+def _locate(fault: str | OptionFault, conf: cfg.ConfigOpts) -> Fault:
+    """Finds the file to mend, if the fault is that of an option which a file sets."""
+    if isinstance(fault, OptionFault) and (source := _source(conf, fault.section, fault.name)):
+        return Fault(str(fault), f"[{fault.section}] {fault.name}", fault.problem, source.file)
+    return Fault(str(fault))
 
 
 def _why_unreadable(error: Exception) -> str:
@@ -206,7 +203,7 @@ def _why_unreadable(error: Exception) -> str:
 
 def check_value(
     conf: cfg.ConfigOpts, group: str | None, option: cfg.Opt, default: object
-) -> str | None:
+) -> OptionFault | None:
     """Returns what is wrong with an option's value, or None.
 
     oslo.config reads an empty number as None, so this also resets such an option to `default`.
@@ -215,7 +212,7 @@ def check_value(
     try:
         value = (conf[group] if group else conf)[name]
     except (cfg.Error, ValueError) as error:
-        return f"[{section}] {name}: {_why_bad(option, _source(conf, section, name), error)}"
+        return OptionFault(section, name, _why_bad(option, _source(conf, section, name), error))
     if value is None and default is not None and is_set(conf, group, name):
         conf.set_override(name, default, group)
     return None

@@ -13,7 +13,7 @@ from oslo_config import cfg
 from stevedore import NamedExtensionManager
 
 from scheduler_worker.engine.solver import constraints
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.plugin import Filter, Plugin, Weigher
 
 FILTERS = "scheduler_worker.filters"
@@ -83,7 +83,7 @@ class Catalogue:
     def __init__(self, conf: cfg.ConfigOpts, resolve: Resolver | None = None) -> None:
         self.conf = conf
         # A fault keeps the engine from being built. A warning is only shown to the operator.
-        self.faults: list[str] = []
+        self.faults: list[str | OptionFault] = []
         self.warnings: list[str] = []
         self._resolve = resolve or import_own
         self._available: list[str] = [
@@ -133,7 +133,7 @@ class Catalogue:
         try:
             yield
         except ConfigError as error:
-            self.faults.extend(error.faults)
+            self.faults.extend(error.causes)
         except (Exception, SystemExit) as error:  # other people's code, at import or construction
             self.faults.append(f"{kind} {path!r} failed to load: {error!r}")
 

@@ -1,12 +1,6 @@
-"""The messages between the Nova bridge and the workers.
-
-The two programs are upgraded separately, so only add fields, and give them defaults.
-"""
+"""The messages between the Nova bridge and the workers."""
 
 from scheduler_worker.model.value import Amount, NodeKey, Value
-
-# A heartbeat is sent as a report of this service, so that it stays in order with host reports.
-SERVICE_NAME = "nova-bridge"
 
 
 def refresh_topic(report_topic: str) -> str:

@@ -1,7 +1,7 @@
 """The failures that callers and operators see."""
 
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.text import abridged
@@ -52,12 +52,27 @@ class SchedulerUnavailable(SchedulerError):
     """No decision could be made just now. The same request may succeed later."""
 
 
-class ConfigError(Exception):
-    """The settings cannot be used. Holds every fault that was found."""
+class OptionFault(NamedTuple):
+    """What is wrong with one option. `conf.load` adds which file sets that option."""
 
-    def __init__(self, *faults: str) -> None:
-        super().__init__("; ".join(faults))
-        self.faults = faults
+    section: str
+    name: str
+    problem: str
+    # This is a space if the option is the subject of `problem`, as in "is not a URL".
+    separator: str = ": "
+
+    def __str__(self) -> str:
+        return f"[{self.section}] {self.name}{self.separator}{self.problem}"
+
+
+class ConfigError(Exception):
+    """The settings cannot be used. The error lists every fault that was found."""
+
+    def __init__(self, *faults: str | OptionFault) -> None:
+        # `causes` are the faults as they were given, and `faults` are the same in words.
+        self.causes = faults
+        self.faults = tuple(map(str, faults))
+        super().__init__("; ".join(self.faults))
 
 
 def outcome_of(action: Callable[[*Args], T], *args: *Args) -> T | Exception:

@@ -8,7 +8,7 @@ import oslo_messaging as messaging
 from oslo_config import cfg
 
 from scheduler_worker.bus.rpc import transport
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack import payloads
 
@@ -58,7 +58,8 @@ def _channels(conf: cfg.ConfigOpts) -> list[_Channel]:
     try:
         bus = messaging.get_notification_transport(conf)
     except messaging.DriverLoadFailure as error:
-        raise ConfigError(f"[{SECTION}] transport_url: no driver for {error.driver!r}") from None
+        problem = f"no driver for {error.driver!r}"
+        raise ConfigError(OptionFault(SECTION, "transport_url", problem)) from None
     options = conf.notifications
     channels: list[_Channel] = []
     if options.notification_format != "versioned":

@@ -18,15 +18,15 @@ _PROTOCOLS = {
 }
 
 
-def faults(options: Mapping[str, Any]) -> Iterator[str]:
-    """What is wrong with these `[oslo_messaging_rabbit]` options, each after the option's name."""
+def faults(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the name of each bad `[oslo_messaging_rabbit]` option, and what is wrong with it."""
     if not options["ssl"]:
         return
     if (version := options["ssl_version"]) and version.lower() not in _PROTOCOLS:
-        yield f"ssl_version: {version!r} is not valid: use TLSv1_2, or leave it out"
+        yield "ssl_version", f"{version!r} is not valid: use TLSv1_2, or leave it out"
     for name in _FILES:
         if options[name] and not os.access(options[name], os.R_OK):
-            yield f"{name}: cannot read {options[name]!r}"
+            yield name, f"cannot read {options[name]!r}"
 
 
 def settings(options: Mapping[str, Any], hostnames: list[str]) -> dict[str, Any] | bool:

@@ -17,12 +17,12 @@ from scheduler_worker.bus.rpc import tls
 from scheduler_worker.bus.wire.message import read_message
 from scheduler_worker.bus.wire.plain_json import readable
 from scheduler_worker.conf import check_value, register
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.model.throttle import Throttle
 
 RABBIT = "oslo_messaging_rabbit"
 
-_BAD_URL = "transport_url: must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
+_BAD_URL = "must look like rabbit://USER:PASSWORD@HOST:PORT/VIRTUAL_HOST"
 _DEFAULTS: dict[str | None, dict[str, Any]] = {
     None: {"control_exchange": "nova"},
     RABBIT: {
@@ -68,7 +68,7 @@ def check_config(conf: cfg.ConfigOpts) -> None:
 
 
 def _check_tls(conf: cfg.ConfigOpts, url: Any) -> None:
-    if faults := [f"[{RABBIT}] {fault}" for fault in tls.faults(rabbit_options(conf, url))]:
+    if faults := [OptionFault(RABBIT, *each) for each in tls.faults(rabbit_options(conf, url))]:
         raise ConfigError(*faults)
 
 
@@ -91,7 +91,7 @@ def parse_url(conf: cfg.ConfigOpts, url: str | None, section: str) -> Any:
         return oslo_messaging.TransportURL.parse(conf, url)
     except (oslo_messaging.MessagingException, ValueError, cfg.Error):
         # The library's own words quote the password.
-        raise ConfigError(f"[{section}] {_BAD_URL}") from None
+        raise ConfigError(OptionFault(section, "transport_url", _BAD_URL)) from None
 
 
 def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
@@ -99,7 +99,7 @@ def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
     parsed = parse_url(conf, url, "DEFAULT")
     # The library would take an empty URL for none.
     if url == "" or parsed.transport.partition("+")[0] not in ("rabbit", "kombu"):
-        raise ConfigError(f"[DEFAULT] {_BAD_URL}")
+        raise ConfigError(OptionFault("DEFAULT", "transport_url", _BAD_URL))
     # The queue manager numbers queues within a process group, so it gives two programs of one
     # machine the same names. A URL overrides the option and leaves a caller's ConfigOpts alone.
     parsed.query["use_queue_manager"] = "false"
@@ -149,7 +149,9 @@ def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:
             for each in library_options()[RABBIT]
         }
     except ValueError:
-        raise ConfigError("[DEFAULT] transport_url: has a bad value after the '?'") from None
+        raise ConfigError(
+            OptionFault("DEFAULT", "transport_url", "has a bad value after the '?'")
+        ) from None
 
 
 def fanout(

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from scheduler_worker.bus.wire.guest_numa import unpack
 from scheduler_worker.bus.wire.host_hardware import PciValue, pci_properties
 from scheduler_worker.bus.wire.objects import fields
-from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.errors import ConfigError, InvalidRequest, OptionFault
 from scheduler_worker.model.hardware import PciPolicy, PciRequest
 from scheduler_worker.model.numa_specs import hw_setting
 from scheduler_worker.model.parsing import parse
@@ -59,6 +59,10 @@ def read_pci_requests(value: Any) -> tuple[PciRequest, ...]:
     )
 
 
+def _bad_alias(problem: str) -> ConfigError:
+    return ConfigError(OptionFault("pci", "alias", problem, separator=" "))
+
+
 def parse_pci_aliases(lines: Iterable[str]) -> PciAliases:
     """Reads `[pci] alias`. Lines with the same name are alternatives."""
     aliases: dict[str, PciRequest] = {}
@@ -66,9 +70,9 @@ def parse_pci_aliases(lines: Iterable[str]) -> PciAliases:
         try:
             alias = msgspec.json.decode(line, type=_Alias)
         except msgspec.DecodeError as error:
-            raise ConfigError(f"[pci] alias {line}: {error}") from None
+            raise _bad_alias(f"{line}: {error}") from None
         if not ((alias.vendor_id and alias.product_id) or alias.resource_class):
-            raise ConfigError(f"[pci] alias {line}: needs vendor_id and product_id")
+            raise _bad_alias(f"{line}: needs vendor_id and product_id")
         wanted = {
             "vendor_id": alias.vendor_id,
             "product_id": alias.product_id,
@@ -78,7 +82,7 @@ def parse_pci_aliases(lines: Iterable[str]) -> PciAliases:
         spec = pci_properties({name: value for name, value in wanted.items() if value})
         known = aliases.get(alias.name.strip(), PciRequest(1, (), alias.numa_policy))
         if known.numa_policy != alias.numa_policy:
-            raise ConfigError(f"[pci] alias {alias.name} has two different values of numa_policy")
+            raise _bad_alias(f"{alias.name} has two different values of numa_policy")
         aliases[alias.name.strip()] = replace(known, specs=(*known.specs, spec))
     return aliases
 

@@ -11,7 +11,7 @@ from oslo_utils.strutils import string_to_bytes
 
 from scheduler_worker.cmd.agent.bindings import HAS_LIBVIRT
 from scheduler_worker.cmd.agent.machine import Machine
-from scheduler_worker.model.errors import ConfigError, InvalidRequest
+from scheduler_worker.model.errors import ConfigError, InvalidRequest, OptionFault
 from scheduler_worker.model.numa_specs import parse_cpu_set
 from scheduler_worker.model.options import is_set
 from scheduler_worker.model.value import Value
@@ -48,27 +48,28 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> Agent
 
     Without a `machine`, the checks that depend on the host are skipped.
     """
-    faults: list[str] = []
+    faults: list[OptionFault] = []
 
-    def checked(option: str, parse: Callable[[], T], fallback: T) -> T:
+    def checked(section: str, name: str, parse: Callable[[], T], fallback: T) -> T:
         try:
             return parse()
         except ValueError as error:
-            faults.append(f"{option}: {error}")
+            faults.append(OptionFault(section, name, str(error)))
             return fallback
 
     def cpu_set(name: str) -> frozenset[int]:
-        return checked(f"[compute] {name}", lambda: _cpus(conf.compute[name], machine), frozenset())
+        return checked("compute", name, lambda: _cpus(conf.compute[name], machine), frozenset())
 
     shared, dedicated = cpu_set("cpu_shared_set"), cpu_set("cpu_dedicated_set")
     if both := shared & dedicated:
-        faults.append(f"[compute] cpu_shared_set and cpu_dedicated_set both have {sorted(both)}")
+        problem = f"and cpu_dedicated_set both have {sorted(both)}"
+        faults.append(OptionFault("compute", "cpu_shared_set", problem, separator=" "))
     settings = AgentSettings(
         host=conf.host,
         host_ip=conf.my_ip or None,
         disabled_reason=conf.agent.disabled_reason or None,
         libvirt_uri=checked(
-            "[agent] use_libvirt", lambda: _libvirt_uri(conf) if machine else None, None
+            "agent", "use_libvirt", lambda: _libvirt_uri(conf) if machine else None, None
         ),
         instances_path=Path(conf.instances_path),
         shared_cpus=shared if shared or dedicated else None,
@@ -77,12 +78,13 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> Agent
         reserved_memory_mb=conf.reserved_host_memory_mb,
         reserved_disk_mb=conf.reserved_host_disk_mb,
         reserved_pages=checked(
-            "[DEFAULT] reserved_huge_pages",
+            "DEFAULT",
+            "reserved_huge_pages",
             lambda: dict(_reservation(line, machine) for line in conf.reserved_huge_pages if line),
             {},
         ),
         ratios=_ratios(conf),
-        traits=checked("[agent] traits", lambda: _traits(conf.agent.traits), frozenset()),
+        traits=checked("agent", "traits", lambda: _traits(conf.agent.traits), frozenset()),
         labels=conf.agent.labels,
         poll_interval=conf.agent.poll_interval,
         report_interval=conf.agent.report_interval,

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from oslo_config import cfg
 from prometheus_client import Gauge, MetricsHandler
 
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.service.monitoring.metrics import PREFIX, Metrics
 
 LOG = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def listen_address(conf: cfg.ConfigOpts) -> tuple[str, int] | None:
             return url.hostname or "", url.port
     except ValueError:
         pass
-    raise ConfigError(f"[prometheus] listen: {text!r} is not host:port")
+    raise ConfigError(OptionFault("prometheus", "listen", f"{text!r} is not host:port"))
 
 
 def serve(

@@ -6,17 +6,20 @@ import numpy as np
 
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.catalogue import Catalogue
-from scheduler_worker.engine.drivers.filter_driver import FilterDriver
+from scheduler_worker.engine.drivers.filter_driver import (
+    SequentialDriver,
+    load_filters_and_weighers,
+)
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.plugin import HostState, Search
 
 
-class BaseDriver(FilterDriver):
+class BaseDriver(SequentialDriver):
     def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
-        super().__init__(catalogue, rng)
-        self.weighers = ()
+        filters, _ = load_filters_and_weighers(catalogue)
+        super().__init__(catalogue, filters, weighers=())
         self._groups_by_host: bool = catalogue.conf.spread_first
 
     def _choose(self, ranking: Ranking, search: Search) -> HostState:

@@ -2,7 +2,8 @@
 
 import abc
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.catalogue import Catalogue, entry_points, last_part, unknown
@@ -50,12 +51,15 @@ def load_driver(catalogue: Catalogue, rng: random.Random) -> "Driver":
 class Driver(abc.ABC):
     """A constructor adds its faults to `catalogue.faults` and does not raise."""
 
-    filters: Sequence[Filter] = ()
-    weighers: Sequence[Weigher] = ()
+    # This names the plug-in that an operator must enable for each policy.
+    enforcers: ClassVar[Mapping[Policy, str]] = ENFORCERS
 
-    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+    def __init__(
+        self, catalogue: Catalogue, filters: Sequence[Filter], weighers: Sequence[Weigher]
+    ) -> None:
+        self.filters = filters
+        self.weighers = weighers
         self._catalogue = catalogue
-        self._rng = rng
         self._max_attempts: int = catalogue.conf.scheduler.max_attempts
         self._requested_filters = Memo(KEPT_FILTER_LISTS)
 
@@ -117,7 +121,7 @@ class Driver(abc.ABC):
             )
 
     def enforcer(self, policy: Policy) -> str:
-        return ENFORCERS.get(policy, f"A plug-in for policy {policy.value!r}")
+        return self.enforcers.get(policy, f"A plug-in for policy {policy.value!r}")
 
     def _check_attempts(self, request: Request) -> None:
         is_pinned = request.force_hosts or request.force_nodes

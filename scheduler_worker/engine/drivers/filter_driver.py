@@ -19,7 +19,7 @@ from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.weighers.least_cost import weigher_names
 from scheduler_worker.model.decision import SHOWN, Decision, Ranked
 from scheduler_worker.model.refusal import Refusal, Step
-from scheduler_worker.plugin import Filter, HostState, Mask, Search
+from scheduler_worker.plugin import Filter, HostState, Mask, Search, Weigher
 from scheduler_worker.state.topology.domains import Domains
 
 # Under one rule the look-ahead needs one new start. Under several it may have to try many, and
@@ -27,14 +27,8 @@ from scheduler_worker.state.topology.domains import Domains
 MAX_WASTED_PICKS = 100
 
 
-class FilterDriver(Driver):
-    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
-        super().__init__(catalogue, rng)
-        options = catalogue.conf.filter_scheduler
-        self.filters = catalogue.filters(options.enabled_filters)
-        self.weighers = catalogue.weighers(weigher_names(catalogue.conf))
-        self._subset_size: int = options.host_subset_size
-        self._shuffle_ties: bool = options.shuffle_best_same_weighed_hosts
+class SequentialDriver(Driver):
+    """Places a request's instances one after the other. Each sees the claims of those before it."""
 
     def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
         everywhere = search.candidates
@@ -121,10 +115,31 @@ class FilterDriver(Driver):
         return ranking.leaders(SHOWN) if search.request.wants_ranking else ()
 
     def _choose(self, ranking: Ranking, search: Search) -> HostState:
+        return ranking.best(1)[0]
+
+
+class FilterDriver(SequentialDriver):
+    """Nova's filter scheduler, which may pick at random among the best-weighed nodes."""
+
+    def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
+        super().__init__(catalogue, *load_filters_and_weighers(catalogue))
+        options = catalogue.conf.filter_scheduler
+        self._rng = rng
+        self._subset_size: int = options.host_subset_size
+        self._shuffle_ties: bool = options.shuffle_best_same_weighed_hosts
+
+    def _choose(self, ranking: Ranking, search: Search) -> HostState:
         if self._shuffle_ties and len(tied := ranking.tied_for_first()) >= self._subset_size:
             return search.fleet.nodes[int(tied[self._rng.randrange(len(tied))])]
         best = ranking.best(self._subset_size)
         return best[0] if len(best) == 1 else self._rng.choice(best)
+
+
+def load_filters_and_weighers(catalogue: Catalogue) -> tuple[list[Filter], list[Weigher]]:
+    """Builds the plug-ins of `[filter_scheduler]`. A bad name is a fault under every driver."""
+    conf = catalogue.conf
+    filters = catalogue.filters(conf.filter_scheduler.enabled_filters)
+    return filters, catalogue.weighers(weigher_names(conf))
 
 
 def _bound_by_first_pick(chain: FilterChain, search: Search) -> list[Domains]:

@@ -5,7 +5,11 @@ import random
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.catalogue import Catalogue
 from scheduler_worker.engine.drivers.batch import Batch, fits_the_model
-from scheduler_worker.engine.drivers.filter_driver import FilterDriver
+from scheduler_worker.engine.drivers.driver import ENFORCERS
+from scheduler_worker.engine.drivers.filter_driver import (
+    SequentialDriver,
+    load_filters_and_weighers,
+)
 from scheduler_worker.engine.drivers.solver_plugins import Algorithm, TotalCost, load_constraints
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.rules import Together
@@ -18,42 +22,48 @@ from scheduler_worker.model.policies import Policy
 from scheduler_worker.plugin import Column, Plugin, Request, Search
 
 
-class SolverDriver(FilterDriver):
+class SolverDriver(SequentialDriver):
     """What the solver's model cannot express is placed in turn, each on the cheapest node."""
 
+    enforcers = ENFORCERS | {
+        Policy.AFFINITY: "ServerGroupAffinityConstraint",
+        Policy.ANTI_AFFINITY: "ServerGroupAntiAffinityConstraint",
+        Policy.AGGREGATE_AFFINITY: "ServerGroupAggregateAffinityConstraint",
+        Policy.AGGREGATE_ANTI_AFFINITY: "ServerGroupAggregateAntiAffinityConstraint",
+    }
+
     def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
-        super().__init__(catalogue, rng)
+        filters, _ = load_filters_and_weighers(catalogue)
         self._algorithm = Algorithm(catalogue)
         self._total_cost = TotalCost(catalogue)
-        self.filters = load_constraints(catalogue, self.filters)
-        self.weighers = [self._total_cost]
-        self._subset_size, self._shuffle_ties = 1, False
+        super().__init__(catalogue, load_constraints(catalogue, filters), [self._total_cost])
 
     @property
     def plugins(self) -> list[Plugin]:
         return [*super().plugins, *self._total_cost.costs]
 
     def chain(self, request: Request) -> FilterChain:
-        def offers(search: Search) -> tuple[Column, Column]:
-            room = chain.room(search)
-            for each in chain.couplings(search):
-                if isinstance(each, Together):  # no use for a domain that cannot hold them all
-                    room[~each.has_room_for_all(room)] = 0
-            return room, self._total_cost.line(search).first
-
         constraints = [
-            each.informed_by(offers) if isinstance(each, TenantRackConstraint) else each
+            each.informed_by(self._room_and_price)
+            if isinstance(each, TenantRackConstraint)
+            else each
             for each in self._filters_for(request)
         ]
-        chain = FilterChain.of(request, constraints, forcing_skips=False)
-        return chain
+        return FilterChain.of(request, constraints, forcing_skips=False)
+
+    def _room_and_price(self, search: Search) -> tuple[Column, Column]:
+        """Returns how many instances each node can take, and what the next one would cost there."""
+        chain = self.chain(search.request)
+        room = chain.room(search)
+        for each in chain.couplings(search):
+            if isinstance(each, Together):
+                # Under affinity, a domain that cannot hold the whole request is of no use.
+                room[~each.has_room_for_all(room)] = 0
+        return room, self._total_cost.line(search).first
 
     def shares(self, search: Search) -> dict[str, Column]:
         lines = self._total_cost.lines(search)
         return {name: -line.first[search.candidates] for name, line in lines.items()}
-
-    def enforcer(self, policy: Policy) -> str:
-        return super().enforcer(policy).replace("Filter", "Constraint")
 
     def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
         if not self._is_for_the_solver(chain, search):

@@ -28,6 +28,13 @@ RULES_HINT = "valet_groups"
 # The metadata key of each level. Hosts need none.
 LEVEL_KEYS = {"host": "", "rack": RACK_KEY}
 
+_FILTER_FOR_TYPE = {
+    "affinity": "AffinityFilter",
+    "diversity": "DiversityFilter",
+    "quorum-diversity": "QuorumDiversityFilter",
+    "exclusivity": "ExclusivityFilter",
+}
+# For each `app_scope`, instances are in one group if they have the same values of these hints.
 _SCOPE_HINTS = {
     "lcp": (),
     "service": ("service_instance_id",),
@@ -73,7 +80,7 @@ class NamedRuleFilter(JoinsGroups, VetoesAlternates):
             raise NoValidHost(f"Placement rule {name!r} is not enabled.")
         if rule.members and request.project_id not in rule.members:
             raise NoValidHost(f"Placement rule {name!r} is not open to this project.")
-        enforcer = rule.type.title().replace("-", "") + "Filter"
+        enforcer = _FILTER_FOR_TYPE[rule.type]
         if enforcer not in (_class_names(request.filter_names) or self._enabled):
             raise NoValidHost(f"Placement rule {name!r} needs {enforcer}, which is not configured.")
 

@@ -1,6 +1,5 @@
 """The constraints and the cost that know of racks: the values of metadata or label `rack`."""
 
-import copy
 from collections.abc import Callable
 from typing import Self
 
@@ -26,7 +25,7 @@ class _RackConstraint(VetoesAlternates):
 
 
 class _RackHintConstraint(_RackConstraint, NamedInstancesFilter):
-    def _places(self, search: Search, racks: Domains) -> Mask:
+    def _nodes_of_named(self, search: Search, racks: Domains) -> Mask:
         """Their nodes, and those nodes of the same hosts that no rack tells apart."""
         fleet, named = search.fleet, self._named(search.request)
         own = fleet.mask_of(node for uuid in named for node in fleet.locate(uuid))
@@ -38,8 +37,8 @@ class SameRackConstraint(_RackHintConstraint):
 
     def mask(self, search: Search) -> Mask:
         racks = Domains.racks(search.fleet)
-        places = self._places(search, racks)
-        return places | racks.within(racks.containing(places))
+        nodes = self._nodes_of_named(search, racks)
+        return nodes | racks.within(racks.containing(nodes))
 
     def requirement(self, request: Request) -> str:
         return "the rack of an instance in the same_rack hint"
@@ -50,54 +49,54 @@ class DifferentRackConstraint(_RackHintConstraint):
 
     def mask(self, search: Search) -> Mask:
         racks = Domains.racks(search.fleet)
-        places = self._places(search, racks)
-        return ~(places | racks.touching(racks.containing(places)))
+        nodes = self._nodes_of_named(search, racks)
+        return ~(nodes | racks.touching(racks.containing(nodes)))
 
     def requirement(self, request: Request) -> str:
         return "a rack with no instance in the different_rack hint"
 
 
 # What the other constraints and the costs say of each node: its room, and the next one's price.
-Offers = Callable[[Search], tuple[Column, Column]]
+RoomAndPrice = Callable[[Search], tuple[Column, Column]]
 
 
 class TenantRackConstraint(_RackConstraint, CouplesNodes):
     """Keeps a project within a few racks. It has the last word, so the driver runs it last."""
 
-    _offers: Offers
+    def __init__(self, conf: cfg.ConfigOpts, room_and_price: RoomAndPrice | None = None) -> None:
+        self._conf = conf
+        self._max_racks: int = conf.max_racks_per_tenant
+        self._room_and_price = room_and_price
 
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._most: int = conf.max_racks_per_tenant
-
-    def informed_by(self, offers: Offers) -> Self:
-        informed = copy.copy(self)
-        informed._offers = offers
-        return informed
+    def informed_by(self, room_and_price: RoomAndPrice) -> Self:
+        """Returns the constraint for the driver to run, which can compare racks with each other."""
+        return type(self)(self._conf, room_and_price)
 
     def applies(self, request: Request) -> bool:
         return request.project_id is not None
 
     def mask(self, search: Search) -> Mask:
-        racks, homes = Domains.racks(search.fleet), _project_nodes(search)
-        allowed = racks.containing(homes)
-        if (to_add := self._most - np.count_nonzero(allowed)) > 0:
+        racks, project_nodes = Domains.racks(search.fleet), _project_nodes(search)
+        allowed = racks.containing(project_nodes)
+        if (to_add := self._max_racks - np.count_nonzero(allowed)) > 0:
             best = self._best_first(racks, search)
             allowed[best[~allowed[best]][:to_add]] = True
-        return homes | racks.within(allowed) | ~racks.has_any
+        return project_nodes | racks.within(allowed) | ~racks.has_any
 
     def couplings(self, search: Search) -> list[Coupling]:
         in_use = Domains.racks(search.fleet).containing(_project_nodes(search))
-        return [Coupling()] if np.count_nonzero(in_use) < self._most else []
+        return [Coupling()] if np.count_nonzero(in_use) < self._max_racks else []
 
     def requirement(self, request: Request) -> str:
-        return f"a rack within the project's limit of {self._most}"
+        return f"a rack within the project's limit of {self._max_racks}"
 
     def why_not(self, host: HostState, search: Search) -> str:
-        return f"is outside the project's racks, and max_racks_per_tenant is {self._most}"
+        return f"is outside the project's racks, and max_racks_per_tenant is {self._max_racks}"
 
     def _best_first(self, racks: Domains, search: Search) -> Rows:
         """The racks that have a node which the request may use."""
-        (room, price), counted = self._offers(search), considered(search)
+        assert self._room_and_price, "only the solver can run this constraint"
+        (room, price), counted = self._room_and_price(search), considered(search)
         room = np.minimum(room, len(search.request.instance_uuids))
         sizes = racks.totals(counted.astype(np.float64))
         prices = (racks.totals(price * counted) / np.maximum(sizes, 1)).round(DECIMALS)
@@ -110,8 +109,8 @@ class TenantRackAffinityCost(ConfiguredCost):
     option = "tenant_rack_affinity_cost_multiplier"
 
     def line(self, search: Search) -> Line:
-        racks, homes = Domains.racks(search.fleet), _project_nodes(search)
-        is_near = homes | racks.touching(racks.containing(homes))
+        racks, project_nodes = Domains.racks(search.fleet), _project_nodes(search)
+        is_near = project_nodes | racks.touching(racks.containing(project_nodes))
         return Line(np.where(is_near, 0.0, self.multiplier))
 
 

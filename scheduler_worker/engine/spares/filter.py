@@ -112,8 +112,7 @@ class _Waived(Filter):
     def __init__(self, step: Filter) -> None:
         self.name = step.name
         self.step = step
-        # A class variable everywhere else.
-        vars(self)["once_per_request"] = step.once_per_request
+        self.once_per_request = step.once_per_request
 
     def has_exact_capacity(self, request: Request) -> bool:
         return self.step.has_exact_capacity(request)

@@ -167,7 +167,7 @@ class Bridge:
             if cell.is_silent and not cell.reader.mapping.disabled
         )
         interval = max(BEAT_SECONDS, self._provider_cache.scan_seconds)
-        self._publisher.beat(Heartbeat(interval, silent_cells, answers or {}), self.name)
+        self._publisher.beat(Heartbeat(interval, silent_cells, answers or {}))
         self._next_beat = time.monotonic() + BEAT_SECONDS
 
     # Cells

@@ -7,7 +7,7 @@ import oslo_messaging
 
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client import Publisher
-from scheduler_worker.model.bridge import SERVICE_NAME, Heartbeat, outcome_topic, refresh_topic
+from scheduler_worker.model.bridge import Heartbeat, outcome_topic, refresh_topic
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import Name, Value
 
@@ -31,10 +31,12 @@ class BridgePublisher(Publisher):
         """Starts to answer the workers' RPC calls with these endpoints."""
         self._bus.listen(outcome_topic(self._topic), name, endpoints)
 
-    def beat(self, beat: Heartbeat, name: str) -> None:
+    def beat(self, beat: Heartbeat) -> None:
         """Sends a beat on the reports' topic, so that it stays in order with the reports."""
-        arguments = {"service_name": SERVICE_NAME, "host": name, "capabilities": plain(beat)}
-        self._bus.fanout("update_service_capabilities", arguments, topic=self._topic, version="2.4")
+        arguments = {"heartbeat": plain(beat)}
+        self._bus.fanout(
+            "bridge_heartbeat", arguments, topic=self._topic, namespace="worker", version="1.0"
+        )
 
 
 class _RefreshEndpoint:

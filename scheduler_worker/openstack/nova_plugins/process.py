@@ -13,6 +13,7 @@ from scheduler_worker.conf import file_arguments
 from scheduler_worker.model.errors import (
     ConfigError,
     NoValidHost,
+    OptionFault,
     PluginFailed,
     SchedulerUnavailable,
 )
@@ -124,7 +125,7 @@ class PluginProcess:
                 return self._process.ask(method, _START_SECONDS, **arguments)
             except (ChildEnded, OSError) as error:
                 self._process.stop()
-                raise ConfigError(f"[nova_plugins] python: {error}") from None
+                raise ConfigError(OptionFault("nova_plugins", "python", str(error))) from None
 
     def _restart_in_background(self, name: str) -> Future[PluginFailed | None]:
         self._restart = restart = Future[PluginFailed | None]()

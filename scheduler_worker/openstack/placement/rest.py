@@ -9,7 +9,7 @@ from keystoneauth1 import exceptions, loading
 from oslo_config import cfg
 
 from scheduler_worker.conf import register
-from scheduler_worker.model.errors import ConfigError, SchedulerUnavailable
+from scheduler_worker.model.errors import ConfigError, OptionFault, SchedulerUnavailable
 from scheduler_worker.openstack.placement.retry import through_outage
 
 LOG = logging.getLogger(__name__)
@@ -92,6 +92,8 @@ def _connect(conf: cfg.ConfigOpts, section: str, service_type: str) -> Any:
 
     auth = loading.load_auth_from_conf_options(conf, section)
     if auth is None:
-        raise ConfigError(f"[{credentials}] auth_type: must be set, as it is in nova.conf")
+        raise ConfigError(
+            OptionFault(credentials, "auth_type", "must be set, as it is in nova.conf")
+        )
     session = loading.load_session_from_conf_options(conf, section, auth=auth)
     return loading.load_adapter_from_conf_options(conf, section, session=session)

@@ -9,7 +9,7 @@ from oslo_messaging import Target
 from scheduler_worker.bus.wire.dialects import missing_figures
 from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.model.bridge import SERVICE_NAME, Heartbeat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import HostReport
@@ -26,14 +26,11 @@ class ReportApi:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates
-        self._bridges = scheduler.bridges
         self._throttle = Throttle()
 
     def update_service_capabilities(
         self, context: Context, service_name: Any, host: Any, capabilities: Any
     ) -> None:
-        if service_name == SERVICE_NAME:
-            self._bridges.hear(parse(capabilities, Heartbeat, "capabilities"))
         if service_name != "compute":
             return
         entries = capabilities if isinstance(capabilities, list) else [capabilities]
@@ -61,6 +58,10 @@ class FleetApi:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates
+        self._bridges = scheduler.bridges
+
+    def bridge_heartbeat(self, context: Context, heartbeat: Any) -> None:
+        self._bridges.hear(parse(heartbeat, Heartbeat, "heartbeat"))
 
     def remove_nodes(self, context: Context, nodes: Any) -> None:
         keys = drop_invalid(

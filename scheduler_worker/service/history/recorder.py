@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.history.entry import entry_of
 from scheduler_worker.service.monitoring.metrics import PREFIX
 from scheduler_worker.service.scheduler import Scheduler
-from scheduler_worker.storage.history.archive import PORTION_BYTES, Archive, Query, Row
+from scheduler_worker.storage.history.archive import PORTION_BYTES, Archive, Limits, Query, Row
 from scheduler_worker.storage.history.backlog import Backlog
 from scheduler_worker.storage.history.retention import Retention
 from scheduler_worker.storage.ledger import LedgerUnavailable
@@ -40,7 +41,8 @@ class History:
     def __init__(
         self, conf: cfg.ConfigOpts, registry: CollectorRegistry, scheduler: Scheduler
     ) -> None:
-        self.archive = Archive(ledger_url(conf), conf.ledger.timeout)
+        self.archive = Archive(ledger_url(conf), conf.ledger.timeout, limits=_limits(conf))
+        self.is_on = _is_on(conf)
         self._scheduler = scheduler
         self._is_shadow: bool = conf.scheduler.shadow
         self._dropped = Counter(
@@ -52,18 +54,14 @@ class History:
         self._storing = threading.Lock()
         self._retention = Retention(self.archive)
         self._upkeep: Iterator[None] | None = None
-        self.configure(conf)
         if self.is_on:
             with self._tolerating(lost=0):
                 self._retention.free_a_full_disk()
 
     def configure(self, conf: cfg.ConfigOpts) -> None:
-        options = conf.history
-        self.is_on = bool(options.keep_days and options.max_decisions)
-        self.archive.max_bytes = options.max_size_mb << 20
-        if self.is_on:  # Upkeep that is under way must not take 0 for a limit.
-            self._retention.keep_seconds = options.keep_days * _DAY
-            self._retention.max_decisions = options.max_decisions
+        """Takes up the `[history]` options of a reloaded config."""
+        self.is_on = _is_on(conf)
+        self.archive.reconfigure(_limits(conf))
 
     # Writing
 
@@ -143,6 +141,20 @@ class History:
     def _about(self, name: str) -> list[HistoryEntry]:
         self._store()
         return self.archive.about(name) if self.is_on else []
+
+
+def _is_on(conf: cfg.ConfigOpts) -> bool:
+    return bool(conf.history.keep_days and conf.history.max_decisions)
+
+
+def _limits(conf: cfg.ConfigOpts) -> Limits:
+    """An option of 0 turns the history off. Upkeep under way must not take 0 as a limit."""
+    options = conf.history
+    return Limits(
+        max_bytes=options.max_size_mb << 20,
+        keep_seconds=options.keep_days * _DAY or math.inf,
+        max_decisions=options.max_decisions or math.inf,
+    )
 
 
 def _shown(entry: HistoryEntry, detail: bool = True) -> dict[str, Any]:

@@ -73,9 +73,8 @@ class Pool(Book[HostType]):
         else:
             if self._aggregates_seen is None:
                 self._read_aggregates()
-            node.spare = spare = Spare(report, profiles, self._metadata)
             record = self.record_of(node.key)
-            spare.recorded_type = record.type if record else None
+            node.spare = Spare(report, profiles, self._metadata, record.type if record else None)
 
     def review(self, node: HostState) -> None:
         """Take note of the report that has just arrived from a node."""

@@ -20,11 +20,15 @@ class Spare:
     """
 
     def __init__(
-        self, report: HostReport, profiles: Profiles, metadata: Mapping[str, dict[str, str]]
+        self,
+        report: HostReport,
+        profiles: Profiles,
+        metadata: Mapping[str, dict[str, str]],
+        recorded_type: str | None,
     ) -> None:
         self.report = report
         self.profiles = profiles
-        self.recorded_type: str | None = None
+        self.recorded_type = recorded_type
         self.type: str | None = None
         self.is_empty = True
         # What a host gains by joining each type's aggregate.

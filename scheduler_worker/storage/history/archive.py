@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import sqlite3
 import threading
 import zlib
@@ -110,11 +111,25 @@ class Query(Value, frozen=True, forbid_unknown_fields=True):
     detail: bool = False
 
 
+class Limits(NamedTuple):
+    """How much history may be kept. `Retention` drops the decisions that are over these limits."""
+
+    max_bytes: int = DEFAULT_MAX_SIZE_MB << 20
+    keep_seconds: float = math.inf
+    max_decisions: float = math.inf
+
+
 class Archive:
     """The stored decisions. Any thread may use it, and each method may raise LedgerUnavailable."""
 
-    def __init__(self, ledger_url: str, timeout: float, clock: Clock | None = None) -> None:
-        self.max_bytes = DEFAULT_MAX_SIZE_MB << 20
+    def __init__(
+        self,
+        ledger_url: str,
+        timeout: float,
+        clock: Clock | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self._limits = limits or Limits()
         self.file: SQLiteFile | None = None
         database = database_at(ledger_url, timeout)
         self._is_in_memory = isinstance(database, SQLite) and not database.path
@@ -128,6 +143,14 @@ class Archive:
         self._connection: sa.Connection | None = None
         self._clock = clock or Clock()
         self._start: _Start | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return self._limits
+
+    def reconfigure(self, limits: Limits) -> None:
+        """Takes up the limits of a reloaded config. They apply from the next step of upkeep."""
+        self._limits = limits
 
     def migrate(self) -> None:
         with _outages():
@@ -159,7 +182,7 @@ class Archive:
                     last_used_at = self._connection.scalar(_LAST_USED_AT)
                     self._start = _Start(last_used_at, self._clock.steady())
                 if self.file and adds_bytes:
-                    self.file.check_room(self._connection, adds_bytes, self.max_bytes)
+                    self.file.check_room(self._connection, adds_bytes, self._limits.max_bytes)
                 yield self._connection
                 self._connection.commit()
             except BaseException:
@@ -199,7 +222,9 @@ class Archive:
     def allowance(self) -> int:
         """The bytes that the history may take: `max_bytes`, or less on a disk that is filling."""
         with _outages():
-            return self.file.allowance(self.max_bytes) if self.file else self.max_bytes
+            return (
+                self.file.allowance(self._limits.max_bytes) if self.file else self._limits.max_bytes
+            )
 
     def pages(self) -> Pages | None:
         """How the SQLite file uses its space. None for any other database."""
@@ -247,7 +272,7 @@ class Archive:
         of_these = _names.c.time.in_({row.time for row in rows})
         with self.writing() as connection:
             if self.file:
-                self.file.empty_log(connection, self.max_bytes)
+                self.file.empty_log(connection, self._limits.max_bytes)
             connection.execute(sa.delete(_decisions).where(_decisions.c.id.in_(x.id for x in rows)))
             connection.execute(sa.delete(_names).where(of_these, ~has_a_decision))
 
@@ -255,7 +280,7 @@ class Archive:
         """Have the space of deleted rows used again, or given back."""
         if self.file:
             with self.writing() as connection:
-                self.file.empty_log(connection, self.max_bytes)
+                self.file.empty_log(connection, self._limits.max_bytes)
         with _outages():
             self._database.vacuum(_TABLES)
 

@@ -73,8 +73,6 @@ class Retention:
     """Enforces the limits in short steps, between which new decisions can be stored."""
 
     def __init__(self, archive: Archive) -> None:
-        self.keep_seconds = math.inf
-        self.max_decisions = math.inf
         self._archive = archive
         self._budget_at_census = math.inf
         # These count the bytes that this worker has added: in all, and before the last census.
@@ -128,7 +126,7 @@ class Retention:
         archive = self._archive
         yield from self._rebuild_if_needed()
         yield from self._drop_expired()
-        if self._may_be_too_large() or archive.count() > self.max_decisions:
+        if self._may_be_too_large() or archive.count() > archive.limits.max_decisions:
             budget, added, census = self._budget(), self._added, _Census()
             yield from census.take(archive)
             for surplus in self._surplus(census, budget):
@@ -141,7 +139,7 @@ class Retention:
 
     def _drop_expired(self) -> Iterator[None]:
         archive = self._archive
-        expired_before = max(archive.certain_time() - self.keep_seconds, 0)
+        expired_before = max(archive.certain_time() - archive.limits.keep_seconds, 0)
         while expired := archive.older_than(expired_before):
             # A decision with a date in the future goes with the ones that were stored after it.
             while misdated := archive.dated_ahead(max(row.id for row in expired)):
@@ -154,7 +152,7 @@ class Retention:
         # SQLite tells what the rows really take, which may be more than they are counted as.
         taken = pages.used_bytes if (pages := self._archive.pages()) else 0
         size = _Quota(census.bytes, budget * counted / max(counted, taken, 1))
-        count = _Quota(census.decisions, self.max_decisions)
+        count = _Quota(census.decisions, self._archive.limits.max_decisions)
 
         def is_over(project: int) -> bool:
             return size.is_over(project) or count.is_over(project)

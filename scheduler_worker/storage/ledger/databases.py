@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.storage.ledger.errors import LedgerUnavailable, detail_of
 from scheduler_worker.storage.ledger.prepared import Prepared, PreparedBulkInsert, driver_cursor
 from scheduler_worker.storage.ledger.schema import records
@@ -369,4 +369,4 @@ def database_at(url: str, timeout: float) -> Database:
         fault = "is not a URL of SQLite (sqlite:///PATH), PostgreSQL or MariaDB"
     except ImportError as error:
         fault = f"needs the Python package {error.name or 'of its driver'}, which is not installed"
-    raise ConfigError(f"[ledger] connection {fault}")
+    raise ConfigError(OptionFault("ledger", "connection", fault, separator=" "))

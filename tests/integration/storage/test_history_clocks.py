@@ -6,7 +6,7 @@ import time
 import pytest
 
 from scheduler_worker.model.clock import DOUBT_SECONDS, Clock
-from scheduler_worker.storage.history.archive import Archive, Query
+from scheduler_worker.storage.history.archive import Archive, Limits, Query
 from scheduler_worker.storage.history.retention import Retention
 from tests.support import builders
 from tests.support.history import row
@@ -38,9 +38,8 @@ def decide(archive, name, at):
 
 def kept(archive):
     """The decisions that are left after a round of upkeep."""
-    retention = Retention(archive)
-    retention.keep_seconds = 14 * DAY
-    list(retention.steps())
+    archive.reconfigure(Limits(keep_seconds=14 * DAY))
+    list(Retention(archive).steps())
     return [entry.request_id for _, entry in archive.page(Query())]
 
 

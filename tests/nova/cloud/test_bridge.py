@@ -86,14 +86,15 @@ class _Reports:
         self._listener = listener
 
     def update_service_capabilities(self, context, service_name, host, capabilities):
-        if service_name != "compute":
-            return
         self._listener.reports |= {report["host"]: report for report in capabilities}
         self._listener.published += [report["host"] for report in capabilities]
 
 
 class _Fleet(_Reports):
     target = oslo_messaging.Target(namespace="worker", version="1.0")
+
+    def bridge_heartbeat(self, context, heartbeat):
+        """Only a worker has a use for it."""
 
     def remove_nodes(self, context, nodes):
         for host, _ in nodes:

@@ -8,7 +8,7 @@ import pytest
 from scheduler_worker.bus.rpc.arrival import arrived_at
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.service.api.nova_api import SchedulerApi
-from scheduler_worker.service.api.reports import ReportApi
+from scheduler_worker.service.api.reports import FleetApi
 from scheduler_worker.service.nova import bridges
 from scheduler_worker.service.nova.claims import PlacementClaims
 from tests.support.builders import Cloud, new_uuids, report
@@ -24,7 +24,7 @@ class Bridged(Cloud):
 
     def beat(self, **answers):
         beat = {"interval": 0, "silent_cells": self.silent_cells, "answers": answers}
-        ReportApi(self.scheduler).update_service_capabilities({}, "nova-bridge", "bridge", beat)
+        FleetApi(self.scheduler).bridge_heartbeat({}, beat)
 
     def decide(self, *args, **fields):
         return self.selector.select(self.request(*args, **fields))

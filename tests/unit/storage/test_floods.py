@@ -14,7 +14,7 @@ from scheduler_worker.service.select import Selector
 from scheduler_worker.service.shadow.call import Call
 from scheduler_worker.service.shadow.differences import Difference
 from scheduler_worker.service.shadow.tally import ShadowApi, Tally
-from scheduler_worker.storage.history.archive import Archive, Query
+from scheduler_worker.storage.history.archive import Archive, Limits, Query
 from scheduler_worker.storage.history.backlog import Backlog
 from scheduler_worker.storage.history.retention import Retention
 from scheduler_worker.storage.ledger import LedgerUnavailable
@@ -35,8 +35,8 @@ def open_archive(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def make(url=f"sqlite:///{tmp_path}/ledger.sqlite", max_bytes=LIMIT):
-            archive = stack.enter_context(contextlib.closing(Archive(url, timeout=60)))
-            archive.max_bytes = max_bytes
+            archive = Archive(url, timeout=60, limits=Limits(max_bytes))
+            stack.enter_context(contextlib.closing(archive))
             archive.migrate()
             return archive
 
@@ -44,9 +44,8 @@ def open_archive(tmp_path):
 
 
 def enforce(archive, **limits):
-    retention = Retention(archive)
-    vars(retention).update(limits)
-    for _ in retention.steps():
+    archive.reconfigure(Limits(archive.limits.max_bytes, **limits))
+    for _ in Retention(archive).steps():
         pass
 
 
@@ -139,9 +138,9 @@ def test_two_workers_that_trim_together_drop_no_more_than_one(
     monkeypatch.setattr("scheduler_worker.storage.history.archive.PAGE_SIZE", 10)
     archive = open_archive()
     archive.add([row("shop", str(number)) for number in range(40)])
-    retention = Retention(open_archive())
-    retention.max_decisions = 10
-    steps = retention.steps()
+    other_worker = open_archive()
+    other_worker.reconfigure(Limits(LIMIT, max_decisions=10))
+    steps = Retention(other_worker).steps()
     for _ in range(head_start):
         next(steps)
 
