@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(slots=True)
 class Search:
-    """Where a decision stands. The fleet includes the request's earlier picks."""
+    """The state of one decision in progress. The fleet includes the request's earlier picks."""
 
     request: Request
     fleet: Fleet
@@ -50,11 +50,12 @@ class Search:
     candidates: Mask
     # The nodes picked for the request's earlier instances.
     picks: list[HostState] = dataclasses.field(default_factory=list)
-    # By instance, the node that an earlier call gave it, while that claim is open.
+    # If an earlier call gave an instance a node, and that claim is still open, this has the node.
     earlier: dict[str, HostState] = dataclasses.field(default_factory=dict)
-    # Scratch space that lasts as long as the request. Key it by the plug-in.
+    # A plug-in may keep anything here until the search ends, with itself as the key.
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    # While the slots to offer a request are chosen, no free slot counts as a member of a group.
+    # Free slots normally count as members of their groups. They do not while the engine is choosing
+    # which slots to offer a request.
     counts_free_slots: bool = True
 
     @property
@@ -69,14 +70,18 @@ class Search:
         return self.fleet.figures
 
     def column(self, value_of: Callable[[HostState], float]) -> Column:
-        """A number for each node, worked out again only for the nodes that have changed.
+        """Returns a number for each node, computed again only for the nodes that have changed.
 
-        The column is kept under the function, so pass the same one each time: not a lambda.
+        The column is cached with the function as its key, so pass the same one each time, and not a
+        lambda.
         """
         return self.fleet.derive((Search, value_of), value_of, Change.USAGE)
 
     def prepared(self, prepare: Callable[["Search"], T]) -> T:
-        """What the function makes of this search. It is called once, so pass no lambda."""
+        """Returns `prepare(search)`, which is called only once in each search.
+
+        The result is cached with the function as its key, so do not pass a lambda.
+        """
         if prepare not in self.memo:
             self.memo[prepare] = prepare(self)
         return cast(T, self.memo[prepare])
@@ -86,11 +91,13 @@ class Search:
 
 
 class Plugin:
-    # The scheduler hints that it reads, and the image properties other than Nova's own. Those that
-    # nothing reads are left out of the history, holds and exports.
+    """What filters, weighers and the solver's costs have in common."""
+
+    # A plug-in lists the scheduler hints that it reads, and the image properties other than Nova's
+    # own. Those that no plug-in reads are left out of the history, holds and exports.
     hints: ClassVar[tuple[str, ...]] = ()
     image_properties: Container[str] = ()
-    # The server group policies that it enforces.
+    # These are the server group policies that the plug-in enforces.
     policies: ClassVar[tuple[str, ...]] = ()
     # The constructor lists here any settings that are valid but probably not what was meant. It
     # does not log them, because a worker builds each plug-in more than once.
@@ -104,16 +111,18 @@ class Plugin:
         return type(self).__name__
 
     def applies(self, request: Request) -> bool:
-        """Whether it has anything to say about this request. Asked once per request."""
+        """Whether the plug-in has a say in this request. If not, it is not run for it."""
         return True
 
 
 class Filter(Plugin, abc.ABC):
-    # Its verdict cannot change between the instances of a request.
+    """Decides which nodes may take an instance, for the whole fleet at once."""
+
+    # This is true if placing one instance cannot change the filter's verdict on the next.
     once_per_request: bool = False
     # A rebuild changes only the image, so most filters have no say in one.
     run_on_rebuild: ClassVar[bool] = False
-    # Its verdict on a node depends on what other nodes hold.
+    # This is true if the filter's verdict on a node depends on what other nodes hold.
     looks_across_nodes: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -128,20 +137,26 @@ class Filter(Plugin, abc.ABC):
         return np.where(self.mask(search), np.inf, 0.0)
 
     def has_exact_capacity(self, request: Request) -> bool:
-        """False if a pick may change its mind about that node in a way `capacity` cannot tell."""
+        """Whether `capacity` is all that limits how many of the instances a node may take.
+
+        It is not if a pick can change the verdict on its node in a way that `capacity` cannot
+        foresee. Callers must then place the instances one by one.
+        """
         return self.once_per_request or type(self).capacity is not Filter.capacity
 
     def requirement(self, request: Request) -> str:
-        """What it asks of a host, for the tenant's error message. Must name no host."""
+        """Says what the filter asks of a host. Tenants read this, so it must name no host."""
         return ""
 
     def why_not(self, host: HostState, search: Search) -> str:
-        """Why the host fails, for the operator. Called only for a host that does."""
+        """Tells the operator why the host fails. It is called only for a host that does."""
         requirement = self.requirement(search.request)
         return f"lacks {requirement}" if requirement else f"refused by {self.name}"
 
 
 class HostFilter(Filter):
+    """A filter that looks at one host at a time, as Nova's filters do."""
+
     @abc.abstractmethod
     def host_passes(self, host: HostState, request: Request) -> bool:
         """Whether the host may take the next instance."""
@@ -153,16 +168,21 @@ class HostFilter(Filter):
 
 
 class Weigher(Plugin, abc.ABC):
-    """Values are scaled to 0..1 over the candidates, times the multiplier. Highest sum wins."""
+    """Gives each node a value, so that the candidates can be ranked.
+
+    The values are scaled to 0..1 over the candidates, and multiplied by the multiplier. The node
+    with the highest sum over all weighers wins.
+    """
 
     multiplier: float = 1.0
     # The key of aggregate metadata that overrides the multiplier for a host.
     multiplier_key: ClassVar[str | None] = None
-    # Fixed ends for the scale, in place of the candidates' lowest and highest values.
+    # If set, these are the ends of the scale, in place of the candidates' lowest and highest
+    # values.
     minval: float | None = None
     maxval: float | None = None
-    # A read-only column that it gives, and its multipliers, serve any request until a node's
-    # facts or hardware change.
+    # This is true if `weigh` and `multipliers` give the same for every request. If the column is
+    # read-only, it is then asked for again only when a node's facts or hardware change.
     ignores_request: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -177,9 +197,11 @@ class Weigher(Plugin, abc.ABC):
 
 
 class HostWeigher(Weigher):
+    """A weigher that looks at one host at a time, as Nova's weighers do."""
+
     @abc.abstractmethod
     def weigh_host(self, host: HostState, request: Request) -> float:
-        """The host's value."""
+        """Returns the host's value. With a positive multiplier, higher is better."""
 
     def weigh(self, search: Search) -> Column:
         values = np.zeros(len(search.fleet))

@@ -1,1 +1,1 @@
-"""Turns a request and the hosts into a decision. No I/O."""
+"""Turns a request and the hosts into a decision. Nothing in this package does I/O to decide."""

@@ -1,4 +1,4 @@
-"""One try at placing a request. Its picks are claims in a draft, until it is accepted or undone."""
+"""One try at placing a request. Its picks are claims in a draft, which it keeps or undoes."""
 
 import functools
 import hashlib
@@ -29,7 +29,7 @@ def new_attempt_id() -> str:
 
 
 def start_search(draft: Draft, request: Request) -> Search:
-    """A search in which every node is still a candidate."""
+    """Starts a search in which every node is still a candidate."""
     cache = draft.cache
     return Search(request, cache.fleet, cache, draft.now, cache.fleet.everywhere(), [], {}, {})
 
@@ -41,9 +41,11 @@ def set_slots_aside(draft: Draft, request: Request) -> None:
 
 
 class Booking:
-    """A context manager: a savepoint, to which the draft returns unless `accept` is called.
+    """A context manager that rolls the draft back at its end, unless `accept` has been called.
 
-    Inside, the open claims of the request's own instances do not count, nor the slots on offer.
+    Within it, the open claims of the request's own instances are out of the draft, so that a retry
+    does not compete with itself. So are the slots that the request is offered. `id` is that of the
+    attempt, the call that the new claims will belong to.
     """
 
     def __init__(self, draft: Draft, request: Request, id: str = "") -> None:
@@ -52,6 +54,7 @@ class Booking:
         self.id = id
         self.claims: list[Claim] = []
         self._groups: list[Group] = []
+        # This has, by instance, the open claims that earlier calls made, oldest first.
         self._earlier: dict[str, list[Claim]] = {}
         self._is_accepted = False
 
@@ -74,7 +77,7 @@ class Booking:
             self.draft.roll_back(self._outside)
 
     def search(self) -> Search:
-        """A new search, which knows where the last call placed each instance of the request."""
+        """Starts a search, which knows where the last call placed each instance of the request."""
         search = start_search(self.draft, self.request)
         for uuid, claims in self._earlier.items():
             if node := search.fleet.get(claims[-1].node_key):
@@ -82,11 +85,14 @@ class Booking:
         return search
 
     def claim_for(self, instance_uuid: str, node: HostState) -> Claim:
-        """The claim that the instance would make on the node."""
+        """Returns the claim that the instance would make on the node.
+
+        It is not added to the draft.
+        """
         request, now, cache = self.request, self.draft.now, self.draft.cache
         fleet = cache.fleet
-        homes = fleet.locate(instance_uuid)
-        origins = {*self._hosts_left_behind, *(each.host for each in homes)}
+        current_nodes = fleet.locate(instance_uuid)
+        origins = {*self._hosts_left_behind, *(each.host for each in current_nodes)}
         origins.update(record.host for record in cache.records_of(instance_uuid))
         return Claim(
             id=os.urandom(16).hex(),
@@ -97,24 +103,28 @@ class Booking:
             expires_at=now + fleet.settings.claim_ttl,
             usage=Usage.of(request, node.has_pcpu, node.host_type),
             origins=frozenset(map(str.lower, origins)),
-            in_place=node in homes,
+            in_place=node in current_nodes,
             attempts=(self.id,),
             request_digest=self.digest,
             report_timestamp=node.report.timestamp,
         )
 
     def place(self, claims: list[Claim], groups: Iterable[Group] = ()) -> None:
-        """`groups` are those that the claims join, which may be new."""
+        """Adds the claims to the draft, with the records of any new `groups` that they join."""
         self._groups = list(groups) or self._groups
         self.draft.add([*claims, *self.draft.cache.groups.news_in(self._groups)])
         self.claims += claims
 
     def start_over(self) -> None:
+        """Undoes the picks so far, so that the driver can try another way."""
         self.draft.roll_back(self._start)
         self.claims = []
 
     def accept(self) -> None:
-        """Leave the picks in the draft, beside whatever other attempts may have answered."""
+        """Leaves the picks in the draft, and puts back the slots and claims that were taken out.
+
+        The slots that the picks use are marked as taken.
+        """
         self._is_accepted = True
         if self._earlier or self.request.hold_terms:
             picks, self.claims = self.claims, []
@@ -124,6 +134,11 @@ class Booking:
             self.place([claim for pick in picks for claim in self._with_earlier(pick)])
 
     def _with_earlier(self, pick: Claim) -> list[Claim]:
+        """Returns the pick, and those of its instance's earlier claims that must stay beside it.
+
+        An earlier claim for the same room is merged into the pick. Any other stays for as long as
+        it has another attempt, since that attempt's caller may be building there.
+        """
         kept = []
         for earlier in self._earlier.get(pick.instance_uuid, ()):
             if attempts.is_same_claim(earlier, pick):
@@ -149,7 +164,7 @@ class Booking:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for two calls that ask the same, whichever worker takes them and when."""
+        """A hash of what the request asks for, by which any worker recognises a repeated call."""
         request, group = self.request, self.request.group
         terms = (
             (request.flavor, request.image, request.demand.resources, request.hardware),

@@ -20,8 +20,8 @@ FILTERS = "scheduler_worker.filters"
 WEIGHERS = "scheduler_worker.weighers"
 CONSTRAINTS = "scheduler_worker.constraints"
 
-# What `all_weighers` stands for. Each prefers nothing unless a request or an option asks it to,
-# or Nova enables it too.
+# `all_weighers` stands for these. Each is either enabled in Nova too, or prefers nothing unless a
+# request or an option asks it to.
 STANDARD_WEIGHERS = (
     "RAMWeigher",
     "CPUWeigher",
@@ -39,27 +39,27 @@ STANDARD_WEIGHERS = (
     "ServerGroupAggregateSoftAffinityWeigher",
     "ServerGroupAggregateSoftAntiAffinityWeigher",
 )
-# Nova's functions that list its own folders, where a fork may have added to what we have.
+# These functions of Nova list its own plug-ins, to which a site's fork may have added some.
 ALL_FILTERS = "nova.scheduler.filters.all_filters"
 ALL_WEIGHERS = "nova.scheduler.weights.all_weighers"
 
 _ADVICE = {"TrustedFilter": "it is not supported; give trusted hosts a trait and require it"}
 
-# Imports what a dotted path names. It may wrap a class written for Nova as a plug-in.
+# A resolver imports what a dotted path names. It may wrap a class written for Nova as a plug-in.
 Resolver = Callable[[str], Any]
 
 
 @functools.cache
 def entry_points(namespace: str) -> Mapping[str, Any]:
-    """By name, each an entry point or, for a filter under the solver's name, the class."""
-    # With no names it imports nothing, so an unused plug-in cannot break start-up.
+    """Returns the namespace's entry points by name. A built-in constraint is given as its class."""
+    # Given no names, stevedore imports nothing, so an unused plug-in cannot break start-up.
     manager: NamedExtensionManager[Any] = NamedExtensionManager(namespace, names=[])
     found = {each.name: each for each in manager.list_entry_points()}
     return found | constraints.BUILT_IN if namespace == CONSTRAINTS else found
 
 
 def import_own(path: str) -> Any:
-    """The Resolver for when there is no Nova, whose code never runs in this process."""
+    """The resolver to use without `[nova_plugins]`. Nova's code never runs in this process."""
     if _is_novas(path):
         raise ModuleNotFoundError("No module named 'nova'", name="nova")
     return pkgutil.resolve_name(path)
@@ -70,7 +70,7 @@ def last_part(dotted_path: str) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """The fault of a name that nothing has, with a guess at what was meant."""
+    """Words the fault of an unknown name, with a guess at what was meant."""
     by_lower = {each.lower(): each for each in known}
     guesses = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.8)
     advice = _ADVICE.get(name) or (f"did you mean {by_lower[guesses[0]]}?" if guesses else "")
@@ -78,7 +78,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 class Catalogue:
-    """Builds plug-ins, and gathers the faults of all of them before it gives up."""
+    """Builds plug-ins, and collects their faults so that one error can name them all."""
 
     def __init__(self, conf: cfg.ConfigOpts, resolve: Resolver | None = None) -> None:
         self.conf = conf
@@ -108,10 +108,15 @@ class Catalogue:
         return self.build(paths, WEIGHERS, Weigher, "weigher")
 
     def build(self, paths: Sequence[str], namespace: str, base: Any, kind: str) -> list[Any]:
-        """One plug-in for each distinct class, leaving out those that add to `faults`."""
+        """Builds one plug-in of each distinct class.
+
+        One that fails is left out, and adds a fault.
+        """
         plugins: dict[type, Plugin] = {}
         for path in dict.fromkeys(filter(None, paths)):
-            if "\n" in path:  # the next line may be another option, with a password in it
+            # Only the first line is quoted, as the next may be another option with a password in
+            # it.
+            if "\n" in path:
                 name = path.partition("\n")[0]
                 self.faults.append(f"{kind} {name!r} runs on into an indented line, with no comma")
                 continue
@@ -134,7 +139,8 @@ class Catalogue:
             yield
         except ConfigError as error:
             self.faults.extend(error.causes)
-        except (Exception, SystemExit) as error:  # other people's code, at import or construction
+        # A site's plug-in may raise anything when it is imported or built.
+        except (Exception, SystemExit) as error:
             self.faults.append(f"{kind} {path!r} failed to load: {error!r}")
 
     def _all_weighers(self) -> list[str]:
@@ -143,7 +149,10 @@ class Catalogue:
         return [*STANDARD_WEIGHERS, *self._added_weighers]
 
     def _filter_path(self, name: str) -> str:
-        """Imports `available_filters` only for a name that is not to be found otherwise."""
+        """Finds a filter's path.
+
+        `available_filters` is imported only if nothing else has the name.
+        """
         for path in self._available:
             if last_part(path) == name:
                 return path
@@ -160,7 +169,11 @@ class Catalogue:
         }
 
     def _paths_at(self, path: str, kind: str) -> list[str]:
-        """Those of the classes that a path stands for. Nova's are missing where Nova is."""
+        """Returns the paths of the classes that `path` stands for.
+
+        A path into Nova gives none if Nova is not installed, or if it names a filter that we have
+        too.
+        """
         with self._noting_faults(kind, path):
             if _is_novas(path):
                 found = last_part(path) not in entry_points(FILTERS) and self._installed(path)
@@ -183,7 +196,7 @@ class Catalogue:
         return known[name].load() if isinstance(known[name], EntryPoint) else known[name]
 
     def _installed(self, path: str) -> Any:
-        """What the path names, or None if its whole package is missing."""
+        """Imports what the path names, or returns None if its whole package is missing."""
         try:
             return self._resolve(path)
         except ModuleNotFoundError as error:

@@ -44,9 +44,9 @@ class Engine:
     """
 
     request_filters: RequestFilters
-    # It has the filters and weighers, and chooses among the nodes that pass.
+    # The driver has the filters and weighers, and chooses among the nodes that pass.
     driver: Driver
-    # The keys of a request that the operator says its plug-ins read, beyond those that they name.
+    # The operator lists these keys of a request to be stored, besides those that plug-ins declare.
     stored_keys: frozenset[str]
     # These describe settings that are valid but probably not what was meant. A program logs them
     # with the other findings of `cmd/config_check.py`.
@@ -77,20 +77,20 @@ class Engine:
             request = self.prefilter(request, draft.cache)
         except NoValidHost as error:
             return Decision(refusal=error.refusal)
-        standing = retries.standing_answers(self.driver, draft, request)
-        if not standing:
+        answered = retries.earlier_answers(self.driver, draft, request)
+        if not answered:
             return self._book(draft, request, attempt_id, chain)
 
         # This call has been made before, and some of its instances keep the answer that they got.
         decision = Decision()
-        if others := tuple(uuid for uuid in request.instance_uuids if uuid not in standing):
+        if others := tuple(uuid for uuid in request.instance_uuids if uuid not in answered):
             decision = self._book(draft, replace(request, instance_uuids=others), attempt_id, chain)
         if decision.refusal is not None:
             return decision
-        return retries.repeat(standing, draft, request, attempt_id, decision)
+        return retries.repeat(answered, draft, request, attempt_id, decision)
 
     def decide(self, draft: Draft, request: Request, chain: FilterChain | None = None) -> Decision:
-        """What the request would get if it were new. The draft is left as it was."""
+        """Returns what the request would get if it were new. The draft is left as it was."""
         try:
             request = self.prefilter(request, draft.cache)
         except NoValidHost as error:
@@ -105,8 +105,10 @@ class Engine:
         chain: FilterChain | None,
         is_kept: bool = True,
     ) -> Decision:
+        """Runs the driver, and leaves its claims in the draft if it succeeds and `is_kept`."""
         try:
-            # There is one try, unless a hold has more slots than were worth offering at first.
+            # This loop runs once, unless the request failed on the few slots that its hold offered
+            # first, and the hold has more.
             for offered in with_terms(self.driver, draft, request):
                 with Booking(draft, offered, attempt_id) as booking:
                     decision = self.driver.decide(booking, chain)
@@ -121,11 +123,11 @@ class Engine:
     # The parts of a decision, for programs that choose in a way of their own
 
     def prefilter(self, request: Request, cache: HostCache) -> Request:
-        """The request with all that it implies about its host. Raises NoValidHost."""
+        """Adds to the request all that it implies about its host. Raises NoValidHost."""
         return request if request.is_prefiltered else self.request_filters.apply(request, cache)
 
     def search(self, draft: Draft, request: Request) -> Search:
-        """A search in which every node is still a candidate. Raises NoValidHost."""
+        """Starts a search in which every node is still a candidate. Raises NoValidHost."""
         return start_search(draft, self.prefilter(request, draft.cache))
 
     def chain(self, search: Search) -> FilterChain:
@@ -146,9 +148,10 @@ class Engine:
     def as_offered(
         self, draft: Draft, request: Request, every_slot: bool = False
     ) -> Iterator[Request]:
-        """For a question about a request: inside, the slots that it may take count as free room.
+        """Within the block, the slots that the request may take count as free room.
 
-        It gives the request as it would be decided. Raises NoValidHost.
+        This is for questions about a request, such as `explain`. It yields the request as it would
+        be decided, with its pre-filters and hold terms applied. Raises NoValidHost.
         """
         request = self.prefilter(request, draft.cache)
         for offered in with_terms(self.driver, draft, request, every_slot):

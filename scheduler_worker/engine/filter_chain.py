@@ -1,4 +1,4 @@
-"""The steps that narrow the fleet for one request: always-on checks, then filters."""
+"""The steps that narrow the fleet for one request: the checks of `always_on.py`, then filters."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from scheduler_worker.engine.filters.steering import (
     OpensReserve,
     PrefersNodes,
     SetsLimits,
-    Steers,
+    SteeringFilter,
     VetoesAlternates,
 )
 from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
@@ -38,41 +38,50 @@ class FilterChain:
 
     # The steps that have a say about this request, in order.
     steps: Sequence[Filter]
-    # Those, and the enabled filters that have no say, which a decision's record shows all the same.
+    # This also has the enabled filters that do not apply, since a decision's record lists them too.
     _listed: Sequence[Filter]
-    # The steps that have a say in more than which nodes pass. Forcing a host does not skip these.
+    # These steps do more than pass or fail nodes, as `filters/steering.py` describes. They do so
+    # even for a forced host.
     _steering: tuple[Filter, ...] = ()
     _limiters: Sequence[SetsLimits] = ()
-    # The steps that prefer some of the nodes that pass, in the order in which they are heard.
+    # These steps prefer some of the nodes that pass. They are asked in this order.
     preference_filters: Sequence[PrefersNodes] = ()
 
     @classmethod
     def of(cls, request: Request, filters: Sequence[Filter], forcing_skips: bool = True) -> Self:
+        """Builds the request's chain. A forced host skips the filters if `forcing_skips`."""
         checks = always_on.checks_for(request, filters)
         if request.is_rebuild:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
         active = applicable(filters, request)
-        steering = _those(Steers, (*checks, *active))
+        steering = _with_role(SteeringFilter, (*checks, *active))
         if request.is_forced and forcing_skips:
             filters, active = [], []
         steps, listed = [*checks, *active], [*checks, *filters]
         if not steering:
             return cls(steps, listed)
 
-        limiters, preferring = _those(SetsLimits, tuple(steps)), _those(PrefersNodes, tuple(steps))
-        for overseer in _those(OpensReserve, steering):
-            stand_ins = {step: overseer.oversee(step, request) for step in steps}
-            steps, listed = list(stand_ins.values()), [stand_ins.get(x, x) for x in listed]
+        limiters, preferring = (
+            _with_role(SetsLimits, tuple(steps)),
+            _with_role(PrefersNodes, tuple(steps)),
+        )
+        for opener in _with_role(OpensReserve, steering):
+            wrapped = {step: opener.wrap_step(step, request) for step in steps}
+            steps, listed = list(wrapped.values()), [wrapped.get(x, x) for x in listed]
         last_resort_last = sorted(preferring, key=lambda each: isinstance(each, OpensReserve))
         return cls(steps, listed, steering, limiters, last_resort_last)
 
     @property
     def _repeated(self) -> list[Filter]:
+        """The steps that must run again for each instance of the request."""
         return [step for step in self.steps if not step.once_per_request]
 
     def narrow(self, search: Search) -> list[Step]:
-        """Cut `search.candidates` down, up to the step that leaves none. Returns the counts."""
+        """Runs the steps on `search.candidates`, and stops when no candidate is left.
+
+        Returns how many nodes each step was given and how many it left.
+        """
         counts = []
         left = int(np.count_nonzero(search.candidates))
         for step in self._repeated if search.picks else self._listed:
@@ -92,7 +101,7 @@ class FilterChain:
         return search.candidates
 
     def only(self, is_kept: Callable[[Filter], bool]) -> "FilterChain":
-        """The same chain with fewer steps."""
+        """Returns a copy of the chain with only the steps for which `is_kept` is true."""
 
         def kept(steps: Sequence[F]) -> tuple[F, ...]:
             return tuple(filter(is_kept, steps))
@@ -109,13 +118,13 @@ class FilterChain:
         return self.only(lambda step: step is not dropped)
 
     def including(self, added: Filter) -> "FilterChain":
-        """The same chain with one more step at its end, unless it has one of that class."""
+        """Returns the chain with one more step at its end, unless it has a step of that class."""
         if any(isinstance(step, type(added)) for step in self.steps):
             return self
         return dataclasses.replace(self, steps=[*self.steps, added], _listed=[*self._listed, added])
 
     def room(self, search: Search) -> Column:
-        """How many instances each candidate can take, by the tightest step."""
+        """How many instances each candidate can take, by the step that allows the fewest."""
         room = np.where(search.candidates, np.inf, 0.0)
         for step in self._repeated:
             np.minimum(room, capacity_under(step, search), out=room)
@@ -124,11 +133,12 @@ class FilterChain:
     def refusal(
         self, counts: Sequence[Step], search: Search, first: Sequence[Step] = ()
     ) -> Refusal:
-        """Why no node is left. `first` has the counts of the first instance, if that was placed."""
+        """Says why no node is left. `first` has the first instance's counts, if that was placed."""
         if not counts:
             return Refusal(is_fleet_empty=True)
         last = counts[-1]
-        if first:  # the step that refused stays the last, and no host is removed twice
+        # The step that refused must stay the last, and no host may be counted as removed twice.
+        if first:
             counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
         culprit = next(step for step in self.steps if step.name == last.name)
         return Refusal(
@@ -140,10 +150,10 @@ class FilterChain:
             remark=near_names.for_tenant(last.name, search).strip(),
         )
 
-    # What `filters.steering` adds
+    # The methods below ask the steps that have a role from `filters/steering.py`.
 
     def shortlist(self, search: Search) -> list[Step]:
-        """Cut `search.candidates` down to the preferred, but never to none. Returns the counts."""
+        """Narrows `search.candidates` to the preferred nodes, if any. Returns the counts."""
         counts = []
         for step in self.preference_filters:
             preferred = search.candidates & ask(step, step.preference, search)
@@ -163,7 +173,7 @@ class FilterChain:
         return functools.reduce(np.logical_or, masks, search.fleet.mask_of(()))
 
     def couplings(self, search: Search) -> dict[Coupling, Filter]:
-        """Each with the step that it comes from."""
+        """Returns the ways in which one pick affects other nodes, each with its step."""
         steps = (step for step in self.steps if isinstance(step, CouplesNodes))
         return {each: step for step in steps for each in ask(step, step.couplings, search)}
 
@@ -171,27 +181,32 @@ class FilterChain:
         return all(ask(step, step.has_exact_capacity, request) for step in self.steps)
 
     def limits(self, host: HostState, search: Search) -> Limits:
+        """Returns the limits that the compute host should check its own claim against."""
         fields: dict[str, Any] = {}
         for step in self._limiters:
             fields |= ask(step, step.limits, host, search)
         return Limits(**fields) if fields else _NO_LIMITS
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        for step in _those(AmendsClaims, self._steering):
+        """Lets each step add to the claim of a pick, such as a group or a slot."""
+        for step in _with_role(AmendsClaims, self._steering):
             claim = ask(step, step.amend, claim, host, search)
         return claim
 
     def groups(self, search: Search) -> list[Group]:
         """The groups that `amend` puts each pick in, other than those that come with a slot."""
-        steps = _those(JoinsGroups, self._steering)
+        steps = _with_role(JoinsGroups, self._steering)
         return [group for step in steps for group in ask(step, step.groups, search)]
 
     def allows_alternates(self, search: Search) -> bool:
-        steps = _those(VetoesAlternates, self._steering)
+        steps = _with_role(VetoesAlternates, self._steering)
         return all(step.allows_alternates(search) for step in steps)
 
 
 @functools.lru_cache(maxsize=256)
-def _those(role: type, steps: tuple[Filter, ...]) -> tuple[Any, ...]:
-    """`isinstance` is slow for abstract classes."""
+def _with_role(role: type, steps: tuple[Filter, ...]) -> tuple[Any, ...]:
+    """Returns the steps of one class.
+
+    It is cached, as `isinstance` is slow for abstract classes.
+    """
     return tuple(step for step in steps if isinstance(step, role))

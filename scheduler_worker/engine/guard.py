@@ -1,4 +1,4 @@
-"""Calls plug-ins, so that an exception or a bad result fails one request, under their name."""
+"""Calls plug-ins so that an exception or a bad result fails one request, and names the plug-in."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -15,6 +15,7 @@ Args = TypeVarTuple("Args")
 
 
 def blame(plugin: Plugin, error: BaseException) -> NoReturn:
+    """Raises PluginFailed for a plug-in's exception, unless it is one of ours or a Ctrl-C."""
     is_main = threading.current_thread() is threading.main_thread()
     if isinstance(error, SchedulerError) or (isinstance(error, KeyboardInterrupt) and is_main):
         raise error
@@ -23,6 +24,7 @@ def blame(plugin: Plugin, error: BaseException) -> NoReturn:
 
 
 def ask(plugin: Plugin, question: Callable[[*Args], T], *args: *Args) -> T:
+    """Calls one of the plug-in's methods, and blames the plug-in for any exception."""
     try:
         return question(*args)
     except BaseException as error:
@@ -30,6 +32,7 @@ def ask(plugin: Plugin, question: Callable[[*Args], T], *args: *Args) -> T:
 
 
 def applicable(plugins: Iterable[P], request: Request) -> list[P]:
+    """Returns the plug-ins that have a say in the request."""
     chosen = []
     for plugin in plugins:
         try:
@@ -40,11 +43,14 @@ def applicable(plugins: Iterable[P], request: Request) -> list[P]:
     return chosen
 
 
-# Results are checked while the plug-in is still to blame, as numpy lets many a mistake pass.
+# numpy accepts many a wrong array, so results are checked here, while we know whose they are.
 
 
 def passing(step: Filter, search: Search) -> Mask:
-    """The candidates that the step lets through: the very same array, if it bars no node."""
+    """Returns the candidates that pass the step.
+
+    If the step refuses no node, this is `search.candidates` itself, so a caller can test with `is`.
+    """
     try:
         mask = np.asarray(step.mask(search))
         if mask.shape != search.candidates.shape or mask.dtype.kind != "b":

@@ -14,40 +14,47 @@ from scheduler_worker.plugin import Column, HostState, Mask, Search, Weigher
 from scheduler_worker.state.columns.table import Rows
 from scheduler_worker.state.fleet.fleet import Change
 
-# One score in this many gives a quick lower bound on the top few.
+# Sampling one score in this many gives a quick lower bound on the best few.
 _STRIDE = 32
-# So many more nodes than were asked for are put in order, for the next picks.
-_SPARE = 16
+# This many more nodes than were asked for are sorted, to serve the next picks.
+_EXTRA_NODES = 16
 _LONGEST_FRONT = 64
 
-# Sorts the best first, and ties by name.
+# An entry is (-score, host, node name, node), which sorts the best first and ties by name.
 _Entry = tuple[float, str, str, HostState]
 
 
 class Ranking:
     """The candidates, with their scores.
 
-    Between two decisions only a few nodes change, and the ends of the weighers' scales seldom
-    move. So a ranking is kept, and scores only those nodes again, with a new ranking's result.
+    Between two decisions only a few nodes change, and the ends of the weighers' scales seldom move.
+    So a ranking is kept, and scores only the changed nodes again. The result is the same as if
+    every node had been scored.
     """
 
     def __init__(self, weighers: Sequence[Weigher]) -> None:
         self._scales = list(map(Scale, weighers))
-        # The fleet's clock of changes as of the scores. None while they are not to be built on.
+        # This is the fleet's change counter as of the scores, or None if they must all be computed
+        # anew.
         self._seen: int | None = None
         self._candidates: Mask = np.zeros(0, np.bool_)
-        # The first few of the nodes of `_front_among`, in order.
+        # The front is the best few of the nodes in the mask `_front_among`, in order.
         self._front: list[_Entry] = []
-        # By row, the shares of nodes that have been among the leaders.
+        # This caches, by row, each weigher's share of the score of a node that `leaders` has
+        # listed.
         self._shares: dict[int, dict[str, float]] = {}
 
     @classmethod
     def of(cls, weighers: Sequence[Weigher], search: Search) -> "Ranking":
-        """The fleet's one ranking by these weighers. It holds until this is called again."""
+        """Returns the fleet's cached ranking by these weighers, updated for this search.
+
+        The ranking is shared, so it is valid only until the next call with the same weighers.
+        """
         return search.fleet.memo.fetch((cls, *weighers), lambda: cls(weighers)).update(search)
 
     @property
     def rows(self) -> Rows:
+        """The rows of the candidates, in the fleet's order."""
         return self._candidates.nonzero()[0]
 
     @property
@@ -56,15 +63,17 @@ class Ranking:
         return self._scores[self._candidates]
 
     def update(self, search: Search) -> Self:
+        """Brings the scores up to date with the search's candidates and the fleet's changes."""
         changes, seen, self._seen = search.fleet.changes, self._seen, None
         self._fleet, before = search.fleet, self._candidates
-        # A copy, which stays the same object for as long as it has the same contents.
-        if (marks := search.candidates.tobytes()) != before.base:
-            self._candidates = np.frombuffer(marks, np.bool_)
-        # The top candidates, as far as anybody has asked. A pick's alternates are often there.
+        # The mask is copied only when it differs, so later code can compare it with `is`.
+        if (mask_bytes := search.candidates.tobytes()) != before.base:
+            self._candidates = np.frombuffer(mask_bytes, np.bool_)
+        # This caches the result of `best`, which often has a pick's alternates too.
         self._top: list[HostState] = []
-        if marks.find(1) == marks.rfind(1):  # as in Nova, a sole candidate is not weighed
-            self._scores: Column = np.zeros(len(marks))
+        # As in Nova, a sole candidate is not weighed.
+        if mask_bytes.find(1) == mask_bytes.rfind(1):
+            self._scores: Column = np.zeros(len(mask_bytes))
             self._shares, self._front = {}, []
             return self
         seen = -1 if seen is None else seen
@@ -78,7 +87,7 @@ class Ranking:
         return self
 
     def best(self, count: int) -> list[HostState]:
-        """The top nodes, best first. Ties go by name."""
+        """Returns the top nodes, best first. Ties go by name."""
         if len(self._top) < count:
             self._top = self._find_best(count, self._candidates)
         return self._top[:count]
@@ -86,7 +95,7 @@ class Ranking:
     def alternates(
         self, count: int, cell_uuid: str | None, picks: Collection[HostState]
     ) -> list[HostState]:
-        """The same, of one Nova cell and without the picks."""
+        """Returns the top nodes of one Nova cell, best first, leaving out the picks."""
         found = [node for node in self._top if node not in picks and node.cell_uuid == cell_uuid]
         if len(found) < count:
             among = self._fleet.by_nova_cell.among([cell_uuid]) & ~self._fleet.mask_of(picks)
@@ -94,13 +103,14 @@ class Ranking:
         return found[:count]
 
     def _find_best(self, count: int, wanted: Mask) -> list[HostState]:
+        """Returns the best of the wanted nodes, from the front if that is sure to have them."""
         if len(self._front) >= count:
             if wanted is self._front_among:
                 return [entry[-1] for entry in self._front[:count]]
             found = [node for *_, node in self._front if wanted[node.row]]
             if len(found) >= count and not np.count_nonzero(wanted > self._front_among):
                 return found[:count]
-        size = count + _SPARE
+        size = count + _EXTRA_NODES
         rows = ((self._scores >= self._lower_bound(size, wanted)) & wanted).nonzero()[0]
         rows = self._cut(rows, size) if len(rows) > size else rows
         self._front = sorted(map(self._entry, rows.tolist()))
@@ -112,7 +122,7 @@ class Ranking:
         return -self._scores.item(row), node.host, node.nodename, node
 
     def _cut(self, rows: Rows, count: int) -> Rows:
-        """The best of them, in any order."""
+        """Returns the best `count` of the rows, in no particular order."""
         scores = self._scores[rows]
         cutoff = np.partition(scores, -count).item(-count)
         above, tied = rows[scores > cutoff], rows[scores == cutoff]
@@ -153,7 +163,7 @@ class Ranking:
     def _rescale(
         self, search: Search, changed: Sequence[int] | None, before: Mask, is_settled: bool
     ) -> bool:
-        """Says whether the scores of other nodes than those that changed may have moved."""
+        """Updates each weigher's scale. Returns whether every node must be scored again."""
         others = None if self._candidates is before or changed is None else self._candidates
         may_widen = others is not None and bool(np.count_nonzero(others > before))
         has_moved = False
@@ -170,18 +180,20 @@ class Ranking:
     def _score_all(self) -> None:
         # The scores of nodes that are not candidates mean nothing yet.
         self._scores, self._shares, self._front = np.zeros(len(self._fleet)), {}, []
-        self._sloped = [scale for scale in self._scales if scale.span]
-        for scale in self._sloped:
+        self._active_scales = [scale for scale in self._scales if scale.span]
+        for scale in self._active_scales:
             self._scores += scale.shares()
 
     def _score(self, changed: Collection[int]) -> None:
+        """Scores the changed rows again, and keeps the front in order."""
         front = self._front
         for row in changed:
             at = bisect.bisect_left(front, entry := self._entry(row))
             if front[at : at + 1] == [entry]:
                 del front[at]
             score = 0.0
-            for scale in self._sloped:  # not sum(), which rounds in another way than numpy
+            # sum() would round differently from numpy in `_score_all`.
+            for scale in self._active_scales:
                 score += scale.share(row)
             self._scores[row] = score
             self._shares.pop(row, None)

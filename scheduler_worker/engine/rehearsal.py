@@ -1,4 +1,4 @@
-"""Builds the columns that decisions will need, so that the first call is like any other."""
+"""Builds in advance the columns that decisions need, so that the first call is not slow."""
 
 import contextlib
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from scheduler_worker.state.draft import Draft
 
 
 def rehearse(engine: Engine, requests: Iterable[Request], cache: HostCache, now: float) -> None:
+    """Runs the built-in checks, filters and weighers on each request, and claims nothing."""
     fleet = cache.fleet
     _ = fleet.name_rank, fleet.by_nova_cell, fleet.by_zones
     for request in requests:
@@ -30,6 +31,6 @@ def rehearse(engine: Engine, requests: Iterable[Request], cache: HostCache, now:
 
 
 def _built_in(plugins: Iterable[P]) -> list[P]:
-    """Other people's plug-ins are not shown requests that nobody made."""
+    """Leaves out a site's own plug-ins, which must not be shown requests that nobody made."""
     ours = f"{filters.__name__}.", f"{weighers.__name__}."
     return [each for each in plugins if type(each).__module__.startswith(ours)]

@@ -1,4 +1,4 @@
-"""A call that comes again gets the answer that it got before, where that still stands."""
+"""A repeated call gets the answer that it got before, where a new decision could be wrong."""
 
 from typing import NamedTuple
 
@@ -14,33 +14,41 @@ from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
 
 
-class StandingAnswer(NamedTuple):
+class EarlierAnswer(NamedTuple):
     claim: Claim
     selection: Selection
 
 
 def repeat(
-    standing: dict[str, StandingAnswer],
+    answered: dict[str, EarlierAnswer],
     draft: Draft,
     request: Request,
     attempt_id: str,
     rest: Decision,
 ) -> Decision:
-    """Let this attempt share the standing claims. `rest` is the decision on the other instances."""
+    """Adds this attempt to the claims of the earlier answers, and returns the whole decision.
+
+    `rest` is the decision on the request's other instances.
+    """
     expires_at = draft.now + draft.cache.fleet.settings.claim_ttl
-    still_open = [claim for claim, _ in standing.values() if not claim.is_confirmed]
+    still_open = [claim for claim, _ in answered.values() if not claim.is_confirmed]
     draft.remove(still_open)
     draft.add([attempts.joined(claim, attempt_id, expires_at) for claim in still_open])
     others = iter(rest.selections)
     selections = tuple(
-        (standing[uuid].selection,) if uuid in standing else next(others)
+        (answered[uuid].selection,) if uuid in answered else next(others)
         for uuid in request.instance_uuids
     )
     return replace(rest, selections=selections)
 
 
-def standing_answers(driver: Driver, draft: Draft, request: Request) -> dict[str, StandingAnswer]:
-    """By instance, what the same request got before and this worker is in no position to change."""
+def earlier_answers(driver: Driver, draft: Draft, request: Request) -> dict[str, EarlierAnswer]:
+    """Returns, by instance, the earlier answers to this request that must be given again.
+
+    An answer is repeated if our report of its node is older than the one that it was decided on. It
+    is also repeated if its room has been allocated or reported and the node is still eligible. Any
+    other instance is decided afresh.
+    """
     cache = draft.cache
     claims = [claim for uuid in request.instance_uuids for claim in cache.claims.of_instance(uuid)]
     if not claims or request.is_rebuild:
@@ -48,12 +56,13 @@ def standing_answers(driver: Driver, draft: Draft, request: Request) -> dict[str
     booking = Booking(draft, replace(request, offered_nodes=None))
     chain, search = driver.chain(booking.request), booking.search()
     eligible = None
-    standing = {}
+    answered = {}
     for claim in sorted(claims, key=lambda claim: claim.created_at):
         if claim.request_digest != booking.digest or claim.node_key in request.refused_nodes:
             continue
         if claim.is_confirmed and request.destination.cell_uuid:
-            continue  # Nova asks for each move of an instance in the same words
+            # Nova words every move of an instance alike, so this is a new move and not a retry.
+            continue
         if not (node := cache.fleet.get(claim.node_key)):
             if claim.is_confirmed:
                 continue
@@ -67,8 +76,8 @@ def standing_answers(driver: Driver, draft: Draft, request: Request) -> dict[str
             if not eligible[node.row]:
                 continue
         selection = driver.selection(node, chain, search)
-        standing[claim.instance_uuid] = StandingAnswer(
+        answered[claim.instance_uuid] = EarlierAnswer(
             claim,
             replace(selection, allocation_request=claim.allocation),
         )
-    return standing
+    return answered

@@ -9,9 +9,10 @@ import numpy as np
 from scheduler_worker.engine.guard import checked_column
 from scheduler_worker.plugin import Column, Mask, Search, Weigher
 
-# With one node in so many as a candidate, the fleet's own extreme is not worth looking for.
+# If no more than one node in this many is a candidate, the whole fleet's extreme is unlikely to be
+# a candidate's, and is not looked for.
 _FEW_CANDIDATES_IN = 16
-# That of a weigher which is turned off. Read-only.
+# This read-only column stands in for that of a weigher whose multiplier is 0.
 _NO_COLUMN: Column = np.broadcast_to(0.0, 0)
 
 
@@ -19,31 +20,33 @@ class _End(NamedTuple):
     """The lowest or highest value among the candidates."""
 
     value: float
-    # A candidate that has it.
+    # This is the row of a candidate that has the value.
     row: int
-    # No node lies beyond it, so it holds whoever else becomes a candidate.
+    # If no node of the whole fleet lies beyond the value, new candidates cannot move this end.
     is_fleet_wide: bool
 
 
 class Scale:
-    """Works on whole columns, which is cheaper than picking the candidates out of them.
+    """Scales one weigher's values, and notices when the ends of the scale move.
 
-    Only the ends of the scale depend on who the candidates are. A read-only array is one of the
-    fleet's, which changes only with its nodes; a plug-in may rewrite any other.
+    It works on whole columns, which is cheaper than picking the candidates out of them. Only the
+    ends of the scale depend on who the candidates are. A read-only column belongs to the fleet and
+    changes only where a node does, whereas a plug-in may rewrite any other.
     """
 
     def __init__(self, weigher: Weigher) -> None:
         self.weigher = weigher
-        # From the lowest value to the highest. 0 if it tells no candidate from another.
+        # The span is the distance between the ends of the scale. It is 0 if the weigher tells no
+        # candidate from another.
         self.span = self._low = 0.0
-        # Until a node's facts or hardware change, `read` would find what it found last.
+        # If this is true, `read` need not be called again until a node's facts or hardware change.
         self.is_steady = False
         self._column = _NO_COLUMN
         self._multipliers: Column | float = 0.0
         self._bounds = weigher.minval, weigher.maxval
 
     def shares(self) -> Column:
-        """What each candidate gains. Call it only if `span` is not 0."""
+        """Returns what the weigher adds to each candidate's score. `span` must not be 0."""
         values, (minval, maxval) = self._column, self._bounds
         if minval is not None:
             values = np.maximum(values, minval)
@@ -52,14 +55,21 @@ class Scale:
         return (values - self._low if self._low else values) * self._slopes
 
     def share(self, row: int) -> float:
-        """One entry of `shares`. Plain floats give the same bits, and far sooner."""
+        """Returns one entry of `shares`.
+
+        Plain floats give exactly the same result, and are faster.
+        """
         value, slope = self._column.item(row), self._slopes
         if not self._floor <= value <= self._ceiling:
             value = min(max(value, self._floor), self._ceiling)
         return float((value - self._low) * (slope if isinstance(slope, float) else slope[row]))
 
     def read(self, search: Search) -> bool:
-        """Ask the weigher. Says whether it gives what it gave, but for the nodes that changed."""
+        """Asks the weigher for its values.
+
+        Returns True if they are known to be the same as last time, except on the nodes that
+        changed.
+        """
         weigher, old = self.weigher, self._column
         multipliers = weigher.multipliers(search)
         is_on = isinstance(multipliers, np.ndarray) or multipliers
@@ -74,7 +84,11 @@ class Scale:
         return is_same
 
     def ends_hold(self, changed: Sequence[int], others: Mask | None, may_widen: bool) -> bool:
-        """`others` are the candidates, if they differ. With `may_widen`, some are new."""
+        """Whether the ends of the scale are still right, now that the `changed` rows have changed.
+
+        `others` is the new mask of candidates, or None if they are the same as before. `may_widen`
+        says that some of them were not candidates before.
+        """
         if self._column is _NO_COLUMN:
             return True
         for row in changed:
@@ -88,7 +102,7 @@ class Scale:
         return True
 
     def find_ends(self, candidates: Mask) -> bool:
-        """Says whether the scale has moved."""
+        """Finds the ends of the scale among the candidates. Returns whether the scale has moved."""
         before, (minval, maxval) = (self._low, self.span), self._bounds
         if self._column is _NO_COLUMN:
             self.span = 0.0
@@ -117,7 +131,7 @@ def _are_same(new: Column | float, old: Column | float) -> bool:
 def _find_end(column: Column, candidates: Mask, extreme_of: Callable[[Column], float]) -> _End:
     row = -1
     if np.count_nonzero(candidates) * _FEW_CANDIDATES_IN > len(column):
-        # Not argmax, which copies a read-only array, and whose first row may be no candidate.
+        # argmax would copy a read-only array, and the row that it finds may not be a candidate's.
         value = float(extreme_of(column))
         row = _last_row((column == value) & candidates)
     is_fleet_wide = row >= 0
@@ -132,5 +146,9 @@ def _find_end(column: Column, candidates: Mask, extreme_of: Callable[[Column], f
 
 
 def _last_row(mask: Mask) -> int:
-    """Or -1. Ties go to the first names, so the last of equal nodes stays as it is for longest."""
+    """Returns the last row that is set, or -1.
+
+    Ties are won by the first names, so of equal nodes the last is likely to stay unchanged for
+    longest.
+    """
     return mask.tobytes().rfind(1)

@@ -1,4 +1,4 @@
-"""Where every candidate stands. Slower than a `Ranking`, which finds only the best."""
+"""Ranks every candidate. This is slower than a `Ranking`, which finds only the best few."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ class Standings:
         self._order = np.lexsort((search.fleet.name_rank[rows], -self._weights))
 
     def top(self, count: int) -> list[Ranked]:
-        return [self._at(place) for place in range(min(count, len(self._order)))]
+        return [self._at(position) for position in range(min(count, len(self._order)))]
 
     def of(self, node: HostState) -> Ranked:
         return self._at(int(np.argmax(self._rows[self._order] == node.row)))
@@ -27,9 +27,9 @@ class Standings:
     def count_above(self, weight: float) -> int:
         return int(np.count_nonzero(self._weights > weight))
 
-    def _at(self, place: int) -> Ranked:
-        index = self._order[place]
+    def _at(self, position: int) -> Ranked:
+        index = self._order[position]
         node = self._nodes[self._rows[index]]
         # Adding zero turns a negative zero into a plain one.
         weights = {name: float(column[index]) + 0 for name, column in self._shares.items()}
-        return Ranked(node.host, node.nodename, place + 1, float(self._weights[index]), weights)
+        return Ranked(node.host, node.nodename, position + 1, float(self._weights[index]), weights)

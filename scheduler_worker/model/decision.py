@@ -11,6 +11,8 @@ SHOWN = 5
 
 
 class Ranked(Value, frozen=True):
+    """A node's position among the candidates, with its total weight and each weigher's share."""
+
     host: str
     nodename: str
     rank: int
@@ -28,15 +30,19 @@ class Limits(Value, frozen=True):
 
 
 class Selection(Value, frozen=True):
+    """A node that was chosen for an instance, or an alternate."""
+
     host: str
     node: str
     availability_zone: str
     node_uuid: str | None = None
     cell_uuid: str | None = None
     limits: Limits = Limits()
-    # What the instance takes from this node. None if nothing is claimed.
+    # The instance takes these resources from the node. It is None for a rebuild, which claims
+    # nothing.
     resources: dict[str, int] | None = None
-    # Placement's form of it, where that is more than `resources` on the node itself.
+    # This is the allocation in Placement's form, if it takes more than `resources` on the node
+    # itself.
     allocation_request: dict[str, Any] | None = None
 
     @property
@@ -45,18 +51,20 @@ class Selection(Value, frozen=True):
 
 
 class Decision(Value, frozen=True):
+    """The answer to one request: a node for every instance, or a refusal."""
+
     # For each instance, the chosen node and then its alternates. Empty if refused.
     selections: tuple[tuple[Selection, ...], ...] = ()
-    # The chain of the first instance or, if refused, of the one that found no node.
+    # These count the nodes that each check and filter left, as a refusal's `counts` do.
     steps: tuple[Step, ...] = ()
     refusal: Refusal | None = None
     # The best nodes for the first instance, if the request `wants_ranking`.
     ranking: tuple[Ranked, ...] = ()
-    # When it was taken. Decisions follow each other in the ledger in this order.
+    # This is when the decision was made. Decisions follow each other in the ledger in this order.
     decided_at: float | None = None
-    # How many claims were open before it. Weighers take them for builds under way.
+    # This many claims were open before the decision. Weighers count them as builds under way.
     open_claims: int | None = None
-    # If refused, the holds that are in the way. Only operators may learn their names.
+    # For a refusal, these are the holds that are in the way. Only operators may learn their names.
     holds: tuple[str, ...] = ()
 
     @classmethod

@@ -15,7 +15,7 @@ class SchedulerError(Exception):
 
 
 class NoValidHost(SchedulerError):
-    """The request cannot be placed. Tenants read the reason, so it names no host."""
+    """The request cannot be placed. Tenants read the reason, so it must name no host."""
 
     PREFIX = "No valid host was found. "
 
@@ -29,7 +29,7 @@ class InvalidRequest(SchedulerError):
     """A message is malformed or past a limit."""
 
     def __init__(self, problem: object) -> None:
-        super().__init__(abridged(str(problem)))  # it may quote the message
+        super().__init__(abridged(str(problem)))  # The text may quote a message of any length.
 
 
 class UnsupportedPolicyException(SchedulerError):
@@ -76,7 +76,7 @@ class ConfigError(Exception):
 
 
 def outcome_of(action: Callable[[*Args], T], *args: *Args) -> T | Exception:
-    """Its result or its failure, so that one of many fails alone."""
+    """Returns the action's result or its exception, so that one of many actions can fail alone."""
     try:
         return action(*args)
     except Exception as error:
@@ -84,6 +84,7 @@ def outcome_of(action: Callable[[*Args], T], *args: *Args) -> T | Exception:
 
 
 def result_of(outcome: T | Exception) -> T:
+    """Undoes `outcome_of`: returns the result, or raises the exception."""
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

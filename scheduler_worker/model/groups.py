@@ -6,12 +6,12 @@ from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.model.value import NodeKey, Value
 
-# A caller's server group, a rule between the members of a stack, or an operator's placement rule.
+# A group is a caller's server group, a rule between a stack's members, or an operator's rule.
 GroupKind = Literal["server_group", "stack_rule", "placement_rule"]
 
 
 class Group(Value, frozen=True, omit_defaults=True):
-    """It is stored for as long as a claim, a membership or a hold names it.
+    """A group's policy. It is stored for as long as a claim, a membership or a hold names it.
 
     The members name the group, and not the other way round, so that a boot writes as little for a
     group of ten thousand as for a group of two.
@@ -28,7 +28,7 @@ class Group(Value, frozen=True, omit_defaults=True):
     hints: dict[str, str] = {}
 
     def as_server_group(self) -> ServerGroup:
-        """The form in which the rules of the filters take any group."""
+        """Returns the group as a `ServerGroup`, the form that `engine/filters/rules.py` takes."""
         return ServerGroup(self.id, self.policy, max_server_per_host=self.limit, scope=self.scope)
 
 
@@ -44,7 +44,7 @@ class Membership(Value, frozen=True, omit_defaults=True):
     host: str
     node: str
     group_ids: tuple[str, ...] = ()
-    # These three mean what they do in a claim.
+    # These three fields have the same meaning as in a `Claim`.
     labels: dict[str, str] = {}
     hold_id: str | None = None
     slot_id: str | None = None

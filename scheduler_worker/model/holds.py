@@ -11,7 +11,7 @@ from scheduler_worker.model.value import NodeKey, Value
 
 # The scheduler hints with which a request names a hold, and one of its members.
 HOLD_HINT, MEMBER_HINT = "hold", "member"
-# The end of a hold that has none: the year 3000, which any date library can print.
+# A hold with no end lasts until the year 3000, which any date library can print.
 NEVER = 32_503_680_000.0
 
 
@@ -41,19 +41,21 @@ class Slot(Value, frozen=True, omit_defaults=True):
 
     id: str
     hold_id: str
-    # The name of its member, and its place among that member's slots.
+    # These are the name of the slot's member, and the slot's number among that member's slots.
     member: str
     number: int
-    # The host and the node: where the room is kept, or where its instance is. None if it has none.
+    # This is the node on which the room is kept or the instance runs. It is None if the slot has no
+    # node.
     node_key: NodeKey | None = None
-    # The instance that has taken it. None while it is free.
+    # This instance has taken the slot. It is None while the slot is free.
     instance_uuid: str | None = None
     usage: Usage = Usage()
-    # These three mean what they do in a claim.
+    # These three fields have the same meaning as in a `Claim`.
     group_ids: tuple[str, ...] = ()
     labels: dict[str, str] = {}
     report_timestamp: float | None = None
-    # When it was put on this node. Every worker fits NUMA guests in this order.
+    # This is when the slot was put on its node, or came free there. Every worker fits NUMA guests
+    # in this order.
     placed_at: float = 0.0
 
     @property
@@ -62,7 +64,9 @@ class Slot(Value, frozen=True, omit_defaults=True):
 
 
 class Hold(Value, frozen=True, omit_defaults=True):
-    # It is random, so that a new hold inherits nothing from an old one of the same name.
+    """Room that is kept for instances which will be asked for later, as a slot for each."""
+
+    # The id is random, so that a new hold inherits nothing from an old one of the same name.
     id: str
     name: str
     members: tuple[Member, ...]
@@ -70,9 +74,9 @@ class Hold(Value, frozen=True, omit_defaults=True):
     # Only this project may take its slots. With None, any project may.
     project_id: str | None = None
     until: float = NEVER
-    # The project's requests take its slots even without the hint.
+    # If this is true, the project's requests take the hold's slots even without the hint.
     is_open: bool = False
-    # It was made with several members or with rules. Any other hold is a plain one.
+    # A stack is a hold that was made with several members or with rules. Any other is a plain hold.
     is_stack: bool = False
 
     @property
@@ -106,5 +110,5 @@ class Hold(Value, frozen=True, omit_defaults=True):
 
 
 def kept_by(names: Iterable[str]) -> str:
-    """A sentence for operators only, as a tenant must not learn the names of other holds."""
+    """Names the holds that are in a request's way. Only operators may be shown this sentence."""
     return f"It would fit in room that is kept by hold {', '.join(names)}."

@@ -5,7 +5,7 @@ from typing import Self
 
 
 class Policy(enum.StrEnum):
-    """Each is also its own name as text, which is how callers and plug-ins know it."""
+    """A group's policy. Each is also a string, which is how callers and plug-ins know it."""
 
     AFFINITY = "affinity"
     ANTI_AFFINITY = "anti-affinity"
@@ -36,12 +36,12 @@ class Policy(enum.StrEnum):
 
     @property
     def is_hard(self) -> bool:
-        """Whether it is a server group's policy for which a request is refused."""
+        """Whether this is a server group policy that refuses a request sooner than be broken."""
         return self in _HARD
 
     @property
     def is_soft(self) -> bool:
-        """Whether it is only weighed."""
+        """Whether this is a server group policy that is only a preference, which weighers apply."""
         return self in _SOFT
 
     @property

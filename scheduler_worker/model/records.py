@@ -14,11 +14,11 @@ class OwnedAllocation(Value, frozen=True, omit_defaults=True):
     A conductor deletes what was allocated for it, but our own client does not.
     """
 
-    # Amounts by resource class, by provider: all that the instance held after our write.
+    # This is all that the instance held after our write: amounts by resource class, by provider.
     allocations: dict[str, dict[str, int]]
     # The consumer generation that our write made.
     generation: int
-    # What the instance held before, and holds again once we have taken our write back.
+    # The instance held this before our write, and holds it again once we have undone that.
     before: dict[str, dict[str, int]] = {}
 
 
@@ -33,20 +33,24 @@ class Claim(Value, frozen=True, omit_defaults=True):
     expires_at: float
     usage: Usage = Usage()
 
-    # What the instance belongs to. When the claim has ended, a `Membership` carries this on.
+    # These fields say what the instance belongs to. A `Membership` takes them over when the claim
+    # ends.
 
     group_ids: tuple[str, ...] = ()
-    # The node's labels that put it in those groups' domains, for a worker with no report of it.
+    # These labels of the node tell a worker that has no report of it which domains the instance is
+    # in.
     labels: dict[str, str] = {}
     # The hold that it was placed under, and the slot that it has taken, if it has taken one.
     hold_id: str | None = None
     slot_id: str | None = None
 
-    # How reports confirm it
+    # These fields say how reports confirm the claim.
 
-    # The hosts, in lower case, that the instance may be leaving. Seeing it there proves nothing.
+    # These are the hosts, in lower case, that the instance may be leaving. If one of them lists the
+    # instance, that does not mean that the claim went unused.
     origins: frozenset[str] = frozenset()
-    # The node listed the instance already, so only a report of its new flavor confirms the claim.
+    # If the node listed the instance already, as in a resize, only a report of its new flavor
+    # confirms the claim.
     in_place: bool = False
     # The timestamps of the first reports that included its resources, and the instance itself.
     resources_seen_at: float | None = None
@@ -54,16 +58,17 @@ class Claim(Value, frozen=True, omit_defaults=True):
     # When the report of `instance_seen_at` arrived, by a worker's clock.
     confirmed_at: float | None = None
 
-    # Which calls it belongs to. `state/claims/attempts.py` has the rules.
+    # These fields say which calls the claim belongs to. `state/claims/attempts.py` has the rules.
 
     # The ids of the calls that were given this claim and have not failed.
     attempts: tuple[str, ...] = ()
-    # A digest of what they asked, and the timestamp of the report on which they were decided.
+    # These are a digest of the calls' request, and the timestamp of the node's report that the
+    # decision went by.
     request_digest: str | None = None
     report_timestamp: float | None = None
     # Placement's form of the claim, once an attempt has allocated it there.
     allocation: dict[str, Any] | None = None
-    # The attempts that have done so.
+    # These attempts have written the allocation to Placement.
     allocated_by: tuple[str, ...] = ()
     owned_allocation: OwnedAllocation | None = None
 
@@ -87,12 +92,14 @@ class Claim(Value, frozen=True, omit_defaults=True):
 
 
 class Aggregate(Value, frozen=True, omit_defaults=True):
+    """A host aggregate, as in Nova."""
+
     id: str
     name: str = ""
     uuid: str | None = None
     hosts: frozenset[str] = frozenset()
     metadata: dict[str, str] = {}
-    # When this version was current. The later of two versions wins.
+    # This is the time at which this version was current. The later of two versions wins.
     as_of: float = 0.0
 
 
@@ -110,15 +117,16 @@ class FleetSize(Value, frozen=True, omit_defaults=True):
 
     hosts_up: int
     id: str = "fleet"
-    # A Nova bridge has been heard.
+    # This is true once any worker has heard from a Nova bridge.
     has_bridge: bool = False
-    # What the latest workers wrote to prove that they share this ledger with those before them.
+    # A worker that starts writes a ticket here, to prove to running workers that it shares their
+    # ledger.
     tickets: tuple[str, ...] = ()
 
 
 Record = Claim | Membership | Group | Hold | Slot | Aggregate | HostType | FleetSize
 RecordKey = tuple[type[Record], str]
-# A record's new value by key, or None where it is gone.
+# This maps each record's key to its new value, or to None if the record was deleted.
 Changes = dict[RecordKey, Record | None]
 
 
@@ -126,7 +134,8 @@ class Update(Value, frozen=True):
     """What other workers wrote since this one last looked."""
 
     changes: Changes = {}
-    # `changes` is all that the ledger holds, so any other record is gone.
+    # If this is true, `changes` is all that the ledger holds, so any other record is gone.
     is_complete: bool = False
-    # The ledger was replaced or set back, so a record that it lacks may never have ended.
+    # If this is true, the ledger was replaced or restored, so a record that it lacks may still be
+    # valid.
     is_rewound: bool = False

@@ -2,7 +2,7 @@
 
 from scheduler_worker.model.value import Value
 
-# Nova's own words, which operators' tools and searches look for.
+# These are Nova's own words, which operators' tools and searches look for.
 _NO_HOSTS = "There are not enough hosts available."
 
 
@@ -15,20 +15,24 @@ class Step(Value, frozen=True):
 
 
 class Refusal(Value, frozen=True, kw_only=True):
-    """Tenants read all of this, so nothing in it may name a host or a hold of somebody else."""
+    """Why a request was refused.
+
+    Tenants read all of this, so nothing in it may name a host, or a hold of somebody else.
+    """
 
     # The check or filter that left no node, and what it asks of one. With no step, it is the
     # request itself that is at fault, and `remark` says how.
     step: Step | None = None
     need: str = ""
-    # What each step left for the first instance.
+    # These are the nodes that each step left for the first instance.
     counts: tuple[Step, ...] = ()
     # How many instances were asked for, and how many had a node when the next one found none.
     wanted: int = 1
     placed: int = 0
-    # The solver looked at all the instances at once, and `placed` is all that `step` has room for.
+    # If this is true, the solver looked at all the instances at once, and `placed` is how many
+    # `step` has room for.
     is_for_the_batch: bool = False
-    # Whole sentences to end with, such as a guess at a misspelt zone.
+    # The message ends with these whole sentences, such as a guess at a misspelt zone.
     remark: str = ""
     is_fleet_empty: bool = False
 
@@ -36,7 +40,7 @@ class Refusal(Value, frozen=True, kw_only=True):
         return self.in_words()
 
     def in_words(self, with_preamble: bool = True, with_counts: bool = True) -> str:
-        """The cause comes before the counts, as Nova cuts a long fault short."""
+        """Words the refusal. The cause comes before the counts, as Nova cuts a long fault short."""
         lacks_hosts = self.step is not None or self.is_fleet_empty
         sentences = (
             _NO_HOSTS if with_preamble and lacks_hosts else "",

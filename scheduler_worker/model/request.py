@@ -16,16 +16,16 @@ class Context:
         self._sent = sent
 
     def reveal(self) -> dict[str, Any]:
-        return getattr(self, "_sent", {})  # a decoded copy has none
+        return getattr(self, "_sent", {})  # A copy that was decoded from JSON has no `_sent`.
 
 
 class HoldLink(Value, frozen=True):
     """What ties an instance to a hold. It lasts as long as the instance, even if the hold ends."""
 
     hold_id: str
-    # None for an instance that was unshelved while no slot was free.
+    # This is None for an instance that was unshelved while no slot was free.
     slot_id: str | None
-    # The groups of its stack's rules.
+    # These are the groups of the stack's rules that the instance is in.
     groups: tuple[Group, ...]
 
 
@@ -34,21 +34,22 @@ class Offer(Value, frozen=True):
 
     node: NodeKey
     link: HoldLink
-    # The lower it is, the less of the slot would go unused.
+    # Offers of a lower rank are preferred, as less of the slot would go unused.
     rank: int
 
 
 class HoldTerms(Value, frozen=True):
     """What holds mean for a request, for the length of one decision."""
 
-    # By instance, for those that belong to a hold already.
+    # This has the link of each instance that belongs to a hold already, by its UUID.
     links: dict[str, HoldLink] = {}
     offers: tuple[Offer, ...] = ()
     # The ids of the slots whose room counts as free for this request.
     set_aside: tuple[str, ...] = ()
-    # Its instances may also go where there is no offer.
+    # If this is true, the request's instances may also go to nodes where no slot is offered.
     is_optional: bool = False
-    # Some free slots may need the cells or devices that the host would give the instance.
+    # If this is true, free slots may need the NUMA cells or devices that a host would give the
+    # instance.
     guards_hardware: bool = False
 
 
@@ -62,11 +63,12 @@ class Request(Spec, frozen=True, kw_only=True):
     # Nova's count of the builds that it has tried, this one included.
     num_attempts: int = 1
 
-    # Who asks, and for what kind of answer
+    # These fields say who asks, and for what kind of answer.
 
     wants_alternates: bool = False
     wants_ranking: bool = False
-    # This is less than 1 where other requests' answers go into the same message.
+    # The answer may take this share of a message's size limit. It is less than 1 if other requests'
+    # answers go into the same message.
     share_of_reply: float = 1.0
     # The caller named no instances, so `instance_uuids` were made up.
     is_anonymous: bool = False
@@ -76,13 +78,15 @@ class Request(Spec, frozen=True, kw_only=True):
     # Only plug-ins that were written for Nova may read this.
     context: Context | None = None
 
-    # What the worker adds on the way to a decision
+    # The worker adds these fields on the way to a decision.
 
     is_prefiltered: bool = False
-    # The nodes on which Placement has refused a claim, and the only node UUIDs that it offers.
+    # Placement has refused a claim on these nodes. If `offered_nodes` is set, it has the UUIDs of
+    # the only nodes that Placement offers.
     refused_nodes: frozenset[NodeKey] = frozenset()
     offered_nodes: frozenset[str] | None = None
-    # Other providers than the node's own may serve it, so `demand` lacks the groups' traits.
+    # If this is true, providers other than the node's own may serve the request, so `demand` leaves
+    # out the traits of its request groups.
     spans_providers: bool = False
     hold_terms: HoldTerms | None = None
 
@@ -93,7 +97,7 @@ class Request(Spec, frozen=True, kw_only=True):
 
     @property
     def spec(self) -> Spec:
-        """The part that may be stored."""
+        """The part of the request that may be stored."""
         return Spec(**_fields_of(self))
 
 

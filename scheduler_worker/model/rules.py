@@ -9,13 +9,15 @@ RULE_PREFIX = "rule:"
 
 
 class NamedRule(Value, frozen=True, forbid_unknown_fields=True):
+    """One entry of `[dynamic_aggregates] rules_file`."""
+
     name: Name
     type: Literal["affinity", "diversity", "quorum-diversity", "exclusivity"]
     level: Literal["host", "rack"]
-    # What instances must share, besides the rule, to be one group.
+    # This says what instances must share, besides the rule, to be one group.
     app_scope: Literal["lcp", "service", "vnf"] = "lcp"
     status: str = "enabled"
-    # The projects that may use it. Empty for all.
+    # Only these projects may use the rule. If it is empty, all may.
     members: frozenset[str] = frozenset()
     description: str = ""
 

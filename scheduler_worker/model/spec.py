@@ -23,7 +23,7 @@ class Flavor(Value, frozen=True):
     extra_specs: dict[str, str] = {}
 
     def local_gb(self, is_bfv: bool) -> int:
-        """Its disks on the host, swap aside. A root disk that is a volume is not one of them."""
+        """Returns the size of the local disks, without swap or a root disk that is a volume."""
         return self.ephemeral_gb + (0 if is_bfv else self.root_gb)
 
 
@@ -34,17 +34,22 @@ class Image(Value, frozen=True):
 
 
 class ServerGroup(Value, frozen=True):
+    """A server group as a request describes it, with the members and hosts that it names."""
+
     id: str
     policy: Policy
     members: frozenset[str] = frozenset()
     hosts: frozenset[str] = frozenset()
     nodes: frozenset[str] = frozenset()
     max_server_per_host: int = 1
-    # The metadata key that widens the policy from hosts, if any.
+    # If this is set, the policy goes by the values of this metadata key, such as "rack", and not by
+    # host.
     scope: str | None = None
 
 
 class Destination(Value, frozen=True):
+    """Nova's `requested_destination`: the host, node or cell that the caller asks for."""
+
     host: str | None = None
     node: str | None = None
     cell_uuid: str | None = None
@@ -58,7 +63,7 @@ class ResourceGroup(Value, frozen=True):
     resources: dict[str, int] = {}
     required_traits: frozenset[str] = frozenset()
     forbidden_traits: frozenset[str] = frozenset()
-    # Aggregate UUIDs: the provider must be in at least one of each set.
+    # The provider must be in at least one aggregate of each of these sets of UUIDs.
     member_of: tuple[frozenset[str], ...] = ()
     not_member_of: frozenset[str] = frozenset()
     in_tree: str | None = None
@@ -68,11 +73,11 @@ class Demand(Value, frozen=True):
     """What the always-on checks ask of a node, for each instance."""
 
     resources: dict[str, int] = {}
-    # Asked in place of `resources` of a node that has no PCPU inventory.
+    # If this is set, a node that has no PCPU inventory is asked for it in place of `resources`.
     resources_without_pcpu: dict[str, int] | None = None
     required_traits: frozenset[str] = frozenset()
     forbidden_traits: frozenset[str] = frozenset()
-    # Aggregate UUIDs: the host must be in at least one of each set.
+    # The host must be in at least one aggregate of each of these sets of UUIDs.
     member_of: tuple[frozenset[str], ...] = ()
     not_member_of: frozenset[str] = frozenset()
 
@@ -83,7 +88,7 @@ class Demand(Value, frozen=True):
 
 
 class GranularDemand(Value, frozen=True):
-    """The same demand, kept apart by request group as Placement wants it."""
+    """A `Demand` that is kept apart by request group, as Placement wants it."""
 
     # The first is the unsuffixed group.
     groups: tuple[ResourceGroup, ...] = ()
@@ -112,7 +117,7 @@ class Spec(Value, frozen=True, kw_only=True, omit_defaults=True):
     hints: dict[str, tuple[str, ...]] = {}
     group: ServerGroup | None = None
     networks: tuple[Network, ...] = ()
-    # Its root disk is a volume: it boots from volume.
+    # This is true if the instance boots from a volume, so that its root disk is not on the host.
     is_bfv: bool = False
     metadata: dict[str, str] = {}
     system_metadata: dict[str, str] = {}

@@ -10,18 +10,19 @@ from scheduler_worker.model.value import Value
 class Usage(Value, frozen=True, omit_defaults=True):
     """A claim charges its node with one of these, and so does a free slot of a hold."""
 
-    # Amounts by resource class, which is what a node's capacity goes by.
+    # These amounts by resource class decide whether the instance fits on a node.
     resources: dict[str, int] = {}
-    # What the node's flat figures gain, which weighers and Nova's older filters read.
+    # These are added to the node's flat figures, such as `vcpus_used`, which weighers and Nova's
+    # older filters read.
     vcpus: int = 0
     memory_mb: int = 0
     disk_gb: int = 0
-    # NUMA cells, pages and PCI devices.
+    # This is what the instance needs of NUMA cells, huge pages and PCI devices.
     hardware: HardwareDemand | None = None
     # Some filters keep a host to one project, or to one flavor.
     project_id: str | None = None
     flavor_id: str | None = None
-    # The type that a spare host has for as long as this is charged to it.
+    # A spare host has this type for as long as the usage is charged to it.
     host_type: str | None = None
 
     @classmethod

@@ -42,18 +42,25 @@ class Book(abc.ABC, Generic[R]):
         return before
 
     def keep(self, ids: Iterable[str]) -> None:
+        """Makes these records final as they are, so that the next transaction stores it."""
         for id in ids:
             self._unsaved.add((self.kind, id))
             self._note_final(id)
 
     def write(self, changes: Mapping[str, R | None]) -> None:
-        """Both halves at once, for a change that is made outside any draft."""
+        """Applies and keeps changes at once.
+
+        This is for changes that are made outside any draft.
+        """
         if changes:
             self.apply(changes)
             self.keep(changes)
 
     def absorb(self, theirs: Mapping[str, R | None], now: float) -> dict[str, R | None]:
-        """Take in what other workers wrote. Returns the part of it that changed anything."""
+        """Takes in what other workers wrote, and returns the changes that were applied.
+
+        Where our own version is preferred, it is marked to be stored again.
+        """
         taken = {
             id: record
             for id, record in theirs.items()
@@ -73,16 +80,19 @@ class Book(abc.ABC, Generic[R]):
 
     @abc.abstractmethod
     def _reindex(self, changes: list[tuple[R | None, R | None]]) -> None:
-        """Each is a record as it was, and as it is now. A draft may undo it the same way."""
+        """Updates the subclass's indexes, given each record as it was and as it is now.
+
+        This is also called when a draft is undone, with the two swapped.
+        """
 
     def _note_final(self, id: str) -> None:
-        """The record's present state, or its absence, is not going to be undone."""
+        """Called when a record's present state, or its deletion, can no longer be undone."""
 
     def _prefers_own(self, id: str, theirs: R | None) -> bool:
-        """Whether our version should overwrite the ledger's, which differs from it.
+        """Whether our version of a record should overwrite the ledger's, which differs from it.
 
-        By default the ledger wins, unless all that it says is that it lacks a record of ours that
-        has not been stored yet.
+        By default the ledger wins, except that a record of ours which has yet to be stored is not
+        deleted.
         """
         return theirs is None and self.is_unsaved(id)
 
@@ -105,7 +115,7 @@ class RecordTable:
         return record
 
     def apply(self, changes: Changes) -> Changes:
-        """Returns the changes that would undo these."""
+        """Applies the changes, and returns the changes that would undo them."""
         return {
             (kind, id): old
             for kind, of_kind in _by_kind(changes).items()
@@ -117,10 +127,13 @@ class RecordTable:
             self._books[kind].keep([id])
 
     def absorb(self, update: Update, now: float) -> None:
+        """Takes in what other workers wrote."""
         changes = update.changes
         if update.is_complete:
             missing = {(type(record), record.id) for record in self} - changes.keys()
-            if update.is_rewound:  # a claim too many errs on the safe side
+            # The ledger may have lost these records. Storing them again is safe, as an extra claim
+            # only wastes room.
+            if update.is_rewound:
                 self.unsaved |= missing
             else:
                 changes = dict.fromkeys(missing) | changes
@@ -130,7 +143,7 @@ class RecordTable:
                     book.absorb(by_kind[kind], now)
 
     def take_unsaved(self) -> Changes:
-        """What the ledger must be told. Put the keys back in `unsaved` if that fails."""
+        """Returns the changes to store. If storing fails, put their keys back in `unsaved`."""
         changes = {key: self.get(key) for key in self.unsaved}
         self.unsaved.clear()
         return changes

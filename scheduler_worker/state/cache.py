@@ -57,9 +57,10 @@ class HostCache:
             *(self.holds, self.slots, self.claims, self.memberships, self.groups),
         )
         self.settler = Settler(fleet, self.holds, self.slots, members)
-        # How often the ledger has turned out to be replaced or set back.
+        # This counts the times that the ledger has turned out to be replaced or restored from a
+        # backup.
         self.rewinds = 0
-        # By how many seconds the time that is passed in may be ahead, after a step of the clock.
+        # After a step of the clock, the time that is passed in may be ahead by this many seconds.
         self._clock_doubt = 0.0
 
     def configure(self, settings: CacheSettings) -> None:
@@ -68,7 +69,7 @@ class HostCache:
             for node in self.fleet.nodes:
                 node.settings = settings
                 report = node.own_report
-                self.pool.enrol(node, report, self.pool.profiles_for(report, node))
+                self.pool.set_report(node, report, self.pool.profiles_for(report, node))
                 self.charges.recount(node, Change.FACTS)
 
     @property
@@ -82,9 +83,10 @@ class HostCache:
         return [membership, *claims] if membership else [*claims]
 
     def releasable(self, instance_uuid: str) -> list[MemberRecord]:
-        """What ends when a caller says that the instance is not going to run: its open claims.
+        """Returns the records to end when a caller says that the instance is not going to run.
 
-        If it has none, its membership ends instead, but only where no report could ever end that.
+        Those are its open claims. If it has none, its membership ends instead, but only if its node
+        lists no instances, so that no report could end it.
         """
         if claims := self.claims.unconfirmed([instance_uuid]):
             return [*claims]
@@ -99,7 +101,11 @@ class HostCache:
     # What hosts tell us
 
     def apply_report(self, report: HostReport, now: float) -> float:
-        """Returns 0, or the seconds by which it is older than a live report, and so was dropped."""
+        """Stores a node's report, and updates the claims and memberships on that node.
+
+        Returns 0, unless the report is older than the live one that we have. It is then dropped,
+        and the result is how many seconds older it is.
+        """
         node = self.fleet.get(report.key)
         if node and (behind := self._seconds_behind(report, node, now)):
             self._note_sightings(report, node, now)
@@ -115,7 +121,7 @@ class HostCache:
             old = node.own_report
             change = _change_between(old, report)
 
-        self.pool.enrol(node, _sharing_with(old, report), profiles)
+        self.pool.set_report(node, _sharing_with(old, report), profiles)
         node.reported_at = now
         if report.workload.failed_builds > old.workload.failed_builds:
             node.failed_at = now
@@ -131,18 +137,24 @@ class HostCache:
         return 0
 
     def suppose(self, node: HostState, report: HostReport) -> None:
-        """For a draft: count on a report that the node has not sent, which confirms nothing."""
-        self.pool.enrol(node, report, self.pool.profiles_for(report, node))
+        """For a draft, gives a node a report that it has not sent. That confirms no claim."""
+        self.pool.set_report(node, report, self.pool.profiles_for(report, node))
         self.charges.recount(node)
 
     def delete_instance(self, host: str, instance_uuid: str) -> None:
+        """Ends the instance's claims and membership on a host that says it has deleted the
+        instance.
+        """
         self.claims.end(x for x in self.claims.of_instance(instance_uuid) if x.host == host)
         if (membership := self.memberships.get(instance_uuid)) and membership.host == host:
             self.memberships.end([membership])
         self.announcements.delete(host, instance_uuid)
 
     def remove_nodes(self, keys: Iterable[NodeKey]) -> None:
-        """These nodes are gone for good, with their instances. Their slots must find others."""
+        """Removes nodes that are gone for good, with their instances.
+
+        Their slots lose their node.
+        """
         for key in keys:
             self._forget(key)
             claims = [claim for claim in self.claims.on_node(key) if claim.is_confirmed]
@@ -154,23 +166,29 @@ class HostCache:
             self.slots.write({x.id: msgspec.structs.replace(x, node_key=None) for x in slots if x})
 
     def forget_silent_nodes(self, now: float) -> None:
-        """Such a node may come back with its instances, so what they belong to is kept."""
+        """Drops the nodes that have not reported for `forget_after`.
+
+        Such a node may come back with its instances, so their memberships and slots are kept.
+        """
         settings = self.fleet.settings
         cutoff = now - self._clock_doubt - max(settings.forget_after, settings.stale_after)
-        # A disabled node is never alive, so it is its last report that tells.
+        # `alive_at` is minus infinity for a disabled node, so the time of its last report is
+        # checked too.
         suspects = (self.fleet.figures.alive_at < cutoff).nonzero()[0].tolist()
         for node in [self.fleet.nodes[row] for row in suspects]:
             if node.reported_at < cutoff:
                 self._forget(node.key)
 
     def _forget(self, key: NodeKey) -> None:
-        """The node's open claims run out as usual, in case it comes back."""
+        """Takes a node out of the fleet. Its open claims expire as usual, in case it comes back."""
         if node := self.fleet.get(key):
             self.fleet.remove(node)
             if not self.fleet.nodes_of(node.host):
                 self.announcements.forget(node.host)
         for claim in self.claims.on_node(key):
-            if not claim.is_confirmed:  # a retry need not wait for this node
+            # Without its digest, the claim does not make a repeated call wait for this node to
+            # report.
+            if not claim.is_confirmed:
                 self.claims.amend(msgspec.structs.replace(claim, request_digest=None))
         self.slots.to_judge.update(slot.id for slot in self.slots.charged_to(key))
 
@@ -198,7 +216,7 @@ class HostCache:
         hold_id: str | None,
         slot_id: str | None,
     ) -> Claim:
-        """A claim that takes no room, and only says what an instance on the node belongs to.
+        """Returns a claim that takes no room, and only says what a running instance belongs to.
 
         A membership would not do, as another worker's older report of the node would end that.
         """
@@ -214,7 +232,7 @@ class HostCache:
         return now - node.reported_at > self.fleet.settings.stale_after
 
     def state_of(self, node: HostState, now: float) -> str:
-        """One of `HOST_STATES`."""
+        """Returns the node's state, which is one of `HOST_STATES`."""
         return "stale" if self.is_stale(node, now) else HOST_STATES[node.condition]
 
     def _seconds_behind(self, report: HostReport, node: HostState, now: float) -> float:
@@ -224,6 +242,11 @@ class HostCache:
         return max(cached - report.timestamp, 0)
 
     def _note_sightings(self, dropped: HostReport, node: HostState, now: float) -> None:
+        """Remembers the instances that only a dropped report lists, so that their claims are kept.
+
+        If a host's clock is set back, its new reports look old and are dropped, though they are
+        true.
+        """
         listed, cached = dropped.instances or {}, node.report.instances or {}
         fresh = {
             uuid: Sighting(each, now) for uuid, each in listed.items() if cached.get(uuid) != each
@@ -251,18 +274,23 @@ class HostCache:
 
     def note_clock(self, reading: Reading) -> None:
         self._clock_doubt = reading.doubt
-        if reading.step < 0:  # or a node that last reported before the step would never go stale
+        # The clock was set back. Reports now dated in the future are moved back too, or their nodes
+        # would go stale late.
+        if reading.step < 0:
             for node in self.fleet.nodes:
                 if node.reported_at > reading.now:
                     node.reported_at += reading.step
                     self.fleet.write(node, Change.USAGE)
 
     def expire(self, now: float) -> None:
-        """Only with the ledger locked and read, as another worker may have renewed a claim."""
+        """Ends the claims and holds whose time is over, and frees whatever only they were using.
+
+        Call it only with the ledger locked and read, as another worker may have renewed a claim.
+        """
         certain = now - self._clock_doubt
         if overdue := self.claims.overdue(certain, self.fleet_size.has_bridge):
             for claim in sorted(overdue, key=lambda claim: claim.created_at):
-                if self._outlives(claim):
+                if self._needs_membership(claim):
                     self.memberships.take_over(claim)
             self.claims.lapse(overdue)
         self.holds.expire(certain)
@@ -270,7 +298,7 @@ class HostCache:
         self.groups.delete_unused()
         self.pool.release_empty(now)
 
-    def _outlives(self, claim: Claim) -> bool:
+    def _needs_membership(self, claim: Claim) -> bool:
         """Whether the instance must be remembered as a member once its claim has ended."""
         if claim.is_confirmed:
             return claim.belongs_to_anything
@@ -279,6 +307,7 @@ class HostCache:
 
 
 def _change_between(old: HostReport, new: HostReport) -> Change:
+    """Says how much a new report changes, and so which cached columns must be computed again."""
     if (
         old.facts != new.facts
         or old.extra != new.extra
@@ -295,7 +324,10 @@ def _change_between(old: HostReport, new: HostReport) -> Change:
 
 
 def _sharing_with(old: HostReport, new: HostReport) -> HostReport:
-    """Keep the names, and the instances that are unchanged: the indexes hold those already."""
+    """Returns the new report, reusing the old one's objects for names and unchanged instances.
+
+    The fleet's indexes hold those objects already, and compare them by identity.
+    """
     instances = old.instances if new.instances == old.instances else new.instances
     is_shared = instances is old.instances or isinstance(instances, InstanceListing)
     if instances and old.instances and not is_shared:

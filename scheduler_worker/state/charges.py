@@ -11,7 +11,10 @@ from scheduler_worker.state.hardware.fit import consume
 
 
 class Charges:
-    """A charge may name a node that has not reported yet. It counts from the first report."""
+    """The charges on each node.
+
+    One on a node that has not reported counts from its first report.
+    """
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -21,7 +24,7 @@ class Charges:
         return self._by_node[key]
 
     def update(self, removed: Iterable[Charge], added: Iterable[Charge]) -> None:
-        """Each node's row is written once, however many of the charges are on it."""
+        """Removes and adds charges. Each node's row is written once, however many are on it."""
         by_node: dict[NodeKey, tuple[list[Charge], list[Charge]]] = {}
         for charge in removed:
             self._by_node.remove(charge.node_key, charge)
@@ -78,7 +81,11 @@ def is_report_older(node: HostState, report_timestamp: float | None, decided_at:
 
 
 def _needs_recount(node: HostState, gone: list[Charge], new: list[Charge]) -> bool:
-    """Plain amounts can be added and subtracted. A NUMA fit, or a spare's type, cannot."""
+    """Whether the node must be recounted from its report, and not just adjusted.
+
+    Plain amounts can be added, and those of reserved room subtracted. A NUMA fit cannot be undone,
+    and a spare's type depends on all of its charges.
+    """
     if gone and (node.spare or any(x.usage.hardware or not x.is_reserved for x in gone)):
         return True
     return any(

@@ -10,7 +10,10 @@ from scheduler_worker.state.hardware.release import release
 
 
 def without(report: HostReport, uuid: str, spec: Spec, resources: Mapping[str, int]) -> HostReport:
-    """`spec` is the instance's own, and `resources` what that takes from this node."""
+    """Returns the report with one instance, and all that it uses, taken out.
+
+    `spec` is the instance's own, and `resources` is what that takes from this node.
+    """
     instances, usage = dict(report.instances or {}), report.usage
     instance = instances.pop(uuid)
     flat: dict[str, float] = {
@@ -39,14 +42,15 @@ def without(report: HostReport, uuid: str, spec: Spec, resources: Mapping[str, i
 
 
 def flat_usage(report: HostReport, spec: Spec, resources: Mapping[str, int]) -> dict[str, int]:
-    """One instance's part of each of the report's flat `_used` figures."""
+    """Returns one instance's share of the report's flat figures, such as `vcpus_used`."""
     flavor = spec.flavor
     sizes = {
         VCPU: flavor.vcpus,
         MEMORY_MB: flavor.memory_mb,
         DISK_GB: flavor.local_gb(spec.is_bfv),
     }
-    # With no inventory beside it, the flat figure is the one that capacity goes by.
+    # If a resource has no inventory, capacity goes by its flat figure, so that must change by the
+    # amount claimed.
     return {
         f"{name}_used": (sizes if resource in report.inventories else resources).get(resource, 0)
         for resource, name in FLAT_FIGURES.items()

@@ -18,15 +18,16 @@ class _EarlierReport(NamedTuple):
 
 
 class Draft:
-    """Changes to records of any kind, which every filter sees at once and the ledger once kept.
+    """Changes to records of any kind. Filters see them at once, and the ledger only if they are
+    kept.
 
-    As a context manager it undoes whatever was not kept. No report may be applied meanwhile.
+    As a context manager it undoes whatever was not kept. No report may be applied while it is open.
     """
 
     def __init__(self, cache: HostCache, now: float) -> None:
         self.cache = cache
         self.now = now
-        # For each change, in order, what it replaced.
+        # The log has, for each change in order, the records or the report that it replaced.
         self._log: list[Changes | _EarlierReport] = []
 
     def __enter__(self) -> Self:
@@ -36,7 +37,7 @@ class Draft:
         self.roll_back(0)
 
     def add(self, records: Iterable[Record]) -> None:
-        """Each takes the place of any record of its kind that has the same id."""
+        """Adds records. Each replaces any record of its kind that has the same id."""
         self._apply({(type(record), record.id): record for record in records})
 
     def remove(self, records: Iterable[Record]) -> None:
@@ -47,12 +48,15 @@ class Draft:
             self._log.append(self.cache.records.apply(changes))
 
     def suppose(self, node: HostState, report: HostReport) -> None:
-        """Count on a report that the node has not sent. If kept, it lasts until the next one."""
+        """Gives a node a report that it has not sent. If kept, that lasts until its next report."""
         self._log.append(_EarlierReport(node, node.own_report))
         self.cache.suppose(node, report)
 
     def lift(self, instance_uuid: str, node: HostState, spec: Spec) -> None:
-        """Take an instance off a node, be it claimed there or listed. `spec` gives its size."""
+        """Takes an instance off a node that has a claim for it or lists it.
+
+        `spec` gives its size.
+        """
         self.remove(x for x in self.cache.records_of(instance_uuid) if x.node_key == node.key)
         if instance_uuid in ((report := node.own_report).instances or ()):
             self.suppose(
@@ -75,6 +79,7 @@ class Draft:
             self.roll_back(savepoint)
 
     def savepoint(self) -> int:
+        """Returns a mark to which `roll_back` can return."""
         return len(self._log)
 
     def roll_back(self, savepoint: int) -> None:
@@ -98,7 +103,7 @@ class Draft:
         for entry in reversed(log):
             if not isinstance(entry, _EarlierReport):
                 before.update(entry)
-        # A record that was added and removed again is no news to the ledger.
+        # A record that was added and then removed again need not be stored.
         keys = [key for key, old in reversed(before.items()) if old or cache.records.get(key)]
         cache.records.keep(keys)
         # The node may show some of a claim already, as when a finished build is selected again.

@@ -6,7 +6,7 @@ from scheduler_worker.model.records import FleetSize
 from scheduler_worker.state.book import Book
 
 _NOTHING_KNOWN = FleetSize(0)
-# More workers than this hardly start within the seconds for which a ticket matters.
+# A ticket matters for only a few seconds, and this many workers hardly start in that time.
 _MAX_TICKETS = 32
 
 
@@ -24,7 +24,7 @@ class FleetSizeBook(Book[FleetSize]):
         self._set(replace(self.current, has_bridge=True))
 
     def add_ticket(self, ticket: str) -> None:
-        """Only with the ledger locked and read, or another worker's ticket could be lost."""
+        """Call it only with the ledger locked and read, or another worker's ticket is lost."""
         self._set(replace(self.current, tickets=(*self.current.tickets, ticket)[-_MAX_TICKETS:]))
 
     def _set(self, record: FleetSize) -> None:

@@ -11,6 +11,8 @@ from scheduler_worker.state.fleet.settings import CacheSettings
 
 
 class NodeSnapshot(Value, frozen=True):
+    """One node's report, and what the worker knows of the node besides."""
+
     report: HostReport
     reported_at: float
     failed_at: float = 0.0
@@ -24,7 +26,10 @@ class Snapshot(Value, frozen=True):
 
     @classmethod
     def of(cls, cache: HostCache, now: float) -> Self:
-        """Quick, as reports and records are immutable and need no copying."""
+        """Takes a snapshot.
+
+        This is quick, as reports and records are immutable and are not copied.
+        """
         nodes = [
             NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
             for node in cache.fleet.nodes

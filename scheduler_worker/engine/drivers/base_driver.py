@@ -17,13 +17,15 @@ from scheduler_worker.plugin import HostState, Search
 
 
 class BaseDriver(SequentialDriver):
+    """Nova's BaseScheduler, which has filters but no weighers."""
+
     def __init__(self, catalogue: Catalogue, rng: random.Random) -> None:
         filters, _ = load_filters_and_weighers(catalogue)
         super().__init__(catalogue, filters, weighers=())
         self._groups_by_host: bool = catalogue.conf.spread_first
 
     def _choose(self, ranking: Ranking, search: Search) -> HostState:
-        """The next node by name after the last pick, going round."""
+        """Picks the next node by name after the last pick, wrapping round to the first."""
         fleet = search.fleet
         start = fleet.name_rank[search.picks[-1].row] + 1 if search.picks else 0
         turns = (fleet.name_rank[ranking.rows] - start) % len(fleet)
@@ -34,7 +36,7 @@ class BaseDriver(SequentialDriver):
         if decision.refusal or search.earlier or not self._groups_by_host:
             return decision
 
-        # The instances change places, so their claims are made again.
+        # Sorting by host gives instances other nodes, so their claims are made again.
         grouped = sorted(decision.selections, key=lambda selections: selections[0].node_key)
         booking.start_over()
         nodes = filter(None, (search.fleet.get(first.node_key) for first, *_ in grouped))

@@ -1,4 +1,4 @@
-"""A request as the solver's arrays: what the constraints allow, and why that may be too little."""
+"""Turns a request into the solver's arrays, and the solver's answer into nodes or a refusal."""
 
 import numpy as np
 
@@ -13,19 +13,22 @@ from scheduler_worker.plugin import Filter, HostState, Search
 
 
 def fits_the_model(chain: FilterChain, search: Search) -> bool:
-    """Whether a cap for each node, and one rule over disjoint domains, say all that steps ask."""
+    """Whether the solver can express all that the steps ask.
+
+    It knows a cap for each node, and at most one rule, whose domains must not overlap.
+    """
     if not chain.has_exact_capacity(search.request):
         return False
     match [each for each, step in chain.couplings(search).items() if not step.once_per_request]:
         case []:
             return True
-        case [Rule() as rule]:  # but no quorum, for which empty domains come first
+        case [Rule() as rule]:  # A quorum does not fit, since it also prefers empty domains.
             return type(rule) in (Together, Apart) and not rule.domains.overlap
     return False
 
 
 class Batch:
-    """Its rows are the search's candidates, in the order of their names."""
+    """One request for the solver. Its rows are the search's candidates, sorted by name."""
 
     def __init__(self, chain: FilterChain, search: Search) -> None:
         self._chain = chain
@@ -50,7 +53,7 @@ class Batch:
         return Problem(count, caps, prices.base[rows], prices.slope, quotas, affinity_domains)
 
     def nodes(self, counts: Ints) -> list[HostState]:
-        """A node for each instance."""
+        """Returns a node for each instance, given how many the solver put on each row."""
         nodes = self._search.fleet.nodes
         return [nodes[row] for row in np.repeat(self._rows, counts).tolist()]
 

@@ -49,7 +49,11 @@ def load_driver(catalogue: Catalogue, rng: random.Random) -> "Driver":
 
 
 class Driver(abc.ABC):
-    """A constructor adds its faults to `catalogue.faults` and does not raise."""
+    """Chooses nodes for a request, with the filters and weighers that it is given.
+
+    A subclass is built with a catalogue and a random generator. Its constructor must not raise, but
+    add any fault to `catalogue.faults`.
+    """
 
     # This names the plug-in that an operator must enable for each policy.
     enforcers: ClassVar[Mapping[Policy, str]] = ENFORCERS
@@ -78,10 +82,13 @@ class Driver(abc.ABC):
         except NoValidHost as refusal:
             return Decision(refusal=refusal.refusal)
         finally:
-            search.memo.clear()  # a cycle, whose columns would wait for the garbage collector
+            # The memo refers back to the search, so its columns would otherwise wait for the
+            # garbage collector.
+            search.memo.clear()
 
     @abc.abstractmethod
-    def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision: ...
+    def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
+        """Picks a node for each instance and claims it in the booking, or returns a refusal."""
 
     def chain(self, request: Request) -> FilterChain:
         return FilterChain.of(request, self._filters_for(request))
@@ -92,6 +99,7 @@ class Driver(abc.ABC):
         return {each.name: Ranking([each]).update(search).scores for each in weighers}
 
     def _filters_for(self, request: Request) -> Sequence[Filter]:
+        """Returns the filters that the request names, or else the configured ones."""
         names = request.filter_names
         if not names:
             return self.filters
@@ -111,6 +119,7 @@ class Driver(abc.ABC):
         return filters
 
     def check_policy(self, request: Request) -> None:
+        """Raises UnsupportedPolicyException if no plug-in enforces the server group's policy."""
         if request.group is None or request.group.policy == Policy.LEGACY:
             return
         policy = request.group.policy
@@ -121,6 +130,7 @@ class Driver(abc.ABC):
             )
 
     def enforcer(self, policy: Policy) -> str:
+        """Names the plug-in that an operator must enable for the policy."""
         return self.enforcers.get(policy, f"A plug-in for policy {policy.value!r}")
 
     def _check_attempts(self, request: Request) -> None:
@@ -128,7 +138,7 @@ class Driver(abc.ABC):
         if request.num_attempts > self._max_attempts > 1 and not is_pinned:
             raise NoValidHost(f"Exceeded max scheduling attempts {self._max_attempts}.")
 
-    # Pieces for `_place`
+    # Subclasses build their `_place` from the methods below.
 
     @staticmethod
     def _charge(
@@ -156,7 +166,11 @@ class Driver(abc.ABC):
         chain: FilterChain,
         search: Search,
     ) -> Decision:
-        """Each pick and, given a ranking, the best nodes of its Nova cell that nobody was given."""
+        """Returns the decision for the search's picks.
+
+        Given a ranking, each pick gets alternates: the best nodes of its Nova cell that were not
+        picked.
+        """
         picks = dict.fromkeys(search.picks)
         alternates: dict[str | None, list[Selection]] = {}
         choices = {}

@@ -22,8 +22,8 @@ from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Filter, HostState, Mask, Search, Weigher
 from scheduler_worker.state.topology.domains import Domains
 
-# Under one rule the look-ahead needs one new start. Under several it may have to try many, and
-# gives up once their picks, all undone, come to this number.
+# Under one rule, the look-ahead needs only one new start. Under several it may have to try many,
+# and it gives up once it has undone this many picks.
 MAX_WASTED_PICKS = 100
 
 
@@ -33,7 +33,8 @@ class SequentialDriver(Driver):
     def _place(self, booking: Booking, chain: FilterChain, search: Search) -> Decision:
         everywhere = search.candidates
         if _bound_by_first_pick(chain, search) and (reserve := chain.reserve(search)).any():
-            # Or the best-weighed rack might draw on its reserve while another has room enough.
+            # Try without the reserve first. Otherwise the best-weighed rack might draw on its
+            # reserve, such as spare hosts, while another rack has room enough.
             search.candidates = everywhere & ~reserve
             decision = self._look_ahead(booking, chain, search)
             if not decision.refusal:
@@ -63,7 +64,7 @@ class SequentialDriver(Driver):
             route[0] = route[0] & ~_starts_like(search.picks[0], divisions, search)
         if not routes:
             return first_try
-        # The step that removed the last host may be only the one that the rule ran into.
+        # The step that removed the last host may not be the real cause, so name the rules too.
         needs = " and ".join(dict.fromkeys(step.requirement(booking.request) for step, _ in routes))
         remark = f"No other start meets {needs}."
         return replace(first_try, refusal=replace(first_try.refusal, remark=remark))
@@ -77,6 +78,10 @@ class SequentialDriver(Driver):
     def _place_in_turn(
         self, booking: Booking, chain: FilterChain, search: Search, route: Sequence[Mask] = ()
     ) -> Decision:
+        """Filters, weighs and claims for each instance.
+
+        `route` limits where the first ones may go.
+        """
         weighers = applicable(self.weighers, booking.request)
         first_counts: list[Step] = []
         leaders: tuple[Ranked, ...] = ()
@@ -143,18 +148,20 @@ def load_filters_and_weighers(catalogue: Catalogue) -> tuple[list[Filter], list[
 
 
 def _bound_by_first_pick(chain: FilterChain, search: Search) -> list[Domains]:
-    """The divisions of the fleet in which later instances must follow the first."""
+    """Returns the domains of each affinity rule under which the first pick binds the others."""
     if len(search.request.instance_uuids) == 1:
         return []
     return [each.domains for each in chain.couplings(search) if isinstance(each, Together)]
 
 
 def _starts_like(start: HostState, divisions: list[Domains], search: Search) -> Mask:
+    """Returns the nodes that are in the same domains as `start`, and so would fail as it did."""
     alike = [domains.kind_of_node == domains.kind_of_node[start.row] for domains in divisions]
     return functools.reduce(operator.and_, alike) if alike else search.fleet.mask_of([start])
 
 
 def _routes(chain: FilterChain, search: Search) -> list[tuple[Filter, list[Mask]]]:
+    """Asks each rule where the first instances must go if all of them are to fit."""
     if not (couplings := chain.couplings(search)):
         return []
     chain.narrow(search)

@@ -23,7 +23,10 @@ from scheduler_worker.plugin import Column, Plugin, Request, Search
 
 
 class SolverDriver(SequentialDriver):
-    """What the solver's model cannot express is placed in turn, each on the cheapest node."""
+    """Solves for a whole batch at once, if the solver's model can express the request.
+
+    The instances of any other request are placed one at a time, each on the cheapest node.
+    """
 
     enforcers = ENFORCERS | {
         Policy.AFFINITY: "ServerGroupAffinityConstraint",
@@ -85,7 +88,7 @@ class SolverDriver(SequentialDriver):
         return self._placed(steps, leaders, runners_up, chain, search)
 
     def _leaders(self, ranking: Ranking | None, search: Search) -> tuple[Ranked, ...]:
-        """A ranking knows only the sum of the costs."""
+        """Lists the best nodes with each cost's share. A `Ranking` knows only the costs' sum."""
         is_wanted = search.request.wants_ranking
         return tuple(Standings(search, self.shares).top(SHOWN)) if is_wanted else ()
 
@@ -93,7 +96,7 @@ class SolverDriver(SequentialDriver):
         request = search.request
         return (
             len(request.instance_uuids) > 1
-            # Instances that have a place already are not interchangeable.
+            # Instances that already have a node or a claim are not interchangeable.
             and not search.earlier
             and not any(map(search.fleet.locate, request.instance_uuids))
             and all(cost.judges_batches for cost in applicable(self._total_cost.costs, request))

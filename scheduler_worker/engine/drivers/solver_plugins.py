@@ -36,13 +36,16 @@ _IS_EXACT = {"FastSolver": False, "ExactSolver": True, "PulpSolver": True}
 
 
 class Algorithm:
+    """The solver that `scheduler_host_solver` names: the fast one or the exact one."""
+
     def __init__(self, catalogue: Catalogue) -> None:
         conf = catalogue.conf
         name = last_part(conf.solver_scheduler.scheduler_host_solver)
         if name not in _IS_EXACT:
             catalogue.faults.append(unknown("solver", name, _IS_EXACT))
         self._is_exact = _IS_EXACT.get(name)
-        # Every other call, to any worker, waits for this one's turn at the ledger to end.
+        # The solver runs with the ledger locked, so it must end well before other calls give up
+        # waiting.
         self._time_limit: float = min(
             conf.solver_scheduler.pulp_solver_timeout_seconds, conf.ledger.timeout / 2
         )
@@ -57,7 +60,10 @@ class Algorithm:
 
 
 class TotalCost(Weigher):
-    """The sum of the costs. As a weigher, it prefers the node where one more is cheapest."""
+    """The sum of the costs.
+
+    As a weigher, it prefers the node where the next instance is cheapest.
+    """
 
     policies = tuple(policy for weigher in _SOFT_POLICY_WEIGHERS for policy in weigher.policies)
 
@@ -86,7 +92,7 @@ class TotalCost(Weigher):
 
 
 def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) -> list[Filter]:
-    """The listed constraints. A config file that lists only filters keeps those in force."""
+    """Builds the listed constraints. If a config file lists only filters, those stay in force."""
     conf, constraints = catalogue.conf, []
     for name in conf.solver_scheduler.scheduler_solver_constraints:
         if last_part(name) not in entry_points(CONSTRAINTS) and catalogue.has_filter(name):
@@ -102,14 +108,18 @@ def load_constraints(catalogue: Catalogue, enabled_filters: Sequence[Filter]) ->
             if not any(isinstance(constraint, type(each)) for constraint in constraints)
         ]
         if is_set(conf, "solver_scheduler", "scheduler_solver_constraints"):
-            _object_to(left_out, catalogue)
+            _report_left_out(left_out, catalogue)
         else:
             constraints += left_out
     return sorted(constraints, key=lambda each: isinstance(each, TenantRackConstraint))
 
 
-def _object_to(left_out: Sequence[Filter], catalogue: Catalogue) -> None:
-    """Leaving out a filter that has a constraint may be meant. Any other rule would just lapse."""
+def _report_left_out(left_out: Sequence[Filter], catalogue: Catalogue) -> None:
+    """Complains of enabled filters that the solver will not run.
+
+    If the filter exists as a constraint too, the operator may have left it out on purpose, so that
+    is only a warning. Any other filter would stop being enforced unnoticed, which is a fault.
+    """
     offered = {each.__base__ for each in BUILT_IN.values()}
     for each in left_out:
         complaint = (

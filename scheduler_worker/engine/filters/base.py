@@ -1,4 +1,4 @@
-"""Bases of the built-in filters."""
+"""Base classes of the built-in checks and filters."""
 
 import abc
 from typing import ClassVar
@@ -7,10 +7,16 @@ from scheduler_worker.plugin import Column, Filter, HostState, Mask, Search
 
 
 class Check(Filter):
-    """A filter that cannot be turned off. It runs before the others, and for forced hosts too."""
+    """A filter that cannot be turned off. It runs before the others, and for forced hosts too.
+
+    A check runs once it is listed in `engine/always_on.py`. It needs a `mask`, and a `name` for
+    refusals to show. If its verdict depends on what a node holds, set `once_per_request` to False,
+    or a request for many instances is checked only for the first. If it is a limit on their number,
+    also derive it from `CountingFilter`, and write `capacity` in place of `mask`.
+    """
 
     once_per_request = True
-    # Why a host fails, where that is always the same.
+    # `explain` shows this for a host that fails. Override `why_not` if the reason varies.
     objection: ClassVar[str] = ""
 
     def __init__(self) -> None:
@@ -25,7 +31,7 @@ class CountingFilter(Filter):
 
     @abc.abstractmethod
     def capacity(self, search: Search) -> Column:
-        """How many more instances each node may take. Never negative."""
+        """Returns how many more instances each node may take, which must not be negative."""
 
     def mask(self, search: Search) -> Mask:
         return self.capacity(search) >= 1

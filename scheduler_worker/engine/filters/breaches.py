@@ -1,15 +1,15 @@
 """Whether a group keeps its hard rule as things stand. Repairs, listings and holds all ask here.
 
-`rules.py` says where one more member may go. This says which of the present ones may not stay.
+`rules.py` says where one more member may go. This file says which present members may not stay.
 """
 
 import dataclasses
 
 from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.state.topology.domains import Domains, Names
-from scheduler_worker.state.topology.occupancy import Place
+from scheduler_worker.state.topology.occupancy import MemberNodes
 
-# The name under which members are listed whose node is in no domain.
+# Members whose node is in no domain are listed under this name.
 NOWHERE = ""
 
 
@@ -19,7 +19,7 @@ class Standing:
 
     group: ServerGroup
     domains: Domains
-    members: dict[str, Place]
+    members: dict[str, MemberNodes]
 
     def domains_of(self, uuid: str) -> list[str]:
         return sorted({name for node in self.members[uuid] for name in self.domains.of(node)})
@@ -61,12 +61,18 @@ class Standing:
 
         The filter passes a node that is in a domain, and in none but those of the first member.
         """
-        homes = {uuid: list(map(self.domains.of, place)) for uuid, place in self.members.items()}
+        domains_by_member = {
+            uuid: list(map(self.domains.of, nodes)) for uuid, nodes in self.members.items()
+        }
 
         def outside(chosen: set[str]) -> list[str]:
-            return [uuid for uuid in homes if not any(x and chosen >= {*x} for x in homes[uuid])]
+            return [
+                uuid
+                for uuid in domains_by_member
+                if not any(x and chosen >= {*x} for x in domains_by_member[uuid])
+            ]
 
-        choices = sorted({names for each in homes.values() for names in each if names})
+        choices = sorted({names for each in domains_by_member.values() for names in each if names})
         return {names: outside(set(names)) for names in choices or [()]}
 
     @property

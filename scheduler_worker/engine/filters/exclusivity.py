@@ -24,7 +24,7 @@ from scheduler_worker.state.topology.occupancy import Locator, Occupancy
 
 class _OwnershipFilter(NamedRuleFilter):
     rule_type = "exclusivity"
-    # A pick makes its domain the group's own, so it passes as it did while empty.
+    # A pick makes its domain the group's own, so the domain still passes for the next instance.
     once_per_request = True
 
     def rule_groups(self, request: Request) -> list[RuleGroup]:
@@ -49,7 +49,7 @@ class ExclusivityFilter(_OwnershipFilter):
             ]
 
     def mask(self, search: Search) -> Mask:
-        masks = [_open_to(group, search) for group in self.rule_groups(search.request)]
+        masks = [_nodes_open_to(group, search) for group in self.rule_groups(search.request)]
         mask: Mask = np.logical_and.reduce(masks)
         return mask
 
@@ -62,7 +62,7 @@ class ExclusivityFilter(_OwnershipFilter):
             if division(LEVEL_KEYS[group.rule.level])(search.fleet).of(host)
             else "is in no rack"
             for group in self.rule_groups(search.request)
-            if not _open_to(group, search)[host.row]
+            if not _nodes_open_to(group, search)[host.row]
         )
 
 
@@ -73,6 +73,7 @@ class NoExclusivityFilter(_OwnershipFilter):
         return True
 
     def _owned(self, search: Search) -> Iterator[tuple[str, Mask]]:
+        """Yields each level at which the request is not exclusive itself, with the owned nodes."""
         exclusive_at = {rule.level for _, rule in self.rule_groups(search.request)}
         for level in sorted(LEVEL_KEYS.keys() - exclusive_at):
             if owners := _all_owners(level, search):
@@ -102,12 +103,13 @@ class NoExclusivityFilter(_OwnershipFilter):
         return f"an exclusivity group owns its {' and '.join(levels)}"
 
 
-def _open_to(group: RuleGroup, search: Search) -> Mask:
+def _nodes_open_to(group: RuleGroup, search: Search) -> Mask:
+    """Returns the nodes whose domains are empty, or are owned by this group and by no other."""
     fleet, level = search.fleet, group.rule.level
     ours = _count(_records_in([group.group], search), level, search)
     owners = _all_owners(level, search) or ours
-    unheard = _count(_on_unreported_nodes(search), level, search)
-    instances = ours.domains.totals(fleet.figures.num_instances) + unheard.by_domain
+    unreported = _count(_on_unreported_nodes(search), level, search)
+    instances = ours.domains.totals(fleet.figures.num_instances) + unreported.by_domain
     is_ours = (ours.by_domain > 0) & (ours.by_domain >= owners.by_domain)
     return ours.domains.within(is_ours | (instances + owners.by_domain == 0))
 
@@ -137,7 +139,10 @@ def _count(records: list[MemberRecord | Slot], level: str, search: Search) -> Oc
 
 
 def _all_owners(level: str, search: Search) -> Occupancy | None:
-    """The members of a level's exclusivity groups. Every request asks, so the count is kept."""
+    """Counts the members of all exclusivity groups at one level, or returns None if there are none.
+
+    Every request needs this count, so it is cached.
+    """
     groups = search.cache.groups.with_policy(Policy.EXCLUSIVITY)
     records = _records_in((x for x in groups if x.scope == LEVEL_KEYS[level]), search)
     if not records:
@@ -150,5 +155,7 @@ def _all_owners(level: str, search: Search) -> Occupancy | None:
 
 
 class _LastCount:
+    """The cached result of `_all_owners`, and what it was computed from."""
+
     basis: object = None
     owners: Occupancy | None = None

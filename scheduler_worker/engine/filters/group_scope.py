@@ -32,7 +32,11 @@ class GroupScopeCheck(Check, JoinsGroups):
 
 
 def scope_of(search: Search) -> str:
-    """The metadata key that the request's server group goes by. Empty for hosts."""
+    """Returns the metadata key that the request's server group goes by, or "" for hosts.
+
+    Raises NoValidHost if the request gives a scope that no host has, or that its group does not
+    have.
+    """
     return search.prepared(_resolve)
 
 
@@ -40,14 +44,14 @@ def _resolve(search: Search) -> str:
     group = search.request.group
     if group is None or group.policy not in NOVAS_HARD_POLICIES + NOVAS_SOFT_POLICIES:
         return ""
-    bound = Locator(search.cache).scope(group.id)
+    in_force = Locator(search.cache).scope(group.id)
     if group.scope is None:
-        return bound or ""
+        return in_force or ""
 
     asked = "" if group.scope == "host" else group.scope
-    if bound is not None and asked != bound:
+    if in_force is not None and asked != in_force:
         raise NoValidHost(
-            f"Server group {group.id} has group_scope {bound or 'host'!r}, not {group.scope!r}."
+            f"Server group {group.id} has group_scope {in_force or 'host'!r}, not {group.scope!r}."
         )
     if asked and not search.fleet.has_scope(asked):
         raise NoValidHost(f"Unknown group_scope {asked!r}: no host has that metadata key.")

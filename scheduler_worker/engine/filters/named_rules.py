@@ -25,7 +25,7 @@ from scheduler_worker.state.fleet.state import ZONE_KEY, split_values
 from scheduler_worker.state.topology.domains import RACK_KEY
 
 RULES_HINT = "valet_groups"
-# The metadata key of each level. Hosts need none.
+# These are the metadata keys of the levels. The empty key stands for hosts.
 LEVEL_KEYS = {"host": "", "rack": RACK_KEY}
 
 _FILTER_FOR_TYPE = {
@@ -43,7 +43,7 @@ _SCOPE_HINTS = {
 
 
 class RuleGroup(NamedTuple):
-    """The instances that share a rule and whatever its `app_scope` asks for."""
+    """A rule, and the group of instances that share it within its `app_scope`."""
 
     group: Group
     rule: NamedRule
@@ -67,7 +67,10 @@ class NamedRuleFilter(JoinsGroups, VetoesAlternates):
             self._enabled |= _class_names(conf.solver_scheduler.scheduler_solver_constraints)
 
     def rule_groups(self, request: Request) -> list[RuleGroup]:
-        """Raises NoValidHost if any rule that the request names, of any type, cannot be used."""
+        """Returns the request's groups under the rules of this filter's type.
+
+        Raises NoValidHost if any rule that the request names, of any type, cannot be used.
+        """
         given = [*request.hints.get(RULES_HINT, ()), request.metadata.get(RULES_HINT, "")]
         named = [self._group(name, request) for name in sorted(split_values(given) - {""})]
         return [group for group in named if group.rule.type == self.rule_type]
@@ -121,7 +124,10 @@ class NamedRuleFilter(JoinsGroups, VetoesAlternates):
 
 
 class _CountedRuleFilter(NamedRuleFilter, RuleFilter):
+    """Enforces a type of rule by counting the members of each domain."""
+
     rule_class: ClassVar[type[Together | Apart]]
+    # Unless this is true, only the members in the request's availability zone count.
     spans_zones: ClassVar[bool] = False
 
     def make_rules(self, search: Search) -> list[Rule]:
@@ -148,6 +154,7 @@ class QuorumDiversityFilter(_CountedRuleFilter, PrefersNodes):
     spans_zones = True
 
     def preference(self, search: Search) -> Mask:
+        """Prefers the domains that hold no member yet."""
         preferred = search.candidates
         for rule in self.rules(search):
             narrower = preferred & rule.unoccupied()

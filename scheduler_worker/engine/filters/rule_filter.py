@@ -11,13 +11,13 @@ from scheduler_worker.plugin import Column, HostState, Mask, Search
 
 
 class RuleFilter(CouplesNodes):
-    """A node must satisfy each of the rules."""
+    """A filter that passes the nodes which satisfy every one of its rules."""
 
     looks_across_nodes = True
 
     @abc.abstractmethod
     def make_rules(self, search: Search) -> list[Rule]:
-        """At least one, for a request that it applies to."""
+        """Returns the rules for this search: at least one, if the filter applies to the request."""
 
     def rules(self, search: Search) -> list[Rule]:
         return search.prepared(self.make_rules)

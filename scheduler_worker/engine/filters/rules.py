@@ -15,23 +15,28 @@ from scheduler_worker.model.spec import ServerGroup
 from scheduler_worker.plugin import Column, HostState, Mask, Search
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.topology.domains import Domains
-from scheduler_worker.state.topology.occupancy import Locator, Occupancy, Place
+from scheduler_worker.state.topology.occupancy import Locator, MemberNodes, Occupancy
 
 # Packing instances into domains that overlap is a hard problem, so the search for it is cut off.
 MAX_PACKING_STEPS = 50_000
 
+# A division is a way to divide the fleet into domains, such as by host or by rack.
 Division = Callable[[Fleet], Domains]
 
 
 def division(key: str, or_host: bool = False) -> Division:
-    """By the values of a metadata key, or by host if the key is empty."""
+    """Divides the fleet by the values of a metadata key, or by host if the key is empty."""
     return (lambda fleet: Domains.by_metadata(fleet, key, or_host)) if key else Domains.hosts
 
 
 class Members:
-    """A group's members by domain, leaving out the instance being placed so that it can move."""
+    """Counts a group's members by domain.
 
-    # A free slot keeps its place in a group just as it keeps its room.
+    The instance being placed is left out, so that it does not stand in the way of its own move.
+    """
+
+    # A free slot counts as a member, so that the rule still has room for the instance that takes
+    # it.
     counts_free_slots = True
 
     def __init__(
@@ -42,15 +47,18 @@ class Members:
         self._divide = divide
         # If set, members in other zones do not count.
         self._zone = zone
-        self._taken_for: tuple[int, str | None] | None = None
+        self._counted_for: tuple[int, str | None] | None = None
 
     @property
     def occupancy(self) -> Occupancy:
+        """The counts as of the search's latest pick."""
         search = self.search
         situation = search.fleet.changes.latest[Change.FACTS], self._mover()
-        if situation != self._taken_for:
-            self._taken_for = situation
-            self._occupancy = Occupancy(self._divide(search.fleet), self._places(situation[1]))
+        if situation != self._counted_for:
+            self._counted_for = situation
+            self._occupancy = Occupancy(
+                self._divide(search.fleet), self._counted_members(situation[1])
+            )
             if self.counts_free_slots and search.counts_free_slots:
                 self._add_free_slots(self._occupancy)
         else:
@@ -60,18 +68,20 @@ class Members:
         return self._occupancy
 
     def _mover(self) -> str | None:
-        """The instance being placed, if it has a place already."""
+        """Returns the UUID of the instance being placed, if it already runs or is claimed
+        somewhere.
+        """
         search, uuid = self.search, self.search.instance_uuid
         if len(search.picks) == len(search.request.instance_uuids):
             return None
         return uuid if search.fleet.locate(uuid) or search.cache.records_of(uuid) else None
 
-    def _places(self, mover: str | None) -> Iterator[Place]:
-        places = self._locate(Locator(self.search.cache), mover)
-        return filter(self._counts, places)
+    def _counted_members(self, mover: str | None) -> Iterator[MemberNodes]:
+        members = self._locate(Locator(self.search.cache), mover)
+        return filter(self._is_in_zone, members)
 
-    def _counts(self, place: Place) -> bool:
-        return not self._zone or any(self._zone in node.zones for node in place)
+    def _is_in_zone(self, nodes: MemberNodes) -> bool:
+        return not self._zone or any(self._zone in node.zones for node in nodes)
 
     def _add_free_slots(self, occupancy: Occupancy) -> None:
         slots, id = self.search.cache.slots, self.group.id
@@ -80,16 +90,17 @@ class Members:
         by_node = slots.free_by_node(id)
         if not self._zone and by_node.sum() == total:
             return occupancy.add_by_node(by_node)
-        # Some do not count, or are on nodes that have not reported, so each must be looked at.
+        # Some slots may be in other zones, or on nodes that have not reported, so each is looked
+        # at.
         locator = Locator(self.search.cache)
-        for place in filter(self._counts, ([locator.node_of(slot)] for slot in slots.free(id))):
-            occupancy.add(place)
+        for nodes in filter(self._is_in_zone, ([locator.node_of(slot)] for slot in slots.free(id))):
+            occupancy.add(nodes)
 
-    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
-        members = finder.members(self.group)
+    def _locate(self, locator: Locator, mover: str | None) -> list[MemberNodes]:
+        members = locator.members(self.group)
         own = members.pop(mover or "", [])
         own += self.search.fleet.locate(mover or "")
-        return [*members.values(), *finder.named(self.group, [*members.values(), own])]
+        return [*members.values(), *locator.named(self.group, [*members.values(), own])]
 
 
 class MembersWithMover(Members):
@@ -102,10 +113,10 @@ class MembersWithMover(Members):
 class MembersAsNamed(Members):
     """Counts every host that the caller names, as Nova's affinity does, even the mover's own."""
 
-    def _locate(self, finder: Locator, mover: str | None) -> list[Place]:
-        members = finder.members(self.group)
+    def _locate(self, locator: Locator, mover: str | None) -> list[MemberNodes]:
+        members = locator.members(self.group)
         members.pop(mover or "", None)
-        return [*members.values(), *finder.named(self.group, members.values())]
+        return [*members.values(), *locator.named(self.group, members.values())]
 
 
 class Rule(Coupling, abc.ABC):
@@ -125,18 +136,20 @@ class Rule(Coupling, abc.ABC):
         return self.occupancy.domains
 
     @abc.abstractmethod
-    def capacity(self) -> Column: ...
+    def capacity(self) -> Column:
+        """Returns how many more members each node may take."""
 
     @abc.abstractmethod
     def mask(self) -> Mask:
-        """Where `capacity` is at least 1."""
+        """Returns the nodes whose `capacity` is at least 1."""
 
     @abc.abstractmethod
     def couples_nodes(self) -> bool:
-        """Whether it binds the request's instances to each other, across nodes."""
+        """Whether placing one of the request's instances changes what other nodes may take."""
 
     @abc.abstractmethod
-    def _objection(self, counts: dict[str, int]) -> str: ...
+    def _objection(self, counts: dict[str, int]) -> str:
+        """Says why a node fails, given how many members each of its domains holds."""
 
     def unoccupied(self) -> Mask:
         """The nodes whose domains hold no member."""
@@ -156,18 +169,19 @@ class Rule(Coupling, abc.ABC):
 
 
 class Together(Rule):
-    """A node passes if it is in a domain, and in none but those that the group is in."""
+    """Affinity: a node passes if it is in a domain, and in none but those that the group is in."""
 
     def __init__(self, members: Members) -> None:
         super().__init__(members)
         search, domains = self._search, self.domains
-        finder = Locator(search.cache)
+        locator = Locator(search.cache)
         for claim in search.cache.members.of_group(members.group.id):
             is_open = isinstance(claim, Claim) and not claim.is_confirmed
             if not is_open or claim.instance_uuid == search.instance_uuid:
                 continue
-            # Whichever domain the next member joined, this one might end up in the other.
-            claimed = map(finder.node_of, search.cache.records_of(claim.instance_uuid))
+            # A member that is moving between domains may end up in either, so no choice is safe for
+            # the next member until it has arrived.
+            claimed = map(locator.node_of, search.cache.records_of(claim.instance_uuid))
             if len(set(map(domains.of, (*claimed, *search.fleet.locate(claim.instance_uuid))))) > 1:
                 raise SchedulerUnavailable("A member of the group is between two places just now.")
 
@@ -179,7 +193,7 @@ class Together(Rule):
         return occupancy.domains.within((occupancy.by_domain > 0) | (not occupancy.members))
 
     def couples_nodes(self) -> bool:
-        """The first member decides for all."""
+        """In an empty group, the first member chooses the domain for all the others."""
         return not self._members.occupancy.members
 
     def total(self, room: Column) -> float:
@@ -189,7 +203,7 @@ class Together(Rule):
         return [self.has_room_for_all(room)]
 
     def has_room_for_all(self, room: Column) -> Mask:
-        """The nodes on which the request could start."""
+        """Returns the nodes whose domains have room for all of the request's instances."""
         return self.domains.within_reach(room) >= self._wanted
 
     def _objection(self, counts: dict[str, int]) -> str:
@@ -197,7 +211,10 @@ class Together(Rule):
 
 
 class Apart(Rule):
-    """No domain takes more than `limit` members."""
+    """Anti-affinity: no domain takes more than `limit` members.
+
+    A node that is in no domain is refused, unless `needs_domain` is false.
+    """
 
     def __init__(self, members: Members, limit: int = 1, needs_domain: bool = True) -> None:
         super().__init__(members)
@@ -206,7 +223,7 @@ class Apart(Rule):
 
     def capacity(self) -> Column:
         capacity = self.domains.gather(self.free(), np.minimum)
-        # Staying where it is, as in a resize, an instance makes nothing worse.
+        # An instance that stays on its node, as in a resize, makes nothing worse.
         for node in self._search.fleet.locate(self._search.instance_uuid):
             capacity[node.row] = max(capacity[node.row], 1)
         return capacity
@@ -228,7 +245,11 @@ class Apart(Rule):
         return float(inside.sum() + room[~domains.has_any].sum())
 
     def route(self, room: Column) -> list[Mask] | None:
-        """A node in several domains uses them all up, which may be one too many."""
+        """Finds nodes for all the instances, where domains overlap.
+
+        A node in several domains uses up each of them, so a greedy pick can leave too few for the
+        rest.
+        """
         domains = self.domains
         if not domains.overlap:
             return None
@@ -237,7 +258,7 @@ class Apart(Rule):
         return [masks[kind] for kind in kinds] or None
 
     def free(self) -> Column:
-        """How many more each domain may take."""
+        """Returns how many more members each domain may take."""
         free = np.maximum(self.limit - self._members.occupancy.by_domain, 0)
         free[0] = 0 if self._needs_domain else np.inf
         return free
@@ -259,7 +280,7 @@ class Quorum(Apart):
         return True
 
     def total(self, room: Column) -> None:
-        """The limit rises with the size of the request."""
+        """No total can be computed, because the limit rises with the size of the request."""
 
 
 def closeness(members: Members) -> Column:
@@ -271,7 +292,11 @@ def closeness(members: Members) -> Column:
 
 
 def _pack(domains: Domains, room: Column, free: Column, wanted: int) -> list[int]:
-    """A kind of node for each instance, within `room` by kind and `free` by domain, or nothing."""
+    """Searches for a kind of node for each instance, by backtracking.
+
+    It stays within `room`, which is by kind, and `free`, which is by domain. It returns an empty
+    list if it finds no way in `MAX_PACKING_STEPS`.
+    """
     ids = {kind: domains.ids_of_kind(kind) for kind in np.flatnonzero(room >= 1).tolist()}
     kinds = sorted(ids, key=lambda kind: len(ids[kind]))
     left_of_kind, left_in_domain = room.tolist(), free.tolist()

@@ -24,6 +24,7 @@ from scheduler_worker.state.topology.domains import Domains
 
 
 def by_aggregate(conf: cfg.ConfigOpts) -> Division:
+    """Divides the fleet by aggregate, using only those with the configured key, if there is one."""
     key = conf.filter_scheduler.aggregate_affinity_metadata_key
     return lambda fleet: Domains.aggregates(fleet, key)
 
@@ -40,7 +41,8 @@ class _PolicyFilter(RuleFilter, VetoesAlternates):
         return [self.rule(search, search.request.group)]
 
     def allows_alternates(self, search: Search) -> bool:
-        # The compute host checks a group again, but knows only of hosts.
+        # Nobody claims an alternate. The compute host checks the group's policy again, but only by
+        # host.
         return not scope_of(search)
 
     def requirement(self, request: Request) -> str:
@@ -66,13 +68,13 @@ class ServerGroupAntiAffinityFilter(_PolicyFilter):
 
 
 class GroupAffinityFilter(ServerGroupAffinityFilter):
-    """For the `group` hint as it was before groups had policies."""
+    """Affinity for the `group` hint as it was before Nova's groups had policies."""
 
     policies = (Policy.LEGACY,)
 
 
 class GroupAntiAffinityFilter(ServerGroupAntiAffinityFilter):
-    """For the `group` hint as it was before groups had policies."""
+    """Anti-affinity for the `group` hint as it was before Nova's groups had policies."""
 
     policies = (Policy.LEGACY,)
 

@@ -1,4 +1,4 @@
-"""What a built-in filter may have a say in besides which nodes pass: a base class for each."""
+"""The roles that a built-in filter can have besides passing nodes. Each is a base class."""
 
 import abc
 from collections.abc import Iterable, Sequence
@@ -11,20 +11,23 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 
 
-class Steers(Filter):
-    """The base of the classes below. A chain looks for them only among its steps of this class."""
+class SteeringFilter(Filter):
+    """The base of every role, so that a chain finds the steps that have any with one test."""
 
 
-class SetsLimits(Steers):
+class SetsLimits(SteeringFilter):
     @abc.abstractmethod
     def limits(self, host: HostState, search: Search) -> dict[str, Any]:
-        """Fields of `Limits` for a host that passed."""
+        """Returns fields of `Limits` for a host that passed."""
 
 
-class AmendsClaims(Steers):
+class AmendsClaims(SteeringFilter):
     @abc.abstractmethod
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        """Add to the claim of a pick, such as the slot that it takes. Runs for forced hosts too."""
+        """Returns the claim of a pick with more in it, such as its slot.
+
+        Runs for forced hosts too.
+        """
 
 
 class JoinsGroups(AmendsClaims):
@@ -37,39 +40,50 @@ class JoinsGroups(AmendsClaims):
 
 
 def with_groups(claim: Claim, host: HostState, groups: Sequence[Group]) -> Claim:
+    """Returns the claim as a member of the groups, with the host's labels for their scopes."""
     group_ids = dict.fromkeys((*claim.group_ids, *(group.id for group in groups)))
     labelled = with_labels(claim, host, (group.scope for group in groups))
     return replace(labelled, group_ids=tuple(group_ids))
 
 
 def with_labels(claim: Claim, host: HostState, keys: Iterable[str]) -> Claim:
-    """These tell a worker that never hears from the node which domains the instance is in."""
+    """Copies these labels of the host into the claim.
+
+    They tell a worker that has no report of the node which domains the instance is in.
+    """
     own = host.report.facts.labels
     labels = {key: own[key] for key in keys if key and key in own}
     return replace(claim, labels=claim.labels | labels) if labels else claim
 
 
-class VetoesAlternates(Steers):
+class VetoesAlternates(SteeringFilter):
     @abc.abstractmethod
     def allows_alternates(self, search: Search) -> bool:
-        """False if an unclaimed second choice could break the rule. Asked after the picks."""
+        """Whether the picks may have alternates, which nobody claims and so might break a rule."""
 
 
-class PrefersNodes(Steers):
+class PrefersNodes(SteeringFilter):
     @abc.abstractmethod
     def preference(self, search: Search) -> Mask:
-        """The candidates to choose among, if any. The others stay in the running for later."""
+        """Returns the nodes to choose among, if any is a candidate.
+
+        The other candidates are not refused, and may still take a later instance.
+        """
 
 
 class OpensReserve(PrefersNodes):
     """Lets a request use nodes that are otherwise closed, as a last resort."""
 
     @abc.abstractmethod
-    def reserve(self, search: Search) -> Mask: ...
+    def reserve(self, search: Search) -> Mask:
+        """Returns the nodes that may be used only if no other passes."""
 
     @abc.abstractmethod
-    def oversee(self, step: Filter, request: Request) -> Filter:
-        """What to run in place of each of the request's steps. Asked for forced hosts too."""
+    def wrap_step(self, step: Filter, request: Request) -> Filter:
+        """Returns what to run in place of one of the request's steps.
+
+        It is asked for forced hosts too.
+        """
 
     def preference(self, search: Search) -> Mask:
         return ~self.reserve(search)
@@ -78,11 +92,11 @@ class OpensReserve(PrefersNodes):
 class Coupling:
     """A way in which a pick on one node can change another node's `capacity`.
 
-    `room` is how many instances each node could take by itself.
+    In both methods, `room` is how many instances each node could take by itself.
     """
 
     def total(self, room: Column) -> float | None:
-        """The most instances that one request could place, if arithmetic can tell."""
+        """Returns how many instances one request could place, or None if only trying can tell."""
         return None
 
     def route(self, room: Column) -> list[Mask] | None:
@@ -93,7 +107,7 @@ class Coupling:
         return None
 
 
-class CouplesNodes(Steers):
+class CouplesNodes(SteeringFilter):
     @abc.abstractmethod
     def couplings(self, search: Search) -> Sequence[Coupling]:
-        """Those that hold as things stand."""
+        """Returns the couplings that apply at this point of the search."""

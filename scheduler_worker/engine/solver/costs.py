@@ -33,8 +33,8 @@ class Line(NamedTuple):
         return Line(self.base * factor, self.slope * factor)
 
 
-def considered(search: Search) -> Mask:
-    """The nodes that the request neither ignores nor passes over, be they full or not."""
+def permitted_nodes(search: Search) -> Mask:
+    """Returns the nodes that the request's choice of hosts allows, whether or not they are full."""
     whole = dataclasses.replace(search, candidates=search.fleet.everywhere())
     for check in _HOST_CHOICES:
         if check.applies(search.request):
@@ -43,16 +43,19 @@ def considered(search: Search) -> Mask:
 
 
 class Cost(Plugin, abc.ABC):
-    # False if a pick changes prices in a way that a `Line` cannot tell in advance.
+    """The solver's counterpart of a weigher."""
+
+    # This is false if a pick changes prices in a way that a `Line` cannot foresee. The instances
+    # are then placed one at a time.
     judges_batches: ClassVar[bool] = True
 
     @abc.abstractmethod
     def line(self, search: Search) -> Line:
-        """The prices, multiplier included."""
+        """Returns the cost of further instances on each node, multiplier included."""
 
 
 class SoftPolicyCost(Cost):
-    """The weigher of a soft group policy. Each member costs, or saves, its multiplier."""
+    """Wraps the weigher of a soft group policy. Each member costs, or saves, its multiplier."""
 
     judges_batches = False
 
@@ -69,7 +72,7 @@ class SoftPolicyCost(Cost):
 
 
 class ConfiguredCost(Cost):
-    # The name of its multiplier in `[solver_scheduler]`.
+    # This names the option of `[solver_scheduler]` that has the cost's multiplier.
     option: ClassVar[str]
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -80,18 +83,18 @@ class ConfiguredCost(Cost):
 
 
 class _ScaledCost(ConfiguredCost):
-    """Scaled so that the largest base is 1, which makes unlike units comparable."""
+    """A cost that is scaled so that its largest base is 1, which makes units comparable."""
 
     @abc.abstractmethod
     def unscaled(self, search: Search) -> Line: ...
 
     def line(self, search: Search) -> Line:
         line = self.unscaled(search)
-        largest = float(np.abs(line.base[considered(search)]).max(initial=0))
+        largest = float(np.abs(line.base[permitted_nodes(search)]).max(initial=0))
         return line.times(self.multiplier / (largest or 1))
 
 
-def _by_slots(free: Column, demand: int) -> Line:
+def _by_instances_that_fit(free: Column, demand: int) -> Line:
     return Line(-np.floor(free / demand), 1) if demand else Line(-free)
 
 
@@ -99,7 +102,9 @@ class RamCost(_ScaledCost):
     option = "ram_cost_multiplier"
 
     def unscaled(self, search: Search) -> Line:
-        return _by_slots(search.fleet.figures.free_ram_mb, search.request.flavor.memory_mb)
+        return _by_instances_that_fit(
+            search.fleet.figures.free_ram_mb, search.request.flavor.memory_mb
+        )
 
 
 class VcpuCost(_ScaledCost):
@@ -107,7 +112,9 @@ class VcpuCost(_ScaledCost):
 
     def unscaled(self, search: Search) -> Line:
         figures = search.fleet.figures
-        return _by_slots(figures.vcpus_total - figures.vcpus_used, search.request.flavor.vcpus)
+        return _by_instances_that_fit(
+            figures.vcpus_total - figures.vcpus_used, search.request.flavor.vcpus
+        )
 
 
 class IoOpsCost(_ScaledCost):
@@ -130,7 +137,7 @@ class MetricsCost(_ScaledCost):
         for name, ratio in self._ratios:
             sums += metric(search.fleet, name, summable) * ratio
         is_complete = ~np.isnan(sums)
-        known = sums[is_complete & considered(search)]
+        known = sums[is_complete & permitted_nodes(search)]
         if not known.size:
             return Line(np.zeros_like(sums))
         stand_in = known.min() + np.ptp(known) * self._unavailable
@@ -138,7 +145,10 @@ class MetricsCost(_ScaledCost):
 
 
 class _HintCost(ConfiguredCost):
-    """Its hint names instances. The batch also draws or repels itself, whatever the multiplier."""
+    """A cost of being near, or far from, the instances that a hint names.
+
+    The instances of the request also attract or repel each other, whatever the multiplier's size.
+    """
 
     attracts: ClassVar[bool]
 

@@ -1,4 +1,4 @@
-"""The constraints and the cost that know of racks: the values of metadata or label `rack`."""
+"""The solver's constraints and cost for racks. A rack is a value of the metadata key `rack`."""
 
 from collections.abc import Callable
 from typing import Self
@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from scheduler_worker.engine.filters.neighbours import NamedInstancesFilter
 from scheduler_worker.engine.filters.steering import CouplesNodes, Coupling, VetoesAlternates
-from scheduler_worker.engine.solver.costs import ConfiguredCost, Line, considered
+from scheduler_worker.engine.solver.costs import ConfiguredCost, Line, permitted_nodes
 from scheduler_worker.engine.solver.problem import DECIMALS
 from scheduler_worker.model.report import Instance
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
@@ -26,7 +26,7 @@ class _RackConstraint(VetoesAlternates):
 
 class _RackHintConstraint(_RackConstraint, NamedInstancesFilter):
     def _nodes_of_named(self, search: Search, racks: Domains) -> Mask:
-        """Their nodes, and those nodes of the same hosts that no rack tells apart."""
+        """Returns the nodes of the hint's instances, and their hosts' nodes that have no rack."""
         fleet, named = search.fleet, self._named(search.request)
         own = fleet.mask_of(node for uuid in named for node in fleet.locate(uuid))
         return own | (fleet.beside(named) & ~racks.has_any)
@@ -56,12 +56,15 @@ class DifferentRackConstraint(_RackHintConstraint):
         return "a rack with no instance in the different_rack hint"
 
 
-# What the other constraints and the costs say of each node: its room, and the next one's price.
+# This gives each node's room under the other constraints, and the cost of the next instance there.
 RoomAndPrice = Callable[[Search], tuple[Column, Column]]
 
 
 class TenantRackConstraint(_RackConstraint, CouplesNodes):
-    """Keeps a project within a few racks. It has the last word, so the driver runs it last."""
+    """Keeps a project within `max_racks_per_tenant` racks.
+
+    It chooses new racks by the room that the other constraints leave, so the driver runs it last.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts, room_and_price: RoomAndPrice | None = None) -> None:
         self._conf = conf
@@ -94,9 +97,13 @@ class TenantRackConstraint(_RackConstraint, CouplesNodes):
         return f"is outside the project's racks, and max_racks_per_tenant is {self._max_racks}"
 
     def _best_first(self, racks: Domains, search: Search) -> Rows:
-        """The racks that have a node which the request may use."""
+        """Returns the racks that have a node which the request may use, best first.
+
+        A rack that an earlier call chose comes first, then those with the most room, then the
+        cheapest.
+        """
         assert self._room_and_price, "only the solver can run this constraint"
-        (room, price), counted = self._room_and_price(search), considered(search)
+        (room, price), counted = self._room_and_price(search), permitted_nodes(search)
         room = np.minimum(room, len(search.request.instance_uuids))
         sizes = racks.totals(counted.astype(np.float64))
         prices = (racks.totals(price * counted) / np.maximum(sizes, 1)).round(DECIMALS)

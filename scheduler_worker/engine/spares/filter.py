@@ -25,10 +25,10 @@ from scheduler_worker.state.spares.pool import untyped
 
 
 class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, CouplesNodes):
-    """An untyped spare is closed, so without this filter nothing is placed on it.
+    """Opens the untyped spares, which take no instances without this filter.
 
-    With it, every step judges the spare as it would be with the flavor's type. Spares that pass
-    are chosen among only if no other host does, and the claim of the pick is what converts one.
+    Every step then judges a spare as it would be with the flavor's type. A spare that passes is
+    chosen only if no other host passes, and the claim on it gives it the type.
     """
 
     looks_across_nodes = True
@@ -37,6 +37,7 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
         self._types = {name.lower() for name in conf.dynamic_aggregates.flavor_types} - {MOCKUP}
 
     def _wanted(self, request: Request) -> list[str]:
+        """Returns the host types that the flavor asks for. A spare can take only one."""
         asked = {
             key.removeprefix(SPEC_SCOPE).lower()
             for key, value in request.flavor.extra_specs.items()
@@ -47,14 +48,15 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
     def applies(self, request: Request) -> bool:
         return bool(self._wanted(request))
 
-    def oversee(self, step: Filter, request: Request) -> Filter:
+    def wrap_step(self, step: Filter, request: Request) -> Filter:
         host_type, *others = self._wanted(request)
         if step.looks_across_nodes:
             return step
         if not others:
             return _AsTyped(step, host_type, _respelled(request, host_type))
-        # Let spares get as far as this filter, which says what is wrong. Forcing would skip it.
-        return step if request.is_forced else _Waived(step)
+        # The flavor has several types, so no spare may take it. Spares pass the other steps, so
+        # that this filter refuses them and says why. A forced request would skip this filter.
+        return step if request.is_forced else _PassesSpares(step)
 
     def mask(self, search: Search) -> Mask:
         wanted = self._wanted(search.request)
@@ -71,11 +73,11 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
         if not untyped(search.fleet)[host.row]:
             return claim
-        search.prepared(_Notes).has_converted = True
+        search.prepared(_SearchState).has_converted = True
         return replace(claim, usage=replace(claim.usage, host_type=self._wanted(search.request)[0]))
 
     def allows_alternates(self, search: Search) -> bool:
-        return not (search.prepared(_Notes).has_converted or search.request.is_forced)
+        return not (search.prepared(_SearchState).has_converted or search.request.is_forced)
 
     def couplings(self, search: Search) -> list[Coupling]:
         return [_SparesLast()] if untyped(search.fleet).any() else []
@@ -92,7 +94,7 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
         return "is a spare, and the request has more than one flavor type"
 
 
-class _Notes:
+class _SearchState:
     """What the filter keeps for as long as a search lasts."""
 
     def __init__(self, search: Search) -> None:
@@ -102,12 +104,12 @@ class _Notes:
 
 class _SparesLast(Coupling):
     def total(self, room: Column) -> float:
-        """Spares wait for the other hosts to fill, but that changes nobody's room."""
+        """Spares are used only after the other hosts are full, which does not change the total."""
         return float(room.sum())
 
 
-class _Waived(Filter):
-    """Another step under its own name, which lets every untyped spare pass."""
+class _PassesSpares(Filter):
+    """Wraps a step, under that step's name, so that every untyped spare passes it."""
 
     def __init__(self, step: Filter) -> None:
         self.name = step.name
@@ -130,8 +132,8 @@ class _Waived(Filter):
         return self.step.capacity(search)
 
 
-class _AsTyped(_Waived):
-    """Its verdict on a spare that offers the type is that on the spare's preview."""
+class _AsTyped(_PassesSpares):
+    """Wraps a step so that it judges each spare as the spare would be with `host_type`."""
 
     def __init__(self, step: Filter, host_type: str, respelled: Request | None) -> None:
         super().__init__(step)
@@ -162,22 +164,23 @@ class _AsTyped(_Waived):
             verdicts = np.array(verdicts)
             try:
                 verdicts[preview.rows] = ask(self._on(preview, search))
-            except NoValidHost:  # the request names a host, and it is not among the spares
+            except NoValidHost:  # The request names a host that is not among the spares.
                 verdicts[preview.rows] = 0
         return verdicts
 
     def _on(self, preview: Preview, search: Search) -> Search:
+        """Returns the same search on the preview's fleet."""
         return dataclasses.replace(
             search,
             request=self._respelled or search.request,
             fleet=preview.fleet,
             candidates=search.candidates[preview.rows],
-            memo=search.prepared(_Notes).memo_of_preview,
+            memo=search.prepared(_SearchState).memo_of_preview,
         )
 
 
 def _respelled(request: Request, host_type: str) -> Request | None:
-    """The request with its type in lower case, as spares bear it. None if it is so already."""
+    """Returns the request with its type in lower case, as spares have it, or None if it is so."""
     key, specs = SPEC_SCOPE + host_type, request.flavor.extra_specs
     lowered = {key if name.lower() == key else name: value for name, value in specs.items()}
     if lowered == specs:

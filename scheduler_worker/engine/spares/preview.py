@@ -1,4 +1,4 @@
-"""The untyped spares as they would be with one type: a fleet of its own, for filters to judge."""
+"""A small fleet of the untyped spares, as they would be with one type, for filters to judge."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -37,7 +37,8 @@ class Preview(View[HostState]):
             return
 
         copied = self.rows.tolist()
-        for index in reversed(outdated):  # a removal moves the last node, as it does here
+        # The fleet moves its last node into the gap, so `copied` must do the same.
+        for index in reversed(outdated):
             self.fleet.remove(self.fleet.nodes[index])
             copied[index] = copied[-1]
             copied.pop()

@@ -1,7 +1,8 @@
-"""Least loss: go where the instance costs the least room for the requests that are to come.
+"""Prefers the node where an instance takes the least room from the requests that are to come.
 
-A node's room for a footprint is how many more of it fit. Each unit of room has a price: the
-footprint's share of the requests, over the room that the whole fleet has left for it.
+A *footprint* is a size of instance, and a node's room for it is how many more of that size fit.
+Each unit of room has a price: the footprint's share of the requests, divided by the room that the
+whole fleet has left for it.
 """
 
 import math
@@ -18,7 +19,8 @@ from scheduler_worker.state.columns.memo import Memo
 from scheduler_worker.state.hardware.footprints import CapacityLosses, CapacityTable, Footprint
 
 MAX_FOOTPRINTS = 32
-# The latest so many instances are remembered. All the reported ones count as no more than that.
+# This many of the latest claims are remembered. The reported instances are scaled down so that
+# together they count for no more than that.
 REMEMBERED = 10_000
 _RECOUNT_SECONDS = 10
 
@@ -27,34 +29,40 @@ class FragmentationWeigher(ConfiguredWeigher):
     multiplier_key = "fragmentation_weight_multiplier"
 
     def weigh(self, search: Search) -> Column:
-        # Kept with the fleet, so that a reload forgets nothing and a snapshot has its own.
-        return search.fleet.memo.fetch(_Mix, lambda: _Mix(search)).gains(search)
+        # The mix is kept with the fleet, so that a reload forgets nothing and a snapshot has its
+        # own.
+        return search.fleet.memo.fetch(_RequestMix, lambda: _RequestMix(search)).gains(search)
 
 
-class _Mix:
-    """What the cloud has taken on. A draft that is not kept, as for `explain`, teaches nothing."""
+class _RequestMix:
+    """How common each footprint is, among recent claims and reported instances.
+
+    Only claims that were kept count, so a dry run such as `explain` does not change the mix.
+    """
 
     def __init__(self, search: Search) -> None:
         self._latest = cachetools.FIFOCache[str, Footprint](REMEMBERED)
-        # By instance, with the traits that its claim does not tell.
+        # This has the footprints of the instances lately weighed. They include traits, which a
+        # claim lacks.
         self._weighed = cachetools.FIFOCache[str, Footprint](RECENT_CLAIMS)
         self._seen: Counter[Footprint] = Counter()
         self._reported: dict[Footprint, float] = {}
         self._counted_at = -math.inf
-        self._follow(())
+        self._track(())
         for claim in search.cache.claims:
             self._note(claim)
 
     def gains(self, search: Search) -> Column:
+        """Returns, for each node, minus the price of the room that the instance would use up."""
         fleet, asked = search.fleet, Footprint.of_request(search.request)
-        has_newcomer = False
+        has_new_footprint = False
         while search.cache.claims.recent:
-            has_newcomer |= self._note(search.cache.claims.recent.popleft())
+            has_new_footprint |= self._note(search.cache.claims.recent.popleft())
         self._weighed[search.instance_uuid] = asked
         if abs(search.now - self._counted_at) >= _RECOUNT_SECONDS:
             self._count_reported(search)
             self._choose_footprints()
-        elif has_newcomer:
+        elif has_new_footprint:
             self._choose_footprints()
         losses = self._losses.fetch(asked, lambda: CapacityLosses(fleet, self._room, asked))
         losses.refresh(fleet.nodes, fleet.changes)
@@ -67,7 +75,7 @@ class _Mix:
         return self._seen[footprint] + self._reported.get(footprint, 0)
 
     def _note(self, claim: Claim) -> bool:
-        """Says whether it has a footprint that is not being followed."""
+        """Counts a claim. Returns True if its footprint is not among those that are tracked."""
         uuid, usage = claim.instance_uuid, claim.usage
         if uuid in self._latest or not usage.resources:
             return False
@@ -88,15 +96,19 @@ class _Mix:
         self._seen, self._counted_at = +self._seen, search.now
 
     def _choose_footprints(self) -> None:
-        """A change costs a look at every node, so a newcomer must be twice as common."""
-        followed = set(self._room.footprints)
+        """Tracks the commonest footprints.
+
+        Changing them means looking at every node, so a new one displaces only one that is half as
+        common.
+        """
+        tracked = set(self._room.footprints)
         ranked = sorted(
             (each for each in {**self._reported, **self._seen} if self._count(each)),
-            key=lambda each: -self._count(each) * (2 if each in followed else 1),
+            key=lambda each: -self._count(each) * (2 if each in tracked else 1),
         )
-        if not followed.issuperset(commonest := ranked[:MAX_FOOTPRINTS]):
-            self._follow(tuple(commonest))
+        if not tracked.issuperset(commonest := ranked[:MAX_FOOTPRINTS]):
+            self._track(tuple(commonest))
 
-    def _follow(self, footprints: tuple[Footprint, ...]) -> None:
+    def _track(self, footprints: tuple[Footprint, ...]) -> None:
         self._room = CapacityTable(footprints)
         self._losses = Memo(MAX_FOOTPRINTS)

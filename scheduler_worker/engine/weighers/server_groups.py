@@ -13,6 +13,7 @@ from scheduler_worker.plugin import Column, Request, Search
 
 
 class _PolicyWeigher(ConfiguredWeigher):
+    # This is 1 if the weigher prefers nodes near the group's members, and -1 if it avoids them.
     sign: ClassVar[int]
 
     def applies(self, request: Request) -> bool:

@@ -33,10 +33,7 @@ class BridgePublisher(Publisher):
 
     def beat(self, beat: Heartbeat) -> None:
         """Sends a beat on the reports' topic, so that it stays in order with the reports."""
-        arguments = {"heartbeat": plain(beat)}
-        self._bus.fanout(
-            "bridge_heartbeat", arguments, topic=self._topic, namespace="worker", version="1.0"
-        )
+        self._fanout("bridge_heartbeat", {"heartbeat": plain(beat)})
 
 
 class _RefreshEndpoint:

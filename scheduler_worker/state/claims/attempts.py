@@ -12,21 +12,21 @@ from scheduler_worker.model.records import Claim, OwnedAllocation
 from scheduler_worker.state.charges import is_report_older
 from scheduler_worker.state.fleet.state import HostState
 
-# Stands for the attempt behind a claim that lists none, which is taken to have been answered.
+# A claim that lists no attempts is treated as having this one, which was answered and never fails.
 _UNKNOWN = ("",)
 
 
 class Allocated(NamedTuple):
-    """What an attempt has got for one instance, in Placement's form."""
+    """What an attempt has allocated for one instance, in Placement's form."""
 
     allocation: dict[str, Any] | None
-    # False if the caller named no instance to write it for.
+    # This is false if the caller named no instance, so that nothing was written to Placement.
     is_written: bool = True
     owned_allocation: OwnedAllocation | None = None
 
 
 def is_same_claim(one: Claim, other: Claim) -> bool:
-    """Whether either would do in place of the other."""
+    """Whether two claims take the same room on the same node, with the same groups and slot."""
     return all(
         getattr(one, name) == getattr(other, name)
         for name in ("node_key", "usage", "group_ids", "slot_id")
@@ -34,12 +34,13 @@ def is_same_claim(one: Claim, other: Claim) -> bool:
 
 
 def joined(claim: Claim, attempt_id: str, expires_at: float) -> Claim:
+    """Returns the claim with one more attempt, and lasting at least until `expires_at`."""
     attempts = dict.fromkeys((*(claim.attempts or _UNKNOWN), attempt_id))
     return replace(claim, attempts=tuple(attempts), expires_at=max(claim.expires_at, expires_at))
 
 
 def noted(claim: Claim, attempt_id: str, got: Allocated) -> Claim:
-    """What one of the instance's claims becomes once the attempt has allocated in Placement.
+    """Returns one of an instance's claims as it is once the attempt has allocated in Placement.
 
     That write replaced all that the instance held, so no older claim owns an allocation any more.
     """
@@ -61,7 +62,7 @@ def is_undecided(claim: Claim) -> bool:
 
 
 def without(claim: Claim, attempt_id: str) -> Claim | None:
-    """The claim once the attempt has withdrawn. None if it was that attempt's alone."""
+    """Returns the claim once the attempt has withdrawn, or None if it had no other attempt."""
     if attempt_id not in claim.attempts or claim.is_confirmed:
         return claim
     others = tuple(each for each in claim.attempts if each != attempt_id)

@@ -33,21 +33,25 @@ class ClaimBook(Book[Claim]):
         self._charges = charges
         self._members = members
         self._tracked: dict[str, TrackedClaim] = {}
-        # What we knew of claims that a draft has taken out, in case it puts them back.
+        # This keeps what we knew of the claims that a draft has removed, in case it puts them back.
         self._set_aside: dict[str, TrackedClaim] = {}
         self._by_node: Index[NodeKey, TrackedClaim] = Index()
         self._by_instance: Index[str, TrackedClaim] = Index()
         self._open_ids: set[str] = set()
-        # A heap of when to look at which claim. An entry may be outdated, and is then passed over.
+        # This is a heap of (time, claim id) at which to check for expiry. Outdated entries are
+        # skipped.
         self._expiries: list[tuple[float, str]] = []
-        # The attempts of each claim that has ended here, until the ledger has heard of that.
+        # This has the attempts of each claim that this worker has ended, until the ledger has
+        # stored that.
         self._ended: dict[str, tuple[str, ...]] = {}
-        # The attempts of each claim that is final, which a draft's own claims are not.
+        # This has the attempts of each claim that is final. A claim that is only in a draft is not.
         self._final_attempts: dict[str, tuple[str, ...]] = {}
-        # The ids of open claims that are past their time, and kept until a Nova bridge is asked.
+        # These open claims are overdue, and are kept until a Nova bridge says what became of their
+        # builds.
         self._awaiting_nova: set[str] = set()
         self._expired: list[Claim] = []
-        # The latest claims of any worker, until a weigher that learns from them takes them.
+        # The latest claims of all workers wait here for FragmentationWeigher, which learns from
+        # them.
         self.recent = deque[Claim](maxlen=RECENT_CLAIMS)
 
     # Look-ups
@@ -79,11 +83,11 @@ class ClaimBook(Book[Claim]):
         self.write(dict.fromkeys(claim.id for claim in claims))
 
     def amend(self, claim: Claim) -> None:
-        """Put it in place of the claim with its id."""
+        """Stores the claim, in place of any that has its id."""
         self.write({claim.id: claim})
 
     def withdraw(self, attempt_id: str, instance_uuids: Iterable[str]) -> None:
-        """An attempt has failed. Its claims end, unless they have other attempts."""
+        """Takes a failed attempt out of its open claims. A claim with no other attempt ends."""
         open_claims = self.unconfirmed(instance_uuids)
         rests = ((claim, attempts.without(claim, attempt_id)) for claim in open_claims)
         self.write({claim.id: rest for claim, rest in rests if rest is not claim})
@@ -95,7 +99,10 @@ class ClaimBook(Book[Claim]):
             self.amend(replace(claim, expires_at=max(claim.expires_at, expires_at)))
 
     def finish_build(self, claim_id: str) -> None:
-        """For a simulation, in which no report comes: the claim stays, but does no more I/O."""
+        """Stops counting a claim as an I/O operation.
+
+        A simulation needs this, as no report comes.
+        """
         if (tracked := self._tracked.get(claim_id)) and (node := self._fleet.get(tracked.node_key)):
             tracked.is_build = False
             self._charges.recount(node)
@@ -103,8 +110,12 @@ class ClaimBook(Book[Claim]):
     # What reports do
 
     def review(self, node: HostState, now: float, change: Change) -> list[Claim]:
-        """Confirm the node's claims by its new report. Ends and returns those that have left."""
-        left = [x.claim for x in self._by_node[node.key] if not x.hear(node.report, now)]
+        """Checks a node's claims against its new report.
+
+        A claim is confirmed if the report lists its instance. If the instance has come and gone,
+        the claim is ended and returned.
+        """
+        left = [x.claim for x in self._by_node[node.key] if not x.apply_report(node.report, now)]
         self.end(left)
         self._confirm(node, now)
         self._charges.recount(node, change)
@@ -138,7 +149,10 @@ class ClaimBook(Book[Claim]):
         self.confirm(self.on_node(node.key), now)
 
     def _confirm(self, node: HostState, now: float) -> bool:
-        """Says whether the node must be recounted, as its report includes more of its claims."""
+        """Confirms the claims that the node's report shows.
+
+        Returns whether it must be recounted.
+        """
         # Other workers may hold an older report for as long as it is live, and hear it late.
         keep_for = 2 * self._fleet.settings.stale_after
         counts_less = False
@@ -146,7 +160,7 @@ class ClaimBook(Book[Claim]):
             before, counted = tracked.claim, (tracked.counts_instance, tracked.counts_resources)
             tracked.confirm(node.report, node.reported_at, now + keep_for)
             if sighting := node.sightings.get(before.instance_uuid):
-                tracked.vouch(sighting.instance, sighting.at, sighting.at + keep_for)
+                tracked.note_dropped_report(sighting.instance, sighting.at, sighting.at + keep_for)
             if tracked.claim is not before:
                 self.amend(tracked.claim)
             counts_less |= counted != (tracked.counts_instance, tracked.counts_resources)
@@ -155,7 +169,11 @@ class ClaimBook(Book[Claim]):
     # What time does
 
     def overdue(self, now: float, has_bridge: bool) -> list[Claim]:
-        """Those that must end now. Behind Nova, an open claim waits for the bridge's word."""
+        """Returns the claims that must end now.
+
+        Behind Nova, an overdue open claim is kept until the bridge says whether Nova is still
+        building the instance, but for no longer than a silent node is remembered.
+        """
         settings = self._fleet.settings
         longest_silence = max(settings.forget_after, settings.stale_after)
         overdue = {}
@@ -177,19 +195,19 @@ class ClaimBook(Book[Claim]):
         self._expired += (claim for claim in claims if not claim.is_confirmed)
 
     def take_expired(self) -> list[Claim]:
-        """The open claims that have run out in this worker since the last time."""
+        """Returns the open claims that have expired in this worker since this was last called."""
         expired, self._expired = self._expired, []
         return expired
 
     def awaiting_nova(self, now: float) -> list[Claim]:
-        """The open claims that `overdue` has spared, and that nobody has renewed since."""
+        """Returns the open claims that `overdue` has kept, and that nobody has renewed since."""
         still_open = (self._by_id[id] for id in self._awaiting_nova & self._open_ids)
         overdue = [claim for claim in still_open if claim.expires_at <= now]
         self._awaiting_nova = {claim.id for claim in overdue}
         return overdue
 
     def _may_be_built_by_nova(self, claim: Claim) -> bool:
-        """A node that has not reported to this worker yet may be in one of Nova's cells too."""
+        """Whether the claim is open, and its node is in a Nova cell or has not reported yet."""
         node = self._fleet.get(claim.node_key)
         return not claim.is_confirmed and (node is None or bool(node.report.facts.cell_uuid))
 
@@ -203,16 +221,18 @@ class ClaimBook(Book[Claim]):
         return taken
 
     def forget_stored_endings(self) -> None:
+        """Drops the attempts of ended claims, once the ledger has stored that they ended."""
         if self._ended:
             self._ended = {id: each for id, each in self._ended.items() if self.is_unsaved(id)}
 
     def _prefers_own(self, id: str, theirs: Claim | None) -> bool:
-        """We know better if we have ended it, or seen its instance, and are about to say so."""
+        """Ours wins if we have ended or confirmed the claim, and have yet to store that."""
         if not self.is_unsaved(id):
             return False
         if ours := self.get(id):
             return theirs is None and ours.is_confirmed
-        # An attempt that has joined since may have been answered.
+        # We ended the claim. But if another attempt has joined it since, that call may have been
+        # answered, so the claim must stay.
         return theirs is None or set(theirs.attempts) <= set(self._ended.get(id, ()))
 
     def _follow_earlier_reports(self, claims: list[Claim], now: float) -> None:
@@ -244,15 +264,15 @@ class ClaimBook(Book[Claim]):
             if old and new and _charge_alike(old, new):
                 self._tracked[new.id].claim = new
             else:
-                removed += [self._unfile(old)] if old else []
-                added += [self._file(new)] if new else []
+                removed += [self._untrack(old)] if old else []
+                added += [self._track(new)] if new else []
             if new and not new.is_confirmed:
                 self._open_ids.add(new.id)
             elif old:
                 self._open_ids.discard(old.id)
         self._charges.update(removed, added)
 
-    def _file(self, claim: Claim) -> TrackedClaim:
+    def _track(self, claim: Claim) -> TrackedClaim:
         tracked = self._set_aside.get(claim.id)
         if not (tracked and _charge_alike(tracked.claim, claim)):
             tracked = TrackedClaim(claim)
@@ -262,7 +282,7 @@ class ClaimBook(Book[Claim]):
         self._by_instance.add(claim.instance_uuid, tracked)
         return tracked
 
-    def _unfile(self, claim: Claim) -> TrackedClaim:
+    def _untrack(self, claim: Claim) -> TrackedClaim:
         tracked = self._tracked.pop(claim.id)
         if claim.id in self._final_attempts:
             self._set_aside.setdefault(claim.id, tracked)
@@ -272,6 +292,7 @@ class ClaimBook(Book[Claim]):
 
 
 def _charge_alike(one: Claim, other: Claim) -> bool:
+    """Whether two versions of a claim charge the same node with the same room."""
     return (one.node_key, one.created_at, one.usage) == (
         other.node_key,
         other.created_at,
@@ -280,7 +301,7 @@ def _charge_alike(one: Claim, other: Claim) -> bool:
 
 
 def _moved(claim: Claim, node: HostState) -> Claim:
-    """The claim on another node, without all that was true only of the first."""
+    """Returns the claim on another node, without the fields that were true only of the first."""
     return replace(
         claim,
         host=node.host,

@@ -6,9 +6,10 @@ from scheduler_worker.model.records import Claim
 from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.state.fleet.charge import Charge
 
-# Stands for the time of a report that cannot be dated: no other report is provably later.
+# This stands for the timestamp of a report that has none. No other report is provably later.
 UNDATED = 1e18
-# Timestamps that are further apart than arrivals by this much are from a clock that has stepped.
+# If two reports' timestamps are further apart than their arrivals by more than this, the host's
+# clock has stepped.
 CLOCK_STEP_SECONDS = 30
 
 
@@ -32,19 +33,20 @@ class TrackedClaim(Charge):
         )
         self.claim = claim
 
-    def hear(self, report: HostReport, now: float) -> bool:
-        """Take in a report that has just arrived. Says whether the claim still stands.
+    def apply_report(self, report: HostReport, now: float) -> bool:
+        """Takes in a report that has just arrived. Returns False if the claim must end.
 
-        Only such a report can show that the instance has come and gone. One from the cache may
-        be stale, or dated by a clock that has since been set back.
+        Only a new report can show that the instance has come and gone. One from the cache may be
+        stale, or dated by a clock that has since been set back.
         """
         claim, uuid = self.claim, self.claim.instance_uuid
-        # Confirmed so long ago that every live report is later, whatever its timestamp.
+        # A lapsed claim was confirmed so long ago that every live report is later, whatever its
+        # timestamp.
         has_lapsed = claim.is_confirmed and now >= claim.expires_at
-        after_instance = has_lapsed or self._follows(
+        after_instance = has_lapsed or self._is_later_than(
             report, now, claim.instance_seen_at, self.counts_instance
         )
-        after_resources = has_lapsed or self._follows(
+        after_resources = has_lapsed or self._is_later_than(
             report, now, claim.resources_seen_at, self.counts_resources
         )
         self.counts_instance, self.counts_resources = not after_instance, not after_resources
@@ -74,7 +76,7 @@ class TrackedClaim(Charge):
         if shows_instance and claim.instance_seen_at in (None, UNDATED):
             self._note_instance(seen_at, arrived_at, keep_until)
 
-    def vouch(self, listed: Instance, arrived_at: float, keep_until: float) -> None:
+    def note_dropped_report(self, listed: Instance, arrived_at: float, keep_until: float) -> None:
         """Take note of a report that lists the instance but was dropped as old.
 
         The host's clock may have been set back. Then the instance runs, and the cached report,
@@ -83,10 +85,13 @@ class TrackedClaim(Charge):
         if self._is_shown_by(listed) and arrived_at >= self.claim.created_at:
             if not self.claim.is_confirmed:
                 self._note_instance(UNDATED, arrived_at, keep_until)
-            elif self.claim.expires_at < (arrived_at + keep_until) / 2:  # not a write each time
+            # The claim is extended only now and then, so that not every report causes a write to
+            # the ledger.
+            elif self.claim.expires_at < (arrived_at + keep_until) / 2:
                 self.claim = replace(self.claim, expires_at=keep_until)
 
     def _is_shown_by(self, listed: Instance | None) -> bool:
+        """Whether a report's entry shows the claim. A resize in place needs the new flavor."""
         claim = self.claim
         return listed is not None and (
             not claim.in_place
@@ -102,7 +107,7 @@ class TrackedClaim(Charge):
                 expires_at=max(self.claim.expires_at, keep_until),
             )
 
-    def _follows(
+    def _is_later_than(
         self, report: HostReport, now: float, seen_at: float | None, was_counted: bool
     ) -> bool:
         """Whether the report was measured after the one that first showed the claim."""
@@ -110,14 +115,15 @@ class TrackedClaim(Charge):
         if seen_at is None or may_be_an_earlier_stay(claim, seen_at):
             return False
         if report.timestamp is None or seen_at == UNDATED:
-            return not was_counted  # with no times to compare, trust only what we saw ourselves
+            # With no timestamps to compare, trust only what this worker has seen.
+            return not was_counted
         elapsed = now - (claim.confirmed_at or claim.created_at)
         return 0 < report.timestamp - seen_at <= elapsed + CLOCK_STEP_SECONDS
 
 
 def may_be_an_earlier_stay(claim: Claim, seen_at: float | None) -> bool:
-    """A report from before a move was decided may list the instance on a node that it has left.
+    """Whether a report may list the instance only because it was on that node before a move.
 
-    This compares two machines' clocks, so it may only ever make a claim last longer.
+    This compares two machines' clocks, so callers may use it only to make a claim last longer.
     """
     return bool(claim.origins) and seen_at is not None and seen_at < claim.created_at

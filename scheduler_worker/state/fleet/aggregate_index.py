@@ -5,7 +5,7 @@ from scheduler_worker.state.columns.index import Index
 
 
 class AggregateIndex:
-    """An aggregate may list a host that has not reported yet."""
+    """Finds aggregates by host name. An aggregate may list a host that has not reported yet."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Aggregate] = {}
@@ -20,7 +20,7 @@ class AggregateIndex:
         return [self._by_id[id] for id in ids]
 
     def replace(self, old: Aggregate | None, new: Aggregate | None) -> None:
-        """Both are versions of one aggregate."""
+        """Replaces one version of an aggregate with another. Either may be None."""
         old_names, new_names = lower_names(old), lower_names(new)
         if old:
             del self._by_id[old.id]

@@ -8,14 +8,17 @@ from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
 
-# An instance, and its node if the fanout names one.
+# This is an instance, with the name of its node if the fanout gives one.
 Announced = tuple[Instance, str | None]
 
 _UNDESCRIBED: Announced = Instance(), None
 
 
 class Announcements:
-    """The fanouts name hosts, not nodes, and may arrive before a host's first report."""
+    """The instances on each host, according to Nova's fanouts.
+
+    The fanouts name hosts, not nodes, and may arrive before a host's first report.
+    """
 
     def __init__(self, fleet: Fleet, charges: Charges) -> None:
         self._fleet = fleet
@@ -36,7 +39,10 @@ class Announcements:
         self._by_host.pop(host, None)
 
     def on(self, node: HostState) -> dict[str, Instance]:
-        """The node's share: the instances that name it and, for the host's first, the rest."""
+        """Returns the instances that name this node.
+
+        The host's first node also gets those that name no node that we know.
+        """
         announced = self._by_host.get(node.host)
         if not announced:
             return {}

@@ -5,7 +5,7 @@ from scheduler_worker.model.value import NodeKey
 
 
 class Charge:
-    """A claim is one of these, and so is room that is reserved, such as a free slot of a hold."""
+    """The room of one claim, or reserved room such as a free slot of a hold."""
 
     __slots__ = (
         "counts_instance",
@@ -32,7 +32,8 @@ class Charge:
         self.occupant = occupant
         self.node_key = node_key
         self.usage = usage
-        # When it was decided, and the timestamp of the node's report that the decision went by.
+        # These are the time of the decision, and the timestamp of the node's report that it went
+        # by.
         self.since = since
         self.report_timestamp = report_timestamp
         self.is_reserved = is_reserved

@@ -29,9 +29,9 @@ _KEPT_CUSTOM_CLASSES = 500
 
 
 class Change(enum.IntEnum):
-    """What changed about a node. Each kind implies the later ones."""
+    """What changed about a node. A change of one kind counts as one of each later kind too."""
 
-    FACTS = 0  # report.facts, unknown report keys, or aggregates
+    FACTS = 0  # `report.facts`, unknown keys of the report, or aggregates
     HARDWARE = 1  # NUMA cells, PCI pools, or the rules for fitting them
     USAGE = 2  # anything
 
@@ -64,9 +64,10 @@ def _lower_names(node: HostState) -> set[str]:
     return {name if name.islower() else name.lower() for name in node.key}  # not a needless copy
 
 
-def _beyond(
+def _only_in(
     these: Mapping[str, Instance], those: Mapping[str, Instance]
 ) -> list[tuple[str, Instance]]:
+    """Returns the entries of `these` that `those` lacks, or has as another object."""
     return [(uuid, each) for uuid, each in these.items() if those.get(uuid) is not each]
 
 
@@ -75,7 +76,7 @@ def _inventories(node: HostState) -> Iterable[str]:
 
 
 class ResourceColumns(ResourceUsage[Column], frozen=True):
-    """One resource class of every node. All zero where a node has none."""
+    """The usage of one resource class on every node. It is all zero where a node has none."""
 
     # The most that one more instance could take.
     largest: Column
@@ -84,16 +85,19 @@ class ResourceColumns(ResourceUsage[Column], frozen=True):
         return ResourceColumns(*(column[rows] for column in astuple(self)))
 
     def under(self, ratio: Column) -> "ResourceColumns":
-        """With other allocation ratios. No figure is no limit, whatever the ratio."""
-        resource_usage = replace(self, ratio=np.where(np.isinf(self.usable), self.ratio, ratio))
-        return replace(resource_usage, largest=_largest(resource_usage, np.minimum, np.maximum))
+        """Returns the usage under other allocation ratios. A node with no limit still has none."""
+        changed = replace(self, ratio=np.where(np.isinf(self.usable), self.ratio, ratio))
+        return replace(changed, largest=_largest(changed, np.minimum, np.maximum))
 
 
-def _largest(amounts: ResourceUsage[Any], at_most: Any = min, at_least: Any = max) -> Any:
-    return at_least(at_most(amounts.free, amounts.max_unit), 0)
+def _largest(usage: ResourceUsage[Any], at_most: Any = min, at_least: Any = max) -> Any:
+    """Returns the most that one more instance could take, for one node or for a column."""
+    return at_least(at_most(usage.free, usage.max_unit), 0)
 
 
-def _smallest(default: float, number: Callable[[str], float], values: frozenset[str]) -> float:
+def _smallest_number(
+    default: float, number: Callable[[str], float], values: frozenset[str]
+) -> float:
     try:
         numbers = [float(number(value)) for value in values]
     except (ValueError, OverflowError):
@@ -102,7 +106,10 @@ def _smallest(default: float, number: Callable[[str], float], values: frozenset[
 
 
 class Fleet(Store[HostState]):
-    """Node `i` is row `i` of every column. Rows are dense, so removing a node moves another."""
+    """The nodes. Node `i` is row `i` of every column.
+
+    Rows are dense, so removing a node moves the last one into its row.
+    """
 
     def __init__(self, settings: CacheSettings) -> None:
         super().__init__(len(Change))
@@ -111,14 +118,15 @@ class Fleet(Store[HostState]):
         self.aggregates = AggregateIndex()
         # This rises whenever a node comes or goes, after which rows mean other nodes.
         self.row_order = 0
-        # How many of the listed instances have each request.
+        # This counts the reported instances by the shape of their request.
         self.shapes: Counter[Shape] = Counter()
         self._by_key: dict[NodeKey, HostState] = {}
         self._by_name: Index[str, HostState] = Index()
         self._by_listed: Index[str, HostState] = Index()
         self._by_group: Index[str, tuple[str, HostState]] = Index()
         self._by_hold_hint: Index[str, tuple[str, HostState]] = Index()
-        # The names of the holds that newly listed instances have asked for, until that is cleared.
+        # Newly reported instances name these holds in their hints. Whoever acts on the set also
+        # empties it.
         self.new_hold_hints: set[str] = set()
         self._by_arriving: Index[str, HostState] = Index()
         self._figures = Table(len(Figures._fields))
@@ -161,7 +169,7 @@ class Fleet(Store[HostState]):
 
     @property
     def resource_classes(self) -> Collection[str]:
-        """Those that nodes list as inventories, and perhaps some that one did lately."""
+        """The classes that nodes list as inventories, and perhaps some that one listed lately."""
         return self.view(_inventories, lambda: Vocabulary(_inventories, Change.FACTS)).names
 
     def resource_usage(self, resource: str) -> ResourceColumns:
@@ -177,11 +185,13 @@ class Fleet(Store[HostState]):
 
     @functools.cached_property
     def name_rank(self) -> Rows:
-        """Each node's place in the order of host and node names, which breaks ties."""
+        """Each node's position when sorted by host and node name, which breaks ties."""
         return np.argsort([self._by_key[key].row for key in sorted(self._by_key)]).astype(np.intp)
 
     def everywhere(self) -> Mask:
-        return np.frombuffer(bytearray(b"\1") * len(self.nodes), np.bool_)  # quicker than np.ones
+        """Returns a new mask in which every node is set."""
+        # This is quicker than np.ones.
+        return np.frombuffer(bytearray(b"\1") * len(self.nodes), np.bool_)
 
     def is_up(self, now: float) -> Mask:
         """Which nodes are enabled and have reported lately."""
@@ -199,7 +209,10 @@ class Fleet(Store[HostState]):
         return self.mask_of(node for host in hosts for node in self.nodes_of(host))
 
     def tally(self, tags_of: Callable[[Instance], Iterable[Hashable]]) -> Tally[HostState]:
-        """Each node's instances by tag. `tags_of` also names the tally, so it is no lambda."""
+        """Counts each node's instances by tag.
+
+        `tags_of` is the cache key, so do not pass a lambda.
+        """
         return self.view(
             (Tally, tags_of), lambda: Tally(lambda node: node.instances, tags_of, Change.USAGE)
         )
@@ -221,11 +234,14 @@ class Fleet(Store[HostState]):
         return self.categories(("metadata", key), lambda node: node.metadata_values(key))
 
     def has_metadata_key(self, key: str) -> bool:
-        """False only if no node has the key. Far cheaper than `metadata` for a new key."""
+        """Returns False only if no node has the key. This is far cheaper than `metadata`."""
         return key in self.metadata_keys()
 
     def metadata_keys(self) -> set[str]:
-        """Those that any node has, and perhaps some that one had lately. Do not change the set."""
+        """Returns the keys that any node has, and perhaps some that a node had lately.
+
+        The caller must not change the set.
+        """
         self._metadata_keys.refresh(self.nodes, self.changes)
         return self._metadata_keys.names
 
@@ -236,19 +252,20 @@ class Fleet(Store[HostState]):
     def override(
         self, key: str, default: float, number: Callable[[str], float] = float
     ) -> Column | float:
-        """Each node's smallest value for a metadata key, or `default` if it has no good one.
+        """Returns each node's smallest value for a metadata key, or `default` if it has no valid
+        one.
 
-        A plain number where no node has the key.
+        If no node has the key, the result is `default` itself and not a column.
         """
         if not self.has_metadata_key(key):
             return default
-        smallest = functools.partial(_smallest, default, number)
+        smallest = functools.partial(_smallest_number, default, number)
         return self.metadata(key).judge((default, number), smallest, np.float64)
 
     # Changes, which only the cache makes
 
     def add(self, report: HostReport) -> HostState:
-        """A node whose columns are empty until it is written."""
+        """Adds a node. Its row of the columns means nothing until `write` is called."""
         node = self._by_key[report.key] = HostState(report, len(self), self.settings)
         node.look_up_aggregates(self.aggregates.listing)
         self._index_listed(node, {}, node.listed)
@@ -276,7 +293,7 @@ class Fleet(Store[HostState]):
             self.write(last, Change.FACTS)
 
     def drop_charges(self, node: HostState) -> None:
-        """Go back to what the node itself says, which may have changed."""
+        """Resets the node to its report, which may be a new one, and updates the indexes."""
         for instance_uuid in node.arriving or ():
             self._by_arriving.remove(instance_uuid, node)
         listed_before = node.listed
@@ -295,15 +312,15 @@ class Fleet(Store[HostState]):
         """Bring the node's row up to date with its state."""
         self.changes.record(node.row, change)
         self._figures.write(node.row, [figure or 0 for figure in _figures_of(node)])
-        if change is Change.FACTS:  # the node may have lost a resource class
+        if change is Change.FACTS:  # The node may have lost a resource class.
             for table in self._resource_tables.values():
                 table.write(node.row, 0)
-        for resource, amounts in node.resource_usage().items():
+        for resource, usage in node.resource_usage().items():
             if resource in self._resource_tables or resource in _STANDARD_CLASSES:
-                self._write_resource(node, resource, amounts)
+                self._write_resource(node, resource, usage)
 
     def _forget_row_order(self) -> None:
-        """Drop what holds only until a node comes or goes."""
+        """Drops the cached columns and properties that hold only until a node comes or goes."""
         self.row_order += 1
         self._resource_columns.clear()
         for name in ("figures", "name_rank"):
@@ -314,7 +331,7 @@ class Fleet(Store[HostState]):
     ) -> None:
         if after is before:
             return
-        for uuid, instance in _beyond(before, after):
+        for uuid, instance in _only_in(before, after):
             self._by_listed.remove(uuid, node)
             if instance.group:
                 self._by_group.remove(instance.group.id, (uuid, node))
@@ -324,7 +341,7 @@ class Fleet(Store[HostState]):
                 self.shapes[shape] -= 1
                 if not self.shapes[shape]:
                     del self.shapes[shape]
-        for uuid, instance in _beyond(after, before):
+        for uuid, instance in _only_in(after, before):
             self._by_listed.add(uuid, node)
             if instance.group:
                 self._by_group.add(instance.group.id, (uuid, node))
@@ -335,7 +352,11 @@ class Fleet(Store[HostState]):
                     self.new_hold_hints.add(hold_name)
 
     def _tabulate(self, resource: str) -> None:
-        """A custom class gets columns only once it is asked for, so hosts may make up any."""
+        """Builds the columns of a custom resource class.
+
+        That is done only when a request asks for the class, since hosts may report any number of
+        them.
+        """
         for node in self.nodes:
             if resource in node.report.inventories:
                 self._write_resource(node, resource, node.resource_usage()[resource])
@@ -344,11 +365,9 @@ class Fleet(Store[HostState]):
             del self._resource_tables[custom[0]]
             self._resource_columns.pop(custom[0], None)
 
-    def _write_resource(
-        self, node: HostState, resource: str, amounts: ResourceUsage[float]
-    ) -> None:
+    def _write_resource(self, node: HostState, resource: str, usage: ResourceUsage[float]) -> None:
         table = self._resource_tables.get(resource)
         if table is None:
             table = self._resource_tables[resource] = Table(len(ResourceColumns.__struct_fields__))
             table.reserve(len(self))
-        table.write(node.row, (*astuple(amounts), _largest(amounts)))
+        table.write(node.row, (*astuple(usage), _largest(usage)))

@@ -12,10 +12,12 @@ class CacheSettings(Value, frozen=True):
     ram_allocation_ratio: float = 1.0
     disk_allocation_ratio: float = 1.0
     default_zone: str = "nova"
-    # Behind Nova, whether a node's zone is that of its aggregates in Placement, or in Nova.
+    # Behind Nova, this says whether a node's zone comes from its aggregates in Placement, or in
+    # Nova.
     zones_from_placement: bool = True
     pack_numa_cells: bool = False
-    # A claim is a build under way, and so an I/O operation. In a simulation it has finished.
+    # A claim normally counts as a build under way, and so as an I/O operation. Plans and
+    # simulations may turn that off.
     claims_are_builds: bool = True
     # The profiles of spares whose reports give none, by host name.
     host_types: dict[str, Profiles] = {}

@@ -33,7 +33,7 @@ _NONE: Mapping[str, Any] = {}
 
 
 class ResourceUsage(Value, Generic[N], frozen=True):
-    """One resource class of a node, or of each node, claims included."""
+    """The capacity and use of one resource class, claims included, as numbers or as columns."""
 
     # The most that one instance may take.
     max_unit: N
@@ -55,22 +55,22 @@ NO_INVENTORY = ResourceUsage(0.0, 0.0, 1.0, 0.0)
 
 
 class Sighting(NamedTuple):
-    """An instance that only a report which was dropped as old has listed."""
+    """An instance that was listed by a report which we dropped as old, and when that arrived."""
 
     instance: Instance
     at: float
 
 
-class Retypable(Protocol):
-    """All that the cache knows of a node of the spare pool, whose figures depend on its type."""
+class SpareNode(Protocol):
+    """What a node needs to know of `state/spares/spare.py`, whose figures depend on its type."""
 
-    # As the node sent it.
+    # This is the report as the node sent it.
     report: HostReport
     type: str | None
 
     @property
     def why_closed(self) -> str:
-        """Empty if it has figures that instances may be placed by."""
+        """Says why the spare can take no instance, or is empty if it can."""
 
     def settle(self, node: "HostState", charged: Iterable[Usage]) -> bool:
         """Give the node the report of the type that it has now. Says whether its facts changed."""
@@ -100,7 +100,7 @@ def _plus(amounts: Mapping[str, int], usage: Usage, times: int = 1) -> dict[str,
 
 
 class HostState:
-    """Attributes have the names that Nova gives them. Only the fleet changes them."""
+    """One node, with Nova's names for the attributes that Nova has. Only the cache changes it."""
 
     __slots__ = (
         "_aggregates",
@@ -152,34 +152,36 @@ class HostState:
         self.report = report
         self.row = row
         self.settings = settings
-        # By our clock: when the report arrived, and when `failed_builds` last rose.
+        # These are by our own clock: when the report arrived, and when `failed_builds` last rose.
         self.reported_at = 0.0
         self.failed_at = 0.0
         self._aggregates: tuple[Aggregate, ...] | Callable[..., tuple[Aggregate, ...]] = ()
         self.sightings: Mapping[str, Sighting] = _NONE
-        # Set if the node is of the spare pool. `report` then has the figures of its type.
-        self.spare: Retypable | None = None
-        # The instances that Nova's fanouts name, read only if the report has no list.
+        # This is set if the node is in the spare pool. `report` then has the figures of its type.
+        self.spare: SpareNode | None = None
+        # These are the instances that Nova's fanouts name. They are used only if the report has no
+        # list.
         self.announced: Mapping[str, Instance] = _NONE
         self.drop_charges()
 
     def drop_charges(self) -> None:
-        """Go back to what the node itself says."""
+        """Resets the node to its report, with no claims or reserved room added."""
         listed = self.report.instances
         self.listed: Mapping[str, Instance] = self.announced if listed is None else listed
-        # The instances that claims bring, if there are any.
+        # These are the instances that the node's charges stand for, or None if it has had none.
         self.arriving: dict[str, Instance] | None = None
         self._instances: Mapping[str, Instance] | None = self.listed
         self.instance_count = len(self.listed)
         self.hardware = self.report.hardware
-        # A claim no longer fits the NUMA cells or devices that the node reports.
+        # This is true if a charge no longer fits the NUMA cells or devices that the node reports.
         self.hardware_overbooked = False
         self.claimed: Mapping[str, int] = _NONE
         self.claimed_instances = self.claimed_builds = 0
         # How many charges are reserved room, such as free slots, and their part of `claimed`.
         self.reserved_count = 0
         self.reserved: Mapping[str, int] = _NONE
-        # If any takes cells or devices: the hardware without them, and what they take.
+        # If any reserved room takes NUMA cells or devices, this has the hardware before that room
+        # is taken, and the demands of that room.
         self.reserved_hardware: tuple[HostHardware, tuple[HardwareDemand, ...]] | None = None
         self.claimed_vcpus = self.claimed_memory_mb = self.claimed_disk_gb = 0
 
@@ -198,7 +200,7 @@ class HostState:
         self._add_flat_figures(usage, 1)
 
     def release_reserved(self, charge: Charge) -> None:
-        """Undo both of the methods above, for reserved room that takes no cells or devices."""
+        """Undoes `charge_resources` and `charge_instance`, for reserved room with no hardware."""
         assert self.arriving
         del self.arriving[charge.occupant]
         self._instances = None
@@ -215,7 +217,10 @@ class HostState:
         self.claimed_disk_gb += times * usage.disk_gb
 
     def look_up_aggregates(self, listing: Callable[..., tuple[Aggregate, ...]]) -> None:
-        """Ask `listing` for them when they are next needed: many may change before then."""
+        """Has the node ask `listing` for its aggregates when they are next needed.
+
+        Many aggregates may change before then, and the node is looked up only once.
+        """
         self._aggregates = listing
 
     def resources_for(self, demand: Demand) -> dict[str, int]:
@@ -223,26 +228,27 @@ class HostState:
         return demand.on_node(self.has_pcpu)
 
     def resource_usage(self) -> dict[str, ResourceUsage[float]]:
-        """Every resource class that the node has. A missing vCPU or disk figure is no limit."""
+        """Returns the usage of each of the node's resource classes.
+
+        A node that reports no figure for vCPUs or disk has no limit on them.
+        """
         usage, claimed = self.report.usage, self.claimed
-        resource_usage = {}
+        by_class = {}
         for resource, total, ratio, used in (
             (VCPU, usage.vcpus, self.cpu_allocation_ratio, usage.vcpus_used),
             (MEMORY_MB, usage.memory_mb or 0, self.ram_allocation_ratio, usage.memory_mb_used),
             (DISK_GB, usage.local_gb, self.disk_allocation_ratio, usage.local_gb_used),
         ):
             total = math.inf if total is None else total
-            resource_usage[resource] = ResourceUsage(
-                total, total, ratio, used + claimed.get(resource, 0)
-            )
+            by_class[resource] = ResourceUsage(total, total, ratio, used + claimed.get(resource, 0))
         for resource, inventory in self.report.inventories.items():
-            resource_usage[resource] = ResourceUsage(
+            by_class[resource] = ResourceUsage(
                 min(inventory.total, inventory.max_unit or math.inf),
                 inventory.total - inventory.reserved,
-                inventory.allocation_ratio or resource_usage.get(resource, NO_INVENTORY).ratio,
+                inventory.allocation_ratio or by_class.get(resource, NO_INVENTORY).ratio,
                 inventory.used + claimed.get(resource, 0),
             )
-        return resource_usage
+        return by_class
 
     @property
     def key(self) -> NodeKey:
@@ -250,7 +256,10 @@ class HostState:
 
     @property
     def instances(self) -> Mapping[str, Instance]:
-        """Claims included. It is the same object for as long as it has the same contents."""
+        """The node's instances by UUID, claims included.
+
+        A change makes a new mapping, so a caller can tell by identity that nothing has changed.
+        """
         if self._instances is None:
             self._instances = {**self.listed, **(self.arriving or {})}
         return self._instances
@@ -281,7 +290,7 @@ class HostState:
 
     @property
     def why_closed(self) -> str:
-        """Empty if the node could take another instance, were it small enough."""
+        """Says why the node can take no instance, however small, or is empty if it can."""
         if self.spare and self.spare.why_closed:
             return self.spare.why_closed
         if self.report.usage.memory_mb is None:
@@ -295,11 +304,12 @@ class HostState:
 
     @property
     def alive_at(self) -> float:
+        """When the node last reported, or minus infinity if it is disabled."""
         return self.reported_at if self.report.enabled else -math.inf
 
     @property
     def condition(self) -> int:
-        """The place in `HOST_STATES` of the state that the node has while its report is fresh."""
+        """The index in `HOST_STATES` of the state that the node has while its report is fresh."""
         report = self.report
         return HOST_STATES.index(report.outage or ("up" if report.enabled else "disabled"))
 
@@ -356,7 +366,7 @@ class HostState:
 
     @property
     def free_vcpus(self) -> float:
-        """Overcommit included."""
+        """The vCPUs that are left, under the node's allocation ratio."""
         total = self.vcpus_total
         return ResourceUsage(total, total, self.cpu_allocation_ratio, self.vcpus_used).free
 

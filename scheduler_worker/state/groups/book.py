@@ -18,7 +18,8 @@ class GroupBook(Book[Group]):
         super().__init__(unsaved)
         self._members = members
         self._ids_by_policy: Index[Policy, str] = Index()
-        # How many holds name each group. Such a group is kept even while no instance is in it.
+        # This counts the holds that name each group. Such a group is kept even while it has no
+        # member.
         self._pins: Counter[str] = Counter()
 
     def among(self, ids: Iterable[str]) -> list[Group]:
@@ -28,10 +29,11 @@ class GroupBook(Book[Group]):
         return self.among(self._ids_by_policy[policy])
 
     def news_in(self, groups: Iterable[Group]) -> list[Group]:
-        """Of the groups that a new member describes, those whose record should say so too."""
-        return [group for group in groups if self._is_news(group)]
+        """Of the groups as a new member describes them, returns those that must be stored."""
+        return [group for group in groups if self._should_store(group)]
 
     def pin(self, group_ids: Iterable[str]) -> None:
+        """Keeps these groups for a hold that names them, until `unpin` is called."""
         self._pins.update(group_ids)
 
     def unpin(self, group_ids: Iterable[str]) -> None:
@@ -42,7 +44,10 @@ class GroupBook(Book[Group]):
                 self._members.emptied_groups.add(id)
 
     def delete_unused(self) -> None:
-        """Only with the ledger locked and read, as another worker may have added a member."""
+        """Deletes the groups that no claim, membership or hold names any more.
+
+        Call it only with the ledger locked and read, as another worker may have added a member.
+        """
         if emptied := self._members.emptied_groups:
             self.write(
                 dict.fromkeys(id for id in emptied if self.get(id) and not self._is_used(id))
@@ -52,15 +57,18 @@ class GroupBook(Book[Group]):
     def _is_used(self, id: str) -> bool:
         return id in self._pins or self._members.has_group(id)
 
-    def _is_news(self, group: Group) -> bool:
-        """A member that gives a softer policy than the others did must not release them from it."""
+    def _should_store(self, group: Group) -> bool:
+        """Whether the group is new, or has changed in a way that should be stored.
+
+        A member that gives a soft policy must not release the other members from a hard one.
+        """
         known = self.get(group.id)
         if known is None or known == group:
             return known is None
         return group.policy.is_hard or not (known.policy.is_hard and self._is_used(group.id))
 
     def _prefers_own(self, id: str, theirs: Group | None) -> bool:
-        """The worker that deleted it had not heard of a member that we have."""
+        """Keeps a group that another worker deleted without knowing of a member that we have."""
         return theirs is None and self._is_used(id)
 
     def _note_final(self, id: str) -> None:

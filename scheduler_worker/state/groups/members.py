@@ -3,12 +3,14 @@
 from scheduler_worker.model.groups import Membership
 from scheduler_worker.model.records import Claim
 
-# What says that an instance belongs to something: first its claim, and later its membership.
+# These records say what an instance belongs to: first its claim, and later its membership.
 MemberRecord = Claim | Membership
 _Index = dict[str, dict[tuple[type, str], MemberRecord]]
 
 
 class MemberIndex:
+    """Finds the claims and memberships of a group or a slot. The books of both keep it current."""
+
     def __init__(self) -> None:
         self._by_group: _Index = {}
         self._by_slot: _Index = {}
@@ -24,7 +26,7 @@ class MemberIndex:
         return group_id in self._by_group
 
     def of_slot(self, slot_id: str) -> list[MemberRecord]:
-        """There are two while the slot's instance moves."""
+        """Returns the records of the instance that has the slot. It has two while it moves."""
         return list(self._by_slot.get(slot_id, {}).values())
 
     def replace(self, old: MemberRecord | None, new: MemberRecord | None) -> None:
@@ -48,7 +50,7 @@ def _key(record: MemberRecord) -> tuple[type, str]:
 
 
 def _remove(index: _Index, id: str, record: MemberRecord) -> bool:
-    """Says whether that was the last record under the id."""
+    """Removes a record from the index. Returns whether it was the last one under the id."""
     records = index.get(id, {})
     records.pop(_key(record), None)
     if not records:

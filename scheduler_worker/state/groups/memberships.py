@@ -12,9 +12,10 @@ from scheduler_worker.state.groups.members import MemberIndex
 
 
 class MembershipBook(Book[Membership]):
-    """A membership begins only when every live report is later than the instance's arrival.
+    """The memberships, by instance and by node.
 
-    So any report that leaves the instance out ends it, and no timestamps have to be compared.
+    A membership begins only when every live report is later than the instance's arrival. So any
+    report that leaves the instance out ends it, and no timestamps have to be compared.
     """
 
     kind = Membership
@@ -28,7 +29,7 @@ class MembershipBook(Book[Membership]):
         return [self._by_id[id] for id in self._ids_by_node[key]]
 
     def take_over(self, claim: Claim) -> None:
-        """The claim is ending, and its instance runs on."""
+        """Records the groups and the hold of a claim that is ending, while its instance runs on."""
         earlier = self.get(claim.instance_uuid)
         group_ids = dict.fromkeys((*claim.group_ids, *(earlier.group_ids if earlier else ())))
         holder = earlier if earlier and claim.hold_id is None else claim
@@ -44,9 +45,9 @@ class MembershipBook(Book[Membership]):
         self.write({membership.id: membership})
 
     def review(self, report: HostReport) -> list[Membership]:
-        """End and return those whose instances have left, by a report that has just arrived."""
+        """Ends and returns the memberships whose instances a new report leaves out."""
         if report.instances is None and report.workload.num_instances != 0:
-            return []  # the node does not say which instances it runs
+            return []  # The node does not say which instances it runs.
         listed = report.instances or ()
         left = [self._by_id[id] for id in self._ids_by_node[report.key] if id not in listed]
         self.end(left)

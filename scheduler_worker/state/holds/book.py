@@ -20,9 +20,10 @@ class HoldBook(Book[Hold]):
         self._open_ids_by_project: Index[str | None, str] = Index()
         self._open_counts: Counter[str | None] = Counter()
         self._first_end = NEVER
-        # This rises with every change, so that what is worked out from the holds can be kept.
+        # This rises with every change, so that results which depend on the holds can be cached.
         self.version = 0
-        # The holds that have begun, changed or ended, until their slots have been made to match.
+        # These holds have been made, changed or ended, and `Settler` has yet to make their slots
+        # match.
         self.changed: set[str] = set()
 
     def named(self, name: str) -> Hold | None:
@@ -32,15 +33,16 @@ class HoldBook(Book[Hold]):
         return project_id in self._open_counts
 
     def open_to(self, project_id: str | None) -> list[Hold]:
+        """Returns the project's open holds, whose slots its requests take without a hint."""
         return [self._by_id[id] for id in self._open_ids_by_project[project_id]]
 
     def names_of(self, slots: Iterable[Slot]) -> tuple[str, ...]:
-        """The names of the holds that these slots belong to, in order."""
+        """Returns the names of the holds that these slots belong to, sorted."""
         holds = map(self.get, {slot.hold_id for slot in slots})
         return tuple(sorted(hold.name for hold in holds if hold))
 
     def amounts_of(self, slots: Iterable[Slot]) -> dict[str, dict[str, int]]:
-        """What these slots take together, by the name of their hold."""
+        """Returns the resources that these slots take in all, by the name of their hold."""
         amounts: dict[str, Counter[str]] = defaultdict(Counter)
         for slot in slots:
             if hold := self.get(slot.hold_id):

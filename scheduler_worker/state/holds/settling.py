@@ -18,6 +18,8 @@ from scheduler_worker.state.holds.slots import SlotBook
 
 
 class Settler:
+    """Adds, frees and deletes slots, to match changes in holds, claims and memberships."""
+
     def __init__(
         self, fleet: Fleet, holds: HoldBook, slots: SlotBook, members: MemberIndex
     ) -> None:
@@ -27,10 +29,14 @@ class Settler:
         self._members = members
 
     def settle(self, now: float) -> None:
-        """This must follow whatever ends a claim, before a decision can give the room away."""
+        """Updates the slots.
+
+        Call this after whatever may have ended a claim, and before the next decision, which could
+        otherwise give away the room of a slot that has come free.
+        """
         while self._holds.changed:
             hold_id = self._holds.changed.pop()
-            self._slots.write(dict(self._to_match(hold_id)))
+            self._slots.write(dict(self._slot_changes_for(hold_id)))
         if changed := self._members.changed_slots:
             slots = filter(None, map(self._slots.get, changed))
             settled = ((slot, self.settled(slot, now)) for slot in slots)
@@ -38,15 +44,18 @@ class Settler:
             changed.clear()
 
     def settled(self, slot: Slot, now: float) -> Slot | None:
-        """The slot as its hold and its instance's records say that it should be."""
+        """Returns the slot as its hold and its instance's records say it should be.
+
+        Returns None if its hold has ended.
+        """
         if not (hold := self._holds.get(slot.hold_id)):
             return None
         if users := self._members.of_slot(slot.id):
-            return taken(slot, max(users, key=_age))
+            return taken(slot, max(users, key=_newest_last))
         return slot if slot.is_free else self._freed(slot, hold, now)
 
     def _freed(self, slot: Slot, hold: Hold, now: float) -> Slot:
-        """The room is kept where the instance was last, and is the member's whole size again."""
+        """Returns the slot as free, at its full size, on its instance's last node."""
         node = self._fleet.get(slot.node_key) if slot.node_key else None
         has_pcpu, host_type = (node.has_pcpu, node.host_type) if node else (True, None)
         return replace(
@@ -59,8 +68,8 @@ class Settler:
             placed_at=now,
         )
 
-    def _to_match(self, hold_id: str) -> Iterator[tuple[str, Slot | None]]:
-        """The changes after which the hold has as many slots as it says."""
+    def _slot_changes_for(self, hold_id: str) -> Iterator[tuple[str, Slot | None]]:
+        """Yields the slots to add or delete, so that each member of the hold has its count."""
         hold, slots = self._holds.get(hold_id), self._slots.of_hold(hold_id)
         if hold is None:
             yield from ((slot.id, None) for slot in slots)
@@ -74,7 +83,7 @@ class Settler:
 
 
 def taken(slot: Slot, user: MemberRecord) -> Slot:
-    """A taken slot goes wherever its instance does."""
+    """Returns the slot as taken by the instance of a claim or membership, on that record's node."""
     usage = slot.usage
     if isinstance(user, Claim) or user.node_key != slot.node_key:
         usage = replace(usage, host_type=user.usage.host_type if isinstance(user, Claim) else None)
@@ -87,6 +96,6 @@ def taken(slot: Slot, user: MemberRecord) -> Slot:
     )
 
 
-def _age(user: MemberRecord) -> tuple[float, str]:
-    """While an instance moves, its newest claim says where it is going."""
+def _newest_last(user: MemberRecord) -> tuple[float, str]:
+    """A sort key. While an instance moves, its newest claim says where it is going."""
     return user.created_at if isinstance(user, Claim) else 0, user.id

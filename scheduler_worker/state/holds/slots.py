@@ -28,10 +28,11 @@ _KEPT_COLUMNS = 64
 
 
 class SlotBook(Book[Slot]):
-    """Which slots are short is this worker's own judgement, by its own reports, and is not stored.
+    """The slots, indexed by hold, by node and by state.
 
-    A short slot is offered to nobody and counts in no group. It stays charged to its node all the
-    same, so that it has the first call on any room that comes free there.
+    Which slots are short is this worker's own judgement, by its own reports, and is not stored. A
+    short slot is offered to nobody and counts in no group. It stays charged to its node all the
+    same, so that no other request takes room that comes free there.
     """
 
     kind = Slot
@@ -47,17 +48,22 @@ class SlotBook(Book[Slot]):
         self._ids_by_hold: Index[str, str] = Index()
         self._short_ids_by_hold: dict[str, dict[str, None]] = {}
         self._short_ids_by_node: dict[NodeKey | None, dict[str, None]] = {}
-        # The `placed_at` of each slot that was judged short, so that a move ends the judgement.
+        # This has the `placed_at` of each slot that was judged short, so that moving it ends the
+        # judgement.
         self._short_since: dict[str, float] = {}
-        # The free slots by node, under the id of each of their groups and under (hold, member).
+        # This has the free slots by tag and node. A slot's tags are its group ids and (hold id,
+        # member).
         self._free: dict[Hashable, dict[NodeKey, dict[str, Slot]]] = {}
         self._free_counts: Counter[Hashable] = Counter()
         self._columns, self._row_order = Memo(_KEPT_COLUMNS), fleet.row_order
         # This rises whenever a member that had no free slot gets one.
         self.replenished = 0
         self.counts: Counter[SlotState] = Counter()
-        # The slots that have been freed or have moved, until the reconciler takes note of them.
+        # These slots are new, or have been freed or moved, and the reconciler has yet to look at
+        # them.
         self.to_judge: set[str] = set()
+        # This has each slot's node and `placed_at` as they were last kept, to tell when it has
+        # moved.
         self._last_final: dict[str, tuple[NodeKey | None, float]] = {}
 
     # Look-ups
@@ -84,7 +90,7 @@ class SlotBook(Book[Slot]):
         return self._short_ids_by_hold.keys()
 
     def charged_to(self, key: NodeKey) -> list[Slot]:
-        """The free and the short slots of a node."""
+        """Returns the free and the short slots of a node."""
         return [self._by_id[x.occupant] for x in self._charges.on_node(key) if x.is_reserved]
 
     @property
@@ -92,7 +98,7 @@ class SlotBook(Book[Slot]):
         return bool(self._charge_of)
 
     def free_count(self, tag: Hashable) -> int:
-        """A tag is the id of a group, or the id of a hold together with a member's name."""
+        """Counts the free slots with a tag: a group's id, or (a hold's id, a member's name)."""
         return self._free_counts[tag]
 
     def free(self, tag: Hashable) -> list[Slot]:
@@ -102,7 +108,10 @@ class SlotBook(Book[Slot]):
         return self._free.get(tag, {}).get(key, {}).values()
 
     def free_by_node(self, tag: Hashable) -> Column:
-        """How many each node has. Later changes alter the column, so read it at once."""
+        """Counts each node's free slots with the tag.
+
+        Later changes alter the column in place, so read it at once.
+        """
 
         def count() -> Column:
             column = np.zeros(len(self._fleet))
@@ -114,7 +123,7 @@ class SlotBook(Book[Slot]):
         return self._current_columns().fetch(tag, count)
 
     def least_wanted(self, slots: list[Slot], count: int) -> list[Slot]:
-        """Those to give up when a hold shrinks: first the short ones, and last the taken ones."""
+        """Returns the slots to give up when a hold shrinks: short ones first, taken ones last."""
         order = ("short", "free", "taken")
         ranked = sorted(slots, key=lambda slot: (order.index(self.state_of(slot)), -slot.number))
         return ranked[: max(count, 0)]
@@ -122,13 +131,13 @@ class SlotBook(Book[Slot]):
     # Changes
 
     def judge(self, slot: Slot, is_short: bool) -> None:
-        """Say whether the node of a slot that no instance has can honour it."""
-        self._count(slot, -1)
+        """Records whether a slot that no instance has is short, as its node cannot honour it."""
+        self._update_indexes(slot, -1)
         if is_short:
             self._short_since[slot.id] = slot.placed_at
         else:
             self._short_since.pop(slot.id, None)
-        self._count(slot, 1)
+        self._update_indexes(slot, 1)
 
     def _note_final(self, id: str) -> None:
         self._members.changed_slots.add(id)
@@ -136,8 +145,8 @@ class SlotBook(Book[Slot]):
             self._short_since.pop(id, None)
             self._last_final.pop(id, None)
             self.to_judge.discard(id)
-        elif self._last_final.get(id) != (place := (slot.node_key, slot.placed_at)):
-            self._last_final[id] = place
+        elif self._last_final.get(id) != (position := (slot.node_key, slot.placed_at)):
+            self._last_final[id] = position
             self.to_judge.add(id)
 
     def _reindex(self, changes: list[tuple[Slot | None, Slot | None]]) -> None:
@@ -145,12 +154,12 @@ class SlotBook(Book[Slot]):
         for old, new in changes:
             if old:
                 self._ids_by_hold.remove(old.hold_id, old.id)
-                self._count(old, -1)
+                self._update_indexes(old, -1)
                 if charge := self._charge_of.pop(old.id, None):
                     removed.append(charge)
             if new:
                 self._ids_by_hold.add(new.hold_id, new.id)
-                self._count(new, 1)
+                self._update_indexes(new, 1)
                 if new.is_free and new.node_key:
                     self._charge_of[new.id] = charge = Charge(
                         new.id,
@@ -163,7 +172,7 @@ class SlotBook(Book[Slot]):
                     added.append(charge)
         self._charges.update(removed, added)
 
-    def _count(self, slot: Slot, change: Literal[1, -1]) -> None:
+    def _update_indexes(self, slot: Slot, change: Literal[1, -1]) -> None:
         """Add the slot to the indexes of its state, or take it out of them."""
         state = self.state_of(slot)
         self.counts[state] += change
@@ -182,6 +191,9 @@ class SlotBook(Book[Slot]):
                     columns[tag][node.row] += change
 
     def _current_columns(self) -> Memo:
+        """Returns the cached columns of `free_by_node`, which are dropped when a node comes or
+        goes.
+        """
         if self._row_order != self._fleet.row_order:
             self._row_order = self._fleet.row_order
             self._columns.clear()

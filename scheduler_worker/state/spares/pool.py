@@ -31,7 +31,11 @@ def _is_untyped(node: HostState) -> bool:
 
 
 class Pool(Book[HostType]):
-    """A type is recorded when a report shows an instance, and forgotten when one shows none."""
+    """The spares and their types.
+
+    A spare's type is recorded when its report shows an instance, and may be released when it shows
+    none.
+    """
 
     kind = HostType
 
@@ -42,18 +46,21 @@ class Pool(Book[HostType]):
         self._fleet = fleet
         self._charges = charges
         self._aggregates = aggregates
-        # Nodes with a recorded type whose last report showed no instance.
+        # These nodes have a recorded type, though their last report showed no instance.
         self._emptied: set[NodeKey] = set()
-        # What each type's aggregate says, shared with every spare.
+        # This has the metadata of each type's aggregates. Every `Spare` shares this one dict.
         self._metadata: dict[str, dict[str, str]] = {}
-        # None until there is a spare.
+        # `_metadata` was read from these aggregates. This is None until there is a spare.
         self._aggregates_seen: list[Aggregate] | None = None
 
     def record_of(self, key: NodeKey) -> HostType | None:
         return self.get(_record_id(key))
 
     def profiles_for(self, report: HostReport, node: HostState | None) -> Profiles | None:
-        """None for an ordinary host. Raises InvalidRequest if the report's are malformed."""
+        """Returns the types that the host can take, or None if it is not a spare.
+
+        Raises InvalidRequest if the report's `candidate_host_types` is malformed.
+        """
         given = report.facts.candidate_host_types
         if not given:
             return self._fleet.settings.host_types.get(report.host)
@@ -64,8 +71,11 @@ class Pool(Book[HostType]):
         except ValueError as error:
             raise InvalidRequest(f"candidate_host_types: {error}") from None
 
-    def enrol(self, node: HostState, report: HostReport, profiles: Profiles | None) -> None:
-        """Give a node its own report, in the pool or out of it. It must be recounted next."""
+    def set_report(self, node: HostState, report: HostReport, profiles: Profiles | None) -> None:
+        """Gives a node its report, and makes it a spare if it has profiles.
+
+        Recount the node next.
+        """
         if not profiles:
             node.spare, node.report = None, report
         elif spare := spare_of(node):
@@ -77,7 +87,7 @@ class Pool(Book[HostType]):
             node.spare = Spare(report, profiles, self._metadata, record.type if record else None)
 
     def review(self, node: HostState) -> None:
-        """Take note of the report that has just arrived from a node."""
+        """Records a spare's type, or notes that it is empty, when its report has just arrived."""
         if not (spare := spare_of(node)):
             return
         if spare.is_empty:
@@ -87,7 +97,10 @@ class Pool(Book[HostType]):
             self._record(node, spare.type)
 
     def release_empty(self, now: float) -> None:
-        """Only right after catching up with the ledger, which may hold a claim on such a node."""
+        """Takes the type from each spare that has no instance and no charge any more.
+
+        Call it only right after catching up with the ledger, which may hold a claim on such a node.
+        """
         settings = self._fleet.settings
         for key in list(self._emptied):
             node = self._fleet.get(key)
@@ -98,7 +111,8 @@ class Pool(Book[HostType]):
                 and settings.release_when_empty
                 and now - node.reported_at <= settings.stale_after
             ):
-                # A confirmed claim outlasts every live report that is older than its instance.
+                # An empty report may predate an instance. If so, its claim is still charged to the
+                # node.
                 if self._charges.on_node(key):
                     continue
                 self._record(node, None)
@@ -129,7 +143,10 @@ class Pool(Book[HostType]):
                     self._charges.recount(node, Change.FACTS)
 
     def _read_aggregates(self) -> bool:
-        """A type has what all of its aggregates agree on, except where they are. True if new."""
+        """Reads each type's metadata again, and returns whether it has changed.
+
+        A type has the metadata that all of its aggregates agree on, other than their zone and rack.
+        """
         self._aggregates_seen = list(self._aggregates)
         shared: dict[str, set[tuple[str, str]]] = {}
         for aggregate in self._aggregates_seen:
@@ -145,5 +162,5 @@ class Pool(Book[HostType]):
 
 
 def _record_id(key: NodeKey) -> str:
-    """Two names may be longer together than an id can be."""
+    """Hashes a host's and a node's name, which together may be too long for an id."""
     return hashlib.sha256(ascii(key).encode()).hexdigest()

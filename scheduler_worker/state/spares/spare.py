@@ -14,9 +14,9 @@ from scheduler_worker.state.fleet.state import HostState
 
 
 class Spare:
-    """Its type is that of a claim on it, or else the recorded one.
+    """A host of the spare pool. Its type is that of a charge on it, or else the recorded one.
 
-    So a conversion is undone by dropping the claim, and nothing else has to be rolled back.
+    So dropping the claim that gave it a type undoes that, and nothing else has to be rolled back.
     """
 
     def __init__(
@@ -31,12 +31,12 @@ class Spare:
         self.recorded_type = recorded_type
         self.type: str | None = None
         self.is_empty = True
-        # What a host gains by joining each type's aggregate.
+        # This has, for each type, the metadata that a host gains by joining that type's aggregates.
         self._metadata = metadata
 
     @property
     def is_untyped(self) -> bool:
-        """Whether it is free to take a type."""
+        """Whether the spare is free to take a type."""
         return self.type is None and self.is_empty
 
     @property
@@ -51,6 +51,10 @@ class Spare:
         return f"is an untyped spare, which DynamicAggregateFilter can give {offered}"
 
     def settle(self, node: HostState, charged: Iterable[Usage]) -> bool:
+        """Gives the node the report of the type that it has now.
+
+        Returns whether its facts changed.
+        """
         report, before = self.report, (node.report.facts, self.is_untyped)
         self.type = next((each.host_type for each in charged if each.host_type), self.recorded_type)
         if report.instances is None:
@@ -66,12 +70,13 @@ class Spare:
         return before != (report.facts, self.is_untyped)
 
     def converted(self, host_type: str) -> "Spare":
-        """A copy that has this type."""
+        """Returns a copy of the spare that has this type."""
         spare = copy.copy(self)
         spare.type = host_type
         return spare
 
     def report_as(self, host_type: str) -> HostReport:
+        """Returns the report that the host would send if it had this type."""
         report, profile = self.report, self.profiles[host_type]
         labels = self._metadata.get(host_type, {}) | report.facts.labels | {host_type: "true"}
         return replace(
@@ -105,7 +110,10 @@ def _with_totals(report: HostReport, profile: Profile) -> HostReport:
 
 
 def _numa_cells(report: HostReport, profile: Profile) -> tuple[NumaCell, ...]:
-    """The profile's cells with the host's usage. What neither gives by cell is split in half."""
+    """Returns the profile's NUMA cells, with the host's usage.
+
+    A figure that neither of them gives by cell is split evenly between two cells.
+    """
     if profile.numa:
         cpus = profile.numa.cell_0.cpus, profile.numa.cell_1.cpus
         memory = profile.numa.cell_0.mem, profile.numa.cell_1.mem
@@ -122,7 +130,8 @@ def _numa_cells(report: HostReport, profile: Profile) -> tuple[NumaCell, ...]:
             cpuset=_cpu_range(sum(cpus[:id]), cpus[id]),
             memory=memory[id],
         )
-        for id in (1, 0)  # of two equally good cells, the fit takes the first listed
+        # Cell 1 is listed first, since of two equally good cells the fit takes the first.
+        for id in (1, 0)
     )
 
 

@@ -17,12 +17,15 @@ from scheduler_worker.state.fleet.state import HostState
 LOG = logging.getLogger(__name__)
 
 MAX_ID_LENGTH = 255
-# Within what MariaDB takes in one statement.
+# MariaDB must be able to take an aggregate in one statement.
 MAX_AGGREGATE_BYTES = 12 << 20
 
 
 class AggregateBook(Book[Aggregate]):
-    """Versions arrive by fanout, in snapshots and from the ledger. The latest one wins."""
+    """The aggregates.
+
+    Of the versions from fanouts, snapshots and the ledger, the latest one wins.
+    """
 
     kind = Aggregate
 
@@ -41,7 +44,7 @@ class AggregateBook(Book[Aggregate]):
     def update(self, aggregate: Aggregate, now: float) -> None:
         check_limits(aggregate)
         ours = self.get(aggregate.id)
-        if ours and ours.as_of > now:  # dated by a worker whose clock is ahead
+        if ours and ours.as_of > now:  # Our version was dated by a worker whose clock is ahead.
             now = math.nextafter(ours.as_of, math.inf)
         self.write({aggregate.id: msgspec.structs.replace(aggregate, as_of=now)})
 
@@ -53,9 +56,11 @@ class AggregateBook(Book[Aggregate]):
     def replace_all(
         self, aggregates: Iterable[Aggregate], taken_at: float, now: float, has_gaps: bool = False
     ) -> None:
-        """Apply a snapshot, except where a fanout has told us more since it was taken.
+        """Applies a snapshot of all aggregates, except to those that have changed since it was
+        taken.
 
-        One that `has_gaps` deletes nothing.
+        `has_gaps` says that some entries could not be read, so no aggregate is deleted for being
+        absent.
         """
         snapshot = {aggregate.id: aggregate for aggregate in aggregates}
         taken_at = min(taken_at, now)
@@ -95,7 +100,10 @@ class AggregateBook(Book[Aggregate]):
 
 
 def check_limits(aggregate: Aggregate) -> Aggregate:
-    """A record that the database refused would fail every ledger transaction from then on."""
+    """Raises InvalidRequest for an aggregate that is too large to store.
+
+    A record that the database refused would fail every ledger transaction from then on.
+    """
     if len(aggregate.id) > MAX_ID_LENGTH:
         raise InvalidRequest(f"aggregate: its id is longer than {MAX_ID_LENGTH} characters")
     if len(json.dumps([list(aggregate.hosts), aggregate.metadata])) > MAX_AGGREGATE_BYTES:

@@ -16,11 +16,11 @@ ByDomain = TypeVar("ByDomain", Column, Mask)
 
 
 class Domains:
-    """One way to group the fleet, good until a node's facts change.
+    """One way to divide the fleet into domains. It is valid until a node's facts change.
 
-    A node may be in several domains, or in none. Domains are numbered from 1, and a figure
-    "by domain" is an array of `size` entries in which entry 0 stands for no domain. Nodes with
-    the same domains are of one *kind*.
+    A node may be in several domains, or in none. Domains are numbered from 1, and a figure "by
+    domain" is an array of `size` entries in which entry 0 stands for no domain. Nodes with the same
+    domains are of one *kind*.
     """
 
     def __init__(
@@ -39,11 +39,11 @@ class Domains:
 
     @classmethod
     def by_metadata(cls, fleet: Fleet, key: str, or_host: bool = False) -> Self:
-        """The values of a key. With `or_host`, a host that has none is a domain by itself."""
+        """Has a domain for each value of a key. With `or_host`, so has each host without one."""
 
         def of(node: HostState) -> Names:
             values = node.zones if key == ZONE_KEY else split_values(node.metadata_values(key))
-            # No value holds a comma, so this name is no value's.
+            # No value has a comma in it, so a name that starts with one cannot clash with a value.
             return tuple(sorted(values - {""})) or ((f",{node.host}",) if or_host else ())
 
         return cls(fleet, key, ("metadata", key, or_host), of)
@@ -54,7 +54,10 @@ class Domains:
 
     @classmethod
     def aggregates(cls, fleet: Fleet, with_key: str | None = None) -> Self:
-        """A bare-metal node is only in the aggregates that list the node itself."""
+        """Has a domain for each aggregate, or for each that has the metadata key `with_key`.
+
+        A bare-metal node is only in the aggregates that list the node itself.
+        """
 
         def of(node: HostState) -> Names:
             return tuple(
@@ -76,14 +79,14 @@ class Domains:
 
     @property
     def name_rank(self) -> Rows:
-        """Each domain's place in the order of names."""
+        """Each domain's position when they are sorted by name."""
         numbering = self._numbering
         if len(numbering.name_rank) != self.size:
             numbering.name_rank = np.argsort(np.argsort(np.array(["", *numbering.ids], object)))
         return numbering.name_rank
 
     def ids(self, names: Iterable[str]) -> list[int]:
-        """The numbers of those domains that any node is in."""
+        """Returns the numbers of the named domains, leaving out names that no node has had."""
         known = self._numbering.ids
         return [known[name] for name in names if name in known]
 
@@ -123,7 +126,7 @@ class Domains:
         return len(self._numbering.links) > len(self._numbering.counts)
 
     def gather(self, by_domain: ByDomain, combine: np.ufunc = np.add) -> ByDomain:
-        """For each node, the figures of its domains combined; entry 0 if it is in none."""
+        """Returns, for each node, the figures of its domains combined, or else entry 0."""
         by_kind = by_domain.take(self._numbering.links)
         if self.overlap:
             by_kind = combine.reduceat(by_kind, self._numbering.starts)
@@ -134,7 +137,10 @@ class Domains:
         return self.gather(chosen, np.logical_or)
 
     def within(self, chosen: Mask, or_in_none: bool = False) -> Mask:
-        """The nodes that are in a domain, and in none but those `chosen`, by domain."""
+        """Returns the nodes that are in a domain, and only in `chosen` ones.
+
+        With `or_in_none`, the nodes that are in no domain are included.
+        """
         marked = chosen.copy()
         marked[0] = or_in_none
         if marked.take(self._numbering.links).all():
@@ -142,7 +148,10 @@ class Domains:
         return self.gather(marked, np.logical_and)
 
     def within_reach(self, by_node: Column) -> Column:
-        """For each node, the sum of a figure over the nodes that are in no domain but its own."""
+        """For each node, sums a figure over the nodes that an affinity group there could use.
+
+        Those are the nodes that are in a domain, and in none that this node is not in.
+        """
         if not self.overlap:
             return self.gather(self.totals(by_node))
         inner, outer = self._numbering.nestings()
@@ -160,7 +169,8 @@ class _Numbering:
     def _start_afresh(self, kinds: list[Names]) -> None:
         self.kinds = kinds
         self.ids: dict[str, int] = {}
-        # How many domains each kind has, where they start in `links`, and their numbers.
+        # `links` has the domain numbers of every kind, one kind after the other. `counts` says how
+        # many domains each kind has, and `starts` where they begin in `links`.
         self.counts: Rows = np.zeros(0, np.intp)
         self.starts = self.links = self.name_rank = self.counts
         self._nestings: Rows | None = None
@@ -180,7 +190,9 @@ class _Numbering:
         return [self.ids.setdefault(name, len(self.ids) + 1) for name in names]
 
     def nestings(self) -> Rows:
-        """Two rows: each kind that has domains, against each kind that has all of them."""
+        """Returns two rows, inner and outer: the pairs of kinds where outer has all inner's
+        domains.
+        """
         if self._nestings is None:
             kinds_in: dict[str, set[int]] = {name: set() for name in self.ids}
             for kind, names in enumerate(self.kinds):

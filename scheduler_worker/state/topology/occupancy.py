@@ -14,22 +14,24 @@ from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.state.topology.domains import Domains
 
-# The nodes that one member is on: two while it moves.
-Place = list[HostState]
+# These are the nodes that one member of a group is on. It is on two while it moves.
+MemberNodes = list[HostState]
 
 
 class Occupancy:
-    def __init__(self, domains: Domains, places: Iterable[Place] = ()) -> None:
+    """How many members of a group each domain holds."""
+
+    def __init__(self, domains: Domains, members: Iterable[MemberNodes] = ()) -> None:
         self.domains = domains
         self.by_domain: Column = np.zeros(domains.size)
-        # Including those that are in no domain.
+        # This counts all the members, including those that are in no domain.
         self.members = 0
-        for place in places:
-            self.add(place)
+        for nodes in members:
+            self.add(nodes)
 
-    def add(self, place: Place, count: int = 1) -> None:
+    def add(self, nodes: MemberNodes, count: int = 1) -> None:
         self.members += count
-        for id in self.domains.ids({name for node in place for name in self.domains.of(node)}):
+        for id in self.domains.ids({name for node in nodes for name in self.domains.of(node)}):
             self.by_domain[id] += count
 
     def add_by_node(self, counts: Column) -> None:
@@ -50,20 +52,20 @@ class Locator:
         assert key
         return self._fleet.get(key) or self._stand_in(*key, record.labels)
 
-    def members(self, group: ServerGroup) -> dict[str, Place]:
-        """By instance: those that the ledger has in the group, and those that reports name."""
-        places = defaultdict(list)
+    def members(self, group: ServerGroup) -> dict[str, MemberNodes]:
+        """Returns each member's nodes by its UUID, from the ledger, the reports and the request."""
+        by_instance = defaultdict(list)
         for record in self._cache.members.of_group(group.id):
-            places[record.instance_uuid].append(self.node_of(record))
+            by_instance[record.instance_uuid].append(self.node_of(record))
         for instance_uuid, node in self._fleet.listed_in(group.id):
-            places[instance_uuid].append(node)
+            by_instance[instance_uuid].append(node)
         for instance_uuid in group.members:
             if nodes := self._fleet.locate(instance_uuid):
-                places[instance_uuid].extend(nodes)
-        return places
+                by_instance[instance_uuid].extend(nodes)
+        return by_instance
 
     def scope(self, group_id: str) -> str | None:
-        """The metadata key that its members go by: empty for hosts, None if it has no member."""
+        """Returns the metadata key that a group goes by: "" for hosts, None if it is empty."""
         cache = self._cache
         has_members = cache.members.has_group(group_id) or cache.slots.free_count(group_id)
         if has_members and (group := cache.groups.get(group_id)):
@@ -71,15 +73,16 @@ class Locator:
         # A member that joined with no scope of its own has that of the others.
         groups = (node.listed[uuid].group for uuid, node in self._fleet.listed_in(group_id))
         scopes = {group.scope or "" for group in groups if group}
-        # One host's misspelling must not stand for them all.
+        # A key that hosts really have wins, so that one report's misspelling does not decide for
+        # the group.
         known = set(filter(self._fleet.has_scope, scopes))
         return max(known or scopes, default=None)
 
-    def named(self, group: ServerGroup, known: Iterable[Place]) -> Iterator[Place]:
-        """One member for each node or host that the caller names and no known member is on."""
+    def named(self, group: ServerGroup, known: Iterable[MemberNodes]) -> Iterator[MemberNodes]:
+        """Yields a member for each node or host that `group` names and no `known` member is on."""
         if not (group.hosts or group.nodes):
             return
-        occupied = [node for place in known for node in place]
+        occupied = [node for nodes in known for node in nodes]
         for name in sorted(group.nodes - {node.nodename for node in occupied}):
             nodes = [node for node in self._fleet.named(name) if node.nodename == name]
             occupied += nodes

@@ -82,7 +82,7 @@ def test_it_follows_a_bounded_number_of_the_latest_footprints(monkeypatch):
     for memory_mb in (1, 2, 3, 4, 5, 6, 7, 7, 7, 8, 8, 8, 8):
         cloud.select(memory_mb=memory_mb)
 
-    followed = cloud.cache.fleet.memo[fragmentation._Mix]._room.footprints
+    followed = cloud.cache.fleet.memo[fragmentation._RequestMix]._room.footprints
     assert sorted(dict(each.resources)["MEMORY_MB"] for each in followed) == [7, 8]
 
 
