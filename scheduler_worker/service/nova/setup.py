@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from oslo_config import cfg
 
 from scheduler_worker.conf.openstack import claims_in_placement, has_credentials
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.service.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -38,8 +38,11 @@ def check_config(conf: cfg.ConfigOpts) -> None:
         uses_placement and has_credentials(conf, "neutron")
     ):
         raise ConfigError(
-            "[scheduler] query_placement_for_routed_network_aggregates: needs "
-            "[ledger] claim_in_placement and [neutron] auth_type"
+            OptionFault(
+                "scheduler",
+                "query_placement_for_routed_network_aggregates",
+                "needs [ledger] claim_in_placement and [neutron] auth_type",
+            )
         )
     if uses_placement:
         if importlib.util.find_spec("keystoneauth1") is None:

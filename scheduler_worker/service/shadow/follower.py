@@ -25,6 +25,7 @@ from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import (
     ConfigError,
     NoValidHost,
+    OptionFault,
     SchedulerError,
     outcome_of,
     result_of,
@@ -59,7 +60,9 @@ def check_shadow_config(conf: cfg.ConfigOpts) -> None:
     topic = conf.host_cache.report_topic
     if conf.scheduler.shadow and topic in (conf.scheduler.topic, *_NOVAS_TOPICS):
         raise ConfigError(
-            f"[host_cache] report_topic: on {topic}, a shadow would take Nova's calls"
+            OptionFault(
+                "host_cache", "report_topic", f"on {topic}, a shadow would take Nova's calls"
+            )
         )
 
 
