@@ -78,6 +78,8 @@ class Hold(Value, frozen=True, omit_defaults=True):
     is_open: bool = False
     # A stack is a hold that was made with several members or with rules. Any other is a plain hold.
     is_stack: bool = False
+    # Each `hold set` makes a new one at random, so that one which fails can undo itself alone.
+    change_id: str = ""
 
     @property
     def size(self) -> int:

@@ -60,7 +60,7 @@ class Updates:
         self._post(lambda cache, now: cache.announcements.update(host, instances))
 
     def delete_instance(self, host: str, instance_uuid: str) -> None:
-        self._post(lambda cache, now: cache.delete_instance(host, instance_uuid))
+        self._post(lambda cache, now: cache.delete_instance(host, instance_uuid, now))
 
     def sync_instances(self, host: str, instance_uuids: list[str]) -> None:
         self._post(lambda cache, now: cache.announcements.sync(host, instance_uuids))

@@ -1,7 +1,7 @@
 """The records of the ledger, as this worker has them: one table, with a book for each kind."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from scheduler_worker.model.records import Changes, Record, RecordKey, Update
@@ -21,6 +21,8 @@ class Book(abc.ABC, Generic[R]):
     def __init__(self, unsaved: set[RecordKey]) -> None:
         self._by_id: dict[str, R] = {}
         self._unsaved = unsaved
+        # The versions that our unsaved changes have replaced. The ledger has one of them.
+        self._replaced: dict[str, list[R | None]] = {}
 
     def __iter__(self) -> Iterator[R]:
         return iter(self._by_id.values())
@@ -41,9 +43,10 @@ class Book(abc.ABC, Generic[R]):
         self._reindex([(before[id], new) for id, new in changes.items()])
         return before
 
-    def keep(self, ids: Iterable[str]) -> None:
-        """Makes these records final as they are, so that the next transaction stores it."""
-        for id in ids:
+    def keep(self, before: Mapping[str, R | None]) -> None:
+        """Makes these records final as they are now. `before` is what `apply` returned."""
+        for id, old in before.items():
+            self._replaced.setdefault(id, []).append(old)
             self._unsaved.add((self.kind, id))
             self._note_final(id)
 
@@ -53,8 +56,7 @@ class Book(abc.ABC, Generic[R]):
         This is for changes that are made outside any draft.
         """
         if changes:
-            self.apply(changes)
-            self.keep(changes)
+            self.keep(self.apply(changes))
 
     def absorb(self, theirs: Mapping[str, R | None], now: float) -> dict[str, R | None]:
         """Takes in what other workers wrote, and returns the changes that were applied.
@@ -78,6 +80,14 @@ class Book(abc.ABC, Generic[R]):
     def is_unsaved(self, id: str) -> bool:
         return (self.kind, id) in self._unsaved
 
+    def forget_stored_changes(self) -> None:
+        if self._replaced:
+            self._replaced = {id: old for id, old in self._replaced.items() if self.is_unsaved(id)}
+
+    def _has_replaced(self, id: str, theirs: R | None) -> bool:
+        """After a reconnection the whole ledger is read again, so an old version is no news."""
+        return self.is_unsaved(id) and theirs in self._replaced.get(id, ())
+
     @abc.abstractmethod
     def _reindex(self, changes: list[tuple[R | None, R | None]]) -> None:
         """Updates the subclass's indexes, given each record as it was and as it is now.
@@ -91,10 +101,10 @@ class Book(abc.ABC, Generic[R]):
     def _prefers_own(self, id: str, theirs: R | None) -> bool:
         """Whether our version of a record should overwrite the ledger's, which differs from it.
 
-        By default the ledger wins, except that a record of ours which has yet to be stored is not
-        deleted.
+        By default another worker's change wins, unless it would delete a record of ours that has
+        yet to be stored.
         """
-        return theirs is None and self.is_unsaved(id)
+        return self._has_replaced(id, theirs) or (theirs is None and self.is_unsaved(id))
 
 
 class RecordTable:
@@ -122,12 +132,14 @@ class RecordTable:
             for id, old in self._books[kind].apply(of_kind).items()
         }
 
-    def keep(self, keys: Iterable[RecordKey]) -> None:
-        for kind, id in keys:
-            self._books[kind].keep([id])
+    def keep(self, before: Changes) -> None:
+        for kind, of_kind in _by_kind(before).items():
+            self._books[kind].keep(of_kind)
 
     def absorb(self, update: Update, now: float) -> None:
         """Takes in what other workers wrote."""
+        for book in self._books.values():
+            book.forget_stored_changes()
         changes = update.changes
         if update.is_complete:
             missing = {(type(record), record.id) for record in self} - changes.keys()

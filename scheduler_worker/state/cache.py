@@ -141,14 +141,13 @@ class HostCache:
         self.pool.set_report(node, report, self.pool.profiles_for(report, node))
         self.charges.recount(node)
 
-    def delete_instance(self, host: str, instance_uuid: str) -> None:
-        """Ends the instance's claims and membership on a host that says it has deleted the
-        instance.
-        """
-        self.claims.end(x for x in self.claims.of_instance(instance_uuid) if x.host == host)
-        if (membership := self.memberships.get(instance_uuid)) and membership.host == host:
-            self.memberships.end([membership])
+    def delete_instance(self, host: str, instance_uuid: str, now: float) -> None:
+        """The host says that it no longer has the instance. It may have moved, or be deleted."""
+        left = [record for record in self.records_of(instance_uuid) if record.host == host]
+        self.records.keep(self.records.apply({(type(x), x.id): None for x in left}))
         self.announcements.delete(host, instance_uuid)
+        for record in left:
+            self._follow_if_moved(record, now)
 
     def remove_nodes(self, keys: Iterable[NodeKey]) -> None:
         """Removes nodes that are gone for good, with their instances.
@@ -157,9 +156,15 @@ class HostCache:
         """
         for key in keys:
             self._forget(key)
-            claims = [claim for claim in self.claims.on_node(key) if claim.is_confirmed]
+            claims = self.claims.on_node(key)
             memberships = self.memberships.on_node(key)
-            self.claims.end(claims)
+            # An open claim runs out as usual, but no report will come to say what became of it.
+            self.claims.write(
+                {
+                    x.id: None if x.is_confirmed else msgspec.structs.replace(x, slot_id=None)
+                    for x in claims
+                }
+            )
             self.memberships.end(memberships)
             slot_ids = [x.slot_id for x in claims] + [x.slot_id for x in memberships]
             slots = (*self.slots.charged_to(key), *map(self.slots.get, filter(None, slot_ids)))
@@ -197,9 +202,8 @@ class HostCache:
         uuid = left.instance_uuid
         if not (left.group_ids or left.hold_id) or self.records_of(uuid):
             return
-        origins = left.origins if isinstance(left, Claim) else ()
         for node in self.fleet.locate(uuid):
-            if node.host.lower() not in origins and not self.is_stale(node, now):
+            if not (self.is_stale(node, now) or _may_be_old_news(node, left)):
                 claim = self.claim_of_running(
                     uuid, node, now, left.group_ids, left.hold_id, left.slot_id
                 )
@@ -269,7 +273,6 @@ class HostCache:
         """Catch up with the other workers."""
         self.rewinds += update.is_rewound
         self.records.absorb(update, now)
-        self.claims.forget_stored_endings()
         self.pool.follow_aggregates()
 
     def note_clock(self, reading: Reading) -> None:
@@ -304,6 +307,15 @@ class HostCache:
             return claim.belongs_to_anything
         # A node that lists no instances can never confirm a claim. Its slot is taken all the same.
         return claim.slot_id is not None and not self._lists_instances(claim.node_key)
+
+
+def _may_be_old_news(node: HostState, left: MemberRecord) -> bool:
+    """A host that the instance has left goes on listing it until its next report."""
+    if node.key == left.node_key:
+        return True
+    if not (isinstance(left, Claim) and node.host.lower() in left.origins):
+        return False
+    return left.confirmed_at is None or node.reported_at <= left.confirmed_at
 
 
 def _change_between(old: HostReport, new: HostReport) -> Change:

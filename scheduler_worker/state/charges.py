@@ -35,7 +35,7 @@ class Charges:
         for key, (gone, new) in by_node.items():
             if not (node := self._fleet.get(key)):
                 continue
-            if _needs_recount(node, gone, new):
+            if _needs_recount(node, gone, new) or self._is_out_of_order(key, new):
                 self.recount(node)
                 continue
             for charge in gone:
@@ -55,6 +55,17 @@ class Charges:
         if (node.hardware, node.hardware_overbooked, node.reserved_hardware) != hardware_before:
             change = min(change, Change.HARDWARE)
         self._fleet.write(node, change)
+
+    def _is_out_of_order(self, key: NodeKey, new: list[Charge]) -> bool:
+        """Whether fitting the new guests last could give other cells than `_fitting_order` does."""
+        if not (fitted := [charge for charge in new if charge.usage.hardware]):
+            return False
+        first = min(fitted, key=_fitting_order)
+        return any(
+            (other.usage.hardware, other.is_reserved) != (first.usage.hardware, first.is_reserved)
+            for other in self._by_node[key]
+            if other.usage.hardware and _fitting_order(other) > _fitting_order(first)
+        )
 
     def _charge(self, node: HostState, charges: Iterable[Charge]) -> None:
         for charge in charges:
@@ -88,13 +99,9 @@ def _needs_recount(node: HostState, gone: list[Charge], new: list[Charge]) -> bo
     """
     if gone and (node.spare or any(x.usage.hardware or not x.is_reserved for x in gone)):
         return True
-    return any(
-        charge.usage.host_type != node.host_type
-        or (node.reserved_hardware and charge.usage.hardware and not charge.is_reserved)
-        for charge in new
-    )
+    return any(charge.usage.host_type != node.host_type for charge in new)
 
 
-def _fitting_order(charge: Charge) -> tuple[bool, float]:
+def _fitting_order(charge: Charge) -> tuple[bool, float, str]:
     """Every worker fits NUMA guests in this order. Reserved room comes after any instance."""
-    return charge.is_reserved, charge.since
+    return charge.is_reserved, charge.since, charge.occupant

@@ -104,10 +104,12 @@ class Draft:
             if not isinstance(entry, _EarlierReport):
                 before.update(entry)
         # A record that was added and then removed again need not be stored.
-        keys = [key for key, old in reversed(before.items()) if old or cache.records.get(key)]
-        cache.records.keep(keys)
+        changed = {
+            key: old for key, old in reversed(before.items()) if old or cache.records.get(key)
+        }
+        cache.records.keep(changed)
         # The node may show some of a claim already, as when a finished build is selected again.
-        claims = filter(None, (cache.claims.get(id) for kind, id in keys if kind is Claim))
+        claims = filter(None, (cache.claims.get(id) for kind, id in changed if kind is Claim))
         seen = [x for x in claims if x.in_place or x.resources_seen_at is not None]
         cache.claims.confirm(seen, self.now)
         cache.settler.settle(self.now)

@@ -110,6 +110,8 @@ def _nodes_open_to(group: RuleGroup, search: Search) -> Mask:
     owners = _all_owners(level, search) or ours
     unreported = _count(_on_unreported_nodes(search), level, search)
     instances = ours.domains.totals(fleet.figures.num_instances) + unreported.by_domain
+    # The group's own short slots are charged to their nodes, but must not shut the group out.
+    instances -= _count(_short_slots_of(group.group, search), level, search).by_domain
     is_ours = (ours.by_domain > 0) & (ours.by_domain >= owners.by_domain)
     return ours.domains.within(is_ours | (instances + owners.by_domain == 0))
 
@@ -123,6 +125,17 @@ def _records_in(groups: Iterable[Group], search: Search) -> list[MemberRecord | 
         for record in (*cache.members.of_group(group.id), *cache.slots.free(group.id))
     )
     return list({record.id: record for record in found}.values())
+
+
+def _short_slots_of(group: Group, search: Search) -> list[MemberRecord | Slot]:
+    slots, holds = search.cache.slots, search.cache.holds
+    return [
+        slot
+        for hold in map(holds.get, slots.holds_that_are_short())
+        if hold and any(group.id in member.group_ids for member in hold.members)
+        for slot in slots.short_of(hold.id)
+        if slot.node_key and group.id in slot.group_ids
+    ]
 
 
 def _on_unreported_nodes(search: Search) -> list[MemberRecord | Slot]:

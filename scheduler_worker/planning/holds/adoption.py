@@ -25,9 +25,14 @@ def strays(cache: HostCache, hold: Hold) -> list[tuple[str, HostState]]:
     ]
 
 
+def live_strays(cache: HostCache, hold: Hold, now: float) -> list[tuple[str, HostState]]:
+    """A dead host's last report may list an instance that has been evacuated and deleted since."""
+    return [(uuid, node) for uuid, node in strays(cache, hold) if not cache.is_stale(node, now)]
+
+
 def adopt_strays(draft: Draft, hold: Hold) -> None:
     cache, claims = draft.cache, list[Claim]()
-    for uuid, node in strays(cache, hold):
+    for uuid, node in live_strays(cache, hold, draft.now):
         slot = _slot_for(cache, hold, uuid, node)
         group_ids = tuple(group.id for group in hold.groups_of(slot.member)) if slot else ()
         claim = cache.claim_of_running(

@@ -9,6 +9,7 @@ from scheduler_worker.engine.filters.breaches import Standing
 from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.holds import Hold, Slot
+from scheduler_worker.model.policies import NOVAS_HARD_POLICIES
 from scheduler_worker.planning.holds.search import StackSearch
 from scheduler_worker.plugin import HostState, Mask, Request
 from scheduler_worker.state.charges import is_report_older
@@ -55,9 +56,12 @@ def judge(
 
 
 def slots_in_breach(draft: Draft, hold: Hold) -> list[Slot]:
-    """The free slots that may be to blame where one of the hold's rules is broken."""
+    """The free slots that may be to blame where one of their groups' rules is broken."""
     cache, found = draft.cache, dict[str, Slot]()
-    for group in (rule.group for rule in hold.rules):
+    group_ids = dict.fromkeys(id for member in hold.members for id in member.group_ids)
+    for group in cache.groups.among(group_ids):
+        if group.policy not in NOVAS_HARD_POLICIES or group.kind == "placement_rule":
+            continue
         slots = {x.id: x for x in cache.slots.free(group.id)}
         nodes = {id: cache.fleet.get(x.node_key) for id, x in slots.items() if x.node_key}
         members = Locator(cache).members(group.as_server_group())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.holds import Hold, Member, Slot
-from scheduler_worker.planning.holds.adoption import strays
+from scheduler_worker.planning.holds.adoption import live_strays
 from scheduler_worker.planning.holds.judging import Verdicts, judge, slots_in_breach
 from scheduler_worker.planning.holds.relocation import find_nodes, free_count
 from scheduler_worker.planning.holds.watch import FleetWatch
@@ -45,6 +45,7 @@ class SlotReconciler:
     def __init__(self) -> None:
         self._watch = FleetWatch()
         self._holds_seen, self._known_ids, self._resources = -1, set[str](), set[str]()
+        self._hold_ids_by_group: dict[str, list[str]] = {}
         # By hold, the slots that are to be judged, and those that could not be judged yet.
         self._to_judge: dict[str, dict[str, None]] = {}
         self._in_doubt: dict[str, dict[str, None]] = {}
@@ -57,6 +58,8 @@ class SlotReconciler:
         self._notice_holds(cache)
         hinted = map(cache.holds.named, _emptying(cache.fleet.new_hold_hints))
         self._to_check_strays.update(hold.id for hold in hinted if hold)
+        for group_id in _emptying(cache.members.joined_without_slot):
+            self._to_check_rules.update(self._hold_ids_by_group.get(group_id, ()))
         self._suspect(filter(None, map(cache.slots.get, _emptying(cache.slots.to_judge))))
         if cache.holds:
             self._notice_fleet(cache, now)
@@ -71,14 +74,14 @@ class SlotReconciler:
         due = [id for id in cache.slots.holds_that_are_short() if self._has_news(id, now)]
         return sorted(due, key=lambda id: self._last_search.get(id, _Search(0, 0)))
 
-    def holds_with_strays(self, cache: HostCache) -> list[str]:
+    def holds_with_strays(self, cache: HostCache, now: float) -> list[str]:
         """A hold stays among these until its strays have been adopted."""
         holds = filter(None, map(cache.holds.get, self._to_check_strays))
-        self._to_check_strays = {hold.id for hold in holds if strays(cache, hold)}
+        self._to_check_strays = {hold.id for hold in holds if live_strays(cache, hold, now)}
         return sorted(self._to_check_strays)
 
     def has_work_for(self, hold_id: str, cache: HostCache, now: float) -> bool:
-        if hold_id in self._to_judge:
+        if hold_id in self._to_judge or hold_id in self._to_check_rules:
             return True
         hold = cache.holds.get(hold_id)
         is_due = cache.slots.short_count(hold_id) > 0 and self._has_news(hold_id, now)
@@ -143,7 +146,10 @@ class SlotReconciler:
         self._holds_seen = cache.holds.version
         ids = {hold.id for hold in cache.holds}
         self._to_check_strays |= ids - self._known_ids
-        self._known_ids = ids
+        self._known_ids, self._hold_ids_by_group = ids, {}
+        for hold in cache.holds:
+            for group_id in {id for member in hold.members for id in member.group_ids}:
+                self._hold_ids_by_group.setdefault(group_id, []).append(hold.id)
         self._last_search = {id: last for id, last in self._last_search.items() if id in ids}
         demands = (member.spec.demand for hold in cache.holds for member in hold.members)
         self._resources = {name for x in demands for name in (*x.on_node(True), *x.on_node(False))}

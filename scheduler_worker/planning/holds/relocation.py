@@ -50,13 +50,19 @@ def find_nodes(
 
 def move_slots(engine: Engine, draft: Draft, hold: Hold, moved: Sequence[Slot]) -> bool:
     """Make the moves that `find_nodes` found, if all of them can still be made. Says whether."""
-    present = [draft.cache.slots.get(slot.id) for slot in moved]
+    book = draft.cache.slots
+    present = [book.get(slot.id) for slot in moved]
     if not all(slot and slot.is_free for slot in present):
         return False
     savepoint = draft.savepoint()
     with contextlib.suppress(SchedulerError):
-        draft.remove(moved)
+        # As in the search, the hold's other short slots do not stand in the way.
+        targets, ids = {slot.node_key for slot in moved}, {slot.id for slot in moved}
+        short = (book.get(id) for key in targets if key for id in book.short_ids_on(key))
+        waiting = [x for x in short if x and x.hold_id == hold.id and x.id not in ids]
+        draft.remove([*moved, *waiting])
         if StackSearch(engine, draft, hold, moved).check(moved).slots:
+            draft.add(waiting)
             return True
     draft.roll_back(savepoint)
     return False

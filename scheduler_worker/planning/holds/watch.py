@@ -17,13 +17,15 @@ class FleetWatch:
         self._gained_in = np.zeros(0)
         self._before: dict[str, Column] = {}
         self._facts_seen = -1
+        self._facts_of_spares: dict[int, object] = {}
 
     def look(self, cache: HostCache, now: float, resources: set[str]) -> list[HostState]:
         """The nodes whose slots may have become short, or sound again, since the last look."""
         fleet = cache.fleet
         self.round += 1
         has_new_facts = np.zeros(len(fleet), np.bool_)
-        has_new_facts[fleet.changes.rows_since(self._facts_seen, Change.FACTS, len(fleet))] = True
+        for row in fleet.changes.rows_since(self._facts_seen, Change.FACTS, len(fleet)).tolist():
+            has_new_facts[row] = self._has_new_facts(fleet.nodes[row])
         self._facts_seen = fleet.changes.latest[Change.FACTS]
 
         is_tight = fleet.derive("overbooked", is_overbooked, Change.USAGE)
@@ -45,6 +47,15 @@ class FleetWatch:
     def gained_since(self, round: int) -> Mask:
         """The nodes that have come up, changed their facts or got more room since that round."""
         return self._gained_in > round
+
+    def _has_new_facts(self, node: HostState) -> bool:
+        """For a node whose facts are in the log. A draft alters only those of a spare."""
+        before = self._facts_of_spares.pop(node.row, None)
+        if not node.spare:
+            return True
+        facts = node.key, node.report.facts, node.report.extra, node.aggregates, node.settings
+        self._facts_of_spares[node.row] = facts
+        return facts != before
 
     def _compare(self, name: str, column: Column) -> tuple[Mask, Mask]:
         """Where the figure has risen, and where it has fallen.

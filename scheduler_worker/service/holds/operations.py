@@ -1,6 +1,7 @@
 """Making, changing, showing and ending holds."""
 
 import contextlib
+import dataclasses
 import functools
 import heapq
 import logging
@@ -19,7 +20,7 @@ from scheduler_worker.model.errors import (
 from scheduler_worker.model.holds import Hold, Slot, kept_by
 from scheduler_worker.model.limits import MAX_HOLDS
 from scheduler_worker.planning.holds.adoption import pass_over_strays
-from scheduler_worker.planning.holds.booking import book_plain, resize, with_groups_of
+from scheduler_worker.planning.holds.booking import book_plain, new_id, resize, with_groups_of
 from scheduler_worker.planning.holds.search import (
     EFFORT,
     SECONDS,
@@ -44,6 +45,24 @@ class _NeedsLongSearch(Exception):
     """The stack takes a longer search than calls should wait for."""
 
 
+@dataclasses.dataclass
+class _Change:
+    """One `hold set`, and what it takes to undo it if its commit fails."""
+
+    name: str
+    until: float | None
+    count: int | None
+    id: str = dataclasses.field(default_factory=new_id)
+    hold_before: Hold | None = None
+    slots_before: Sequence[Slot] = ()
+
+    def undo(self, cache: HostCache) -> None:
+        current = cache.holds.get(self.hold_before.id) if self.hold_before else None
+        if current and current.change_id == self.id:
+            cache.holds.write({current.id: self.hold_before})
+            cache.slots.write({x.id: x for x in self.slots_before if not cache.slots.get(x.id)})
+
+
 class Holds:
     def __init__(self, scheduler: Scheduler, inspector: Inspector, upkeep: HoldUpkeep) -> None:
         self._scheduler = scheduler
@@ -65,31 +84,13 @@ class Holds:
 
     def change(self, name: str, until: float | None, count: int | None) -> Json:
         """Set its end, its number of slots, or both: wholly or not at all."""
-        before: list[Hold] = []
-
-        def change(draft: Draft) -> Json:
-            hold = _named(name, draft.cache)
-            before[:] = [hold]
-            if until is not None:
-                hold = replace(hold, until=_checked_end(until, draft))
-            if count is not None:
-                if hold.is_stack:
-                    raise InvalidRequest(
-                        f"count: hold {name!r} is a stack, whose size cannot change"
-                    )
-                hold = resize(self._scheduler.engine, draft, hold, count)
-            draft.add([hold])
-            return describe(hold, draft.cache)
-
-        def undo(cache: HostCache) -> None:
-            cache.holds.write({hold.id: hold for hold in before if cache.holds.get(hold.id)})
-
+        change = _Change(name, until, count)
         self._judge(name)  # so that a hold that shrinks gives up its short slots first
         if self._scheduler.bridges.are_expected:
             with contextlib.suppress(NoValidHost):
-                return self._scheduler.committer.run_durably(change, undo=undo)
+                return self._scheduler.committer.run_durably(self._change, change, undo=change.undo)
             self._scheduler.bridges.refresh(arrival.of_this_call())
-        return self._scheduler.committer.run_durably(change, undo=undo)
+        return self._scheduler.committer.run_durably(self._change, change, undo=change.undo)
 
     def delete(self, name: str) -> None:
         ended: list[Hold] = []  # if the transaction is tried again, the hold has gone already
@@ -148,6 +149,20 @@ class Holds:
             if searches_left:
                 found = self._inspector.on_snapshot(_search_at_length, hold)
         raise SchedulerUnavailable("Other requests keep taking the room that the stack needs.")
+
+    def _change(self, draft: Draft, change: _Change) -> Json:
+        hold = _named(change.name, draft.cache)
+        change.hold_before, change.slots_before = hold, draft.cache.slots.of_hold(hold.id)
+        if change.until is not None:
+            hold = replace(hold, until=_checked_end(change.until, draft))
+        if change.count is not None:
+            if hold.is_stack:
+                raise InvalidRequest(
+                    f"count: hold {hold.name!r} is a stack, whose size cannot change"
+                )
+            hold = resize(self._scheduler.engine, draft, hold, change.count)
+        draft.add([replace(hold, change_id=change.id)])
+        return describe(hold, draft.cache)
 
     def _begin(self, draft: Draft, hold: Hold, found: list[Slot], dry_run: bool) -> Json:
         """`found` has the slots of a stack as a long search has placed them, if one has."""

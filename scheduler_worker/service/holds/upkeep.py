@@ -105,7 +105,7 @@ class HoldUpkeep:
 
     def _holds_with_strays(self, cache: HostCache, now: float) -> list[str]:
         self._reconciler.notice(cache, now)
-        return self._reconciler.holds_with_strays(cache)
+        return self._reconciler.holds_with_strays(cache, now)
 
     def _holds_to_judge(self, cache: HostCache, now: float) -> set[str]:
         self._reconciler.notice(cache, now)

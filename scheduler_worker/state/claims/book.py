@@ -41,11 +41,8 @@ class ClaimBook(Book[Claim]):
         # This is a heap of (time, claim id) at which to check for expiry. Outdated entries are
         # skipped.
         self._expiries: list[tuple[float, str]] = []
-        # This has the attempts of each claim that this worker has ended, until the ledger has
-        # stored that.
-        self._ended: dict[str, tuple[str, ...]] = {}
-        # This has the attempts of each claim that is final. A claim that is only in a draft is not.
-        self._final_attempts: dict[str, tuple[str, ...]] = {}
+        # The ids of the claims that are final, and not just a draft's.
+        self._final_ids: set[str] = set()
         # These open claims are overdue, and are kept until a Nova bridge says what became of their
         # builds.
         self._awaiting_nova: set[str] = set()
@@ -115,7 +112,9 @@ class ClaimBook(Book[Claim]):
         A claim is confirmed if the report lists its instance. If the instance has come and gone,
         the claim is ended and returned.
         """
-        left = [x.claim for x in self._by_node[node.key] if not x.apply_report(node.report, now)]
+        left = [
+            x.claim for x in self._by_node[node.key] if not x.apply_report(node.own_report, now)
+        ]
         self.end(left)
         self._confirm(node, now)
         self._charges.recount(node, change)
@@ -158,7 +157,7 @@ class ClaimBook(Book[Claim]):
         counts_less = False
         for tracked in self._by_node[node.key]:
             before, counted = tracked.claim, (tracked.counts_instance, tracked.counts_resources)
-            tracked.confirm(node.report, node.reported_at, now + keep_for)
+            tracked.confirm(node.own_report, node.reported_at, now + keep_for)
             if sighting := node.sightings.get(before.instance_uuid):
                 tracked.note_dropped_report(sighting.instance, sighting.at, sighting.at + keep_for)
             if tracked.claim is not before:
@@ -220,11 +219,6 @@ class ClaimBook(Book[Claim]):
         self._follow_earlier_reports([claim for claim in fresh if not claim.is_confirmed], now)
         return taken
 
-    def forget_stored_endings(self) -> None:
-        """Drops the attempts of ended claims, once the ledger has stored that they ended."""
-        if self._ended:
-            self._ended = {id: each for id, each in self._ended.items() if self.is_unsaved(id)}
-
     def _prefers_own(self, id: str, theirs: Claim | None) -> bool:
         """Ours wins if we have ended or confirmed the claim, and have yet to store that."""
         if not self.is_unsaved(id):
@@ -233,7 +227,8 @@ class ClaimBook(Book[Claim]):
             return theirs is None and ours.is_confirmed
         # We ended the claim. But if another attempt has joined it since, that call may have been
         # answered, so the claim must stay.
-        return theirs is None or set(theirs.attempts) <= set(self._ended.get(id, ()))
+        known = {attempt for old in self._replaced.get(id, ()) if old for attempt in old.attempts}
+        return theirs is None or known.issuperset(theirs.attempts)
 
     def _follow_earlier_reports(self, claims: list[Claim], now: float) -> None:
         """An alternate may have been reported before this worker heard of the claim."""
@@ -251,11 +246,13 @@ class ClaimBook(Book[Claim]):
     def _note_final(self, id: str) -> None:
         self._set_aside.pop(id, None)
         if claim := self.get(id):
-            self._final_attempts[id] = claim.attempts
+            self._final_ids.add(id)
+            if claim.slot_id is None:
+                self._members.joined_without_slot.update(claim.group_ids)
             heapq.heappush(self._expiries, (claim.expires_at, id))
             self.recent.append(claim)
         else:
-            self._ended[id] = self._final_attempts.pop(id, ())
+            self._final_ids.discard(id)
 
     def _reindex(self, changes: list[tuple[Claim | None, Claim | None]]) -> None:
         removed, added = [], []
@@ -284,7 +281,7 @@ class ClaimBook(Book[Claim]):
 
     def _untrack(self, claim: Claim) -> TrackedClaim:
         tracked = self._tracked.pop(claim.id)
-        if claim.id in self._final_attempts:
+        if claim.id in self._final_ids:
             self._set_aside.setdefault(claim.id, tracked)
         self._by_node.remove(claim.node_key, tracked)
         self._by_instance.remove(claim.instance_uuid, tracked)

@@ -14,9 +14,11 @@ class MemberIndex:
     def __init__(self) -> None:
         self._by_group: _Index = {}
         self._by_slot: _Index = {}
-        # The groups that have lost their last member, and the slots whose users have changed.
-        # Whoever acts on one of these sets also empties it.
+        # The groups that have lost their last member, those that an instance has joined without
+        # taking a slot, and the slots whose users have changed. Whoever acts on one of these sets
+        # also empties it.
         self.emptied_groups: set[str] = set()
+        self.joined_without_slot: set[str] = set()
         self.changed_slots: set[str] = set()
 
     def of_group(self, group_id: str) -> list[MemberRecord]:

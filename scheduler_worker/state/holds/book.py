@@ -56,8 +56,10 @@ class HoldBook(Book[Hold]):
             self._first_end = min((hold.until for hold in self), default=NEVER)
 
     def _prefers_own(self, id: str, theirs: Hold | None) -> bool:
-        """An operator's change that has not been stored yet is not given up."""
-        return self.is_unsaved(id)
+        """What an operator has done on another worker wins, even if that was to delete the hold."""
+        if id in self._replaced:
+            return self._has_replaced(id, theirs)
+        return theirs is None and self.is_unsaved(id)  # the ledger was restored without it
 
     def _reindex(self, changes: list[tuple[Hold | None, Hold | None]]) -> None:
         self.version += 1

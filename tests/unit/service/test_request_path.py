@@ -72,7 +72,9 @@ def shape(n):
 
 
 def test_a_new_request_shape_looks_only_at_nodes_that_changed(monkeypatch):
-    monkeypatch.setattr("scheduler_worker.engine.ranking._SPARE", 0)  # more than this fleet has
+    monkeypatch.setattr(
+        "scheduler_worker.engine.ranking._EXTRA_NODES", 0
+    )  # more than this fleet has
     # The rest refuse these hosts, or belong to features with tests of their own.
     modules = ("aggregates", "capabilities", "compute", "image", "load", "neighbours", "query")
     names = [

@@ -142,7 +142,7 @@ def test_a_cached_report_from_before_the_hosts_clock_was_set_back_ends_no_claim(
     "end",
     [
         pytest.param(lambda cloud: cloud.scheduler.release([VM]), id="released"),
-        pytest.param(lambda cloud: cloud.cache.delete_instance("a", VM), id="deleted"),
+        pytest.param(lambda cloud: cloud.cache.delete_instance("a", VM, 0), id="deleted"),
         pytest.param(lambda cloud: cloud.wait(300), id="expired"),
         pytest.param(lambda cloud: cloud.report(host("b", VM)), id="an alternate was used"),
         pytest.param(
@@ -164,7 +164,7 @@ def test_a_claim_ends_for_every_worker(worker, end):
 def test_a_claim_lasts_its_ttl_and_a_deletion_elsewhere_does_not_end_it():
     cloud = Cloud(host("a"))
     cloud.select(uuids=[VM])
-    cloud.cache.delete_instance("b", VM)
+    cloud.cache.delete_instance("b", VM, 0)
     cloud.wait(299)
     assert used(cloud) == 1
 

@@ -105,7 +105,7 @@ def test_a_reports_instance_list_outranks_the_fanouts():
     for host in ("lists", "silent"):
         cloud.cache.announcements.update(host, {"y": (Instance(), None), "z": (Instance(), None)})
     cloud.report(report("silent", instances=None))
-    cloud.cache.delete_instance("silent", "z")
+    cloud.cache.delete_instance("silent", "z", 0)
     assert list(cloud.node("lists").instances) == ["x"]
     assert list(cloud.node("silent").instances) == ["y"]
     cloud.cache.announcements.sync("silent", ["w"])
