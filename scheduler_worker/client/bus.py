@@ -144,7 +144,7 @@ def _translated_errors() -> Iterator[None]:
 def _from_remote_error(name: str, text: str) -> SchedulerError:
     """Rebuilds a worker's exception from its class name and text, which are all that RPC sends."""
     if name == NoValidHost.__name__:
-        return NoValidHost(text.removeprefix(NoValidHost.PREFIX))
+        return NoValidHost.from_message(text)
     if name == oslo_messaging.UnsupportedVersion.__name__:
         return SchedulerError(f"{name}: {text}. The worker is of an older release: upgrade it.")
     for known in SchedulerError.__subclasses__():

@@ -1,8 +1,10 @@
-"""The checks that run for every request, whichever filters are enabled, in the order that they run.
+"""The checks that run whichever filters are enabled, in the order in which they run.
 
 To add a check, write a subclass of `Check` in this file and put it in `CHECKS`. Nothing else has to
 know of it: calls, holds, `explain`, `capacity` and plans all get their steps from here. This check
 would keep every instance off the hosts that have a certain trait::
+
+    from scheduler_worker.plugin import Mask, Search
 
     class QuarantineCheck(Check):
         name = "quarantine"
@@ -11,8 +13,9 @@ would keep every instance off the hosts that have a certain trait::
         def mask(self, search: Search) -> Mask:
             return search.fleet.by_traits.judge(self.name, lambda x: "CUSTOM_QUARANTINE" not in x)
 
-`Check` says what else to set if the verdict depends on what a node holds. The built-in checks are
-in `filters/`, next to the filters that they share code with.
+`judge` keeps its verdicts under its first argument, so that must include whatever the function
+reads from the request. `Check` says what else to set. The built-in checks are in `filters/`, next
+to the filters that they share code with.
 """
 
 import functools

@@ -28,10 +28,20 @@ def new_attempt_id() -> str:
     return os.urandom(6).hex()
 
 
-def start_search(draft: Draft, request: Request) -> Search:
+def start_search(draft: Draft, request: Request, counts_free_slots: bool = True) -> Search:
     """Starts a search in which every node is still a candidate."""
     cache = draft.cache
-    return Search(request, cache.fleet, cache, draft.now, cache.fleet.everywhere(), [], {}, {})
+    return Search(
+        request,
+        cache.fleet,
+        cache,
+        draft.now,
+        cache.fleet.everywhere(),
+        [],
+        {},
+        {},
+        counts_free_slots,
+    )
 
 
 def set_slots_aside(draft: Draft, request: Request) -> None:
@@ -48,10 +58,10 @@ class Booking:
     attempt, the call that the new claims will belong to.
     """
 
-    def __init__(self, draft: Draft, request: Request, id: str = "") -> None:
+    def __init__(self, draft: Draft, request: Request, attempt_id: str = "") -> None:
         self.draft = draft
         self.request = request
-        self.id = id
+        self.attempt_id = attempt_id
         self.claims: list[Claim] = []
         self._groups: list[Group] = []
         # This has, by instance, the open claims that earlier calls made, oldest first.
@@ -104,7 +114,7 @@ class Booking:
             usage=Usage.of(request, node.has_pcpu, node.host_type),
             origins=frozenset(map(str.lower, origins)),
             in_place=node in current_nodes,
-            attempts=(self.id,),
+            attempts=(self.attempt_id,),
             request_digest=self.digest,
             report_timestamp=node.report.timestamp,
         )
@@ -145,14 +155,14 @@ class Booking:
                 pick = replace(
                     pick,
                     id=earlier.id,
-                    attempts=attempts.joined(earlier, self.id, pick.expires_at).attempts,
+                    attempts=attempts.joined(earlier, self.attempt_id, pick.expires_at).attempts,
                     origins=pick.origins | earlier.origins,
                     resources_seen_at=earlier.resources_seen_at,
                     allocation=earlier.allocation,
                     allocated_by=earlier.allocated_by,
                     owned_allocation=earlier.owned_allocation,
                 )
-            elif rest := attempts.without(earlier, self.id):
+            elif rest := attempts.without(earlier, self.attempt_id):
                 kept.append(rest)
         return [*kept, pick]
 

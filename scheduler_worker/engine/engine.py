@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 from oslo_config import cfg
 
-from scheduler_worker.engine import retries
+from scheduler_worker.engine import always_on, retries
 from scheduler_worker.engine.booking import Booking, set_slots_aside, start_search
 from scheduler_worker.engine.catalogue import Catalogue, Resolver
 from scheduler_worker.engine.drivers.driver import Driver, load_driver
@@ -62,7 +62,8 @@ class Engine:
 
     @property
     def plugins(self) -> list[Plugin]:
-        return self.driver.plugins
+        """Everything that may read a request: the checks, the filters and the weighers."""
+        return [*always_on.CHECKS, *self.driver.plugins]
 
     # Whole decisions
 

@@ -1,7 +1,7 @@
 """The failures that callers and operators see."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple, Self, TypeVar, TypeVarTuple
 
 from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.text import abridged
@@ -23,6 +23,11 @@ class NoValidHost(SchedulerError):
         self.refusal = reason if isinstance(reason, Refusal) else Refusal(remark=reason)
         self.reason = str(reason)
         super().__init__(self.PREFIX + self.reason)
+
+    @classmethod
+    def from_message(cls, message: str) -> Self:
+        """From another process, the error arrives as Nova's format has it: a class and a text."""
+        return cls(message.removeprefix(cls.PREFIX))
 
 
 class InvalidRequest(SchedulerError):

@@ -4,6 +4,7 @@ Usually `by_arithmetic` can add up the room of each node. Where that would not b
 several rules tie nodes to each other, `by_placing` gives the engine trial requests instead.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -57,7 +58,7 @@ def _sum_of_room(engine: Engine, draft: Draft, request: Request) -> Capacity | N
 
     chain.narrow(search)
     # Steps that count by fitting guests stop at the size of the request.
-    search.request = _resized(request, _MAX_COUNT)
+    search = dataclasses.replace(search, request=_resized(request, _MAX_COUNT))
     couplings = list(chain.couplings(search))
     if len(couplings) > 1 or not chain.has_exact_capacity(search.request):
         return None

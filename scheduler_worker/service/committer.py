@@ -1,4 +1,4 @@
-"""The one thread that uses the ledger. Work that all workers must agree on is queued here.
+"""The one thread that runs ledger transactions. What all workers must agree on is queued here.
 
 For each transaction, the committer locks the ledger, has the owner of the cache run the jobs that
 are waiting, commits what they changed, and only then gives their callers the results. So calls
@@ -256,7 +256,7 @@ class Committer:
         while True:
             try:
                 with Draft(cache, now) as draft:
-                    result = job.work(draft)
+                    result = job.work(draft)  # For a call, this is `Scheduler._place`.
                     draft.keep()
                 batch.results[job] = result
             except BaseException as error:

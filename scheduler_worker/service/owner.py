@@ -35,6 +35,14 @@ STUCK_SECONDS = 30.0
 _throttle = Throttle()
 
 
+class SlotCounts(NamedTuple):
+    """How many slots of all holds are in each state."""
+
+    free: int
+    taken: int
+    short: int
+
+
 class Summary(NamedTuple):
     """What any thread may know of the cache without waiting for the owner."""
 
@@ -48,8 +56,7 @@ class Summary(NamedTuple):
     # How many nodes were up when a worker last told the ledger.
     fleet_size: int
     has_bridge: bool
-    # How many slots of all holds are free, taken and short.
-    slots: tuple[int, int, int]
+    slots: SlotCounts
     # The workers' tickets in the ledger, and how often it has been replaced or set back.
     tickets: tuple[str, ...]
     rewinds: int
@@ -143,7 +150,7 @@ class Owner:
                 cache.fleet.settings.stale_after,
                 cache.fleet_size.hosts_up,
                 cache.fleet_size.has_bridge,
-                (counts["free"], counts["taken"], counts["short"]),
+                SlotCounts(counts["free"], counts["taken"], counts["short"]),
                 cache.fleet_size.tickets,
                 cache.rewinds,
             )

@@ -33,7 +33,7 @@ from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.storage.ledger import Ledger
 
 
-class Refused(NoValidHost):
+class RefusedDecision(NoValidHost):
     """A NoValidHost that carries the engine's whole decision, which callers never see."""
 
     def __init__(self, decision: Decision) -> None:
@@ -156,7 +156,7 @@ class Scheduler:
             return within_message_limit(decision)
         if any(self.summary.slots):
             decision = replace(decision, holds=self.owner.run(self._holds_in_the_way, request))
-        raise Refused(decision)
+        raise RefusedDecision(decision)
 
     def _is_contended(self, draft: Draft, request: Request, attempt_id: str) -> bool:
         """This must see the very claims that caused the refusal, so it runs under the lock."""

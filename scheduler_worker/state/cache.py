@@ -122,13 +122,12 @@ class HostCache:
             change = _change_between(old, report)
 
         self.pool.set_report(node, _sharing_with(old, report), profiles)
-        node.reported_at = now
-        if report.workload.failed_builds > old.workload.failed_builds:
-            node.failed_at = now
+        node.note_report(now, has_failed=report.workload.failed_builds > old.workload.failed_builds)
         if report.instances is None:
             node.announced = self.announcements.on(node)
-        left: list[MemberRecord] = [*self.claims.review(node, now, change)]
+        left: list[MemberRecord] = [*self.claims.review(node, now)]
         left += self.memberships.review(report)
+        self.charges.recount(node, change)
         for record in left:
             self._follow_if_moved(record, now)
         if report.instances and node.report.instances is not old.instances:

@@ -75,12 +75,8 @@ class Charges:
                 continue
             self._fleet.charge_instance(node, charge)
             if demand := charge.usage.hardware:
-                if charge.is_reserved:
-                    unreserved, demands = node.reserved_hardware or (node.hardware, ())
-                    node.reserved_hardware = unreserved, (*demands, demand)
                 fitted = consume(node.hardware, demand, node.fit_rules)
-                node.hardware = fitted or node.hardware
-                node.hardware_overbooked |= fitted is None
+                node.charge_hardware(demand, fitted, charge.is_reserved)
 
 
 def is_report_older(node: HostState, report_timestamp: float | None, decided_at: float) -> bool:

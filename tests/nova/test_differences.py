@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scheduler_worker.service.scheduler import Refused
+from scheduler_worker.service.scheduler import RefusedDecision
 from tests.nova import oracle
 from tests.support.builders import Cloud, report
 
@@ -66,6 +66,6 @@ def test_verdicts(name, fields, novas, ours):
     cloud = Cloud(HOST, config=config)
     try:
         verdict = bool(cloud.scheduler.select(cloud.reader.read(oracle.as_sent(spec))).selections)
-    except Refused:
+    except RefusedDecision:
         verdict = False
     assert verdict == ours

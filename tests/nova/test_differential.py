@@ -19,7 +19,7 @@ from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from scheduler_worker.engine.catalogue import FILTERS, STANDARD_WEIGHERS, WEIGHERS, entry_points
 from scheduler_worker.engine.drivers.filter_driver import FilterDriver
-from scheduler_worker.service.scheduler import Refused
+from scheduler_worker.service.scheduler import RefusedDecision
 from tests.nova import oracle
 from tests.nova import placement_cases as cases
 from tests.nova.hardware_cases import random_guest, sound_nova_search
@@ -217,7 +217,7 @@ class Twins:
         with mock.patch.object(FilterDriver, "_choose", choose_and_record):
             try:
                 return self.cloud.scheduler.select(request), rounds
-            except Refused as refusal:
+            except RefusedDecision as refusal:
                 return refusal.decision, rounds
 
     def _follow_in_nova(self, spec, guest, uuids, decision, rounds):

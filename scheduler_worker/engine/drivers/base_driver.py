@@ -40,5 +40,5 @@ class BaseDriver(SequentialDriver):
         grouped = sorted(decision.selections, key=lambda selections: selections[0].node_key)
         booking.start_over()
         nodes = filter(None, (search.fleet.get(first.node_key) for first, *_ in grouped))
-        self._charge(nodes, booking, chain, booking.search())
+        self._claim(nodes, booking, chain, booking.search())
         return Decision(tuple(grouped), decision.steps, ranking=decision.ranking)

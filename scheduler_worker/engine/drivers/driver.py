@@ -141,7 +141,7 @@ class Driver(abc.ABC):
     # Subclasses build their `_place` from the methods below.
 
     @staticmethod
-    def _charge(
+    def _claim(
         nodes: Iterable[HostState], booking: Booking, chain: FilterChain, search: Search
     ) -> None:
         """Claim these nodes for the next instances, one each."""

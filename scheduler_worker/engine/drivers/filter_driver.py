@@ -101,7 +101,7 @@ class SequentialDriver(Driver):
             first_counts = first_counts or counts
             ranking = Ranking.of(weighers, search)
             leaders = leaders or self._leaders(ranking, search)
-            self._charge([earlier or self._choose(ranking, search)], booking, chain, search)
+            self._claim([earlier or self._choose(ranking, search)], booking, chain, search)
             search.candidates = passing
 
         if not self._wants_alternates(chain, search):

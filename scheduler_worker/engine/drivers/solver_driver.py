@@ -80,7 +80,7 @@ class SolverDriver(SequentialDriver):
             return batch.refusal(steps)
 
         leaders = self._leaders(None, search)
-        self._charge(nodes, booking, chain, search)
+        self._claim(nodes, booking, chain, search)
         runners_up = None
         if self._wants_alternates(chain, search):
             chain.narrow(search)

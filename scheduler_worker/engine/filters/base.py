@@ -12,7 +12,8 @@ class Check(Filter):
     A check runs once it is listed in `engine/always_on.py`. It needs a `mask`, and a `name` for
     refusals to show. If its verdict depends on what a node holds, set `once_per_request` to False,
     or a request for many instances is checked only for the first. If it is a limit on their number,
-    also derive it from `CountingFilter`, and write `capacity` in place of `mask`.
+    also derive it from `CountingFilter`, and write `capacity` in place of `mask`. A rebuild
+    skips it unless it sets `run_on_rebuild`. If it reads scheduler hints, list them in `hints`.
     """
 
     once_per_request = True

@@ -208,8 +208,10 @@ class _OfferFinder:
 
     def _eligible(self) -> tuple[Search, FilterChain]:
         """A search that is past the once-per-request steps, and the later steps that may run."""
-        search, chain = start_search(self._draft, self._request), self._driver.chain(self._request)
-        search.counts_free_slots = False
+        search, chain = (
+            start_search(self._draft, self._request, counts_free_slots=False),
+            self._driver.chain(self._request),
+        )
         chain.eligible(search)
         return search, chain.only(self._ignores_slots)
 

@@ -110,7 +110,7 @@ class PluginProcess:
                 return self._ask(method, path, search)
             except (ChildEnded, ChildRaised) as error:
                 if isinstance(error, ChildRaised) and error.kind == NoValidHost.__name__:
-                    raise NoValidHost(error.text.removeprefix(NoValidHost.PREFIX)) from None
+                    raise NoValidHost.from_message(error.text) from None
                 raise _failure(name, error) from _cause(error)
 
     def stop(self, unless_needed: bool = False) -> None:

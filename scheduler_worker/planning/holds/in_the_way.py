@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from scheduler_worker.engine.booking import start_search
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.rule_filter import RuleFilter
 from scheduler_worker.model.errors import SchedulerError
@@ -27,8 +28,8 @@ def holds_in_the_way(engine: Engine, draft: Draft, request: Request) -> tuple[st
     ):
         return ()
     with contextlib.suppress(SchedulerError), draft.trial():
-        search = engine.search(draft, request)
-        search.counts_free_slots, chain = False, engine.chain(search)
+        search = start_search(draft, engine.prefilter(request, cache), counts_free_slots=False)
+        chain = engine.chain(search)
         chain.eligible(search)
         chain.only(lambda step: isinstance(step, RuleFilter)).narrow(search)
         search.memo.clear()  # a cycle, whose columns would wait for the garbage collector

@@ -5,6 +5,7 @@ those that a count of the room shows cannot work, and those that are symmetric t
 """
 
 import collections
+import dataclasses
 import functools
 import math
 import time
@@ -270,7 +271,8 @@ class StackSearch:
         search = self._search_for(slot, 0, self._usable)
         # Steps that count by fitting guests stop at the size of the request.
         count = self._hold.member(name).count
-        search.request = replace(search.request, instance_uuids=(slot.id,) * count)
+        for_all = replace(search.request, instance_uuids=(slot.id,) * count)
+        search = dataclasses.replace(search, request=for_all)
         return np.minimum(self._members[name].chain.room(search), count)
 
     def _difficulty(self, slot: Slot) -> tuple[float, ...]:

@@ -13,7 +13,22 @@ class Goal(abc.ABC):
 
     The planner undoes moves and tries others, so each method must work from the mover's present
     state, and must not remember what an earlier call did. A goal that only has to move certain
-    guests needs no subclass: see `goals.MoveAll`.
+    guests needs no subclass: see `goals.MoveAll`. This one leaves no node with over two guests::
+
+        class AtMostTwo(Goal):
+            def advance(self) -> None:
+                # Each move is asked for afresh, since the last one may have filled its target.
+                while any(not relocate(self.mover, [x], bystanders=0) for x in self.pending()):
+                    pass
+
+            def distance(self) -> Distance:
+                return (len(self.pending()),)
+
+            def pending(self) -> list[MoveRequest]:
+                fleet, guests = self.mover.fleet, self.mover.guests
+                has_room = fleet.figures.num_instances < 2
+                surplus = [guest for node in fleet.nodes for guest in guests.on([node])[2:]]
+                return [MoveRequest(guest, "is one too many", has_room) for guest in surplus]
     """
 
     def __init__(self, mover: Mover) -> None:

@@ -1,6 +1,5 @@
 """Gathers the facts that Nova checks before a move, from a request and its host's report."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,9 +16,6 @@ from scheduler_worker.state.fleet.state import HostState
 
 # Nova's drivers for these hypervisor types cannot evacuate. The names are in lower case.
 _WITHOUT_EVACUATION = frozenset({"ironic", "vmware vcenter server", "hyperv", "phyp", "zvm"})
-# Exports of earlier releases have no `state` for an instance, and give it only in this fixed text
-# of `movable`. Nothing writes the text any more.
-_STATE_AS_TEXT = re.compile(r"Nova does not move a server whose state is (\S+)")
 
 
 class Machine(NamedTuple):
@@ -73,9 +69,9 @@ def _read_machine(node: HostState) -> Machine:
 def describe(fleet: Fleet, node: HostState, request: Request) -> Server:
     """Returns the facts about the request's one instance, which must be on the node."""
     instance = node.listed.get(request.instance_uuids[0], Instance())
-    given, in_text = instance.mobility, _STATE_AS_TEXT.fullmatch(str(instance.movable))
+    given = instance.mobility
     return Server(
-        in_text[1] if in_text else given.state,
+        given.state,
         given.task,
         tuple(sorted({*given.features, *_features(request, node)})),
         given.cpu_model,

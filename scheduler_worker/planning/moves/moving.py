@@ -43,7 +43,8 @@ class MoveRequest(NamedTuple):
     guest: Guest
     # The plan shows this to the operator, beside the move.
     reason: str
-    # If this is given, the target must be one of these nodes.
+    # If this is given, the target must be one of these nodes. The mask stays the same as nodes
+    # fill, so a goal that limits what a node may hold must make one request at a time.
     within: Mask | None = None
     # This guest may leave its availability zone, even in a plan in which no other may.
     crosses_zones: bool = False

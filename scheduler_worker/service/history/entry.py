@@ -10,7 +10,7 @@ from scheduler_worker.model.history import DecisionOutcome, HistoryEntry
 from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.redaction import Redactor
-from scheduler_worker.service.scheduler import Refused
+from scheduler_worker.service.scheduler import RefusedDecision
 
 # Parts of a RequestSpec that are kept as they came, as a null one is not the same as none.
 _VERBATIM = ("numa_topology", "pci_requests", "network_metadata", "requested_resources")
@@ -23,7 +23,7 @@ def entry_of(
     match result:
         case Decision():
             outcome, decision = "placed", result
-        case Refused():
+        case RefusedDecision():
             outcome, decision = "refused", result.decision
         case NoValidHost():
             outcome, decision = "refused", Decision(refusal=result.refusal)

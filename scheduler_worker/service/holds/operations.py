@@ -37,7 +37,7 @@ from scheduler_worker.state.draft import Draft
 
 LOG = logging.getLogger(__name__)
 
-# How often others may take the room between a long search and its check.
+# How many long searches to try, if others keep taking the room before it can be checked.
 _LONG_SEARCHES = 3
 
 
@@ -138,7 +138,10 @@ class Holds:
         return hold
 
     def _create(self, hold: Hold, dry_run: bool) -> Json:
-        """Most stacks go straight in, which takes no longer than checking a search would."""
+        """Tries a brief search under the lock, and then long ones on a snapshot.
+
+        Most stacks go straight in, which takes no longer than checking a long search would.
+        """
         found: list[Slot] = []
         for searches_left in reversed(range(1 + _LONG_SEARCHES)):
             with contextlib.suppress(_NeedsLongSearch):
@@ -181,7 +184,7 @@ class Holds:
         return shown
 
     def _others_in_the_way(self, hold: Hold) -> str:
-        has_free_slots = self._scheduler.summary.slots[0]
+        has_free_slots = self._scheduler.summary.slots.free
         with contextlib.suppress(SchedulerError, _NeedsLongSearch):
             if has_free_slots and (names := self._inspector.on_snapshot(_holds_on_its_room, hold)):
                 return kept_by(names)

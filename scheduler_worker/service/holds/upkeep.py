@@ -39,7 +39,7 @@ class HoldUpkeep:
         self._reconciler = SlotReconciler()
         # The ids of the holds that wait for a long search, in order, and when one may next begin.
         self._for_long_search: dict[str, None] = {}
-        self._rested_at = -math.inf
+        self._next_long_search_at = -math.inf
 
     def do_round(self) -> None:
         """The worker calls this about once a second. Raises SchedulerUnavailable."""
@@ -54,7 +54,7 @@ class HoldUpkeep:
             seconds_left -= 0 if moves else time.monotonic() - started
             if moves_left <= 0 or seconds_left <= 0:
                 break
-        if self._for_long_search and time.monotonic() >= self._rested_at:
+        if self._for_long_search and time.monotonic() >= self._next_long_search_at:
             self._search_at_length(next(iter(self._for_long_search)))
 
     def judge(self, hold_ids: Iterable[str] | None = None) -> None:
@@ -95,7 +95,9 @@ class HoldUpkeep:
             return
         moved = self._inspector.on_snapshot(_find_nodes, hold_id, short_ids)
         if not self._store(hold_id, moved):
-            self._rested_at = started + _REST_AFTER_LONG_SEARCH * (time.monotonic() - started)
+            self._next_long_search_at = started + _REST_AFTER_LONG_SEARCH * (
+                time.monotonic() - started
+            )
 
     def _store(self, hold_id: str, moved: list[Slot]) -> bool:
         """Says whether there were moves, and all of them could still be made."""

@@ -18,7 +18,7 @@ from scheduler_worker.model.text import abridged
 from scheduler_worker.model.throttle import WINDOW_SECONDS, Throttle
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.monitoring.metrics import Metrics
-from scheduler_worker.service.scheduler import Refused, Scheduler
+from scheduler_worker.service.scheduler import RefusedDecision, Scheduler
 
 LOG = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Journal:
             if LOG.isEnabledFor(logging.INFO):
                 after_reply(functools.partial(_log_placement, request, outcome, seconds))
         elif isinstance(outcome, NoValidHost):
-            decision = outcome.decision if isinstance(outcome, Refused) else Decision()
+            decision = outcome.decision if isinstance(outcome, RefusedDecision) else Decision()
             self.metrics.refused(request, decision.steps, seconds)
             self._refusals.keep(request)
             after_reply(functools.partial(self._log_refusal, request, outcome.reason, decision))

@@ -17,7 +17,7 @@ from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack.nova_plugins.process import once_plugins_run
-from scheduler_worker.service.scheduler import Refused, Scheduler
+from scheduler_worker.service.scheduler import RefusedDecision, Scheduler
 from scheduler_worker.service.shadow.call import Call
 from scheduler_worker.service.shadow.differences import Difference, claim_on, differences
 from scheduler_worker.service.shadow.rewind import is_given, rewind
@@ -41,7 +41,7 @@ class Judge:
         """Decide as a worker that serves would, but claim nothing. Raises NoValidHost."""
         decision = once_plugins_run(lambda: self._scheduler.owner.run(self._decide, calls, request))
         if decision.refusal is not None:
-            raise Refused(decision)
+            raise RefusedDecision(decision)
         return decision
 
     def compare(self, calls: Sequence[Call], theirs: ChosenNodes) -> Comparison:

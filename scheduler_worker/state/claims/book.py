@@ -13,7 +13,7 @@ from scheduler_worker.state.charges import Charges
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.claims.tracked import TrackedClaim, may_be_an_earlier_stay
 from scheduler_worker.state.columns.index import Index
-from scheduler_worker.state.fleet.fleet import Change, Fleet
+from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.groups.members import MemberIndex
 
@@ -106,18 +106,17 @@ class ClaimBook(Book[Claim]):
 
     # What reports do
 
-    def review(self, node: HostState, now: float, change: Change) -> list[Claim]:
+    def review(self, node: HostState, now: float) -> list[Claim]:
         """Checks a node's claims against its new report.
 
         A claim is confirmed if the report lists its instance. If the instance has come and gone,
-        the claim is ended and returned.
+        the claim is ended and returned. The node must be recounted afterwards.
         """
         left = [
             x.claim for x in self._by_node[node.key] if not x.apply_report(node.own_report, now)
         ]
         self.end(left)
         self._confirm(node, now)
-        self._charges.recount(node, change)
         return left
 
     def confirm(self, claims: Iterable[Claim], now: float) -> None:

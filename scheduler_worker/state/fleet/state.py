@@ -185,6 +185,12 @@ class HostState:
         self.reserved_hardware: tuple[HostHardware, tuple[HardwareDemand, ...]] | None = None
         self.claimed_vcpus = self.claimed_memory_mb = self.claimed_disk_gb = 0
 
+    def note_report(self, now: float, has_failed: bool) -> None:
+        """`has_failed` says whether the report counts more failed builds than the last one did."""
+        self.reported_at = now
+        if has_failed:
+            self.failed_at = now
+
     def charge_resources(self, charge: Charge) -> None:
         self.claimed = _plus(self.claimed, charge.usage)
         if charge.is_reserved:
@@ -198,6 +204,16 @@ class HostState:
         self.arriving, self._instances = arriving, None
         self.claimed_builds += charge.is_build
         self._add_flat_figures(usage, 1)
+
+    def charge_hardware(
+        self, demand: HardwareDemand, fitted: HostHardware | None, is_reserved: bool
+    ) -> None:
+        """`fitted` is the node's hardware with the demand on it, or None if that does not fit."""
+        if is_reserved:
+            unreserved, demands = self.reserved_hardware or (self.hardware, ())
+            self.reserved_hardware = unreserved, (*demands, demand)
+        self.hardware = fitted or self.hardware
+        self.hardware_overbooked |= fitted is None
 
     def release_reserved(self, charge: Charge) -> None:
         """Undoes `charge_resources` and `charge_instance`, for reserved room with no hardware."""

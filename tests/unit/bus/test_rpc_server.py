@@ -18,7 +18,7 @@ from scheduler_worker.bus.rpc.server import Server
 from scheduler_worker.bus.rpc.transport import fanout, is_worth_logging, open_transport
 from scheduler_worker.model import errors, limits
 from scheduler_worker.model.decision import Decision
-from scheduler_worker.service.scheduler import Refused
+from scheduler_worker.service.scheduler import RefusedDecision
 from scheduler_worker.storage.ledger import LedgerConflict
 from tests.support.builders import load_conf
 from tests.support.waiting import DEADLINE, wait_until
@@ -291,7 +291,7 @@ def test_log_lines_get_the_request_id_and_nothing_else_of_the_context(rig):
 @pytest.mark.parametrize(
     ("error", "module", "name"),
     [
-        (Refused(Decision(refusal="Full.")), "nova.exception", "NoValidHost"),
+        (RefusedDecision(Decision(refusal="Full.")), "nova.exception", "NoValidHost"),
         (errors.UnsupportedPolicyException("x"), "nova.exception", "UnsupportedPolicyException"),
         (errors.SchedulerHostFilterNotFound("x"), "nova.exception", "SchedulerHostFilterNotFound"),
         (errors.AllocationUpdateFailed("x"), "nova.exception", "AllocationUpdateFailed"),

@@ -85,3 +85,18 @@ def test_plans_honour_it(tmp_path):
     ]
     status, plan = plans.run_on_fleet(tmp_path, hosts, "plan", "drain", "a")
     assert (status, [move["to"] for move in plan["moves"]], len(plan["stuck"])) == (1, ["c"], 1)
+
+
+class AvoidCheck(Check):
+    name = "avoid"
+    hints = ("avoid",)
+
+    def mask(self, search):
+        return ~search.fleet.mask_of(search.fleet.named(search.request.hint("avoid") or ""))
+
+
+def test_a_hold_keeps_the_hints_that_a_check_reads(monkeypatch):
+    monkeypatch.setattr(always_on, "CHECKS", (*always_on.CHECKS, AvoidCheck()))
+    site = Site(host("large", gigabytes=16), host("small"))
+    site.holds.create("launch", member(scheduler_hints={"avoid": ["large"]}))
+    assert site.holds.hosts("launch") == ["small"]

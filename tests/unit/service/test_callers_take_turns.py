@@ -96,7 +96,7 @@ def test_a_refusal_is_diagnosed_with_the_ledger_unlocked(worker, database, monke
         return in_the_way(*arguments)
 
     monkeypatch.setattr(scheduler, "holds_in_the_way", diagnose_while_another_worker_writes)
-    with pytest.raises(scheduler.Refused) as refusal:
+    with pytest.raises(scheduler.RefusedDecision) as refusal:
         cloud.select()
 
     assert refusal.value.decision.holds == ("sale",)

@@ -6,7 +6,7 @@ from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, SchedulerUnavailable
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.repairing import repair
-from scheduler_worker.service.scheduler import Refused
+from scheduler_worker.service.scheduler import RefusedDecision
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import group, instance, new_uuids, running
 from tests.support.hardware import cell, devices, pool
@@ -79,7 +79,7 @@ def test_a_tenant_learns_nothing_of_another_projects_hold_but_an_operator_does()
     site.holds.create("secret", member(count=4), project_id="other")
 
     assert site.refusal(**hint("secret")) == unknown
-    with pytest.raises(Refused) as refusal:
+    with pytest.raises(RefusedDecision) as refusal:
         site.select()
     assert "secret" not in str(refusal.value)
     assert refusal.value.decision.holds == ("secret",)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
@@ -21,7 +22,7 @@ from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.host_types import read_profiles
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Claim, HostType, Record
-from scheduler_worker.model.report import HostReport, Inventory, Outage
+from scheduler_worker.model.report import HostReport, Instance, Inventory, Outage
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
@@ -37,6 +38,8 @@ _OUTAGES_BY_REASON: dict[str | None, Outage] = {
     "its cell's database does not answer": "stale",
     "stale when exported": "stale",
 }
+# Those exports have no `state` for an instance either, and give it only in this text of `movable`.
+_STATE_AS_TEXT = re.compile(r"Nova does not move a server whose state is (\S+)")
 
 
 class _Export(Value, frozen=True):
@@ -180,11 +183,20 @@ def _read_host(fields: dict[str, Any]) -> HostReport:
     report = read_report(fields, None)
     if outage := _OUTAGES_BY_REASON.get(report.disabled_reason):
         report = replace(report, enabled=False, outage=report.outage or outage)
+    if any(isinstance(each.movable, str) for each in (report.instances or {}).values()):
+        listed = (report.instances or {}).items()
+        report = replace(report, instances={uuid: _with_state(each) for uuid, each in listed})
     try:  # The cache would object too, but could not say which line is at fault.
         read_profiles(report.facts.candidate_host_types)
     except ValueError as error:
         raise InvalidRequest(f"candidate_host_types: {error}") from None
     return report
+
+
+def _with_state(instance: Instance) -> Instance:
+    if not (in_text := _STATE_AS_TEXT.fullmatch(str(instance.movable))):
+        return instance
+    return replace(instance, mobility=replace(instance.mobility, state=in_text[1]))
 
 
 def _still_valid(exported: list[dict[str, Any]], read: Callable[[Any], T], name: str) -> list[T]:

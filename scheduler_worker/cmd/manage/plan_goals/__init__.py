@@ -22,7 +22,8 @@ it can add flags in `add_arguments`. This is a whole goal::
 
 `make_plan` chooses the targets, moves other instances out of the way, groups the moves into waves,
 and says what is stuck. A goal that cannot list its moves beforehand, such as an even load,
-subclasses `Goal` of `planning/moves/base.py` in place of using `MoveAll`.
+subclasses `Goal` of `planning/moves/base.py` in place of using `MoveAll`, and there is an example
+of that there.
 
 Every command of `scheduler-manage` imports this file, so it must not import the goals.
 """
