@@ -90,6 +90,14 @@ class Client(BusUser):
         """Give up the claims of instances that will not be built. Returns how many there were."""
         return int(self._call("release_claims", {"instance_uuids": as_list(instance_uuids)}))
 
+    def forget(self, instance_uuids: str | Iterable[str]) -> dict[str, str]:
+        """Say that these instances no longer exist, where their hosts never will.
+
+        Returns, for each: "forgotten", "unknown", or "running" if a host still reports it.
+        """
+        arguments = {"instance_uuids": as_list(instance_uuids)}
+        return dict(self._call("forget_instances", arguments, version="1.3"))
+
     def renew(self, instance_uuids: str | Iterable[str]) -> list[str]:
         """Keep the claims of slow builds for another `[ledger] claim_ttl`.
 

@@ -71,7 +71,10 @@ class Listings:
         """Each node of a host, in detail. `name` may also be that of a node."""
         if nodes := self._inspector.look(_nodes_named, name):
             return self._redacted(nodes)
-        raise InvalidRequest(f"host: {name!r} has not reported to the scheduler")
+        raise InvalidRequest(
+            f"host: {name!r} has not reported to the scheduler, "
+            "or not for so long that it has left the cache"
+        )
 
     def open_claims(self, after: str, size: int) -> list[Json]:
         """A page of the claims that no report has confirmed."""

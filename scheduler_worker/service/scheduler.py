@@ -6,6 +6,7 @@ It knows nothing of Placement or of the history. `select.py` puts those around i
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -29,8 +30,10 @@ from scheduler_worker.service.updates import Updates
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims import attempts
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.groups.members import MemberRecord
 from scheduler_worker.storage.ledger import Ledger
+
+# What `forget_instances` did: an instance that a live host lists is "running", and is left alone.
+Fate = Literal["forgotten", "running", "unknown"]
 
 
 class RefusedDecision(NoValidHost):
@@ -190,20 +193,29 @@ class Scheduler:
         self,
         instance_uuids: Iterable[str],
         give_back: Callable[[list[Claim]], None] | None = None,
-    ) -> list[MemberRecord]:
-        """End the instances' unconfirmed claims durably, and return what has ended.
+    ) -> list[Claim]:
+        """End the instances' unconfirmed claims durably, and return them.
 
         `give_back` gets the claims even if the commit fails, as they have ended in the cache.
         """
-        ended: dict[str, MemberRecord] = {}
+        ended: dict[str, Claim] = {}
         try:
             self.committer.run(_release, set(instance_uuids), ended)
         finally:
             if give_back:
-                give_back([each for each in ended.values() if isinstance(each, Claim)])
+                give_back(list(ended.values()))
         if ended:
             self.ledger.flush()
         return list(ended.values())
+
+    def forget_instances(self, instance_uuids: Iterable[str]) -> dict[str, Fate]:
+        """End the memberships of instances that no longer exist, and so free their slots.
+
+        This is for those whose host will never say so: it is gone, or it lists no instances.
+        """
+        fates: dict[str, Fate] = {}
+        self.committer.run_durably(_forget_instances, list(dict.fromkeys(instance_uuids)), fates)
+        return fates
 
     def renew(self, instance_uuids: Iterable[str]) -> list[str]:
         """Extend the instances' open claims. Returns those that have a claim, or are reported."""
@@ -260,13 +272,23 @@ def _note_allocations(
             cache.claims.amend(noted)
 
 
-def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, MemberRecord]) -> None:
+def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, Claim]) -> None:
     """`ended` outlasts a retry of the transaction, which would not find the claims again."""
-    for uuid in instance_uuids - {each.instance_uuid for each in ended.values()}:
-        ended.update((record.id, record) for record in draft.cache.releasable(uuid))
-    draft.remove(
-        x for uuid in instance_uuids for x in draft.cache.records_of(uuid) if x.id in ended
-    )
+    claims = draft.cache.claims.unconfirmed(instance_uuids)
+    draft.remove(claims)
+    ended.update((claim.id, claim) for claim in claims)
+
+
+def _forget_instances(draft: Draft, instance_uuids: list[str], fates: dict[str, Fate]) -> None:
+    """`fates` outlasts a retry of the transaction, which would not find the records again."""
+    for uuid in instance_uuids:
+        if draft.cache.is_reported_running(uuid, draft.now):
+            fates[uuid] = "running"
+        elif records := draft.cache.records_of(uuid):
+            draft.remove(records)
+            fates[uuid] = "forgotten"
+        else:
+            fates.setdefault(uuid, "unknown")
 
 
 def _renew(draft: Draft, instance_uuids: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ import msgspec
 from scheduler_worker.model import limits
 from scheduler_worker.model.clock import Reading
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.records import Claim, FleetSize, RecordKey, Update
 from scheduler_worker.model.report import HOST_STATES, HostReport, InstanceListing
 from scheduler_worker.model.value import NodeKey
@@ -82,17 +83,9 @@ class HostCache:
         claims = self.claims.of_instance(instance_uuid)
         return [membership, *claims] if membership else [*claims]
 
-    def releasable(self, instance_uuid: str) -> list[MemberRecord]:
-        """Returns the records to end when a caller says that the instance is not going to run.
-
-        Those are its open claims. If it has none, its membership ends instead, but only if its node
-        lists no instances, so that no report could end it.
-        """
-        if claims := self.claims.unconfirmed([instance_uuid]):
-            return [*claims]
-        if not (membership := self.memberships.get(instance_uuid)):
-            return []
-        return [] if self._lists_instances(membership.node_key) else [membership]
+    def is_reported_running(self, instance_uuid: str, now: float) -> bool:
+        nodes = self.fleet.locate(instance_uuid)
+        return any(instance_uuid in x.listed and not self.is_stale(x, now) for x in nodes)
 
     def _lists_instances(self, key: NodeKey) -> bool:
         node = self.fleet.get(key)
@@ -181,7 +174,26 @@ class HostCache:
         suspects = (self.fleet.figures.alive_at < cutoff).nonzero()[0].tolist()
         for node in [self.fleet.nodes[row] for row in suspects]:
             if node.reported_at < cutoff:
+                self._store_reported_members(node)
                 self._forget(node.key)
+
+    def _store_reported_members(self, node: HostState) -> None:
+        """Of some members only the node's report knows, and that is about to be dropped."""
+        labels = node.report.facts.labels
+        for uuid, instance in node.listed.items():
+            # An instance that has a record, or is listed by a second node, may have been evacuated.
+            if (
+                not (given := instance.group)
+                or self.records_of(uuid)
+                or len(self.fleet.locate(uuid)) > 1
+            ):
+                continue
+            group = self.groups.get(given.id) or Group(
+                given.id, given.policy, given.scope or "", given.max_server_per_host
+            )
+            in_scope = {key: value for key, value in labels.items() if key == group.scope}
+            self.memberships.write({uuid: Membership(uuid, *node.key, (group.id,), in_scope)})
+            self.groups.write({group.id: group})
 
     def _forget(self, key: NodeKey) -> None:
         """Takes a node out of the fleet. Its open claims expire as usual, in case it comes back."""

@@ -45,6 +45,7 @@ COMMANDS = {
     "host export": "hosts:ExportHosts",
     "host list": "hosts:ListHosts",
     "host show": "hosts:ShowHost",
+    "instance forget": "claims:ForgetInstances",
     "plan apply": "applying:Apply",
     **plan_goals.commands(),
     "select": "placing:Select",

@@ -1,11 +1,19 @@
-"""scheduler-manage claim ..."""
+"""scheduler-manage claim ... and instance forget"""
 
 import argparse
+import logging
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing
 from scheduler_worker.cmd.manage.workers import connect
+
+LOG = logging.getLogger(__name__)
+
+_WHY_NOT_FORGOTTEN = {
+    "running": "Instance %r is kept, as its host still reports it.",
+    "unknown": "The ledger has no record of instance %r.",
+}
 
 
 class ListClaims(Listing):
@@ -35,4 +43,25 @@ class ReleaseClaims(Showing):
         with connect(self.app) as workers:
             released = workers.release(args.instance_uuids)
         self.exit_status = int(released < len(set(args.instance_uuids)))
+        if self.exit_status:
+            LOG.error(
+                "Not every instance had an open claim. To free the slot and the groups of one that "
+                "has run and is gone, use 'instance forget'."
+            )
         return {"released": released}
+
+
+class ForgetInstances(Showing):
+    """Free the slots and groups of deleted instances whose host is gone, or lists no instances."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("instance_uuids", metavar="UUID", nargs="+", help="An instance.")
+
+    def fields(self, args: Arguments) -> Row:
+        with connect(self.app) as workers:
+            fates = workers.forget(args.instance_uuids)
+        for uuid, fate in fates.items():
+            if fate in _WHY_NOT_FORGOTTEN:
+                LOG.error(_WHY_NOT_FORGOTTEN[fate], uuid)
+                self.exit_status = 1
+        return {"forgotten": list(fates.values()).count("forgotten")}

@@ -77,6 +77,8 @@ class SetHold(_OfOneHold, Showing):
     def fields(self, args: Arguments) -> Row:
         if args.until is None and args.count is None:
             raise InvalidRequest("Give --until, --count or both.")
+        if args.count is not None and args.count < 1:
+            raise InvalidRequest("--count must be at least 1. To end the hold, use 'hold delete'.")
         with connect(self.app, DECISION_SECONDS) as workers:
             return workers.set_hold(args.name, until=args.until, count=args.count)
 

@@ -67,7 +67,10 @@ def explain(engine: Engine, draft: Draft, request: Request, host: str | None = N
     """Explains the request, in the time of a few decisions. The draft is left as it was."""
     named = draft.cache.fleet.named(host) if host else ()
     if host and not named:
-        raise InvalidRequest(f"host: {host!r} has not reported to the scheduler")
+        raise InvalidRequest(
+            f"host: {host!r} has not reported to the scheduler, "
+            "or not for so long that it has left the cache"
+        )
     try:
         with engine.as_offered(draft, request) as offered:
             found = _explain(engine, draft, offered, named)

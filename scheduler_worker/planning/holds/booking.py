@@ -58,7 +58,14 @@ def resize(engine: Engine, draft: Draft, hold: Hold, count: int) -> Hold:
     member = replace(member, count=count)
     draft.remove(book.least_wanted(slots, len(slots) - count))
     if more := hold.more_slots(member, slots):
-        draft.add(_place_alike(engine, draft, hold, more))
+        try:
+            draft.add(_place_alike(engine, draft, hold, more))
+        except NoValidHost as error:
+            room = (
+                f"The hold keeps its {len(slots)}. Room was found for {error.refusal.placed} more."
+            )
+            remark = f"{error.refusal.remark} {room}".strip()
+            raise NoValidHost(replace(error.refusal, remark=remark)) from None
     return replace(hold, members=(member,))
 
 

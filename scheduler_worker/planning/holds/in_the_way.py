@@ -23,9 +23,10 @@ def holds_in_the_way(engine: Engine, draft: Draft, request: Request) -> tuple[st
     """The holds on whose room the request would be placed. Tenants must not see the names."""
     cache, fleet = draft.cache, draft.cache.fleet
     # A first boot that names a hold can go nowhere but into that hold's slots.
-    if not cache.slots.any_charged or (
-        request.hint(HOLD_HINT) and not request.destination.cell_uuid
-    ):
+    is_first_boot = not (
+        request.destination.cell_uuid or (request.hold_terms and request.hold_terms.links)
+    )
+    if not cache.slots.any_charged or (request.hint(HOLD_HINT) and is_first_boot):
         return ()
     with contextlib.suppress(SchedulerError), draft.trial():
         search = start_search(draft, engine.prefilter(request, cache), counts_free_slots=False)

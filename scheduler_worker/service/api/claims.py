@@ -6,14 +6,14 @@ from oslo_messaging import Target
 
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.service.api.nova_api import Context
-from scheduler_worker.service.scheduler import Scheduler
+from scheduler_worker.service.scheduler import Fate, Scheduler
 
 if TYPE_CHECKING:
     from scheduler_worker.service.nova.claims import PlacementClaims
 
 
 class ClaimsApi:
-    target = Target(namespace="worker", version="1.2")
+    target = Target(namespace="worker", version="1.3")
 
     def __init__(self, scheduler: Scheduler, placement: "PlacementClaims | None") -> None:
         self._scheduler = scheduler
@@ -23,6 +23,9 @@ class ClaimsApi:
         """Returns how many claims have ended."""
         uuids = parse(instance_uuids, list[str], "instance_uuids")
         return len((self._placement or self._scheduler).release(uuids))
+
+    def forget_instances(self, context: Context, instance_uuids: Any) -> dict[str, Fate]:
+        return self._scheduler.forget_instances(parse(instance_uuids, list[str], "instance_uuids"))
 
     def renew_claims(self, context: Context, instance_uuids: Any) -> list[str]:
         """Returns the instances that still have their room."""

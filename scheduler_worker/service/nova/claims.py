@@ -22,7 +22,6 @@ from scheduler_worker.service.nova.audit import Audit
 from scheduler_worker.service.nova.cleanup import Cleanup
 from scheduler_worker.service.scheduler import Contended, Scheduler
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.groups.members import MemberRecord
 
 # How long a call waits for the outcome of other attempts that hold the room that it needs.
 CONTENTION_SECONDS = 5.0
@@ -58,7 +57,7 @@ class PlacementClaims:
         # A contended call holds no claim while it waits, or two calls might wait for each other.
         return retrying(functools.partial(self._try_once, request), Contended, CONTENTION_SECONDS)
 
-    def release(self, instance_uuids: Iterable[str]) -> list[MemberRecord]:
+    def release(self, instance_uuids: Iterable[str]) -> list[Claim]:
         """As `Scheduler.release`, and delete the allocations that were made for our own client."""
         give_back = functools.partial(self.cleanup.give_back, now=True)
         return self._scheduler.release(instance_uuids, give_back)

@@ -143,3 +143,22 @@ def test_a_hold_is_changed_wholly_or_not_at_all(start_worker, transport_url):
 
         assert json.loads(set_hold("--until", "Never").out)["until"] is None
         assert client.set_hold("h", count=1)["free"] == 1
+
+
+def test_the_slot_of_an_instance_whose_host_lists_none_is_freed_by_hand(
+    start_worker, transport_url
+):
+    worker, (uuid,) = start_worker(), new_uuids(1)
+
+    def forget():
+        return manage("--config-file", worker.config_path, "instance", "forget", uuid)
+
+    with Client(transport_url) as client, Publisher(transport_url) as publisher:
+        publisher.publish({"host": "a", "memory_mb": 4096})
+        wait_until(lambda: client.status()["hosts"] == 1)
+        client.create_hold("h", **LARGE)
+        client.select(instance_uuids=[uuid], hints={"hold": "h"}, **LARGE)
+
+        assert (forget().status, client.show_hold("h")["free"]) == (0, 1)
+        status, _, err = forget()
+        assert (status, "has no record of instance" in err) == (1, True)

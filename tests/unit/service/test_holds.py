@@ -4,6 +4,7 @@ import pytest
 
 from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, SchedulerUnavailable
+from scheduler_worker.planning.moves.goals import drain
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.repairing import repair
 from scheduler_worker.service.scheduler import RefusedDecision
@@ -365,3 +366,18 @@ def test_a_ledger_file_that_is_deleted_is_written_again(tmp_path):
     site.scheduler.sync()
 
     assert Site(host("a"), ledger_url=url).holds.names() == ["h"]
+
+
+def test_a_plan_names_the_hold_in_the_way_of_another_holds_instance():
+    site, (uuid,) = Site(running("a", memory_mb=GB)), new_uuids(1)
+    site.holds.create("h", member())
+    site.select(uuids=[uuid], **hint("h"))
+    site.report(
+        running("a", instance(uuid, hints={"hold": "h"}), memory_mb=GB), running("b", memory_mb=GB)
+    )
+    site.holds.create("big", member())
+
+    mover = mover_for(site.conf, Snapshot.of(site.cache, site.clock()))
+    (stuck,) = drain(mover, mover.fleet.named("a")).stuck
+
+    assert stuck.reason.endswith("kept by hold big.")

@@ -127,7 +127,7 @@ def unlisting(used=0, **fields):
     }
 
 
-@pytest.mark.parametrize("end", ["release", "fanout", "empty host", "list"])
+@pytest.mark.parametrize("end", ["forget", "fanout", "empty host", "list"])
 @pytest.mark.parametrize("listed_at_first", [False, True])
 def test_a_slot_stays_taken_on_a_host_that_lists_no_instances(listed_at_first, end):
     site, (uuid,) = Site(unlisting()), new_uuids(1)
@@ -140,8 +140,9 @@ def test_a_slot_stays_taken_on_a_host_that_lists_no_instances(listed_at_first, e
         site.wait(100)
     assert (states(site), site.room()) == ((0, 1, 0), 3)
 
-    if end == "release":
-        site.scheduler.release([uuid])
+    assert not site.scheduler.release([uuid])  # as a caller does after any call that fails
+    if end == "forget":
+        assert site.scheduler.forget_instances([uuid]) == {uuid: "forgotten"}
     elif end == "fanout":
         site.scheduler.updates.delete_instance("a", uuid)
     else:
@@ -225,3 +226,27 @@ def test_a_refusal_does_not_stand_if_its_cause_has_passed_by_the_time_it_is_look
     )
 
     assert site.select(**hint("h")) == ["a"]
+
+
+def test_a_member_that_only_a_report_names_stays_one_while_its_host_is_off(url):
+    listed = instance("db-1", group={"id": "db", "policy": "anti-affinity", "scope": "rack"})
+    site = Site(running("a", listed, labels={"rack": "r1"}), ledger_url=url)
+    site.wait(2 * DAY)
+    assert not site.cache.fleet
+
+    restarted = Site(host("b", rack="r1"), clock=site.clock, ledger_url=url)
+    assert "AntiAffinity" in restarted.refusal(instance_group=group("anti-affinity", "db"))
+    restarted.report(running("a", labels={"rack": "r1"}))
+    assert restarted.select(instance_group=group("anti-affinity", "db"))
+
+
+def test_an_instance_can_be_forgotten_as_soon_as_its_host_is_stale():
+    site = Site(host("a"))
+    site.holds.create("h", member())
+    uuid, _ = site.build(**hint("h"))
+    assert site.scheduler.forget_instances([uuid, "x"]) == {uuid: "running", "x": "unknown"}
+
+    site.wait(200)
+    site.report(host("b"))
+    assert site.scheduler.forget_instances([uuid]) == {uuid: "forgotten"}
+    assert site.holds.hosts("h") == ["b"]

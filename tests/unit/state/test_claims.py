@@ -240,7 +240,7 @@ def test_a_worker_that_was_cut_off_does_not_end_a_membership_by_its_stale_report
     assert members(cut_off) == members(cloud) == [(VM, "a")]
 
 
-def test_a_membership_on_a_node_that_never_reports_again_lasts_until_it_is_released(worker):
+def test_a_membership_on_a_node_that_never_reports_again_lasts_until_it_is_forgotten(worker):
     cloud = worker(host("a"))
     cloud.select(uuids=[VM], **APART)
     cloud.report(host("a", VM))
@@ -250,9 +250,8 @@ def test_a_membership_on_a_node_that_never_reports_again_lasts_until_it_is_relea
     restarted.wait(1000)
     restarted.wait(100 * 86400)
     assert (claims(restarted), members(restarted)) == ([], [(VM, "a")])
-    assert not cloud.scheduler.release([VM])  # this worker still has a report that lists it
 
-    assert len(restarted.scheduler.release([VM])) == 1
+    restarted.scheduler.forget_instances([VM])
     restarted.scheduler.sync()
     assert members(fresh := worker()) == list(fresh.cache.groups) == []
 
