@@ -9,7 +9,7 @@ import time
 
 from benchmarks import workload
 from benchmarks.measure import in_turns, ratio
-from scheduler_worker.cmd.worker.main import OBJECTS_PER_COLLECTION
+from scheduler_worker.cmd import garbage
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.service.export import Exports
@@ -105,12 +105,8 @@ def exported_hosts(count):
         while page["next"] is not None:
             page = exports.resume(page["id"], page["next"])
 
-    usual = gc.get_threshold()
-    gc.set_threshold(OBJECTS_PER_COLLECTION)  # A worker's process does this too.
-    try:
+    with garbage.collect_after(garbage.IN_A_WORKER):
         return cpu_seconds(send_all)
-    finally:
-        gc.set_threshold(*usual)
 
 
 def tenfold():

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.measure import Result, ratio
+from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.planning import failover as survival
@@ -29,7 +30,8 @@ def _against_nova(reports, work):
     nova = NovaBaseline(reports)
     theirs = [nova.time(workload.call(rng)) for _ in range(3)]
     start = time.perf_counter()
-    result = work(mover_for(conf, snapshot))
+    with garbage.collect_after(garbage.IN_A_COMMAND):  # scheduler-manage does this too.
+        result = work(mover_for(conf, snapshot))
     ours = time.perf_counter() - start
     theirs += [nova.time(workload.call(rng)) for _ in range(3)]
     return result, ours, statistics.median(theirs)

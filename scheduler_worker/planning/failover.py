@@ -6,7 +6,12 @@ from typing import NamedTuple
 from scheduler_worker.planning.moves.goals import out_of_service
 from scheduler_worker.planning.moves.guests import Guest, unlisted
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
-from scheduler_worker.planning.moves.relocation import relocate, roomiest
+from scheduler_worker.planning.moves.relocation import (
+    move_directly,
+    relocate,
+    roomiest,
+    then_by_name,
+)
 from scheduler_worker.plugin import HostState
 from scheduler_worker.state.topology.domains import Domains
 
@@ -35,22 +40,26 @@ def survive(mover: Mover, domains: Domains) -> Iterator[Loss]:
     for name, nodes in sorted(by_domain.items()):
         guests = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
         guests = list(map(mover.guests.to_evacuate, guests))
-        for guest in guests:
-            if guest.placement_key not in target_counts:
-                target_counts[guest.placement_key] = _count_targets(mover, guest)
         # A guest is sure to find a target if it has more than can fail or be filled by other
         # guests and slots, so it need not be tried.
         enough = len(nodes) + len(guests) + sum(node.reserved_count for node in nodes)
-        guests = [
-            each for each in guests if each.why_stuck or target_counts[each.placement_key] < enough
-        ]
+        guests = [x for x in guests if _count_targets(mover, x, target_counts) < enough]
         with mover.trial(), out_of_service(mover, nodes):
             for guest in guests:
                 _remove_from(mover, guest, nodes)
             pending = [MoveRequest(guest, "") for guest in guests]
-            left = relocate(mover, pending, roomiest, bystanders=0, effort=_SURVIVAL_EFFORT)
-            homeless = _reasons(mover, left)
+            homeless = _reasons(mover, _left_over(mover, pending))
         yield Loss(name, homeless, sum(map(unlisted, nodes)))
+
+
+def _left_over(mover: Mover, pending: list[MoveRequest]) -> list[MoveRequest]:
+    """Evacuates as many of the guests as it can, and returns the others."""
+    # Most domains have room to spare, and then it is not worth working out the best order.
+    prefer = then_by_name(roomiest)
+    with mover.trial():
+        if all(move_directly(mover, each, prefer, soft_first=False) for each in pending):
+            return []
+    return relocate(mover, pending, roomiest, bystanders=0, effort=_SURVIVAL_EFFORT)
 
 
 def _reasons(mover: Mover, pending: list[MoveRequest]) -> dict[str, str]:
@@ -63,12 +72,16 @@ def _reasons(mover: Mover, pending: list[MoveRequest]) -> dict[str, str]:
     }
 
 
-def _count_targets(mover: Mover, guest: Guest) -> int:
+def _count_targets(mover: Mover, guest: Guest, known: dict[Hashable, int]) -> int:
     """Counts the nodes that would take the guest, or returns 0 if that depends on other nodes."""
-    if not guest.is_known or guest.request.group:
+    if guest.why_stuck or guest.request.group:
         return 0
-    count = int(mover.search(MoveRequest(guest, "")).candidates.sum())
-    return count and count * all(not step.looks_across_nodes for step in mover.chain(guest).steps)
+    if (count := known.get(guest.placement_key)) is None:
+        count = int(mover.search(MoveRequest(guest, "")).candidates.sum())
+        if count and any(step.looks_across_nodes for step in mover.chain(guest).steps):
+            count = 0
+        known[guest.placement_key] = count
+    return count
 
 
 def _remove_from(mover: Mover, guest: Guest, nodes: list[HostState]) -> None:

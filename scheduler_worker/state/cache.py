@@ -123,7 +123,11 @@ class HostCache:
         self.charges.recount(node, change)
         for record in left:
             self._follow_if_moved(record, now)
-        if report.instances and node.report.instances is not old.instances:
+        if (
+            self.claims.open_count
+            and report.instances
+            and node.report.instances is not old.instances
+        ):
             self.claims.follow(report.instances.keys() - (old.instances or ()), node, now)
         self.pool.review(node)
         return 0

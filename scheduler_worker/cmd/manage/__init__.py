@@ -14,6 +14,7 @@ from cliff.commandmanager import CommandManager
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
+from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.manage import plan_goals
 from scheduler_worker.cmd.manage.credentials import Credentials
@@ -64,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A name may have letters that the locale cannot encode.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    with garbage.collect_after(garbage.IN_A_COMMAND):
+        return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
 
 
 class Manage(App):

@@ -11,7 +11,7 @@ from oslo_config import cfg
 
 from scheduler_worker import conf as config
 from scheduler_worker.bus.rpc import transport
-from scheduler_worker.cmd import lifecycle, systemd
+from scheduler_worker.cmd import garbage, lifecycle, systemd
 from scheduler_worker.cmd.worker import affinity
 from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
 from scheduler_worker.cmd.worker.daemon import Worker
@@ -21,9 +21,6 @@ LOG = logging.getLogger(__name__)
 
 _WATCHDOG_SECONDS = 0.5
 _GATHER_SECONDS = 2.0
-# This is more objects than a cast of a hundred reports holds. If collections began in the middle of
-# casts, their contents would be taken for lasting objects, and set off collections of the cache.
-OBJECTS_PER_COLLECTION = 100_000
 
 
 def main() -> int:
@@ -36,7 +33,7 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     worker = Worker(conf)
     gc.collect()
     gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
-    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    gc.set_threshold(garbage.IN_A_WORKER)
     worker.start(wait=False)
     is_ready, pause, gather_at = False, 0.0, 0.0
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):

@@ -1,5 +1,6 @@
 """Gathers the facts that Nova checks before a move, from a request and its host's report."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -44,6 +45,14 @@ class Server(NamedTuple):
     tied_to_host: bool = False
     # This is true if the server has a NUMA topology and its host reports NUMA cells.
     has_numa_cells: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def rebuilt(server: Server) -> Server:
+    """Returns the server without the facts that tie only a running one to its kind of host."""
+    cpu = Cpu(server.home.cpu.arch, vendor="", model="", flags=frozenset())
+    home = server.home._replace(cell="", service_version=0, hypervisor_version=0, cpu=cpu)
+    return server._replace(cpu_model=None, cpu_flags=(), page_sizes=(), home=home)
 
 
 def machines(fleet: Fleet) -> Categories[HostState, Machine]:

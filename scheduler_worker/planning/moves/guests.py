@@ -13,7 +13,7 @@ from scheduler_worker.model.groups import Group, GroupKind
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import Demand, Destination, Flavor, ServerGroup
-from scheduler_worker.planning.moves.features import Server, describe
+from scheduler_worker.planning.moves.features import Server, describe, rebuilt
 from scheduler_worker.planning.moves.obstacles import Obstacles
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.state import HostState
@@ -73,6 +73,7 @@ class Guests:
         self._obstacles = Obstacles(cache.fleet, may_read_keys)
         self._read = functools.cache(lambda each: engine.prefilter(read_request(each), cache))
         self._by_uuid: dict[str, Guest] = {}
+        self._evacuees: dict[Guest, Guest] = {}
         self._groups: dict[str, ServerGroup] = {}
 
     def add(self, guests: Iterable[Guest]) -> None:
@@ -111,10 +112,16 @@ class Guests:
         """Returns the guest as one that must be built again, because its host has failed."""
         if guest.server is None:
             return guest
-        why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
-        if guest.server.tied_to_host:
-            why = guest.why_stuck
-        return Guest(guest.request, why, is_new=True, move_kind="evacuate", server=guest.server)
+        if guest not in self._evacuees:
+            why = self._obstacles.why_not("evacuate", guest.uuid, guest.server)
+            self._evacuees[guest] = Guest(
+                guest.request,
+                guest.why_stuck if guest.server.tied_to_host else why,
+                is_new=True,
+                move_kind="evacuate",
+                server=rebuilt(guest.server),
+            )
+        return self._evacuees[guest]
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
         """Returns the instance's server group, from its host's report or else from the ledger.
@@ -150,7 +157,9 @@ class Guests:
         )
 
     def _stored_groups(self, uuid: str, kind: GroupKind) -> list[Group]:
-        ids = {id: None for record in self._cache.records_of(uuid) for id in record.group_ids}
+        if not (records := self._cache.records_of(uuid)):
+            return []
+        ids = {id: None for record in records for id in record.group_ids}
         return [group for group in self._cache.groups.among(ids) if group.kind == kind]
 
     def is_slot(self, guest: Guest) -> bool:

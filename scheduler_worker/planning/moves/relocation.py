@@ -93,10 +93,14 @@ def relocate(
             if not left:
                 trial.keep()
                 return not_yet_made(move_requests, trial.moves)
+        if not any(_could_move(mover, each) for each in left):
+            # No other try could do better.
+            mover.replay(trial.moves)
+            return not_yet_made(move_requests, trial.moves)
         partial_plans.append(trial.moves)
 
     # Go on from the try that got furthest, and move bystanders for each guest that it left over.
-    movable = [each for each in movable if mover.search(each, if_cleared=True).candidates.any()]
+    movable = [each for each in movable if _could_move(mover, each)]
     furthest = max(partial_plans, key=len)
     with mover.trial() as trial:
         mover.replay(furthest)
@@ -112,20 +116,25 @@ def relocate(
     return not_yet_made(move_requests, best)
 
 
+def _could_move(mover: Mover, move_request: MoveRequest) -> bool:
+    """Tells whether some node might take the guest, if other guests made room."""
+    return bool(mover.search(move_request, if_cleared=True).candidates.any())
+
+
 def _strategies(move_requests: Sequence[MoveRequest], prefer: Preference | None) -> list[_Strategy]:
     """Returns the strategies to try in turn. Each packs more tightly than the one before.
 
     Unless the caller has a preference of its own, only the last puts packing before soft policies.
     """
     if prefer:
-        return [_Strategy(_then_by_name(each), soft_first=False) for each in (prefer, tightest)]
+        return [_Strategy(then_by_name(each), soft_first=False) for each in (prefer, tightest)]
     strategies = [_Strategy(None, soft_first=True), _Strategy(tightest, soft_first=True)]
     if any(has_soft_rule(each.guest.request) for each in move_requests):
         strategies.append(_Strategy(tightest, soft_first=False))
     return strategies
 
 
-def _then_by_name(prefer: Preference) -> Preference:
+def then_by_name(prefer: Preference) -> Preference:
     """Breaks the preference's ties by name, which saves the time that the weighers would take."""
 
     def only_the_best(search: Search) -> Column:

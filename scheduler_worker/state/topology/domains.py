@@ -90,6 +90,12 @@ class Domains:
         known = self._numbering.ids
         return [known[name] for name in names if name in known]
 
+    def ids_of(self, node: HostState) -> list[int]:
+        """Returns the numbers of the node's domains. A node that has not reported has no row."""
+        if node.row < 0:
+            return self.ids(self.of(node))
+        return self.ids_of_kind(self.kind_of_node[node.row])
+
     def ids_of_kind(self, kind: int) -> list[int]:
         return self.ids(self._numbering.kinds[kind])
 

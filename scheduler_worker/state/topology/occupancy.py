@@ -31,7 +31,7 @@ class Occupancy:
 
     def add(self, nodes: MemberNodes, count: int = 1) -> None:
         self.members += count
-        for id in self.domains.ids({name for node in nodes for name in self.domains.of(node)}):
+        for id in {id for node in nodes for id in self.domains.ids_of(node)}:
             self.by_domain[id] += count
 
     def add_by_node(self, counts: Column) -> None:
