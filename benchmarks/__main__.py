@@ -3,7 +3,16 @@
 import argparse
 import sys
 
-from benchmarks import history, holds, in_the_engine, over_the_bus, packing, plans, working_cloud
+from benchmarks import (
+    history,
+    holds,
+    in_the_engine,
+    over_the_bus,
+    packing,
+    plans,
+    regressions,
+    working_cloud,
+)
 from tests.support.rabbitmq import RabbitMQ
 
 BENCHMARKS = {
@@ -17,6 +26,7 @@ BENCHMARKS = {
         over_the_bus.nova_filter,
         over_the_bus.batch,
         over_the_bus.growth,
+        regressions.last_release,
         history.why,
         holds.stack,
         holds.free_slots,

@@ -3,6 +3,8 @@
 import contextlib
 import random
 
+import pytest
+
 from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.measure import in_turns, ratio, timed
@@ -66,15 +68,17 @@ def troubled_holds(broker):
         for cloud in held, plain:
             running.enter_context(cloud.reports_arriving(seconds=180))
 
-        def compare(work, target, hold=None, policy=None):
+        def compare(work, target, hold=None, policy=None, is_refused=False):
             """With a policy, each boot joins a group of its own that has a member on one host."""
 
             def boot(caller, hints):
                 asked = {"vcpus": 1, "memory_mb": 2048, "root_gb": 10, "hints": hints}
                 if policy:
                     group = {"uuid": workload.some_uuid(rng), "policy": policy}
-                    asked["spec"] = {"instance_group": group | {"hosts": [rng.choice(hosts)]}}
-                with contextlib.suppress(NoValidHost):
+                    asked["spec"] = {"instance_group": group | {"hosts": [next(hosts)]}}
+                with (
+                    pytest.raises(NoValidHost) if hints and is_refused else contextlib.nullcontext()
+                ):
                     caller.select(**asked)
 
             ours, base = in_turns(
@@ -84,10 +88,16 @@ def troubled_holds(broker):
             )
             return ratio(work, ours.median, base.median, target)
 
-        large = client.create_hold("large", vcpus=2, memory_mb=65_536, root_gb=20, count=10_000)
-        hosts = sorted({slot["host"] for slot in large["slots"]})
+        def hosts_with_a_free_slot():
+            slots = client.show_hold("large")["slots"]
+            found = sorted({slot["host"] for slot in slots if slot["state"] == "free"})
+            return iter(rng.sample(found, len(found)))
+
+        client.create_hold("large", vcpus=2, memory_mb=65_536, root_gb=20, count=10_000)
         yield compare("A boot into a hold of 10,000 slots", 4, lambda: "large")
+        hosts = hosts_with_a_free_slot()
         yield compare("The same with anti-affinity", 4, lambda: "large", "anti-affinity")
+        hosts = hosts_with_a_free_slot()
         yield compare("The same with affinity", 10, lambda: "large", "affinity")
         client.delete_hold("large")
 
@@ -103,4 +113,5 @@ def troubled_holds(broker):
         wait_until(lambda: all(hold["short"] for hold in client.list_holds()))
         yield compare("A boot beside 1,000 short holds", 4)
         yield compare("The same with affinity", 10, policy="affinity")
-        yield compare("A refused boot into one of them", 4, lambda: f"hold-{rng.randrange(1_000)}")
+        any_hold = lambda: f"hold-{rng.randrange(1_000)}"  # noqa: E731
+        yield compare("A refused boot into one of them", 4, any_hold, is_refused=True)

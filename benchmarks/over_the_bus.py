@@ -96,20 +96,23 @@ def nova_filter(broker):
     yield ratio("A filter written for Nova, 1,000 hosts", outside.median, inside.median, 2)
 
 
+def time_batch(caller, rng):
+    """Places 1,000 instances in one call, and releases them afterwards."""
+    arguments = workload.call(rng, count=1000)
+    seconds = caller.time_select(arguments)
+    caller.operate("release_claims", instance_uuids=arguments["instance_uuids"])
+    return seconds
+
+
 def batch(broker):
     rng = random.Random(4)
     with rig(broker, 10_000) as cloud, cloud.reports_arriving(seconds=60):
         caller = cloud.caller
         caller.size_no_op_reply(caller.select(workload.call(rng)))
-
-        def place_and_release():
-            arguments = workload.call(rng, count=1000)
-            seconds = caller.time_select(arguments)
-            caller.operate("release_claims", instance_uuids=arguments["instance_uuids"])
-            return seconds
-
         ours, no_op = in_turns(
-            10, (place_and_release, 1), (lambda: caller.time_no_op(workload.call(rng)), 50)
+            10,
+            (lambda: time_batch(caller, rng), 1),
+            (lambda: caller.time_no_op(workload.call(rng)), 50),
         )
     yield ratio("1,000 instances, against a no-op call for one", ours.median, no_op.median, 125)
 

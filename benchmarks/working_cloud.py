@@ -34,6 +34,15 @@ def keywords(rng):
     return sizes | {"group": name and Group(name, "anti-affinity", scope="rack")}
 
 
+def time_select_many(client, rng):
+    requests, results = [keywords(rng) for _ in range(100)], []
+    seconds = timed(lambda: results.extend(client.select_many(requests)))
+    assert all("selections" in each for each in results)
+    client.status()  # The worker logs after it replies, which the next call must not pay for.
+    time.sleep(0.1)
+    return seconds
+
+
 def on_sqlite(broker):
     rng = random.Random(1)
     with rig(broker, HOSTS, report=workload.working) as cloud:
@@ -71,16 +80,11 @@ def _calls(cloud, ledger, target, rng):
         ours, no_op = against_no_op(caller, lambda: call(rng), rounds=40)
         yield ratio(f"One instance on {ledger}, median", ours.median, no_op.median, target)
         yield ratio(f"One instance on {ledger}, p99", ours.p99, no_op.p99, 2 * target)
-
-        def select_many():
-            requests, results = [keywords(rng) for _ in range(100)], []
-            seconds = timed(lambda: results.extend(client.select_many(requests)))
-            assert all("selections" in each for each in results)
-            client.status()  # the worker logs after it replies, which the no-op must not pay for
-            time.sleep(0.1)
-            return seconds
-
-        ours, no_op = in_turns(15, (select_many, 1), (lambda: caller.time_no_op(call(rng)), 25))
+        ours, no_op = in_turns(
+            15,
+            (lambda: time_select_many(client, rng), 1),
+            (lambda: caller.time_no_op(call(rng)), 25),
+        )
         yield ratio(f"select_many of 100 on {ledger}", ours.median, no_op.median, 20)
         yield _share(f"Eight callers on {ledger}, of a no-op", rng, 60, caller.select, caller.no_op)
 
