@@ -177,8 +177,8 @@ class Weigher(Plugin, abc.ABC):
     multiplier: float = 1.0
     # The key of aggregate metadata that overrides the multiplier for a host.
     multiplier_key: ClassVar[str | None] = None
-    # If set, these are the ends of the scale, in place of the candidates' lowest and highest
-    # values.
+    # If set, these are the ends of the scale,
+    # in place of the candidates' lowest and highest values.
     minval: float | None = None
     maxval: float | None = None
     # This is true if `weigh` and `multipliers` give the same for every request. If the column is

@@ -84,8 +84,8 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
     Raises one ConfigError for all the bad values and for whatever the `checks` raise.
     """
     # oslo.config ends the process if a file has a bad value for an option that is also a
-    # command-line flag, as the logging options are. So the files are first read without those
-    # flags.
+    # command-line flag, as the logging options are.
+    # So the files are first read without those flags.
     conf, faults = _read(_file_flags(argv), lambda conf: conf.register_opts(log_options()))
     if not faults:
         conf, faults = _read(argv, log.register_options)

@@ -114,8 +114,8 @@ class Catalogue:
         """
         plugins: dict[type, Plugin] = {}
         for path in dict.fromkeys(filter(None, paths)):
-            # Only the first line is quoted, as the next may be another option with a password in
-            # it.
+            # Only the first line is quoted, as the next may be another option
+            # with a password in it.
             if "\n" in path:
                 name = path.partition("\n")[0]
                 self.faults.append(f"{kind} {name!r} runs on into an indented line, with no comma")

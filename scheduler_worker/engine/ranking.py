@@ -34,14 +34,14 @@ class Ranking:
 
     def __init__(self, weighers: Sequence[Weigher]) -> None:
         self._scales = list(map(Scale, weighers))
-        # This is the fleet's change counter as of the scores, or None if they must all be computed
-        # anew.
+        # This is the fleet's change counter as of the scores,
+        # or None if they must all be computed anew.
         self._seen: int | None = None
         self._candidates: Mask = np.zeros(0, np.bool_)
         # The front is the best few of the nodes in the mask `_front_among`, in order.
         self._front: list[_Entry] = []
-        # This caches, by row, each weigher's share of the score of a node that `leaders` has
-        # listed.
+        # This caches, by row, each weigher's share of the score of a node that
+        # `leaders` has listed.
         self._shares: dict[int, dict[str, float]] = {}
 
     @classmethod

@@ -38,11 +38,11 @@ class Selection(Value, frozen=True):
     node_uuid: str | None = None
     cell_uuid: str | None = None
     limits: Limits = Limits()
-    # The instance takes these resources from the node. It is None for a rebuild, which claims
-    # nothing.
+    # The instance takes these resources from the node. It is None for a rebuild,
+    # which claims nothing.
     resources: dict[str, int] | None = None
-    # This is the allocation in Placement's form, if it takes more than `resources` on the node
-    # itself.
+    # This is the allocation in Placement's form,
+    # if it takes more than `resources` on the node itself.
     allocation_request: dict[str, Any] | None = None
 
     @property

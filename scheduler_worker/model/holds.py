@@ -44,8 +44,8 @@ class Slot(Value, frozen=True, omit_defaults=True):
     # These are the name of the slot's member, and the slot's number among that member's slots.
     member: str
     number: int
-    # This is the node on which the room is kept or the instance runs. It is None if the slot has no
-    # node.
+    # This is the node on which the room is kept or the instance runs.
+    # It is None if the slot has no node.
     node_key: NodeKey | None = None
     # This instance has taken the slot. It is None while the slot is free.
     instance_uuid: str | None = None

@@ -19,8 +19,8 @@ class Supply(Value, frozen=True, omit_defaults=True):
     """A provider's inventory of one resource class, under the field names of Placement."""
 
     resource: str
-    # This is None if only the node's own provider has the class. The report's inventory then
-    # decides.
+    # This is None if only the node's own provider has the class.
+    # The report's inventory then decides.
     free: Count | None = None
     min_unit: Count = 1
     max_unit: Count = LARGEST_FIGURE

@@ -33,12 +33,12 @@ class Claim(Value, frozen=True, omit_defaults=True):
     expires_at: float
     usage: Usage = Usage()
 
-    # These fields say what the instance belongs to. A `Membership` takes them over when the claim
-    # ends.
+    # These fields say what the instance belongs to.
+    # A `Membership` takes them over when the claim ends.
 
     group_ids: tuple[str, ...] = ()
-    # These labels of the node tell a worker that has no report of it which domains the instance is
-    # in.
+    # These labels of the node tell a worker that has no report of it which
+    # domains the instance is in.
     labels: dict[str, str] = {}
     # The hold that it was placed under, and the slot that it has taken, if it has taken one.
     hold_id: str | None = None
@@ -119,8 +119,8 @@ class FleetSize(Value, frozen=True, omit_defaults=True):
     id: str = "fleet"
     # This is true once any worker has heard from a Nova bridge.
     has_bridge: bool = False
-    # A worker that starts writes a ticket here, to prove to running workers that it shares their
-    # ledger.
+    # A worker that starts writes a ticket here,
+    # to prove to running workers that it shares their ledger.
     tickets: tuple[str, ...] = ()
 
 
@@ -136,6 +136,6 @@ class Update(Value, frozen=True):
     changes: Changes = {}
     # If this is true, `changes` is all that the ledger holds, so any other record is gone.
     is_complete: bool = False
-    # If this is true, the ledger was replaced or restored, so a record that it lacks may still be
-    # valid.
+    # If this is true, the ledger was replaced or restored,
+    # so a record that it lacks may still be valid.
     is_rewound: bool = False

@@ -48,8 +48,8 @@ class HoldTerms(Value, frozen=True):
     set_aside: tuple[str, ...] = ()
     # If this is true, the request's instances may also go to nodes where no slot is offered.
     is_optional: bool = False
-    # If this is true, free slots may need the NUMA cells or devices that a host would give the
-    # instance.
+    # If this is true, free slots may need the NUMA cells or devices that a host
+    # would give the instance.
     guards_hardware: bool = False
 
 

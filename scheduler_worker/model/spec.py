@@ -42,8 +42,8 @@ class ServerGroup(Value, frozen=True):
     hosts: frozenset[str] = frozenset()
     nodes: frozenset[str] = frozenset()
     max_server_per_host: int = 1
-    # If this is set, the policy goes by the values of this metadata key, such as "rack", and not by
-    # host.
+    # If this is set, the policy goes by the values of this metadata key, such as "rack",
+    # and not by host.
     scope: str | None = None
 
 

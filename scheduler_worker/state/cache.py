@@ -58,8 +58,8 @@ class HostCache:
             *(self.holds, self.slots, self.claims, self.memberships, self.groups),
         )
         self.settler = Settler(fleet, self.holds, self.slots, members)
-        # This counts the times that the ledger has turned out to be replaced or restored from a
-        # backup.
+        # This counts the times that the ledger has turned out to be replaced or
+        # restored from a backup.
         self.rewinds = 0
         # After a step of the clock, the time that is passed in may be ahead by this many seconds.
         self._clock_doubt = 0.0
@@ -206,8 +206,8 @@ class HostCache:
             if not self.fleet.nodes_of(node.host):
                 self.announcements.forget(node.host)
         for claim in self.claims.on_node(key):
-            # Without its digest, the claim does not make a repeated call wait for this node to
-            # report.
+            # Without its digest, the claim does not make a repeated call wait
+            # for this node to report.
             if not claim.is_confirmed:
                 self.claims.amend(msgspec.structs.replace(claim, request_digest=None))
         self.slots.to_judge.update(slot.id for slot in self.slots.charged_to(key))

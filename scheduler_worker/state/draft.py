@@ -18,8 +18,7 @@ class _EarlierReport(NamedTuple):
 
 
 class Draft:
-    """Changes to records of any kind. Filters see them at once, and the ledger only if they are
-    kept.
+    """Changes to records of any kind. Filters see them at once, and the ledger only if kept.
 
     As a context manager it undoes whatever was not kept. No report may be applied while it is open.
     """

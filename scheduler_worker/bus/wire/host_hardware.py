@@ -26,8 +26,8 @@ from scheduler_worker.model.value import Count, Value
 T = TypeVar("T")
 PciValue = str | bool | int | None
 
-# Only Placement matches on these tags. They are dropped, so that hosts of one model have equal
-# pools.
+# Only Placement matches on these tags. They are dropped,
+# so that hosts of one model have equal pools.
 _PLACEMENT_TAGS = frozenset(["resource_class", "traits", "rp_uuid", "rp_uuids"])
 
 

@@ -40,8 +40,8 @@ def within_message_limit(decision: Decision, share: float = 1.0) -> Decision:
     reply is too large even with no alternates.
     """
     count, room = sum(map(len, decision.selections)), share * MAX_REPLY_BYTES
-    # Nova's wrapping adds far less than 2,000 bytes to a selection, so most replies need no exact
-    # count.
+    # Nova's wrapping adds far less than 2,000 bytes to a selection,
+    # so most replies need no exact count.
     if 2000 * count + 8 * len(msgspec.json.encode(decision.selections)) <= room:
         return decision
     objects = selection_objects(decision)

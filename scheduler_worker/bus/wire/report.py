@@ -88,8 +88,8 @@ def read_report(
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")
         for resource, inventory in report.inventories.items()
     }
-    # Filters and weighers read flat figures such as `vcpus`, so missing ones are filled in from the
-    # inventories.
+    # Filters and weighers read flat figures such as `vcpus`,
+    # so missing ones are filled in from the inventories.
     for resource, flat in FLAT_FIGURES.items():
         if flat not in given and (inventory := inventories.get(resource)):
             given[flat], given[f"{flat}_used"] = inventory.total, inventory.used

@@ -53,8 +53,8 @@ class Command(command.Command):
         return parser
 
     def get_epilog(self) -> str:
-        # To write an epilog, cliff would read the file list of every installed package, which is
-        # slow.
+        # To write an epilog, cliff would read the file list of every installed package,
+        # which is slow.
         return ""
 
     def run(self, parsed_args: Arguments) -> int:

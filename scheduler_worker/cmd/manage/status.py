@@ -18,8 +18,8 @@ class Status(Showing):
         with connect(self.app) as workers:
             status = workers.status()
             # The broker notices a dead worker at once, but its peers do so only after it has been
-            # silent for a while. We wait until they agree, so that a dead worker is not shown as
-            # healthy.
+            # silent for a while. We wait until they agree,
+            # so that a dead worker is not shown as healthy.
             deadline = time.monotonic() + _SILENCE_SECONDS
             while _taking_calls(status) > workers.count and time.monotonic() < deadline:
                 time.sleep(0.25)

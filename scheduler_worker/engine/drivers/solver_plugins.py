@@ -44,8 +44,8 @@ class Algorithm:
         if name not in _IS_EXACT:
             catalogue.faults.append(unknown("solver", name, _IS_EXACT))
         self._is_exact = _IS_EXACT.get(name)
-        # The solver runs with the ledger locked, so it must end well before other calls give up
-        # waiting.
+        # The solver runs with the ledger locked,
+        # so it must end well before other calls give up waiting.
         self._time_limit: float = min(
             conf.solver_scheduler.pulp_solver_timeout_seconds, conf.ledger.timeout / 2
         )

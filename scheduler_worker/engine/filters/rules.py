@@ -35,8 +35,8 @@ class Members:
     The instance being placed is left out, so that it does not stand in the way of its own move.
     """
 
-    # A free slot counts as a member, so that the rule still has room for the instance that takes
-    # it.
+    # A free slot counts as a member, so that the rule still has room for the
+    # instance that takes it.
     counts_free_slots = True
 
     def __init__(
@@ -68,9 +68,7 @@ class Members:
         return self._occupancy
 
     def _mover(self) -> str | None:
-        """Returns the UUID of the instance being placed, if it already runs or is claimed
-        somewhere.
-        """
+        """Returns the UUID of the instance being placed, if it runs or is claimed somewhere."""
         search, uuid = self.search, self.search.instance_uuid
         if len(search.picks) == len(search.request.instance_uuids):
             return None
@@ -90,8 +88,8 @@ class Members:
         by_node = slots.free_by_node(id)
         if not self._zone and by_node.sum() == total:
             return occupancy.add_by_node(by_node)
-        # Some slots may be in other zones, or on nodes that have not reported, so each is looked
-        # at.
+        # Some slots may be in other zones, or on nodes that have not reported,
+        # so each is looked at.
         locator = Locator(self.search.cache)
         for nodes in filter(self._is_in_zone, ([locator.node_of(slot)] for slot in slots.free(id))):
             occupancy.add(nodes)

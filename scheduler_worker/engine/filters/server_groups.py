@@ -41,8 +41,8 @@ class _PolicyFilter(RuleFilter, VetoesAlternates):
         return [self.rule(search, search.request.group)]
 
     def allows_alternates(self, search: Search) -> bool:
-        # Nobody claims an alternate. The compute host checks the group's policy again, but only by
-        # host.
+        # Nobody claims an alternate. The compute host checks the group's policy again,
+        # but only by host.
         return not scope_of(search)
 
     def requirement(self, request: Request) -> str:

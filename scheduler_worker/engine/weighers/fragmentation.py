@@ -29,8 +29,8 @@ class FragmentationWeigher(ConfiguredWeigher):
     multiplier_key = "fragmentation_weight_multiplier"
 
     def weigh(self, search: Search) -> Column:
-        # The mix is kept with the fleet, so that a reload forgets nothing and a snapshot has its
-        # own.
+        # The mix is kept with the fleet, so that a reload forgets nothing and a
+        # snapshot has its own.
         return search.fleet.memo.fetch(_RequestMix, lambda: _RequestMix(search)).gains(search)
 
 

@@ -107,8 +107,8 @@ def _for_our_driver(text: str, parameters: str) -> sa.URL:
     if url.host and "@" in f"{url.host}{url.database}":
         raise ValueError("the rest of the password would be logged as the name of the host")
     query = {**_DEFAULT_PARAMETERS.get(driver, {}), **url.query}
-    # This parameter names a SQLAlchemy plug-in that only Nova's environment has, such as
-    # DevStack's.
+    # This parameter names a SQLAlchemy plug-in that only Nova's environment has,
+    # such as DevStack's.
     query.pop("plugin", None)
     return url.set(drivername=driver, query=query)
 

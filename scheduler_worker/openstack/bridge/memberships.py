@@ -13,8 +13,8 @@ from oslo_utils.uuidutils import is_uuid_like
 
 from scheduler_worker.openstack.bridge.providers import Providers, ProviderTree
 
-# Rounds take this share of the time, unless they would then begin over LONGEST_PERIOD seconds
-# apart.
+# Rounds take this share of the time, unless they would then begin over
+# LONGEST_PERIOD seconds apart.
 TIME_SHARE = 0.05
 LONGEST_PERIOD = 20.0
 # Refreshes wait while a part of a round is done, so the parts are short.

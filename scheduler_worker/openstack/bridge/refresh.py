@@ -25,8 +25,8 @@ class RefreshTracker:
         self._answering: dict[str, float] = {}
         self._began_at = math.inf
         self._next_at = 0.0
-        # For each cell that was polled since the refresh began, this has the hosts still to be
-        # read.
+        # For each cell that was polled since the refresh began,
+        # this has the hosts still to be read.
         self._unread: dict[str, frozenset[str]] = {}
 
     @property

@@ -19,8 +19,8 @@ class ServiceGroup(ABC):
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._down_time: int = conf.service_down_time
         if self._down_time <= conf.report_interval:
-            # Nova makes the same correction. Without it, a service would be down between
-            # heartbeats.
+            # Nova makes the same correction. Without it,
+            # a service would be down between heartbeats.
             self._down_time = int(2.5 * conf.report_interval)
 
     def hosts_up(self, services: Sequence[Any]) -> set[str]:

@@ -133,8 +133,8 @@ class CloudApi:
             else:
                 compute.migrate_server(uuid, host=host)
         except HttpException as error:
-            # A 500 here means that Nova tried and failed. Each retry would create another
-            # migration.
+            # A 500 here means that Nova tried and failed.
+            # Each retry would create another migration.
             if error.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise Refused(f"Nova failed to start it: {error.details!s}") from None
             raise

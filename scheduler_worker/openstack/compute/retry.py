@@ -10,8 +10,8 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 POLL_SECONDS = 1
-# Until the cloud has answered once, a wrong address is likelier than an outage, so retries end
-# soon.
+# Until the cloud has answered once, a wrong address is likelier than an outage,
+# so retries end soon.
 FIRST_CONTACT_SECONDS = 10
 # After that, retries go on for long enough to let a controller fail over.
 OUTAGE_SECONDS = 300

@@ -38,17 +38,17 @@ class ClaimBook(Book[Claim]):
         self._by_node: Index[NodeKey, TrackedClaim] = Index()
         self._by_instance: Index[str, TrackedClaim] = Index()
         self._open_ids: set[str] = set()
-        # This is a heap of (time, claim id) at which to check for expiry. Outdated entries are
-        # skipped.
+        # This is a heap of (time, claim id) at which to check for expiry.
+        # Outdated entries are skipped.
         self._expiries: list[tuple[float, str]] = []
         # The ids of the claims that are final, and not just a draft's.
         self._final_ids: set[str] = set()
-        # These open claims are overdue, and are kept until a Nova bridge says what became of their
-        # builds.
+        # These open claims are overdue, and are kept until a Nova bridge says
+        # what became of their builds.
         self._awaiting_nova: set[str] = set()
         self._expired: list[Claim] = []
-        # The latest claims of all workers wait here for FragmentationWeigher, which learns from
-        # them.
+        # The latest claims of all workers wait here for FragmentationWeigher,
+        # which learns from them.
         self.recent = deque[Claim](maxlen=RECENT_CLAIMS)
 
     # Look-ups

@@ -40,8 +40,8 @@ class TrackedClaim(Charge):
         stale, or dated by a clock that has since been set back.
         """
         claim, uuid = self.claim, self.claim.instance_uuid
-        # A lapsed claim was confirmed so long ago that every live report is later, whatever its
-        # timestamp.
+        # A lapsed claim was confirmed so long ago that every live report is later,
+        # whatever its timestamp.
         has_lapsed = claim.is_confirmed and now >= claim.expires_at
         after_instance = has_lapsed or self._is_later_than(
             report, now, claim.instance_seen_at, self.counts_instance

@@ -18,8 +18,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Hashable)
 
 KEPT_COUNTS = 64
-# A vocabulary is rebuilt when it has grown to twice its size at the last rebuild, plus this many
-# names.
+# A vocabulary is rebuilt when it has grown to twice its size at the last rebuild,
+# plus this many names.
 UNUSED_NAMES = 1024
 
 

@@ -32,8 +32,8 @@ class Charge:
         self.occupant = occupant
         self.node_key = node_key
         self.usage = usage
-        # These are the time of the decision, and the timestamp of the node's report that it went
-        # by.
+        # These are the time of the decision, and the timestamp of the node's
+        # report that it went by.
         self.since = since
         self.report_timestamp = report_timestamp
         self.is_reserved = is_reserved

@@ -252,8 +252,7 @@ class Fleet(Store[HostState]):
     def override(
         self, key: str, default: float, number: Callable[[str], float] = float
     ) -> Column | float:
-        """Returns each node's smallest value for a metadata key, or `default` if it has no valid
-        one.
+        """Returns each node's smallest value for a metadata key, or `default` if none is valid.
 
         If no node has the key, the result is `default` itself and not a column.
         """

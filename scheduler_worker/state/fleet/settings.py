@@ -12,8 +12,8 @@ class CacheSettings(Value, frozen=True):
     ram_allocation_ratio: float = 1.0
     disk_allocation_ratio: float = 1.0
     default_zone: str = "nova"
-    # Behind Nova, this says whether a node's zone comes from its aggregates in Placement, or in
-    # Nova.
+    # Behind Nova, this says whether a node's zone comes from its aggregates in Placement,
+    # or in Nova.
     zones_from_placement: bool = True
     pack_numa_cells: bool = False
     # A claim normally counts as a build under way, and so as an I/O operation. Plans and

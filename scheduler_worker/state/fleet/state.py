@@ -159,8 +159,8 @@ class HostState:
         self.sightings: Mapping[str, Sighting] = _NONE
         # This is set if the node is in the spare pool. `report` then has the figures of its type.
         self.spare: SpareNode | None = None
-        # These are the instances that Nova's fanouts name. They are used only if the report has no
-        # list.
+        # These are the instances that Nova's fanouts name.
+        # They are used only if the report has no list.
         self.announced: Mapping[str, Instance] = _NONE
         self.drop_charges()
 

@@ -18,8 +18,8 @@ class GroupBook(Book[Group]):
         super().__init__(unsaved)
         self._members = members
         self._ids_by_policy: Index[Policy, str] = Index()
-        # This counts the holds that name each group. Such a group is kept even while it has no
-        # member.
+        # This counts the holds that name each group.
+        # Such a group is kept even while it has no member.
         self._pins: Counter[str] = Counter()
 
     def among(self, ids: Iterable[str]) -> list[Group]:

@@ -30,8 +30,8 @@ class PinnableCpus(NamedTuple):
     # For `require`: the most CPUs that can be had by taking the same number of threads, two or
     # more, from each core that is used.
     sibling_cpus: int
-    # For `isolate`: each vCPU needs a wholly free core, and the emulator any core with a free
-    # thread.
+    # For `isolate`: each vCPU needs a wholly free core,
+    # and the emulator any core with a free thread.
     whole_cores: int
     cores_with_free_thread: int
 

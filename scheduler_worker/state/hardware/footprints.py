@@ -76,8 +76,8 @@ class CapacityLosses(View[HostState]):
         return self._losses.head(len(self._fleet))
 
     def _update(self, items: Sequence[HostState], rows: Rows) -> None:
-        # Each node is listed twice, first as it is and then with the guest, so that one pass counts
-        # both.
+        # Each node is listed twice, first as it is and then with the guest,
+        # so that one pass counts both.
         both, has_guest = np.tile(rows, 2), np.arange(2 * len(rows)) >= len(rows)
         counts, cells = self._by_resources(both, has_guest), None
         for line, footprint in zip(counts, self._table.footprints, strict=True):

@@ -22,8 +22,8 @@ class HoldBook(Book[Hold]):
         self._first_end = NEVER
         # This rises with every change, so that results which depend on the holds can be cached.
         self.version = 0
-        # These holds have been made, changed or ended, and `Settler` has yet to make their slots
-        # match.
+        # These holds have been made, changed or ended,
+        # and `Settler` has yet to make their slots match.
         self.changed: set[str] = set()
 
     def named(self, name: str) -> Hold | None:

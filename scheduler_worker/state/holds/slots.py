@@ -48,22 +48,22 @@ class SlotBook(Book[Slot]):
         self._ids_by_hold: Index[str, str] = Index()
         self._short_ids_by_hold: dict[str, dict[str, None]] = {}
         self._short_ids_by_node: dict[NodeKey | None, dict[str, None]] = {}
-        # This has the `placed_at` of each slot that was judged short, so that moving it ends the
-        # judgement.
+        # This has the `placed_at` of each slot that was judged short,
+        # so that moving it ends the judgement.
         self._short_since: dict[str, float] = {}
-        # This has the free slots by tag and node. A slot's tags are its group ids and (hold id,
-        # member).
+        # This has the free slots by tag and node.
+        # A slot's tags are its group ids and (hold id, member).
         self._free: dict[Hashable, dict[NodeKey, dict[str, Slot]]] = {}
         self._free_counts: Counter[Hashable] = Counter()
         self._columns, self._row_order = Memo(_KEPT_COLUMNS), fleet.row_order
         # This rises whenever a member that had no free slot gets one.
         self.replenished = 0
         self.counts: Counter[SlotState] = Counter()
-        # These slots are new, or have been freed or moved, and the reconciler has yet to look at
-        # them.
+        # These slots are new, or have been freed or moved,
+        # and the reconciler has yet to look at them.
         self.to_judge: set[str] = set()
-        # This has each slot's node and `placed_at` as they were last kept, to tell when it has
-        # moved.
+        # This has each slot's node and `placed_at` as they were last kept,
+        # to tell when it has moved.
         self._last_final: dict[str, tuple[NodeKey | None, float]] = {}
 
     # Look-ups
@@ -191,9 +191,7 @@ class SlotBook(Book[Slot]):
                     columns[tag][node.row] += change
 
     def _current_columns(self) -> Memo:
-        """Returns the cached columns of `free_by_node`, which are dropped when a node comes or
-        goes.
-        """
+        """Returns the cached columns of `free_by_node`. They last until a node comes or goes."""
         if self._row_order != self._fleet.row_order:
             self._row_order = self._fleet.row_order
             self._columns.clear()

@@ -111,8 +111,8 @@ class Pool(Book[HostType]):
                 and settings.release_when_empty
                 and now - node.reported_at <= settings.stale_after
             ):
-                # An empty report may predate an instance. If so, its claim is still charged to the
-                # node.
+                # An empty report may predate an instance. If so,
+                # its claim is still charged to the node.
                 if self._charges.on_node(key):
                     continue
                 self._record(node, None)

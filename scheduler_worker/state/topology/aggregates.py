@@ -56,8 +56,7 @@ class AggregateBook(Book[Aggregate]):
     def replace_all(
         self, aggregates: Iterable[Aggregate], taken_at: float, now: float, has_gaps: bool = False
     ) -> None:
-        """Applies a snapshot of all aggregates, except to those that have changed since it was
-        taken.
+        """Applies a snapshot of all aggregates, except to those that have changed since.
 
         `has_gaps` says that some entries could not be read, so no aggregate is deleted for being
         absent.

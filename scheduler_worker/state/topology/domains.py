@@ -196,9 +196,7 @@ class _Numbering:
         return [self.ids.setdefault(name, len(self.ids) + 1) for name in names]
 
     def nestings(self) -> Rows:
-        """Returns two rows, inner and outer: the pairs of kinds where outer has all inner's
-        domains.
-        """
+        """Returns two rows of kinds. In each pair, the second has all the first's domains."""
         if self._nestings is None:
             kinds_in: dict[str, set[int]] = {name: set() for name in self.ids}
             for kind, names in enumerate(self.kinds):

@@ -152,8 +152,8 @@ def _warnings(labels: dict[str, str], present: frozenset[str]) -> Iterator[str]:
     by_field: dict[str, list[str]] = {}
     for name, value in labels.items():
         field = _related_field(name)
-        # A label that is not a number, such as "CPU model" or "Disk type", is not a misnamed
-        # figure.
+        # A label that is not a number, such as "CPU model" or "Disk type",
+        # is not a misnamed figure.
         is_plausible = value[0].isdigit() or field not in FlatUsage.__struct_fields__
         if field and field not in present and field not in ("host", "host_ip") and is_plausible:
             by_field.setdefault(field, []).append(name)
