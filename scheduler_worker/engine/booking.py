@@ -112,6 +112,7 @@ class Booking:
             created_at=now,
             expires_at=now + fleet.settings.claim_ttl,
             usage=Usage.of(request, node.has_pcpu, node.host_type),
+            fitting_turn=cache.charges.next_fitting_turn(node.key) if request.hardware else 0,
             origins=frozenset(map(str.lower, origins)),
             in_place=node in current_nodes,
             attempts=(self.attempt_id,),

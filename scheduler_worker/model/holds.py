@@ -50,12 +50,12 @@ class Slot(Value, frozen=True, omit_defaults=True):
     # This instance has taken the slot. It is None while the slot is free.
     instance_uuid: str | None = None
     usage: Usage = Usage()
-    # These three fields have the same meaning as in a `Claim`.
+    # These four fields have the same meaning as in a `Claim`.
+    fitting_turn: int = 0
     group_ids: tuple[str, ...] = ()
     labels: dict[str, str] = {}
     report_timestamp: float | None = None
-    # This is when the slot was put on its node, or came free there. Every worker fits NUMA guests
-    # in this order.
+    # This is when the slot was put on its node, or came free there.
     placed_at: float = 0.0
 
     @property

@@ -32,6 +32,10 @@ class Claim(Value, frozen=True, omit_defaults=True):
     created_at: float
     expires_at: float
     usage: Usage = Usage()
+    # Which cells and devices a guest gets depends on those before it, so every worker fits a node's
+    # guests in the order in which they were placed. Times cannot tell that: clocks differ, and the
+    # claims of one transaction share a time. This is 0 for a guest that asks for no hardware.
+    fitting_turn: int = 0
 
     # These fields say what the instance belongs to.
     # A `Membership` takes them over when the claim ends.

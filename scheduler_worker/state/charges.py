@@ -23,6 +23,9 @@ class Charges:
     def on_node(self, key: NodeKey) -> tuple[Charge, ...]:
         return self._by_node[key]
 
+    def next_fitting_turn(self, key: NodeKey) -> int:
+        return 1 + max((charge.fitting_turn for charge in self._by_node[key]), default=0)
+
     def update(self, removed: Iterable[Charge], added: Iterable[Charge]) -> None:
         """Removes and adds charges. Each node's row is written once, however many are on it."""
         by_node: dict[NodeKey, tuple[list[Charge], list[Charge]]] = {}
@@ -98,6 +101,6 @@ def _needs_recount(node: HostState, gone: list[Charge], new: list[Charge]) -> bo
     return any(charge.usage.host_type != node.host_type for charge in new)
 
 
-def _fitting_order(charge: Charge) -> tuple[bool, float, str]:
+def _fitting_order(charge: Charge) -> tuple[bool, int, float, str]:
     """Every worker fits NUMA guests in this order. Reserved room comes after any instance."""
-    return charge.is_reserved, charge.since, charge.occupant
+    return charge.is_reserved, charge.fitting_turn, charge.since, charge.occupant

@@ -76,7 +76,8 @@ def test_with_the_bridge_stopped_the_worker_is_unhealthy_and_refuses_nothing(emp
             empty.set_status(host, "disabled")
         with pytest.raises(SchedulerUnavailable, match="no fresh news"):
             empty.scheduler.select(vcpus=1, memory_mb=1)
-        assert "The Nova bridge is silent." in problems()
+        # A bridge whose last scan was slow is allowed a longer silence than the call has waited.
+        wait_until(lambda: "The Nova bridge is silent." in problems())
     finally:
         bridge.start()
         for host in HOSTS:

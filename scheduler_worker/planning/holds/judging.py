@@ -99,7 +99,13 @@ def _that_still_fit(engine: Engine, draft: Draft, hold: Hold, slots: list[Slot])
     short = filter(None, (book.get(id) for key in keys for id in book.short_ids_on(key)))
     # Those that have been sound until now, and of them the oldest, have the first call on the room.
     slots = sorted(
-        slots, key=lambda slot: (book.state_of(slot) == "short", slot.placed_at, slot.number)
+        slots,
+        key=lambda slot: (
+            book.state_of(slot) == "short",
+            slot.placed_at,
+            slot.fitting_turn,
+            slot.number,
+        ),
     )
     with draft.trial(), contextlib.suppress(SchedulerError):
         draft.remove([*short, *slots])

@@ -52,6 +52,7 @@ def as_claimed(slot: Slot, claim: Claim) -> Slot:
         slot,
         node_key=claim.node_key,
         usage=claim.usage,
+        fitting_turn=claim.fitting_turn,
         group_ids=claim.group_ids,
         labels=claim.labels,
         report_timestamp=claim.report_timestamp,
@@ -235,8 +236,6 @@ class StackSearch:
     def _pick(self, slot: Slot, node: HostState, search: Search) -> None:
         member, booking = self._members[slot.member], Booking(self._draft, search.request)
         claim = member.chain.amend(booking.claim_for(search.instance_uuid, node), node, search)
-        # Every worker fits NUMA guests in the order of their age, so each needs its own time.
-        claim = replace(claim, created_at=claim.created_at + 1e-6 * len(self._placed))
         self._placed.append(as_claimed(slot, with_groups(claim, node, member.groups)))
         self._count(slot, node, 1)
         groups = self._draft.cache.groups.news_in([*member.chain.groups(search), *member.groups])

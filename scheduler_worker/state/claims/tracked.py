@@ -28,6 +28,7 @@ class TrackedClaim(Charge):
             claim.instance_uuid,
             claim.node_key,
             claim.usage,
+            claim.fitting_turn,
             claim.created_at,
             claim.report_timestamp,
         )

@@ -10,6 +10,7 @@ class Charge:
     __slots__ = (
         "counts_instance",
         "counts_resources",
+        "fitting_turn",
         "is_build",
         "is_reserved",
         "node_key",
@@ -24,6 +25,7 @@ class Charge:
         occupant: str,
         node_key: NodeKey,
         usage: Usage,
+        fitting_turn: int,
         since: float,
         report_timestamp: float | None,
         is_reserved: bool = False,
@@ -32,6 +34,7 @@ class Charge:
         self.occupant = occupant
         self.node_key = node_key
         self.usage = usage
+        self.fitting_turn = fitting_turn
         # These are the time of the decision, and the timestamp of the node's
         # report that it went by.
         self.since = since

@@ -165,6 +165,7 @@ class SlotBook(Book[Slot]):
                         new.id,
                         new.node_key,
                         new.usage,
+                        new.fitting_turn,
                         new.placed_at,
                         new.report_timestamp,
                         is_reserved=True,

@@ -204,6 +204,6 @@ def test_a_fork_in_the_workers_own_interpreter_is_found(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "nova", raising=False)
     conf = load(tmp_path, enabled_filters="ComputeFilter, RoleFilter")
-    names = [plugin.name for plugin in load_engine(conf).plugins]
+    names = [plugin.name for plugin in load_engine(conf).driver.plugins]
     stop_plugins(conf)
     assert (names[:2], names[-1]) == (["ComputeFilter", "RoleFilter"], "FavouriteWeigher")

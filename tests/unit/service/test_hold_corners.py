@@ -149,6 +149,28 @@ def test_a_worker_that_reads_claims_fits_them_as_the_one_that_made_them(tmp_path
         assert pins(other) == pins(site)
 
 
+@pytest.mark.parametrize("seconds_between", [0, -5])
+def test_guests_are_fitted_in_the_order_of_their_placing_whatever_the_clock_says(seconds_between):
+    site, patient = Site(numa_host()), Site(numa_host())
+    for vcpus, uuid in zip((4, 3), reversed(new_uuids(2)), strict=True):
+        for each, seconds in (site, seconds_between), (patient, 1):
+            each.scheduler.select(each.request(uuids=[uuid], **pinned(vcpus)))
+            each.clock.now += seconds
+    assert pins(site) == pins(patient)
+
+
+def test_slots_of_holds_that_were_made_at_one_time_are_fitted_in_the_order_of_their_placing():
+    def pins_after(seconds_between):
+        site = Site(numa_host())
+        for name, vcpus in ("first", 4), ("second", 3):
+            site.holds.create(name, member(**pinned(vcpus)))
+            site.clock.now += seconds_between
+        return pins(site)
+
+    # The ids of holds are random, and must not decide.
+    assert [pins_after(0) for _ in range(12)] == [pins_after(1)] * 12
+
+
 def test_a_draft_that_is_undone_leaves_the_cells_as_they_were():
     site = Site(numa_host())
     site.holds.create("h", member(**pinned(4)))

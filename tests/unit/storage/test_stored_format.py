@@ -134,7 +134,13 @@ REVISION_0002 = [
     *ATTEMPTS,
     *LOANS,
     *HOLDS,
-    replace(SHORT, node_key=("cn-2", "cn-2"), instance_uuid="vm-5", usage=RECORDS[1].usage),
+    replace(
+        SHORT,
+        node_key=("cn-2", "cn-2"),
+        instance_uuid="vm-5",
+        usage=RECORDS[1].usage,
+        fitting_turn=3,
+    ),
     Membership("vm-5", "cn-2", "cn-2", ("web", RULE.id), {"rack": "r7"}, HOLD.id, SHORT.id),
     Group("own", Policy.EXCLUSIVITY, kind="placement_rule", hints={"valet_groups": "own"}),
 ]
