@@ -107,7 +107,7 @@ class Ranking:
         if len(self._front) >= count:
             if wanted is self._front_among:
                 return [entry[-1] for entry in self._front[:count]]
-            found = [node for *_, node in self._front if wanted[node.row]]
+            found = [node for _, _, _, node in self._front if wanted[node.row]]
             if len(found) >= count and not np.count_nonzero(wanted > self._front_among):
                 return found[:count]
         size = count + _EXTRA_NODES

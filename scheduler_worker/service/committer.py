@@ -9,11 +9,12 @@ import collections
 import contextlib
 import dataclasses
 import math
+import queue
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from scheduler_worker.model.errors import SchedulerUnavailable, outcome_of
@@ -50,7 +51,11 @@ class Job(Generic[T]):
 
     work: Callable[[Draft], T]
     undo: PendingWrite | None = None
-    future: Future[T] = dataclasses.field(default_factory=Future, init=False)
+    # The caller waits here for the work's result or exception. A `Future` for each request would
+    # add a twentieth to the time of a `select_many`.
+    outcome: queue.SimpleQueue[T | BaseException] = dataclasses.field(
+        default_factory=queue.SimpleQueue, init=False
+    )
     # A conflict after this time fails the job, rather than have it run again.
     deadline: float = dataclasses.field(default=math.inf, init=False)
 
@@ -61,8 +66,7 @@ class _Batch:
 
     jobs: list[Job[Any]]
     # The result or the exception of each job that has run. Callers get them after the commit.
-    results: dict[Job[Any], Any] = dataclasses.field(default_factory=dict)
-    errors: dict[Job[Any], BaseException] = dataclasses.field(default_factory=dict)
+    outcomes: dict[Job[Any], Any] = dataclasses.field(default_factory=dict)
     pending_writes: list[PendingWrite] = dataclasses.field(default_factory=list)
 
 
@@ -90,17 +94,25 @@ class _FairQueue:
             self._retries.extendleft(reversed(jobs))
 
     def take(self) -> Job[Any] | None:
-        """The next job. From now on its caller cannot cancel it."""
+        """The next job. From now on its caller cannot withdraw it."""
         with self._lock:
             if self._retries:
                 return self._retries.popleft()
-            while self._callers:
-                jobs = self._callers.popleft()
-                job = jobs.popleft()
-                self._line_up(jobs)
-                if job.future.set_running_or_notify_cancel():
-                    return job
-            return None
+            if not self._callers:
+                return None
+            jobs = self._callers.popleft()
+            job = jobs.popleft()
+            self._line_up(jobs)
+            return job
+
+    def withdraw(self, job: Job[Any]) -> Iterable[Job[Any]]:
+        """If the job is its caller's next, remove and return it and that caller's later jobs."""
+        with self._lock:
+            for position, jobs in enumerate(self._callers):
+                if jobs[0] is job:
+                    del self._callers[position]
+                    return jobs
+            return ()
 
     def _line_up(self, jobs: collections.deque[Job[Any]]) -> None:
         if jobs:
@@ -130,7 +142,7 @@ class Committer:
         """Run `work(draft, *args)` as a `Job`, and return its result once that is stored."""
         job = Job(lambda draft: work(draft, *args), undo)
         self._submit([job])
-        return self._result(job.future)
+        return self._result(job)
 
     def run_durably(
         self, work: Callable[[Draft, *Args], T], *args: *Args, undo: PendingWrite | None = None
@@ -151,16 +163,7 @@ class Committer:
     def run_each(self, jobs: Sequence[Job[T]]) -> list[T | Exception]:
         """Run jobs in order, each to succeed or fail alone. Other callers' jobs run in between."""
         self._submit(jobs)
-        outcomes: list[T | Exception] = []
-        for position, job in enumerate(jobs):
-            if job.future.cancelled():
-                outcomes.append(SchedulerUnavailable(_TOO_SLOW))
-                continue
-            outcomes.append(outcome_of(self._result, job.future))
-            if job.future.cancelled():  # The later jobs would each wait just as long.
-                for later in jobs[position:]:
-                    later.future.cancel()
-        return outcomes
+        return [outcome_of(self._result, job) for job in jobs]
 
     def write_later(self, write: PendingWrite) -> None:
         """Change the cache now, and have the next transaction that succeeds store the change."""
@@ -173,7 +176,7 @@ class Committer:
 
     def catch_up(self) -> None:
         """Read what the other workers have written, without taking the ledger's lock."""
-        self._result(self._thread.submit(self._catch_up))
+        result_if_started_within(self._thread.submit(self._catch_up), self._timeout, _TOO_SLOW)
 
     def close(self) -> None:
         """Close the ledger's connection, once the transaction that is under way has ended."""
@@ -187,8 +190,18 @@ class Committer:
         if self._transaction_due.acquire(blocking=False):
             self._thread.submit(self._commit_waiting_jobs)
 
-    def _result(self, future: Future[T]) -> T:
-        return result_if_started_within(future, self._timeout, _TOO_SLOW)
+    def _result(self, job: Job[T]) -> T:
+        """A job that has started may have an effect, so it is waited for however long it takes."""
+        try:
+            outcome = job.outcome.get(timeout=self._timeout)
+        except queue.Empty:
+            # The caller's later jobs fail too, as each would wait just as long.
+            for withdrawn in self._queue.withdraw(job):
+                withdrawn.outcome.put(SchedulerUnavailable(_TOO_SLOW))
+            outcome = job.outcome.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
     # On the committer's thread
 
@@ -204,12 +217,10 @@ class Committer:
             self._retry_or_fail(batch.jobs, conflict)
         except BaseException as error:
             for job in [*batch.jobs, *iter(self._queue.take, None)]:
-                job.future.set_exception(error)
+                job.outcome.put(error)
         else:
-            for job, result in batch.results.items():
-                job.future.set_result(result)
-            for job, its_error in batch.errors.items():
-                job.future.set_exception(its_error)
+            for job, outcome in batch.outcomes.items():
+                job.outcome.put(outcome)
         if self._queue:
             self._ask_for_transaction()
 
@@ -238,7 +249,7 @@ class Committer:
         self._queue.retry([job for job in jobs if now < job.deadline])
         for job in jobs:
             if now >= job.deadline:
-                job.future.set_exception(conflict)
+                job.outcome.put(conflict)
         time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
 
     def _catch_up(self) -> None:
@@ -258,9 +269,9 @@ class Committer:
                 with Draft(cache, now) as draft:
                     result = job.work(draft)  # For a call, this is `Scheduler._place`.
                     draft.keep()
-                batch.results[job] = result
+                batch.outcomes[job] = result
             except BaseException as error:
-                batch.errors[job] = error
+                batch.outcomes[job] = error
             if time.monotonic() >= admit_until or not (following := self._queue.take()):
                 break
             batch.jobs.append(job := following)

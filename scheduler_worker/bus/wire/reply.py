@@ -27,9 +27,17 @@ def size_in_message(value: Any) -> int:
     return len(json.dumps(json.dumps(value)))
 
 
+def _size_at_most(value: Any) -> int:
+    """Returns an upper bound of `size_in_message`, in a tenth of the time."""
+    compact = msgspec.json.encode(value)
+    # On the bus, spaces and backslashes are added. What is not printable ASCII grows the most, as
+    # it is spelt out like \\u007f.
+    is_printable = compact.isascii() and b"\x7f" not in compact
+    return (3 if is_printable else 8) * len(compact)
+
+
 def fits_a_message(reply: Any) -> bool:
-    # No byte of compact JSON grows to more than eight on the bus, and msgspec is much quicker.
-    is_small = 8 * len(msgspec.json.encode(reply)) <= MAX_REPLY_BYTES
+    is_small = _size_at_most(reply) <= MAX_REPLY_BYTES
     return is_small or size_in_message(reply) <= MAX_REPLY_BYTES
 
 
