@@ -25,7 +25,7 @@ def last_release(broker):
         ]
         clients = [running.enter_context(Client(cloud.url)) for cloud in clouds]
         for cloud in clouds:
-            running.enter_context(cloud.reports_arriving(seconds=180))
+            running.enter_context(cloud.reports_arriving(seconds=480))
 
         def compare(work, rounds, repeats, run):
             """Both workers are given the same requests."""
@@ -36,11 +36,12 @@ def last_release(broker):
             ours, theirs = in_turns(rounds, *contenders)
             return ratio(f"{work}, against the last release", ours.median, theirs.median, TARGET)
 
-        yield compare("One instance", 40, 25, _one_instance)
-        yield compare("Pinned CPUs and huge pages", 40, 25, _pinned)
-        yield compare("A stack of 100", 20, 1, _stack)
-        yield compare("select_many of 100", 30, 1, _select_many)
-        yield compare("1,000 instances", 20, 1, _batch)
+        # With 20 rounds, two workers of one release can differ by most of the tenth allowed.
+        yield compare("One instance", 60, 25, _one_instance)
+        yield compare("Pinned CPUs and huge pages", 60, 25, _pinned)
+        yield compare("A stack of 100", 60, 1, _stack)
+        yield compare("select_many of 100", 100, 1, _select_many)
+        yield compare("1,000 instances", 80, 1, _batch)
 
 
 def _one_instance(caller, client, rng):
