@@ -28,7 +28,7 @@ def size_in_message(value: Any) -> int:
 
 
 def _size_at_most(value: Any) -> int:
-    """Returns an upper bound of `size_in_message`, in a tenth of the time."""
+    """Returns an upper bound of `size_in_message`, far more quickly."""
     compact = msgspec.json.encode(value)
     # On the bus, spaces and backslashes are added. What is not printable ASCII grows the most, as
     # it is spelt out like \\u007f.
