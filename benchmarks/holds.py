@@ -113,5 +113,8 @@ def troubled_holds(broker):
         wait_until(lambda: all(hold["short"] for hold in client.list_holds()))
         yield compare("A boot beside 1,000 short holds", 4)
         yield compare("The same with affinity", 10, policy="affinity")
-        any_hold = lambda: f"hold-{rng.randrange(1_000)}"  # noqa: E731
+
+        def any_hold():
+            return f"hold-{rng.randrange(1_000)}"
+
         yield compare("A refused boot into one of them", 4, any_hold, is_refused=True)

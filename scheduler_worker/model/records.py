@@ -34,7 +34,7 @@ class Claim(Value, frozen=True, omit_defaults=True):
     usage: Usage = Usage()
     # Which cells and devices a guest gets depends on those before it, so every worker fits a node's
     # guests in the order in which they were placed. Times cannot tell that: clocks differ, and the
-    # claims of one transaction share a time. This is 0 for a guest that asks for no hardware.
+    # claims of one request share a time. This is 0 for a guest that asks for no hardware.
     fitting_turn: int = 0
 
     # These fields say what the instance belongs to.

@@ -275,7 +275,7 @@ class Committer:
             if time.monotonic() >= admit_until or not (following := self._queue.take()):
                 break
             batch.jobs.append(job := following)
-            # Every worker fits a node's claims in the order of their age, so no two jobs may tie.
+            # An instance's latest claim is found by its time, so no two jobs may tie.
             now = math.nextafter(now, math.inf)
         transaction.write(cache.records.take_unsaved())
 
