@@ -105,11 +105,12 @@ class Fleet:
 
 def violations(history):
     """Replay the history, and name each reply that overbooked a host or broke a group's rule."""
-    gigabytes, members = Counter(), {}
+    hosts, members = {}, {}
     for sign, placed in history:
-        gigabytes[placed.host] += sign * placed.gigabytes
-        if sign > 0 and gigabytes[placed.host] > GIGABYTES_PER_HOST:
-            yield f"{placed} overbooks its host"
+        gigabytes = hosts.setdefault(placed.host, Counter())
+        gigabytes[placed.uuid] += sign * placed.gigabytes
+        if sign > 0 and gigabytes.total() > GIGABYTES_PER_HOST:
+            yield f"{placed} overbooks its host, which has {dict(+gigabytes)}"
         if group := placed.group:
             places = members.setdefault(group.id, Counter())
             places[RACKS[placed.host] if group.scope else placed.host] += sign

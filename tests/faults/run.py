@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import re
 import signal
 import threading
 import time
@@ -45,6 +46,7 @@ STACK = {
 PLACED_BETWEEN_FAULTS = 40
 # Callers that never rested would starve the servers that are starting again.
 LONGEST_PAUSE = 0.2
+UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclasses.dataclass
@@ -54,6 +56,8 @@ class Outcome:
     violations: list
     # Gigabytes left when every caller had been refused the smallest instance.
     unfilled: int
+    # What the workers logged about the instances that the violations name.
+    clues: list
 
     @property
     def is_clean(self):
@@ -61,7 +65,7 @@ class Outcome:
 
     def __str__(self):
         lines = [f"faults: {dict(self.faults)}", f"answers: {dict(self.answers)}"]
-        lines += [*self.violations, f"{len(self.violations)} violations"]
+        lines += [*self.violations, *self.clues, f"{len(self.violations)} violations"]
         return "\n".join([*lines, f"{self.unfilled} GB left unfilled"])
 
 
@@ -119,7 +123,14 @@ class FaultRun:
             self.settle()
             list(callers.map(self.fill, range(CALLERS)))
         broken = [*violations(self.fleet.history), *refused_slots, *self.losses]
-        return Outcome(self.faults, self.answers, broken, self.fleet.free_gigabytes())
+        clues = self.log_lines_about(broken)
+        return Outcome(self.faults, self.answers, broken, self.fleet.free_gigabytes(), clues)
+
+    def log_lines_about(self, broken):
+        """A violation is rare, so its message must be enough to tell its cause."""
+        named = set(UUID.findall(" ".join(broken)))
+        lines = (line for worker in self.workers for line in worker.log.splitlines())
+        return sorted(line for line in lines if named.intersection(UUID.findall(line)))
 
     def start(self, stack):
         self.client = stack.enter_context(Client(load_conf(self.config), timeout=CALL_TIMEOUT))
@@ -251,8 +262,7 @@ class FaultRun:
         self.losses += [f"{each} lost its slot while its host was off" for each in lost]
         # If this is placed, the audit finds two members on one host.
         intruders = self.select(1, 0, group, ignore_hosts=sorted(RACKS.keys() - {sleeper.host}))
-        for placed in sleeper, *intruders:
-            self.give_up(placed)
+        self.give_up(sleeper, *intruders)
         self.wait_for_placements()
         self.kept_hosts = ()
 
@@ -357,22 +367,31 @@ class FaultRun:
         while not self.calm.wait(choose.uniform(0, LONGEST_PAUSE)):
             count, gigabytes = choose.randint(1, 3), choose.randint(1, 3)
             placements = self.select(count, gigabytes, choose.choice(GROUPS))
-            for placed in placements:
-                if choose.random() < 0.8:
-                    self.fleet.build(placed, self.build_seconds)
-                    mine.append(placed)
-                else:
-                    self.give_up(placed)
+            wanted = [placed for placed in placements if choose.random() < 0.8]
+            self.act_on(placements, wanted)
+            mine += wanted
             may_go = [placed for placed in mine if placed.host not in self.kept_hosts]
             if may_go and (not placements or len(mine) > 4):
                 mine.remove(leaving := choose.choice(may_go))
                 self.give_up(leaving)
-        for placed in mine[1:]:
-            self.give_up(placed)
+        self.give_up(*mine[1:])
 
-    def give_up(self, placed):
-        self.fleet.remove(placed)
-        self.persist(lambda: self.client.release(placed.uuid))
+    def act_on(self, placements, wanted):
+        """Build the wanted instances of a reply, and give up the others.
+
+        During an outage a release may wait for longer than a claim lasts. So the releases come
+        last, or the claim of an instance that has yet to be built would run out.
+        """
+        for placed in wanted:
+            self.fleet.build(placed, self.build_seconds)
+        self.give_up(*(placed for placed in placements if placed not in wanted))
+
+    def give_up(self, *placements):
+        """The audit must count none of them while a release waits, as their claims may run out."""
+        for placed in placements:
+            self.fleet.remove(placed)
+        if uuids := [placed.uuid for placed in placements]:
+            self.persist(lambda: self.client.release(uuids))
 
     def select(self, count, gigabytes, group=None, /, **more):
         uuids = [str(uuid.uuid4()) for _ in range(count)]

@@ -1,9 +1,11 @@
 """One round of the fault run, and proof that its audit can fail."""
 
+from unittest import mock
+
 import pytest
 
 from scheduler_worker.client import Group
-from tests.faults.fleet import Placed, violations
+from tests.faults.fleet import GIGABYTES_PER_HOST, RACKS, Fleet, Placed, violations
 from tests.faults.run import FaultRun
 
 
@@ -14,6 +16,21 @@ def test_no_reply_breaks_the_promise_and_the_fleet_fills_exactly(rabbitmq, postg
     assert len(outcome.faults) == 8
     assert outcome.answers["slots taken"] > 0
     assert outcome.answers["unavailable or silent"] > 0
+
+
+def test_a_caller_acts_on_a_whole_reply_before_it_waits_for_a_release(tmp_path):
+    """Otherwise an outage would make the run itself break the condition of the promise."""
+    run = FaultRun(mock.Mock(), None, tmp_path)
+    run.fleet, run.client = Fleet(mock.Mock()), mock.Mock()
+    run.client.release.side_effect = SystemExit("This release never returns.")
+    reply = [Placed(name, "host-0", 1) for name in ("unwanted", "wanted", "also unwanted")]
+    run.fleet.promise(reply)
+
+    with pytest.raises(SystemExit):
+        run.act_on(reply, wanted=reply[1:2])
+
+    assert run.fleet.running_on(["host-0"]) == {"wanted"}
+    assert run.fleet.free_gigabytes() == len(RACKS) * GIGABYTES_PER_HOST - 1
 
 
 @pytest.mark.parametrize(
