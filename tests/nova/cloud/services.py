@@ -42,6 +42,18 @@ def _choose_concurrency():
         monkey_patch.patch()
 
 
+def _register_database_options():
+    """Do before there are threads what oslo.db does when an engine first starts.
+
+    Nova leaves one of these options out. At start-up, the thread that asks one cell then adds it
+    while the main thread reads the section for the next cell, and the service may end.
+    """
+    from oslo_config import cfg
+    from oslo_db import options
+
+    cfg.CONF.register_opts(options.database_opts, "database")
+
+
 def _add_config_files(paths):
     for path in paths:
         sys.argv += ["--config-file", path]
@@ -130,9 +142,12 @@ def scheduler():
     importlib.import_module("nova.cmd.scheduler").main()
 
 
-def main(service, directory, *arguments):
+def prepare(service, directory):
+    """Set this process up, before any of the service's own code runs."""
     if service != "placement":
         _choose_concurrency()
+        if _HAS_THREADS:
+            _register_database_options()
     import sqlalchemy
     from oslo_utils import netutils
 
@@ -142,6 +157,10 @@ def main(service, directory, *arguments):
         sqlalchemy.engine.Engine, "before_cursor_execute", _begin_at_first_write, retval=True
     )
     sys.argv = [f"nova-{service}", "--config-file", os.path.join(directory, "nova.conf")]
+
+
+def main(service, directory, *arguments):
+    prepare(service, directory)
     services = (placement, api, manage, compute, conductor, scheduler)
     {run.__name__: run for run in services}[service](*arguments)
 
