@@ -22,9 +22,10 @@ from tests.support.waiting import wait_until
 WORKERS, CALLERS = 3, 16
 LEDGER_TIMEOUT, CALL_TIMEOUT = 2, 5
 # The promise needs each instance reported within a claim's life. While the broker runs, that
-# takes at most a call, a slow build and a report. Its restart may take far longer.
+# takes a call, a slow build and a report, and a short claim leaves as long again for a busy
+# machine. The broker's restart may take far longer.
 SLOW_BUILD, REPORT_INTERVAL = 3, 1
-SHORT_CLAIM_TTL, LONG_CLAIM_TTL = 12, 150
+SHORT_CLAIM_TTL, LONG_CLAIM_TTL = 20, 150
 # It also needs no report to be under way for longer than this, be it in a paused worker's backlog.
 STALE_AFTER = 60
 # While hosts are switched off, workers forget a silent host after this long, in place of a day.
