@@ -1,147 +1,104 @@
-"""nova-scheduler and the worker on one cloud's databases and one real Placement, claims included.
+"""nova-scheduler and scheduler-nova on one cloud's databases and one real Placement.
 
 Run `python -m benchmarks.drop_in` where Nova and Placement are installed.
 """
 
 import argparse
 import contextlib
+import itertools
+import json
+import statistics
 import sys
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import oslo_messaging
 import sqlalchemy as sa
 
 from benchmarks.bus import open_transport
-from benchmarks.measure import Result, in_turns, ratio, timed
-from scheduler_worker.client import Client, NoValidHost
-from scheduler_worker.model.report import FLAT_FIGURES
+from benchmarks.measure import Result, Times, in_turns, ratio, timed
+from benchmarks.seeded_cloud import HELD, instances_on, seed
+from scheduler_worker.bus.wire.reply import PLACEMENT_VERSION
+from scheduler_worker.client import Client, NoValidHost, SchedulerUnavailable
+from scheduler_worker.openstack.placement.api import Consumer
 from tests.nova.cloud.cloud import Cloud
-from tests.nova.cloud.seeding import Database, Providers
-from tests.nova.cloud.settings import PROJECT, uuid_of
+from tests.nova.cloud.seeding import Database
+from tests.nova.cloud.settings import PROJECT, USER, uuid_of
 from tests.support import wire
 from tests.support.databases import MariaDB
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
-TARGET = 50
-# How many of nova-scheduler's calls the bridge may take to have every host up.
-START_TARGET = 50
+CALL_TARGET = 50
+# How many of nova-scheduler's calls a start may take, to the first boot and to the last detail.
+FIRST_BOOT_TARGET, DETAIL_TARGET = 4, 50
+# Boots a second, against the single writes a second that Placement takes.
+BOOT_STORM_TARGET = 1.5
 # Queries a second, for the API database and one cell.
-STORM_TARGET = 60
-STORM_CALLERS, STORM_SECONDS = 32, 5
-INSTANCES_PER_HOST = 20
-HELD = {"VCPU": 1, "MEMORY_MB": 1024, "DISK_GB": 10}
+QUERIES_TARGET = 60
+CALLERS, BOOT_SECONDS, REFUSAL_SECONDS = 32, 15, 5
 OUR_TOPIC = "scheduler-worker"
-INVENTORIES = {
-    "VCPU": {"total": 16, "allocation_ratio": 4.0},
-    "PCPU": 16,
-    "MEMORY_MB": {"total": 65536, "reserved": 512},
-    "DISK_GB": 1000,
-}
 # The hosts have no nova-compute to keep their services alive.
 CONFIG = {"DEFAULT": {"service_down_time": 86400}}
 
 
 class Conductor:
-    """Sends the recorded boot request, and checks afterwards that it was claimed."""
+    """Sends the recorded boot request. `check` then makes sure that each boot was claimed."""
 
     def __init__(self, cloud, topic):
         self._cloud = cloud
         transport = open_transport(cloud.transport_url)
         cloud.callback(transport.cleanup)
         target = oslo_messaging.Target(exchange="nova", topic=topic, version="4.5")
-        self.rpc = oslo_messaging.get_rpc_client(transport, target, timeout=300)
+        self.rpc = oslo_messaging.get_rpc_client(transport, target, timeout=900)
+        self._context, self._arguments = wire.context("boot"), wire.arguments("boot")
+        self._chosen = {}
+
+    def boot(self):
+        instance = str(uuid.uuid4())
+        context = self._context | {"timestamp": datetime.now(UTC).replace(tzinfo=None).isoformat()}
+        arguments = self._arguments | {"instance_uuids": [instance]}
+        [(chosen, *alternates)] = self.rpc.call(context, "select_destinations", **arguments)
+        assert len(alternates) == 2
+        self._chosen[instance] = wire.fields(chosen)["compute_node_uuid"]
 
     def time_boot(self):
-        instance, replies = str(uuid.uuid4()), []
-        context, arguments = wire.context("boot"), wire.arguments("boot")
-        arguments["instance_uuids"] = [instance]
-        seconds = timed(
-            lambda: replies.extend(self.rpc.call(context, "select_destinations", **arguments))
-        )
-        [(chosen, *alternates)] = replies
-        held = self._cloud.placement("GET", f"/allocations/{instance}")["allocations"]
-        assert list(held) == [wire.fields(chosen)["compute_node_uuid"]] and len(alternates) == 2
-        return seconds
+        return timed(self.boot)
+
+    def check(self):
+        while self._chosen:
+            instance, node = self._chosen.popitem()
+            held = self._cloud.placement("GET", f"/allocations/{instance}")["allocations"]
+            assert list(held) == [node]
 
 
-def seed(cloud, hosts):
-    recorded = wire.load("allocation_candidates")["response"]["provider_summaries"].values()
-    traits = max((summary["traits"] for summary in recorded), key=len)
-    Providers(cloud.placement).add(hosts[0], INVENTORIES, traits)
-    copy_provider(Database(cloud.databases["placement"]), hosts)
-    cell = Database(cloud.databases["cell1"])
-    usage = {
-        f"{column}_used": INSTANCES_PER_HOST * HELD[name] for name, column in FLAT_FIGURES.items()
-    }
-    cell.add_node(hosts[0], **usage)
-    copy_node(cell, hosts)
-    api = Database(cloud.databases["api"])
-    [mapping] = api.rows("cell_mappings", name="cell1")
-    api.insert_many("host_mappings", [{"host": host, "cell_id": mapping.id} for host in hosts])
-    common = {"project_id": PROJECT, "instance_type_id": 1, "vm_state": "active", "deleted": 0}
-    cell.insert_many(
-        "instances",
-        [
-            common | {"uuid": instance, "host": host, "node": host}
-            for host in hosts
-            for instance in instances_on(host)
-        ],
-    )
-    allocate(cloud, hosts)
+def rate_of(action):
+    """How many times a second the callers get the action done, each as often as it can."""
+    began = time.monotonic()
+
+    def repeat(caller):
+        for count in itertools.count():
+            if time.monotonic() - began > BOOT_SECONDS:
+                return count
+            action()
+
+    with ThreadPoolExecutor(CALLERS) as pool:
+        return sum(pool.map(repeat, range(CALLERS))) / (time.monotonic() - began)
 
 
-def copy_provider(placement, hosts):
-    """The first host's, for the others. Through the API they would take minutes."""
-    [provider] = placement.rows("resource_providers")
-    ids = dict(enumerate(hosts[1:], provider.id + 1))
-    placement.insert_many(
-        "resource_providers",
-        [
-            provider._asdict() | {"id": id, "root_provider_id": id, "name": x, "uuid": uuid_of(x)}
-            for id, x in ids.items()
-        ],
-    )
-    for table in ("inventories", "resource_provider_traits"):
-        rows = [
-            {k: v for k, v in row._asdict().items() if k != "id"} for row in placement.rows(table)
-        ]
-        placement.insert_many(table, [x | {"resource_provider_id": id} for id in ids for x in rows])
+def rate_of_single_writes(cloud, hosts):
+    """Each is a scheduler's claim of one instance, on a host that no other write is for."""
+    providers = itertools.cycle([uuid_of(host) for host in hosts])
 
+    def write():
+        claim = json.dumps(Consumer({next(providers): HELD}, None, PROJECT, USER).document())
+        path, version = f"/allocations/{uuid.uuid4()}", f"placement {PLACEMENT_VERSION}"
+        assert cloud.placement.send("PUT", path, claim, version)[0] == 204
 
-def copy_node(cell, hosts):
-    [service], [node] = cell.rows("services", host=hosts[0]), cell.rows("compute_nodes")
-    services, nodes = [], []
-    for id, host in enumerate(hosts[1:], service.id + 1):
-        own = {"id": id, "host": host, "uuid": uuid_of(host)}
-        services.append(service._asdict() | own)
-        nodes.append(node._asdict() | own | {"service_id": id, "hypervisor_hostname": host})
-    cell.insert_many("services", services)
-    cell.insert_many("compute_nodes", nodes)
-
-
-def instances_on(host):
-    return [uuid_of(f"{host}-{number}") for number in range(INSTANCES_PER_HOST)]
-
-
-def allocate(cloud, hosts):
-    """Copies of one real allocation. Through the API they would take a quarter of an hour."""
-    placement = Database(cloud.databases["placement"])
-    model = Providers(cloud.placement).allocate(**{hosts[0]: HELD})
-    [consumer] = placement.rows("consumers", uuid=model)
-    shares = placement.rows("allocations", consumer_id=model)
-    cloud.placement("DELETE", f"/allocations/{model}")
-    consumers, allocations = [], []
-    for provider in placement.rows("resource_providers"):
-        for instance in instances_on(provider.name):
-            consumers.append(consumer._asdict() | {"id": None, "uuid": instance})
-            own = {"id": None, "consumer_id": instance, "resource_provider_id": provider.id}
-            allocations += [share._asdict() | own for share in shares]
-    placement.insert_many("consumers", consumers)
-    placement.insert_many("allocations", allocations)
+    return rate_of(write)
 
 
 def start_nova_scheduler(cloud, hosts):
@@ -163,20 +120,21 @@ def start_nova_scheduler(cloud, hosts):
     return conductor
 
 
-def start_worker(cloud, hosts):
-    """Also returns the seconds from the bridge's start until every host is up."""
-    for command in ("scheduler-worker", "scheduler-nova-bridge"):
-        started = time.monotonic()
-        daemon = cloud.daemon(command, command, {"scheduler": {"topic": OUR_TOPIC}})
-        cloud.services[command] = cloud.enter_context(daemon)
-    client = cloud.enter_context(Client(cloud.transport_url, topic=OUR_TOPIC))
-    cloud.wait_for(lambda: client.status()["hosts_up"] == len(hosts), "the bridge's reports")
-    return Conductor(cloud, OUR_TOPIC), time.monotonic() - started
+def wait_for_detail(cloud):
+    """A refusal waits until the bridge has read every node in full."""
+
+    def is_refused():
+        with contextlib.suppress(NoValidHost):
+            return not client.select(vcpus=1, memory_mb=1 << 20)
+        return True
+
+    with Client(cloud.transport_url, topic=OUR_TOPIC) as client:
+        wait_until(is_refused, "the detail", timeout=900, ignore=SchedulerUnavailable)
 
 
-def storm(cloud):
+def storm_of_refusals(cloud):
     """What the bridge asks of Nova's databases while callers are refused as fast as they can be."""
-    server, until = Database(cloud.databases["cell1"]), time.monotonic() + STORM_SECONDS
+    server, until = Database(cloud.databases["cell1"]), time.monotonic() + REFUSAL_SECONDS
     names = [sa.make_url(cloud.databases[name]).database for name in ("api", "cell1")]
 
     def be_refused(client):
@@ -191,9 +149,9 @@ def storm(cloud):
     began = time.monotonic()
     with (
         Client(cloud.transport_url, topic=OUR_TOPIC) as client,
-        ThreadPoolExecutor(STORM_CALLERS) as pool,
+        ThreadPoolExecutor(CALLERS) as pool,
     ):
-        refusals = sum(pool.map(be_refused, [client] * STORM_CALLERS))
+        refusals = sum(pool.map(be_refused, [client] * CALLERS))
         server.execute("SET GLOBAL general_log = 0")
         seconds = time.monotonic() - began
     with server.engine.connect() as connection:
@@ -203,10 +161,43 @@ def storm(cloud):
             tuple(names),
         ).scalar()
     detail = f"{refusals / seconds:.0f} refusals a second"
-    return Result("queries in a storm of refusals", queries / seconds, STORM_TARGET, "/s", detail)
+    return Result("queries in a storm of refusals", queries / seconds, QUERIES_TARGET, "/s", detail)
 
 
-def drop_in(broker, host_count=1000, rounds=10):
+def starts_and_storms(cloud, hosts, daemon, ours, novas, rounds):
+    """Nothing of ours runs while Placement or nova-scheduler is timed."""
+    calls, first_boots, details, single_rates, our_rates = Times(), Times(), Times(), [], []
+    for _ in range(rounds):
+        assert daemon.stop() == 0
+        calls += [novas.time_boot() for _ in range(3)]
+        single_rates.append(rate_of_single_writes(cloud, hosts))
+        # The boot waits in the broker, as a conductor's does, from before the process has started.
+        began = time.monotonic()
+        daemon.start(wait=False)
+        ours.boot()
+        first_boots.append(time.monotonic() - began)
+        wait_for_detail(cloud)
+        details.append(time.monotonic() - began)
+        our_rates.append(rate_of(ours.boot))
+        ours.check()
+    assert daemon.stop() == 0
+    novas_rate = rate_of(novas.boot)
+    single_rate, our_rate = statistics.median(single_rates), statistics.median(our_rates)
+    rates = (
+        f"{our_rate:.1f} boots a second against {single_rate:.1f} writes, "
+        f"and nova-scheduler's {novas_rate:.2f} boots"
+    )
+    storm = f"{CALLERS} callers against Placement's single writes"
+    return [
+        ratio(
+            "a cold start to the first boot", first_boots.median, calls.median, FIRST_BOOT_TARGET
+        ),
+        ratio("a cold start to the last detail", details.median, calls.median, DETAIL_TARGET),
+        Result(storm, our_rate / single_rate, BOOT_STORM_TARGET, "x", rates, higher_is_better=True),
+    ]
+
+
+def drop_in(broker, host_count=1000, rounds=3):
     hosts = [f"host{number:05}" for number in range(host_count)]
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -216,13 +207,22 @@ def drop_in(broker, host_count=1000, rounds=10):
     ):
         cloud.start_control_plane(placement_processes=2)  # one for each core, as deployers do
         seed(cloud, hosts)
-        ours, start_time = start_worker(cloud, hosts)
-        load, novas = storm(cloud), start_nova_scheduler(cloud, hosts)
-        slow, fast = in_turns(rounds, (novas.time_boot, 1), (ours.time_boot, 10))
+        own = {
+            "scheduler": {"topic": OUR_TOPIC},
+            "ledger": {"connection": database.create_database()},
+            "host_cache": {"warmup_time": None},
+        }
+        daemon = cloud.enter_context(cloud.daemon("scheduler-nova", "ours", own))
+        wait_for_detail(cloud)
+        load = storm_of_refusals(cloud)
+        ours, novas = Conductor(cloud, OUR_TOPIC), start_nova_scheduler(cloud, hosts)
+        slow, fast = in_turns(3 * rounds, (novas.time_boot, 1), (ours.time_boot, 10))
+        results = starts_and_storms(cloud, hosts, daemon, ours, novas, rounds)
+        novas.check()
     work = f"nova-scheduler against the worker at {host_count:,} hosts, with Placement"
     return [
-        ratio(work, slow.median, fast.median, TARGET, higher_is_better=True),
-        ratio("the bridge's start against a call of Nova's", start_time, slow.median, START_TARGET),
+        ratio(work, slow.median, fast.median, CALL_TARGET, higher_is_better=True),
+        *results,
         load,
     ]
 
@@ -230,7 +230,7 @@ def drop_in(broker, host_count=1000, rounds=10):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with RabbitMQ() as broker:
         results = drop_in(broker, options.hosts, options.rounds)

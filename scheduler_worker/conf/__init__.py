@@ -78,17 +78,22 @@ def log_options() -> list[cfg.Opt]:
     return [option for _, options in listing.load()() for option in options]
 
 
-def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
+def load(
+    argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object], like_nova: bool = False
+) -> cfg.ConfigOpts:
     """Read the command line and the files that it names.
 
+    Where it names none, ours are looked for or, with `like_nova`, those of nova-scheduler.
     Raises one ConfigError for all the bad values and for whatever the `checks` raise.
     """
     # oslo.config ends the process if a file has a bad value for an option that is also a
     # command-line flag, as the logging options are.
     # So the files are first read without those flags.
-    conf, faults = _read(_file_flags(argv), lambda conf: conf.register_opts(log_options()))
+    conf, faults = _read(
+        _file_flags(argv), lambda conf: conf.register_opts(log_options()), like_nova
+    )
     if not faults:
-        conf, faults = _read(argv, log.register_options)
+        conf, faults = _read(argv, log.register_options, like_nova)
     for check in checks:
         try:
             check(conf)
@@ -100,7 +105,7 @@ def load(argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object]) -> cf
 
 
 def _read(
-    argv: Sequence[str], add_log_options: Callable[[cfg.ConfigOpts], None]
+    argv: Sequence[str], add_log_options: Callable[[cfg.ConfigOpts], None], like_nova: bool
 ) -> tuple[cfg.ConfigOpts, list[str | OptionFault]]:
     """Returns the options, and a fault for each bad value. Raises if a file cannot be read."""
     conf = cfg.ConfigOpts()
@@ -108,8 +113,9 @@ def _read(
     ours = {None if section == "DEFAULT" else section: each for section, each in list_opts()}
     for group, options in ours.items():
         conf.register_opts(options, group)
+    project, program = ("nova", "nova-scheduler") if like_nova else (PROJECT, None)
     try:
-        conf(list(argv), project=PROJECT)
+        conf(list(argv), project, program, f"{PROJECT} {importlib.metadata.version(PROJECT)}")
     except (cfg.Error, UnicodeError, OSError) as error:
         raise ConfigError(_why_unreadable(error)) from None
     faults: list[str | OptionFault] = []
@@ -139,17 +145,25 @@ def register(conf: cfg.ConfigOpts, group: str | None, options: Iterable[cfg.Opt]
 
 def file_arguments(conf: cfg.ConfigOpts) -> list[str]:
     """Returns the arguments with which another ConfigOpts would read the same files."""
-    return [
-        *(f"--config-file={path}" for path in conf.config_file),
-        *(f"--config-dir={path}" for path in conf.config_dirs),
-    ]
+    return [f"{flag}={path}" for flag, path in _files_and_directories(conf)]
+
+
+def _files_and_directories(conf: cfg.ConfigOpts) -> list[tuple[str, str]]:
+    """Returns each that was read, after its flag. Those found by default were read first."""
+    files = [("--config-file", path) for path in conf.config_file or ()]
+    directories = [("--config-dir", path) for path in conf.config_dirs or conf.config_dir or ()]
+    location = conf.get_location("config_file")
+    are_files_named = location and location.location.is_user_controlled
+    return directories + files if are_files_named and not conf.config_dirs else files + directories
 
 
 def written_options(conf: cfg.ConfigOpts) -> Iterator[Written]:
     """Yields the options of every config file. Of two with one name, the later is in force."""
-    in_directories = (sorted(Path(each).glob("*.conf")) for each in conf.config_dirs)
-    named = [Path(each).expanduser() for each in conf.config_file or ()]
-    for path in dict.fromkeys(str(path) for paths in (named, *in_directories) for path in paths):
+    read = (
+        sorted(Path(each).glob("*.conf")) if flag == "--config-dir" else [Path(each).expanduser()]
+        for flag, each in _files_and_directories(conf)
+    )
+    for path in dict.fromkeys(str(path) for paths in read for path in paths):
         sections: dict[str, dict[str, list[str]]] = {}
         cfg.ConfigParser(path, sections).parse()
         for heading, options in sections.items():

@@ -2,6 +2,10 @@
 
 from scheduler_worker.model.value import Amount, NodeKey, Value
 
+# The least silence, in seconds, that counts as a bridge's outage.
+LEAST_SILENCE = 10.0
+_MISSED_BEATS = 3
+
 
 def refresh_topic(report_topic: str) -> str:
     """Returns the topic on which workers ask the bridges to read Nova's databases again."""
@@ -23,6 +27,15 @@ class Heartbeat(Value, frozen=True):
     # For each worker that asked for a refresh, this echoes the time in its latest request. The
     # reports that precede this heartbeat were read after that request.
     answers: dict[str, float] = {}
+    # This tells one running bridge from another.
+    sender: str = ""
+    # The sender has published every node and aggregate since its last heartbeat.
+    ends_round: bool = False
+
+    @property
+    def longest_silence(self) -> float:
+        """The seconds after this heartbeat until the bridge counts as silent."""
+        return max(LEAST_SILENCE, _MISSED_BEATS * self.interval)
 
 
 class NovaCall(Value, frozen=True):

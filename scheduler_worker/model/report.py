@@ -164,6 +164,8 @@ class HostReport(Value, frozen=True):
     instances: dict[str, Instance] | None = None
     # If this is given, `inventories` count the usage of these instances only.
     consumers: frozenset[str] | None = None
+    # A bridge that has just started knows only the capacity and use of `inventories`.
+    is_summary: bool = False
     stats: dict[str, Any] = {}
     metrics: dict[str, float] = {}
     # Keys that the scheduler does not know are kept here, because filters may read them.

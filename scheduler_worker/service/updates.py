@@ -76,7 +76,7 @@ class Updates:
             if node and isinstance(listing := node.own_report.instances, InstanceListing):
                 self.listings[node.key] = listing
             # Two publishers of one host overtake each other all the time, but not by this much.
-            if behind > CLOCK_STEP_SECONDS:
+            if behind > CLOCK_STEP_SECONDS and not report.is_summary:
                 self.log_dropped_report(
                     report.host, f"it is {behind:.0f} s older than the last: check its clock"
                 )

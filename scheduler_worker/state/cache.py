@@ -258,7 +258,12 @@ class HostCache:
         cached = node.report.timestamp
         if report.timestamp is None or cached is None or self.is_stale(node, now):
             return 0
-        return max(cached - report.timestamp, 0)
+        # A bridge that starts must not replace the detail that a running one keeps current. That
+        # one repeats itself three times in `stale_after`, so a summary counts as older than that.
+        handicap = (
+            self.fleet.settings.stale_after / 2 * (report.is_summary - node.report.is_summary)
+        )
+        return max(cached - report.timestamp + handicap, 0)
 
     def _note_sightings(self, dropped: HostReport, node: HostState, now: float) -> None:
         """Remembers the instances that only a dropped report lists, so that their claims are kept.

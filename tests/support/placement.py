@@ -36,6 +36,10 @@ class Consumers:
             return intercept(lambda: self._store(consumers))
         self._store(consumers)
 
+    def try_to_write(self, consumers, request_id):
+        self.write(consumers, request_id)
+        return True
+
     def _store(self, consumers):
         if any(self.consumer(uuid).generation != new.generation for uuid, new in consumers.items()):
             raise AllocationUpdateFailed("consumer generation conflict")

@@ -35,6 +35,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
         "instances": None if instances is None else [*starmap(write_instance, instances.items())],
         "consumers": report.consumers,
+        "is_summary": report.is_summary or None,
         "stats": report.stats,
         "metrics": report.metrics,
     }

@@ -48,6 +48,7 @@ class _Report(Value, frozen=True):
     inventories: dict[Identifier, Any] = {}
     instances: Any = None
     consumers: frozenset[Identifier] | None = None
+    is_summary: bool = False
     stats: dict[Identifier, Any] = {}
     metrics: dict[Identifier, _Metric] = {}
     labels: dict[Identifier, Text | int | _Metric | bool | None] = {}
@@ -112,6 +113,7 @@ def read_report(
         hardware=hardware,
         instances=None if entries is None else read_instances(entries, listings.get(key)),
         consumers=report.consumers,
+        is_summary=report.is_summary,
         stats=stats,
         metrics=report.metrics or _EMPTY,
         extra={name: given[name] for name in given.keys() - _KNOWN_KEYS} or _EMPTY,

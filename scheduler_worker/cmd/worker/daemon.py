@@ -17,6 +17,7 @@ from oslo_config import cfg
 from scheduler_worker.bus.rpc.dispatcher import ALWAYS, Permit
 from scheduler_worker.bus.rpc.server import Server
 from scheduler_worker.bus.rpc.transport import RABBIT, open_transport
+from scheduler_worker.cmd.bridge_process import BridgeProcess
 from scheduler_worker.cmd.worker import http
 from scheduler_worker.cmd.worker.admission import Admission
 from scheduler_worker.cmd.worker.assembly import Assembly
@@ -52,10 +53,14 @@ _NEED_RESTART = (
 
 
 class Worker:
-    """Runs on threads of its own, as a process or embedded in another program."""
+    """Runs on threads of its own, as a process or embedded in another program.
 
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
+    One that has its `own_bridge` is healthy only while that is, whatever other bridges do.
+    """
+
+    def __init__(self, conf: cfg.ConfigOpts, own_bridge: BridgeProcess | None = None) -> None:
         self.conf = self._first_conf = conf
+        self._own_bridge = own_bridge
         # Several workers may share a host, and even a process.
         self.name = f"{conf.host[:200]}:{os.getpid()}:{secrets.token_hex(2)}"
         self.transport = open_transport(conf)
@@ -98,6 +103,7 @@ class Worker:
             self.describe,
             self._ledger_task.has_tried,
             assembly.rehearse,
+            has_own_bridge=own_bridge is not None,
         )
         self._stop_monitoring = http.serve(conf, assembly.journal.metrics, self._why_not_serving)
 
@@ -219,13 +225,15 @@ class Worker:
 
     def problems(self) -> list[str]:
         """What is wrong just now, in words for operators. Empty when healthy."""
-        plugin = self.assembly.scheduler.stuck_plugin()
+        scheduler, own_bridge = self.assembly.scheduler, self._own_bridge
+        plugin = scheduler.stuck_plugin()
+        is_bridge_silent = own_bridge.is_silent if own_bridge else scheduler.bridges.are_silent
         return [
             *(f"The broker is not delivering topic {topic}." for topic in self._silent_topics()),
             *filter(None, [self.standby]),
             *([f"Plug-in {plugin} is stuck."] if plugin else self._ledger_task.problems()),
             *(self.assembly.shadow.problems() if self.assembly.shadow else ()),
-            *(["The Nova bridge is silent."] if self.assembly.scheduler.bridges.are_silent else []),
+            *(["The Nova bridge is silent."] if is_bridge_silent else []),
         ]
 
     def _server(

@@ -1,17 +1,19 @@
 """scheduler-worker: the RPC server, as a process that systemd can manage."""
 
+import functools
 import gc
 import logging
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from oslo_config import cfg
 
 from scheduler_worker import conf as config
 from scheduler_worker.bus.rpc import transport
 from scheduler_worker.cmd import garbage, lifecycle, systemd
+from scheduler_worker.cmd.bridge_process import BridgeProcess
 from scheduler_worker.cmd.worker import affinity
 from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
 from scheduler_worker.cmd.worker.daemon import Worker
@@ -28,17 +30,40 @@ def main() -> int:
 
 
 def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
-    conf = _load(argv)
+    conf = load_config(argv)
     lifecycle.set_up_logging(conf)
-    worker = Worker(conf)
+    serve(conf, functools.partial(load_config, argv), signals)
+
+
+def load_config(
+    argv: Sequence[str], *checks: Callable[[cfg.ConfigOpts], object], like_nova: bool = False
+) -> cfg.ConfigOpts:
+    return config.load(
+        argv, transport.check_config, check_ledger, *CONFIG_CHECKS, *checks, like_nova=like_nova
+    )
+
+
+def serve(
+    conf: cfg.ConfigOpts,
+    load_again: Callable[[], cfg.ConfigOpts],
+    signals: lifecycle.Signals,
+    bridge: BridgeProcess | None = None,
+) -> None:
+    """Runs a worker until a signal stops it. If its own `bridge` ends, raises ConfigError."""
+    worker = Worker(conf, bridge)
     gc.collect()
     gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
     gc.set_threshold(garbage.IN_A_WORKER)
     worker.start(wait=False)
-    is_ready, pause, gather_at = False, 0.0, 0.0
+    is_ready, pause, gather_at, failure = False, 0.0, 0.0, None
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):
+        if bridge and (failure := bridge.why_ended()):
+            LOG.error("Cannot go on: %s", failure)
+            break
         if received:
-            _reload(worker, argv, is_ready)
+            _reload(worker, load_again, is_ready)
+        if received and bridge:
+            bridge.reload()
         if not is_ready and worker.wait_until_ready(_WATCHDOG_SECONDS):
             # A worker that stands by counts as started, or no change of ledger could be rolled out.
             is_ready, pause = True, _WATCHDOG_SECONDS
@@ -50,21 +75,22 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
             systemd.notify("WATCHDOG=1")
     LOG.info("Stopping")
     systemd.notify("STOPPING=1")
-    if not worker.stop():
+    has_stopped = worker.stop()
+    if bridge:  # It has run until now, as the last calls may have needed a refresh.
+        bridge.stop()
+    if not has_stopped:
         # Python would wait for the threads that wait for a dead broker, or for a plug-in.
         logging.shutdown()
-        os._exit(0)
+        os._exit(1 if failure else 0)
+    if failure:
+        raise ConfigError(failure)
 
 
-def _load(argv: Sequence[str]) -> cfg.ConfigOpts:
-    return config.load(argv, transport.check_config, check_ledger, *CONFIG_CHECKS)
-
-
-def _reload(worker: Worker, argv: Sequence[str], is_ready: bool) -> None:
+def _reload(worker: Worker, load_again: Callable[[], cfg.ConfigOpts], is_ready: bool) -> None:
     if is_ready:
         systemd.notify_reloading()
     try:
-        worker.reload(_load(argv))
+        worker.reload(load_again())
     except Exception as error:
         is_explained = isinstance(error, ConfigError)
         LOG.error("Reload failed; keeping the old settings: %s", error, exc_info=not is_explained)

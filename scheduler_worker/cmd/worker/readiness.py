@@ -41,6 +41,7 @@ class ReadinessTask(PeriodicTask):
         describe: Callable[[], Peer],
         may_begin: Callable[[], bool],
         rehearse: Callable[[], None],
+        has_own_bridge: bool,
     ) -> None:
         super().__init__()
         self._conf = conf
@@ -53,6 +54,7 @@ class ReadinessTask(PeriodicTask):
         self._describe = describe
         self._may_begin = may_begin
         self._rehearse = functools.cache(rehearse)  # Only the first warm-up needs it.
+        self._has_own_bridge = has_own_bridge
         self._connections = 0, 0
         self._asked_on_connection = 0
         self._warmup: Warmup | None = None
@@ -112,7 +114,10 @@ class ReadinessTask(PeriodicTask):
         # Old hosts report on the topic of the calls, so it may be the first to bring any report.
         is_first_chance = before[1] < self._connections[1] and not hosts_up
         has_lost_casts = before[0] < self._connections[0] or 0 < before[1] < self._connections[1]
-        if has_lost_casts or (is_first_chance and expected):
+        if has_lost_casts and before[0]:
+            self._scheduler.bridges.note_lost_casts()
+        has_met_bridge = self._warmup is None and self._awaits_first_round()
+        if has_lost_casts or has_met_bridge or (is_first_chance and expected):
             self._warmup = Warmup(options.warmup_time, now)
         elif is_first_chance:
             self._ask_for_reports()
@@ -122,7 +127,7 @@ class ReadinessTask(PeriodicTask):
             self._note_fleet_size(hosts_up)
             return
 
-        is_over = self._warmup.is_over(hosts_up, expected, now)
+        is_over = self._is_over(self._warmup, hosts_up, expected, now)
         if not is_over:
             self._is_warm.clear()
         if self._warmup.should_ask(now):
@@ -134,10 +139,28 @@ class ReadinessTask(PeriodicTask):
         if (is_over or is_alone) and not self._calls.is_started:
             self._calls.start()
         if is_over and self._connections[1]:
+            hosts_up = self._scheduler.status()["hosts_up"]
             LOG.info("Taking calls, with %d hosts up", hosts_up)
             self._warmup = None
             self._note_fleet_size(hosts_up)
             self._is_warm.set()
+
+    def _is_over(self, warmup: Warmup, hosts_up: int, expected: int, now: float) -> bool:
+        """A bridge says when it has published every node, so behind Nova nothing is guessed."""
+        is_over, bridges = warmup.is_over(hosts_up, expected, now), self._scheduler.bridges
+        if self._awaits_first_round():
+            return False
+        if bridges.round_heard_at is None:
+            # A bridge sends no heartbeat within a round, so in a huge cloud it may seem silent.
+            return is_over and (bridges.heard_at is None or warmup.is_quiet(now))
+        # Fewer nodes than expected may mean that agents have yet to report the others.
+        has_all = hosts_up >= expected or warmup.is_quiet(now)
+        return is_over or (has_all and bridges.round_heard_at >= warmup.began_at)
+
+    def _awaits_first_round(self) -> bool:
+        bridges = self._scheduler.bridges
+        is_heard = bridges.heard_at is not None and not bridges.are_silent
+        return bridges.round_heard_at is None and (self._has_own_bridge or is_heard)
 
     def _note_fleet_size(self, hosts_up: int) -> None:
         if hosts_up != self._hosts_up:

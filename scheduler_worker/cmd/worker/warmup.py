@@ -25,7 +25,10 @@ class Warmup:
             return True
         if expected:
             return hosts_up >= expected
-        return hosts_up > 0 and now - self._progress_at >= QUIET_SECONDS
+        return hosts_up > 0 and self.is_quiet(now)
+
+    def is_quiet(self, now: float) -> bool:
+        return now - self._progress_at >= QUIET_SECONDS
 
     def should_ask(self, now: float) -> bool:
         """Ask at first, and again after a silence, as publishers may reconnect after we did."""

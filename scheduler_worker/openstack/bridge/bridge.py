@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import queue
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,13 +15,13 @@ from oslo_config import cfg
 
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.model.bridge import Heartbeat
+from scheduler_worker.model.report import FLAT_FIGURES
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
-from scheduler_worker.openstack.bridge.providers import Providers
 from scheduler_worker.openstack.bridge.publisher import BridgePublisher, RefreshRequest
 from scheduler_worker.openstack.bridge.refresh import RefreshTracker
 from scheduler_worker.openstack.bridge.servicegroup import ServiceGroup
@@ -35,6 +36,7 @@ REPORTS_PER_STALE_PERIOD = 3
 # A beat is the bridge's own heartbeat. It also names silent cells and answers refresh requests.
 BEAT_SECONDS = 1.0
 POLLS_PER_AGGREGATE_READING = 5
+_LOADING_WAIT_SECONDS = 0.02
 # When one of these fields of a report changes, the node's allocations are read again.
 _USAGE = ("instances", "vcpus_used", "memory_mb_used", "local_gb_used")
 
@@ -54,6 +56,11 @@ class _KnownCell:
     # A cell is silent if its reader has delivered nothing for `cell_timeout` seconds.
     is_silent: bool = False
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether its hosts have all been read, or it is no use waiting for them."""
+        return (bool(self.as_of) and not self.unread) or self.is_silent or self.task.is_failing
+
 
 @dataclass
 class _Node:
@@ -72,16 +79,19 @@ class Bridge:
         databases: Databases,
         servicegroup: ServiceGroup,
         publisher: BridgePublisher,
+        on_beat: Callable[[Heartbeat], None],
     ) -> None:
         self._databases = databases
         self._new_reader = functools.partial(CellReader, conf, databases, servicegroup)
         self._options = options = conf.nova_bridge
         self._publisher = publisher
+        self._on_beat = on_beat
         self.name = f"nova-bridge.{conf.host}"
+        self._id = secrets.token_hex(8)
         self._listens_for_resyncs = self._listens_for_refreshes = False
         self._republish_interval = conf.host_cache.stale_after / REPORTS_PER_STALE_PERIOD
         self._provider_cache = ProviderCache(
-            Providers(Placement(conf)), options.poll_interval, options.audit_interval
+            Placement(conf), options.poll_interval, options.audit_interval
         )
         # Other threads hand their news to `step` through this queue.
         self._inbox: queue.SimpleQueue[CellUpdate | RefreshRequest | _Resync] = queue.SimpleQueue()
@@ -99,6 +109,7 @@ class Bridge:
         self._maybe_dropped: set[NodeKey] = set()
         self._next_cell_listing = self._next_republish = self._next_aggregates = 0.0
         self._next_beat = 0.0
+        self._is_loaded = False
 
     def step(self) -> float:
         """Takes in what has changed, and publishes it. Returns 0, as it does its own waiting.
@@ -112,7 +123,11 @@ class Bridge:
         elif time.monotonic() >= self._next_cell_listing:
             self._list_cells()
         wait = min(self._options.poll_interval, BEAT_SECONDS, refreshes.due_in)
-        self._read_inbox(wait=0 if self._provider_cache.has_backlog else wait)
+        if not self._is_loaded:
+            wait = _LOADING_WAIT_SECONDS
+        elif self._provider_cache.has_backlog:
+            wait = 0
+        self._read_inbox(wait)
         self._check_cell_timeouts()
         # The beat precedes the first report, so that workers know that a bridge is running.
         if time.monotonic() >= self._next_beat:
@@ -121,13 +136,16 @@ class Bridge:
             uuid for uuid, cell in self._cells.items() if not cell.is_silent
         ):
             self._provider_cache.refresh()
-        self._changed.update(self._key_of[uuid] for uuid in self._provider_cache.update())
+        if self._is_loaded:
+            self._changed.update(self._key_of[uuid] for uuid in self._provider_cache.update())
+        elif not self._load():
+            return 0
         now = time.monotonic()
-        if now >= self._next_republish:
+        # A round publishes every node and aggregate, changed or not.
+        if is_round := now >= self._next_republish:
             self._changed.update(self._nodes)
             self._maybe_dropped.clear()
             self._aggregates, self._next_aggregates = None, 0.0
-            self._next_republish = now + self._republish_interval
         # Aggregates go out before nodes, so that a new worker sees no host without its aggregates.
         if now >= self._next_aggregates:
             self._publish_aggregates()
@@ -137,9 +155,24 @@ class Bridge:
             self._changed |= self._maybe_dropped & self._nodes.keys()
             self._maybe_dropped.clear()
         self._publish_nodes()
+        if is_round:
+            self._beat(ends_round=True)
+            self._next_republish = now + self._republish_interval
         if is_refreshed:
             self._beat(refreshes.finish())
         return 0
+
+    def _load(self) -> bool:
+        """Does a portion of the first reading, and returns whether that is complete.
+
+        No node is published until then, so that no worker chooses from a part of the cloud.
+        """
+        if self._aggregates is None:
+            self._publish_aggregates()
+        if self._provider_cache.load() and all(cell.is_settled for cell in self._cells.values()):
+            LOG.info("Publishing %d nodes. Their detail in Placement follows", len(self._nodes))
+            self._is_loaded = True
+        return self._is_loaded
 
     def _start_listening(self) -> None:
         """Starts whichever listener is not yet running. Either fails while the broker is down."""
@@ -160,14 +193,16 @@ class Bridge:
         for cell in self._cells.values():
             cell.task.wake()
 
-    def _beat(self, answers: dict[str, float] | None = None) -> None:
+    def _beat(self, answers: dict[str, float] | None = None, ends_round: bool = False) -> None:
         silent_cells = frozenset(
             uuid
             for uuid, cell in self._cells.items()
             if cell.is_silent and not cell.reader.mapping.disabled
         )
         interval = max(BEAT_SECONDS, self._provider_cache.scan_seconds)
-        self._publisher.beat(Heartbeat(interval, silent_cells, answers or {}))
+        beat = Heartbeat(interval, silent_cells, answers or {}, self._id, ends_round)
+        self._publisher.beat(beat)
+        self._on_beat(beat)
         self._next_beat = time.monotonic() + BEAT_SECONDS
 
     # Cells
@@ -241,7 +276,9 @@ class Bridge:
 
         node = self._nodes.setdefault(key, _Node({}))
         if not node.report or any(node.report.get(name) != report.get(name) for name in _USAGE):
-            self._provider_cache.follow(uuid, {entry["uuid"] for entry in report["instances"]})
+            instances = {entry["uuid"] for entry in report["instances"]}
+            totals = {name: report.get(flat, 0) for name, flat in FLAT_FIGURES.items()}
+            self._provider_cache.follow(uuid, instances, totals)
         node.report, node.read_at, self._key_of[uuid] = report, read_at, key
         self._removed.discard(key)
         self._changed.add(key)

@@ -25,7 +25,7 @@ class AggregateMemberScanner:
     def __init__(self, providers: Providers, shortest_period: float) -> None:
         self._providers = providers
         self._shortest_period = shortest_period
-        self._watched: set[str] = set()
+        self.watched: set[str] = set()
         # The aggregates that this round has yet to list, each with the nodes thought to be in it.
         self._unlisted: dict[str, set[str]] = {}
         # Only the nodes that had been read when the round began have memberships to compare with.
@@ -42,7 +42,7 @@ class AggregateMemberScanner:
 
     def watch(self, aggregate_uuids: Iterable[str]) -> None:
         """Sets the aggregates to list even while no node is known to be in them."""
-        self._watched = set(filter(is_uuid_like, aggregate_uuids))
+        self.watched = set(filter(is_uuid_like, aggregate_uuids))
 
     def check(self, trees: Iterable[ProviderTree]) -> set[str]:
         """Does a part of a round, and returns the UUIDs of the nodes that should be read again.
@@ -62,7 +62,7 @@ class AggregateMemberScanner:
     def _begin_round(self, trees: Iterable[ProviderTree]) -> set[str]:
         self._began_at = time.monotonic()
         differing = self._providers.scan_shared()
-        members = defaultdict(set, {aggregate: set[str]() for aggregate in self._watched})
+        members = defaultdict(set, {aggregate: set[str]() for aggregate in self.watched})
         self._known = set()
         for tree in trees:
             self._known.add(tree.root_uuid)

@@ -23,6 +23,7 @@ class PeriodicTask(threading.Thread):
     ) -> None:
         # The bridge has nothing to save, so its threads just end with the process.
         super().__init__(name=purpose, daemon=True)
+        self.is_failing = False
         self._work = work
         self._retry_pause = retry_pause
         self._is_stopping = False
@@ -44,6 +45,7 @@ class PeriodicTask(threading.Thread):
                 pause = self._work()
             except Exception as error:
                 pause, failure = self._retry_pause, error
+            self.is_failing = failure is not None
             if type(failure) is not type(earlier):
                 self._log(failure)
             if pause is None:

@@ -2,8 +2,8 @@
 
 import heapq
 import time
-from collections.abc import Iterable, Set
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge.backlog import Backlog
 from scheduler_worker.openstack.bridge.memberships import AggregateMemberScanner
 from scheduler_worker.openstack.bridge.providers import Providers, ProviderTree
+from scheduler_worker.openstack.bridge.summaries import read_summaries, with_largest_units
+from scheduler_worker.openstack.placement.api import Placement
 
 NODES_PER_UPDATE = 50
 # Nodes with many providers are slow to read, so an update is cut short to let beats go out.
@@ -19,27 +21,39 @@ READERS = 4
 # Listing all providers costs more as the cloud grows, so it is held to this share of the time.
 SCAN_SHARE = 0.05
 LONGEST_PAUSE = 30.0
+_SUMMARY_WAIT_SECONDS = 0.05
+_RETRY_SECONDS = 0.5
 
 
 @dataclass
 class _TrackedNode:
     instances: Set[str] = frozenset()
+    totals: Mapping[str, int] = field(default_factory=dict)
     changed_at: float = 0.0
     tree: ProviderTree | None = None
     fields: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_detail(self) -> bool:
+        return self.tree is not None and not self.tree.is_summary
+
 
 class ProviderCache:
-    """Placement's part of each node's report, by the node's UUID."""
+    """Placement's part of each node's report, by the node's UUID.
 
-    def __init__(self, providers: Providers, interval: float, audit_interval: float) -> None:
+    Call `load` until it returns True, and from then on `update`.
+    """
+
+    def __init__(self, placement: Placement, interval: float, audit_interval: float) -> None:
         self.scan_seconds = 0.0
-        self._providers = providers
+        self._placement = placement
+        self._providers = providers = Providers(placement)
         self._interval = interval
         self._audit_interval = audit_interval
         self._readers = ThreadPoolExecutor(READERS)
         self._nodes: dict[str, _TrackedNode] = {}
         self._backlog = Backlog()
+        self._summaries: Future[dict[str, ProviderTree]] | None = None
         self._memberships = AggregateMemberScanner(providers, interval)
         # This says when to read each node that has an allocation without a matching instance.
         self._recheck_at: dict[str, float] = {}
@@ -68,11 +82,11 @@ class ProviderCache:
         """Takes the UUIDs of Nova's aggregates, which a node may join in Placement alone."""
         self._memberships.watch(aggregate_uuids)
 
-    def follow(self, uuid: str, instances: Set[str]) -> None:
-        """Queues a node that is new or has changed. `instances` are those that its cell lists."""
+    def follow(self, uuid: str, instances: Set[str], totals: Mapping[str, int]) -> None:
+        """Queues a node that is new or has changed, with the instances and totals in its cell."""
         node = self._nodes.setdefault(uuid, _TrackedNode())
-        node.instances, node.changed_at = instances, time.time()
-        self._backlog.add([uuid], urgent=node.tree is not None)
+        node.instances, node.totals = instances, totals
+        self._note_change(uuid)
 
     def forget(self, uuid: str) -> None:
         self._nodes.pop(uuid, None)
@@ -90,6 +104,24 @@ class ProviderCache:
         checked_at = 0.0 if may_be_outdated else self._providers.scanned_at
         return node.fields, max(node.tree.read_at, checked_at)
 
+    def load(self) -> bool:
+        """Does a portion of the first reading. Returns whether every node can be described."""
+        try:
+            summaries = self._wait_for_summaries()
+            unknown = [uuid for uuid, node in self._nodes.items() if node.tree is None]
+            for uuid in summaries.keys() & unknown:
+                node = self._nodes[uuid]
+                node.tree = with_largest_units(summaries.pop(uuid), node.totals)
+                node.fields = self._providers.describe(node.tree)
+            left_out = [uuid for uuid in unknown if self._nodes[uuid].tree is None]
+            self._read_portion(left_out[:NODES_PER_UPDATE], set())
+        except TimeoutError:
+            return False
+        except SchedulerUnavailable:
+            time.sleep(_RETRY_SECONDS)
+            return False
+        return all(node.tree for node in self._nodes.values())
+
     def update(self) -> set[str]:
         """Does a portion of the reading, and returns the UUIDs of the nodes that have changed."""
         changed: set[str] = set()
@@ -97,12 +129,7 @@ class ProviderCache:
             return changed
         try:
             self._queue_due_reads(time.time())
-            uuids, began_at = self._backlog.peek(NODES_PER_UPDATE), time.monotonic()
-            for uuid, tree in zip(uuids, self._readers.map(self._read, uuids), strict=True):
-                if self._store(uuid, tree):
-                    changed.add(uuid)
-                if time.monotonic() - began_at > SECONDS_PER_UPDATE:
-                    break
+            self._read_portion(self._backlog.peek(NODES_PER_UPDATE), changed)
             self._is_failing = False
         except SchedulerUnavailable:
             self._is_failing = True
@@ -110,13 +137,45 @@ class ProviderCache:
             self._backlog.postpone_first()
         return changed
 
+    def _wait_for_summaries(self) -> dict[str, ProviderTree]:
+        """Raises TimeoutError after a moment, so that the bridge's heartbeats go on meanwhile."""
+        if self._summaries is None:
+            # The scan comes first, so that the next one finds whatever a summary has missed.
+            roots, aggregates = self._scan(), self._memberships.watched
+            self._summaries = ThreadPoolExecutor(1).submit(
+                read_summaries, self._placement, roots, aggregates, self._readers
+            )
+        try:
+            return self._summaries.result(_SUMMARY_WAIT_SECONDS)
+        except SchedulerUnavailable:
+            return {}  # The answer may have taken too long. The nodes are then read one by one.
+
+    def _read_portion(self, uuids: list[str], changed: set[str]) -> None:
+        """Adds to `changed` as it goes, since Placement may fail halfway."""
+        began_at = time.monotonic()
+        for uuid, tree in zip(uuids, self._readers.map(self._read, uuids), strict=True):
+            if self._store(uuid, tree):
+                changed.add(uuid)
+            if time.monotonic() - began_at > SECONDS_PER_UPDATE:
+                break
+
+    def _note_change(self, uuid: str) -> None:
+        node = self._nodes[uuid]
+        node.changed_at = time.time()
+        self._backlog.add([uuid], urgent=node.tree is not None)
+
+    def _scan(self) -> set[str]:
+        began_at = time.time()
+        changed = self._providers.scan()
+        self.scan_seconds = time.time() - began_at
+        pause = min(self.scan_seconds / SCAN_SHARE, LONGEST_PAUSE)
+        self._next_scan = began_at + max(pause, self._interval)
+        return changed
+
     def _queue_due_reads(self, now: float) -> None:
         if now >= self._next_scan:
-            for uuid in self._providers.scan() & self._nodes.keys():
-                self.follow(uuid, self._nodes[uuid].instances)
-            self.scan_seconds = time.time() - now
-            pause = min(self.scan_seconds / SCAN_SHARE, LONGEST_PAUSE)
-            self._next_scan = now + max(pause, self._interval)
+            for uuid in self._scan() & self._nodes.keys():
+                self._note_change(uuid)
         if self._memberships.is_due:
             trees = (each.tree for each in self._nodes.values() if each.tree)
             self._invalidate(self._memberships.check(trees), urgent=True)
@@ -139,13 +198,14 @@ class ProviderCache:
     def _queue_refresh(self) -> set[str]:
         """Returns the nodes that a refresh must wait for.
 
-        Of the nodes that are due a recheck it takes only those that changed last, because a cloud
-        may have leaked allocations on every node.
+        A refusal must not rest on a summary, so those are all the nodes that have only one. Of the
+        nodes that are due a recheck it takes only those that changed last, because a cloud may have
+        leaked allocations on every node.
         """
         nodes = self._nodes
         latest = heapq.nlargest(NODES_PER_UPDATE, self._recheck_at, lambda x: nodes[x].changed_at)
         self._backlog.add(latest, urgent=True)
-        return {*self._backlog.urgent, *(uuid for uuid in nodes if nodes[uuid].tree is None)}
+        return {*self._backlog.urgent, *(uuid for uuid in nodes if not nodes[uuid].has_detail)}
 
     def _dequeue(self, uuid: str) -> None:
         self._backlog.discard(uuid)

@@ -33,12 +33,18 @@ class Provider(Value, frozen=True):
     # This maps each consumer's UUID to its amounts by resource class.
     allocations: dict[str, dict[str, int]] = {}
     aggregates: frozenset[str] = frozenset()
+    # A summary has these totals by resource class, in place of the allocations.
+    usage: dict[str, int] | None = None
+
+    def used(self, resource_class: str) -> int:
+        amounts = self.allocations.values() if self.usage is None else [self.usage]
+        return sum(held.get(resource_class, 0) for held in amounts)
 
     def inventories_with_usage(self) -> Inventories:
         return {
             # Placement takes ratios up to 1e38, for which a worker would drop the report.
             name: {field: min(inventory[field], LARGEST_FIGURE) for field in _INVENTORY_FIELDS}
-            | {"used": sum(held.get(name, 0) for held in self.allocations.values())}
+            | {"used": self.used(name)}
             for name, inventory in self.inventories.items()
         }
 
@@ -66,6 +72,10 @@ class ProviderTree(Value, frozen=True):
     @property
     def aggregates(self) -> frozenset[str]:
         return self.providers[self.root_uuid].aggregates
+
+    @property
+    def is_summary(self) -> bool:
+        return self.providers[self.root_uuid].usage is not None
 
     def invalidated(self) -> "ProviderTree":
         """Returns a copy without the root's generation, so that all of the root is read again."""
@@ -147,11 +157,11 @@ class Providers:
             for name, inventory in provider.inventories_with_usage().items():
                 inventories[name] = _pooled(inventory, inventories.get(name))
                 traits.add(marks.indirect(name))
-        fields = {
+        fields: dict[str, Any] = {
             "inventories": {name: {"total": 0} for name in _BASIC_CLASSES} | inventories,
             "traits": sorted(traits),
-            "consumers": sorted(tree.consumers),
             "placement_aggregates": sorted(root.aggregates),
+            **({"is_summary": True} if tree.is_summary else {"consumers": sorted(tree.consumers)}),
         }
         if children or sharing:
             fields["placement_providers"] = plain(list(self._provider_list(tree, sharing)))

@@ -1,12 +1,14 @@
-"""BuildStatusEndpoint the bridge's threads from its options."""
+"""Builds the bridge's threads from its options."""
 
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from oslo_config import cfg
 
 from scheduler_worker.client import Client
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge import service_record, servicegroup
 from scheduler_worker.openstack.bridge.bridge import Bridge
@@ -21,11 +23,11 @@ from scheduler_worker.openstack.placement.api import Placement
 LOG = logging.getLogger(__name__)
 
 
-def assemble(conf: cfg.ConfigOpts) -> list[PeriodicTask]:
+def assemble(conf: cfg.ConfigOpts, on_beat: Callable[[Heartbeat], None]) -> list[PeriodicTask]:
     """Returns the tasks, which the caller must start. Raises ConfigError."""
     databases, group = Databases(conf), servicegroup.load(conf)
     publisher = BridgePublisher(conf)
-    bridge = Bridge(conf, databases, group, publisher)
+    bridge = Bridge(conf, databases, group, publisher, on_beat)
     with contextlib.suppress(SchedulerUnavailable):  # The tasks wait for an outage to end.
         databases.api.check_schema()
     endpoints = [

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
+import os_resource_classes as orc
 import os_traits
 from oslo_config import cfg
 
@@ -86,6 +87,19 @@ class Placement:
             raise Refused(reply.body["errors"][0]["detail"])
         return list(reply.body["allocation_requests"])
 
+    def summaries(self, resource_class: str) -> dict[str, Any]:
+        """By UUID, the capacity, use and traits of every provider in a tree that has some free."""
+        reply = self._call(
+            "GET", "/allocation_candidates", query={"resources": f"{resource_class}:1"}
+        )
+        return dict(reply.body["provider_summaries"])
+
+    def custom_classes(self) -> list[str]:
+        names = (
+            each["name"] for each in self._call("GET", "/resource_classes").body["resource_classes"]
+        )
+        return list(filter(orc.is_custom, names))
+
     def consumer(self, uuid: str, request_id: str | None = None) -> Consumer:
         found = self._call("GET", f"/allocations/{uuid}", request_id=request_id).body
         owner = found.get("project_id"), found.get("user_id")
@@ -96,29 +110,30 @@ class Placement:
 
         Raises Refused, or AllocationUpdateFailed if a consumer has another generation.
         """
+        deadline = time.monotonic() + CONTENTION_DEADLINE
+        while time.monotonic() < deadline:
+            if self.try_to_write(consumers, request_id):
+                return
+            time.sleep(random.uniform(0, 0.2))
+        raise SchedulerUnavailable("Placement is too busy to take the claim.")
+
+    def try_to_write(self, consumers: Mapping[str, Consumer], request_id: str | None) -> bool:
+        """As `write`, but returns False if others were writing to the same providers."""
         method, path = "POST", "/allocations"
         body = {uuid: consumer.document() for uuid, consumer in consumers.items()}
         if len(body) == 1:
             [(uuid, body)] = body.items()
             method, path = "PUT", f"/allocations/{uuid}"
-        deadline = time.monotonic() + CONTENTION_DEADLINE
-        while time.monotonic() < deadline:
-            reply = self._call(
-                method,
-                path,
-                body=body,
-                expected=[HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT],
-                request_id=request_id,
+        expected = [HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT]
+        reply = self._call(method, path, body=body, expected=expected, request_id=request_id)
+        if reply.status == HTTPStatus.NO_CONTENT:
+            return True
+        error = reply.body["errors"][0]
+        if error.get("code") != "placement.concurrent_update":
+            raise Refused(error["detail"])
+        if "consumer generation conflict" in error["detail"]:
+            raise AllocationUpdateFailed(
+                f"Failed to update allocations for consumer {', '.join(consumers)}. "
+                "Something else is changing them."
             )
-            if reply.status == HTTPStatus.NO_CONTENT:
-                return
-            error = reply.body["errors"][0]
-            if error.get("code") != "placement.concurrent_update":
-                raise Refused(error["detail"])
-            if "consumer generation conflict" in error["detail"]:
-                raise AllocationUpdateFailed(
-                    f"Failed to update allocations for consumer {', '.join(consumers)}. "
-                    "Something else is changing them."
-                )
-            time.sleep(random.uniform(0, 0.2))
-        raise SchedulerUnavailable("Placement is too busy to take the claim.")
+        return False

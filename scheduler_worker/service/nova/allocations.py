@@ -9,6 +9,7 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.placement.api import Candidate, Consumer, Placement, allocations_of
 from scheduler_worker.openstack.placement.retry import through_outage
 from scheduler_worker.service.nova.cleanup import Write, is_latest, whereabouts
+from scheduler_worker.service.nova.shared_writes import SharedWrites
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 
@@ -21,11 +22,14 @@ _NOBODY = "00000000-0000-0000-0000-000000000000"
 class AllocationWriter:
     """A write raises Refused if a provider lacks the room, or AllocationUpdateFailed in a race."""
 
-    def __init__(self, placement: Placement, scheduler: Scheduler, request: Request) -> None:
+    def __init__(
+        self, placement: Placement, shared: SharedWrites, scheduler: Scheduler, request: Request
+    ) -> None:
         self.written: list[Write] = []
         # Placement did not answer these writes, which may have arrived or may yet arrive.
         self.in_doubt: list[Write] = []
         self._placement = placement
+        self._shared = shared
         self._scheduler = scheduler
         self._request = request
 
@@ -56,10 +60,10 @@ class AllocationWriter:
 
     def _send(self, writes: list[Write]) -> None:
         request_id = self._request.request_id
+        # The failure of a shared write may be another call's fault, so the next try is made alone.
+        writer = self._placement if self.in_doubt else self._shared
         try:
-            self._placement.write(
-                {each.instance_uuid: each.consumer for each in writes}, request_id
-            )
+            writer.write({each.instance_uuid: each.consumer for each in writes}, request_id)
         except SchedulerUnavailable:
             self.in_doubt += [write for write in writes if write not in self.in_doubt]
             raise

@@ -19,13 +19,13 @@ from scheduler_worker.openstack.placement.api import Candidate, Placement, Refus
 from scheduler_worker.service.nova.allocations import AllocationWriter
 from scheduler_worker.service.nova.candidates import Candidates
 from scheduler_worker.service.nova.cleanup import Cleanup
+from scheduler_worker.service.nova.shared_writes import INSTANCES_PER_WRITE, SharedWrites
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.attempts import Allocated
 
 LOG = logging.getLogger(__name__)
 
-INSTANCES_PER_WRITE = 50
 # Once Placement has refused so many nodes, the cache is evidently wrong about this request, and it
 # is quicker to ask Placement for candidates.
 REFUSALS_BEFORE_ASKING = 10
@@ -47,6 +47,7 @@ class Attempt:
     def __init__(
         self,
         placement: Placement,
+        shared: SharedWrites,
         scheduler: Scheduler,
         cleanup: Cleanup,
         request: Request,
@@ -57,7 +58,7 @@ class Attempt:
         self._placement, self._scheduler, self._cleanup = placement, scheduler, cleanup
         self._id = new_attempt_id()
         self._request = request
-        self._writer = AllocationWriter(placement, scheduler, request)
+        self._writer = AllocationWriter(placement, shared, scheduler, request)
         # These rules may leave only a few hosts, which a limited answer is likely to miss.
         is_picky = request.group or request.hints.keys() & {"same_host", "different_host"}
         self._limit = None if is_picky else max_results

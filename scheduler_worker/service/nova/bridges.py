@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 
+import cachetools
+
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
 
-# The least silence that counts as an outage.
-SILENT_SECONDS = 10.0
-_MISSED_BEATS = 3
 # nova-api tells the workers of a change to an aggregate, and only then Placement.
 _MIRRORING_SECONDS = 5.0
 # A bridge that has just started has not heard the earlier questions.
 _ASK_AGAIN_SECONDS = 1.0
+_MAX_BRIDGES = 1_000
 
 # Sends every bridge the name of a worker and a time, both of which the bridge's answer repeats.
 AskBridges = Callable[[str, float], None]
@@ -33,12 +33,16 @@ class Bridges:
         self.fresh_as_of = -math.inf
         # The enabled cells whose database does not answer the bridge that was heard last.
         self.silent_cells: frozenset[str] = frozenset()
+        # When the cache last took in a round, in which a bridge publishes the whole cloud.
+        self.round_heard_at: float | None = None
+        # The bridges of which nothing has been missed since their last heartbeat.
+        self._followed = cachetools.LRUCache[str, None](_MAX_BRIDGES)
         self._owner = owner
         self._ask = ask
         self._name = secrets.token_hex(8)
         self._changed = threading.Condition()
         self._asked_at = self._outdated_until = -math.inf
-        self._silent_at = time.monotonic() + SILENT_SECONDS
+        self._silent_at = time.monotonic() + Heartbeat(interval=0).longest_silence
 
     @property
     def are_expected(self) -> bool:
@@ -61,14 +65,23 @@ class Bridges:
     def note_aggregate_change(self) -> None:
         self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
 
+    def note_lost_casts(self) -> None:
+        with self._changed:
+            self._followed.clear()
+
     def hear(self, beat: Heartbeat) -> None:
         """Note a bridge's heartbeat. The reports before it must have been posted to the owner."""
         with self._changed:
             self.heard_at = now = time.monotonic()
-            self._silent_at = now + max(SILENT_SECONDS, _MISSED_BEATS * beat.interval)
+            self._silent_at = now + beat.longest_silence
             self.silent_cells = beat.silent_cells
             self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
             self._changed.notify_all()
+            # Of a round that began before this worker was listening, it has only a part.
+            has_whole_round = beat.ends_round and beat.sender in self._followed
+            self._followed[beat.sender] = None
+        if has_whole_round:
+            self._owner.post(self._note_round)
         if not self._owner.summary.has_bridge:
             self._owner.post(_note_bridge)
 
@@ -87,6 +100,10 @@ class Bridges:
                     continue
                 self._asked_at = now
             self._ask(self._name, now)
+
+    def _note_round(self, cache: HostCache, now: float) -> None:
+        """The owner runs this, so the round's reports are in the cache by then."""
+        self.round_heard_at = time.monotonic()
 
 
 def _note_bridge(cache: HostCache, now: float) -> None:

@@ -1,14 +1,11 @@
 """Claiming in Placement what the scheduler has chosen. Nobody else waits while Placement works."""
 
 import functools
-import math
-import time
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from oslo_config import cfg
 
-from scheduler_worker.bus.rpc import arrival
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import NoValidHost
 from scheduler_worker.model.records import Claim
@@ -19,14 +16,14 @@ from scheduler_worker.openstack.placement.neutron import NetworkPrefilter
 from scheduler_worker.openstack.placement.retry import retrying
 from scheduler_worker.service.nova.attempt import Attempt, ChoseDisabledNode
 from scheduler_worker.service.nova.audit import Audit
+from scheduler_worker.service.nova.batcher import Batcher
 from scheduler_worker.service.nova.cleanup import Cleanup
+from scheduler_worker.service.nova.shared_writes import SharedWrites
 from scheduler_worker.service.scheduler import Contended, Scheduler
 from scheduler_worker.state.cache import HostCache
 
 # How long a call waits for the outcome of other attempts that hold the room that it needs.
 CONTENTION_SECONDS = 5.0
-# Calls have this many threads by default, so no call waits for another's list of disabled nodes.
-_LISTING_THREADS = 64
 
 
 class PlacementClaims:
@@ -45,9 +42,8 @@ class PlacementClaims:
         self._scheduler = scheduler
         self._networks = networks
         self._max_results: int = conf.scheduler.max_placement_results
-        self._listing_threads = ThreadPoolExecutor(_LISTING_THREADS, "disabled")
-        # When the latest list of disabled providers was asked for, and the list.
-        self._listing: tuple[float, Future[set[str]]] = -math.inf, Future()
+        self._shared_writes = SharedWrites(placement)
+        self._disabled_listings = Batcher(self._list_disabled, lanes=1)
 
     def select(self, request: Request) -> Decision:
         """Raises NoValidHost."""
@@ -74,7 +70,7 @@ class PlacementClaims:
         if request.is_rebuild:  # The instance keeps the allocation that it has.
             return self._scheduler.select(request, detect_contention=True)
         # Nova may have disabled a host just now. That is rare, so the claim does not wait to know.
-        disabled = self._list_disabled(request)
+        disabled = self._disabled_listings.submit(request.request_id)
         try:
             return self._attempt(request, disabled, frozenset())
         except NoValidHost:
@@ -86,14 +82,8 @@ class PlacementClaims:
     def _attempt(
         self, request: Request, disabled: Future[set[str]], avoided: frozenset[NodeKey]
     ) -> Decision:
-        parts = self._placement, self._scheduler, self.cleanup
+        parts = self._placement, self._shared_writes, self._scheduler, self.cleanup
         return Attempt(*parts, request, self._max_results, disabled, avoided).run()
 
-    def _list_disabled(self, request: Request) -> Future[set[str]]:
-        """The UUIDs of the disabled providers. Any list will do that began after the call came."""
-        began_at, listing = self._listing
-        if began_at < arrival.of_this_call():
-            began_at = time.monotonic()
-            listing = self._listing_threads.submit(self._placement.disabled, request.request_id)
-            self._listing = began_at, listing
-        return listing
+    def _list_disabled(self, request_ids: list[str | None]) -> set[str]:
+        return self._placement.disabled(request_ids[0])

@@ -4,6 +4,7 @@ from scheduler_worker.storage.ledger.errors import (
     LedgerConflict,
     LedgerInService,
     LedgerUnavailable,
+    MigrationUnderWay,
     UnreadableRecord,
 )
 from scheduler_worker.storage.ledger.store import FarBehind, Ledger, LedgerTransaction
@@ -15,5 +16,6 @@ __all__ = [
     "LedgerInService",
     "LedgerTransaction",
     "LedgerUnavailable",
+    "MigrationUnderWay",
     "UnreadableRecord",
 ]

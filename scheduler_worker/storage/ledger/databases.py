@@ -6,7 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +14,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from scheduler_worker.model.errors import ConfigError, OptionFault
-from scheduler_worker.storage.ledger.errors import LedgerUnavailable, detail_of
+from scheduler_worker.storage.ledger.errors import LedgerUnavailable, MigrationUnderWay, detail_of
+from scheduler_worker.storage.ledger.migration_lease import migration_lease
 from scheduler_worker.storage.ledger.prepared import Prepared, PreparedBulkInsert, driver_cursor
 from scheduler_worker.storage.ledger.schema import records
 
@@ -263,7 +264,12 @@ class PostgreSQL(Server):
         with super().migration() as connection:
             idle_limit = f"idle_in_transaction_session_timeout = '{_MIGRATION_IDLE_SECONDS}s'"
             connection.exec_driver_sql(f"SET LOCAL {idle_limit}")
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            try:
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            except sa.exc.DBAPIError as error:
+                if self.is_conflict(error.orig):
+                    raise MigrationUnderWay from None
+                raise
             yield connection
 
     def server_time(self, connection: sa.Connection) -> float:
@@ -308,13 +314,22 @@ class MariaDB(Server):
 
     @contextmanager
     def migration(self) -> Iterator[sa.Connection]:
-        with super().migration() as connection:
+        with self._alone_in_the_cluster(), super().migration() as connection:
             connection.exec_driver_sql(
                 f"SET SESSION lock_wait_timeout = {self.seconds}"
                 f" /*M! , idle_transaction_timeout = {_MIGRATION_IDLE_SECONDS} */"
             )
             self._wait_for_other_migrations(connection)
             yield connection
+
+    @contextmanager
+    def _alone_in_the_cluster(self) -> Iterator[None]:
+        with self.connect() as connection, ExitStack() as held:
+            galera = connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").first()
+            connection.rollback()
+            if galera and galera.Value == "ON":
+                held.enter_context(migration_lease(connection, self.timeout, self.is_conflict))
+            yield
 
     def _wait_for_other_migrations(self, connection: sa.Connection) -> None:
         """The lock lasts until the connection closes, so it outlives the commits that DDL makes."""
@@ -324,7 +339,7 @@ class MariaDB(Server):
         except sa.exc.NotSupportedError:
             return  # Some releases of Galera have no such locks.
         if not is_ours:
-            raise LedgerUnavailable("Another 'scheduler-manage db sync' is still running.")
+            raise MigrationUnderWay
 
     def server_time(self, connection: sa.Connection) -> float:
         return float(connection.exec_driver_sql("SELECT UNIX_TIMESTAMP()").scalar_one())

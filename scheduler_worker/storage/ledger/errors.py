@@ -28,6 +28,13 @@ class LedgerConflict(LedgerUnavailable):
     """The transaction lost a race, or found its connection dead. Another try may succeed."""
 
 
+class MigrationUnderWay(LedgerUnavailable):
+    """Another process has been creating or changing the tables for as long as we would wait."""
+
+    def __init__(self) -> None:
+        super().__init__("Another process is still setting up the ledger's tables.")
+
+
 class LedgerInService(LedgerUnavailable):
     """A shadow was given the serving workers' ledger, where its claims would take real room."""
 

@@ -6,10 +6,10 @@ import time
 import pytest
 
 from scheduler_worker.bus.rpc.arrival import arrived_at
+from scheduler_worker.model import bridge
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.service.api.nova_api import SchedulerApi
 from scheduler_worker.service.api.reports import FleetApi
-from scheduler_worker.service.nova import bridges
 from scheduler_worker.service.nova.claims import PlacementClaims
 from tests.support.builders import Cloud, new_uuids, report
 from tests.support.placement import Consumers
@@ -64,7 +64,7 @@ def test_calls_that_arrived_before_a_refresh_share_it(cloud):
 
 
 def test_the_answer_to_an_earlier_question_or_to_another_worker_does_not_count(cloud, monkeypatch):
-    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0.05)
+    monkeypatch.setattr(bridge, "LEAST_SILENCE", 0.05)
     earlier = time.monotonic()
     cloud.on_asking_bridges = lambda asker, at: cloud.beat(**{asker: earlier, "other": at})
     with pytest.raises(SchedulerUnavailable, match="no fresh news"):
@@ -89,7 +89,7 @@ def test_a_change_to_an_aggregate_is_followed_into_placement_before_the_next_dec
 
 
 def test_a_restarted_worker_misses_the_bridge_until_any_host_reports(tmp_path, monkeypatch):
-    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(bridge, "LEAST_SILENCE", 0)
     url = f"sqlite:///{tmp_path / 'ledger'}"
     first = Bridged(ledger_url=url)
     assert not first.scheduler.bridges.are_silent

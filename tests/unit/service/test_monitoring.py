@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from scheduler_worker.cmd.worker.http import MonitoringServer
+from scheduler_worker.model import bridge
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import ConfigError, NoValidHost, SchedulerUnavailable
-from scheduler_worker.service.nova import bridges
 from tests.support.builders import Cloud, new_uuids, report
 from tests.support.project import TOP
 from tests.support.servers import find_program
@@ -172,7 +172,7 @@ def test_a_bridge_that_goes_silent_and_its_silent_cells_are_metrics(watched, mon
     watched.cloud.scheduler.bridges.hear(Heartbeat(60, frozenset({"cell-1"})))
     assert watched.metrics().items() >= {("bridge_up",): 1, ("cell_silent", "cell-1"): 1}.items()
 
-    monkeypatch.setattr(bridges, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(bridge, "LEAST_SILENCE", 0)
     watched.cloud.scheduler.bridges.hear(Heartbeat(0))
     assert watched.metrics()["bridge_up",] == 0
     assert ("cell_silent", "cell-1") not in watched.metrics()

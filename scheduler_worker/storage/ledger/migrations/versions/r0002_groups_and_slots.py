@@ -15,12 +15,12 @@ from alembic import op
 from sqlalchemy.dialects import mysql
 
 from scheduler_worker.storage.conversion_0002 import Json, convert
+from scheduler_worker.storage.ledger.migrations.tables import create_if_missing
 
 revision = "0002"
 down_revision = "0001"
 
 _HEAD, _RECORDS, _OLD_RECORDS = "scheduler_head", "scheduler_records", "scheduler_records_0001"
-_INDEX = "scheduler_records_by_sequence"
 _COLUMNS = "kind", "id_digest", "id", "sequence", "body", "written_at"
 _ROWS_PER_INSERT = 1_000
 
@@ -58,22 +58,17 @@ def _mark_a_shadows_ledger() -> None:
 
 
 def _create_records_table() -> None:
-    if not _has_table(_RECORDS):
-        op.create_table(
-            _RECORDS,
-            sa.Column("kind", sa.String(32)),
-            sa.Column("id_digest", sa.LargeBinary().with_variant(sa.BINARY(16), "mysql")),
-            sa.Column(
-                "id", sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql"), nullable=False
-            ),
-            sa.Column("sequence", sa.BigInteger, nullable=False),
-            sa.Column("body", sa.Text().with_variant(mysql.LONGTEXT(), "mysql")),
-            sa.Column("written_at", sa.Double, nullable=False),
-            sa.PrimaryKeyConstraint("kind", "id_digest", name="scheduler_records_by_id"),
-            mysql_engine="InnoDB",
-        )
-    if not sa.inspect(op.get_bind()).has_index(_RECORDS, _INDEX):
-        op.create_index(_INDEX, _RECORDS, ["sequence"])
+    create_if_missing(
+        _RECORDS,
+        sa.Column("kind", sa.String(32)),
+        sa.Column("id_digest", sa.LargeBinary().with_variant(sa.BINARY(16), "mysql")),
+        sa.Column("id", sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql"), nullable=False),
+        sa.Column("sequence", sa.BigInteger, nullable=False),
+        sa.Column("body", sa.Text().with_variant(mysql.LONGTEXT(), "mysql")),
+        sa.Column("written_at", sa.Double, nullable=False),
+        sa.PrimaryKeyConstraint("kind", "id_digest", name="scheduler_records_by_id"),
+        sa.Index("scheduler_records_by_sequence", "sequence"),
+    )
 
 
 def _copy_records() -> None:

@@ -1,0 +1,90 @@
+"""A Nova bridge as the child of a worker's process, for scheduler-nova.
+
+It is a process of its own so that it never holds up a decision, and so that the worker opens none
+of Nova's databases. It is forked, which gives it its parent's name and command line.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from oslo_config import cfg
+
+from scheduler_worker.cmd import lifecycle, nova_bridge
+from scheduler_worker.model.bridge import Heartbeat
+from scheduler_worker.model.errors import ConfigError
+
+_FORK = multiprocessing.get_context("fork")
+_STOP_SECONDS = 3.0
+
+
+class BridgeProcess:
+    """Enter it before this process has any threads. The child has its own copy of `signals`."""
+
+    def __init__(self, conf: cfg.ConfigOpts, signals: lifecycle.Signals) -> None:
+        # Both processes share this memory, and `time.monotonic` is the same in both.
+        self._silent_at = _FORK.RawValue(
+            "d", time.monotonic() + Heartbeat(interval=0).longest_silence
+        )
+        self._refusals, refuse = _FORK.Pipe(duplex=False)
+        self._process = _FORK.Process(target=self._run, args=[conf, signals, refuse.send])
+
+    def __enter__(self) -> Self:
+        self._process.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    @property
+    def is_silent(self) -> bool:
+        return bool(time.monotonic() > self._silent_at.value)
+
+    def why_ended(self) -> str | None:
+        """Returns None for as long as the bridge runs."""
+        if (status := self._process.exitcode) is None:
+            return None
+        if self._refusals.poll():
+            return str(self._refusals.recv())
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"the bridge {how}"
+
+    def reload(self) -> None:
+        if self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGHUP)
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.join(_STOP_SECONDS)
+        self._process.kill()
+        self._process.join()
+
+    # The rest runs in the child.
+
+    def _run(
+        self, conf: cfg.ConfigOpts, signals: lifecycle.Signals, refuse: Callable[[str], None]
+    ) -> None:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+        try:
+            lifecycle.set_up_logging(conf)
+            nova_bridge.start(conf, self._note_beat)
+        except ConfigError as error:
+            refuse(str(error))  # The parent prints it, so that there is only one line.
+            sys.exit(1)
+        nova_bridge.wait_until_stopped(signals)
+        # The bridge has nothing to save, and Python would wait for its calls to Placement.
+        os._exit(0)
+
+    def _note_beat(self, beat: Heartbeat) -> None:
+        self._silent_at.value = time.monotonic() + beat.longest_silence
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
