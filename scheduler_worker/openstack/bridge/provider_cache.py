@@ -21,6 +21,11 @@ READERS = 4
 # Listing all providers costs more as the cloud grows, so it is held to this share of the time.
 SCAN_SHARE = 0.05
 LONGEST_PAUSE = 30.0
+# If a scan finds more nodes changed than this, a storm of boots is the likely cause. The workers
+# count their own claims, and each node is read anyway once its cell has the instance. So those
+# nodes wait until this many seconds after the scan before, unless a refresh needs them.
+FEW_CHANGES = 10
+STORM_DELAY = 20.0
 _SUMMARY_WAIT_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 
@@ -57,6 +62,8 @@ class ProviderCache:
         self._memberships = AggregateMemberScanner(providers, interval)
         # This says when to read each node that has an allocation without a matching instance.
         self._recheck_at: dict[str, float] = {}
+        # This says when to read each node that changed in a storm.
+        self._put_off_until: dict[str, float] = {}
         self._next_scan = 0.0
         self._next_audit = time.time() + audit_interval
         self._is_failing = False
@@ -100,7 +107,9 @@ class ProviderCache:
         node = self._nodes[uuid]
         if node.tree is None:
             return None
-        may_be_outdated = uuid in self._backlog.urgent or uuid in self._recheck_at
+        may_be_outdated = any(
+            uuid in each for each in (self._backlog.urgent, self._recheck_at, self._put_off_until)
+        )
         checked_at = 0.0 if may_be_outdated else self._providers.scanned_at
         return node.fields, max(node.tree.read_at, checked_at)
 
@@ -174,8 +183,11 @@ class ProviderCache:
 
     def _queue_due_reads(self, now: float) -> None:
         if now >= self._next_scan:
-            for uuid in self._scan() & self._nodes.keys():
-                self._note_change(uuid)
+            self._queue_scanned_changes()
+        for uuid, due in self._put_off_until.copy().items():
+            if due <= now or self._awaited is None:
+                del self._put_off_until[uuid]
+                self._backlog.add([uuid], urgent=True)
         if self._memberships.is_due:
             trees = (each.tree for each in self._nodes.values() if each.tree)
             self._invalidate(self._memberships.check(trees), urgent=True)
@@ -187,6 +199,15 @@ class ProviderCache:
         if now >= self._next_audit:
             self._invalidate(self._nodes.keys(), urgent=False)
             self._next_audit = now + self._audit_interval
+
+    def _queue_scanned_changes(self) -> None:
+        due = self._providers.scanned_at + STORM_DELAY
+        changed = self._scan() & self._nodes.keys()
+        for uuid in changed:
+            if len(changed) <= FEW_CHANGES:
+                self._note_change(uuid)
+            else:
+                self._put_off_until.setdefault(uuid, due)
 
     def _invalidate(self, uuids: Set[str], *, urgent: bool) -> None:
         """Queues these nodes' root providers to be read in full, whatever their generations."""
@@ -210,6 +231,7 @@ class ProviderCache:
     def _dequeue(self, uuid: str) -> None:
         self._backlog.discard(uuid)
         self._recheck_at.pop(uuid, None)
+        self._put_off_until.pop(uuid, None)
         if self._awaited:
             self._awaited.discard(uuid)
 

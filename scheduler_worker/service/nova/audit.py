@@ -19,6 +19,8 @@ from scheduler_worker.state.draft import Draft
 # The background audit checks a claim only this long after it was made, or was last checked.
 REST_SECONDS = 10.0
 _CLAIMS_AT_A_TIME = 50
+# The background audit takes no more of the time, as a storm of boots leaves many claims open.
+_TIME_SHARE = 0.05
 
 
 class Audit:
@@ -29,10 +31,12 @@ class Audit:
         self._scheduler = scheduler
         self._lock = threading.Lock()
         self._looked_at: dict[str, float] = {}
+        self._next_start = -math.inf
 
     def start(self) -> None:
         """Run an audit in the background, unless one is under way."""
-        if not self._lock.locked() and self._scheduler.summary.open_claims:
+        is_due = time.monotonic() >= self._next_start and not self._lock.locked()
+        if is_due and self._scheduler.summary.open_claims:
             threading.Thread(target=self._run_in_background, name="audit", daemon=True).start()
 
     def run(self, rest: float = 0) -> None:
@@ -49,8 +53,10 @@ class Audit:
             self._looked_at |= dict.fromkeys(due, began)
 
     def _run_in_background(self) -> None:
+        began = time.monotonic()
         with contextlib.suppress(SchedulerUnavailable):  # The outage has been logged already.
             self.run(REST_SECONDS)
+            self._next_start = began + (time.monotonic() - began) / _TIME_SHARE
 
     def _is_gone(self, claim: Claim) -> bool:
         assert claim.allocation

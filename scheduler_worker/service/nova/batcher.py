@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -28,7 +29,8 @@ class _Batch(Generic[Item, Result]):
 class Batcher(Generic[Item, Result]):
     """Sends an item at once if fewer than `lanes` calls are under way. Otherwise items gather.
 
-    `fits` says whether an item may join those that have gathered. Any thread may use it.
+    `fits` says whether an item may join those that have gathered. After a call that many shared,
+    the next gathers for at least `linger` seconds. Any thread may use it.
     """
 
     def __init__(
@@ -36,8 +38,10 @@ class Batcher(Generic[Item, Result]):
         send: Callable[[list[Item]], Result],
         lanes: int,
         fits: Callable[[Item, list[Item]], bool] = lambda item, others: True,
+        linger: float = 0,
     ) -> None:
         self._send, self._lanes, self._fits = send, lanes, fits
+        self._linger, self._is_busy = linger, False
         self._threads = ThreadPoolExecutor(_THREADS, "placement")
         self._changed = threading.Condition()
         self._gathering: _Batch[Item, Result] | None = None
@@ -58,6 +62,7 @@ class Batcher(Generic[Item, Result]):
             return batch.outcome
 
     def _send_in_turn(self, batch: _Batch[Item, Result]) -> Result:
+        time.sleep(self._linger if self._is_busy else 0)
         with self._changed:
             self._changed.wait_for(lambda: len(self._under_way) < self._lanes, GATHER_SECONDS)
             self._changed.wait_for(
@@ -67,6 +72,7 @@ class Batcher(Generic[Item, Result]):
             if self._gathering is batch:
                 self._gathering = None
             self._under_way.append(batch)
+            self._is_busy = len(batch.items) > 2
         try:
             return self._send(batch.items)
         finally:

@@ -24,6 +24,8 @@ from scheduler_worker.state.cache import HostCache
 
 # How long a call waits for the outcome of other attempts that hold the room that it needs.
 CONTENTION_SECONDS = 5.0
+# In a storm a write takes longer than this, so a call loses nothing if its listing starts late.
+_LISTING_LINGER_SECONDS = 0.05
 
 
 class PlacementClaims:
@@ -43,7 +45,9 @@ class PlacementClaims:
         self._networks = networks
         self._max_results: int = conf.scheduler.max_placement_results
         self._shared_writes = SharedWrites(placement)
-        self._disabled_listings = Batcher(self._list_disabled, lanes=1)
+        self._disabled_listings = Batcher(
+            self._list_disabled, lanes=1, linger=_LISTING_LINGER_SECONDS
+        )
 
     def select(self, request: Request) -> Decision:
         """Raises NoValidHost."""
