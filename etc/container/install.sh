@@ -9,7 +9,10 @@ source=$1 layer=$2 ours=/opt/scheduler-worker work=$(mktemp -d)
 fail() { echo "install.sh: $1" >&2; exit 1; }
 keep() { cp --archive --parents "$@" "$layer"; }
 # A builder may round the times of files, and Python would then take ordinary bytecode for stale.
-compile() { $ours/bin/python -m compileall -qf -j 0 --invalidation-mode checked-hash -x "$@"; }
+# As with pip, a library's file that does not compile is no reason to stop.
+compile() {
+    $ours/bin/python -m compileall -qf -j 0 --invalidation-mode checked-hash -x "$@" || true
+}
 
 [ ! -e $ours ] || fail "this image has scheduler-worker already: start from Nova's own"
 found=$(command -v nova-scheduler) || fail "this image has no nova-scheduler on its PATH"
