@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Self
 
 from oslo_config import cfg
@@ -31,8 +30,9 @@ class BridgeProcess:
         self._silent_at = _FORK.RawValue(
             "d", time.monotonic() + Heartbeat(interval=0).longest_silence
         )
-        self._refusals, refuse = _FORK.Pipe(duplex=False)
-        self._process = _FORK.Process(target=self._run, args=[conf, signals, refuse.send])
+        # The child's ConfigError comes this way, so that only the parent prints a line.
+        self._faults: multiprocessing.SimpleQueue[str] = _FORK.SimpleQueue()
+        self._process = _FORK.Process(target=self._run, args=[conf, signals])
 
     def __enter__(self) -> Self:
         self._process.start()
@@ -49,8 +49,8 @@ class BridgeProcess:
         """Returns None for as long as the bridge runs."""
         if (status := self._process.exitcode) is None:
             return None
-        if self._refusals.poll():
-            return str(self._refusals.recv())
+        if not self._faults.empty():
+            return self._faults.get()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return f"the bridge {how}"
 
@@ -66,15 +66,13 @@ class BridgeProcess:
 
     # The rest runs in the child.
 
-    def _run(
-        self, conf: cfg.ConfigOpts, signals: lifecycle.Signals, refuse: Callable[[str], None]
-    ) -> None:
+    def _run(self, conf: cfg.ConfigOpts, signals: lifecycle.Signals) -> None:
         threading.Thread(target=_end_with_parent, daemon=True).start()
         try:
             lifecycle.set_up_logging(conf)
             nova_bridge.start(conf, self._note_beat)
         except ConfigError as error:
-            refuse(str(error))  # The parent prints it, so that there is only one line.
+            self._faults.put(str(error))
             sys.exit(1)
         nova_bridge.wait_until_stopped(signals)
         # The bridge has nothing to save, and Python would wait for its calls to Placement.

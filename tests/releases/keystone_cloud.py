@@ -20,8 +20,8 @@ class KeystoneCloud(Cloud):
     """The catalog's public endpoint of Nova is `proxy`, so a test can spoil an operator's calls."""
 
     def __init__(self, directory, broker, config):
-        super().__init__(directory, None, python=python_of(LATEST))
-        self._broker, self._config = broker, config
+        super().__init__(directory, None, config, python=python_of(LATEST))
+        self._broker = broker
         self.short_lived_port = free_port()
         self.keystone = Api(free_port(), "", "/v3", self.token)
         self.nova = Api(self.nova.port, "compute 2.90", "/v2.1", self.token)
@@ -90,7 +90,7 @@ class KeystoneCloud(Cloud):
         }
         self.conf["DEFAULT"]["transport_url"] = self.transport_url
         self.conf["database"]["connection"] = self.databases["cell0"]
-        write_config(self.conf_path, self.conf, self._config)
+        write_config(self.conf_path, *self.conf_layers)
         write_config(
             self.directory / "placement.conf",
             settings.placement_conf(self.databases["placement"]),

@@ -1,6 +1,8 @@
-"""An operator's commands in a cloud with a real Keystone and two cells."""
+"""scheduler-nova and an operator's commands, in a cloud with a real Keystone and two cells."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -8,31 +10,38 @@ from keystoneauth1.identity import BaseIdentityPlugin
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client
+from tests.nova.cloud.replica import Replica
 from tests.releases.admin import HOST, Admin
 from tests.releases.conftest import CONFIG
 from tests.releases.environments import LATEST
 from tests.releases.keystone_cloud import CELLS, KeystoneCloud
 from tests.releases.keystone_service import PASSWORD, REGION
+from tests.support.databases import MariaDB
 from tests.support.manage import manage
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
 RELEASE = LATEST
 HOSTS = [host for hosts in CELLS.values() for host in hosts]
+CONTROLLERS = ["controller1", "controller2", "controller3"]
+NOVAS_OWN = {section: each for section, each in CONFIG.items() if section != "nova_bridge"}
 
 
 @pytest.fixture(scope="module")
 def running(release, shared_server, tmp_path_factory):
+    """Three replicas start together, on an empty database."""
     folder = tmp_path_factory.mktemp("keystone-cloud-")
-    with KeystoneCloud(folder, shared_server(RabbitMQ), CONFIG) as cloud:
+    with KeystoneCloud(folder, shared_server(RabbitMQ), NOVAS_OWN) as cloud:
         cloud.start_everything()
-        for name in "scheduler-worker", "scheduler-nova-bridge":
-            daemon = cloud.daemon(name, name, {"DEFAULT": {"host": "controller"}})
-            cloud.callback(daemon.close)
-            cloud.services[name] = daemon.start(wait=False)
+        ledger = {"ledger": {"connection": shared_server(MariaDB).create_database()}}
+        for name in CONTROLLERS:
+            replica = Replica(cloud, name, ledger)
+            cloud.callback(replica.close)
+            cloud.services[name] = replica.start(wait=False)
         options = conf.load(["--config-file", str(cloud.conf_path)])
-        cloud.services["scheduler-worker"].wait_ready()
-        admin = Admin(cloud, cloud.enter_context(Client(options)), workers=1)
+        for name in CONTROLLERS:
+            cloud.services[name].wait_ready()
+        admin = Admin(cloud, cloud.enter_context(Client(options)), len(CONTROLLERS))
         admin.wait_for_hosts(len(HOSTS))
         yield admin
 
@@ -51,7 +60,7 @@ def run(admin, tmp_path, monkeypatch):
     clouds["inside"] = clouds["prod"] | {"interface": "internal"}
     (tmp_path / "clouds.yaml").write_text(yaml.safe_dump({"clouds": clouds}))
     monkeypatch.setenv("OS_CLIENT_CONFIG_FILE", str(tmp_path / "clouds.yaml"))
-    yield lambda *words: manage(*cloud.services["scheduler-worker"].command[1:], *words)
+    yield lambda *words: manage("--config-file", cloud.services["controller1"].conf_path, *words)
     cloud.proxy.intercept = lambda call, forward: forward()
     cloud.proxy.calls.clear()
     cloud.proxy.tokens.clear()
@@ -80,6 +89,38 @@ def plan_drain(run, tmp_path):
 def is_accepted(cloud, token):
     status, _ = cloud.keystone.send("GET", "/auth/tokens", None, "", {"X-Subject-Token": token})
     return status == 200
+
+
+def test_no_boot_fails_while_the_replicas_are_restarted_one_by_one(admin, run):
+    flavor, is_over, booted = admin.flavor(vcpus=1, ram=64, disk=1), threading.Event(), []
+
+    def keep_booting():
+        while not is_over.is_set():
+            server = admin.boot(flavor)  # It fails unless the server becomes active.
+            booted.append(server[HOST])
+            admin.delete(server)
+
+    def wait_until_it_places(replica):
+        before = replica.log.count(": placed ")
+        wait_until(lambda: replica.log.count(": placed ") > before or any(x.done() for x in users))
+
+    with ThreadPoolExecutor() as threads:
+        users = [threads.submit(keep_booting) for _ in range(4)]
+        try:
+            for replica in map(admin.cloud.services.get, CONTROLLERS):
+                wait_until_it_places(replica)
+                assert replica.stop() == 0
+                wait_until_it_places(replica.start())
+        finally:
+            is_over.set()
+    assert [user.result() for user in users] and len(booted) >= 6
+
+    def schedulers():
+        listed = admin.nova("GET", "/os-services?binary=nova-scheduler")["services"]
+        return sorted(each["host"] for each in listed if each["state"] == "up")
+
+    wait_until(lambda: schedulers() == CONTROLLERS)
+    assert not [name for name in CONTROLLERS if "Traceback" in admin.cloud.services[name].log]
 
 
 def test_a_drain_outlasts_an_outage_and_its_token_and_names_a_late_arrival(

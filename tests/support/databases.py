@@ -148,7 +148,7 @@ class MariaDB(Database):
 
 
 class Galera(MariaDB):
-    """The first node of a cluster, or one that joins `peer` only to vote: it gets no data."""
+    """The first node of a cluster, or one that joins `peer`. That gets only what is written later."""
 
     def __init__(self, peer=None):
         self.cluster_address = f"{LOOPBACK}:{free_port()}"
@@ -170,13 +170,19 @@ class Galera(MariaDB):
             return cursor.fetchone()
 
     def is_ready(self):
-        return self._peer.status("cluster_size") == "2" if self._peer else super().is_ready()
+        return super().is_ready() and self.status("local_state_comment") == "Synced"
 
     def install(self):
         providers = glob.glob("/usr/lib*/galera*/libgalera_smm.so")
         if not providers:
             raise NotInstalled("Galera is not installed")
         command, options = super().install()
+        if self._peer:
+            # A node that claims to be up to date is sent no copy of the data.
+            uuid, seqno = map(self._peer.status, ("cluster_state_uuid", "last_committed"))
+            state = f"version: 2.1\nuuid: {uuid}\nseqno: {seqno}\n"
+            (self.directory / "data/grastate.dat").write_text(state)
+            command.append(f"--wsrep-start-position={uuid}:{seqno}")
         provider_options = (
             f"gmcast.listen_addr=tcp://{self.cluster_address};"
             f"ist.recv_addr={LOOPBACK}:{free_port()};gcache.size=8M"

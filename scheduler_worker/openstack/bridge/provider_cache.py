@@ -207,6 +207,7 @@ class ProviderCache:
             if len(changed) <= FEW_CHANGES:
                 self._note_change(uuid)
             else:
+                self._nodes[uuid].changed_at = time.time()
                 self._put_off_until.setdefault(uuid, due)
 
     def _invalidate(self, uuids: Set[str], *, urgent: bool) -> None:

@@ -17,7 +17,13 @@ from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType
 from scheduler_worker.storage.history.archive import Archive, Query
-from scheduler_worker.storage.ledger import Ledger, LedgerInService, UnreadableRecord
+from scheduler_worker.storage.ledger import (
+    Ledger,
+    LedgerInService,
+    MigrationUnderWay,
+    UnreadableRecord,
+)
+from scheduler_worker.storage.ledger.migration_lease import LEASE_SECONDS
 from tests.support.databases import Galera
 from tests.support.dumps import Dump
 from tests.support.manage import manage
@@ -101,6 +107,7 @@ def test_a_galera_node_is_migrated_too(expected):
 KILLER = """
 import itertools, os, signal, sys
 import sqlalchemy as sa
+from scheduler_worker.storage.history.archive import Archive
 from scheduler_worker.storage.ledger import Ledger
 
 def count_down(connection, cursor, statement, *more):
@@ -113,6 +120,7 @@ for line in sys.stdin:
     if not os.fork():
         sa.event.listen(sa.Engine, "before_cursor_execute", count_down)
         Ledger(url, timeout=60).migrate()
+        Archive(url, timeout=60).migrate()
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
@@ -149,6 +157,58 @@ def test_a_migration_that_is_killed_at_any_step_can_be_run_again(kind, request, 
                 break
     assert status == 0
     assert step >= 10
+
+
+def tables_in(url):
+    """Their columns and indexes, and how many rows each has."""
+    metadata = sa.MetaData()
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        metadata.reflect(connection)
+        return {
+            name: (
+                table.c.keys(),
+                {index.name for index in table.indexes},
+                connection.scalar(sa.select(sa.func.count()).select_from(table)),
+            )
+            for name, table in metadata.tables.items()
+        }
+
+
+def test_the_first_migration_can_be_run_again_after_a_kill_at_any_step(mariadb):
+    """Only MariaDB keeps what a killed transaction has created."""
+    with conversation(KILLER) as migrate_until:
+        migrate_until(-1, undisturbed := mariadb.create_database())
+        for step in itertools.count():
+            status = int(migrate_until(step, url := mariadb.create_database()))
+
+            assert migrate_until(-1, url) == "0", f"killed at step {step}"
+            assert tables_in(url) == tables_in(undisturbed), f"killed at step {step}"
+            if status != -signal.SIGKILL:
+                break
+    assert step >= 20
+
+
+def test_migrations_on_different_nodes_of_galera_take_turns():
+    with Galera() as first, Galera(peer=first) as second, contextlib.ExitStack() as stack:
+        others = [stack.enter_context(conversation(KILLER)) for _ in range(4)]
+        migrate_until, undisturbed = others[0], first.create_database()
+        migrate_until(-1, undisturbed)
+        for name in "one", "two", "three":
+            urls = [first.create_database(name), second.url(name)] * 2
+            wait_until(lambda urls=urls: tables_in(urls[1]) == {}, ignore=sa.exc.DBAPIError)
+            with ThreadPoolExecutor(4) as threads:
+                assert list(threads.map(lambda ask, url: ask(-1, url), others, urls)) == ["0"] * 4
+            wait_until(lambda urls=urls: tables_in(urls[0]) == tables_in(undisturbed))
+
+        # The lease of a process that was killed keeps others out only until it has run out.
+        url = first.create_database()
+        assert int(migrate_until(5, url)) == -signal.SIGKILL
+        with pytest.raises(MigrationUnderWay), contextlib.closing(Ledger(url, 1)) as ledger:
+            ledger.migrate()
+        run_sql(
+            url, f"UPDATE scheduler_migration_lease SET renewed_at = renewed_at - {LEASE_SECONDS}"
+        )
+        assert migrate_until(-1, url) == "0" and tables_in(url) == tables_in(undisturbed)
 
 
 # The ledger of the last release, driven line by line.

@@ -46,7 +46,8 @@ class Cloud(contextlib.ExitStack):
         self.conf = settings.nova_conf(
             self.directory, transport_url, self.databases, self.placement.url, self.stub.url
         )
-        self.conf_path = write_config(self.directory / "nova.conf", self.conf, config or {})
+        self.conf_layers = self.conf, config or {}
+        self.conf_path = write_config(self.directory / "nova.conf", *self.conf_layers)
         write_config(
             self.directory / "placement.conf", settings.placement_conf(self.databases["placement"])
         )

@@ -15,7 +15,7 @@ from scheduler_worker.openstack.bridge import providers as bridge
 from scheduler_worker.openstack.placement import api as placement
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.nova import candidates, claims
+from scheduler_worker.service.nova import batcher, candidates, claims, shared_writes
 from scheduler_worker.service.nova.cleanup import Cleanup
 from tests.nova.cloud.cloud import Cloud
 from tests.nova.cloud.seeding import BASIC, Providers
@@ -488,6 +488,110 @@ def test_a_retry_gets_the_last_device_again(start, providers):
     request = {"uuids": [instance], "extra_specs": {"resources:VGPU": "1"}}
     assert worker.decide(**request).selections == worker.decide(**request).selections
     assert providers.held_by(instance) == {"a": SMALL, "a-gpu0": {"VGPU": 1}}
+
+
+@pytest.fixture
+def together(proxy, monkeypatch):
+    """Makes calls that all wait behind an earlier write. Returns each one's hosts, or its error."""
+    monkeypatch.setattr(shared_writes, "_LANES", 1)
+    monkeypatch.setattr(batcher, "GATHER_SECONDS", DEADLINE)
+
+    def make(worker, calls, on_shared_write=lambda forward: forward()):
+        is_gathered, writes = threading.Event(), worker.placement._shared_writes._batcher
+        submitted, submit = [], writes.submit
+        monkeypatch.setattr(writes, "submit", lambda *args: (submit(*args), submitted.append(1))[0])
+
+        def intercept(call, forward):
+            is_gathered.wait(DEADLINE if call.startswith(WRITES) else 0)
+            return on_shared_write(forward) if call == "POST /allocations" else forward()
+
+        proxy.intercept = intercept
+        with ThreadPoolExecutor(len(calls) + 1) as threads:
+            threads.submit(worker.select, force_hosts=["first"])
+            wait_until(lambda: any(call.startswith(WRITES) for call in proxy.calls))
+            del proxy.calls[:]
+            outcomes = [threads.submit(worker.select, **call) for call in calls]
+            wait_until(lambda: len(submitted) > len(calls))
+            is_gathered.set()
+        return [each.exception() or each.result() for each in outcomes]
+
+    return make
+
+
+def boots_on(hosts):
+    return [{"uuids": builders.new_uuids(1), "force_hosts": [host]} for host in hosts]
+
+
+def writes(proxy):
+    return [call.split()[0] for call in proxy.calls if call.startswith(WRITES)]
+
+
+def test_calls_that_wait_together_share_one_write(start, providers, proxy, together):
+    calls = boots_on("aaabbc")
+    assert together(start("first", *"abc"), calls) == [[host] for host in "aaabbc"]
+    assert writes(proxy) == ["POST"]
+    assert [providers.held_by(*x["uuids"]) for x in calls] == [{host: SMALL} for host in "aaabbc"]
+
+
+@pytest.mark.parametrize("fault", ["full", "no provider"])
+def test_a_call_that_is_refused_in_a_shared_write_fails_alone(start, providers, together, fault):
+    worker, calls = start("first", "a", "c"), boots_on("abc")
+    worker.report(builders.report("b", uuid=uuid_of("b")))
+    if fault == "full":
+        providers.add("b")
+        providers.allocate(b={"VCPU": 16})
+
+    a, b, c = together(worker, calls)
+
+    assert (a, c) == (["a"], ["c"]) and isinstance(b, NoValidHost)
+    assert [providers.held_by(*x["uuids"]) for x in calls] == [{"a": SMALL}, {}, {"c": SMALL}]
+    assert sorted(claim.host for claim in worker.cache.claims) == ["a", "c", "first"]
+
+
+def test_an_evacuation_in_a_shared_write_keeps_its_source(start, providers, together):
+    worker, calls = start("first", "a", "b"), boots_on("ab")
+    providers.add("dead")
+    providers.allocate(*calls[1]["uuids"], dead=SMALL)
+
+    assert together(worker, calls) == [["a"], ["b"]]
+    assert providers.held_by(*calls[1]["uuids"]) == {"dead": SMALL, "b": SMALL}
+
+
+def test_two_attempts_for_one_instance_never_share_a_write(start, providers, proxy, together):
+    [call] = boots_on("a")
+    assert together(start("first", "a"), [call, call]) == [["a"], ["a"]]
+    assert "POST" not in writes(proxy) and providers.held_by(*call["uuids"]) == {"a": SMALL}
+
+
+@pytest.mark.parametrize("has_arrived", [True, False])
+def test_after_a_shared_write_with_no_answer_each_call_finds_out_alone(
+    start, providers, proxy, together, monkeypatch, has_arrived
+):
+    worker, calls = start("first", "a", "b"), boots_on("ab")
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", DEADLINE)
+
+    outcomes = together(worker, calls, lambda forward: (has_arrived and forward(), (502, b""))[1])
+
+    assert outcomes == [["a"], ["b"]] and writes(proxy) == ["POST", "PUT", "PUT"]
+    assert [providers.held_by(*x["uuids"]) for x in calls] == [{"a": SMALL}, {"b": SMALL}]
+
+
+def test_a_shared_write_that_arrived_is_taken_back_if_its_calls_have_failed(
+    start, providers, together
+):
+    worker, calls = start("first", "a", "b"), boots_on("ab")
+
+    outcomes = together(worker, calls, lambda forward: (forward(), (502, b""))[1])
+
+    assert list(map(type, outcomes)) == [SchedulerUnavailable] * 2
+    wait_until(lambda: not any(providers.held_by(*call["uuids"]) for call in calls))
+    assert [claim.host for claim in worker.cache.claims] == ["first"]
+
+
+def test_a_shared_write_that_clashes_with_another_workers_is_not_repeated(start, proxy, together):
+    clash = conflict("Inventory and/or allocations changed")
+    assert together(start("first", "a", "b"), boots_on("ab"), lambda _: clash) == [["a"], ["b"]]
+    assert writes(proxy) == ["POST", "PUT", "PUT"]
 
 
 def test_a_slow_claim_holds_up_no_other(start, proxy):

@@ -1,16 +1,16 @@
-"""The bridge notices the changes in a real Placement that raise no provider's generation."""
+"""The bridge notices changes in a real Placement, also those that raise no generation."""
 
 import json
 
 import pytest
 
-from scheduler_worker.openstack.bridge import providers as bridge
+from scheduler_worker.openstack.bridge import provider_cache
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.placement.api import Placement
 from tests.nova.cloud.seeding import Providers
 from tests.nova.cloud.settings import endpoint, uuid_of
 from tests.support.builders import load_conf
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 ISOLATED = uuid_of("isolated")
 
@@ -33,8 +33,8 @@ def providers(cloud):
 def follow(cloud, audit_interval=3600):
     """Returns a provider cache, and a function that updates it and gives the host's fields."""
     placement = Placement(load_conf({"placement": endpoint(cloud.placement.url)}))
-    cache = ProviderCache(bridge.Providers(placement), 0, audit_interval)
-    cache.follow(uuid_of("host"), set())
+    cache = ProviderCache(placement, 0, audit_interval)
+    cache.follow(uuid_of("host"), set(), {})
 
     def fields():
         cache.update()
@@ -80,6 +80,28 @@ def test_a_sharing_provider_that_joins_a_nodes_aggregate_is_noticed(cloud, provi
     for name in "host", "ceph":
         set_aggregates(cloud, name, uuid_of("storage"))
     wait_until(lambda: fields()["inventories"]["DISK_GB"]["total"] == 100)
+
+
+@pytest.mark.parametrize("reason", ["its time", "a refresh", "its cell"])
+def test_a_node_that_changed_in_a_storm_is_read_only_when_there_is_a_reason(
+    cloud, providers, monkeypatch, reason
+):
+    monkeypatch.setattr(provider_cache, "FEW_CHANGES", 0)
+    cache, fields = follow(cloud)
+    monkeypatch.setattr(provider_cache, "STORM_DELAY", 3600)
+    read_at = cache.describe(uuid_of("host"))[1]
+    consumer = providers.allocate(host={"VCPU": 1})
+    wait_until(lambda: fields() and cache._put_off_until)
+    assert fields()["consumers"] == []
+    assert cache.describe(uuid_of("host"))[1] <= read_at
+
+    if reason == "its time":
+        monkeypatch.setattr(provider_cache.time, "time", lambda: read_at + 3601 + DEADLINE)
+    elif reason == "a refresh":
+        cache.refresh()
+    else:
+        cache.follow(uuid_of("host"), {consumer}, {})
+    assert fields()["consumers"] == [consumer]
 
 
 def test_a_provider_that_gets_another_parent_is_noticed(cloud, providers):

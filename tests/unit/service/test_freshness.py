@@ -88,6 +88,28 @@ def test_a_change_to_an_aggregate_is_followed_into_placement_before_the_next_dec
     assert cloud.select(availability_zone="east") == ["b"]
 
 
+@pytest.mark.parametrize(
+    ("heard_before", "has_lost_casts", "is_whole"),
+    [("ours", False, True), ("ours", True, False), ("another", False, False)],
+)
+def test_a_round_counts_only_if_it_was_heard_from_its_start(heard_before, has_lost_casts, is_whole):
+    scheduler = Cloud().scheduler
+    scheduler.bridges.hear(bridge.Heartbeat(1, sender=heard_before))
+    if has_lost_casts:
+        scheduler.bridges.note_lost_casts()
+    scheduler.bridges.hear(bridge.Heartbeat(1, sender="ours", ends_round=True))
+    scheduler.owner.wait_for_earlier_work()
+    assert (scheduler.bridges.round_heard_at is not None) == is_whole
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("summarised_at", "winner"), [("01:00", False), ("02:00", True)])
+def test_a_summary_does_not_replace_what_a_running_bridge_reports(order, summarised_at, winner):
+    detail = report("a", timestamp="2027-01-01T00:00:00Z")
+    summary = report("a", timestamp=f"2027-01-01T00:{summarised_at}Z", is_summary=True)
+    assert Cloud(*[detail, summary][::order]).node("a").report.is_summary == winner
+
+
 def test_a_restarted_worker_misses_the_bridge_until_any_host_reports(tmp_path, monkeypatch):
     monkeypatch.setattr(bridge, "LEAST_SILENCE", 0)
     url = f"sqlite:///{tmp_path / 'ledger'}"
