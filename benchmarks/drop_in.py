@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from benchmarks.bus import open_transport
 from benchmarks.measure import Result, Times, in_turns, ratio, timed
-from benchmarks.seeded_cloud import HELD, instances_on, seed
+from benchmarks.seeded_cloud import HELD, forget_new_allocations, instances_on, seed
 from scheduler_worker.bus.wire.reply import PLACEMENT_VERSION
 from scheduler_worker.client import Client, NoValidHost, SchedulerUnavailable
 from scheduler_worker.openstack.placement.api import Consumer
@@ -39,7 +39,8 @@ FIRST_BOOT_TARGET, DETAIL_TARGET = 4, 50
 BOOT_STORM_TARGET = 1.5
 # Queries a second, for the API database and one cell.
 QUERIES_TARGET = 60
-CALLERS, BOOT_SECONDS, REFUSAL_SECONDS = 32, 15, 5
+# A storm of boots outlasts the time for which the bridge puts its reading off.
+CALLERS, BOOT_SECONDS, REFUSAL_SECONDS = 32, 30, 5
 OUR_TOPIC = "scheduler-worker"
 # The hosts have no nova-compute to keep their services alive.
 CONFIG = {"DEFAULT": {"service_down_time": 86400}}
@@ -164,35 +165,45 @@ def storm_of_refusals(cloud):
     return Result("queries in a storm of refusals", queries / seconds, QUERIES_TARGET, "/s", detail)
 
 
-def starts_and_storms(cloud, hosts, daemon, ours, novas, rounds):
-    """Nothing of ours runs while Placement or nova-scheduler is timed."""
-    calls, first_boots, details, single_rates, our_rates = Times(), Times(), Times(), [], []
-    for _ in range(rounds):
-        assert daemon.stop() == 0
-        calls += [novas.time_boot() for _ in range(3)]
-        single_rates.append(rate_of_single_writes(cloud, hosts))
-        # The boot waits in the broker, as a conductor's does, from before the process has started.
+def starts_and_storms(cloud, hosts, ledgers, daemon, ours, novas, rounds):
+    """Each turn begins on the seeded cloud. Nothing of ours runs while the others are timed."""
+    calls, first_boots, details, our_rates = Times(), Times(), Times(), []
+
+    def alone(measure, *arguments):
+        assert not daemon.is_running or daemon.stop() == 0
+        ours.check()
+        novas.check()
+        forget_new_allocations(cloud)
+        return measure(*arguments)
+
+    def start_cold():
+        """The boot waits in the broker, as a conductor's does, from before the process starts."""
+        daemon.configure({"ledger": {"connection": ledgers.create_database()}})
         began = time.monotonic()
         daemon.start(wait=False)
         ours.boot()
         first_boots.append(time.monotonic() - began)
         wait_for_detail(cloud)
         details.append(time.monotonic() - began)
+        wait_for_detail(cloud)  # The first wait leaves a refresh pending, which this one ends.
+
+    single_rates = [alone(rate_of_single_writes, cloud, hosts)]
+    for _ in range(rounds):
+        calls += [alone(novas.time_boot) for _ in range(3)]
+        alone(start_cold)
         our_rates.append(rate_of(ours.boot))
-        ours.check()
-    assert daemon.stop() == 0
-    novas_rate = rate_of(novas.boot)
-    single_rate, our_rate = statistics.median(single_rates), statistics.median(our_rates)
+        single_rates.append(alone(rate_of_single_writes, cloud, hosts))
+    novas_rate = alone(rate_of, novas.boot)
+
+    single_rate, our_rate = statistics.fmean(single_rates), statistics.fmean(our_rates)
     rates = (
         f"{our_rate:.1f} boots a second against {single_rate:.1f} writes, "
         f"and nova-scheduler's {novas_rate:.2f} boots"
     )
-    storm = f"{CALLERS} callers against Placement's single writes"
+    storm, call = f"{CALLERS} callers against Placement's single writes", calls.median
     return [
-        ratio(
-            "a cold start to the first boot", first_boots.median, calls.median, FIRST_BOOT_TARGET
-        ),
-        ratio("a cold start to the last detail", details.median, calls.median, DETAIL_TARGET),
+        ratio("a cold start to the first boot", first_boots.median, call, FIRST_BOOT_TARGET),
+        ratio("a cold start to the last detail", details.median, call, DETAIL_TARGET),
         Result(storm, our_rate / single_rate, BOOT_STORM_TARGET, "x", rates, higher_is_better=True),
     ]
 
@@ -217,7 +228,7 @@ def drop_in(broker, host_count=1000, rounds=3):
         load = storm_of_refusals(cloud)
         ours, novas = Conductor(cloud, OUR_TOPIC), start_nova_scheduler(cloud, hosts)
         slow, fast = in_turns(3 * rounds, (novas.time_boot, 1), (ours.time_boot, 10))
-        results = starts_and_storms(cloud, hosts, daemon, ours, novas, rounds)
+        results = starts_and_storms(cloud, hosts, database, daemon, ours, novas, rounds)
         novas.check()
     work = f"nova-scheduler against the worker at {host_count:,} hosts, with Placement"
     return [

@@ -70,6 +70,14 @@ def copy_node(cell, hosts):
     cell.insert_many("compute_nodes", nodes)
 
 
+def forget_new_allocations(cloud):
+    """Leaves Placement as it was seeded. The seeded UUIDs are of version 5, and others of 4."""
+    Database(cloud.databases["placement"]).execute(
+        "DELETE allocations, consumers FROM consumers JOIN allocations ON consumer_id = uuid "
+        "WHERE SUBSTR(uuid, 15, 1) = '4'"
+    )
+
+
 def instances_on(host):
     return [uuid_of(f"{host}-{number}") for number in range(INSTANCES_PER_HOST)]
 

@@ -148,7 +148,7 @@ class MariaDB(Database):
 
 
 class Galera(MariaDB):
-    """The first node of a cluster, or one that joins `peer`. That gets only what is written later."""
+    """The first node of a cluster, or one that joins `peer` and gets only later writes."""
 
     def __init__(self, peer=None):
         self.cluster_address = f"{LOOPBACK}:{free_port()}"

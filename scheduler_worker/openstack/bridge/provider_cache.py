@@ -2,12 +2,13 @@
 
 import heapq
 import time
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.openstack.bridge import storm
 from scheduler_worker.openstack.bridge.backlog import Backlog
 from scheduler_worker.openstack.bridge.memberships import AggregateMemberScanner
 from scheduler_worker.openstack.bridge.providers import Providers, ProviderTree
@@ -21,11 +22,6 @@ READERS = 4
 # Listing all providers costs more as the cloud grows, so it is held to this share of the time.
 SCAN_SHARE = 0.05
 LONGEST_PAUSE = 30.0
-# If a scan finds more nodes changed than this, a storm of boots is the likely cause. The workers
-# count their own claims, and each node is read anyway once its cell has the instance. So those
-# nodes wait until this many seconds after the scan before, unless a refresh needs them.
-FEW_CHANGES = 10
-STORM_DELAY = 20.0
 _SUMMARY_WAIT_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 
@@ -62,8 +58,7 @@ class ProviderCache:
         self._memberships = AggregateMemberScanner(providers, interval)
         # This says when to read each node that has an allocation without a matching instance.
         self._recheck_at: dict[str, float] = {}
-        # This says when to read each node that changed in a storm.
-        self._put_off_until: dict[str, float] = {}
+        self._put_off = storm.PutOffNodes(self._summarise)
         self._next_scan = 0.0
         self._next_audit = time.time() + audit_interval
         self._is_failing = False
@@ -108,7 +103,7 @@ class ProviderCache:
         if node.tree is None:
             return None
         may_be_outdated = any(
-            uuid in each for each in (self._backlog.urgent, self._recheck_at, self._put_off_until)
+            uuid in each for each in (self._backlog.urgent, self._recheck_at, self._put_off)
         )
         checked_at = 0.0 if may_be_outdated else self._providers.scanned_at
         return node.fields, max(node.tree.read_at, checked_at)
@@ -151,11 +146,14 @@ class ProviderCache:
         if self._summaries is None:
             # The scan comes first, so that the next one finds whatever a summary has missed.
             roots, aggregates = self._scan(), self._memberships.watched
-            self._summaries = ThreadPoolExecutor(1).submit(
-                read_summaries, self._placement, roots, aggregates, self._readers
-            )
+            self._summaries = ThreadPoolExecutor(1).submit(self._summarise, roots, aggregates)
+        return self._summaries.result(_SUMMARY_WAIT_SECONDS)
+
+    def _summarise(
+        self, roots: Collection[str], aggregates: Collection[str] = ()
+    ) -> dict[str, ProviderTree]:
         try:
-            return self._summaries.result(_SUMMARY_WAIT_SECONDS)
+            return read_summaries(self._placement, roots, aggregates, self._readers)
         except SchedulerUnavailable:
             return {}  # The answer may have taken too long. The nodes are then read one by one.
 
@@ -184,10 +182,9 @@ class ProviderCache:
     def _queue_due_reads(self, now: float) -> None:
         if now >= self._next_scan:
             self._queue_scanned_changes()
-        for uuid, due in self._put_off_until.copy().items():
-            if due <= now or self._awaited is None:
-                del self._put_off_until[uuid]
-                self._backlog.add([uuid], urgent=True)
+        if self._awaited is None:
+            self._backlog.add(self._put_off.take_all(), urgent=True)
+        self._backlog.add(self._put_off.take_due(len(self._nodes)), urgent=True)
         if self._memberships.is_due:
             trees = (each.tree for each in self._nodes.values() if each.tree)
             self._invalidate(self._memberships.check(trees), urgent=True)
@@ -201,14 +198,16 @@ class ProviderCache:
             self._next_audit = now + self._audit_interval
 
     def _queue_scanned_changes(self) -> None:
-        due = self._providers.scanned_at + STORM_DELAY
+        unchanged_at = self._providers.scanned_at
         changed = self._scan() & self._nodes.keys()
         for uuid in changed:
-            if len(changed) <= FEW_CHANGES:
-                self._note_change(uuid)
+            node = self._nodes[uuid]
+            if node.tree and len(changed) > storm.FEW_CHANGES:
+                node.changed_at = time.time()
+                self._put_off.add(node.tree, unchanged_at)
+                self._recheck_at.pop(uuid, None)
             else:
-                self._nodes[uuid].changed_at = time.time()
-                self._put_off_until.setdefault(uuid, due)
+                self._note_change(uuid)
 
     def _invalidate(self, uuids: Set[str], *, urgent: bool) -> None:
         """Queues these nodes' root providers to be read in full, whatever their generations."""
@@ -232,7 +231,7 @@ class ProviderCache:
     def _dequeue(self, uuid: str) -> None:
         self._backlog.discard(uuid)
         self._recheck_at.pop(uuid, None)
-        self._put_off_until.pop(uuid, None)
+        self._put_off.discard(uuid)
         if self._awaited:
             self._awaited.discard(uuid)
 

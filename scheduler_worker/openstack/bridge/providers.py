@@ -40,6 +40,9 @@ class Provider(Value, frozen=True):
         amounts = self.allocations.values() if self.usage is None else [self.usage]
         return sum(held.get(resource_class, 0) for held in amounts)
 
+    def capacities(self) -> dict[str, int]:
+        return {name: _capacity(inventory) for name, inventory in self.inventories.items()}
+
     def inventories_with_usage(self) -> Inventories:
         return {
             # Placement takes ratios up to 1e38, for which a worker would drop the report.
@@ -230,10 +233,14 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
     return {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
 
 
+def _capacity(inventory: dict[str, Any]) -> int:
+    return int((inventory["total"] - inventory["reserved"]) * inventory["allocation_ratio"])
+
+
 def _pooled(*inventories: dict[str, Any] | None) -> dict[str, Any]:
     """Adds inventories up into one, with their reserves and allocation ratios already applied."""
     given = [inventory for inventory in inventories if inventory]
-    total = sum(int((s["total"] - s["reserved"]) * s["allocation_ratio"]) for s in given)
+    total = sum(map(_capacity, given))
     return {
         "total": min(total, LARGEST_FIGURE),
         "used": sum(inventory["used"] for inventory in given),

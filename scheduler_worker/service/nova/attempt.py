@@ -19,13 +19,14 @@ from scheduler_worker.openstack.placement.api import Candidate, Placement, Refus
 from scheduler_worker.service.nova.allocations import AllocationWriter
 from scheduler_worker.service.nova.candidates import Candidates
 from scheduler_worker.service.nova.cleanup import Cleanup
-from scheduler_worker.service.nova.shared_writes import INSTANCES_PER_WRITE, SharedWrites
+from scheduler_worker.service.nova.shared_writes import SharedWrites
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.attempts import Allocated
 
 LOG = logging.getLogger(__name__)
 
+INSTANCES_PER_WRITE = 50
 # Once Placement has refused so many nodes, the cache is evidently wrong about this request, and it
 # is quicker to ask Placement for candidates.
 REFUSALS_BEFORE_ASKING = 10

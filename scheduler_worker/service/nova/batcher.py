@@ -2,7 +2,6 @@
 
 import dataclasses
 import threading
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -29,8 +28,9 @@ class _Batch(Generic[Item, Result]):
 class Batcher(Generic[Item, Result]):
     """Sends an item at once if fewer than `lanes` calls are under way. Otherwise items gather.
 
-    `fits` says whether an item may join those that have gathered. After a call that many shared,
-    the next gathers for at least `linger` seconds. Any thread may use it.
+    `fits` says whether an item may join those that have gathered. The callers that shared a call
+    tend to come back in a burst, so the next batch waits `linger` seconds for each of them, unless
+    it fills up first. A lone caller never waits. Any thread may use it.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Batcher(Generic[Item, Result]):
         linger: float = 0,
     ) -> None:
         self._send, self._lanes, self._fits = send, lanes, fits
-        self._linger, self._is_busy = linger, False
+        self._linger, self._pause = linger, 0.0
         self._threads = ThreadPoolExecutor(_THREADS, "placement")
         self._changed = threading.Condition()
         self._gathering: _Batch[Item, Result] | None = None
@@ -57,13 +57,14 @@ class Batcher(Generic[Item, Result]):
             if batch is None or not self._fits(item, batch.items):
                 batch = self._gathering = _Batch()
                 batch.outcome = self._threads.submit(self._send_in_turn, batch)
+                self._changed.notify_all()
             batch.items.append(item)
             batch.keys.update(keys)
             return batch.outcome
 
     def _send_in_turn(self, batch: _Batch[Item, Result]) -> Result:
-        time.sleep(self._linger if self._is_busy else 0)
         with self._changed:
+            self._changed.wait_for(lambda: self._gathering is not batch, self._pause)
             self._changed.wait_for(lambda: len(self._under_way) < self._lanes, GATHER_SECONDS)
             self._changed.wait_for(
                 lambda: all(batch.keys.isdisjoint(other.keys) for other in self._under_way),
@@ -72,7 +73,7 @@ class Batcher(Generic[Item, Result]):
             if self._gathering is batch:
                 self._gathering = None
             self._under_way.append(batch)
-            self._is_busy = len(batch.items) > 2
+            self._pause = min(self._linger * (len(batch.items) - 1), GATHER_SECONDS / 2)
         try:
             return self._send(batch.items)
         finally:

@@ -8,9 +8,12 @@ from scheduler_worker.model.errors import AllocationUpdateFailed
 from scheduler_worker.openstack.placement.api import Consumer, Placement, Refused
 from scheduler_worker.service.nova.batcher import Batcher
 
-INSTANCES_PER_WRITE = 50
+# A larger write would cost Placement no less for each instance, and keep fewer processes busy.
+INSTANCES_TO_SHARE = 12
 # Callers that are too few to fill these lanes never wait for each other.
-_LANES = 2
+_LANES = 3
+# This is about what a call spends in the worker and on the bus.
+_LINGER_SECONDS = 0.003
 # If a provider changes under a large write, Placement repeats all of it ten times and then gives
 # up. So after such a clash with another worker, calls write alone for a while.
 _ALONE_SECONDS = 5.0
@@ -24,7 +27,7 @@ class _Share(NamedTuple):
 class SharedWrites:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._batcher = Batcher(self._send, _LANES, _fits)
+        self._batcher = Batcher(self._send, _LANES, _fits, _LINGER_SECONDS)
         self._alone_until = 0.0
 
     def write(self, consumers: Mapping[str, Consumer], request_id: str | None) -> None:
@@ -55,5 +58,5 @@ class SharedWrites:
 def _fits(share: _Share, others: list[_Share]) -> bool:
     """Two attempts for one instance must write apart, so that Placement lets only one succeed."""
     taken = {uuid for other in others for uuid in other.consumers}
-    has_room = len(taken) + len(share.consumers) <= INSTANCES_PER_WRITE
+    has_room = len(taken) + len(share.consumers) <= INSTANCES_TO_SHARE
     return has_room and taken.isdisjoint(share.consumers)

@@ -1,16 +1,17 @@
 """The bridge notices changes in a real Placement, also those that raise no generation."""
 
 import json
+import time
 
 import pytest
 
-from scheduler_worker.openstack.bridge import provider_cache
+from scheduler_worker.openstack.bridge import storm
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.placement.api import Placement
 from tests.nova.cloud.seeding import Providers
 from tests.nova.cloud.settings import endpoint, uuid_of
 from tests.support.builders import load_conf
-from tests.support.waiting import DEADLINE, wait_until
+from tests.support.waiting import wait_until
 
 ISOLATED = uuid_of("isolated")
 
@@ -26,7 +27,7 @@ def cloud(new_cloud):
 def providers(cloud):
     providers = Providers(cloud.placement)
     providers.clear()
-    providers.add("host", {"VCPU": 4})
+    providers.add("host", {"VCPU": 4, "MEMORY_MB": 64})
     return providers
 
 
@@ -82,26 +83,50 @@ def test_a_sharing_provider_that_joins_a_nodes_aggregate_is_noticed(cloud, provi
     wait_until(lambda: fields()["inventories"]["DISK_GB"]["total"] == 100)
 
 
-@pytest.mark.parametrize("reason", ["its time", "a refresh", "its cell"])
-def test_a_node_that_changed_in_a_storm_is_read_only_when_there_is_a_reason(
-    cloud, providers, monkeypatch, reason
-):
-    monkeypatch.setattr(provider_cache, "FEW_CHANGES", 0)
+@pytest.fixture
+def in_a_storm(cloud, providers, monkeypatch):
+    """The host has taken an instance, and the cache has put off reading it."""
     cache, fields = follow(cloud)
-    monkeypatch.setattr(provider_cache, "STORM_DELAY", 3600)
-    read_at = cache.describe(uuid_of("host"))[1]
+    monkeypatch.setattr(storm, "FEW_CHANGES", 0)
+    monkeypatch.setattr(storm, "LONGEST_DELAY", 3600)
     consumer = providers.allocate(host={"VCPU": 1})
-    wait_until(lambda: fields() and cache._put_off_until)
-    assert fields()["consumers"] == []
-    assert cache.describe(uuid_of("host"))[1] <= read_at
+    changed_at = time.time()
+    wait_until(lambda: fields() and uuid_of("host") in cache._put_off)
+    assert fields()["consumers"] == [] and cache.describe(uuid_of("host"))[1] < changed_at
 
-    if reason == "its time":
-        monkeypatch.setattr(provider_cache.time, "time", lambda: read_at + 3601 + DEADLINE)
-    elif reason == "a refresh":
+    def after_the_delay():
+        cache._put_off._due = 0
+        return fields()
+
+    return cache, fields, after_the_delay, consumer
+
+
+@pytest.mark.parametrize("reason", ["a refresh", "its cell"])
+def test_a_node_that_was_put_off_is_read_at_once_if_there_is_a_reason(in_a_storm, reason):
+    cache, fields, _, consumer = in_a_storm
+    if reason == "a refresh":
         cache.refresh()
     else:
         cache.follow(uuid_of("host"), {consumer}, {})
     assert fields()["consumers"] == [consumer]
+
+
+@pytest.mark.parametrize("change", ["none", "a trait", "its capacity", "a deletion"])
+def test_a_node_is_put_off_only_while_it_does_nothing_but_fill(in_a_storm, providers, change):
+    _, _, after_the_delay, consumer = in_a_storm
+    assert after_the_delay()["consumers"] == []
+    providers.allocate(host={"VCPU": 1})
+    assert after_the_delay()["consumers"] == []
+
+    if change != "none":
+        providers.allocate(host={"MEMORY_MB": 1})
+    if change == "a trait":
+        providers.set("host", "traits", ["HW_CPU_X86_AVX"])
+    elif change == "its capacity":
+        providers.set("host", "inventories", {"VCPU": {"total": 8}, "MEMORY_MB": {"total": 64}})
+    elif change == "a deletion":
+        providers.api("DELETE", f"/allocations/{consumer}")
+    assert after_the_delay()["consumers"]
 
 
 def test_a_provider_that_gets_another_parent_is_noticed(cloud, providers):
