@@ -1,4 +1,4 @@
-"""Options of scheduler-nova-bridge. Those that Nova has too keep its names and defaults.
+"""Options of the Nova bridge. Those that Nova has too keep its names and defaults.
 
 oslo.cache adds `[cache]` if the service group driver is `mc`.
 """

@@ -68,7 +68,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         number(
             "warmup_time",
             10,
-            "At start, the longest wait in seconds for reports before calls are taken. 0: none.",
+            "At start, the longest wait in seconds for reports before calls are taken. 0: none. "
+            "A Nova bridge that has been heard is waited for in any case.",
             minimum=0,
         ),
     ],
@@ -77,7 +78,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "connection",
             secret=True,
             help="SQLAlchemy URL of the ledger. Workers that share it share their claims. "
-            "Unset, it is the SQLite file `ledger.sqlite` under `state_path`.",
+            "Unset, it is the SQLite file `ledger.sqlite` under `state_path`. "
+            "scheduler-nova needs it set.",
         ),
         number(
             "claim_ttl",

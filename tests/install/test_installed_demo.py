@@ -58,5 +58,5 @@ def test_the_demo_runs(venv, source, package, tmp_path):
     shown = run(venv / "scheduler-manage", "demo", cwd=tmp_path)
     assert "Placed by select_destinations" in shown
     assert "No valid host was found" in shown
-    for command in "scheduler-worker", "scheduler-agent", "scheduler-nova-bridge":
+    for command in "scheduler-worker", "scheduler-agent", "scheduler-nova", "scheduler-nova-bridge":
         assert "--config-file" in run(venv / command, "--help", cwd=tmp_path)

@@ -24,8 +24,8 @@ from scheduler_worker.state.cache import HostCache
 
 # How long a call waits for the outcome of other attempts that hold the room that it needs.
 CONTENTION_SECONDS = 5.0
-# A write takes longer than this for each instance, so calls lose nothing by waiting to list.
-_LISTING_LINGER_SECONDS = 0.005
+# A write takes about this long for each instance, so calls lose little by waiting to list.
+_LISTING_LINGER_SECONDS = 0.01
 
 
 class PlacementClaims:

@@ -48,17 +48,17 @@ def test_the_sample_config_gives_the_defaults_in_force():
     assert conf.load(["--config-file", str(SAMPLE)]).scheduler.topic == "scheduler"
 
 
-@pytest.mark.parametrize("command", ["scheduler-worker", "scheduler-nova-bridge"])
-def test_the_migration_guide_has_each_file_that_a_unit_then_reads(command, tmp_path):
+def test_the_migration_guide_has_the_file_that_the_unit_reads(tmp_path):
     guide = (TOP / "docs/migrating-from-nova.rst").read_text()
     blocks = re.findall(r"^``(/etc/\S+)``:\n\n.. code:: \w+\n((?:\n| {4}.*\n)+)", guide, re.M)
     files = {path: textwrap.dedent(text) for path, text in blocks}
-    unit = (TOP / f"etc/systemd/{command}.service").read_text()
-    overrides = files.get(re.search(r"EnvironmentFile=-(.*)", unit)[1], "")
+    unit = (TOP / "etc/systemd/scheduler-nova.service").read_text()
 
-    nova_conf, own = re.findall(r"--config-file ([\w/.-]+)", overrides or unit)
+    nova_conf, own = re.findall(r"--config-file ([\w/.-]+)", unit)
 
     assert nova_conf == "/etc/nova/nova.conf"
+    state = re.search(r"StateDirectory=(.*)", unit)[1]
+    assert f"connection = sqlite:////var/lib/{state}/" in files[own]
     (tmp_path / "own.conf").write_text(files[own])
     assert manage("--config-file", tmp_path / "own.conf", "config", "check")[0] == 0
 
