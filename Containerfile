@@ -15,3 +15,5 @@ RUN sh /source/etc/container/install.sh /source /layer
 # COPY needs no change of user, so this stage keeps the user, entry point and command of Nova's.
 FROM ${NOVA_IMAGE}
 COPY --from=build /layer/ /
+# The site's own filters and weighers, and those of a fork, run in Nova's interpreter.
+ENV OS_NOVA_PLUGINS__PYTHON=/opt/scheduler-worker/bin/nova-python

@@ -204,8 +204,9 @@ def test_the_link_runs_our_command_under_novas_name(image):
 
 
 def test_scheduler_manage_is_on_the_path(image):
-    command = "scheduler-manage", "--config-file=/etc/nova/nova.conf", "config", "check"
-    assert image.run(*command) == "No findings.\n"
+    """The stand-in has no Nova in which to look for plug-ins."""
+    command = "OS_NOVA_PLUGINS__PYTHON= scheduler-manage --config-file=/etc/nova/nova.conf"
+    assert image.run("sh", "-c", f"{command} config check") == "No findings.\n"
 
 
 def test_novas_command_and_environment_are_intact(image):
@@ -215,7 +216,8 @@ def test_novas_command_and_environment_are_intact(image):
     assert not prefix.startswith(OURS)
     assert image.run("python3", "-c", has_ours) == "None\n"
     assert image.run("nova-scheduler.orig") == f"Nova in {prefix}"
-    assert image.run(f"{OURS}/bin/nova-python", "-c", "import sys; print(sys.prefix)") == prefix
+    for_plugins = "$OS_NOVA_PLUGINS__PYTHON -c 'import sys; print(sys.prefix)'"
+    assert image.run("sh", "-c", for_plugins) == prefix
 
 
 def test_a_python_is_brought_only_if_novas_is_too_old(image):
@@ -228,7 +230,9 @@ def test_it_starts_as_novas_image_does(image):
         shown = image.buildah("inspect", "--type=image", f"localhost/{name}")
         return json.loads(shown)["OCIv1"]["config"]
 
-    assert config("ours") == config("nova")
+    ours = config("ours")
+    ours["Env"].remove(f"OS_NOVA_PLUGINS__PYTHON={OURS}/bin/nova-python")
+    assert ours == config("nova")
     assert image.run("id", "-u") == f"{image.layout.uid}\n"
 
 

@@ -8,12 +8,12 @@ from scheduler_worker.model.errors import AllocationUpdateFailed
 from scheduler_worker.openstack.placement.api import Consumer, Placement, Refused
 from scheduler_worker.service.nova.batcher import Batcher
 
-# A larger write would cost Placement no less for each instance, and keep fewer processes busy.
-INSTANCES_TO_SHARE = 16
+# A larger write would cost Placement little less for each instance, and keep fewer processes busy.
+INSTANCES_TO_SHARE = 12
 # Callers that are too few to fill these lanes never wait for each other.
-_LANES = 3
+_LANES = 4
 # This is about what a call spends in the worker and on the bus.
-_LINGER_SECONDS = 0.002
+_LINGER_SECONDS = 0.003
 # If a provider changes under a large write, Placement repeats all of it ten times and then gives
 # up. So after such a clash with another worker, calls write alone for a while.
 _ALONE_SECONDS = 5.0
