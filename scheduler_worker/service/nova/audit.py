@@ -20,7 +20,7 @@ from scheduler_worker.state.draft import Draft
 REST_SECONDS = 10.0
 _CLAIMS_AT_A_TIME = 50
 # The background audit takes no more of the time, as a storm of boots leaves many claims open.
-_TIME_SHARE = 0.05
+_TIME_SHARE = 0.02
 
 
 class Audit:

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 GATHER_SECONDS = 0.25
 # A batch waits no longer for an earlier one that has some of its keys.
 CONFLICT_SECONDS = 2.0
+_LONGEST_LINGER = 0.16
 # Calls have this many threads by default, so a batch never waits for one.
 _THREADS = 64
 
@@ -73,7 +74,7 @@ class Batcher(Generic[Item, Result]):
             if self._gathering is batch:
                 self._gathering = None
             self._under_way.append(batch)
-            self._pause = min(self._linger * (len(batch.items) - 1), GATHER_SECONDS / 2)
+            self._pause = min(self._linger * (len(batch.items) - 1), _LONGEST_LINGER)
         try:
             return self._send(batch.items)
         finally:
