@@ -17,13 +17,15 @@ from scheduler_worker.conf import PROJECT, file_arguments
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import printable
 
+LOG = logging.getLogger(__name__)
+
 Signals = queue.SimpleQueue[int]
 
 
 def run(command: str, serve: Callable[[Sequence[str], Signals], None]) -> int:
     """Calls `serve` with the command line and a queue of signals, and returns the exit status.
 
-    A ConfigError is printed as one line, without a traceback.
+    A ConfigError is printed as one line, without a traceback, and added to an open log file.
     """
     # A handler can interrupt the main thread anywhere, so it only queues the signal's number.
     signals: Signals = queue.SimpleQueue()
@@ -32,6 +34,8 @@ def run(command: str, serve: Callable[[Sequence[str], Signals], None]) -> int:
     try:
         serve(sys.argv[1:], signals)
     except ConfigError as error:
+        if any(isinstance(each, logging.FileHandler) for each in _handlers_of(LOG)):
+            LOG.error("Exiting: %s", error)
         print(printable(f"{command}: {error}"), file=sys.stderr)
         return 1
     return 0

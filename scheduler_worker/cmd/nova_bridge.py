@@ -41,4 +41,4 @@ def start(conf: cfg.ConfigOpts, on_beat: Callable[[Heartbeat], None] = lambda be
 
 def wait_until_stopped(signals: lifecycle.Signals) -> None:
     while signals.get() == signal.SIGHUP:
-        LOG.info("The bridge has nothing to reload: it follows cells and hosts as they change")
+        LOG.info("The bridge keeps its options until a restart")

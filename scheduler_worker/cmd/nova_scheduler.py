@@ -14,7 +14,7 @@ from scheduler_worker import conf as config
 from scheduler_worker.bus.rpc import transport
 from scheduler_worker.cmd import lifecycle
 from scheduler_worker.cmd.bridge_process import BridgeProcess
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, OptionFault
 
 
 def main() -> int:
@@ -30,13 +30,13 @@ def main() -> int:
 def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
     conf = config.load(argv, transport.check_config, _check_ledger_is_named, like_nova=True)
     with BridgeProcess(conf, signals) as bridge:
+        lifecycle.set_up_logging(conf)
         # While these are imported, the bridge is already at work.
         from scheduler_worker.cmd.worker import main as worker
         from scheduler_worker.cmd.worker.tables import set_up_tables
 
         load = functools.partial(worker.load_config, argv, _check_ledger_is_named, like_nova=True)
         conf = load()
-        lifecycle.set_up_logging(conf)
         while not set_up_tables(conf):
             if (received := lifecycle.next_signal(signals, 0)) == signal.SIGHUP:
                 conf = load()
@@ -47,7 +47,8 @@ def _serve(argv: Sequence[str], signals: lifecycle.Signals) -> None:
 
 def _check_ledger_is_named(conf: cfg.ConfigOpts) -> None:
     if not conf.ledger.connection:
-        raise ConfigError(
-            "[ledger] connection: must be set, to a database that all replicas share, "
+        problem = (
+            "must be set, to a database that all replicas share, "
             "since a container's disk does not last"
         )
+        raise ConfigError(OptionFault("ledger", "connection", problem))

@@ -94,14 +94,20 @@ def load(
     )
     if not faults:
         conf, faults = _read(argv, log.register_options, like_nova)
+    # The checks see the default in place of a bad value, so what they say of it would be untrue.
+    replaced = {_option_of(fault) for fault in faults} - {None}
     for check in checks:
         try:
             check(conf)
         except ConfigError as error:
-            faults.extend(error.causes)
+            faults.extend(each for each in error.causes if _option_of(each) not in replaced)
     if faults:
         raise InvalidOptions([_locate(fault, conf) for fault in faults])
     return conf
+
+
+def _option_of(fault: str | OptionFault) -> tuple[str, str] | None:
+    return (fault.section, fault.name) if isinstance(fault, OptionFault) else None
 
 
 def _read(

@@ -177,8 +177,33 @@ class NotifySocket:
             self.lines.extend(message.decode().splitlines())
 
 
-class Daemon(Process):
-    """One of the project's commands on a config file of its own, ready when it says READY=1."""
+class Service(Process):
+    """A command that is ready when it says READY=1."""
+
+    def __init__(self, command, log_path, env=None, **popen_options):
+        self._notify = NotifySocket()
+        env = {"NOTIFY_SOCKET": self._notify.path, **(env or {})}
+        super().__init__(command, log_path, env, **popen_options)
+
+    @property
+    def notifications(self):
+        """What the command has told systemd since it was last started."""
+        return list(self._notify.lines)
+
+    def is_ready(self):
+        return "READY=1" in self.notifications
+
+    def close(self):
+        super().close()
+        self._notify.close()
+
+    def _spawn(self):
+        self._notify.lines.clear()
+        super()._spawn()
+
+
+class Daemon(Service):
+    """One of the project's commands on a config file of its own."""
 
     def __init__(
         self,
@@ -206,21 +231,12 @@ class Daemon(Process):
             }
         ]
         self.configure(config or {})
-        self._notify = NotifySocket()
         super().__init__(
             [*program(command, release), *args, "--config-file", self.config_path],
             self.directory / f"{command}.log",
-            {"NOTIFY_SOCKET": self._notify.path, **(env or {})},
+            env,
             **popen_options,
         )
-
-    @property
-    def notifications(self):
-        """What the daemon has told systemd since it was last started."""
-        return list(self._notify.lines)
-
-    def is_ready(self):
-        return "READY=1" in self.notifications
 
     def configure(self, config):
         """Lay more options over the config file."""
@@ -230,11 +246,3 @@ class Daemon(Process):
     def reload(self, config):
         self.configure(config)
         self.send_signal(signal.SIGHUP)
-
-    def close(self):
-        super().close()
-        self._notify.close()
-
-    def _spawn(self):
-        self._notify.lines.clear()
-        super()._spawn()

@@ -134,9 +134,10 @@ class ReadinessTask(PeriodicTask):
             self._ask_for_reports()
         if is_over and hosts_up:
             self._rehearse()
-        # A worker that is alone has nobody to leave the calls to, so they wait here.
+        # A worker that is alone has nobody to leave the calls to, so they wait here. But its own
+        # bridge may wait long for Placement, and only calls in the broker outlast a restart.
         is_alone = not peers and now - self._warmup.began_at >= QUIET_SECONDS
-        if (is_over or is_alone) and not self._calls.is_started:
+        if (is_over or (is_alone and not self._has_own_bridge)) and not self._calls.is_started:
             self._calls.start()
         if is_over and self._connections[1]:
             hosts_up = self._scheduler.status()["hosts_up"]

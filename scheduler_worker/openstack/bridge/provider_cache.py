@@ -23,7 +23,6 @@ READERS = 4
 SCAN_SHARE = 0.05
 LONGEST_PAUSE = 30.0
 _SUMMARY_WAIT_SECONDS = 0.05
-_RETRY_SECONDS = 0.5
 
 
 @dataclass
@@ -109,21 +108,21 @@ class ProviderCache:
         return node.fields, max(node.tree.read_at, checked_at)
 
     def load(self) -> bool:
-        """Does a portion of the first reading. Returns whether every node can be described."""
+        """Does a portion of the first reading. Returns whether every node can be described.
+
+        Raises SchedulerUnavailable while Placement is down.
+        """
         try:
             summaries = self._wait_for_summaries()
-            unknown = [uuid for uuid, node in self._nodes.items() if node.tree is None]
-            for uuid in summaries.keys() & unknown:
-                node = self._nodes[uuid]
-                node.tree = with_largest_units(summaries.pop(uuid), node.totals)
-                node.fields = self._providers.describe(node.tree)
-            left_out = [uuid for uuid in unknown if self._nodes[uuid].tree is None]
-            self._read_portion(left_out[:NODES_PER_UPDATE], set())
         except TimeoutError:
             return False
-        except SchedulerUnavailable:
-            time.sleep(_RETRY_SECONDS)
-            return False
+        unknown = [uuid for uuid, node in self._nodes.items() if node.tree is None]
+        for uuid in summaries.keys() & unknown:
+            node = self._nodes[uuid]
+            node.tree = with_largest_units(summaries.pop(uuid), node.totals)
+            node.fields = self._providers.describe(node.tree)
+        left_out = [uuid for uuid in unknown if self._nodes[uuid].tree is None]
+        self._read_portion(left_out[:NODES_PER_UPDATE], set())
         return all(node.tree for node in self._nodes.values())
 
     def update(self) -> set[str]:

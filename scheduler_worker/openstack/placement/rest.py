@@ -1,7 +1,6 @@
 """Calls to an OpenStack service, set up by its section of nova.conf."""
 
 import functools
-import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,9 +9,8 @@ from oslo_config import cfg
 
 from scheduler_worker.conf import register
 from scheduler_worker.model.errors import ConfigError, OptionFault, SchedulerUnavailable
+from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.openstack.placement.retry import through_outage
-
-LOG = logging.getLogger(__name__)
 
 # keystoneauth's own default is to wait for ever.
 DEFAULT_TIMEOUT = 30
@@ -31,6 +29,7 @@ class RestService:
     ) -> None:
         self._name = section.capitalize()
         self._headers = {"Accept": "application/json"}
+        self._throttle = Throttle()
         if version:
             self._headers["OpenStack-API-Version"] = f"{service_type} {version}"
         try:
@@ -77,7 +76,9 @@ class RestService:
         except (exceptions.ClientException, ValueError) as error:
             fault = str(error)
         # Tenants read the exception, so addresses stay in the log.
-        LOG.warning("%s failed on %s %s: %s", self._name, method, path, fault)
+        self._throttle.warn(
+            (method, path), "%s failed on %s %s: %s", self._name, method, path, fault
+        )
         raise SchedulerUnavailable(f"{self._name} is unavailable.")
 
 

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from tests.nova.cloud.cloud import Cloud
+from tests.nova.cloud.seeding import Providers
+from tests.nova.cloud.web import Proxy
 from tests.support.rabbitmq import RabbitMQ
 
 
@@ -17,3 +19,16 @@ def new_cloud(shared_server, tmp_path_factory):
             return stack.enter_context(Cloud(tmp_path_factory.mktemp("cloud"), url, config))
 
         yield create
+
+
+@pytest.fixture
+def providers(cloud):
+    providers = Providers(cloud.placement)
+    providers.clear()
+    return providers
+
+
+@pytest.fixture
+def proxy(cloud):
+    with Proxy(cloud.placement) as proxy:
+        yield proxy

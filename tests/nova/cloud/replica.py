@@ -6,11 +6,11 @@ import urllib.request
 
 import psutil
 
-from tests.support.processes import NotifySocket, Process, script, write_config
+from tests.support.processes import Service, script, write_config
 from tests.support.servers import LOOPBACK
 
 
-class Replica(Process):
+class Replica(Service):
     """Its only file is a nova.conf in its home directory, which is one place where Nova looks."""
 
     def __init__(self, cloud, host, *config):
@@ -22,25 +22,12 @@ class Replica(Process):
         )
         link = self.home / "nova-scheduler"
         link.symlink_to(script("scheduler-nova"))
-        self._notify = NotifySocket()
-        env = {"HOME": self.home, "NOTIFY_SOCKET": self._notify.path}
-        super().__init__([link], self.home / "log", env)
+        super().__init__([link], self.home / "log", {"HOME": self.home})
 
     @property
     def bridge(self):
         (child,) = psutil.Process(self.pid).children()
         return child
-
-    def is_ready(self):
-        return "READY=1" in self._notify.lines
-
-    def close(self):
-        super().close()
-        self._notify.close()
-
-    def _spawn(self):
-        self._notify.lines.clear()
-        super()._spawn()
 
 
 def health(port):

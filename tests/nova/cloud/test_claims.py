@@ -18,9 +18,8 @@ from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.nova import batcher, candidates, claims, shared_writes
 from scheduler_worker.service.nova.cleanup import Cleanup
 from tests.nova.cloud.cloud import Cloud
-from tests.nova.cloud.seeding import BASIC, Providers
+from tests.nova.cloud.seeding import BASIC
 from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
-from tests.nova.cloud.web import Proxy
 from tests.support import builders
 from tests.support.processes import write_config
 from tests.support.waiting import DEADLINE, wait_until
@@ -40,19 +39,6 @@ def cloud(tmp_path_factory):
         )
         cloud.start_placement()
         yield cloud
-
-
-@pytest.fixture
-def providers(cloud):
-    providers = Providers(cloud.placement)
-    providers.clear()
-    return providers
-
-
-@pytest.fixture
-def proxy(cloud):
-    with Proxy(cloud.placement) as proxy:
-        yield proxy
 
 
 class Worker(builders.Cloud):

@@ -4,16 +4,17 @@ import itertools
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from scheduler_worker.client import Client, NoValidHost, SchedulerUnavailable
+from scheduler_worker.client import Client, NoValidHost
+from scheduler_worker.cmd.worker.warmup import QUIET_SECONDS
 from tests.nova.cloud.replica import Replica, health
 from tests.nova.cloud.seeding import BASIC, Database, Providers
 from tests.nova.cloud.settings import endpoint
-from tests.nova.cloud.web import Proxy
 from tests.support.builders import new_uuids
 from tests.support.processes import is_alive, write_config
 from tests.support.servers import LOOPBACK, free_port
@@ -69,7 +70,7 @@ def test_both_halves_go_by_the_links_name_and_hear_each_signal(new_replica, port
     replica.wait_for_log("most recent call first")
     replica.send_signal(signal.SIGHUP)
     replica.wait_for_log("Reloaded the settings")
-    replica.wait_for_log("The bridge has nothing to reload")
+    replica.wait_for_log("The bridge keeps its options until a restart")
 
     assert replica.stop() == 0
     assert not is_alive(halves[1])
@@ -124,6 +125,20 @@ def test_a_bad_setting_of_either_half_stops_both_with_one_line(new_replica, conf
     ]
 
 
+def test_a_failed_start_is_in_the_log_file_too(new_replica, tmp_path):
+    log_file = tmp_path / "nova-scheduler.log"
+    config = {"DEFAULT": {"log_file": log_file}, "ledger": {"connection": "sqlite:////dev/null/db"}}
+    assert new_replica(config).start(wait=False).wait_exit() == 1
+    assert "Exiting: [ledger] connection: The ledger" in log_file.read_text()
+
+
+def test_a_ledger_that_cannot_be_read_is_not_said_to_be_missing(new_replica):
+    replica = new_replica({"ledger": {"connection": "mysql://nova:pa$sword@db/ledger"}})
+    assert replica.start(wait=False).wait_exit() == 1
+    assert "[ledger] connection: cannot be read" in replica.log
+    assert "must be set" not in replica.log and "sword" not in replica.log
+
+
 def test_files_are_found_and_ranked_as_by_nova(new_replica, tmp_path):
     replica = new_replica()
     (replica.home / ".nova/nova.conf.d").mkdir()
@@ -141,8 +156,28 @@ def test_files_are_found_and_ranked_as_by_nova(new_replica, tmp_path):
     assert f"(in {later})" in complaint("--config-file", named, "--config-dir", later.parent)
 
 
+def test_a_call_outlasts_a_replica_that_is_restarted_while_it_waits_for_placement(
+    cloud, new_replica, proxy, port
+):
+    replica = new_replica({"placement": endpoint(proxy.url)}).start()  # This declares the queue.
+    replica.stop()
+    proxy.intercept = lambda call, forward: (503, b"")
+
+    with Client(cloud.transport_url) as client, ThreadPoolExecutor() as threads:
+        boot = threads.submit(client.select, vcpus=1, memory_mb=64, instance_uuids=new_uuids(1))
+        replica.start(wait=False).wait_for_log("will keep trying: Placement is unavailable")
+        wait_until(lambda: (health(port) or "").startswith("503 Warming up"))
+        time.sleep(2 * QUIET_SECONDS)  # By now a worker with no bridge of its own has the call.
+        assert replica.stop() == 0 and not boot.done()
+        assert replica.log.count("Placement failed on GET /resource_providers") == 1
+
+        proxy.intercept = lambda call, forward: forward()
+        replica.start()
+        assert boot.result()[0].host == "a"
+
+
 def test_after_a_cold_start_it_waits_for_every_host_and_not_for_their_detail(
-    cloud, new_replica, port
+    cloud, new_replica, proxy, port
 ):
     has_summaries, has_detail = threading.Event(), threading.Event()
 
@@ -153,23 +188,19 @@ def test_after_a_cold_start_it_waits_for_every_host_and_not_for_their_detail(
             return 503, b""
         return forward()
 
-    with (
-        Proxy(cloud.placement) as proxy,
-        Client(cloud.transport_url) as client,
-        ThreadPoolExecutor() as threads,
-    ):
-        proxy.intercept = hold_back
-        config = {"placement": endpoint(proxy.url), "host_cache": {"warmup_time": 0}}
-        replica = new_replica(config).start(wait=False)
-        replica.wait_for_log("Listening on topic scheduler\n")
-        boot = threads.submit(client.select, vcpus=2, memory_mb=64, instance_uuids=new_uuids(1))
-        too_large = threads.submit(client.select, vcpus=1, memory_mb=1 << 20)
-        assert wait_until(client.status, ignore=SchedulerUnavailable)["hosts"] == 0
-        assert health(port).startswith("503 Warming up") and not boot.done()
+    proxy.intercept = hold_back
+    config = {"placement": endpoint(proxy.url), "host_cache": {"warmup_time": 0}}
+    replica = new_replica(config).start(wait=False)
+    replica.wait_for_log("Listening on topic")
+    time.sleep(2 * QUIET_SECONDS)
+    assert health(port).startswith("503 Warming up") and not replica.is_ready()
 
-        has_summaries.set()
+    has_summaries.set()
+    replica.wait_ready()
+    with Client(cloud.transport_url) as client, ThreadPoolExecutor() as threads:
+        too_large = threads.submit(client.select, vcpus=1, memory_mb=1 << 20)
         # The summary does not show the limit on `a`, but Placement enforces it.
-        assert boot.result()[0].host == "b"
+        assert client.select(vcpus=2, memory_mb=64, instance_uuids=new_uuids(1))[0].host == "b"
         assert client.show_host("a")[0]["report"]["is_summary"] and not too_large.done()
 
         has_detail.set()

@@ -8,7 +8,6 @@ import pytest
 from scheduler_worker.openstack.bridge import storm
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.placement.api import Placement
-from tests.nova.cloud.seeding import Providers
 from tests.nova.cloud.settings import endpoint, uuid_of
 from tests.support.builders import load_conf
 from tests.support.waiting import wait_until
@@ -24,9 +23,7 @@ def cloud(new_cloud):
 
 
 @pytest.fixture
-def providers(cloud):
-    providers = Providers(cloud.placement)
-    providers.clear()
+def providers(providers):
     providers.add("host", {"VCPU": 4, "MEMORY_MB": 64})
     return providers
 

@@ -5,9 +5,8 @@ import pytest
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.placement.api import Placement
 from tests.nova.cloud.cloud import Cloud
-from tests.nova.cloud.seeding import BASIC, Providers
+from tests.nova.cloud.seeding import BASIC
 from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
-from tests.nova.cloud.web import Proxy
 from tests.support import builders
 from tests.support.processes import write_config
 from tests.support.waiting import wait_until
@@ -29,19 +28,6 @@ def cloud(tmp_path_factory):
         )
         cloud.start_placement()
         yield cloud
-
-
-@pytest.fixture
-def providers(cloud):
-    providers = Providers(cloud.placement)
-    providers.clear()
-    return providers
-
-
-@pytest.fixture
-def proxy(cloud):
-    with Proxy(cloud.placement) as proxy:
-        yield proxy
 
 
 def loaded(proxy, hosts):
