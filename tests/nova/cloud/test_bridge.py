@@ -86,8 +86,10 @@ class _Reports:
         self._listener = listener
 
     def update_service_capabilities(self, context, service_name, host, capabilities):
-        self._listener.reports |= {report["host"]: report for report in capabilities}
-        self._listener.published += [report["host"] for report in capabilities]
+        # A new bridge's summaries have tests of their own. The detail follows each of them.
+        reports = [report for report in capabilities if "is_summary" not in report]
+        self._listener.reports |= {report["host"]: report for report in reports}
+        self._listener.published += [report["host"] for report in reports]
 
 
 class _Fleet(_Reports):
