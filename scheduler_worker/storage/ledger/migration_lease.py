@@ -33,8 +33,8 @@ def migration_lease(
     connection: sa.Connection, timeout: float, is_conflict: Callable[[object], bool]
 ) -> Iterator[None]:
     """Holds the lease for the block, on a connection that is used for nothing else meanwhile."""
-    if not sa.inspect(connection).has_table(_lease.name):
-        connection.execute(sa.schema.CreateTable(_lease, if_not_exists=True))
+    # Another node's write aborts an open transaction, and then even its ROLLBACK fails.
+    connection.execution_options(isolation_level="AUTOCOMMIT")
     holder, deadline = secrets.token_hex(16), time.monotonic() + timeout
     while not _take(connection, holder, is_conflict):
         if time.monotonic() > deadline:
@@ -53,13 +53,13 @@ def migration_lease(
 
 def _take(connection: sa.Connection, holder: str, is_conflict: Callable[[object], bool]) -> bool:
     try:
+        if not sa.inspect(connection).has_table(_lease.name):
+            connection.execute(sa.schema.CreateTable(_lease, if_not_exists=True))
         connection.execute(_lease.delete().where(_lease.c.renewed_at < _NOW - LEASE_SECONDS))
         connection.execute(_lease.insert().values(id=1, holder=holder, renewed_at=_NOW))
-        connection.commit()
     except sa.exc.DBAPIError as error:
         if not (isinstance(error, sa.exc.IntegrityError) or is_conflict(error.orig)):
             raise
-        connection.rollback()
         return False
     return True
 
@@ -68,11 +68,11 @@ def _keep(connection: sa.Connection, holder: str, is_done: threading.Event) -> N
     """Renews the lease until the migration is done, and then gives it up."""
     is_ours = _lease.c.holder == holder
     while not is_done.wait(LEASE_SECONDS / 10):
-        _try_to_commit(connection, _lease.update().where(is_ours).values(renewed_at=_NOW))
-    _try_to_commit(connection, _lease.delete().where(is_ours))
+        _try_to_run(connection, _lease.update().where(is_ours).values(renewed_at=_NOW))
+    _try_to_run(connection, _lease.delete().where(is_ours))
 
 
-def _try_to_commit(connection: sa.Connection, statement: sa.Executable) -> None:
+def _try_to_run(connection: sa.Connection, statement: sa.Executable) -> None:
     """A renewal that fails is soon tried again, and a lease that is not given up runs out."""
-    with contextlib.suppress(sa.exc.SQLAlchemyError), connection.begin():
+    with contextlib.suppress(sa.exc.SQLAlchemyError):
         connection.execute(statement)

@@ -203,12 +203,38 @@ def test_migrations_on_different_nodes_of_galera_take_turns():
         # The lease of a process that was killed keeps others out only until it has run out.
         url = first.create_database()
         assert int(migrate_until(5, url)) == -signal.SIGKILL
-        with pytest.raises(MigrationUnderWay), contextlib.closing(Ledger(url, 1)) as ledger:
+        with pytest.raises(MigrationUnderWay), contextlib.closing(Ledger(url, 3)) as ledger:
             ledger.migrate()
         run_sql(
             url, f"UPDATE scheduler_migration_lease SET renewed_at = renewed_at - {LEASE_SECONDS}"
         )
         assert migrate_until(-1, url) == "0" and tables_in(url) == tables_in(undisturbed)
+
+
+def test_a_migration_goes_on_waiting_when_another_node_renews_the_lease():
+    """The renewal arrives just after the lease was refused, and aborts any open transaction."""
+    with Galera() as first, Galera(peer=first) as second:
+        here, there = first.create_database("one"), second.url("one")
+        with contextlib.closing(Ledger(here)) as ledger:
+            ledger.migrate()
+        lease = "scheduler_migration_lease"
+        run_sql(here, f"INSERT INTO {lease} VALUES (1, 'another', UNIX_TIMESTAMP())")
+        renewals = []
+
+        def replicate():
+            wait_until(lambda: second.status("last_committed") == first.status("last_committed"))
+
+        def renew(context):
+            if isinstance(context.sqlalchemy_exception, sa.exc.IntegrityError):
+                renewals.append(context.statement)
+                run_sql(here, f"UPDATE {lease} SET renewed_at = renewed_at + 1")
+                replicate()
+
+        replicate()
+        with contextlib.closing(Ledger(there, 3)) as ledger, pytest.raises(MigrationUnderWay):
+            sa.event.listen(ledger._database.engine, "handle_error", renew)
+            ledger.migrate()
+        assert renewals
 
 
 # The ledger of the last release, driven line by line.
