@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -62,11 +63,15 @@ def test_waiting_calls_share_a_transaction_and_one_fails_alone(
     cloud = worker(report("a"))
     cloud.scheduler.sync()
     is_free = threading.Event()
-    cloud.scheduler.owner.post(lambda cache, now: is_free.wait())
+    owner = cloud.scheduler.owner
+    owner.post(lambda cache, now: is_free.wait())
+    # The committer calls this once it has taken the first job from the queue.
+    owner.wait_for_earlier_work = took_one = mock.Mock(wraps=owner.wait_for_earlier_work)
 
     with ThreadPoolExecutor(5) as callers:
         calls = [callers.submit(cloud.select, count) for count in (1, 1, 17, 1, 1)]
-        wait_until(lambda: len(cloud.scheduler.committer._queue) == len(calls) - 1)  # One is taken.
+        wait_until(lambda: took_one.called)
+        wait_until(lambda: len(cloud.scheduler.committer._queue) == len(calls) - 1)
         assert cloud.scheduler.status()["hosts"] == 1  # it does not wait for the owner
         is_free.set()
 
