@@ -11,6 +11,7 @@ from benchmarks import (
     packing,
     plans,
     regressions,
+    rolls,
     working_cloud,
 )
 from tests.support.rabbitmq import RabbitMQ
@@ -35,6 +36,7 @@ BENCHMARKS = {
         in_the_engine.racks,
         in_the_engine.solvers,
         plans.drain,
+        rolls.roll,
         plans.survive,
         plans.consolidate,
         plans.inventory,

@@ -3,6 +3,15 @@
 from oslo_config import cfg
 
 OPTIONS: dict[str, list[cfg.Opt]] = {
+    "DEFAULT": [
+        cfg.IntOpt(
+            "max_concurrent_live_migrations",
+            default=1,
+            min=0,
+            help="As on the compute hosts. When it moves servers, scheduler-manage has a host send "
+            "at most this many at a time, and receive as many. 0 means no limit.",
+        ),
+    ],
     "moves": [
         cfg.BoolOpt(
             "may_read_tenant_keys",

@@ -24,6 +24,7 @@ from collections.abc import Sequence
 from scheduler_worker.engine.filters import destination, inventory
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
+from scheduler_worker.engine.filters.maintenance import MaintenanceCheck
 from scheduler_worker.engine.filters.providers import ProviderCheck
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
@@ -42,6 +43,7 @@ CHECKS: tuple[Check, ...] = (
     destination.PlacementCheck(),
     inventory.TraitCheck(),
     inventory.OpenNodeCheck(),
+    MaintenanceCheck(),
 )
 _HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
 _PROVIDER_CHECKS = (ProviderCheck(),)

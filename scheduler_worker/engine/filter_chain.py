@@ -69,8 +69,8 @@ class FilterChain:
         for opener in _with_role(OpensReserve, steering):
             wrapped = {step: opener.wrap_step(step, request) for step in steps}
             steps, listed = list(wrapped.values()), [wrapped.get(x, x) for x in listed]
-        last_resort_last = sorted(preferring, key=lambda each: isinstance(each, OpensReserve))
-        return cls(steps, listed, steering, limiters, last_resort_last)
+        in_order = sorted(preferring, key=lambda each: each.preference_order)
+        return cls(steps, listed, steering, limiters, in_order)
 
     @property
     def _repeated(self) -> list[Filter]:

@@ -18,6 +18,8 @@ MAX_HOLD_BYTES = 1 << 20
 MAX_STACK_INSTANCES = 500
 # A stack may have this many members, and this many rules.
 MAX_STACK_PARTS = 50
+MAX_MAINTENANCE_RUNS = 100
+MAX_MOVES_AT_ONCE = 1_000
 # This limits the PCI requests of all a request's instances together, as each claim stores a copy.
 MAX_PCI_BYTES = 16 << 20
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
+from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, Turn
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import NodeKey, Value
 
@@ -128,7 +129,19 @@ class FleetSize(Value, frozen=True, omit_defaults=True):
     tickets: tuple[str, ...] = ()
 
 
-Record = Claim | Membership | Group | Hold | Slot | Aggregate | HostType | FleetSize
+Record = (
+    Claim
+    | Membership
+    | Group
+    | Hold
+    | Slot
+    | Aggregate
+    | HostType
+    | FleetSize
+    | Turn
+    | MaintenanceRun
+    | HostProgress
+)
 RecordKey = tuple[type[Record], str]
 # This maps each record's key to its new value, or to None if the record was deleted.
 Changes = dict[RecordKey, Record | None]

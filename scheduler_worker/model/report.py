@@ -79,6 +79,8 @@ class Instance(Value, frozen=True):
     # These are the host cell of each guest cell, and the host CPUs that the instance is pinned to.
     numa_cells: tuple[int, ...] = ()
     pinned_cpus: tuple[int, ...] = ()
+    # Its owner calls it this. Only plans show it.
+    name: str | None = None
 
 
 class InstanceListing(dict[str, Instance]):

@@ -81,6 +81,8 @@ class Request(Spec, frozen=True, kw_only=True):
     # The worker adds these fields on the way to a decision.
 
     is_prefiltered: bool = False
+    # A maintenance run is under way, so the hosts that it has yet to empty are a last choice.
+    is_during_maintenance: bool = False
     # Placement has refused a claim on these nodes. If `offered_nodes` is set, it has the UUIDs of
     # the only nodes that Placement offers.
     refused_nodes: frozenset[NodeKey] = frozenset()

@@ -1,4 +1,4 @@
-"""Makes untrusted text safe for a log or a terminal, and finds the name behind a typo."""
+"""Text for people: untrusted text made safe, amounts in words, and the name behind a typo."""
 
 import difflib
 from collections.abc import Iterable
@@ -21,6 +21,21 @@ def abridged(text: str, most: int = MAX_MESSAGE_LENGTH) -> str:
     text = printable(text if len(text) <= 2 * most else text[:most] + text[-most:])
     half = (most - 5) // 2
     return text if len(text) <= most else f"{text[:half]}[...]{text[-half:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def ram_size(megabytes: float) -> str:
+    return f"{megabytes:.0f} MiB" if megabytes < 1024 else f"{round(megabytes / 1024, 1):g} GiB"
+
+
+def duration(seconds: float) -> str:
+    """Gives an estimate in the largest unit that leaves it useful."""
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:

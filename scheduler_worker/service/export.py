@@ -6,6 +6,7 @@ page has been fetched, and the threads of the calls turn it into JSON while deci
 
 import secrets
 import threading
+import time
 from typing import Any
 
 import cachetools
@@ -85,8 +86,13 @@ class Exports:
         self._lock = threading.Lock()
         self._by_id = cachetools.TTLCache[str, _Export](_MOST_UNDER_WAY, _IDLE_SECONDS)
 
-    def begin(self) -> Json:
-        """Take a snapshot, and return its first page."""
+    def begin(self, must_be_fresh: bool = False) -> Json:
+        """Take a snapshot, and return its first page.
+
+        Behind Nova, one that `must_be_fresh` shows all that Nova's API had finished by this call.
+        """
+        if must_be_fresh and (bridges := self._scheduler.bridges).are_expected:
+            bridges.refresh(time.monotonic())
         stale_after = self._scheduler.configuration.cache_settings.stale_after
         export = _Export(self._inspector.snapshot(), stale_after, self._scheduler.redactor())
         return self._page(secrets.token_hex(8), export, 0)

@@ -26,6 +26,7 @@ from scheduler_worker.state.groups.memberships import MembershipBook
 from scheduler_worker.state.holds.book import HoldBook
 from scheduler_worker.state.holds.settling import Settler
 from scheduler_worker.state.holds.slots import SlotBook
+from scheduler_worker.state.maintenance import Maintenance
 from scheduler_worker.state.spares.pool import Pool
 from scheduler_worker.state.topology.aggregates import AggregateBook
 
@@ -51,10 +52,11 @@ class HostCache:
         self.holds = HoldBook(unsaved, self.groups)
         self.slots = SlotBook(unsaved, fleet, charges, members)
         self.fleet_sizes = FleetSizeBook(unsaved)
+        self.maintenance = Maintenance(unsaved, fleet)
         # Groups come last, because whether one may be deleted depends on the others.
         self.records = RecordTable(
             unsaved,
-            *(self.fleet_sizes, self.aggregates, self.pool),
+            *(self.fleet_sizes, self.aggregates, self.pool, *self.maintenance.books),
             *(self.holds, self.slots, self.claims, self.memberships, self.groups),
         )
         self.settler = Settler(fleet, self.holds, self.slots, members)

@@ -5,6 +5,8 @@ import urllib.parse
 
 from tests.nova.cloud.web import read_body, reply
 
+TASKS = {"live-migration": "migrating", "migration": "resize_prep", "evacuation": "rebuilding"}
+
 
 class FakeNova:
     """It is also the command's clock: migrations take their next step whenever that pauses."""
@@ -12,27 +14,30 @@ class FakeNova:
     def __init__(self, hosts, homes):
         self.services = {
             host: {"id": host, "host": host, "binary": "nova-compute"}
-            | {"status": "enabled", "state": "up"}
+            | {"status": "enabled", "state": "up", "forced_down": False, "updated_at": "0"}
             for host in hosts
         }
         self.servers, self.migrations = {}, []
         for uuid, host in homes.items():
             self.add(uuid, host)
         # By server: "error", "ruin", "endless" or "abandoned". Other migrations succeed.
+        # A pair of a server and a host stands for its moves to that host alone.
         self.outcomes = {}
         # The servers that were migrating at each pause.
         self.batches = []
         # Given a call, the status to fail it with, if any.
         self.fault = lambda call: None
         self.at_pause = lambda: None
+        # These hosts send no heartbeats, though Nova may still call them up.
+        self.silent = set()
         self._now = 0
 
-    def add(self, uuid, host, status="ACTIVE", task=None):
-        self.servers[uuid] = {"host": host, "status": status, "task": task, "specs": {}}
+    def add(self, uuid, host, status="ACTIVE", task=None, **more):
+        self.servers[uuid] = {"host": host, "status": status, "task": task, "specs": {}} | more
 
     def begin_migration(self, uuid, target, kind="live-migration"):
         server = self.servers[uuid]
-        server["task"] = "migrating" if kind == "live-migration" else "resize_prep"
+        server["task"] = TASKS[kind]
         route = {"source_compute": server["host"], "dest_compute": target}
         record = {"uuid": f"m{len(self.migrations)}", "instance_uuid": uuid, "status": "running"}
         self.migrations.insert(0, record | route | {"migration_type": kind})
@@ -53,6 +58,9 @@ class FakeNova:
     def sleep(self, seconds):
         self._now += 10 * seconds
         assert self._now < 10_000, "the command does not end"
+        for service in self.services.values():
+            if service["state"] == "up" and service["host"] not in self.silent:
+                service["updated_at"] = str(self._now)
         self.at_pause()
         if running := [each for each in self.migrations if each["status"] == "running"]:
             self.batches.append(sorted(each["instance_uuid"] for each in running))
@@ -60,7 +68,8 @@ class FakeNova:
             self._end(record, self.servers[record["instance_uuid"]])
 
     def _end(self, record, server):
-        match self.outcomes.get(record["instance_uuid"]), record["migration_type"]:
+        uuid, target = record["instance_uuid"], record["dest_compute"]
+        match self.outcomes.get(uuid, self.outcomes.get((uuid, target))), record["migration_type"]:
             case "endless", _:
                 return
             case "abandoned", _:
@@ -72,6 +81,9 @@ class FakeNova:
                 record["status"], server["status"] = "error", "ERROR"
             case _, "live-migration":
                 record["status"], server["host"] = "completed", record["dest_compute"]
+            case _, "evacuation":
+                record["status"], server["host"] = "done", target
+                server["status"] = "SHUTOFF" if server["status"] == "SHUTOFF" else "ACTIVE"
             case _:
                 record["status"], server["host"] = "finished", record["dest_compute"]
                 server["status"] = "VERIFY_RESIZE"
@@ -126,6 +138,11 @@ class FakeNova:
                 self.begin_migration(uuid, target)
             case {"migrate": {"host": target}}:
                 self.begin_migration(uuid, target, "migration")
+            case {"evacuate": {"host": target, **others}}:
+                assert not others and self.services[self.host_of(uuid)]["state"] == "down"
+                self.begin_migration(uuid, target, "evacuation")
+            case {"os-stop": None}:
+                self.servers[uuid]["status"] = "SHUTOFF"
             case {"confirmResize": None}:
                 self.servers[uuid]["status"] = "SHUTOFF"
                 record = next(each for each in self.migrations if each["instance_uuid"] == uuid)
@@ -141,6 +158,7 @@ class FakeNova:
             "os-extended-volumes:volumes_attached": [],
             "OS-EXT-SRV-ATTR:host": server["host"],
             "OS-EXT-STS:task_state": server["task"],
+            "OS-EXT-STS:power_state": server.get("power_state", 1),
         }
 
     def _hypervisor(self, host):

@@ -31,6 +31,7 @@ class ListedInstance(Value, frozen=True):
     """An entry of `instances` that describes its instance. An entry may also be a bare UUID."""
 
     uuid: Identifier
+    name: Identifier | None = None
     project_id: Identifier | None = None
     flavor_id: int | Identifier | None = None
     image_properties: dict[Identifier, Any] | None = None
@@ -125,14 +126,15 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
             entry.tied_to_host,
         ),
     )
-    if group is None and not (entry.numa_cells or entry.pinned_cpus):
+    if group is None and not (entry.name or entry.numa_cells or entry.pinned_cpus):
         return entry.uuid, common
-    # Few instances have the same group, cells or pins, so this description is not shared.
+    # Few instances have the same name, group, cells or pins, so this description is not shared.
     return entry.uuid, msgspec.structs.replace(
         common,
         group=None if group is None else _group(parse_object(group, _Group, f"{_FIELD}.group")),
         numa_cells=entry.numa_cells,
         pinned_cpus=entry.pinned_cpus,
+        name=entry.name,
     )
 
 
@@ -142,6 +144,7 @@ def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
     if group := instance.group:
         request["group"] = {name: getattr(group, name) for name in _Group.__struct_fields__}
     fields = {
+        "name": instance.name,
         "project_id": instance.project_id,
         "flavor_id": instance.flavor_id,
         "image_properties": dict(instance.image_properties) or None,

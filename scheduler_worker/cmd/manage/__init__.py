@@ -47,6 +47,10 @@ COMMANDS = {
     "host list": "hosts:ListHosts",
     "host show": "hosts:ShowHost",
     "instance forget": "claims:ForgetInstances",
+    "maintenance delete": "maintenance.listing:DeleteRun",
+    "maintenance list": "maintenance.listing:ListRuns",
+    "maintenance run": "maintenance.run:Run",
+    "maintenance show": "maintenance.listing:ShowRun",
     "plan apply": "applying:Apply",
     **plan_goals.commands(),
     "select": "placing:Select",
@@ -112,7 +116,7 @@ class Manage(App):
         parser.add_argument(
             "--os-cloud",
             metavar="NAME",
-            help="A cloud of clouds.yaml, for `plan apply` and to look up names. $OS_CLOUD, an "
+            help="A cloud of clouds.yaml, to move servers and to look up names. $OS_CLOUD, an "
             "openrc file and the other --os- flags of the `openstack` command work too.",
         )
         return parser

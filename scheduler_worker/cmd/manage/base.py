@@ -43,6 +43,8 @@ class Command(command.Command):
     app: Manage
     # A command sets this if it prints its result as usual, and yet must exit with a failure.
     exit_status = 0
+    # A command sets this if it prints JSON or the like, and has more to say besides.
+    prose_goes_to_stderr = False
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         pass
@@ -61,7 +63,8 @@ class Command(command.Command):
         return super().run(parsed_args) or self.exit_status
 
     def say(self, *lines: str) -> None:
-        print(*map(printable, lines), sep="\n", file=self.app.stdout, flush=True)
+        stream = self.app.stderr if self.prose_goes_to_stderr else self.app.stdout
+        print("".join(f"{printable(line)}\n" for line in lines), end="", file=stream, flush=True)
 
 
 class Listing(Command, lister.Lister):
@@ -140,6 +143,12 @@ def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def counting_number(text: str) -> int:
+    if not (number := whole_number(text)):
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
 
 
 def key_value(text: str) -> tuple[str, str]:

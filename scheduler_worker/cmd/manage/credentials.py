@@ -31,9 +31,12 @@ class Credentials:
     def are_given(self) -> bool:
         return bool(self._login) or any(map(os.environ.get, _VARIABLES))
 
-    def cloud(self) -> "CloudApi":
+    def require(self) -> None:
         if not self.are_given:
             raise ConfigError(f"This needs OpenStack credentials: {HOW_TO_GIVE}.")
+
+    def cloud(self) -> "CloudApi":
+        self.require()
         login = self._login or _login([])
         from scheduler_worker.openstack.compute.api import CloudApi
 

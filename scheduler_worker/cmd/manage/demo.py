@@ -23,7 +23,7 @@ from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import columns, narrate
-from scheduler_worker.cmd.manage.plans import describe_plan
+from scheduler_worker.cmd.manage.plan_text import describe_plan
 from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.cmd.worker.daemon import Worker

@@ -93,9 +93,9 @@ class ExportHosts(Command):
             print(json.dumps(export(workers)), file=self.app.stdout)
 
 
-def export(workers: Workers) -> dict[str, Any]:
+def export(workers: Workers, is_fresh: bool = False) -> dict[str, Any]:
     """One worker's whole cache, at one moment."""
-    parts = workers.export_parts()
+    parts = workers.export_parts(is_fresh)
     whole = next(parts)
     for part in parts:
         for key, rows in part.items():

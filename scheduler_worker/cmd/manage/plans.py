@@ -1,90 +1,114 @@
-"""What the `scheduler-manage plan` commands share: their flags, and how a plan is shown.
+"""What the `scheduler-manage plan` commands share: they print a plan or, with --apply, pursue it.
 
-Each goal has a file in `plan_goals/`, whose `__init__.py` shows how to add one. `applying.py`
-carries a plan out.
+Each goal has a file in `plan_goals/`, whose `__init__.py` shows how to add one.
 """
 
 import abc
 import argparse
-import math
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from scheduler_worker.bus.wire.listing import plain
-from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row, whole_number
-from scheduler_worker.cmd.manage.narration import columns
+from scheduler_worker.cmd.manage import plan_flags
+from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row
+from scheduler_worker.cmd.manage.moving import MovesServers
+from scheduler_worker.cmd.manage.plan_text import describe_plan
 from scheduler_worker.cmd.manage.simulate import load_chart_module
-from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
+from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, fresh_snapshot, mover_for
+from scheduler_worker.cmd.manage.turn import taking_turn
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.text import counted
 from scheduler_worker.planning.moves import balancing
 from scheduler_worker.planning.moves.moving import Mover
-from scheduler_worker.planning.moves.plan import Plan, PlannedMove
+from scheduler_worker.planning.moves.plan import Plan, Stuck
+from scheduler_worker.planning.moves.restrictions import Restrictions, Setbacks
+from scheduler_worker.state.snapshot import Snapshot
 
 # Few plans have these fields, so the output leaves them out when they are empty.
-_OMITTED_IF_EMPTY = ("drain_nodes", "node_uuids")
+_OMITTED_IF_EMPTY = ("drain_nodes", "evacuate", "node_uuids")
 
 
-def describe_plan(plan: Plan, may_cross_zones: bool = False) -> Iterator[str]:
-    """Yields the lines that show a plan to the operator."""
-    if plan.moves:
-        table = [(m.wave, m.instance, m.source, _target(m), m.reason) for m in plan.moves]
-        yield from columns([("wave", "instance", "from", "to", "reason"), *table], "><<<<")
-    counts = (len(plan.moves), "move"), (len({move.wave for move in plan.moves}), "wave")
-    moves, waves = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
-    yield f"{moves} in {waves}." if plan.moves else "No moves."
-    crossings = sum(move.new_zone is not None for move in plan.moves)
-    if crossings or (may_cross_zones and plan.moves):
-        yield f"{crossings} of {moves} {'changes' if crossings == 1 else 'change'} zone."
-    if plan.stuck:
-        yield "Stuck:"
-        if rows := [(each.instance, each.reason) for each in plan.stuck if each.instance]:
-            yield from columns(rows, "<<")
-        yield from (f"  {each.reason}" for each in plan.stuck if not each.instance)
-
-
-def _target(move: PlannedMove) -> str:
-    return move.target if move.new_zone is None else f"{move.target} (zone {move.new_zone})"
-
-
-class PlanCommand(SnapshotCommand, Narrated):
+class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     """A command that prints the moves that reach a goal. It exits with 1 if the plan is stuck."""
 
     @abc.abstractmethod
     def plan(self, mover: Mover, args: Arguments) -> Plan:
-        """Makes the goal's moves with the mover, which works on a copy of the fleet."""
+        """Makes the goal's moves with the mover, which works on a copy of the fleet.
+
+        With --apply, this is called again after each wave, for the fleet as it then is.
+        """
+
+    def restrictions(self, args: Arguments, snapshot: Snapshot) -> Restrictions:
+        """Reads the flags that need the fleet, such as projects' names. It is called only once."""
+        return plan_flags.restrictions_of(args, snapshot, self.app.credentials)
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
-        parser.add_argument(
-            "--max-moves",
-            metavar="N",
-            type=whole_number,
-            default=math.inf,
-            help="The most moves that the plan may have.",
-        )
-        parser.add_argument(
-            "--cross-zones",
-            action="store_true",
-            help="Let an instance that asked for no availability zone leave the one that it is in.",
-        )
+        plan_flags.add_restrictions(parser)
         parser.add_argument("--chart", metavar="FILE", help="Draw the load before and after.")
+        parser.add_argument(
+            "--apply",
+            action="store_true",
+            help="Carry it out through Nova's API, planning again after each wave of moves.",
+        )
         return parser
 
     def fields(self, args: Arguments) -> Row:
-        fields = dict(plain(self._make_plan(args)))
+        if args.apply:
+            self.prose_goes_to_stderr = True
+        fields = dict(plain(self._apply(args) if args.apply else self._dry_run(args)))
         return {
             name: each for name, each in fields.items() if each or name not in _OMITTED_IF_EMPTY
         }
 
-    def _make_plan(self, args: Arguments) -> Plan:
-        """Runs `plan`, draws the chart if one is wanted, and sets the exit status."""
+    def lines(self, args: Arguments) -> Iterator[str]:
+        if not args.apply:
+            yield from describe_plan(self._dry_run(args), args.cross_zones)
+            return
+        result = self._apply(args)
+        if not (self.exit_status or result.hosts_to_empty):
+            yield "The goal is reached."
+
+    def _dry_run(self, args: Arguments) -> Plan:
+        snapshot = self.snapshot(args)
+        plan = self._first_plan(snapshot, self.restrictions(args, snapshot), args)
+        self.exit_status = int(bool(plan.stuck))
+        return plan
+
+    def _first_plan(self, snapshot: Snapshot, restrictions: Restrictions, args: Arguments) -> Plan:
+        """Runs `plan`, and draws the chart if one is wanted."""
         chart = load_chart_module(args.chart) if args.chart else None
-        mover = mover_for(self.conf, self.snapshot(args), args.max_moves, args.cross_zones)
+        mover = mover_for(self.conf, snapshot, restrictions)
         before = balancing.loads(mover.fleet)
         plan = self.plan(mover, args)
         if chart:
             hosts = [node.nodename for node in mover.fleet.nodes]
             chart.draw_loads(hosts, before, balancing.loads(mover.fleet), args.chart)
-        self.exit_status = int(bool(plan.stuck))
         return plan
 
-    def lines(self, args: Arguments) -> Iterator[str]:
-        return describe_plan(self._make_plan(args), args.cross_zones)
+    def _apply(self, args: Arguments) -> Plan:
+        """Returns the moves that were made, with whatever keeps the goal from being true."""
+        if args.fleet or args.ratios:
+            raise InvalidRequest(
+                "--apply goes by the real cloud, so it takes no --fleet or --ratio."
+            )
+        self.app.credentials.require()
+        with connect(self.app, DECISION_SECONDS, conf=self.conf) as workers:
+            snapshot = fresh_snapshot(workers)
+            restrictions = self.restrictions(args, snapshot)
+            first = self._first_plan(snapshot, restrictions, args)
+            self.show_and_ask(first, args)
+
+            def plan_again(setbacks: Setbacks, moves_made: int) -> Plan:
+                left = max(restrictions.max_moves - moves_made, 0)
+                now = restrictions._replace(setbacks=setbacks, max_moves=left)
+                return self.plan(mover_for(self.conf, fresh_snapshot(workers), now), args)
+
+            with taking_turn(workers, str(self.cmd_name), self.say) as turn:
+                outcome = self.executor(self.conf, turn, args).pursue(plan_again, first.drain)
+        self.say(f"Made {counted(len(outcome.moves), 'move')}.")
+        self.report(first, outcome)
+        left = [Stuck("", each.sentence, host=each.host) for each in outcome.shortfalls]
+        return replace(first, moves=outcome.moves, stuck=left)

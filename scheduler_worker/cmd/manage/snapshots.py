@@ -3,7 +3,6 @@
 import argparse
 import functools
 import logging
-import math
 import random
 from collections.abc import Iterable
 
@@ -15,36 +14,50 @@ from scheduler_worker.cmd.manage import fleet_changes
 from scheduler_worker.cmd.manage.base import Arguments, Command
 from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
-from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.planning.moves.guests import Guests
 from scheduler_worker.planning.moves.migration import MigrationRules
 from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.planning.moves.restrictions import Restrictions
 from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
 
+_UNRESTRICTED = Restrictions()
+
 
 def mover_for(
-    conf: cfg.ConfigOpts,
-    snapshot: Snapshot,
-    max_moves: float = math.inf,
-    crosses_zones: bool = False,
+    conf: cfg.ConfigOpts, snapshot: Snapshot, restrictions: Restrictions = _UNRESTRICTED
 ) -> Mover:
     """Builds what tries out moves on a private copy of the snapshot."""
     cache = snapshot.restore(replace(cache_settings(conf), claims_are_builds=False))
     # The seed is fixed, so that the same fleet always gives the same plan.
     engine, draft = load_engine(conf, random.Random(0)), Draft(cache, snapshot.taken_at)
     read_request = functools.partial(request_of, reader=request_reader(conf))
-    guests = Guests(engine, cache, read_request, conf.moves.may_read_tenant_keys)
+    failed_targets = restrictions.setbacks.failed_targets
+    guests = Guests(engine, cache, read_request, conf.moves.may_read_tenant_keys, failed_targets)
     rules = MigrationRules.from_conf(conf)
-    return Mover(engine, draft, guests, rules, by_aggregate(conf), max_moves, crosses_zones)
+    return Mover(engine, draft, guests, rules, by_aggregate(conf), restrictions)
 
 
-class SnapshotCommand(Command):
+def fresh_snapshot(workers: Workers) -> Snapshot:
+    """Returns a snapshot that shows all that Nova's API has finished, such as our last move."""
+    return read_export(export(workers, is_fresh=True))
+
+
+class PlanningCommand(Command):
     """A command that computes in its own process, so that it does not hold up a worker."""
+
+    @functools.cached_property
+    def conf(self) -> cfg.ConfigOpts:
+        return self.app.load_config(cache_settings, request_reader, load_engine)
+
+
+class SnapshotCommand(PlanningCommand):
+    """A command that can also work on a fleet file, or on a fleet as it might be."""
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
@@ -53,10 +66,6 @@ class SnapshotCommand(Command):
         )
         fleet_changes.add_flags(parser)
         return parser
-
-    @functools.cached_property
-    def conf(self) -> cfg.ConfigOpts:
-        return self.app.load_config(cache_settings, request_reader, load_engine)
 
     def snapshot(self, args: Arguments) -> Snapshot:
         """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""

@@ -9,6 +9,7 @@ from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.planning import failover
 from scheduler_worker.planning.moves import facts
+from scheduler_worker.planning.moves.restrictions import Restrictions
 
 
 class Survive(SnapshotCommand, Listing):
@@ -23,7 +24,7 @@ class Survive(SnapshotCommand, Listing):
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         # When Nova evacuates an instance that asked for no zone, it may choose any zone.
-        mover = mover_for(self.conf, self.snapshot(args), crosses_zones=True)
+        mover = mover_for(self.conf, self.snapshot(args), Restrictions(crosses_zones=True))
         domains = division("" if args.scope == "host" else args.scope)(mover.fleet)
         if not domains.has_any.any():
             raise InvalidRequest(f"--scope: no host has the metadata key {args.scope!r}")

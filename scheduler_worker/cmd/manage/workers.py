@@ -6,6 +6,7 @@ from typing import Any
 
 from oslo_config import cfg
 
+from scheduler_worker.bus.rpc.transport import rpc_url
 from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
 from scheduler_worker.cmd.manage import Manage
 from scheduler_worker.conf.history import own_topic
@@ -15,6 +16,8 @@ LOOKUP_SECONDS = 10
 DECISION_SECONDS = 120
 # The broker deals calls out in turn, so this many for each worker all but surely reach every one.
 _CALLS_PER_WORKER = 20
+# Each host may come with a long reason, and the call must fit in a message.
+_HOSTS_PER_UPDATE = 200
 
 
 class Workers(Client):
@@ -22,7 +25,7 @@ class Workers(Client):
 
     def __init__(self, conf: cfg.ConfigOpts, timeout: float, topic: str) -> None:
         super().__init__(conf, topic=topic, timeout=timeout)
-        if conf.get_location("transport_url").location is cfg.Locations.opt_default:  # type: ignore[union-attr]
+        if not names_a_broker(conf):
             raise ConfigError("[DEFAULT] transport_url is not set: pass a worker's --config-file")
         self.queue_depth, self.count = self._bus.queue_state(self._topic)
 
@@ -44,9 +47,9 @@ class Workers(Client):
     def is_behind_nova(self) -> bool:
         return bool(self.status().get("has_bridge"))
 
-    def export_parts(self) -> Iterator[dict[str, Any]]:
+    def export_parts(self, is_fresh: bool = False) -> Iterator[dict[str, Any]]:
         """The parts of one snapshot. Each has the export's keys, and some of each list's items."""
-        page = self._call("export", {}, version="1.3")
+        page = self._call("export", {"fresh": is_fresh}, version="1.4")
         yield page["part"]
         while page["next"] is not None:
             arguments = {"id": page["id"], "offset": page["next"]}
@@ -62,6 +65,37 @@ class Workers(Client):
 
     def remove_aggregate(self, id: str) -> None:
         self._call("remove_aggregate", {"id": id}, version="1.2")
+
+    def take_turn(self, holder: str, description: str, run: str | None) -> dict[str, Any]:
+        arguments = {"holder": holder, "description": description, "run": run}
+        return dict(self._call("take_turn", arguments, version="1.4"))
+
+    def renew_turn(self, holder: str, moves: list[dict[str, Any]] | None = None) -> None:
+        self._call("renew_turn", {"holder": holder, "moves": moves}, version="1.4")
+
+    def end_turn(self, holder: str) -> None:
+        self._call("end_turn", {"holder": holder}, version="1.4")
+
+    def create_maintenance(
+        self, holder: str, name: str, hosts: list[str], where: list[str]
+    ) -> None:
+        arguments = {"holder": holder, "name": name, "hosts": hosts, "where": where}
+        self._call("create_maintenance", arguments, version="1.4")
+
+    def update_maintenance(self, holder: str, name: str, hosts: list[dict[str, Any]]) -> None:
+        for start in range(0, len(hosts), _HOSTS_PER_UPDATE):
+            some = hosts[start : start + _HOSTS_PER_UPDATE]
+            arguments = {"holder": holder, "name": name, "hosts": some}
+            self._call("update_maintenance", arguments, version="1.4")
+
+    def list_maintenance(self) -> list[dict[str, Any]]:
+        return list(self._call("list_maintenance", {}, version="1.4"))
+
+    def show_maintenance(self, name: str) -> list[dict[str, Any]]:
+        return list(self._paged("show_maintenance", {"name": name}, "1.4"))
+
+    def delete_maintenance(self, name: str) -> None:
+        self._call("delete_maintenance", {"name": name}, version="1.4")
 
     def shadow_report(self, since: float | None) -> dict[str, Any]:
         return dict(self._call("shadow_report", {"since": since}, version="1.1"))
@@ -80,13 +114,20 @@ class Workers(Client):
         return None
 
 
+def names_a_broker(conf: cfg.ConfigOpts) -> bool:
+    rpc_url(conf)  # This registers the option.
+    return conf.get_location("transport_url").location is not cfg.Locations.opt_default  # type: ignore[union-attr]
+
+
 @contextlib.contextmanager
 def connect(
     app: Manage,
     timeout: float = LOOKUP_SECONDS,
     topic_of: Callable[[cfg.ConfigOpts], str] = own_topic,
+    conf: cfg.ConfigOpts | None = None,
 ) -> Iterator[Workers]:
-    conf = app.load_config()
+    """Give `conf` if the command has loaded it already."""
+    conf = app.load_config() if conf is None else conf
     with Workers(conf, app.options.timeout or timeout, topic_of(conf)) as workers:
         workers.check_running()
         yield workers

@@ -16,6 +16,7 @@ from scheduler_worker.service.api.batch import BatchApi
 from scheduler_worker.service.api.claims import ClaimsApi
 from scheduler_worker.service.api.classic import SchedulerApi2, SchedulerApi3
 from scheduler_worker.service.api.holds import HoldsApi
+from scheduler_worker.service.api.maintenance import MaintenanceApi
 from scheduler_worker.service.api.nova_api import BaseApi, SchedulerApi
 from scheduler_worker.service.api.operations import AggregatesApi, ExplainApi, ListingApi, StatusApi
 from scheduler_worker.service.api.reports import FleetApi, ReportApi
@@ -161,6 +162,7 @@ class Assembly:
             ExplainApi(self._inspector, self.journal, self.history, reader),
             ListingApi(self._listings, self._exports),
             AggregatesApi(scheduler),
+            MaintenanceApi(scheduler, self._inspector),
             PingEndpoint(),
             *([self.shadow.api] if self.shadow else []),
             *self.report_endpoints,

@@ -110,7 +110,9 @@ class SequentialDriver(Driver):
         if is_batch := len(search.picks) > 1:
             chain.narrow(search)
         if chain.preference_filters:
-            search.candidates = search.candidates & ~chain.reserve(search)
+            # If only the picks are preferred, the alternates must come from the other nodes.
+            taken = search.fleet.mask_of(search.picks)
+            search.candidates = search.candidates & ~taken & ~chain.reserve(search)
             chain.shortlist(search)
         if is_batch or route or chain.preference_filters:
             ranking.update(search)

@@ -63,10 +63,10 @@ class ResourceFilter(Filter):
     ratio_key: str | None = None
 
     def mask(self, search: Search) -> Mask:
-        return self.resource_usage(search.fleet).largest >= self._amounts(search)
+        return self.resource_usage(search.fleet).largest >= self.amounts(search)
 
     def capacity(self, search: Search) -> Column:
-        amounts, free = self._amounts(search), self.resource_usage(search.fleet).free
+        amounts, free = self.amounts(search), self.resource_usage(search.fleet).free
         with np.errstate(divide="ignore", invalid="ignore"):
             count = np.where(amounts > 0, np.floor(free / amounts), np.inf)
         return np.where(self.mask(search), count, 0.0)
@@ -94,7 +94,7 @@ class ResourceFilter(Filter):
         on_node = request.demand.on_node
         return on_node(True).get(self.resource, 0), on_node(False).get(self.resource, 0)
 
-    def _amounts(self, search: Search) -> Column | float:
+    def amounts(self, search: Search) -> Column | float:
         """Return the amount needed on each node, or one number if it is the same on all."""
         if (demand := search.request.demand).resources_without_pcpu is None:
             return demand.resources.get(self.resource, 0)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -63,6 +63,9 @@ class VetoesAlternates(SteeringFilter):
 
 
 class PrefersNodes(SteeringFilter):
+    # Steps are asked from the lowest number up, and each chooses among what the last has left.
+    preference_order: ClassVar[int] = 0
+
     @abc.abstractmethod
     def preference(self, search: Search) -> Mask:
         """Returns the nodes to choose among, if any is a candidate.
@@ -73,6 +76,8 @@ class PrefersNodes(SteeringFilter):
 
 class OpensReserve(PrefersNodes):
     """Lets a request use nodes that are otherwise closed, as a last resort."""
+
+    preference_order = 1
 
     @abc.abstractmethod
     def reserve(self, search: Search) -> Mask:

@@ -52,7 +52,8 @@ class RequestFilters:
 
     def apply(self, request: Request, cache: HostCache) -> Request:
         """Return the request with what it implies added. Raise NoValidHost if no host can do."""
-        request = replace(request, is_prefiltered=True)
+        has_run = cache.maintenance.unfinished_nodes() is not None
+        request = replace(request, is_prefiltered=True, is_during_maintenance=has_run)
         if request.is_rebuild:
             return request
         required: set[str] = set()

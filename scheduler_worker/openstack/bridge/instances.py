@@ -66,6 +66,8 @@ class NodeInstances:
             uuid = instance.uuid
             if arriving_at is None or arriving_at < saved_at or (uuid, flavor_id) in counted:
                 entry = {"uuid": uuid, "project_id": instance.project_id, "flavor_id": flavor_id}
+                if instance.display_name:
+                    entry["name"] = instance.display_name
                 if properties := self._images.get(uuid):
                     entry["image_properties"] = properties
                 if stored := self._stored.get(uuid):

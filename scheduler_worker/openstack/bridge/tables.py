@@ -66,7 +66,7 @@ services = _table(
 instances = _table(
     "instances",
     CELL,
-    texts="uuid host node project_id vm_state task_state",
+    texts="uuid display_name host node project_id vm_state task_state",
     integers="deleted instance_type_id power_state",
     times="updated_at",
 )

@@ -1,7 +1,8 @@
 """What `scheduler-manage` does through OpenStack's APIs, under the operator's own credentials.
 
-`executor` carries out a plan, with a `transfer` for each move, and `goal_check` verifies the
-result. All their calls go through `api`.
+`executor` is the one way in which servers are moved. It gives each wave of a plan to `waves`, where
+a `transfer` or an `evacuation` follows each move, and in the end `goal_check` verifies the result.
+All their calls go through `api`.
 
 The modules here import openstacksdk, which takes a second, so import them only when needed.
 """

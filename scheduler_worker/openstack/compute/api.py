@@ -4,6 +4,7 @@ Every method raises the errors that `session.translate_errors` describes, and no
 """
 
 import contextlib
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -63,6 +64,10 @@ class CloudApi:
         self._connection.compute.disable_service(service.id, disabled_reason=reason)
 
     @translate_errors()
+    def enable(self, service: Service) -> None:
+        self._connection.compute.enable_service(service.id)
+
+    @translate_errors()
     def occupancy(self, host: str) -> Occupancy:
         """Returns what is on the host, or raises Refused if Nova cannot say.
 
@@ -102,6 +107,10 @@ class CloudApi:
             if not server.compute_host and (status == "BUILD" or server.task_state)
         ]
 
+    @translate_errors()
+    def stop(self, uuid: str) -> None:
+        self._connection.compute.stop_server(uuid)
+
     # Migrations
 
     @translate_errors()
@@ -125,13 +134,24 @@ class CloudApi:
     @translate_errors()
     def migrate(self, uuid: str, host: str, is_live: bool) -> None:
         """Starts a migration. Nova checks the host with the scheduler, which may refuse it."""
-        self._renew_token()
         compute = self._connection.compute
-        try:
+        with self._starting_a_move():
             if is_live:
                 compute.live_migrate_server(uuid, host=host, block_migration="auto")
             else:
                 compute.migrate_server(uuid, host=host)
+
+    @translate_errors()
+    def evacuate(self, uuid: str, host: str) -> None:
+        """Starts an evacuation. At our microversion, a server that was running is started again."""
+        with self._starting_a_move():
+            self._connection.compute.evacuate_server(uuid, host=host)
+
+    @contextlib.contextmanager
+    def _starting_a_move(self) -> Iterator[None]:
+        self._renew_token()
+        try:
+            yield
         except HttpException as error:
             # A 500 here means that Nova tried and failed.
             # Each retry would create another migration.

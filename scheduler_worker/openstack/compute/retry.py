@@ -1,4 +1,4 @@
-"""Retries calls to the cloud's APIs during an outage."""
+"""Retries calls to the cloud's APIs, and to the workers, during an outage."""
 
 import time
 from collections.abc import Callable
@@ -48,5 +48,5 @@ class Retrier:
     def now(self) -> float:
         return time.monotonic()
 
-    def pause(self) -> None:
-        time.sleep(POLL_SECONDS)
+    def pause(self, seconds: float = 0) -> None:
+        time.sleep(max(seconds, POLL_SECONDS))

@@ -15,6 +15,7 @@ import requests.exceptions
 from scheduler_worker.model.errors import ConfigError, SchedulerError, SchedulerUnavailable
 
 # This is the first microversion in which a move to a named host cannot bypass the scheduler.
+# It must stay below 2.95, from which an evacuated server arrives stopped.
 MICROVERSION = "2.68"
 REQUEST_SECONDS = 120
 _TRANSIENT_STATUSES = (

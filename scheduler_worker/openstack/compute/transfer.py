@@ -1,11 +1,11 @@
 """Follows one planned move through Nova, from its start to its end.
 
-Nothing is stored between runs. A move's state is read from Nova, so a second run of a plan goes on
-from where the first stopped.
+A move's state is read from Nova, so a second run of a plan goes on from where the first stopped.
 """
 
 import enum
 from collections.abc import Collection
+from typing import NamedTuple
 
 from openstack.compute.v2.migration import Migration
 from openstack.compute.v2.server import Server
@@ -46,43 +46,54 @@ class State(enum.Enum):
     FAILED = "FAILED"
 
 
+class Circumstances(NamedTuple):
+    """What a transfer must know of the plan that its move belongs to."""
+
+    hosts_to_empty: Collection[str] = ()
+    # The operator has said that the hosts to be evacuated are off.
+    is_fenced: bool = False
+    # The executor will make the next plan itself, so the operator is not told to.
+    is_replanned: bool = False
+    # The plan sends the same server to these hosts after this move.
+    later_targets: Collection[str] = ()
+
+
 class Transfer:
-    def __init__(
-        self,
-        cloud: CloudApi,
-        move: PlannedMove,
-        later_targets: Collection[str],
-        drained: Collection[str],
-    ) -> None:
-        """`later_targets` are the hosts to which the plan sends the same server after this move."""
+    """A live or cold migration."""
+
+    def __init__(self, cloud: CloudApi, move: PlannedMove, circumstances: Circumstances) -> None:
         self.move = move
         self.state = State.WAITING
         # This explains the state to the operator.
         self.detail = ""
         # This is true if the server went into ERROR while this run was following its move.
         self.left_server_in_error = False
+        # This is true if the move has failed, and it would be no use to try another.
+        self.is_final = False
+        # This is true if this run saw the move under way, and then done.
+        self.has_moved = False
         self._cloud = cloud
-        self._later_targets = later_targets
-        self._drained = drained
+        self._circumstances = circumstances
         self._disagreeing_since: float | None = None
 
     def advance(self, now: float, may_start: bool) -> None:
         """Updates `state` from Nova, and starts a waiting move if `may_start` is set."""
         try:
             server = self._cloud.server(self.move.instance)
+            if server is None or server.status == "DELETED":
+                self.state, self.detail = State.DONE, "the server has been deleted"
+                return
+            was_moving = self.state is State.MOVING
             self.state, self.detail = self._observe(server, now)
-            if server and may_start and self.state is State.WAITING:
+            self.has_moved = was_moving and self.state is State.DONE
+            if may_start and self.state is State.WAITING:
                 self._start(server)
                 self.state = State.MOVING
         except Refused as error:
             self.fail(str(error))
 
-    def fail(self, why: str) -> None:
-        self.state, self.detail = State.FAILED, why
-
-    def progress(self) -> str:
-        left = self._cloud.memory_left_to_copy(self.move.instance)
-        return f"{self.detail}, with {left >> 20} MiB of memory left" if left else self.detail
+    def fail(self, why: str, is_final: bool = False) -> None:
+        self.state, self.detail, self.is_final = State.FAILED, why, is_final
 
     def give_up(self, seconds: float) -> None:
         uuid = self.move.instance
@@ -90,15 +101,13 @@ class Transfer:
             advice = f"It may yet end: see `openstack server migration list --server {uuid}`"
         else:
             advice = f"See `openstack server event list {uuid}`"
-        self.fail(f"after {seconds:.0f} s, {self.detail}. {advice}")
+        self.fail(f"after {seconds:.0f} s, {self.detail}. {advice}", is_final=True)
 
-    def _observe(self, server: Server | None, now: float) -> tuple[State, str]:
+    def _observe(self, server: Server, now: float) -> tuple[State, str]:
         """Returns the move's state and its detail, or raises Refused if the move has failed.
 
         A cold migration that has reached its target is confirmed here.
         """
-        if server is None or server.status == "DELETED":
-            return State.DONE, "the server has been deleted"
         move, host, task = self.move, server.compute_host, server.task_state
         was_moving = self.state is State.MOVING
         if not host and server.status in _KIND_BY_STATUS:
@@ -110,33 +119,42 @@ class Transfer:
         record = self._cloud.last_migration(move.instance)
         if server.status == "ERROR" or host == move.source:
             self.left_server_in_error = was_moving and server.status == "ERROR"
-            raise Refused(
-                f"it is {server.status} on {host}, and {_described(record)}. "
-                f"See `openstack server event list {move.instance}`. {_SAME_TARGET}"
-            )
+            raise self._failure(server, record)
         if host != move.target:
-            if host in self._later_targets:
+            emptied = self._circumstances.hosts_to_empty
+            if host in self._circumstances.later_targets:
                 return State.DONE, ""
-            if move.source in self._drained and host not in self._drained:
+            if move.source in emptied and host not in emptied:
                 return State.DONE, f"it has gone to {host or 'the shelf'} instead"
-            raise Refused(f"it is on {host or 'no host'} now. Plan again")
+            raise self._outdated(f"it is on {host or 'no host'} now")
         if server.status == "VERIFY_RESIZE":
             return self._confirm(record)
         # The source's resources are freed only once the migration's record has ended.
-        if was_moving and not _has_ended(record) and not self._has_had_time_to_settle(now):
-            return State.MOVING, _described(record)
+        if was_moving and not has_ended(record) and not self._has_had_time_to_settle(now):
+            return State.MOVING, described(record)
         return State.DONE, ""
+
+    def _failure(self, server: Server, record: Migration | None) -> Refused:
+        return self._outdated(
+            f"it is {server.status} on {server.compute_host}, and {described(record)}. "
+            f"See `openstack server event list {server.id}`",
+            _SAME_TARGET,
+        )
+
+    def _outdated(self, why: str, advice: str = "Plan again") -> Refused:
+        """Returns the error for a failure that another plan might avoid."""
+        return Refused(why if self._circumstances.is_replanned else f"{why}. {advice}")
 
     def _while_moving(self, task: str, now: float) -> tuple[State, str]:
         uuid = self.move.instance
         record = self._cloud.last_migration(uuid)
-        if not _has_ended(record):
+        if not has_ended(record):
             self._disagreeing_since = None
-            return State.MOVING, _described(record)
+            return State.MOVING, described(record)
         if not self._has_had_time_to_settle(now):
             return State.MOVING, f"its task is {task}"
         raise Refused(
-            f"{_described(record)}, but its task is still {task}. Find the host that runs it, and "
+            f"{described(record)}, but its task is still {task}. Find the host that runs it, and "
             f"if Nova has that right, use `openstack server set --state active {uuid}`"
         )
 
@@ -157,14 +175,17 @@ class Transfer:
         move = self.move
         kind = self._kind_for(server)
         if self._cloud.service(move.source).state != "up":
-            raise Refused(f"{move.source} is down: {how_to_evacuate(move.instance)}")
-        target = self._cloud.service(move.target)
-        if (target.status, target.state) != ("enabled", "up"):
-            raise Refused(f"{move.target} is {target.status} and {target.state} now. Plan again")
+            raise Refused(f"{move.source} is down: {how_to_evacuate(move.source)}")
+        self._check_target()
         try:
             self._cloud.migrate(move.instance, move.target, is_live=kind == "live")
         except Refused as error:
-            raise Refused(f"{str(error).removesuffix('.')}. {_SAME_TARGET}") from None
+            raise self._outdated(str(error).removesuffix("."), _SAME_TARGET) from None
+
+    def _check_target(self) -> None:
+        target = self._cloud.service(self.move.target)
+        if (target.status, target.state) != ("enabled", "up"):
+            raise self._outdated(f"{target.host} is {target.status} and {target.state} now")
 
     def _kind_for(self, server: Server) -> str:
         """Returns "live" or "cold", as the server's status demands.
@@ -180,7 +201,7 @@ class Transfer:
                 f"Start with `openstack server {command} {server.id}`"
             )
         if planned and kind != planned:
-            raise Refused(f"it is {status} now, and a {planned} move was planned. Plan again")
+            raise self._outdated(f"it is {status} now, and a {planned} move was planned")
         has_secrets = server.attached_volumes or "hw:tpm_version" in server.flavor.extra_specs
         if not planned and kind == "cold" and has_secrets:
             raise Refused(
@@ -190,9 +211,9 @@ class Transfer:
         return kind
 
 
-def _has_ended(record: Migration | None) -> bool:
+def has_ended(record: Migration | None) -> bool:
     return record is None or record.status in ENDED_MIGRATIONS
 
 
-def _described(record: Migration | None) -> str:
+def described(record: Migration | None) -> str:
     return f"its migration is {record.status}" if record else "it has no migration"

@@ -1,4 +1,4 @@
-"""Plans that move instances: drain, room, repair, balance and consolidate.
+"""Plans that move instances: drain, evacuate, roll, room, repair, balance and consolidate.
 
 Start with `Goal` in `base.py` and `Mover` in `moving.py`. These words recur:
 

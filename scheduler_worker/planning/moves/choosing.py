@@ -23,14 +23,17 @@ def best_targets(
 ) -> list[HostState]:
     """Returns up to `count` of the search's candidates, the best first.
 
-    Four things count, each only among the nodes that tie under those before it: the guest's soft
-    group policy, what the goal prefers, staying in its zone, and the weighers. Without
-    `soft_first`, the first two change places.
+    Five things count, each only among the nodes that tie under those before it: the guest's soft
+    group policy, the mover's ranks, `prefer`, staying in its zone, and the weighers. Without
+    `soft_first`, the soft policy comes after `prefer`.
     """
     preferences = [prefer] if prefer else []
+    if (ranks := mover.ranks) is not None:
+        preferences.insert(0, lambda search: ranks[search.candidates])
     if has_soft_rule(guest.request):
         soft_scores = -mover.soft_penalties(guest)
-        preferences.insert(0 if soft_first else 1, lambda search: soft_scores[search.candidates])
+        place = 0 if soft_first else len(preferences)
+        preferences.insert(place, lambda search: soft_scores[search.candidates])
     if mover.crosses_zones and (source := mover.node_of(guest)):
         is_in_zone = mover.own_zone(guest.request, source).astype(np.float64)
         preferences.append(lambda search: is_in_zone[search.candidates])

@@ -14,11 +14,14 @@ def unknown_instances(mover: Mover, nodes: Iterable[HostState]) -> list[str]:
     """Returns sentences that name the nodes whose instances are not all known, and say why."""
     nodes = list(nodes)
     stale = (node for node in nodes if mover.outages.get(node) == "stale")
-    sentences = [
-        *_with_host_names(stale, "There is no recent news of {}, so what runs there is not known.")
-    ]
+    sentence = "There is no recent news of {}, so what runs there is not known."
+    return [*_with_host_names(stale, sentence), *unlisted_instances(nodes)]
+
+
+def unlisted_instances(nodes: Iterable[HostState]) -> list[str]:
+    """Returns sentences that name the nodes whose last report did not list all that they ran."""
     reasons = sorted(set(filter(None, map(why_unlisted, nodes))))
-    sentences += (f"{reason}." for reason in reasons[:_HOSTS_NAMED])
+    sentences = [f"{reason}." for reason in reasons[:_HOSTS_NAMED]]
     if reasons[_HOSTS_NAMED:]:
         sentences.append(
             f"Of {len(reasons)} hosts in all, it is not known which instances they run."

@@ -18,19 +18,31 @@ from scheduler_worker.planning.moves.pursuit import (
     pursue,
     stuck_guests,
 )
-from scheduler_worker.planning.moves.relocation import not_yet_made, relocate
+from scheduler_worker.planning.moves.relocation import (
+    EFFORT,
+    MAX_BYSTANDERS,
+    not_yet_made,
+    relocate,
+)
 from scheduler_worker.plugin import HostState, Request
 
 
 class MoveAll(Goal):
     """Each of the given moves is to be made. Bystanders move too, where that is the only way."""
 
-    def __init__(self, mover: Mover, move_requests: Iterable[MoveRequest]) -> None:
+    def __init__(
+        self,
+        mover: Mover,
+        move_requests: Iterable[MoveRequest],
+        bystanders: int = MAX_BYSTANDERS,
+        effort: int = EFFORT,
+    ) -> None:
         super().__init__(mover)
         self._move_requests = list(move_requests)
+        self._bystanders, self._effort = bystanders, effort
 
     def advance(self) -> None:
-        relocate(self.mover, self.pending())
+        relocate(self.mover, self.pending(), bystanders=self._bystanders, effort=self._effort)
 
     def distance(self) -> Distance:
         return (len(self.pending()),)
@@ -44,18 +56,28 @@ def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
     problems = facts.unknown_instances(mover, nodes)
     with out_of_service(mover, nodes) as short_holds:
         problems += (f"hold {name} would be short of a slot" for name in short_holds)
-        move_requests = {
-            guest: MoveRequest(guest, f"empties {node.host}")
-            for node in nodes
-            for guest in mover.guests.on([node])
-            if not mover.guests.is_slot(guest)
-        }
-        plan = make_plan(MoveAll(mover, move_requests.values()), problems)
+        plan = make_plan(MoveAll(mover, requests_to_empty(mover, nodes)), problems)
     hosts = {node.host for node in nodes}
     whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}
     parts = {node.nodename for node in nodes if node.host not in whole}
-    uuids = {node.uuid for node in nodes if node.uuid and node.cell_uuid and node.host in whole}
-    return replace(plan, drain=sorted(whole), drain_nodes=sorted(parts), node_uuids=sorted(uuids))
+    uuids = node_uuids_of(node for node in nodes if node.host in whole)
+    return replace(plan, drain=sorted(whole), drain_nodes=sorted(parts), node_uuids=uuids)
+
+
+def guests_to_move(mover: Mover, nodes: Iterable[HostState]) -> dict[Guest, HostState]:
+    """Returns the instances on the nodes, each with its node. Free slots are left out."""
+    on_nodes = ((guest, node) for node in nodes for guest in mover.guests.on([node]))
+    return {guest: node for guest, node in on_nodes if not mover.guests.is_slot(guest)}
+
+
+def requests_to_empty(mover: Mover, nodes: Iterable[HostState]) -> list[MoveRequest]:
+    guests = guests_to_move(mover, nodes)
+    return [MoveRequest(guest, f"empties {node.host}") for guest, node in guests.items()]
+
+
+def node_uuids_of(nodes: Iterable[HostState]) -> list[str]:
+    """Returns the UUIDs of those of the nodes that belong to Nova."""
+    return sorted({node.uuid for node in nodes if node.uuid and node.cell_uuid})
 
 
 @contextlib.contextmanager
@@ -73,6 +95,8 @@ def out_of_service(mover: Mover, nodes: Sequence[HostState]) -> Iterator[tuple[s
 
 def room(mover: Mover, request: Request) -> Plan:
     """Plans moves after which the whole request fits. If there are none, the plan has no moves."""
+    outside = {node.host for node in mover.fleet.nodes} - {x.host for x in mover.nodes_in_scope}
+    request = replace(request, ignore_hosts=request.ignore_hosts | outside)
     request = mover.engine.prefilter(request, mover.draft.cache)
     if (refusal := mover.engine.decide(mover.draft, request).refusal) is None:
         return Plan([])

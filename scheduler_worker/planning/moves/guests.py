@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -14,11 +14,12 @@ from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instan
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import Demand, Destination, Flavor, ServerGroup
 from scheduler_worker.planning.moves.features import Server, describe, rebuilt
-from scheduler_worker.planning.moves.obstacles import Obstacles
+from scheduler_worker.planning.moves.obstacles import Obstacles, why_not_in_state
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.topology.occupancy import Locator
 
+_IN_TRANSIT = "it is being built or moved just now"
 _GROUP_HINTS = ("group", "group_scope")
 # A host that does not report its reserve is assumed to keep at most this share for itself, or
 # Nova's default amount of RAM if that is more.
@@ -42,6 +43,10 @@ class Guest:
     move_kind: MoveKind = "live"
     # Nova checks these facts before a move. They are None for an unknown or unbuilt instance.
     server: Server | None = None
+    # What keeps a busy guest where it is will end by itself, as a build or a snapshot does.
+    is_busy: bool = False
+    name: str | None = None
+    project: str | None = None
 
     @property
     def uuid(self) -> str:
@@ -66,9 +71,11 @@ class Guests:
         engine: Engine,
         cache: HostCache,
         read_request: Callable[[Instance], Request],
-        may_read_keys: bool = False,
+        may_read_keys: bool,
+        failed_targets: Mapping[str, frozenset[str]],
     ) -> None:
         self._cache = cache
+        self._failed_targets = failed_targets
         self._locator = Locator(cache)
         self._obstacles = Obstacles(cache.fleet, may_read_keys)
         self._read = functools.cache(lambda each: engine.prefilter(read_request(each), cache))
@@ -95,10 +102,11 @@ class Guests:
                     demand=Demand(),
                     is_prefiltered=True,
                 )
-                guest = Guest(
-                    placeholder, self._why_stuck(uuid, node) or str(error), is_known=False
-                )
-            self._by_uuid[uuid] = guest
+                why = self._why_stuck(uuid, node) or str(error)
+                guest = Guest(placeholder, why, is_known=False, is_busy=self._is_in_transit(uuid))
+            listed = node.listed.get(uuid, Instance())
+            project = listed.project_id or guest.request.project_id
+            self._by_uuid[uuid] = dataclasses.replace(guest, name=listed.name, project=project)
         return self._by_uuid[uuid]
 
     def _to_migrate(self, request: Request, node: HostState) -> Guest:
@@ -106,7 +114,10 @@ class Guests:
         server = describe(self._cache.fleet, node, request)
         kind: MoveKind = "cold" if server.state == "stopped" else "live"
         why = self._obstacles.why_not(kind, uuid, server) or self._why_stuck(uuid, node)
-        return Guest(request, why, move_kind=kind, server=server)
+        is_busy = bool(server.task) or server.state == "building"
+        # A resized server is on two hosts until its owner confirms, which may take days.
+        is_busy |= self._is_in_transit(uuid) and server.state != "resized"
+        return Guest(request, why, move_kind=kind, server=server, is_busy=is_busy)
 
     def to_evacuate(self, guest: Guest) -> Guest:
         """Returns the guest as one that must be built again, because its host has failed."""
@@ -122,6 +133,28 @@ class Guests:
                 server=rebuilt(guest.server),
             )
         return self._evacuees[guest]
+
+    def to_evacuate_now(self, guest: Guest) -> Guest:
+        """Like `to_evacuate`, for a host that has really failed.
+
+        The guest stays on that host until it is moved, because the scheduler will count it there
+        when it judges the guest's evacuation, and those of the others of its group.
+        """
+        evacuee, uuid = self.to_evacuate(guest), guest.uuid
+        # Nova may be evacuating it already. Otherwise no task on a dead host will ever end.
+        is_busy = self._is_in_transit(uuid) and guest.is_busy
+        why = _IN_TRANSIT if is_busy else evacuee.why_stuck
+        if guest.server and guest.server.state == "building":
+            why = why_not_in_state(uuid, "building")
+        return dataclasses.replace(
+            evacuee,
+            why_stuck=why,
+            is_new=False,
+            move_kind="evacuate",
+            is_busy=is_busy,
+            name=guest.name,
+            project=guest.project,
+        )
 
     def group(self, uuid: str, node: HostState) -> ServerGroup | None:
         """Returns the instance's server group, from its host's report or else from the ledger.
@@ -139,7 +172,8 @@ class Guests:
 
     def _request(self, uuid: str, node: HostState) -> Request:
         """Returns the request that would place the instance again, in its present Nova cell."""
-        request: Request = self._read(node.listed.get(uuid, Instance()))
+        # Without their names, many instances are equal, and only one of them has to be read.
+        request: Request = self._read(replace(node.listed.get(uuid, Instance()), name=None))
         hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
         # Hosts seldom report the hints that name placement rules, so stored groups supply them.
         for group in self._stored_groups(uuid, "placement_rule"):
@@ -152,6 +186,7 @@ class Guests:
             group=self.group(uuid, node),
             hints=hints,
             destination=Destination(cell_uuid=node.cell_uuid),
+            ignore_hosts=self._failed_targets.get(uuid, request.ignore_hosts),
             force_hosts=frozenset(),
             force_nodes=frozenset(),
         )
@@ -166,11 +201,15 @@ class Guests:
         """Tells whether the guest is only a free slot of a hold, which a worker moves by itself."""
         return self._cache.slots.get(guest.uuid) is not None
 
+    def _is_in_transit(self, uuid: str) -> bool:
+        cache = self._cache
+        return bool(cache.claims.unconfirmed([uuid])) or len(cache.fleet.locate(uuid)) > 1
+
     def _why_stuck(self, uuid: str, node: HostState) -> str:
         if (slot := self._cache.slots.get(uuid)) and (names := self._cache.holds.names_of([slot])):
             return f"it is a free slot of hold {names[0]}"
-        if self._cache.claims.unconfirmed([uuid]) or len(self._cache.fleet.locate(uuid)) > 1:
-            return "it is being built or moved just now"
+        if self._is_in_transit(uuid):
+            return _IN_TRANSIT
         if node.is_bare_metal:
             return "it runs on bare metal"
         if (group := self.group(uuid, node)) and not group.policy:

@@ -14,11 +14,7 @@ from scheduler_worker.planning.moves.pursuit import general_problems, pursue
 
 def balance(mover: Mover) -> Plan:
     """Plans to move guests off the fullest hosts, until no move gains enough."""
-    problems = _missing_facts(mover)
-    pursue(_Balance(mover))
-    if _is_cut_short(mover, balancing.relieve_any):
-        problems.append("The load is still uneven. A higher --max-moves would help.")
-    return Plan(in_waves(mover), general_problems(problems))
+    return _plan(_Balance(mover), balancing.relieve_any, "The load is still uneven.")
 
 
 class _Balance(Goal):
@@ -39,11 +35,7 @@ class _Balance(Goal):
 
 def consolidate(mover: Mover) -> Plan:
     """Plans to empty as many hosts as possible. Every move helps to empty one."""
-    problems = _missing_facts(mover)
-    pursue(_Consolidate(mover))
-    if _is_cut_short(mover, consolidating.empty_any):
-        problems.append("More hosts can be emptied. A higher --max-moves would help.")
-    return Plan(in_waves(mover), general_problems(problems))
+    return _plan(_Consolidate(mover), consolidating.empty_any, "More hosts can be emptied.")
 
 
 class _Consolidate(Goal):
@@ -54,10 +46,22 @@ class _Consolidate(Goal):
         return (consolidating.nodes_in_use(self.mover).sum(),)
 
 
+def _plan(goal: Goal, take_step: Callable[[Mover], bool], if_cut_short: str) -> Plan:
+    """Pursues the goal among the hosts that it is about."""
+    mover = goal.mover
+    problems = _missing_facts(mover)
+    with mover.with_limits(usable=mover.usable & mover.scope):
+        pursue(goal)
+        if _is_cut_short(mover, take_step):
+            problems.append(f"{if_cut_short} A higher --max-moves would help.")
+    return Plan(in_waves(mover), general_problems(problems))
+
+
 def _missing_facts(mover: Mover) -> list[str]:
     """Says what is not known of the nodes that are up, or are stale and so may be up."""
-    nodes = (n for n in mover.fleet.nodes if mover.usable[n.row] or mover.outages.get(n) == "stale")
-    return facts.unknown_requests(mover, nodes)
+    nodes = mover.nodes_in_scope
+    may_be_up = (n for n in nodes if mover.usable[n.row] or mover.outages.get(n) == "stale")
+    return facts.unknown_requests(mover, may_be_up)
 
 
 def _is_cut_short(mover: Mover, take_step: Callable[[Mover], bool]) -> bool:

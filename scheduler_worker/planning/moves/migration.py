@@ -49,7 +49,11 @@ class MigrationRules(NamedTuple):
         is_bound = group and (group.policy, group.scope) == (Policy.AFFINITY, "host")
         if group and is_bound and request.destination.cell_uuid:
             members = Locator(search.cache).members(group)
-            yield fleet.beside(members), f"a host of affinity group {group.id}, as Nova insists"
+            advice = obstacles.how_to_leave_affinity(
+                guest.move_kind, group.id, {*members, guest.uuid}
+            )
+            need = f"a host of affinity group {group.id}, as Nova insists. {advice}"
+            yield fleet.beside(members), need
         if (server := guest.server) is None:
             return
         ours = machine_of(fleet, source) if source else server.home

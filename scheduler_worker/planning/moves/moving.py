@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
@@ -27,6 +26,7 @@ from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules, Requirement
 from scheduler_worker.planning.moves.obstacles import how_to_evacuate
+from scheduler_worker.planning.moves.restrictions import FillCheck, Restrictions, nodes_where
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule, soft_penalties
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
@@ -74,6 +74,7 @@ class _Limits(NamedTuple):
     max_moves: float
     crosses_zones: bool
     spared: frozenset[Guest]
+    ranks: Column | None
 
 
 class Mover:
@@ -90,8 +91,7 @@ class Mover:
         guests: Guests,
         rules: MigrationRules,
         by_aggregate: Division,
-        max_moves: float = math.inf,
-        crosses_zones: bool = False,
+        restrictions: Restrictions,
     ) -> None:
         self.engine = engine
         self.draft = draft
@@ -102,12 +102,26 @@ class Mover:
         states = ((n, draft.cache.state_of(n, draft.now)) for n in self.fleet.nodes)
         # This has the state of each node that is "down" or "stale".
         self.outages = {node: state for node, state in states if state in ("down", "stale")}
-        self._limits = _Limits(self.fleet.is_up(draft.now), max_moves, crosses_zones, frozenset())
+        # The goal is about these nodes. They are all the nodes, unless the operator gave --where.
+        self.scope = nodes_where(self.fleet, restrictions.where)
+        self._restrictions = restrictions
+        self._limits = _Limits(
+            self.fleet.is_up(draft.now),
+            restrictions.max_moves,
+            restrictions.crosses_zones,
+            frozenset(),
+            None,
+        )
+        self._settled_moves = 0
         self._rules = rules
         self._by_aggregate = by_aggregate
         self._cached_chain = functools.lru_cache(1024)(self._build_chain)
 
     # The limits of the plan
+
+    @property
+    def nodes_in_scope(self) -> list[HostState]:
+        return [self.fleet.nodes[row] for row in np.flatnonzero(self.scope)]
 
     @property
     def usable(self) -> Mask:
@@ -120,7 +134,7 @@ class Mover:
 
     @property
     def moves_left(self) -> float:
-        return self.max_moves - len(self.moves)
+        return self.max_moves - self._settled_moves - len(self.moves)
 
     @property
     def crosses_zones(self) -> bool:
@@ -132,6 +146,11 @@ class Mover:
         """The guests that are left in place, to see whether the goal can do without moving them."""
         return self._limits.spared
 
+    @property
+    def ranks(self) -> Column | None:
+        """If this is set, a guest goes to a node of the highest rank that suits it."""
+        return self._limits.ranks
+
     @contextlib.contextmanager
     def with_limits(
         self,
@@ -140,6 +159,7 @@ class Mover:
         max_moves: float | None = None,
         crosses_zones: bool | None = None,
         spared: frozenset[Guest] | None = None,
+        ranks: Column | None = None,
     ) -> Iterator[None]:
         """Replaces the given limits until the block ends. Moves made in the block stay."""
         outer = self._limits
@@ -148,6 +168,7 @@ class Mover:
             outer.max_moves if max_moves is None else max_moves,
             outer.crosses_zones if crosses_zones is None else crosses_zones,
             outer.spared if spared is None else spared,
+            outer.ranks if ranks is None else ranks,
         )
         try:
             yield
@@ -181,7 +202,9 @@ class Mover:
         if guest.server and guest.server.has_numa_cells:
             # The guest cannot start without its huge pages and pinned CPUs, so these are checked
             # even if the filter is not enabled.
-            return chain.including(NUMATopologyFilter(cfg.ConfigOpts()))
+            chain = chain.including(NUMATopologyFilter(cfg.ConfigOpts()))
+        if self._restrictions.max_fill < 1 and not guest.is_new:
+            chain = chain.including(FillCheck(self._restrictions.max_fill, chain.steps))
         return chain
 
     def new_search(self, move_request: MoveRequest) -> Search:
@@ -242,6 +265,10 @@ class Mover:
         """Returns why the guest cannot move, however much room there is, or "" if it can."""
         if guest in self.spared:
             return "it is spared for the sake of its group"
+        if guest.project in self._restrictions.excluded_projects:
+            return "its project is excluded by --exclude-project"
+        if reason := self._restrictions.setbacks.given_up.get(guest.uuid):
+            return reason
         node = self.node_of(guest) if self.outages and guest.move_kind != "evacuate" else None
         if node is None or node not in self.outages:
             return guest.why_stuck
@@ -249,7 +276,11 @@ class Mover:
             return f"there is no recent news of its host {node.host}"
         if guest.server and (obstacle := self.guests.to_evacuate(guest).why_stuck):
             return f"its host {node.host} is down, and {obstacle}"
-        return f"its host {node.host} is down: {how_to_evacuate(guest.uuid)}"
+        return f"its host {node.host} is down: {how_to_evacuate(node.host)}"
+
+    def is_worth_waiting_for(self, guest: Guest) -> bool:
+        """Tells whether the guest cannot move now, only for a reason that will end by itself."""
+        return guest.is_busy and self.why_immovable(guest) == guest.why_stuck
 
     def first_refusal(self, guest: Guest, node: HostState) -> Filter | None:
         """Returns the first step that refuses the node, of those that other moves could satisfy."""
@@ -320,6 +351,11 @@ class Mover:
         self.draft.roll_back(undone[0].savepoint)
         del self.moves[index:]
         return undone
+
+    def settle(self) -> None:
+        """Empties the list of moves and leaves them made, so that the next ones are a new plan."""
+        self._settled_moves += len(self.moves)
+        self.moves.clear()
 
     def trial(self) -> "Trial":
         """Use this in a `with` statement. What the block does is undone, unless it calls `keep`."""

@@ -5,6 +5,7 @@ both with the code of each release.
 """
 
 import shlex
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from scheduler_worker.model.report import MoveKind
@@ -122,11 +123,31 @@ _ADVICE_BY_STATE = {
 _VERBS = {"live": "live migrate", "cold": "cold migrate", "evacuate": "evacuate"}
 
 
-def how_to_evacuate(uuid: str) -> str:
-    """Returns advice for the operator. From microversion 2.95, the server arrives stopped."""
+def how_to_evacuate(host: str) -> str:
+    command = f"scheduler-manage plan evacuate {shlex.quote(host)}"
+    return f"evacuate it, once you are sure that the host is off, with `{command}`"
+
+
+def why_not_in_state(uuid: str, state: str) -> str:
+    """Says what to do about a server whose state keeps Nova from evacuating it."""
     return (
-        "evacuate it, once you are sure that the host is off, with "
-        f"`openstack server evacuate {shlex.quote(uuid)}`, and then start it if it should run"
+        f"Nova does not evacuate a server whose state is {state}. After a failure, "
+        f"reset that first: `openstack server set --state error {shlex.quote(uuid)}`"
+    )
+
+
+def how_to_leave_affinity(kind: MoveKind, group_id: str, members: Iterable[str]) -> str:
+    """Says how the members of a hard affinity group can get to another host all the same."""
+    if kind == "evacuate":
+        return (
+            "Only without the group can it be evacuated: "
+            f"`openstack server group delete {shlex.quote(group_id)}`"
+        )
+    # Nova lets the first member go anywhere once no member has a host.
+    return (
+        "The group can leave only with downtime: "
+        f"`openstack server shelve --offload {shlex.join(sorted(members))}`. Once the host is "
+        "disabled or its maintenance is over, `openstack server unshelve` them one at a time"
     )
 
 
@@ -176,10 +197,7 @@ class Obstacles:
             return self._problem(feature, "evacuate")
         # A server that is being built will soon be active, and then needs room like any other.
         if server.state not in (*STATES["evacuate"], "building"):
-            return (
-                f"Nova does not evacuate a server whose state is {server.state}. After a failure, "
-                f"reset that first: `openstack server set --state error {uuid}`"
-            )
+            return why_not_in_state(uuid, server.state)
         return ""
 
     def _first_obstacle(self, kind: MoveKind, server: Server) -> str | None:

@@ -9,7 +9,7 @@ import msgspec
 from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.report import MoveKind
-from scheduler_worker.model.value import Name, Value
+from scheduler_worker.model.value import Count, Name, Value
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, groups_of, zones_of
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
@@ -26,14 +26,23 @@ class PlannedMove(Value, frozen=True, rename={"source": "from", "target": "to"})
     kind: MoveKind | None = None
     # This is set only if the instance leaves its availability zone, and names the one it enters.
     new_zone: str | None = None
+    # These describe the instance to the operator, as far as its host has reported them.
+    name: str | None = None
+    project: str | None = None
+    memory_mb: Count | None = None
 
 
-class Stuck(Value, frozen=True):
+class Stuck(Value, frozen=True, omit_defaults=True):
     """Something that keeps the goal from being true once the moves are done."""
 
     # This is empty if the reason concerns no single instance.
     instance: str
     reason: str
+    name: str | None = None
+    # In a roll or an evacuation, this host cannot be emptied for the reason.
+    host: str | None = None
+    # The reason will end by itself, as a build or a snapshot does.
+    is_temporary: bool = False
 
 
 class Plan(Value, frozen=True):
@@ -43,9 +52,15 @@ class Plan(Value, frozen=True):
     drain: list[Name] = []
     # These nodes are emptied, but their host has other nodes and so stays enabled.
     drain_nodes: list[Name] = []
-    # These are Nova's UUIDs of the drained hosts' nodes. They show whether a plan is applied to the
-    # right cloud, as another region may have hosts of the same names.
+    # These hosts are dead, and their instances are to be built again elsewhere.
+    evacuate: list[Name] = []
+    # These are Nova's UUIDs of the nodes of `hosts_to_empty`. They show whether a plan is applied
+    # to the right cloud, as another region may have hosts of the same names.
     node_uuids: list[Name] = []
+
+    @property
+    def hosts_to_empty(self) -> list[str]:
+        return [*self.drain, *self.evacuate]
 
 
 def in_waves(mover: Mover) -> list[PlannedMove]:
@@ -85,6 +100,9 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
                 move_request.reason,
                 guest.move_kind,
                 new_zone=None if stays_in_zone else min(zones_of(request, target)),
+                name=guest.name,
+                project=guest.project,
+                memory_mb=guest.ram,
             )
         )
     return sorted(planned, key=lambda move: move.wave)

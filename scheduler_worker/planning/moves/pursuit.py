@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 
 from scheduler_worker.planning.moves.base import Goal
+from scheduler_worker.planning.moves.guests import Guest
+from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, Stuck, in_waves
 from scheduler_worker.planning.moves.relocation import FEW_GUESTS
 from scheduler_worker.planning.moves.softening import soften
@@ -35,7 +37,8 @@ def pursue(goal: Goal) -> None:
 def stuck_guests(goal: Goal) -> list[Stuck]:
     """Explains each move that is still pending, and names any flag that would let it be made."""
     mover = goal.mover
-    reasons = {each.guest.uuid: goal.why_stuck(each) for each in goal.pending()}
+    pending = {each.guest.uuid: each for each in goal.pending()}
+    reasons = {uuid: goal.why_stuck(each) for uuid, each in pending.items()}
     # Each flag that might help is mapped to whether guests may change zone while it is tried.
     flags = {"A higher --max-moves": mover.crosses_zones} if mover.max_moves < math.inf else {}
     if mover.has_zones and not mover.crosses_zones:
@@ -56,7 +59,11 @@ def stuck_guests(goal: Goal) -> list[Stuck]:
                 reasons[uuid] = f"{reasons[uuid].removesuffix('.')}. {flag} would help."
             left &= left_with_flag
     mover.replay(undone)
-    return [Stuck(uuid, reason) for uuid, reason in reasons.items()]
+    return [stuck_entry(mover, pending[uuid].guest, reason) for uuid, reason in reasons.items()]
+
+
+def stuck_entry(mover: Mover, guest: Guest, reason: str) -> Stuck:
+    return Stuck(guest.uuid, reason, guest.name, is_temporary=mover.is_worth_waiting_for(guest))
 
 
 def general_problems(sentences: Iterable[str]) -> list[Stuck]:

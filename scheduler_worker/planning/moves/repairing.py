@@ -25,8 +25,11 @@ class _Breach(NamedTuple):
 
 
 def repair(mover: Mover, groups: Groups) -> Plan:
-    """Plans to bring every instance into its requested zone, and to mend every broken group."""
-    problems = facts.unknown_requests(mover, mover.fleet.nodes)
+    """Plans to bring every instance into its requested zone, and to mend every broken group.
+
+    Only the instances in the mover's scope count, and the groups that have a member there.
+    """
+    problems = facts.unknown_requests(mover, mover.nodes_in_scope)
     problems += groups.unknown_policies(groups.by_id)
     return make_plan(_Repair(mover, groups), problems)
 
@@ -36,7 +39,9 @@ class _Repair(Goal):
         super().__init__(mover)
         self._groups = groups
         # These two describe the fleet before the first move.
-        self._broken_ids = {each.group.id for each in groups if each.is_broken}
+        self._broken_ids = {
+            each.group.id for each in groups if each.is_broken and _is_in_scope(mover, each)
+        }
         self._requested_zones = dict(_outside_their_zones(mover))
 
     def advance(self) -> None:
@@ -75,9 +80,15 @@ class _Repair(Goal):
         return list(map(self._groups.standing, sorted(ids)))
 
 
+def _is_in_scope(mover: Mover, standing: Standing) -> bool:
+    nodes = (mover.fleet.get(node.key) for nodes in standing.members.values() for node in nodes)
+    # A member's node may be unknown, which must not hide a breach from a plan for the whole fleet.
+    return bool(mover.scope.all()) or any(node and mover.scope[node.row] for node in nodes)
+
+
 def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
     """Yields each guest that is not in the zone that it asked for, with that zone."""
-    for node in mover.fleet.nodes:
+    for node in mover.nodes_in_scope:
         for uuid, instance in node.listed.items():
             if not (shape := instance.shape):
                 continue

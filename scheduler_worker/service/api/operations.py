@@ -85,7 +85,7 @@ class ExplainApi:
 class ListingApi:
     """What the cache holds."""
 
-    target = Target(namespace="worker", version="1.3")
+    target = Target(namespace="worker", version="1.4")
 
     def __init__(self, listings: Listings, exports: Exports) -> None:
         self._listings = listings
@@ -109,10 +109,12 @@ class ListingApi:
     def list_aggregates(self, context: Context) -> list[Json]:
         return self._listings.aggregates()
 
-    def export(self, context: Context, id: Any = None, offset: Any = 0) -> Json | None:
+    def export(
+        self, context: Context, id: Any = None, offset: Any = 0, fresh: Any = False
+    ) -> Json | None:
         """With no `id`, the first page of a new export. None if this worker does not have `id`."""
         if id is None:
-            return self._exports.begin()
+            return self._exports.begin(parse(fresh, bool, "fresh"))
         return self._exports.resume(parse(id, str, "id"), parse(offset, _Offset, "offset"))
 
 

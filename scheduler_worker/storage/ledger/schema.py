@@ -16,6 +16,7 @@ from alembic.util import CommandError
 
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
+from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, Turn
 from scheduler_worker.model.records import Aggregate, Changes, Claim, FleetSize, HostType, Record
 from scheduler_worker.storage.ledger.errors import (
     LedgerUnavailable,
@@ -57,6 +58,9 @@ KINDS: dict[str, type[Record]] = {
     "aggregate": Aggregate,
     "host_type": HostType,
     "fleet_size": FleetSize,
+    "turn": Turn,
+    "maintenance_run": MaintenanceRun,
+    "host_progress": HostProgress,
 }
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 

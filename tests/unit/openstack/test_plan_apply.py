@@ -47,7 +47,8 @@ def test_it_shows_the_plan_and_does_nothing_without_a_yes(nova, monkeypatch, ans
 def test_a_host_sends_one_at_a_time_and_waves_run_in_order(nova, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     status, out, err = nova.apply()
-    assert (status, err, nova.disabled) == (0, "Go ahead? [y/N] ", {"a"})
+    assert (status, nova.disabled) == (0, {"a"}) and err.startswith("Go ahead? [y/N] ")
+    assert "cannot tell whether another command is moving servers" in err
     assert nova.batches == [["x", "z"], ["y"], ["last"]]
     assert out.endswith("4 of 4 moves are done.\nNova lists no server on a.\n")
 
@@ -217,7 +218,7 @@ def test_a_busy_server_moves_once_it_is_free(nova):
     ("host", "change", "advice"),
     [
         ("c", {"status": "disabled"}, "c is disabled and up now"),
-        ("a", {"state": "down"}, "`openstack server evacuate x`"),
+        ("a", {"state": "down"}, "`scheduler-manage plan evacuate a`"),
     ],
 )
 def test_a_move_is_checked_against_its_hosts_as_they_are(nova, host, change, advice):

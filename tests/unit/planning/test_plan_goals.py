@@ -47,7 +47,7 @@ def test_a_drain_of_a_host_that_is_down_says_to_evacuate(run, state):
     status, plan = run([host("a", instance("web"), **state), host("b")], "plan", "drain", "a")
     assert (status, plan["moves"], plan["stuck"][0]["instance"]) == (1, [], "web")
     assert "a is down: evacuate" in reasons(plan)
-    assert "`openstack server evacuate web`, and then start it" in reasons(plan)
+    assert "`scheduler-manage plan evacuate a`" in reasons(plan)
 
     assert run([host("a", **state), host("b")], "plan", "drain", "a")[0] == 0
 

@@ -16,12 +16,13 @@ it can add flags in `add_arguments`. This is a whole goal::
         '''Plan to move every stopped instance to another host.'''
 
         def plan(self, mover: Mover, args: Arguments) -> Plan:
-            guests = mover.guests.on(mover.fleet.nodes)
+            guests = mover.guests.on(mover.nodes_in_scope)
             stopped = [each for each in guests if each.server and each.server.state == "stopped"]
             return make_plan(MoveAll(mover, [MoveRequest(each, "is stopped") for each in stopped]))
 
 `make_plan` chooses the targets, moves other instances out of the way, groups the moves into waves,
-and says what is stuck. A goal that cannot list its moves beforehand, such as an even load,
+and says what is stuck. The command takes --where, --apply and the other flags of every goal.
+A goal that cannot list its moves beforehand, such as an even load,
 subclasses `Goal` of `planning/moves/base.py` in place of using `MoveAll`, and there is an example
 of that there.
 

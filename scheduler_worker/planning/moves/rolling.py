@@ -1,0 +1,210 @@
+"""Takes hosts out of service round after round, until each has been empty once.
+
+Every instance has to move once. It has to move again only if it goes to a host whose round is yet
+to come, so moves go to finished hosts wherever they can. The emptiest hosts go first, because at
+the start there is no finished host.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.value import Name, Value
+from scheduler_worker.planning.moves import facts, goals
+from scheduler_worker.planning.moves.moving import Mover, MoveRequest
+from scheduler_worker.planning.moves.plan import Plan, PlannedMove, Stuck, in_waves
+from scheduler_worker.planning.moves.pursuit import pursue, stuck_entry
+from scheduler_worker.planning.moves.relocation import EFFORT, MAX_BYSTANDERS
+from scheduler_worker.plugin import Column, HostState, Mask
+from scheduler_worker.state.topology.domains import Domains
+
+# Many hosts may be tried for each round, so the search for one gets less effort than a drain's.
+_ROUND_EFFORT = EFFORT // 20
+
+
+class Round(Value, frozen=True):
+    """Once the moves are done, the hosts are empty."""
+
+    hosts: list[Name]
+    moves: list[PlannedMove]
+
+
+class RollPlan(Value, frozen=True):
+    rounds: list[Round]
+    # These say why a host is in no round. Each has its `host`.
+    stuck: list[Stuck]
+
+
+def drain_in_roll(mover: Mover, hosts: Sequence[str], unfinished: Iterable[str]) -> Plan:
+    """Plans to drain the hosts of one round, onto hosts that are not `unfinished` if it can."""
+    with mover.with_limits(ranks=_finished_first(_mask_of(mover, unfinished))):
+        return goals.drain(mover, _nodes_of(mover, hosts))
+
+
+class Roll:
+    """Chooses each round from the draft as the rounds before it have left it."""
+
+    def __init__(
+        self,
+        mover: Mover,
+        hosts: Iterable[str],
+        by: str | None = None,
+        at_once: int | None = None,
+        *,
+        left_out: Iterable[str] = (),
+        waits_for_busy: bool = False,
+    ) -> None:
+        """A round has up to `at_once` hosts, which all have the same value of the key `by`.
+
+        The hosts that are `left_out` get no round, but are not finished either. With
+        `waits_for_busy`, an instance that Nova is busy with does not keep its host out of a round.
+        """
+        self._mover = mover
+        self._waits_for_busy = waits_for_busy
+        self._at_once = at_once or (None if by else 1)
+        self._waiting = set(hosts)
+        self._unfinished = _mask_of(mover, {*self._waiting, *left_out})
+        # This says what keeps each host from being emptied, however much room there is.
+        self._obstacles = {x: found for x in self._waiting if (found := self._obstacles_on(x))}
+        self._domains = _by_domain(mover, sorted(self._waiting - self._obstacles.keys()), by)
+
+    def plan(self) -> RollPlan:
+        return RollPlan(list(iter(self.next_round, None)), self.stuck())
+
+    def next_round(self) -> Round | None:
+        """Makes the moves of one more round in the draft. Returns None if it can empty no host."""
+        domains = self._emptiest_first()
+        rounds = (self._round_among(hosts) for hosts in domains)
+        # Bystanders make extra moves, so they are the last resort.
+        last_resorts = (self._empty([x], MAX_BYSTANDERS) for hosts in domains for x in hosts)
+        return next(filter(None, rounds), None) or next(filter(None, last_resorts), None)
+
+    def stuck(self) -> list[Stuck]:
+        """Says why each host that has had no round cannot be emptied."""
+        found: list[Stuck] = []
+        for host in sorted(self._waiting):
+            if not (reasons := self._obstacles.get(host)):
+                with self._mover.trial():
+                    reasons = goals.drain(self._mover, _nodes_of(self._mover, [host])).stuck
+            unexplained = [Stuck("", f"No way was found to empty {host}. Try `plan drain`.")]
+            found += (replace(each, host=host) for each in reasons or unexplained)
+        return found
+
+    def _obstacles_on(self, host: str) -> list[Stuck]:
+        mover = self._mover
+        if not (nodes := mover.fleet.nodes_of(host)):
+            return [Stuck("", f"The scheduler no longer knows {host}.")]
+        problems = facts.unknown_instances(mover, nodes)
+        if any(mover.outages.get(node) == "down" for node in nodes):
+            problems.append(f"{host} is down.")
+        reasons = {x.guest: mover.why_immovable(x.guest) for x in self._move_requests([host])}
+        return [
+            *(Stuck("", sentence) for sentence in problems),
+            *(stuck_entry(mover, guest, reason) for guest, reason in reasons.items() if reason),
+        ]
+
+    def _emptiest_first(self) -> list[list[str]]:
+        """Returns the waiting hosts of each domain. Both go by their number of instances."""
+        fleet = self._mover.fleet
+        counts: dict[str, float] = defaultdict(float)
+        for node, count in zip(fleet.nodes, fleet.figures.num_instances.tolist(), strict=True):
+            counts[node.host] += count
+        waiting = ([host for host in hosts if host in self._waiting] for hosts in self._domains)
+        domains = [sorted(hosts, key=counts.__getitem__) for hosts in waiting if hosts]
+        return sorted(domains, key=lambda hosts: sum(map(counts.__getitem__, hosts)))
+
+    def _round_among(self, hosts: list[str]) -> Round | None:
+        """Empties as many of a domain's hosts as a round may have or, failing that, fewer."""
+        if whole := self._empty(hosts[: self._at_once]):
+            return whole
+        fewer = self._as_many_as_fit(hosts) if len(hosts) > 1 else []
+        # They fitted one after the other. All at once, the hosts may have to be fewer still.
+        while fewer and not (whole := self._empty(fewer)):
+            fewer = fewer[: len(fewer) * 3 // 4]
+        return whole
+
+    def _as_many_as_fit(self, hosts: list[str]) -> list[str]:
+        """Returns those of the hosts that can be emptied in turn. The draft is left as it was.
+
+        A host that is given an instance must stay out of the round. So the hosts that might join it
+        are the last choice of target, and of those the ones that would be tried last are taken.
+        """
+        mover, chosen = self._mover, list[str]()
+        ranks = _finished_first(self._unfinished)
+        for place, host in enumerate(hosts):
+            ranks[_rows_of(mover, [host])] = place - len(hosts)
+        with mover.trial() as all_hosts:
+            for host in hosts:
+                targets = {move.target.host for move in all_hosts.moves}
+                if host not in targets and len(chosen) != self._at_once:
+                    with mover.trial() as trial, self._emptying([*chosen, host], ranks) as goal:
+                        if goal:
+                            trial.keep()
+                            chosen.append(host)
+                ranks[_rows_of(mover, [host])] = 0
+        return chosen
+
+    def _empty(self, hosts: list[str], bystanders: int = 0) -> Round | None:
+        """Makes a round of all of these hosts, or leaves the draft as it was and returns None."""
+        mover, ranks = self._mover, _finished_first(self._unfinished)
+        with mover.trial() as trial, self._emptying(hosts, ranks, bystanders) as goal:
+            if goal is None:
+                return None
+            pursue(goal)
+            trial.keep()
+        finished = Round(sorted(hosts), in_waves(mover))
+        mover.settle()
+        self._waiting.difference_update(hosts)
+        self._unfinished[_rows_of(mover, hosts)] = False
+        return finished
+
+    @contextlib.contextmanager
+    def _emptying(
+        self, hosts: list[str], ranks: Column, bystanders: int = 0
+    ) -> Iterator[goals.MoveAll | None]:
+        """Moves all that is on the hosts. The block is given the goal if that is reached."""
+        mover, nodes = self._mover, _nodes_of(self._mover, hosts)
+        with mover.with_limits(ranks=ranks), goals.out_of_service(mover, nodes) as short_holds:
+            goal = goals.MoveAll(mover, self._move_requests(hosts), bystanders, _ROUND_EFFORT)
+            if not short_holds:
+                goal.advance()
+            yield None if short_holds or goal.pending() else goal
+
+    def _move_requests(self, hosts: list[str]) -> list[MoveRequest]:
+        wanted = goals.requests_to_empty(self._mover, _nodes_of(self._mover, hosts))
+        if self._waits_for_busy:
+            return [each for each in wanted if not self._mover.is_worth_waiting_for(each.guest)]
+        return wanted
+
+
+def _by_domain(mover: Mover, hosts: list[str], key: str | None) -> list[list[str]]:
+    """Groups the hosts by their values of the key. A host that has none is a group by itself."""
+    if key is None:
+        return [hosts]
+    if not mover.fleet.has_scope(key):
+        raise InvalidRequest(f"--by: no host has the metadata key {key!r}")
+    names_of = Domains.by_metadata(mover.fleet, key, or_host=True).of
+    groups = defaultdict(list)
+    for host in hosts:
+        groups[frozenset(map(names_of, mover.fleet.nodes_of(host)))].append(host)
+    return list(groups.values())
+
+
+def _finished_first(unfinished: Mask) -> Column:
+    return (~unfinished).astype(np.float64)
+
+
+def _nodes_of(mover: Mover, hosts: Iterable[str]) -> list[HostState]:
+    return [node for host in hosts for node in mover.fleet.nodes_of(host)]
+
+
+def _rows_of(mover: Mover, hosts: Iterable[str]) -> list[int]:
+    return [node.row for node in _nodes_of(mover, hosts)]
+
+
+def _mask_of(mover: Mover, hosts: Iterable[str]) -> Mask:
+    return mover.fleet.mask_of(_nodes_of(mover, hosts))
