@@ -16,6 +16,8 @@ class World:
         self.may_cross_zones = may_cross_zones
         # Whether an instance may cross in any case, to the zone that it asked for.
         self.may_go_home = False
+        # No move may take its target beyond this share of its size.
+        self.max_fill = 1
         self.hosts = {report["host"]: report for report in reports}
         self.entries = {each["uuid"]: each for report in reports for each in report["instances"]}
         self.places = {
@@ -91,7 +93,10 @@ class World:
             return "is outside the zone that it is in"
         if self.hosts[target]["hypervisor_version"] < source["hypervisor_version"]:
             return "is older"
-        return self.objection(uuid, self.request(uuid), target)
+        request, sizes = self.request(uuid), self.hosts[target]
+        if any(self.used(target, x) + request[x] > sizes[x] * self.max_fill for x in SIZES):
+            return "would be too full"
+        return self.objection(uuid, request, target)
 
     def carry_out(self, plan, closed=()):
         """Each move must hold even if it is the last of its wave to start."""
@@ -107,6 +112,16 @@ class World:
                 assert not (why := self.objection_to_move(uuid, target)), f"{uuid}: {target} {why}"
                 self.places[uuid].append(target)
             self.places |= {uuid: [target] for uuid, _, target, _ in moves}
+
+    def carry_out_roll(self, plan, by, at_once):
+        """Returns the hosts in the order of their rounds. A round's hosts are given nothing."""
+        for each in plan["rounds"]:
+            hosts = each["hosts"]
+            assert 1 <= len(hosts) <= at_once
+            assert not by or len({self.hosts[x]["labels"].get(by, x) for x in hosts}) == 1
+            self.carry_out(each, closed=hosts)
+            assert not any(self.on(x) or self.hosts[x].get("outage") for x in hosts)
+        return [host for each in plan["rounds"] for host in each["hosts"]]
 
     def breaches(self):
         """The instances that are outside their zone, or in a domain that breaks their group."""
@@ -152,10 +167,10 @@ class World:
                 finally:
                     self.places[uuid] = home
 
-    def can_empty(self, host):
-        """Whether the other hosts that are in use could take all that it runs."""
-        moves = self.each_move(self.on(host)[:1], self.in_use())
-        return not self.on(host) or any(self.can_empty(host) for _ in moves)
+    def can_empty(self, host, targets=None):
+        """Whether the targets, or else the other hosts in use, could take all that it runs."""
+        moves = self.each_move(self.on(host)[:1], targets or self.in_use())
+        return not self.on(host) or any(self.can_empty(host, targets) for _ in moves)
 
     def can_relieve(self, host):
         """Whether a move lowers its load, and leaves the target five points below where it was."""

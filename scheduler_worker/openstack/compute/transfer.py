@@ -112,6 +112,9 @@ class Transfer:
         was_moving = self.state is State.MOVING
         if not host and server.status in _KIND_BY_STATUS:
             raise Refused("Nova does not show its host. This needs an administrator's credentials")
+        # A deletion makes a migration fail, and that must not be taken for a fault of the cloud.
+        if task == "deleting":
+            return State.BUSY, "it is being deleted"
         if task and task.startswith(("migrating", "resize")):
             return self._while_moving(task, now)
         if host == move.source and not was_moving:

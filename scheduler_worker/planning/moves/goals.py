@@ -51,12 +51,12 @@ class MoveAll(Goal):
         return not_yet_made(self._move_requests, self.mover.moves)
 
 
-def drain(mover: Mover, nodes: Sequence[HostState]) -> Plan:
+def drain(mover: Mover, nodes: Sequence[HostState], effort: int = EFFORT) -> Plan:
     """Plans to move every instance off the nodes."""
     problems = facts.unknown_instances(mover, nodes)
     with out_of_service(mover, nodes) as short_holds:
         problems += (f"hold {name} would be short of a slot" for name in short_holds)
-        plan = make_plan(MoveAll(mover, requests_to_empty(mover, nodes)), problems)
+        plan = make_plan(MoveAll(mover, requests_to_empty(mover, nodes), effort=effort), problems)
     hosts = {node.host for node in nodes}
     whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}
     parts = {node.nodename for node in nodes if node.host not in whole}

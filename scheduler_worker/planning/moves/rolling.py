@@ -85,11 +85,11 @@ class Roll:
 
     def stuck(self) -> list[Stuck]:
         """Says why each host that has had no round cannot be emptied."""
-        found: list[Stuck] = []
+        mover, found = self._mover, list[Stuck]()
         for host in sorted(self._waiting):
             if not (reasons := self._obstacles.get(host)):
-                with self._mover.trial():
-                    reasons = goals.drain(self._mover, _nodes_of(self._mover, [host])).stuck
+                with mover.trial():
+                    reasons = goals.drain(mover, _nodes_of(mover, [host]), _ROUND_EFFORT).stuck
             unexplained = [Stuck("", f"No way was found to empty {host}. Try `plan drain`.")]
             found += (replace(each, host=host) for each in reasons or unexplained)
         return found
