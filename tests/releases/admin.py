@@ -45,6 +45,17 @@ class Admin:
     def boot(self, *args, **fields):
         return self.boot_many(1, *args, **fields)[0]
 
+    def group_hint(self, policy):
+        """Makes a server group, and returns the hint that puts a server in it."""
+        body = {"server_group": {"name": policy, "policy": policy}}
+        return {"group": self.nova("POST", "/os-server-groups", body)["server_group"]["id"]}
+
+    def shelve(self, server):
+        self.nova("POST", f"/servers/{server['id']}/action", {"shelve": None})
+        wait_until(lambda: not self.held_by(server["id"]))
+        wait_until(lambda: not self.show(server)[HOST])
+        return self.settled(server, "SHELVED_OFFLOADED")
+
     def act(self, server, action, arguments=None, status="ACTIVE"):
         self.nova("POST", f"/servers/{server['id']}/action", {action: arguments})
         return self.settled(server, status)

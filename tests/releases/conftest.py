@@ -26,7 +26,7 @@ ENABLED = [f"{name}Filter" for name in FILTERS.split()]
 # Named by a path that only the worker can import.
 OUR_KIND = "scheduler_worker.engine.filters.compute.AllHostsFilter"
 CONFIG = {
-    "DEFAULT": {"allow_resize_to_same_host": True},
+    "DEFAULT": {"allow_resize_to_same_host": True, "report_interval": 3},
     "scheduler": {"discover_hosts_in_cells_interval": 1},
     "filter_scheduler": {"enabled_filters": ENABLED},
     "nova_bridge": {"poll_interval": 0.3},

@@ -19,8 +19,9 @@ SHORT_TOKEN_SECONDS = 20
 class KeystoneCloud(Cloud):
     """The catalog's public endpoint of Nova is `proxy`, so a test can spoil an operator's calls."""
 
-    def __init__(self, directory, broker, config):
-        super().__init__(directory, None, config, python=python_of(LATEST))
+    def __init__(self, directory, broker, config, release=LATEST, cells=CELLS):
+        super().__init__(directory, None, config, python=python_of(release))
+        self._cells = cells
         self._broker = broker
         self.short_lived_port = free_port()
         self.keystone = Api(free_port(), "", "/v3", self.token)
@@ -50,11 +51,11 @@ class KeystoneCloud(Cloud):
         self._fill_keystone()
         self._wait_for_placement()
         self.start("conductor")
-        for cell, hosts in CELLS.items():
+        for cell, hosts in self._cells.items():
             self.start("conductor", cell_files[cell], name=f"conductor-{cell}")
             self.start_computes(hosts, cell_files[cell])
         self.start("api", self.nova.port, "with Keystone")
-        self.wait_for_computes([host for hosts in CELLS.values() for host in hosts])
+        self.wait_for_computes([host for hosts in self._cells.values() for host in hosts])
         self.wait_for(lambda: is_listening(self.nova.port), "nova-api")
 
     def token(self):

@@ -166,8 +166,7 @@ def test_all_weighers_includes_a_forks_own(admin):
 
 
 def test_parallel_anti_affinity_boots_need_no_reschedule(admin):
-    body = {"server_group": {"name": "apart", "policy": "anti-affinity"}}
-    hints = {"group": admin.nova("POST", "/os-server-groups", body)["server_group"]["id"]}
+    hints = admin.group_hint("anti-affinity")
     # Too small to change which host weighs most.
     flavor = admin.flavor(vcpus=1, ram=1, disk=1)
 
@@ -186,8 +185,7 @@ def test_parallel_anti_affinity_boots_need_no_reschedule(admin):
 def test_a_host_is_drained_by_an_apply_that_is_killed_and_run_again(admin, tmp_path):
     nova, (source, taken, free) = admin.nova, HOSTS
     admin.delete_servers()
-    body = {"server_group": {"name": "pair", "policy": "anti-affinity"}}
-    hints = {"group": nova("POST", "/os-server-groups", body)["server_group"]["id"]}
+    hints = admin.group_hint("anti-affinity")
     admin.boot(hints=hints, host=taken)
     apart = admin.boot(hints=hints, host=source)
     pinned = admin.boot(admin.flavor({"hw:cpu_policy": "dedicated"}), host=source)

@@ -73,11 +73,7 @@ def test_rebuild(admin):
 
 
 def test_unshelve(admin):
-    server = admin.boot()
-    admin.nova("POST", f"/servers/{server['id']}/action", {"shelve": None})
-    wait_until(lambda: not admin.held_by(server["id"]))
-    wait_until(lambda: not admin.show(server)[HOST])
-    admin.settled(server, "SHELVED_OFFLOADED")
+    server = admin.shelve(admin.boot())
 
     server = admin.act(server, "unshelve")
 

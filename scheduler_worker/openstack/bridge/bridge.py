@@ -20,6 +20,7 @@ from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
 from scheduler_worker.openstack.bridge.databases import Databases
+from scheduler_worker.openstack.bridge.deleted_groups import GroupWatch
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.bridge.publisher import BridgePublisher, RefreshRequest
@@ -96,6 +97,7 @@ class Bridge:
         # Other threads hand their news to `step` through this queue.
         self._inbox: queue.SimpleQueue[CellUpdate | RefreshRequest | _Resync] = queue.SimpleQueue()
         self._refreshes = RefreshTracker()
+        self._group_watch = GroupWatch(databases.api)
         self._aggregates: list[dict[str, Any]] | None = None
         self._zone_of: dict[str, str] = {}
         self._cells: dict[str, _KnownCell] = {}
@@ -122,6 +124,7 @@ class Bridge:
             self._begin_refresh()
         elif time.monotonic() >= self._next_cell_listing:
             self._list_cells()
+            self._notice_deleted_groups()
         wait = min(self._options.poll_interval, BEAT_SECONDS, refreshes.due_in)
         if not self._is_loaded:
             wait = _LOADING_WAIT_SECONDS
@@ -188,6 +191,7 @@ class Bridge:
 
     def _begin_refresh(self) -> None:
         self._list_cells()
+        self._notice_deleted_groups()
         self._refreshes.begin()
         self._next_aggregates = 0.0
         for cell in self._cells.values():
@@ -224,6 +228,10 @@ class Bridge:
                 self._cells[uuid].reader.remap(mapping)
                 self._changed.update(self._nodes_in(uuid))
         self._next_cell_listing = time.monotonic() + self._options.poll_interval
+
+    def _notice_deleted_groups(self) -> None:
+        for report in self._group_watch.outdated_among(x.report for x in self._nodes.values()):
+            self._cells[report["cell_uuid"]].reader.read_again(report["host"])
 
     def _read_inbox(self, wait: float) -> None:
         """Handles everything in the inbox, waiting up to `wait` seconds if it is empty."""

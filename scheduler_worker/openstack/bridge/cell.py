@@ -1,6 +1,7 @@
 """Reads the compute nodes in one cell's database, and notices when they change."""
 
 import logging
+import queue
 import time
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class CellReader:
         self._servicegroup = servicegroup
         self._on_update = on_update
         self._backlog = Backlog()
+        self._outdated: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._polled_at = self._audited_at = 0.0
         self._reports: dict[str, dict[NodeKey, Report]] = {}
         self._unusual_services: dict[str, _Service] = {}
@@ -84,6 +86,10 @@ class CellReader:
     def remap(self, mapping: CellMapping) -> None:
         """Takes the cell's new name, URL or disabled flag, and keeps what has been read so far."""
         self.mapping = mapping
+
+    def read_again(self, host: str) -> None:
+        """Has the next poll read the host, though its cell shows no change. Any thread may call."""
+        self._outdated.put(host)
 
     def poll(self) -> float:
         """Passes what has changed to `on_update`, and returns the seconds until the next poll."""
@@ -118,6 +124,8 @@ class CellReader:
         if (version := conductor_version(cell)) != self._nova_version:
             self._nova_version = version
             changed |= self._reports.keys()
+        while not self._outdated.empty():
+            changed.add(self._outdated.get())
         self._backlog.add(changed, urgent=True)
 
     def _reread(self, cell: sa.Connection, hosts: Collection[str]) -> dict[NodeKey, Report | None]:

@@ -180,6 +180,18 @@ def groups_of(api: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
     return _by_instance(api, statement, uuids)
 
 
+def count_groups(api: sa.Connection, up_to_id: int) -> tuple[int, int, int]:
+    """Returns how many server groups have an id up to this, how many there are, and the last id."""
+    id, count = tables.instance_groups.c.id, sa.func.count
+    statement = sa.select(count(sa.case((id <= up_to_id, 1))), count(id), sa.func.max(id))
+    older, total, last_id = api.execute(statement).one()
+    return older, total, last_id or 0
+
+
+def group_uuids(api: sa.Connection) -> set[str]:
+    return set(api.scalars(sa.select(tables.instance_groups.c.uuid)))
+
+
 def unmapped_among(api: sa.Connection, hosts: Collection[str]) -> set[str]:
     host = tables.host_mappings.c.host
     return set(hosts).difference(api.scalars(sa.select(host).where(host.in_(hosts))))

@@ -161,8 +161,12 @@ class Guests:
 
         If members disagree about the group's policy, the first hard policy that was seen wins.
         """
-        placed = (each.as_server_group() for each in self._stored_groups(uuid, "server_group"))
-        group = node.listed.get(uuid, Instance()).group or next(placed, None)
+        listed = node.listed.get(uuid, Instance())
+        group = listed.group
+        # The bridge has the last word, as the ledger never hears that Nova has deleted a group.
+        if not (group or (listed.shape and node.report.facts.nova_service_version)):
+            placed = (each.as_server_group() for each in self._stored_groups(uuid, "server_group"))
+            group = next(placed, None)
         if group is None:
             return None
         known = self._groups.get(group.id)
