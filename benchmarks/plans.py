@@ -83,7 +83,10 @@ def consolidate(broker):
 
 
 def crowded_report(index, minute):
-    return workload.inhabited(index, minute, instances=30)
+    report = workload.inhabited(index, minute, instances=30)
+    for entry in report["instances"]:
+        entry["name"] = f"server-{entry['uuid'][:8]}"  # The bridge and the agent send names.
+    return report
 
 
 def inventory(broker):

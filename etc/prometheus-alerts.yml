@@ -50,7 +50,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Nova says that a host is down. Run scheduler-manage host list --state down.
+          summary: Nova says that a host is down. Run scheduler-manage host list --state down, and see plan evacuate.
 
       - alert: SchedulerHostsStale
         expr: >-

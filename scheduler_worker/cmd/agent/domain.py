@@ -49,6 +49,7 @@ class Guest(Value, frozen=True):
     memory_kb: int
     # Only the vCPUs that are plugged in are listed.
     vcpus: tuple[Vcpu, ...]
+    name: str = ""
     # This has the CPU affinity of the guest's emulator thread and of each of its I/O threads.
     helper_threads: tuple[frozenset[int], ...] = ()
     memory: tuple[Memory, ...] = ()
@@ -85,6 +86,7 @@ def read_domain(xml: Element) -> Guest:
         uuid=xml.findtext("uuid", ""),
         memory_kb=sum(part.size_kb for part in memory),
         vcpus=tuple(_vcpus(xml)),
+        name=xml.findtext("name", ""),
         helper_threads=(
             _host_cpus(xml, "cputune/emulatorpin"),
             *(_id_set(pin, ".", "cpuset") for pin in xml.iterfind("cputune/iothreadpin")),

@@ -34,6 +34,7 @@ def describe(guest: Guest, cpus: CpuUsage) -> dict[str, Any]:
         },
     }
     optional = {
+        "name": guest.name,
         "tied_to_host": bool(tie),
         "state": None if guest.is_running else "stopped",
         "cpu_model": guest.cpu_model,

@@ -66,4 +66,13 @@ class Evacuation(Transfer):
         self._check_target()
         # Nova keeps a stopped server stopped, but starts any that is in ERROR.
         self._must_be_stopped = server.status == "ERROR" and server.power_state == _SHUT_DOWN
-        self._cloud.evacuate(server.id, self.move.target)
+        try:
+            self._cloud.evacuate(server.id, self.move.target)
+        except Refused as error:
+            # Nova may refuse a server that was busy when its host died.
+            if server.task_state:
+                reset = f"openstack server set --state error {server.id}"
+                raise Refused(
+                    f"{str(error).removesuffix('.')}. End its task with `{reset}`"
+                ) from None
+            raise

@@ -25,11 +25,12 @@ from scheduler_worker.model.policies import Policy
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules, Requirement
-from scheduler_worker.planning.moves.obstacles import how_to_evacuate
+from scheduler_worker.planning.moves.obstacles import how_to_evacuate, how_to_leave_affinity
 from scheduler_worker.planning.moves.restrictions import FillCheck, Restrictions, nodes_where
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule, soft_penalties
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.topology.occupancy import Locator
 
 # These errors concern one instance, so the plan goes on without it. Any other error, such as that
 # of a plug-in that fails, ends the whole plan.
@@ -314,6 +315,11 @@ class Mover:
                 else "the others of its group cannot follow"
             )
         cause = chain.refusal(counts, search).in_words(with_preamble=False)
+        culprit = next(step for step in chain.steps if step.name == counts[-1].name)
+        group = guest.request.group
+        if group and _AFFINITIES.intersection(culprit.policies) and not guest.is_new:
+            members = {*Locator(self.draft.cache).members(group), guest.uuid}
+            return f"{cause} {how_to_leave_affinity(guest.move_kind, group.id, members)}"
         rows = np.flatnonzero(~allowed).tolist()
         excluded = frozenset(self.fleet.nodes[row].key for row in rows)
         return cause + self.holds_in_the_way(replace(guest.request, refused_nodes=excluded))

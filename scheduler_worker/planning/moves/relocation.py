@@ -82,7 +82,7 @@ def relocate(
     """Makes as many of the requested moves as it can, and returns the others.
 
     `prefer` chooses the targets in place of the weighers. That is faster, and suits a caller that
-    asks only whether the guests fit.
+    asks only whether the guests fit. With no `effort`, only direct moves are made.
     """
     movable = hardest_first(mover, [x for x in move_requests if not mover.why_immovable(x.guest)])
     # First try one move for each guest. If that works, no plan can be shorter.
@@ -99,9 +99,13 @@ def relocate(
             return not_yet_made(move_requests, trial.moves)
         partial_plans.append(trial.moves)
 
+    furthest = max(partial_plans, key=len)
+    if not effort:
+        mover.replay(furthest)
+        return not_yet_made(move_requests, furthest)
+
     # Go on from the try that got furthest, and move bystanders for each guest that it left over.
     movable = [each for each in movable if _could_move(mover, each)]
-    furthest = max(partial_plans, key=len)
     with mover.trial() as trial:
         mover.replay(furthest)
         _one_by_one(mover, not_yet_made(movable, trial.moves), bystanders, effort)

@@ -6,6 +6,7 @@ the start there is no finished host.
 """
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,15 +16,18 @@ from msgspec.structs import replace
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import Name, Value
 from scheduler_worker.planning.moves import facts, goals
+from scheduler_worker.planning.moves.clearing import exceeds_free_room
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove, Stuck, in_waves
 from scheduler_worker.planning.moves.pursuit import pursue, stuck_entry
-from scheduler_worker.planning.moves.relocation import EFFORT, MAX_BYSTANDERS
+from scheduler_worker.planning.moves.relocation import EFFORT
 from scheduler_worker.plugin import Column, HostState, Mask
 from scheduler_worker.state.topology.domains import Domains
 
 # Many hosts may be tried for each round, so the search for one gets less effort than a drain's.
 _ROUND_EFFORT = EFFORT // 20
+# A round that has some hosts is taken to be full once this many more have failed to join it.
+_MOST_MISFITS = 10
 
 
 class Round(Value, frozen=True):
@@ -67,6 +71,8 @@ class Roll:
         self._waits_for_busy = waits_for_busy
         self._at_once = at_once or (None if by else 1)
         self._waiting = set(hosts)
+        # These hosts could not be emptied even alone, so they are tried again only after the rest.
+        self._put_off: set[str] = set()
         self._unfinished = _mask_of(mover, {*self._waiting, *left_out})
         # This says what keeps each host from being emptied, however much room there is.
         self._obstacles = {x: found for x in self._waiting if (found := self._obstacles_on(x))}
@@ -77,11 +83,17 @@ class Roll:
 
     def next_round(self) -> Round | None:
         """Makes the moves of one more round in the draft. Returns None if it can empty no host."""
-        domains = self._emptiest_first()
-        rounds = (self._round_among(hosts) for hosts in domains)
-        # Bystanders make extra moves, so they are the last resort.
-        last_resorts = (self._empty([x], MAX_BYSTANDERS) for hosts in domains for x in hosts)
-        return next(filter(None, rounds), None) or next(filter(None, last_resorts), None)
+        return next(filter(None, self._tries()), None)
+
+    def _tries(self) -> Iterator[Round | None]:
+        """Tries each way to make a round, the best first, and yields what comes of it."""
+        put_off = set(self._put_off)
+        yield from map(self._round_among, self._emptiest_first(self._waiting - put_off))
+        self._put_off -= put_off
+        yield from map(self._round_among, self._emptiest_first(put_off))
+        # A search is slow, and may move bystanders, so it is the last resort.
+        for host in itertools.chain(*self._emptiest_first(self._waiting)):
+            yield self._empty([host], may_search=True)
 
     def stuck(self) -> list[Stuck]:
         """Says why each host that has had no round cannot be emptied."""
@@ -107,13 +119,13 @@ class Roll:
             *(stuck_entry(mover, guest, reason) for guest, reason in reasons.items() if reason),
         ]
 
-    def _emptiest_first(self) -> list[list[str]]:
-        """Returns the waiting hosts of each domain. Both go by their number of instances."""
+    def _emptiest_first(self, among: set[str]) -> list[list[str]]:
+        """Groups the hosts by domain. Hosts and domains go by their number of instances."""
         fleet = self._mover.fleet
         counts: dict[str, float] = defaultdict(float)
         for node, count in zip(fleet.nodes, fleet.figures.num_instances.tolist(), strict=True):
             counts[node.host] += count
-        waiting = ([host for host in hosts if host in self._waiting] for hosts in self._domains)
+        waiting = ([host for host in hosts if host in among] for hosts in self._domains)
         domains = [sorted(hosts, key=counts.__getitem__) for hosts in waiting if hosts]
         return sorted(domains, key=lambda hosts: sum(map(counts.__getitem__, hosts)))
 
@@ -121,7 +133,7 @@ class Roll:
         """Empties as many of a domain's hosts as a round may have or, failing that, fewer."""
         if whole := self._empty(hosts[: self._at_once]):
             return whole
-        fewer = self._as_many_as_fit(hosts) if len(hosts) > 1 else []
+        fewer = self._as_many_as_fit(hosts)
         # They fitted one after the other. All at once, the hosts may have to be fewer still.
         while fewer and not (whole := self._empty(fewer)):
             fewer = fewer[: len(fewer) * 3 // 4]
@@ -133,25 +145,30 @@ class Roll:
         A host that is given an instance must stay out of the round. So the hosts that might join it
         are the last choice of target, and of those the ones that would be tried last are taken.
         """
-        mover, chosen = self._mover, list[str]()
+        mover, chosen, misfits = self._mover, list[str](), 0
         ranks = _finished_first(self._unfinished)
         for place, host in enumerate(hosts):
             ranks[_rows_of(mover, [host])] = place - len(hosts)
         with mover.trial() as all_hosts:
             for host in hosts:
-                targets = {move.target.host for move in all_hosts.moves}
-                if host not in targets and len(chosen) != self._at_once:
+                if len(chosen) == self._at_once or misfits == _MOST_MISFITS:
+                    break
+                if all(move.target.host != host for move in all_hosts.moves):
                     with mover.trial() as trial, self._emptying([*chosen, host], ranks) as goal:
                         if goal:
                             trial.keep()
                             chosen.append(host)
+                        elif chosen:
+                            misfits += 1
+                        else:
+                            self._put_off.add(host)
                 ranks[_rows_of(mover, [host])] = 0
         return chosen
 
-    def _empty(self, hosts: list[str], bystanders: int = 0) -> Round | None:
+    def _empty(self, hosts: list[str], may_search: bool = False) -> Round | None:
         """Makes a round of all of these hosts, or leaves the draft as it was and returns None."""
         mover, ranks = self._mover, _finished_first(self._unfinished)
-        with mover.trial() as trial, self._emptying(hosts, ranks, bystanders) as goal:
+        with mover.trial() as trial, self._emptying(hosts, ranks, may_search) as goal:
             if goal is None:
                 return None
             pursue(goal)
@@ -159,18 +176,20 @@ class Roll:
         finished = Round(sorted(hosts), in_waves(mover))
         mover.settle()
         self._waiting.difference_update(hosts)
+        self._put_off.difference_update(hosts)
         self._unfinished[_rows_of(mover, hosts)] = False
         return finished
 
     @contextlib.contextmanager
     def _emptying(
-        self, hosts: list[str], ranks: Column, bystanders: int = 0
+        self, hosts: list[str], ranks: Column, may_search: bool = False
     ) -> Iterator[goals.MoveAll | None]:
         """Moves all that is on the hosts. The block is given the goal if that is reached."""
         mover, nodes = self._mover, _nodes_of(self._mover, hosts)
         with mover.with_limits(ranks=ranks), goals.out_of_service(mover, nodes) as short_holds:
-            goal = goals.MoveAll(mover, self._move_requests(hosts), bystanders, _ROUND_EFFORT)
-            if not short_holds:
+            wanted = self._move_requests(hosts)
+            goal = goals.MoveAll(mover, wanted, effort=_ROUND_EFFORT if may_search else 0)
+            if not (short_holds or exceeds_free_room(mover, wanted)):
                 goal.advance()
             yield None if short_holds or goal.pending() else goal
 

@@ -225,6 +225,7 @@ def test_each_listed_guest_is_counted(machine, settings, tmp_path):
     pinned, bound = report["instances"]
     assert pinned == {
         "uuid": FIRST,
+        "name": FIRST,
         "movable": "it has a PCI device of its host",
         "tied_to_host": True,
         "numa_cells": [1],

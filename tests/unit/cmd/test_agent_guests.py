@@ -419,6 +419,7 @@ def test_what_any_host_can_give_keeps_no_guest_from_moving(report_of):
     assert report_of(NETWORKS, domain(FIRST, 2, 512, xml))["instances"] == [
         {
             "uuid": FIRST,
+            "name": FIRST,
             "movable": True,
             "request": {"vcpus": 2, "memory_mb": 512, "root_gb": 0, "extra_specs": {}},
         }

@@ -29,7 +29,7 @@ def test_a_host_that_waits_to_be_read_is_not_passed_off_as_current(monkeypatch):
     for module, name in (cell, "queries"), (bridge, "Placement"), (bridge, "ProviderCache"):
         monkeypatch.setattr(module, name, mock.MagicMock())
     publisher = mock.Mock()
-    running_bridge = bridge.Bridge(conf, None, None, publisher, on_beat=None)
+    running_bridge = bridge.Bridge(conf, mock.Mock(), None, publisher, on_beat=None)
     running_bridge._provider_cache.describe.return_value = (
         {"traits": [], "placement_aggregates": []},
         math.inf,

@@ -57,6 +57,17 @@ def test_boots_and_deletions_on_the_way_are_ordinary(live_cloud):
     assert (drain(cloud).status, cloud.on("b")) == (0, ["x", "late"])
 
 
+def test_a_server_that_is_deleted_as_it_moves_does_not_stop_the_others(live_cloud):
+    def delete():
+        cloud.migrations[0]["status"] = "error"
+        cloud.add("x", "a", "ERROR", "deleting")
+        once(cloud, lambda: cloud.servers.pop("x"))
+
+    cloud = live_cloud("ab", x="a", y="a")
+    once(cloud, delete)
+    assert (drain(cloud).status, cloud.on("b")) == (0, ["y"])
+
+
 def test_a_server_that_shows_its_host_only_at_the_last_check_is_moved_too(live_cloud):
     cloud = live_cloud("ab")
     cloud.add("new", None, "BUILD", "scheduling")
@@ -240,6 +251,13 @@ def test_a_dead_hosts_servers_leave_together_and_one_that_fails_is_tried_elsewhe
     status, out, _ = evacuate(dead, "--fenced")
     assert (status, dead.batches) == (0, [["x", "y"], ["y"]]), out
     assert [dead.servers[each]["status"] for each in "xy"] == ["ACTIVE", "SHUTOFF"]
+
+
+def test_a_server_whose_task_keeps_nova_from_evacuating_it_comes_with_the_next_step(dead):
+    dead.servers["x"]["task"] = "rebooting"
+    dead.fault = lambda call: call.startswith("POST") and 409
+    status, out, _ = evacuate(dead, "--fenced")
+    assert status == 1 and "`openstack server set --state error x`" in out.splitlines()[-1]
 
 
 def test_a_server_that_somebody_else_is_evacuating_is_left_to_them(dead):

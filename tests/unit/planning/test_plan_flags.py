@@ -100,6 +100,13 @@ def test_a_project_that_matches_nothing_is_never_passed_over_in_silence(run):
     assert status == 1 and "'bank' is not a project's id" in text
 
 
+def test_a_group_that_is_bound_to_a_drained_rack_comes_with_the_next_step(run):
+    group = {"id": "app", "policy": "affinity", "scope": "rack"}
+    hosts = [host(x, instance(f"on-{x}", group=group), rack="a") for x in ("a1", "a2")]
+    first, second = run([*hosts, host("b")], "plan", "drain", "--where", "rack=a")[1]["stuck"]
+    assert "`openstack server shelve --offload on-a1 on-a2`" in first["reason"] == second["reason"]
+
+
 # Evacuation
 
 

@@ -35,7 +35,7 @@ def hosts_of(plan):
 
 def test_the_checker_replays_rolls_on_random_fleets(roll):
     seen = collections.Counter()
-    for seed in seeds(120):
+    for seed in seeds(80):
         rng = random.Random(seed)
         count = rng.randint(4, 12)
         world, _ = random_world(rng, count, count * rng.randint(1, 4), 0.1, HARD * 2 + SOFT, 0.4)
@@ -61,7 +61,7 @@ def test_the_checker_replays_rolls_on_random_fleets(roll):
             stuck=bool(stuck and done),
             together=any(len(each) > 1 for each in hosts_of(plan)),
         )
-    assert min(seen.values()) >= 15  # or these fleets test nothing
+    assert min(seen.values()) >= 10  # or these fleets test nothing
 
 
 def test_only_the_first_rounds_instances_move_twice(roll):

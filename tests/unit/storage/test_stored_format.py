@@ -18,6 +18,7 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.model.holds import Hold, Member, StackRule
+from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, StartedMove, Turn
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, OwnedAllocation
 from scheduler_worker.model.spec import Demand, Flavor, Image, ServerGroup, Spec
@@ -144,6 +145,11 @@ REVISION_0002 = [
     Membership("vm-5", "cn-2", "cn-2", ("web", RULE.id), {"rack": "r7"}, HOLD.id, SHORT.id),
     Group("own", Policy.EXCLUSIVITY, kind="placement_rule", hints={"valet_groups": "own"}),
 ]
+MAINTENANCE = [
+    Turn("a1", "a command", "patch", 1.5, 21.5, (StartedMove("vm-1", "cn-1", "cn-2", "cold"),)),
+    MaintenanceRun("patch", ("cn-1", "cn-2"), 1.5, ("rack=r7",)),
+    HostProgress("5:patch:cn-1", "patch", "cn-1", "failed", "It is not up.", has_run=True),
+]
 # Each of these samples adds to those before it.
 SAMPLES = {
     "ledger-0001.sql": RECORDS,
@@ -170,7 +176,10 @@ def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
 def test_the_tables_of_revision_0002_are_read_as_they_were_meant(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
         database.executescript((DATA / "ledger-0002.sql").read_text())
+        database.executescript((DATA / "ledger-0002-maintenance.sql").read_text())
 
     with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
         ledger.migrate()
-        assert ledger.read().changes == {(type(each), each.id): each for each in REVISION_0002}
+        meant = [*REVISION_0002, *MAINTENANCE]
+        assert ledger.read().changes == {(type(each), each.id): each for each in meant}
+    assert HostProgress.id_for("patch", "cn-1") == MAINTENANCE[-1].id
