@@ -10,7 +10,9 @@ import pytest
 from scheduler_worker.cmd.manage.maintenance import hooks
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.maintenance import TURN_SECONDS
-from tests.support.live_cloud import Killed
+from scheduler_worker.openstack.compute.api import CloudApi
+from tests.support.holds import Desk, member
+from tests.support.live_cloud import GB, Killed
 
 HOSTS = ["a1", "a2", "b1", "b2"]
 
@@ -94,6 +96,21 @@ def test_a_host_whose_moves_fail_is_skipped_and_enabled_again(cloud, flags):
     assert "a1 is SKIPPED" in out and "3 of 4 hosts are done; 1 skipped." in out
 
 
+def test_a_holds_slot_moves_from_host_to_host_and_is_never_short(make):
+    cloud = make(["a", "b", "c"], x="a", y="b")
+    cloud.publish()
+    desk, seen = Desk(cloud.scheduler.scheduler, cloud.scheduler.reader), []
+    desk.create("big", member(memory_mb=14 * GB))
+
+    def look_after_the_workers_upkeep(method):
+        cloud.publish()
+        seen.append(desk.hosts("big"))
+
+    cloud.before_call = look_after_the_workers_upkeep
+    assert cloud.run().status == 0
+    assert all(seen) and len({host for (host,) in seen}) > 1
+
+
 def test_a_host_that_is_down_is_skipped(make):
     cloud = make()
     cloud.services["b1"]["state"] = "down"
@@ -149,15 +166,13 @@ def test_no_round_starts_while_the_gate_is_shut(cloud):
 
 
 def test_no_round_starts_after_the_time_but_one_that_has_started_ends(cloud, monkeypatch):
-    monkeypatch.setattr("scheduler_worker.cmd.manage.maintenance.run.time", cloud)
+    monkeypatch.setattr("scheduler_worker.cmd.manage.maintenance.rounds.time", cloud)
     cloud.time = lambda: 0 if not cloud.migrations else 2e9
     status, out, _ = cloud.run("--until", "2030-01-01")
     assert (status, cloud.hooked, cloud.disabled) == (1, ["a1"], set()) and "past --until" in out
 
 
 def test_a_run_that_is_killed_at_any_step_is_finished_by_the_same_command(make, monkeypatch):
-    from scheduler_worker.openstack.compute.api import CloudApi
-
     def step(name=""):
         if next(steps) >= last_step:
             raise Killed

@@ -128,6 +128,20 @@ def test_a_balance_is_not_reached_by_giving_up_its_servers(live_cloud):
     assert out.endswith("Made 1 move.\nThe goal is reached.\n")
 
 
+def test_room_is_made_for_a_request_on_standard_input(live_cloud, monkeypatch):
+    cloud, request = live_cloud("ab", x="a", y="b"), b'{"vcpus": 1, "memory_mb": 16384}'
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(request)))
+    status, out, err = cloud.manage("plan", "room", "--request", "-", "--apply", "--yes")
+    assert (status, cloud.host_of("x")) == (0, cloud.host_of("y")), out + err
+
+
+def test_a_saved_roll_is_not_taken_for_a_plan(live_cloud):
+    cloud = live_cloud("ab", x="a")
+    (plan := cloud.folder / "plan").write_text(cloud.manage("plan", "roll", "-f", "json").out)
+    status, _, err = cloud.manage("plan", "apply", plan, "--yes")
+    assert (status, cloud.migrations) == (1, []) and "`maintenance run`" in err
+
+
 def test_max_moves_counts_the_moves_of_every_wave(live_cloud):
     cloud = live_cloud("ab", x="a", y="a", z="a")
     status, out, _ = drain(cloud, "--max-moves", 2)

@@ -147,6 +147,13 @@ def test_going_first_costs_nobody_their_room(run):
     assert (status, targets(plan)) == (0, {"large": "b", "small": "c"})
 
 
+def test_an_evacuation_keeps_to_max_fill_and_leaves_an_excluded_project(run):
+    guests = of("bank", "x"), of("shop", "y", 8), of("shop", "z", 4)
+    flags = "--exclude-project", "bank", "--max-fill", 25
+    _, plan = run([host("a", *guests) | DOWN, host("b")], "plan", "evacuate", "a", *flags)
+    assert targets(plan) == {"z": "b"}
+
+
 def test_members_on_dead_hosts_are_not_sent_to_one_host(run):
     group = {"id": "db", "policy": "anti-affinity"}
     dead = [host(x, instance(f"on-{x}", group=group), rack="dead") | DOWN for x in "ab"]

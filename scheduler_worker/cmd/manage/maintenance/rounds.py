@@ -1,151 +1,162 @@
-"""Takes the hosts of one round through their steps, and notes each step in the ledger.
+"""Goes through a run round after round, and decides when to stop."""
 
-A command may be killed between any two lines here. So a step is noted before it begins, and is
-safe to repeat. Which hosts the run has disabled is not noted, as Nova keeps that in the reason.
-"""
+import time
+from collections import Counter, defaultdict
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from oslo_config import cfg
 
+from scheduler_worker.cmd.manage.base import Arguments
 from scheduler_worker.cmd.manage.maintenance import hooks
+from scheduler_worker.cmd.manage.maintenance.listing import OUT_OF_SERVICE, tally
+from scheduler_worker.cmd.manage.maintenance.steps import RunRecord, Steps
+from scheduler_worker.cmd.manage.moving import MovesServers
+from scheduler_worker.cmd.manage.plan_text import stuck_sentence
+from scheduler_worker.cmd.manage.snapshots import fresh_snapshot, mover_for
+from scheduler_worker.cmd.manage.turn import Turn
 from scheduler_worker.cmd.manage.workers import Workers
-from scheduler_worker.model.maintenance import HostStage
-from scheduler_worker.model.text import abridged, duration
-from scheduler_worker.openstack.compute.retry import Retrier
+from scheduler_worker.model.text import duration
+from scheduler_worker.planning.moves import goals, rolling
+from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.planning.moves.plan import Plan
+from scheduler_worker.planning.moves.restrictions import Restrictions, Setbacks
 
-if TYPE_CHECKING:
-    from scheduler_worker.openstack.compute.api import CloudApi
-    from scheduler_worker.openstack.compute.executor import Executor, Planner
-
-# Nova calls a service up for a minute after its last heartbeat, and a host that has been told to
-# reboot may still send one. Only a second shows that the host is back.
-_HEARTBEATS = 2
+_GATE_POLL_SECONDS = 10
 
 
-class RunRecord:
-    """The state of each host of a run, as the ledger has it."""
+class Rounds:
+    """One command's work on a run. Each round is chosen from the cloud as it is by then."""
 
-    def __init__(self, workers: Workers, name: str, holder: str, retry: Retrier) -> None:
-        self.name = name
-        self._workers, self._holder, self._retry = workers, holder, retry
-        self.hosts = {each["host"]: each for each in retry(workers.show_maintenance, name)}
-
-    def in_state(self, *states: str) -> list[str]:
-        return [host for host, each in self.hosts.items() if each["state"] in states]
-
-    def note(self, state: HostStage, reasons: Mapping[str, str], has_run: bool = False) -> None:
-        """Gives these hosts the state. Raises if another command has taken the turn."""
-        news = [
-            {"host": host, "state": state, "reason": abridged(reason), "has_run": has_run}
-            for host, reason in reasons.items()
-        ]
-        if news:
-            self._retry(self._workers.update_maintenance, self._holder, self.name, news)
-        self.hosts |= dict(zip(reasons, news, strict=True))
-
-    def note_all(self, state: HostStage, hosts: Iterable[str], has_run: bool = False) -> None:
-        self.note(state, dict.fromkeys(hosts, ""), has_run)
-
-
-class Steps:
     def __init__(
-        self, cloud: "CloudApi", record: RunRecord, retry: Retrier, say: Callable[[str], None]
+        self,
+        command: MovesServers,
+        conf: cfg.ConfigOpts,
+        args: Arguments,
+        workers: Workers,
+        turn: Turn,
+        restrictions: Restrictions,
     ) -> None:
-        self._cloud = cloud
-        self._record = record
-        self._retry = retry
-        self._say = say
-        self._disabled_reason = f"scheduler-manage maintenance run {record.name}"[:255]
+        self._command, self._conf, self._args, self._workers = command, conf, args, workers
+        self._say, self._retry = command.say, command.retry
+        self._restrictions = restrictions
+        self._executor = command.executor(conf, turn, args)
+        self._record = RunRecord(workers, args.name, turn.holder, self._retry)
+        self._steps = Steps(command.cloud, self._record, self._retry, self._say)
+        self._tries: Counter[str] = Counter()
+        self._began_at = self._retry.now()
+        self._done_before = len(self._record.in_state("done"))
 
-    def empty(
-        self, hosts: Sequence[str], executor: "Executor", planner: "Planner"
-    ) -> dict[str, str] | None:
-        """Disables and drains the hosts. Returns why each that Nova does not confirm is not empty.
+    def carry_out(self) -> list[str]:
+        """Does as many rounds as it can, and returns the state of each host."""
+        record = self._record
+        if self._done_before == len(record.hosts):
+            self._say("This run is over. To go through the hosts again, use another name.")
+        try:
+            why_stopped = self._go_on()
+        finally:
+            states = [each["state"] for each in record.hosts.values()]
+            self._say(tally(states))
+        if why_stopped:
+            self._say(f"{why_stopped} To go on, run the same command again.")
+        elif record.in_state("skipped"):
+            self._say("Once you have dealt with the reasons, the same command tries those again.")
+        return states
 
-        It returns None if a move has left its server in ERROR.
-        """
-        self._record.note_all("emptying", set(hosts).intersection(self._record.in_state("waiting")))
-        outcome = executor.pursue(planner, hosts, self._disabled_reason)
-        reasons = {
-            host: " ".join(
-                f"{each.sentence.removesuffix('.')}."
-                for each in outcome.shortfalls
-                if each.host in (None, host)
-            )
-            for host in hosts
-        }
-        left = {host: reason for host, reason in reasons.items() if reason}
-        if outcome.is_safe:
-            return left
-        self._say_each("is not empty", left)
-        return None
+    def _go_on(self) -> str:
+        """Returns why it has stopped before the end, or ""."""
+        record = self._record
+        record.note_all("waiting", record.in_state("skipped"))
+        # What an earlier command left half done comes first.
+        if awaited := [host for host, each in record.hosts.items() if each["has_run"]]:
+            self._steps.return_to_service(awaited, self._args.up_timeout)
+            if set(awaited).intersection(record.in_state("failed")):
+                return "A host has failed."
+        while record.in_state("waiting", *OUT_OF_SERVICE):
+            if why := self._wait_for_gate():
+                return why
+            if not (hosts := record.in_state(*OUT_OF_SERVICE) or self._choose_round()):
+                break
+            if why := self._is_too_late() or self._do_round(hosts):
+                return why
+        return ""
 
-    def run_command(self, hosts: Sequence[str], command: Sequence[str]) -> list[str]:
-        """Runs the command for all the hosts at once, and returns those for which it succeeds."""
-        self._record.note_all("running", hosts)
-        succeeded = []
-        # If anything fails here, the stack waits for the programs, as one may be half-way.
-        with contextlib.ExitStack() as stack:
-            running = {}
-            for host in hosts:
-                self._say(f"{host} is empty. Running the command.")
-                try:
-                    running[host] = stack.enter_context(hooks.start([*command, host]))
-                except OSError as error:
-                    self.fail({host: f"The command could not be started: {error.strerror}."})
-            while running:
-                for host in [host for host, each in running.items() if each.poll() is not None]:
-                    if status := running.pop(host).returncode:
-                        self.fail({host: f"The command {hooks.how_it_ended(status)}."})
-                    else:
-                        self._record.note_all("running", [host], has_run=True)
-                        succeeded.append(host)
-                hooks.wait_briefly(running.values())
-        return succeeded
+    def _wait_for_gate(self) -> str:
+        """Returns why no round may start, or ""."""
+        gate, deadline = self._args.gate, self._retry.now() + self._args.gate_timeout
+        while gate and not self._is_too_late() and (status := hooks.start(gate).wait()):
+            verdict = f"The gate {hooks.how_it_ended(status)}"
+            if (seconds_left := deadline - self._retry.now()) <= 0:
+                return f"{verdict}, so no round was started."
+            self._say(f"{verdict}. Trying it again for up to {duration(seconds_left)}.")
+            self._retry.pause(min(_GATE_POLL_SECONDS, seconds_left))
+        return self._is_too_late()
 
-    def return_to_service(self, hosts: Sequence[str], timeout: float) -> None:
-        """Enables each host as soon as it is up. One that is not up in time fails."""
-        if hosts:
-            self._say(f"Waiting for heartbeats from {', '.join(hosts)}.")
-        deadline = self._retry.now() + timeout
-        heartbeats: dict[str, set[str]] = {host: set() for host in hosts}
-        while heartbeats and self._retry.now() < deadline:
-            for host, seen in list(heartbeats.items()):
-                service = self._retry(self._cloud.service, host)
-                # The first time that is seen is from before the command ended.
-                seen.add(str(service.updated_at))
-                if len(seen) > _HEARTBEATS and service.state == "up":
-                    self._record.note_all("running", [host], has_run=True)
-                    remark = self.enable(host)
-                    self._record.note("done", {host: remark})
-                    self._say(f"{host} is done. {remark}".rstrip())
-                    del heartbeats[host]
-            if heartbeats:
-                self._retry.pause()
-        late = f"Its service was not up {duration(timeout)} after the command."
-        self.fail(dict.fromkeys(heartbeats, late), has_run=True)
+    def _is_too_late(self) -> str:
+        is_late = time.time() >= self._args.until
+        return "It is past --until, so no round was started." if is_late else ""
 
-    def enable(self, host: str) -> str:
-        """Enables the host if it was this run that disabled it. Otherwise returns a remark."""
+    def _choose_round(self) -> list[str]:
+        """Returns the hosts of the next round. If there can be none, it skips all that wait."""
+        mover, record = self._retry(self._mover, Setbacks()), self._record
+        roll = rolling.Roll(
+            mover,
+            record.in_state("waiting"),
+            self._args.by,
+            self._args.at_once,
+            left_out=record.in_state("skipped"),
+            waits_for_busy=True,
+        )
+        if chosen := roll.next_round():
+            nodes = (node for host in chosen.hosts for node in mover.fleet.nodes_of(host))
+            plan = Plan([], drain=chosen.hosts, node_uuids=goals.node_uuids_of(nodes))
+            self._command.check(plan, self._args)
+            return chosen.hosts
+        reasons = defaultdict(list)
+        for each in roll.stuck():
+            reasons[str(each.host)].append(f"{stuck_sentence(each).removesuffix('.')}.")
+        self._steps.skip({host: " ".join(sentences) for host, sentences in reasons.items()})
+        return []
 
-        def enable() -> str:
-            if (service := self._cloud.service(host)).status == "disabled":
-                if service.disabled_reason != self._disabled_reason:
-                    return "It stays disabled, as it was not this run that disabled it."
-                self._cloud.enable(service)
-            return ""
+    def _do_round(self, hosts: list[str]) -> str:
+        """Returns why the run must stop, or ""."""
+        record, steps = self._record, self._steps
+        self._say(f"Next round: {', '.join(hosts)}. {self._outlook()}")
+        unfinished = record.in_state("waiting", "skipped", *OUT_OF_SERVICE)
 
-        return self._retry(enable)
+        def planner(setbacks: Setbacks, moves_made: int) -> Plan:
+            return rolling.drain_in_roll(self._mover(setbacks), hosts, unfinished)
 
-    def skip(self, reasons: Mapping[str, str]) -> None:
-        self._record.note("skipped", reasons)
-        self._say_each("is SKIPPED", reasons)
+        if (not_empty := steps.empty(hosts, self._executor, planner)) is None:
+            return "Find out why the server is in ERROR. The hosts of this round stay disabled."
+        for host, reason in not_empty.items():
+            self._put_back(host, reason, is_alone=len(hosts) == 1)
+        emptied = [host for host in hosts if host not in not_empty]
+        steps.return_to_service(steps.run_command(emptied, self._args.hook), self._args.up_timeout)
+        return "A host has failed." if record.in_state("failed") else ""
 
-    def fail(self, reasons: Mapping[str, str], has_run: bool = False) -> None:
-        self._record.note("failed", reasons, has_run)
-        self._say_each("has FAILED, and stays disabled", reasons)
+    def _put_back(self, host: str, reason: str, is_alone: bool) -> None:
+        """Deals with a host that could not be emptied."""
+        if self._record.hosts[host]["state"] != "emptying":
+            # Its command has been run before and did not succeed, so it is not fit for service.
+            self._steps.fail({host: reason})
+            return
+        self._steps.enable(host)
+        self._tries[host] += 1
+        # The other hosts of its round may have taken the room, so it gets one more chance.
+        if is_alone or self._tries[host] > 1:
+            self._steps.skip({host: reason})
+        else:
+            self._record.note("waiting", {host: reason})
+            self._say(f"{host} is left for a later round. {reason}")
 
-    def _say_each(self, what: str, reasons: Mapping[str, str]) -> None:
-        for host, reason in reasons.items():
-            self._say(f"{host} {what}. {reason}")
+    def _mover(self, setbacks: Setbacks) -> Mover:
+        restrictions = self._restrictions._replace(setbacks=setbacks)
+        return mover_for(self._conf, fresh_snapshot(self._workers), restrictions)
+
+    def _outlook(self) -> str:
+        record = self._record
+        done, ahead = len(record.in_state("done")), len(record.in_state("waiting", *OUT_OF_SERVICE))
+        text = f"{done} of {len(record.hosts)} hosts are done"
+        if done > self._done_before:
+            seconds = (self._retry.now() - self._began_at) / (done - self._done_before) * ahead
+            text += f", with about {duration(seconds)} to go"
+        return f"{text}."
