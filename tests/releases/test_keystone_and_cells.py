@@ -199,6 +199,8 @@ def test_no_move_starts_on_a_token_that_is_ending_and_cannot_be_renewed(
     ("flags", "advice"),
     [
         ("--os-cloud mistyped", "Keystone refuses these credentials"),
+        ("--os-cloud prod --os-password battery-staple", "Keystone refuses these credentials"),
+        ("--os-cloud prod --os-username=dev --os-project-name=shop", "needs an administrator's"),
         ("--os-cloud tenant", "needs an administrator's credentials"),
         ("--os-cloud staging", "Cloud staging was not found"),
         ("--os-cloud prod --os-region-name Elsewhere", "Elsewhere"),

@@ -158,6 +158,7 @@ class FakeNova:
             "os-extended-volumes:volumes_attached": [],
             "OS-EXT-SRV-ATTR:host": server["host"],
             "OS-EXT-STS:task_state": server["task"],
+            "fault": {"message": "Disk full"} if server["status"] == "ERROR" else None,
             "OS-EXT-STS:power_state": server.get("power_state", 1),
         }
 

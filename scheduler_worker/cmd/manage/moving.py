@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from scheduler_worker.openstack.compute.api import CloudApi
     from scheduler_worker.openstack.compute.executor import Executor, Outcome
 
+_ENABLE = "openstack compute service set --enable HOST nova-compute"
+
 
 class MovesServers(Command):
     """A command that can move servers through Nova's API."""
@@ -87,6 +89,8 @@ class MovesServers(Command):
             verb = "DRAINED" if plan.drain else "EVACUATED"
             heading = f"NOT {verb}: {hosts}" if hosts else "The plan's goal is NOT reached."
             self.say(heading, *(f"  {each.sentence}" for each in outcome.shortfalls))
+            if plan.drain:
+                self.say(f"To give the drain up, enable each host: `{_ENABLE}`")
         elif hosts:
             self.say(f"Nova lists no server on {hosts}.")
         self.exit_status = int(bool(outcome.shortfalls) or not outcome.is_safe)

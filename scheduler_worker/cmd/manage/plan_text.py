@@ -1,6 +1,7 @@
 """Shows plans to the operator."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from scheduler_worker.cmd.manage.narration import columns
 from scheduler_worker.model.text import counted, ram_size
@@ -42,8 +43,12 @@ def describe_roll(plan: RollPlan, may_cross_zones: bool, with_moves: bool = True
     yield from _stuck(plan.stuck)
 
 
-def stuck_sentence(stuck: Stuck) -> str:
-    return f"{_named(stuck)}: {stuck.reason}" if stuck.instance else stuck.reason
+def in_one_line(stuck: Iterable[Stuck]) -> str:
+    """Gives each reason once, after all the instances that have it."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for each in stuck:
+        names[f"{each.reason.removesuffix('.')}."] += [_named(each)] if each.instance else []
+    return " ".join(f"{', '.join(who)}: {why}" if who else why for why, who in names.items())
 
 
 def _table(moves: Sequence[PlannedMove]) -> Iterator[str]:
@@ -71,7 +76,10 @@ def _stuck(stuck: Sequence[Stuck]) -> Iterator[str]:
         if each.instance
     ]
     yield from columns(rows, "<<")
-    yield from (f"  {each.reason}" for each in stuck if not each.instance)
+    for each in stuck:
+        if not each.instance:
+            is_clear = each.host is None or each.reason.startswith(f"{each.host} ")
+            yield f"  {each.reason}" if is_clear else f"  {each.host}: {each.reason}"
 
 
 def _named(stuck: Stuck) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
@@ -42,17 +43,28 @@ class Login:
         # The library's default for the flag would win over the interface in clouds.yaml.
         parser.set_defaults(os_interface=os.environ.get("OS_INTERFACE"), timeout=None)
         self._flags, self.other_arguments = parser.parse_known_args(arguments)
+        typed = {each.partition("=")[0] for each in arguments}
+        # These were given on the command line, and do not merely come from the environment.
+        self._typed = {
+            name.removeprefix("os_"): value
+            for name, value in vars(self._flags).items()
+            if f"--{name.replace('_', '-')}" in typed
+        }
 
     def connect(self, timeout: float | None) -> openstack.connection.Connection:
         """Returns a connection, without making any request yet."""
         flags = dict(vars(self._flags))
+        load = functools.partial(
+            self._config.get_one,
+            compute_endpoint_override=flags.pop("os_endpoint_override"),
+            compute_default_microversion=MICROVERSION,
+            argparse=argparse.Namespace(**flags),
+            api_timeout=timeout or REQUEST_SECONDS,
+        )
         with _translate_credential_errors():
-            region = self._config.get_one(
-                compute_endpoint_override=flags.pop("os_endpoint_override"),
-                compute_default_microversion=MICROVERSION,
-                argparse=argparse.Namespace(**flags),
-                api_timeout=timeout or REQUEST_SECONDS,
-            )
+            # The library lets the `auth` of clouds.yaml win over a flag, unless that is in it too.
+            stored = load(validate=False).config.get("auth") or {}
+            region = load(auth={name: self._typed[name] for name in self._typed.keys() & stored})
         connection = openstack.connection.Connection(config=region, strict_proxies=True)
         # clouds.yaml may turn on a cache, whose answers would say where servers used to be.
         connection.cache_enabled = False

@@ -138,8 +138,10 @@ class Transfer:
         return State.DONE, ""
 
     def _failure(self, server: Server, record: Migration | None) -> Refused:
+        # Nova gives the cause only for a server in ERROR.
+        fault = f" ({server.fault['message']})" if server.fault else ""
         return self._outdated(
-            f"it is {server.status} on {server.compute_host}, and {described(record)}. "
+            f"it is {server.status} on {server.compute_host}{fault}, and {described(record)}. "
             f"See `openstack server event list {server.id}`",
             _SAME_TARGET,
         )

@@ -43,7 +43,10 @@ def _not_dead(mover: Mover, nodes: set[HostState]) -> Iterator[Stuck]:
         if state == "stale":
             advice = "it is not known to be down. If you are sure that it is off, give --fenced"
         else:
-            advice = "it is not down. To empty a host that works, use `plan drain`"
+            advice = (
+                "it is not down. If it has only just died, wait a minute or force its service "
+                "down. To empty a host that works, use `plan drain`"
+            )
         yield Stuck("", f"{host} cannot be evacuated, as {advice}.", host=host)
 
 

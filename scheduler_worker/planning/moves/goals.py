@@ -55,7 +55,10 @@ def drain(mover: Mover, nodes: Sequence[HostState], effort: int = EFFORT) -> Pla
     """Plans to move every instance off the nodes."""
     problems = facts.unknown_instances(mover, nodes)
     with out_of_service(mover, nodes) as short_holds:
-        problems += (f"hold {name} would be short of a slot" for name in short_holds)
+        problems += (
+            f"hold {name} would be short of a slot. Make room, or shrink it with `hold set`."
+            for name in short_holds
+        )
         plan = make_plan(MoveAll(mover, requests_to_empty(mover, nodes), effort=effort), problems)
     hosts = {node.host for node in nodes}
     whole = {host for host in hosts if set(mover.fleet.nodes_of(host)) <= set(nodes)}

@@ -12,6 +12,7 @@ from oslo_config import cfg
 from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.filters.destination import NovaCellCheck
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.rules import Division
 from scheduler_worker.engine.guard import passing
@@ -316,6 +317,8 @@ class Mover:
             )
         cause = chain.refusal(counts, search).in_words(with_preamble=False)
         culprit = next(step for step in chain.steps if step.name == counts[-1].name)
+        if isinstance(culprit, NovaCellCheck) and not guest.is_new:
+            return "no other host of its Nova cell is up and may be used, and no move leaves a cell"
         group = guest.request.group
         if group and _AFFINITIES.intersection(culprit.policies) and not guest.is_new:
             members = {*Locator(self.draft.cache).members(group), guest.uuid}

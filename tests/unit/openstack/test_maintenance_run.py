@@ -64,7 +64,7 @@ def test_a_round_is_a_whole_rack(cloud):
 
 
 def test_a_run_keeps_to_the_hosts_that_it_was_started_with(cloud):
-    assert cloud.run("--where", "rack=b", "--until", "2020-01-01").status == 1
+    assert cloud.run("--where", "rack=b", "--gate", "false").status == 1
     status, _, err = cloud.run()
     assert status == 1 and "was started with --where rack=b" in err
     assert (cloud.run("--where", "rack=b").status, sorted(cloud.hooked)) == (0, ["b1", "b2"])
@@ -154,6 +154,27 @@ def test_a_host_that_nova_still_calls_up_is_not_back_until_it_is_heard(cloud):
     assert (cloud.run().status, sorted(cloud.hooked)) == (0, HOSTS)
 
 
+def test_a_run_can_go_on_without_a_host_that_never_comes_back(cloud):
+    cloud.silent.add("a1")
+    assert cloud.run().out.endswith("To go on without what has failed, add --skip a1\n")
+
+    status, out, _ = cloud.run("--skip", "a1", "--skip", "b2")
+    assert (status, cloud.disabled) == (1, {"a1"}) and "These hosts stay disabled: a1" in out
+    assert cloud.states() == {"a1": "failed", "a2": "done", "b1": "done", "b2": "skipped"}
+
+    cloud.silent.clear()
+    assert (cloud.run().status, sorted(cloud.hooked), cloud.disabled) == (0, HOSTS, set())
+
+
+def test_ctrl_c_says_what_is_left_disabled(cloud):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    cloud.at_pause = interrupt
+    status, out, _ = cloud.run()
+    assert status == 130 and "stay disabled: a1\nThe run has been interrupted. To go on" in out
+
+
 def test_no_round_starts_while_the_gate_is_shut(cloud):
     # It is open until the first host has been hooked.
     gate = "--gate", shlex.join(["test", "!", "-s", str(cloud.folder / "hooked")])
@@ -223,9 +244,10 @@ def test_a_command_that_cannot_be_run_is_refused_before_any_host_is_emptied(clou
     assert (cloud.disabled, cloud.workers.list_maintenance()) == (set(), [])
 
 
-def test_a_mistyped_key_makes_no_run(cloud):
-    status, _, err = cloud.run("--by", "rakc")
-    assert (status, cloud.workers.list_maintenance()) == (1, []) and "'rakc'" in err
+@pytest.mark.parametrize("flags", [("--by", "rakc"), ("--skip", "a9"), ("--until", "2020-01-01")])
+def test_a_mistaken_flag_makes_no_run(cloud, flags):
+    status, _, err = cloud.run(*flags)
+    assert (status, cloud.workers.list_maintenance()) == (1, []) and err.startswith(flags[0])
 
 
 def test_at_a_terminal_a_new_run_is_shown_first(cloud, monkeypatch):

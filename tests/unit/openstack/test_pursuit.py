@@ -114,6 +114,7 @@ def test_a_move_that_ruins_its_server_stops_it(live_cloud):
     cloud.outcomes["x"] = "ruin"
     status, out, _ = drain(cloud)
     assert (status, cloud.batches) == (1, [["x"]]) and "no more were started" in out
+    assert "it is ERROR on a (Disk full)" in out and "service set --enable" in out
 
 
 def test_a_balance_is_not_reached_by_giving_up_its_servers(live_cloud):

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from scheduler_worker.cmd.manage.plan_text import describe_roll
 from scheduler_worker.cmd.manage.snapshots import mover_for
 from scheduler_worker.planning.moves.rolling import Roll
 from scheduler_worker.state.snapshot import Snapshot
@@ -101,6 +102,13 @@ def test_a_group_that_is_bound_to_its_rack_splits_the_racks_round(roll):
     assert (status, hosts_of(plan)) == (0, [["b1"], ["a1", "a2"], ["a3"]])
 
 
+def test_a_rack_that_is_a_whole_cell_takes_more_than_one_round(roll):
+    hosts = [each | {"cell_uuid": each["host"][0]} for each in fleet(["a1", "a2", "b1"], each=1)]
+    status, plan = roll(hosts, "--by", "rack")
+    assert (status, hosts_of(plan)) == (1, [["a1"], ["a2"]])
+    assert plan["stuck"][0]["reason"].startswith("no other host of its Nova cell")
+
+
 def test_a_host_that_is_stuck_holds_up_no_other_of_its_rack(roll):
     hosts = fleet(["a1", "a2", "b1", "b2"], each=1)
     hosts[0]["instances"][0] |= {"state": "suspended", "name": "web"}
@@ -117,6 +125,8 @@ def test_no_round_leaves_a_hold_short(slots, stuck):
     plan = Roll(mover_for(site.conf, Snapshot.of(site.cache, site.clock())), "ab", at_once=2).plan()
     assert [each.host for each in plan.stuck] == stuck
     assert all("hold h would be short" in each.reason for each in plan.stuck)
+    lines = list(describe_roll(plan, may_cross_zones=False))
+    assert [line.split(":")[0].strip() for line in lines if "hold h" in line] == stuck
     assert [len(each.hosts) for each in plan.rounds] == [1] * (2 - len(stuck))
 
 

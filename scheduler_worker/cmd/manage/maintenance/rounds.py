@@ -1,7 +1,10 @@
 """Goes through a run round after round, and decides when to stop."""
 
+import itertools
+import shlex
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from oslo_config import cfg
 
@@ -10,10 +13,11 @@ from scheduler_worker.cmd.manage.maintenance import hooks
 from scheduler_worker.cmd.manage.maintenance.listing import OUT_OF_SERVICE, tally
 from scheduler_worker.cmd.manage.maintenance.steps import RunRecord, Steps
 from scheduler_worker.cmd.manage.moving import MovesServers
-from scheduler_worker.cmd.manage.plan_text import stuck_sentence
+from scheduler_worker.cmd.manage.plan_text import in_one_line
 from scheduler_worker.cmd.manage.snapshots import fresh_snapshot, mover_for
 from scheduler_worker.cmd.manage.turn import Turn
 from scheduler_worker.cmd.manage.workers import Workers
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.text import duration
 from scheduler_worker.planning.moves import goals, rolling
 from scheduler_worker.planning.moves.moving import Mover
@@ -21,6 +25,11 @@ from scheduler_worker.planning.moves.plan import Plan
 from scheduler_worker.planning.moves.restrictions import Restrictions, Setbacks
 
 _GATE_POLL_SECONDS = 10
+
+
+def check_skipped(skipped: Iterable[str], hosts: Iterable[str]) -> None:
+    if strangers := set(skipped).difference(hosts):
+        raise InvalidRequest(f"--skip: {min(strangers)!r} is not a host of this run.")
 
 
 class Rounds:
@@ -48,32 +57,47 @@ class Rounds:
     def carry_out(self) -> list[str]:
         """Does as many rounds as it can, and returns the state of each host."""
         record = self._record
+        check_skipped(self._args.skip, record.hosts)
         if self._done_before == len(record.hosts):
             self._say("This run is over. To go through the hosts again, use another name.")
+        why_stopped = "The run has been interrupted."
         try:
             why_stopped = self._go_on()
         finally:
             states = [each["state"] for each in record.hosts.values()]
-            self._say(tally(states))
-        if why_stopped:
-            self._say(f"{why_stopped} To go on, run the same command again.")
-        elif record.in_state("skipped"):
-            self._say("Once you have dealt with the reasons, the same command tries those again.")
+            self._say(tally(states), *self._what_next(why_stopped))
         return states
+
+    def _what_next(self, why_stopped: str) -> Iterator[str]:
+        if disabled := self._record.in_state(*OUT_OF_SERVICE):
+            yield f"These hosts stay disabled: {', '.join(disabled)}"
+        if why_stopped:
+            yield f"{why_stopped} To go on, run the same command again."
+        elif self._record.in_state("skipped"):
+            yield "Once you have dealt with the reasons, the same command tries those again."
+        if failed := self._ours("failed"):
+            flags = shlex.join(word for host in failed for word in ("--skip", host))
+            yield f"To go on without what has failed, add {flags}"
+
+    def _ours(self, *states: str) -> list[str]:
+        """Returns the hosts in these states, other than those of --skip."""
+        return [host for host in self._record.in_state(*states) if host not in self._args.skip]
 
     def _go_on(self) -> str:
         """Returns why it has stopped before the end, or ""."""
         record = self._record
-        record.note_all("waiting", record.in_state("skipped"))
+        record.note_all("waiting", self._ours("skipped"))
+        passed_over = set(record.in_state("waiting")).intersection(self._args.skip)
+        self._steps.skip(dict.fromkeys(sorted(passed_over), "It was given to --skip."))
         # What an earlier command left half done comes first.
-        if awaited := [host for host, each in record.hosts.items() if each["has_run"]]:
+        if awaited := [x for x in self._ours(*OUT_OF_SERVICE) if record.hosts[x]["has_run"]]:
             self._steps.return_to_service(awaited, self._args.up_timeout)
             if set(awaited).intersection(record.in_state("failed")):
                 return "A host has failed."
-        while record.in_state("waiting", *OUT_OF_SERVICE):
+        while self._ours("waiting", *OUT_OF_SERVICE):
             if why := self._wait_for_gate():
                 return why
-            if not (hosts := record.in_state(*OUT_OF_SERVICE) or self._choose_round()):
+            if not (hosts := self._ours(*OUT_OF_SERVICE) or self._choose_round()):
                 break
             if why := self._is_too_late() or self._do_round(hosts):
                 return why
@@ -102,7 +126,7 @@ class Rounds:
             record.in_state("waiting"),
             self._args.by,
             self._args.at_once,
-            left_out=record.in_state("skipped"),
+            left_out=record.in_state("skipped", *OUT_OF_SERVICE),
             waits_for_busy=True,
         )
         if chosen := roll.next_round():
@@ -110,10 +134,8 @@ class Rounds:
             plan = Plan([], drain=chosen.hosts, node_uuids=goals.node_uuids_of(nodes))
             self._command.check(plan, self._args)
             return chosen.hosts
-        reasons = defaultdict(list)
-        for each in roll.stuck():
-            reasons[str(each.host)].append(f"{stuck_sentence(each).removesuffix('.')}.")
-        self._steps.skip({host: " ".join(sentences) for host, sentences in reasons.items()})
+        by_host = itertools.groupby(roll.stuck(), lambda each: str(each.host))
+        self._steps.skip({host: in_one_line(stuck) for host, stuck in by_host})
         return []
 
     def _do_round(self, hosts: list[str]) -> str:
@@ -131,7 +153,7 @@ class Rounds:
             self._put_back(host, reason, is_alone=len(hosts) == 1)
         emptied = [host for host in hosts if host not in not_empty]
         steps.return_to_service(steps.run_command(emptied, self._args.hook), self._args.up_timeout)
-        return "A host has failed." if record.in_state("failed") else ""
+        return "A host has failed." if self._ours("failed") else ""
 
     def _put_back(self, host: str, reason: str, is_alone: bool) -> None:
         """Deals with a host that could not be emptied."""
@@ -154,7 +176,7 @@ class Rounds:
 
     def _outlook(self) -> str:
         record = self._record
-        done, ahead = len(record.in_state("done")), len(record.in_state("waiting", *OUT_OF_SERVICE))
+        done, ahead = len(record.in_state("done")), len(self._ours("waiting", *OUT_OF_SERVICE))
         text = f"{done} of {len(record.hosts)} hosts are done"
         if done > self._done_before:
             seconds = (self._retry.now() - self._began_at) / (done - self._done_before) * ahead

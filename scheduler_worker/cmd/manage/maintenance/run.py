@@ -4,12 +4,13 @@ import argparse
 import functools
 import math
 import sys
+import time
 
 from scheduler_worker.cmd.manage import plan_flags
 from scheduler_worker.cmd.manage.base import Arguments, moment, whole_number
 from scheduler_worker.cmd.manage.maintenance import hooks
 from scheduler_worker.cmd.manage.maintenance.listing import OfOneRun
-from scheduler_worker.cmd.manage.maintenance.rounds import Rounds
+from scheduler_worker.cmd.manage.maintenance.rounds import Rounds, check_skipped
 from scheduler_worker.cmd.manage.moving import MovesServers
 from scheduler_worker.cmd.manage.plan_text import describe_roll
 from scheduler_worker.cmd.manage.snapshots import PlanningCommand, fresh_snapshot, mover_for
@@ -42,6 +43,13 @@ class Run(MovesServers, PlanningCommand, OfOneRun):
         )
         plan_flags.add_rounds(parser)
         plan_flags.add_restrictions(parser, with_max_moves=False)
+        parser.add_argument(
+            "--skip",
+            metavar="HOST",
+            action="append",
+            default=[],
+            help="Leave this host as it is for now, even if it has failed. May be repeated.",
+        )
         parser.add_argument(
             "--gate",
             metavar="COMMAND",
@@ -95,8 +103,18 @@ class Run(MovesServers, PlanningCommand, OfOneRun):
         hosts = sorted({node.host for node in mover.nodes_in_scope})
         if not hosts:
             raise InvalidRequest("The scheduler knows no hosts.")
+        if args.until <= time.time():
+            raise InvalidRequest("--until is in the past.")
+        check_skipped(args.skip, hosts)
         self.check(Plan([], drain=hosts), args)
-        roll = rolling.Roll(mover, hosts, args.by, args.at_once, waits_for_busy=True)
+        roll = rolling.Roll(
+            mover,
+            set(hosts).difference(args.skip),
+            args.by,
+            args.at_once,
+            left_out=args.skip,
+            waits_for_busy=True,
+        )
         if sys.stdin.isatty() and not args.yes:
             self.say(*describe_roll(roll.plan(), args.cross_zones, with_moves=False))
             self.ask()

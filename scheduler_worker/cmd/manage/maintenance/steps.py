@@ -132,7 +132,8 @@ class Steps:
         def enable() -> str:
             if (service := self._cloud.service(host)).status == "disabled":
                 if service.disabled_reason != self._disabled_reason:
-                    return "It stays disabled, as it was not this run that disabled it."
+                    reason = service.disabled_reason or "no reason was given"
+                    return f"It stays disabled, as this run did not disable it: {reason}"
                 self._cloud.enable(service)
             return ""
 
