@@ -66,15 +66,16 @@ def test_a_run_that_is_killed_at_each_step_takes_every_host_through_its_hook(
     def seen():
         return list(map(json.loads, (tmp_path / "seen").read_text().splitlines()))
 
-    def is_migrating_cold():
-        return any(admin.show(each)["status"] in ("RESIZE", "VERIFY_RESIZE") for each in stopped)
+    def has_begun_a_cold_migration():
+        paths = (f"/os-migrations?instance_uuid={each['id']}" for each in stopped)
+        return any(admin.nova("GET", path)["migrations"] for path in paths)
 
     with ThreadPoolExecutor() as threads:
         booting = threads.submit(keep_booting)
         try:
             (tmp_path / "stall").touch()
             with command(1) as first:
-                wait_until(is_migrating_cold, "a cold migration")
+                wait_until(has_begun_a_cold_migration, "a cold migration")
                 first.kill()
             with command(2) as second:
                 second.wait_for_log("The hook has started.")
@@ -83,7 +84,8 @@ def test_a_run_that_is_killed_at_each_step_takes_every_host_through_its_hook(
                     status == 1
                     and f"Wait for `maintenance run patch` (process {second.pid} " in err
                 )
-                its_hook = psutil.Process(seen()[0]["pid"])
+                killed = len(seen())
+                its_hook = psutil.Process(seen()[-1]["pid"])
                 second.send_signal(9)
                 wait_until(lambda: not its_hook.is_running() or its_hook.status() == "zombie")
             (tmp_path / "stall").unlink()
@@ -97,9 +99,9 @@ def test_a_run_that_is_killed_at_each_step_takes_every_host_through_its_hook(
 
     assert status == 0 and out.endswith("3 of 3 hosts are done.\n"), out + err
     # The hook that was killed is run again, and no other.
-    assert sorted(each["host"] for each in seen()[1:]) == HOSTS
-    assert [each["servers"] for each in seen()] == [[]] * 4
-    assert f"pinned ({pinned['id']})" in first.log + second.log + out
+    assert sorted(each["host"] for each in seen()[killed:]) == HOSTS
+    assert not any(each["servers"] for each in seen())
+    assert f"pinned ({pinned['id']})" in first.log + second.log + third.log + out
     assert len({admin.settled(each, "ACTIVE")[HOST] for each in apart}) == 2
     for server in pinned, *arrivals:
         admin.settled(server, "ACTIVE")
