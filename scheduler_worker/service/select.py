@@ -63,6 +63,8 @@ class Selector:
             return [outcome_of(self.select, request) for request in requests]
         started = time.perf_counter()
         requests = [self.observers.before_decision(request) for request in requests]
+        for request in requests:
+            self._prepare_hold(request)
         outcomes = self.scheduler.select_many(requests)
         for at, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
             if isinstance(outcome, NoValidHost):
@@ -95,10 +97,17 @@ class Selector:
             raise
 
     def _claim(self, request: Request) -> Decision:
+        self._prepare_hold(request)
         try:
             return self._claim_once(request)
         except NoValidHost as refusal:
             return self._retry_in_hold(request, refusal)
+
+    def _prepare_hold(self, request: Request) -> None:
+        if HOLD_HINT in request.hints:
+            # If the ledger is down, the decision itself will say so.
+            with contextlib.suppress(SchedulerUnavailable):
+                self.holds.prepare_for(request)
 
     def _retry_in_hold(self, request: Request, refusal: NoValidHost) -> Decision:
         """A hold's slots may have to move, and its owner should not wait for the next round."""

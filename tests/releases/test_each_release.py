@@ -94,6 +94,12 @@ def test_resize(admin, in_place):
 @pytest.mark.long
 def test_a_held_stack_boots_in_a_full_cloud_and_keeps_its_rules(admin):
     admin.delete_servers()
+
+    def is_all_free():
+        return not any(x["resources"]["MEMORY_MB"]["used"] for x in admin.scheduler.list_hosts())
+
+    # The fillers are sized by the workers' figures, so those must show the deletions.
+    admin.wait_for_each_worker(is_all_free, "the hosts to be empty")
     sizes = {"db": 8192, "app": 4096, "web": 2048}
     stack = {
         "members": [

@@ -64,16 +64,30 @@ class HoldUpkeep:
             while self._owner.run(self._judge_some, hold_id):
                 pass
 
+    def prepare_for(self, request: Request) -> None:
+        """Gives short slots their room back, if there is any, before a request for their hold.
+
+        A host may report an instance before this worker has read that the instance took a slot. Its
+        room then counts twice, and another slot is judged short. A request for that slot would not
+        be refused: it would take a larger member's, and leave that member with none.
+        """
+        if self._scheduler.summary.slots.short and self._owner.run(_is_for_short_hold, request):
+            self._scheduler.committer.catch_up()
+            self._mend(request)
+
     def mend_for(self, request: Request) -> bool:
         """For a request that names a hold and was refused: do now what the next round would do.
 
         Says whether the request is worth trying again. Raises SchedulerUnavailable if that cannot
         be told until a host reports. If nothing has changed for the hold, this is quick.
         """
+        self._mend(request)
+        return self._owner.run(self._is_worth_retrying, request)
+
+    def _mend(self, request: Request) -> None:
         if hold_id := self._owner.run(self._hold_with_news, request):
             self.judge([hold_id])
             self._move_short_slots(hold_id, len(request.instance_uuids))
-        return self._owner.run(self._is_worth_retrying, request)
 
     def _move_short_slots(self, hold_id: str, most: int) -> int:
         """Returns how many it has moved."""
@@ -138,6 +152,11 @@ class HoldUpkeep:
     def _move(self, draft: Draft, hold_id: str, moved: list[Slot]) -> bool:
         hold = draft.cache.holds.get(hold_id)
         return hold is not None and move_slots(self._scheduler.engine, draft, hold, moved)
+
+
+def _is_for_short_hold(cache: HostCache, now: float, request: Request) -> bool:
+    hold = named_hold(request, cache)
+    return hold is not None and cache.slots.short_count(hold.id) > 0
 
 
 def _adopt_strays(draft: Draft, hold_id: str) -> None:
