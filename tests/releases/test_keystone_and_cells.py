@@ -220,7 +220,8 @@ def test_the_interface_of_clouds_yaml_and_the_flags_of_keystoneauth_count(admin,
     assert run(*apply, *flags, "--os-interface=internal", f"--os-region-name={REGION}").status == 0
     assert run(*apply, *flags, "--os-endpoint-override", admin.nova.url, "--insecure").status == 0
     assert admin.cloud.proxy.calls == []
-    status, out, err = run("--debug", *apply, *flags)
+    # With a config it would use the broker, whose library has a debug line that pytest rejects.
+    status, out, err = manage("--debug", *apply, *flags)
     assert status == 0 and admin.cloud.proxy.calls and PASSWORD not in out + err
 
 

@@ -4,6 +4,7 @@
 """
 
 import doctest
+import itertools
 import json
 import re
 import shlex
@@ -28,7 +29,7 @@ GUIDES = [
 ]
 # These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
 # the first two, and those of ratios the last.
-ONLY_PARSED = ("plan apply", "shadow report", "--compare spread.conf", "simulate fleet.json")
+ONLY_PARSED = ("--apply", "shadow report", "--compare spread.conf", "simulate fleet.json")
 REFUSED = "6f1c2a9e-53b7-4d08-9a41-7e0c8d2b35f6"
 PLACED = "884b382a-6d1e-4f0b-8c55-2a9e7b3f41d0"
 
@@ -51,7 +52,8 @@ def examples(page):
 
 
 def arguments(words):
-    return [word for word in words[1 : [*words, ">"].index(">")] if word != "$OPTIONS"]
+    own = itertools.takewhile(lambda word: word not in (">", "&&"), words[1:])
+    return [word for word in own if word != "$OPTIONS"]
 
 
 def guest(name, gigabytes, **more):
@@ -85,7 +87,8 @@ def fleet():
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_each_command_has_flags_that_exist(page):
+def test_each_command_has_flags_that_exist(page, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda program: program)  # The reader writes the hooks.
     for words, _ in examples(page):
         if words[0] == "scheduler-manage":
             app = Manage()

@@ -68,7 +68,8 @@ def test_every_command_knows_of_held_room(start_worker, transport_url, tmp_path)
         (stuck,) = as_json("plan", "drain", "c", "--fleet", export)["stuck"]
         assert (stuck["instance"], "hold shop" in stuck["reason"]) == ("vm", True)
         drained = as_json("plan", "drain", "a")
-        assert [x["reason"] for x in drained["stuck"]] == ["hold shop would be short of a slot"]
+        (stuck,) = drained["stuck"]
+        assert stuck["reason"].startswith("hold shop would be short of a slot.")
         assert [row["homeless"] for row in as_json("survive")] == [0, 0, 1]
         wanted = LARGE | {"project_id": "p", "hints": {"hold": "shop"}}
         (requests := tmp_path / "requests.json").write_text(json.dumps([wanted] * 3))
