@@ -253,21 +253,21 @@ def test_an_instance_can_be_forgotten_as_soon_as_its_host_is_stale():
 
 
 def test_a_report_that_outruns_the_ledger_does_not_send_a_boot_to_a_larger_members_slot(url):
-    hosts = host("a", gigabytes=3), host("b", gigabytes=4)
+    hosts = host("a", gigabytes=5), host("b", gigabytes=6)
     first = Site(*hosts, ledger_url=url)
     second = Site(*hosts, ledger_url=url, clock=first.clock)
-    sizes = {"db": 4, "web": 1, "app": 2}
-    first.holds.create("h", *(member(x, memory_mb=gb * GB) for x, gb in sizes.items()))
+    members = member("db", memory_mb=6 * GB), member("web"), member("app", 2, memory_mb=2 * GB)
+    first.holds.create("h", *members)
     upkeep = Service.of(second.scheduler).upkeep
     second.wait(0)
 
     # The second worker hears of the instance before it has read that the instance has a slot.
     first.select(uuids=["web-1"], **hint("h"))
-    second.report(host("a", "web-1", gigabytes=3))
+    second.report(host("a", "web-1", gigabytes=5))
     upkeep.judge()
     assert [x.member for x in second.cache.slots if second.cache.slots.state_of(x) == "short"] == [
         "app"
     ]
 
-    assert second.select(memory_mb=2 * GB, **hint("h")) == ["a"]
-    assert second.select(memory_mb=4 * GB, **hint("h")) == ["b"]
+    assert second.select(count=2, memory_mb=2 * GB, **hint("h")) == ["a", "a"]
+    assert second.select(memory_mb=6 * GB, **hint("h")) == ["b"]
