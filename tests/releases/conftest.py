@@ -38,11 +38,15 @@ AS_DEPLOYED = ("2025.1", "34")
 
 
 def pytest_generate_tests(metafunc):
-    """A module with no `RELEASE` of its own runs on those that $RELEASES names, or on `all`."""
+    """A module runs on the releases that $RELEASES names, or on `all`, if they are among its own.
+
+    It gives one of its own as `RELEASE`, or several as `ONLY_RELEASES`.
+    """
     chosen = os.environ.get("RELEASES", f"{OLDEST} {LATEST}").split()
     releases = list(PYTHONS) if chosen == ["all"] else chosen
     if own := getattr(metafunc.module, "RELEASE", None):
         releases = [own] if own in releases else []
+    releases = [x for x in releases if x in getattr(metafunc.module, "ONLY_RELEASES", releases)]
     metafunc.parametrize("release", releases, scope="module")
 
 

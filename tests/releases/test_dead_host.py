@@ -9,10 +9,13 @@ from scheduler_worker.client import Client
 from tests.nova.cloud.replica import Replica
 from tests.releases.admin import HOST, Admin
 from tests.releases.conftest import CONFIG
+from tests.releases.environments import LATEST, OLDEST
 from tests.releases.keystone_cloud import KeystoneCloud
 from tests.support.manage import manage
 from tests.support.rabbitmq import RabbitMQ
 
+# In this cloud of two cells, on 2025.1 and 2025.2, a scheduled build never reaches nova-compute.
+ONLY_RELEASES = OLDEST, LATEST
 CELLS = {"cell1": ["compute1", "compute2", "compute3"], "cell2": ["compute4"]}
 
 
