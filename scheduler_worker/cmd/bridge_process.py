@@ -17,6 +17,7 @@ from oslo_config import cfg
 from scheduler_worker.cmd import lifecycle, nova_bridge
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.text import how_it_ended
 
 _FORK = multiprocessing.get_context("fork")
 _STOP_SECONDS = 3.0
@@ -51,8 +52,7 @@ class BridgeProcess:
             return None
         if not self._faults.empty():
             return self._faults.get()
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"the bridge {how}"
+        return f"the bridge {how_it_ended(status)}"
 
     def reload(self) -> None:
         if self._process.pid and self._process.is_alive():

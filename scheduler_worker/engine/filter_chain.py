@@ -130,6 +130,9 @@ class FilterChain:
             np.minimum(room, capacity_under(step, search), out=room)
         return room
 
+    def step_named(self, name: str) -> Filter:
+        return next(step for step in self.steps if step.name == name)
+
     def refusal(
         self, counts: Sequence[Step], search: Search, first: Sequence[Step] = ()
     ) -> Refusal:
@@ -140,7 +143,7 @@ class FilterChain:
         # The step that refused must stay the last, and no host may be counted as removed twice.
         if first:
             counts = [*first, Step("earlier instances", first[-1].after, 0), Step(last.name, 0, 0)]
-        culprit = next(step for step in self.steps if step.name == last.name)
+        culprit = self.step_named(last.name)
         return Refusal(
             step=last,
             need=ask(culprit, culprit.requirement, search.request),

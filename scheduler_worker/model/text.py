@@ -38,6 +38,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def how_it_ended(status: int) -> str:
+    """Describes a child process's exit status, which is negative if a signal ended it."""
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     """Returns the known name that was probably meant, ignoring case and the kind of separator."""
 

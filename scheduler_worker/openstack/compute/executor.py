@@ -87,7 +87,7 @@ class Executor:
 
     def carry_out(self, plan: Plan) -> Outcome:
         """Makes the moves of a saved plan, and no others."""
-        transfers, is_safe = self._transfers_of(plan), True
+        transfers = self._transfers_of(plan)
         self._progress.expect(plan.moves)
         try:
             self._disable(plan.drain, _DRAINED)

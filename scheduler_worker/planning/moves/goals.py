@@ -18,12 +18,7 @@ from scheduler_worker.planning.moves.pursuit import (
     pursue,
     stuck_guests,
 )
-from scheduler_worker.planning.moves.relocation import (
-    EFFORT,
-    MAX_BYSTANDERS,
-    not_yet_made,
-    relocate,
-)
+from scheduler_worker.planning.moves.relocation import EFFORT, not_yet_made, relocate
 from scheduler_worker.plugin import HostState, Request
 
 
@@ -31,18 +26,14 @@ class MoveAll(Goal):
     """Each of the given moves is to be made. Bystanders move too, where that is the only way."""
 
     def __init__(
-        self,
-        mover: Mover,
-        move_requests: Iterable[MoveRequest],
-        bystanders: int = MAX_BYSTANDERS,
-        effort: int = EFFORT,
+        self, mover: Mover, move_requests: Iterable[MoveRequest], effort: int = EFFORT
     ) -> None:
         super().__init__(mover)
         self._move_requests = list(move_requests)
-        self._bystanders, self._effort = bystanders, effort
+        self._effort = effort
 
     def advance(self) -> None:
-        relocate(self.mover, self.pending(), bystanders=self._bystanders, effort=self._effort)
+        relocate(self.mover, self.pending(), effort=self._effort)
 
     def distance(self) -> Distance:
         return (len(self.pending()),)

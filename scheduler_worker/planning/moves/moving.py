@@ -316,7 +316,7 @@ class Mover:
                 else "the others of its group cannot follow"
             )
         cause = chain.refusal(counts, search).in_words(with_preamble=False)
-        culprit = next(step for step in chain.steps if step.name == counts[-1].name)
+        culprit = chain.step_named(counts[-1].name)
         if isinstance(culprit, NovaCellCheck) and not guest.is_new:
             return "no other host of its Nova cell is up and may be used, and no move leaves a cell"
         group = guest.request.group

@@ -36,10 +36,6 @@ def start(words: Sequence[str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(words, stdin=subprocess.DEVNULL, preexec_fn=end_with_parent)
 
 
-def how_it_ended(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-
-
 def wait_briefly(programs: Iterable[subprocess.Popen[bytes]]) -> None:
     """Returns when the first of the programs has ended, or after a moment."""
     for program in itertools.islice(programs, 1):

@@ -18,7 +18,7 @@ from scheduler_worker.cmd.manage.snapshots import fresh_snapshot, mover_for
 from scheduler_worker.cmd.manage.turn import Turn
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.text import duration
+from scheduler_worker.model.text import duration, how_it_ended
 from scheduler_worker.planning.moves import goals, rolling
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan
@@ -107,7 +107,7 @@ class Rounds:
         """Returns why no round may start, or ""."""
         gate, deadline = self._args.gate, self._retry.now() + self._args.gate_timeout
         while gate and not self._is_too_late() and (status := hooks.start(gate).wait()):
-            verdict = f"The gate {hooks.how_it_ended(status)}"
+            verdict = f"The gate {how_it_ended(status)}"
             if (seconds_left := deadline - self._retry.now()) <= 0:
                 return f"{verdict}, so no round was started."
             self._say(f"{verdict}. Trying it again for up to {duration(seconds_left)}.")

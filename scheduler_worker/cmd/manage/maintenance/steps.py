@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from scheduler_worker.cmd.manage.maintenance import hooks
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.model.maintenance import HostStage
-from scheduler_worker.model.text import abridged, duration
+from scheduler_worker.model.text import abridged, duration, how_it_ended
 from scheduler_worker.openstack.compute.retry import Retrier
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Steps:
             while running:
                 for host in [host for host, each in running.items() if each.poll() is not None]:
                     if status := running.pop(host).returncode:
-                        self.fail({host: f"The command {hooks.how_it_ended(status)}."})
+                        self.fail({host: f"The command {how_it_ended(status)}."})
                     else:
                         self._record.note_all("running", [host], has_run=True)
                         succeeded.append(host)
