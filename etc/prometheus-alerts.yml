@@ -84,6 +84,27 @@ groups:
         annotations:
           summary: A hold has lost room, and no host has any for it. Run scheduler-manage hold list.
 
+      - alert: SchedulerFailoverReserveShort
+        expr: max(scheduler_worker_failover_short_instances) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A failure would leave {{ $value }} instances without room. Run scheduler-manage plan repair.
+
+      - alert: SchedulerFailoverSizesUnknown
+        expr: max(scheduler_worker_failover_unprotected_instances{reason="unknown"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No room is kept for {{ $value }} instances whose size is not known. Run scheduler-manage survive.
+
+      - alert: SchedulerFailoverKeyMissing
+        expr: max(scheduler_worker_failover_nodes_without_key) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes lack the key of [failover] scope, so each counts as failing alone."
+
       - alert: SchedulerSlow
         expr: >-
           histogram_quantile(0.99, sum by (le) (rate(scheduler_worker_decision_seconds_bucket[5m]))) > 1

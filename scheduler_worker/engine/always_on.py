@@ -55,13 +55,15 @@ def checks_for(request: Request, filters: Sequence[Filter]) -> list[Filter]:
     if request.hold_terms:
         checks += applicable(_HOLD_CHECKS, request)
     resources = request.demand.on_node(True) | request.demand.on_node(False)
-    checks += _resource_checks(tuple(resources), tuple(filters))
+    checks += resource_checks(tuple(resources), tuple(filters))
     checks += applicable(_PROVIDER_CHECKS, request)
     return checks
 
 
 @functools.lru_cache(maxsize=64)
-def _resource_checks(resources: Sequence[str], filters: Sequence[Filter]) -> Sequence[Filter]:
+def resource_checks(
+    resources: Sequence[str], filters: Sequence[Filter]
+) -> Sequence[inventory.ResourceCheck]:
     """Returns a check for each resource class.
 
     If an enabled filter takes a resource's allocation ratio from aggregates, so does the check.

@@ -1,6 +1,7 @@
 """The engine: everything that turns a request and a draft into a decision. It does no I/O."""
 
 import contextlib
+import copy
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence
@@ -64,6 +65,15 @@ class Engine:
     def plugins(self) -> list[Plugin]:
         """Everything that may read a request: the checks, the filters and the weighers."""
         return [*always_on.CHECKS, *self.driver.plugins]
+
+    def with_last_check(self, check: Filter) -> "Engine":
+        """Returns an engine with the same plug-ins, which runs one more check after the filters.
+
+        This is for a check that needs options, or asks this engine questions of its own.
+        """
+        driver = copy.copy(self.driver)
+        driver.last_checks = (*driver.last_checks, check)
+        return dataclasses.replace(self, driver=driver)
 
     # Whole decisions
 

@@ -19,6 +19,7 @@ from scheduler_worker.engine.filters.steering import (
     SetsLimits,
     SteeringFilter,
     VetoesAlternates,
+    VetoesPicks,
 )
 from scheduler_worker.engine.guard import applicable, ask, capacity_under, passing
 from scheduler_worker.model.decision import Limits
@@ -48,17 +49,26 @@ class FilterChain:
     preference_filters: Sequence[PrefersNodes] = ()
 
     @classmethod
-    def of(cls, request: Request, filters: Sequence[Filter], forcing_skips: bool = True) -> Self:
-        """Builds the request's chain. A forced host skips the filters if `forcing_skips`."""
+    def of(
+        cls,
+        request: Request,
+        filters: Sequence[Filter],
+        forcing_skips: bool = True,
+        last_checks: Sequence[Filter] = (),
+    ) -> Self:
+        """Builds the request's chain. A forced host skips the filters if `forcing_skips`.
+
+        The `last_checks` run after the filters, and for a forced host too.
+        """
         checks = always_on.checks_for(request, filters)
         if request.is_rebuild:
             checks = [check for check in checks if check.run_on_rebuild]
             filters = [each for each in filters if each.run_on_rebuild]
-        active = applicable(filters, request)
-        steering = _with_role(SteeringFilter, (*checks, *active))
+        active, last = applicable(filters, request), applicable(last_checks, request)
+        steering = _with_role(SteeringFilter, (*checks, *active, *last))
         if request.is_forced and forcing_skips:
             filters, active = [], []
-        steps, listed = [*checks, *active], [*checks, *filters]
+        steps, listed = [*checks, *active, *last], [*checks, *filters, *last]
         if not steering:
             return cls(steps, listed)
 
@@ -200,6 +210,17 @@ class FilterChain:
         """The groups that `amend` puts each pick in, other than those that come with a slot."""
         steps = _with_role(JoinsGroups, self._steering)
         return [group for step in steps for group in ask(step, step.groups, search)]
+
+    @property
+    def vetoer(self) -> VetoesPicks | None:
+        return next(iter(_with_role(VetoesPicks, self._steering)), None)
+
+    def try_pick(self, host: HostState, search: Search, claim: Callable[[], None]) -> Mask | None:
+        """Has `claim` called. If it returns nodes, they are refused, and the claim must go."""
+        if vetoer := self.vetoer:
+            return vetoer.try_pick(host, search, claim)
+        claim()
+        return None
 
     def allows_alternates(self, search: Search) -> bool:
         steps = _with_role(VetoesAlternates, self._steering)

@@ -22,6 +22,8 @@ MAX_MAINTENANCE_RUNS = 100
 MAX_MOVES_AT_ONCE = 1_000
 # This limits the PCI requests of all a request's instances together, as each claim stores a copy.
 MAX_PCI_BYTES = 16 << 20
+# The claims of one request store its `Spec` only if all the copies together fit in this.
+MAX_SPEC_BYTES = 16 << 20
 
 # Lengths are in characters. Nova's columns hold 255, but a label's value may be a list of names.
 MAX_IDENTIFIER_LENGTH = 1_024

@@ -5,6 +5,7 @@ from typing import Any
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, Turn
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import NodeKey, Value
 
@@ -37,6 +38,8 @@ class Claim(Value, frozen=True, omit_defaults=True):
     # guests in the order in which they were placed. Times cannot tell that: clocks differ, and the
     # claims of one request share a time. This is 0 for a guest that asks for no hardware.
     fitting_turn: int = 0
+    # With `[failover] scope` set, this tells every worker where the instance could be built again.
+    spec: Spec | None = None
 
     # These fields say what the instance belongs to.
     # A `Membership` takes them over when the claim ends.

@@ -1,9 +1,15 @@
 """Why a request was refused, as data. Each reader puts into words as much as it has room for."""
 
+from typing import Self
+
+from msgspec.structs import replace
+
 from scheduler_worker.model.value import Value
 
 # These are Nova's own words, which operators' tools and searches look for.
 _NO_HOSTS = "There are not enough hosts available."
+# Tenants are not told of this step, which keeps room for a failure.
+FAILOVER_STEP = "failover"
 
 
 class Step(Value, frozen=True):
@@ -17,7 +23,7 @@ class Step(Value, frozen=True):
 class Refusal(Value, frozen=True, kw_only=True):
     """Why a request was refused.
 
-    Tenants read all of this, so nothing in it may name a host, or a hold of somebody else.
+    Tenants read nearly all of this, so nothing in it may name a host, or a hold of somebody else.
     """
 
     # The check or filter that left no node, and what it asks of one. With no step, it is the
@@ -38,6 +44,11 @@ class Refusal(Value, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return self.in_words()
+
+    def for_tenant(self) -> Self:
+        if self.step and self.step.name == FAILOVER_STEP:
+            return type(self)(remark=_NO_HOSTS, wanted=self.wanted, placed=self.placed)
+        return replace(self, counts=tuple(x for x in self.counts if x.name != FAILOVER_STEP))
 
     def in_words(self, with_preamble: bool = True, with_counts: bool = True) -> str:
         """Words the refusal. The cause comes before the counts, as Nova cuts a long fault short."""

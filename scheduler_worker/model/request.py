@@ -91,6 +91,8 @@ class Request(Spec, frozen=True, kw_only=True):
     # out the traits of its request groups.
     spans_providers: bool = False
     hold_terms: HoldTerms | None = None
+    # A request to move a free slot has the slot's node here, as the slot is out of the draft.
+    slot_leaves: NodeKey | None = None
 
     @classmethod
     def of(cls, spec: Spec, *instance_uuids: str) -> Self:

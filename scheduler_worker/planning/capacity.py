@@ -16,8 +16,9 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.model.refusal import Refusal
+from scheduler_worker.model.refusal import FAILOVER_STEP, Refusal
 from scheduler_worker.model.value import Value
+from scheduler_worker.planning.failover.status import ReserveStatus
 from scheduler_worker.plugin import Mask, Request, Search
 from scheduler_worker.state.draft import Draft
 
@@ -35,6 +36,10 @@ class Capacity(Value, frozen=True):
     held: int = 0
     # This is given only if no instance fits, and says why.
     reason: str | UnsetType = UNSET
+    # With `[failover] scope` set, these are the room that is kept for a failure, and the number of
+    # instances that would fit if none were kept.
+    reserve: ReserveStatus | UnsetType = UNSET
+    without_reserve: int | UnsetType = UNSET
 
 
 def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
@@ -98,6 +103,14 @@ def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:
     wanted = len(request.instance_uuids)
     if (refusal := refusal_of(wanted)) is None:
         return wanted
+    search = engine.search(draft, request)
+    # Unless a rule ties the picks together, a smaller request would only repeat the first ones.
+    if (
+        refusal.step
+        and refusal.step.name == FAILOVER_STEP
+        and not engine.chain(search).couplings(search)
+    ):
+        return refusal.placed
     # The number that were placed before the refusal is usually the answer, so it is tried first.
     guesses = [refusal.placed, refusal.placed + 1]
     return _bisect(lambda count: refusal_of(count) is None, wanted, guesses)

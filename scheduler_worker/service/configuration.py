@@ -1,16 +1,24 @@
 """What the options say, as the objects that a worker and `scheduler-manage` both work with."""
 
+import functools
 import random
 from typing import NamedTuple
 
 from oslo_config import cfg
 
 from scheduler_worker.bus.wire.guest_pci import parse_pci_aliases
+from scheduler_worker.bus.wire.instances import request_of
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.conf.worker import DEFAULT_RATIOS
+from scheduler_worker.engine.catalogue import Resolver
 from scheduler_worker.engine.engine import Engine, build_engine
 from scheduler_worker.engine.filters.pool_files import read_host_types
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver, worker_resolvers
+from scheduler_worker.planning.failover.check import FailoverCheck
+from scheduler_worker.planning.failover.kinds import Judge
+from scheduler_worker.service.redaction import Redactor, host_keys
+from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.settings import CacheSettings
 
 
@@ -27,8 +35,8 @@ class Configuration(NamedTuple):
 def load_configuration(conf: cfg.ConfigOpts) -> Configuration:
     """Raises ConfigError."""
     with worker_resolvers(conf) as (for_the_owner, for_snapshots):
-        engine = build_engine(conf, resolve=for_the_owner)
-        snapshot_engine = build_engine(conf, resolve=for_snapshots)
+        engine = whole_engine(conf, resolve=for_the_owner)
+        snapshot_engine = whole_engine(conf, resolve=for_snapshots)
     return Configuration(engine, snapshot_engine, cache_settings(conf))
 
 
@@ -61,4 +69,29 @@ def request_reader(conf: cfg.ConfigOpts) -> RequestReader:
 def load_engine(conf: cfg.ConfigOpts, rng: random.Random | None = None) -> Engine:
     """An engine for a command. Plug-ins that were written for Nova run in a child process."""
     with plugin_resolver(conf) as resolve:
-        return build_engine(conf, rng, resolve)
+        return whole_engine(conf, rng, resolve)
+
+
+def whole_engine(
+    conf: cfg.ConfigOpts, rng: random.Random | None = None, resolve: Resolver | None = None
+) -> Engine:
+    """Builds an engine that has the step `failover` too, if `[failover] scope` is set."""
+    engine = build_engine(conf, rng, resolve)
+    if not (scope := failover_scope(conf)):
+        return engine
+
+    def redact(spec: Spec, cache: HostCache) -> Spec:
+        return Redactor(engine, lambda: host_keys(cache, 0)).stored_spec(spec)
+
+    judge = failover_judge(conf, engine)
+    return engine.with_last_check(FailoverCheck(scope, conf.failover.enforce, judge, redact))
+
+
+def failover_scope(conf: cfg.ConfigOpts) -> str:
+    scope: str = (conf.failover.scope or "").strip()
+    return "host" if scope.lower() == "host" else scope
+
+
+def failover_judge(conf: cfg.ConfigOpts, engine: Engine) -> Judge:
+    read_request = functools.partial(request_of, reader=request_reader(conf))
+    return Judge(engine, read_request, conf.moves.may_read_tenant_keys)

@@ -21,6 +21,12 @@ from scheduler_worker.planning.explain.explanation import (
     unread_hints,
 )
 from scheduler_worker.planning.explain.misses import Miss
+from scheduler_worker.planning.failover.check import (
+    FailoverCheck,
+    current_reserve,
+    without_failover,
+)
+from scheduler_worker.planning.failover.status import ReserveStatus, status_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.service.waiting import result_if_started_within
 from scheduler_worker.state.cache import HostCache
@@ -48,11 +54,19 @@ class Inspector:
         return self.on_cache(explain, request, host)
 
     def capacity(self, request: Request) -> Capacity:
-        try:
-            counted = self.on_cache(by_arithmetic, request) or self.on_snapshot(by_placing, request)
-        except NoValidHost as refusal:
-            counted = Capacity(0, reason=refusal.reason)
+        counted = self._count(request, lambda engine: engine)
+        if FailoverCheck.of(self._scheduler.engine) and (reserve := self.on_cache(_reserve_status)):
+            unreserved = self._count(request, without_failover)
+            counted = replace(counted, reserve=reserve, without_reserve=unreserved.instances)
         return replace(counted, held=self._scheduler.owner.run(_count_free_slots, request))
+
+    def _count(self, request: Request, altered: Callable[[Engine], Engine]) -> Capacity:
+        try:
+            return self.on_cache(
+                lambda engine, draft: by_arithmetic(altered(engine), draft, request)
+            ) or self.on_snapshot(lambda engine, draft: by_placing(altered(engine), draft, request))
+        except NoValidHost as refusal:
+            return Capacity(0, reason=refusal.reason)
 
     def last_to_go(self, request: Request) -> list[Miss]:
         """The nodes that came closest to taking a request that has just been refused."""
@@ -115,6 +129,11 @@ class Inspector:
 
     def _rehearse(self, cache: HostCache, now: float, requests: list[Request]) -> None:
         rehearse(self._scheduler.engine, requests, cache, now)
+
+
+def _reserve_status(engine: Engine, draft: Draft) -> ReserveStatus | None:
+    reserve = current_reserve(engine, draft)
+    return status_of(reserve) if reserve else None
 
 
 def _count_free_slots(cache: HostCache, now: float, request: Request) -> int:

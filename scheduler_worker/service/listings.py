@@ -9,12 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
+from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.value import NodeKey
+from scheduler_worker.planning.failover.check import current_reserve
+from scheduler_worker.planning.failover.status import reserved_on
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.state import HostState
 
 Key = TypeVar("Key")
@@ -69,7 +73,7 @@ class Listings:
 
     def host(self, name: str) -> list[Json]:
         """Each node of a host, in detail. `name` may also be that of a node."""
-        if nodes := self._inspector.look(_nodes_named, name):
+        if nodes := self._inspector.on_cache(_nodes_named, name):
             return self._redacted(nodes)
         raise InvalidRequest(
             f"host: {name!r} has not reported to the scheduler, "
@@ -127,15 +131,21 @@ def _claim_page(
 def _claim(claim: Claim, cache: HostCache) -> Json:
     """Its usage is among its own fields, and `groups` has the scope of each of its groups."""
     row: Json = plain(claim)
+    row.pop("spec", None)
     row |= row.pop("usage", {})
     if group_ids := row.pop("group_ids", None):
         row["groups"] = {group.id: group.scope for group in cache.groups.among(group_ids)}
     return row
 
 
-def _nodes_named(cache: HostCache, now: float, name: str) -> list[Json]:
-    nodes = sorted(cache.fleet.named(name), key=lambda node: node.key)
-    return [_detail(node, cache, now) for node in nodes]
+def _nodes_named(engine: Engine, draft: Draft, name: str) -> list[Json]:
+    nodes = sorted(draft.cache.fleet.named(name), key=lambda node: node.key)
+    reserve = current_reserve(engine, draft)
+    return [
+        _detail(node, draft.cache, draft.now)
+        | ({"failover_reserve": reserved_on(reserve, node)} if reserve else {})
+        for node in nodes
+    ]
 
 
 def _aggregates(cache: HostCache, now: float) -> list[Aggregate]:

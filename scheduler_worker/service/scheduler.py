@@ -26,6 +26,7 @@ from scheduler_worker.service.configuration import Configuration
 from scheduler_worker.service.nova.bridges import AskBridges, Bridges
 from scheduler_worker.service.owner import Owner, Summary
 from scheduler_worker.service.redaction import Redactor, host_keys
+from scheduler_worker.service.reserve_upkeep import ReserveBehind, ReserveUpkeep
 from scheduler_worker.service.updates import Updates
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims import attempts
@@ -36,11 +37,14 @@ from scheduler_worker.storage.ledger import Ledger
 Fate = Literal["forgotten", "running", "unknown"]
 
 
+_WORTH_WAITING_FOR = PluginsStarting, ReserveBehind
+
+
 class RefusedDecision(NoValidHost):
     """A NoValidHost that carries the engine's whole decision, which callers never see."""
 
     def __init__(self, decision: Decision) -> None:
-        super().__init__(decision.refusal or "")
+        super().__init__(decision.refusal.for_tenant() if decision.refusal else "")
         self.decision = decision
 
 
@@ -64,6 +68,7 @@ class Scheduler:
         self.owner = Owner(HostCache(configuration.cache_settings), clock)
         self.committer = Committer(self.owner, ledger, timeout)
         self.updates = Updates(self.owner)
+        self.reserve = ReserveUpkeep(self.owner, lambda: self.engine)
         self.bridges = Bridges(self.owner, ask_bridges)
         # How many open claims have run out in this worker.
         self.expired_claims = 0
@@ -122,15 +127,24 @@ class Scheduler:
         while undecided:
             jobs = [self._job(*calls[at], detect_contention) for at in undecided]
             outcomes.update(zip(undecided, self.committer.run_each(jobs), strict=True))
-            # If Nova's plug-ins were restarting, wait for them here, with the ledger unlocked.
-            starting = {at: x for at in undecided if isinstance(x := outcomes[at], PluginsStarting)}
-            undecided = list(starting)
-            if undecided and (failure := starting[undecided[-1]].wait(began_at)):
+            undecided = [at for at in undecided if isinstance(outcomes[at], _WORTH_WAITING_FOR)]
+            last = undecided[-1] if undecided else None
+            if last is not None and (
+                failure := self._wait(outcomes[last], calls[last][1], began_at)
+            ):
                 outcomes.update(dict.fromkeys(undecided, failure))
                 break
         return [
             outcome_of(self._answer, request, outcomes[at]) for at, (_, request) in enumerate(calls)
         ]
+
+    def _wait(
+        self, delay: Decision | Exception, request: Request, began_at: float
+    ) -> Exception | None:
+        """Waits for Nova's plug-ins or the reserve, with the ledger unlocked. Returns a failure."""
+        if isinstance(delay, PluginsStarting):
+            return delay.wait(began_at)
+        return self.reserve.wait_for(request, began_at)
 
     def _job(self, attempt_id: str, request: Request, detect_contention: bool) -> Job[Decision]:
         return Job(
@@ -142,6 +156,8 @@ class Scheduler:
         self, request: Request, attempt_id: str, detect_contention: bool, draft: Draft
     ) -> Decision:
         """The owner runs this with the ledger locked. A refusal leaves no claim in the draft."""
+        if not self.reserve.is_ready_for(draft, request):
+            raise ReserveBehind
         open_claims = draft.cache.claims.open_count
         decision = self.engine.place(draft, request, attempt_id)
         if decision.refusal is None:

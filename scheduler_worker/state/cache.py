@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -60,6 +61,8 @@ class HostCache:
             *(self.holds, self.slots, self.claims, self.memberships, self.groups),
         )
         self.settler = Settler(fleet, self.holds, self.slots, members)
+        # `planning/failover` keeps its `Reserve` here, which it derives from all of the above.
+        self.failover_reserve: Any = None
         # This counts the times that the ledger has turned out to be replaced or
         # restored from a backup.
         self.rewinds = 0

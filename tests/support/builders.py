@@ -11,7 +11,6 @@ from scheduler_worker import conf as options
 from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.engine.booking import Booking
-from scheduler_worker.engine.engine import build_engine
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.model.clock import Clock as WorkerClock
@@ -81,7 +80,7 @@ def load_conf(sections=None, *checks):
 
 def seeded_configuration(conf):
     """Its engines break ties in the same way in each run."""
-    engines = (build_engine(conf, random.Random(0)) for _ in range(2))
+    engines = (configuration.whole_engine(conf, random.Random(0)) for _ in range(2))
     return configuration.Configuration(*engines, configuration.cache_settings(conf))
 
 
@@ -124,6 +123,7 @@ class Service:
     def keep_up(self):
         self.scheduler.sync()
         self.upkeep.do_round()
+        self.scheduler.reserve.do_round()
 
 
 class Cloud:

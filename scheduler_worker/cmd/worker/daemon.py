@@ -22,7 +22,13 @@ from scheduler_worker.cmd.worker import http
 from scheduler_worker.cmd.worker.admission import Admission
 from scheduler_worker.cmd.worker.assembly import Assembly
 from scheduler_worker.cmd.worker.casts import Casts
-from scheduler_worker.cmd.worker.housekeeping import BuildsTask, HistoryTask, HoldsTask, LedgerTask
+from scheduler_worker.cmd.worker.housekeeping import (
+    BuildsTask,
+    HistoryTask,
+    HoldsTask,
+    LedgerTask,
+    ReserveTask,
+)
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
 from scheduler_worker.cmd.worker.readiness import ReadinessTask
 from scheduler_worker.conf.history import own_topic
@@ -89,6 +95,7 @@ class Worker:
 
         self._ledger_task = LedgerTask(assembly, conf.ledger.timeout)
         self._holds_task = HoldsTask(assembly.hold_upkeep, self._is_warm)
+        self._reserve_task = ReserveTask(assembly.scheduler.reserve, self._is_warm)
         self._history_task = HistoryTask(assembly.history)
         self._builds_task = BuildsTask(conf, client, assembly.scheduler)
         self._readiness_task = ReadinessTask(
@@ -145,6 +152,7 @@ class Worker:
             shadow.start()
         self._ledger_task.start()
         self._holds_task.start()
+        self._reserve_task.start()
         self._history_task.start()
         self._builds_task.start()
         self._readiness_task.start()
@@ -183,6 +191,7 @@ class Worker:
         deadline = time.monotonic() + patience
         self._readiness_task.stop(_GOODBYE_SECONDS)
         self._holds_task.stop(_GOODBYE_SECONDS)
+        self._reserve_task.stop(_GOODBYE_SECONDS)
         self._builds_task.stop(_GOODBYE_SECONDS)
         for server in self._servers:
             server.stop()

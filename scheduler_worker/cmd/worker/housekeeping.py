@@ -16,6 +16,7 @@ from scheduler_worker.model.parsing import parse
 from scheduler_worker.service.history.recorder import History
 from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.nova.builds import settle_overdue_claims
+from scheduler_worker.service.reserve_upkeep import ReserveUpkeep
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.storage.ledger import LedgerUnavailable
 
@@ -76,6 +77,22 @@ class HoldsTask(PeriodicTask):
         # Until the hosts have been heard, every slot would seem to have lost its node.
         if self._is_warm.is_set():
             with contextlib.suppress(SchedulerUnavailable):  # The ledger's task reports that.
+                self._upkeep.do_round()
+        return ROUND_SECONDS
+
+
+class ReserveTask(PeriodicTask):
+    """Keeps the reserve for failures in step with the reports, and measures it."""
+
+    def __init__(self, upkeep: ReserveUpkeep, is_warm: threading.Event) -> None:
+        super().__init__()
+        self._upkeep = upkeep
+        self._is_warm = is_warm
+
+    def _do_round(self) -> float:
+        # Until the hosts have been heard, the reserve would seem to be short.
+        if self._is_warm.is_set():
+            with contextlib.suppress(SchedulerUnavailable):  # Nova's plug-ins may be starting.
                 self._upkeep.do_round()
         return ROUND_SECONDS
 

@@ -63,6 +63,8 @@ class Driver(abc.ABC):
     ) -> None:
         self.filters = filters
         self.weighers = weighers
+        # These checks run after the filters. `Engine.with_last_check` sets them.
+        self.last_checks: Sequence[Filter] = ()
         self._catalogue = catalogue
         self._max_attempts: int = catalogue.conf.scheduler.max_attempts
         self._requested_filters = Memo(KEPT_FILTER_LISTS)
@@ -91,7 +93,7 @@ class Driver(abc.ABC):
         """Picks a node for each instance and claims it in the booking, or returns a refusal."""
 
     def chain(self, request: Request) -> FilterChain:
-        return FilterChain.of(request, self._filters_for(request))
+        return FilterChain.of(request, self._filters_for(request), last_checks=self.last_checks)
 
     def shares(self, search: Search) -> dict[str, Column]:
         """What each weigher adds to the scores of the candidates. Higher is better."""

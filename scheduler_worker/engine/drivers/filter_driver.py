@@ -87,22 +87,27 @@ class SequentialDriver(Driver):
         leaders: tuple[Ranked, ...] = ()
         for turn in range(len(booking.request.instance_uuids)):
             counts = chain.narrow(search)
-            if not (counts and counts[-1].after):
-                return Decision.refused(chain.refusal(counts, search, first_counts))
             passing = search.candidates
-            if turn < len(route):
-                search.candidates = passing & route[turn]
-                if not search.candidates.any():
-                    return Decision(refusal=Refusal(remark="The look-ahead has no start left."))
-            # A call that is sent twice gets the same answer, if that is still a good one.
-            earlier = search.earlier.get(search.instance_uuid)
-            earlier = earlier if earlier and search.candidates[earlier.row] else None
-            counts += chain.shortlist(search)
-            first_counts = first_counts or counts
-            ranking = Ranking.of(weighers, search)
-            leaders = leaders or self._leaders(ranking, search)
-            self._claim([earlier or self._choose(ranking, search)], booking, chain, search)
-            search.candidates = passing
+            # This loop runs once, unless the last step vetoes a pick.
+            while len(search.picks) == turn:
+                if not (counts and counts[-1].after):
+                    return Decision.refused(chain.refusal(counts, search, first_counts))
+                if turn < len(route):
+                    search.candidates = passing & route[turn]
+                    if not search.candidates.any():
+                        return Decision(refusal=Refusal(remark="The look-ahead has no start left."))
+                # A call that is sent twice gets the same answer, if that is still a good one.
+                earlier = search.earlier.get(search.instance_uuid)
+                earlier = earlier if earlier and search.candidates[earlier.row] else None
+                preferences = chain.shortlist(search)
+                ranking = Ranking.of(weighers, search)
+                leaders = leaders if turn else self._leaders(ranking, search)
+                node = earlier or self._choose(ranking, search)
+                if (vetoed := self._try_claim(node, booking, chain, search)) is not None:
+                    passing = passing & ~vetoed
+                    counts[-1] = replace(counts[-1], after=int(np.count_nonzero(passing)))
+                search.candidates = passing
+            first_counts = first_counts or counts + preferences
 
         if not self._wants_alternates(chain, search):
             return self._placed(first_counts, leaders, None, chain, search)
@@ -117,6 +122,17 @@ class SequentialDriver(Driver):
         if is_batch or route or chain.preference_filters:
             ranking.update(search)
         return self._placed(first_counts, leaders, ranking, chain, search)
+
+    def _try_claim(
+        self, node: HostState, booking: Booking, chain: FilterChain, search: Search
+    ) -> Mask | None:
+        """Claims the node for the next instance. If that is vetoed, returns the refused nodes."""
+        savepoint = booking.draft.savepoint()
+        vetoed = chain.try_pick(node, search, lambda: self._claim([node], booking, chain, search))
+        if vetoed is not None:
+            booking.draft.roll_back(savepoint)
+            del booking.claims[-1], search.picks[-1]
+        return vetoed
 
     def _leaders(self, ranking: Ranking, search: Search) -> tuple[Ranked, ...]:
         return ranking.leaders(SHOWN) if search.request.wants_ranking else ()

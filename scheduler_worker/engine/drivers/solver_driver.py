@@ -52,7 +52,9 @@ class SolverDriver(SequentialDriver):
             else each
             for each in self._filters_for(request)
         ]
-        return FilterChain.of(request, constraints, forcing_skips=False)
+        return FilterChain.of(
+            request, constraints, forcing_skips=False, last_checks=self.last_checks
+        )
 
     def _room_and_price(self, search: Search) -> tuple[Column, Column]:
         """Returns how many instances each node can take, and what the next one would cost there."""

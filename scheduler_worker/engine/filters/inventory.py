@@ -16,8 +16,12 @@ class TraitCheck(Check):
     name = "traits"
 
     def mask(self, search: Search) -> Mask:
+        return self.nodes_with_the_traits(search, _ALWAYS_FORBIDDEN)
+
+    def nodes_with_the_traits(self, search: Search, without: frozenset[str] = frozenset()) -> Mask:
+        """Unlike `mask`, this passes a disabled node, unless `without` has that trait."""
         demand = search.request.demand
-        required, forbidden = demand.required_traits, demand.forbidden_traits | _ALWAYS_FORBIDDEN
+        required, forbidden = demand.required_traits, demand.forbidden_traits | without
         return search.fleet.by_traits.judge(
             (required, forbidden), lambda traits: required <= traits and not forbidden & traits
         )

@@ -25,8 +25,12 @@ class _LimitFilter(CountingFilter):
         self._limit: int = conf.filter_scheduler[self.limit_key]
 
     def capacity(self, search: Search) -> Column:
-        count: Column = getattr(search.figures, self.figure)
-        return np.maximum(self._limits(search.fleet) - count, 0)
+        return self.headroom(search.fleet)
+
+    def headroom(self, fleet: Fleet) -> Column:
+        """Returns how far each node is below its limit."""
+        count: Column = getattr(fleet.figures, self.figure)
+        return np.maximum(self._limits(fleet) - count, 0)
 
     def requirement(self, request: Request) -> str:
         return f"a host under its limit of {self.counted}"

@@ -9,8 +9,8 @@ class MaintenanceCheck(Check, PrefersNodes):
     """It refuses no host. An instance that it steers elsewhere is spared a migration."""
 
     name = "maintenance"
-    # Sparing a migration is worth neither the wrong slot of a hold, nor a spare host.
-    preference_order = 2
+    # Sparing a migration is not worth the wrong slot of a hold, a spare host or the reserve.
+    preference_order = 3
 
     def applies(self, request: Request) -> bool:
         # A preference outranks the weighers, and it is they that keep a soft group policy.

@@ -44,7 +44,7 @@ class Members:
     ) -> None:
         self.search = search
         self.group = group
-        self._divide = divide
+        self.divide = divide
         # If set, members in other zones do not count.
         self._zone = zone
         self._counted_for: tuple[int, str | None] | None = None
@@ -57,7 +57,7 @@ class Members:
         if situation != self._counted_for:
             self._counted_for = situation
             self._occupancy = Occupancy(
-                self._divide(search.fleet), self._counted_members(situation[1])
+                self.divide(search.fleet), self._counted_members(situation[1])
             )
             if self.counts_free_slots and search.counts_free_slots:
                 self._add_free_slots(self._occupancy)
@@ -132,6 +132,15 @@ class Rule(Coupling, abc.ABC):
     @property
     def domains(self) -> Domains:
         return self.occupancy.domains
+
+    @property
+    def group_id(self) -> str:
+        return self._members.group.id
+
+    @property
+    def division(self) -> Division:
+        """Unlike `domains`, this stays valid when nodes change."""
+        return self._members.divide
 
     @abc.abstractmethod
     def capacity(self) -> Column:

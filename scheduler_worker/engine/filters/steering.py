@@ -1,7 +1,7 @@
 """The roles that a built-in filter can have besides passing nodes. Each is a base class."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -60,6 +60,18 @@ class VetoesAlternates(SteeringFilter):
     @abc.abstractmethod
     def allows_alternates(self, search: Search) -> bool:
         """Whether the picks may have alternates, which nobody claims and so might break a rule."""
+
+
+class VetoesPicks(SteeringFilter):
+    """For a verdict that costs too much to give on every node. It must be a chain's last step."""
+
+    @abc.abstractmethod
+    def try_pick(self, host: HostState, search: Search, claim: Callable[[], None]) -> Mask | None:
+        """Calls `claim`, which adds the pick's claim to the draft, and judges the result.
+
+        Returns None if the pick may stay. Otherwise it returns the nodes that it refuses, this one
+        among them, and the caller must undo the claim.
+        """
 
 
 class PrefersNodes(SteeringFilter):

@@ -104,7 +104,7 @@ class SlotCheck(Check, CountingFilter, AmendsClaims, PrefersNodes, VetoesAlterna
         offers = _terms(search.request).offers
         groups = {group.id: group for offer in offers for group in offer.link.groups}
         allows = {id: stack_rule(search, x, InstancesOnly).mask() for id, x in groups.items()}
-        for row, left in _offers_left(search).items():
+        for row, left in offers_left(search).items():
             left[:] = (x for x in left if all(allows[group.id][row] for group in x.link.groups))
             room[row] += len(left)
         return room
@@ -116,7 +116,7 @@ class SlotCheck(Check, CountingFilter, AmendsClaims, PrefersNodes, VetoesAlterna
         """The smallest slots come first, or a small instance might leave a large one with none."""
         ranks = {
             row: left[0].rank
-            for row, left in _offers_left(search).items()
+            for row, left in offers_left(search).items()
             if left and search.candidates[row]
         }
         smallest = min(ranks.values(), default=None)
@@ -124,7 +124,7 @@ class SlotCheck(Check, CountingFilter, AmendsClaims, PrefersNodes, VetoesAlterna
         return search.fleet.mask_of(nodes[row] for row in ranks if ranks[row] == smallest)
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
-        left = _offers_left(search).get(host.row)
+        left = offers_left(search).get(host.row)
         return _linked(claim, host, left.pop(0).link) if left else claim
 
     def allows_alternates(self, search: Search) -> bool:
@@ -164,7 +164,7 @@ class HeldHardwareCheck(Check):
         return by_held.judge(demand, leaves_enough)
 
 
-def _offers_left(search: Search) -> dict[int, list[Offer]]:
+def offers_left(search: Search) -> dict[int, list[Offer]]:
     """By row, the offers that no pick of this search has taken, smallest first."""
     return search.prepared(_offers_by_row)
 

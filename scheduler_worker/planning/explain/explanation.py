@@ -1,6 +1,7 @@
 """Makes the real decision for a request, and then works out the reasons behind it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.filters.spelling import Suggestion
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.engine.standings import Standings
-from scheduler_worker.model.decision import SHOWN, Ranked
+from scheduler_worker.model.decision import SHOWN, Decision, Ranked
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, PluginFailed
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.refusal import Step
@@ -20,8 +21,9 @@ from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.capacity import first_instances, most_that_fit
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
+from scheduler_worker.planning.failover.check import MAX_VETOES
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
-from scheduler_worker.plugin import Filter, HostState, Request, Search
+from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
 
 # No plug-in declares these hints. The scheduler itself reads them, or Nova's API does.
@@ -98,7 +100,8 @@ def _explain(
     suspects = chain.steps if is_refused else []
     blocking = [step for step in suspects if _fits(engine, draft, request, chain.without(step))]
     with _search_after(fitting if is_refused else 0, engine, draft, request) as search:
-        verdicts = Verdicts(chain, search)
+        vetoed = _vetoed(engine, draft, search, decision, named) if chain.vetoer else None
+        verdicts = Verdicts(chain, search, vetoed=vetoed)
         passing = search.candidates
         preferring = ", ".join(step.name for step in chain.shortlist(search))
         standings = Standings(search, engine.driver.shares)
@@ -122,6 +125,27 @@ def _explain(
             named=[verdict_on(node) for node in named],
             unread_hints=unread_hints(engine, request),
         )
+
+
+def _vetoed(
+    engine: Engine, draft: Draft, search: Search, decision: Decision, named: tuple[HostState, ...]
+) -> Mask:
+    """Returns the nodes that the last step would veto, of those that the explanation shows."""
+    trial = dataclasses.replace(search, memo={})
+    chain, fleet = engine.chain(trial), search.fleet
+    chain.narrow(trial)
+    if decision.refusal is not None:
+        return trial.candidates
+    passing = trial.candidates
+    chain.shortlist(trial)
+    shown = {*engine.rank(trial).best(SHOWN + MAX_VETOES), *(x for x in named if passing[x.row])}
+
+    def is_vetoed(node: HostState) -> bool:
+        there = replace(search.request.destination, host=node.host, node=node.nodename)
+        request = replace(first_instances(search.request, 1), destination=there)
+        return engine.decide(draft, request).refusal is not None
+
+    return fleet.mask_of(filter(is_vetoed, shown))
 
 
 def last_to_go(engine: Engine, draft: Draft, request: Request) -> list[Miss]:

@@ -29,10 +29,13 @@ class Verdicts:
     """Narrows the search as the chain does, and remembers which nodes each step refused.
 
     With `thorough`, a step also judges the nodes that earlier steps removed. Without it, only the
-    nodes that were the last to be removed are remembered.
+    nodes that were the last to be removed are remembered. The chain's `vetoer` also refuses the
+    nodes that are `vetoed`.
     """
 
-    def __init__(self, chain: FilterChain, search: Search, thorough: bool = True) -> None:
+    def __init__(
+        self, chain: FilterChain, search: Search, thorough: bool = True, vetoed: Mask | None = None
+    ) -> None:
         self._fleet = search.fleet
         self.refused: dict[Filter, Mask] = {}
         # A step's reasons may depend on the search as the step saw it, so a copy is kept for each.
@@ -40,6 +43,8 @@ class Verdicts:
         for step in chain.steps:
             self._seen_by[step] = dataclasses.replace(search)
             refused = _refused_by(step, search)
+            if vetoed is not None and step is chain.vetoer:
+                refused |= vetoed
             if thorough:
                 others = dataclasses.replace(search, candidates=~search.candidates)
                 # A plug-in may rely on the steps before it, and fail on a node that they removed.

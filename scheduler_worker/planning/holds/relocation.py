@@ -61,7 +61,7 @@ def move_slots(engine: Engine, draft: Draft, hold: Hold, moved: Sequence[Slot]) 
         short = (book.get(id) for key in targets if key for id in book.short_ids_on(key))
         waiting = [x for x in short if x and x.hold_id == hold.id and x.id not in ids]
         draft.remove([*moved, *waiting])
-        if StackSearch(engine, draft, hold, moved).check(moved).slots:
+        if StackSearch(engine, draft, hold, list(filter(None, present))).check(moved).slots:
             draft.add(waiting)
             return True
     draft.roll_back(savepoint)

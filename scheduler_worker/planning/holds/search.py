@@ -92,6 +92,9 @@ class StackSearch:
     def __init__(self, engine: Engine, draft: Draft, hold: Hold, slots: Sequence[Slot]) -> None:
         self._engine, self._draft, self._hold = engine, draft, hold
         self._fleet = draft.cache.fleet
+        # The reserve for failures reads in the hold what its slots are for.
+        if not draft.cache.holds.get(hold.id):
+            draft.add([hold])
         self._usable = self._fleet.is_up(draft.now)
         self._members: dict[str, _Member] = {}
         names = {slot.member for slot in slots}
@@ -101,6 +104,8 @@ class StackSearch:
             chain, groups = chain_for_slots(engine, request), hold.groups_of(member.name)
             self._members[member.name] = _Member(member.name, request, chain, groups)
         self._slots = list(slots)
+        # These slots exist already, and are being moved off these nodes.
+        self._origins = {slot.id: slot.node_key for slot in slots}
         self._order = {name: position for position, name in enumerate(self._members)}
         self._rule_names = {rule.group.id: str(rule) for rule in hold.rules}
         any_search = engine.search(draft, request)
@@ -115,12 +120,11 @@ class StackSearch:
         for depth, slot in enumerate(slots):
             node = self._fleet.get(slot.node_key) if slot.node_key else None
             search = self._search_for(slot, depth, self._fleet.mask_of(filter(None, [node])))
-            if not (node and search.candidates.any()):
+            if not (node and search.candidates.any()) or self._pick(slot, node, search) is not None:
                 while len(self._placed) > placed_before:
                     self._unpick()
                 self._draft.roll_back(start)
                 return SearchResult([], self._reason)
-            self._pick(slot, node, search)
         return SearchResult(self._placed[placed_before:])
 
     def run(self, effort: int, among: Mask | None = None) -> SearchResult:
@@ -192,7 +196,9 @@ class StackSearch:
                 kinds = self._rules[undecided[0]].domains.kind_of_node
                 self._first_domain = kinds == kinds[node.row]
             savepoint, is_placed = self._draft.savepoint(), False
-            self._pick(slot, node, search)
+            if (vetoed := self._pick(slot, node, search)) is not None:
+                left = left & ~vetoed
+                continue
             try:
                 if is_placed := self._place_from(depth + 1, allowed, bool(undecided)):
                     return True
@@ -208,8 +214,8 @@ class StackSearch:
 
     def _search_for(self, slot: Slot, depth: int, among: Mask) -> Search:
         """Returns a search whose candidates pass the slot's filters and its stack's rules."""
-        member = self._members[slot.member]
-        request = replace(member.request, instance_uuids=(slot.id,))
+        member, leaves = self._members[slot.member], self._origins.get(slot.id)
+        request = replace(member.request, instance_uuids=(slot.id,), slot_leaves=leaves)
         search = self._engine.search(self._draft, request)
         search.candidates = among & self._usable
         counts = member.chain.narrow(search)
@@ -233,14 +239,28 @@ class StackSearch:
             return self._fleet.nodes[int(rows[tightest(search).argmax()])]
         return self._engine.rank(search).best(1)[0]
 
-    def _pick(self, slot: Slot, node: HostState, search: Search) -> None:
+    def _pick(self, slot: Slot, node: HostState, search: Search) -> Mask | None:
+        """Puts the slot on the node. If the last step vetoes that, returns the refused nodes."""
+        chain, savepoint = self._members[slot.member].chain, self._draft.savepoint()
+        vetoed = chain.try_pick(node, search, lambda: self._add(slot, node, search))
+        if vetoed is None:
+            search.memo.clear()
+        elif step := chain.vetoer:
+            self._unpick()
+            self._draft.roll_back(savepoint)
+            why = f"{step.name} refuses it (needs {step.requirement(search.request)})."
+            self._record_failure(
+                len(self._placed), f"There is no room for member {slot.member!r}: {why}"
+            )
+        return vetoed
+
+    def _add(self, slot: Slot, node: HostState, search: Search) -> None:
         member, booking = self._members[slot.member], Booking(self._draft, search.request)
         claim = member.chain.amend(booking.claim_for(search.instance_uuid, node), node, search)
         self._placed.append(as_claimed(slot, with_groups(claim, node, member.groups)))
         self._count(slot, node, 1)
         groups = self._draft.cache.groups.news_in([*member.chain.groups(search), *member.groups])
         self._draft.add([self._placed[-1], *groups])
-        search.memo.clear()
 
     def _unpick(self) -> None:
         """Forgets the last pick. The caller must then roll the draft back."""

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from scheduler_worker.model.report import MEMORY_MB, PCPU, VCPU
+from scheduler_worker.planning.failover.check import MAX_VETOES
 from scheduler_worker.planning.moves.choosing import best_targets
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
@@ -20,6 +21,10 @@ _MIN_GAIN = 0.05
 # The weighers choose among all targets whose load would be within this much of the lowest.
 _LOAD_TOLERANCE = 0.01
 _RESOURCES = VCPU, PCPU, MEMORY_MB
+
+# For each kind of guest, these are the targets that the reserve for failures has refused.
+_Vetoes = Mapping[Hashable, tuple[HostState, ...]]
+_NO_VETOES: _Vetoes = {}
 
 
 def loads(fleet: Fleet, guest: Guest | None = None, more: int = 0) -> Column:
@@ -71,7 +76,9 @@ class _Option(NamedTuple):
         return float(self.gain[self.targets].max())
 
 
-def _relieve(mover: Mover, node: HostState, allows_penalty: bool) -> bool:
+def _relieve(
+    mover: Mover, node: HostState, allows_penalty: bool, vetoes: _Vetoes = _NO_VETOES
+) -> bool:
     """Makes the move that brings both hosts nearest to the mean, if there is one.
 
     A move that adds a soft penalty is the last choice, and is made only with `allows_penalty`.
@@ -85,19 +92,25 @@ def _relieve(mover: Mover, node: HostState, allows_penalty: bool) -> bool:
         guest, after = option.guest, option.after
         if (0, -option.best_gain, guest.ram) >= best_rank:
             continue
-        search = mover.search(MoveRequest(guest, "", option.targets))
+        vetoed = mover.fleet.mask_of(vetoes.get(guest.placement_key, ()))
+        search = mover.search(MoveRequest(guest, "", option.targets & ~vetoed))
         if search.candidates.any():
             penalty = _narrow_to_least_penalty(mover, guest, node, search)
             row = np.where(search.candidates, after, np.inf).argmin()
             search.candidates = search.candidates & (after <= after[row] + _LOAD_TOLERANCE)
             if (rank := (penalty, -option.gain[row], guest.ram)) < best_rank:
                 best, best_rank = (guest, search), rank
-    if best:
-        reason = (
-            f"{node.host} is {load[node.row]:.0%} full, and the mean is {load[peers].mean():.0%}"
-        )
-        mover.move(MoveRequest(best[0], reason), *best_targets(mover, *best))
-    return best is not None
+    if not best:
+        return False
+    reason = f"{node.host} is {load[node.row]:.0%} full, and the mean is {load[peers].mean():.0%}"
+    (target,) = best_targets(mover, *best)
+    if mover.move(MoveRequest(best[0], reason), target):
+        return True
+    # The target's room is kept for a failure. Another node, or a smaller guest, may do.
+    vetoes = {**vetoes, best[0].placement_key: (*vetoes.get(best[0].placement_key, ()), target)}
+    return sum(map(len, vetoes.values())) < MAX_VETOES and _relieve(
+        mover, node, allows_penalty, vetoes
+    )
 
 
 def _options(mover: Mover, node: HostState, load: Column, peers: Mask) -> Iterator[_Option]:

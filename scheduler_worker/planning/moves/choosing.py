@@ -23,9 +23,9 @@ def best_targets(
 ) -> list[HostState]:
     """Returns up to `count` of the search's candidates, the best first.
 
-    Five things count, each only among the nodes that tie under those before it: the guest's soft
-    group policy, the mover's ranks, `prefer`, staying in its zone, and the weighers. Without
-    `soft_first`, the soft policy comes after `prefer`.
+    Six things count, each only among the nodes that tie under those before it: the guest's soft
+    group policy, the mover's ranks, `prefer`, staying in its zone, the reserve for failures, and
+    the weighers. Without `soft_first`, the soft policy comes after `prefer`.
     """
     preferences = [prefer] if prefer else []
     if (ranks := mover.ranks) is not None:
@@ -45,6 +45,7 @@ def best_targets(
         for preference in preferences:
             scores = preference(search)
             search.candidates[search.candidates] = scores == scores.max()
+        mover.narrow_for_reserve(guest, search)
         found += _best_by_weight(mover, search, count - len(found))
         left = left & ~search.candidates
     search.candidates = candidates

@@ -113,8 +113,8 @@ class _Round:
         for node in [target] if target else best_targets(mover, guest, search, _MAX_TARGETS):
             if self._is_worth_trying(ram):
                 with mover.trial():
-                    mover.move(move_request, node)
-                    self.run(rest, bystanders, ram)
+                    if mover.move(move_request, node):
+                        self.run(rest, bystanders, ram)
         if not target and (bystanders or guest.request.group):
             for rank, node in enumerate(self._nearest_misses(move_request, search)):
                 # Until there is a plan, the very first guest may try any number of nodes.
@@ -142,8 +142,8 @@ class _Round:
             with mover.trial():
                 while mover.moves_left >= 1 and self._effort > 0:
                     if mover.search(move_request).candidates[node.row]:
-                        mover.move(move_request, node)
-                        plans.append(mover.moves[self._start :])
+                        if mover.move(move_request, node):
+                            plans.append(mover.moves[self._start :])
                         break
                     if not self._evict_one(move_request, node):
                         break
@@ -159,8 +159,8 @@ class _Round:
             self._effort -= 1
             eviction = _eviction(blocker, move_request, node)
             for target in best_targets(mover, blocker, mover.search(eviction)):
-                mover.move(eviction, target)
-                return True
+                if mover.move(eviction, target):
+                    return True
         return False
 
     def _unblock(self, tasks: list[_Task], node: HostState, bystanders: int, ram: int) -> None:

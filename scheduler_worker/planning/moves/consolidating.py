@@ -1,5 +1,6 @@
 """Finds moves that empty some hosts onto the others."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from scheduler_worker.planning.moves.relocation import (
     move_directly,
     tightest,
 )
+from scheduler_worker.planning.moves.restoring import shortfall
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, HostState, Mask
 from scheduler_worker.state.columns.table import Rows
@@ -56,7 +58,7 @@ def _repack_zones(mover: Mover) -> bool:
     before, usable, zones = len(mover.moves), mover.usable, mover.fleet.by_zones.codes
     for part in [usable] if mover.crosses_zones else (zones == x for x in np.unique(zones)):
         with mover.with_limits(usable=usable & part):
-            mover.replay(_best_packing(mover).moves)
+            _replay_if_safe(mover, _best_packing(mover).moves)
     return len(mover.moves) > before
 
 
@@ -118,9 +120,19 @@ def _empty(mover: Mover, node: HostState) -> bool:
     """Moves all of the node's guests or none of them, and tells whether any moved."""
     if not nodes_in_use(mover)[node.row] or _cannot_be_emptied(mover, node):
         return False
-    moves = _way_to_empty(mover, node)
-    mover.replay(moves)
-    return bool(moves)
+    return _replay_if_safe(mover, _way_to_empty(mover, node))
+
+
+def _replay_if_safe(mover: Mover, moves: list[Move]) -> bool:
+    """Makes the moves, unless the reserve for failures needs a node that they empty."""
+    if not moves:
+        return False
+    before = shortfall(mover)
+    with mover.trial() as trial:
+        mover.replay(moves)
+        if is_safe := all(map(operator.le, shortfall(mover), before)):
+            trial.keep()
+    return is_safe
 
 
 def _way_to_empty(mover: Mover, node: HostState) -> list[Move]:
@@ -180,8 +192,8 @@ def _move_onto(mover: Mover, kept: Mask, order: Rows) -> Mask:
         helpful = mover.search(move_request).candidates | fleet.mask_of([source])
         node = fleet.nodes[order[helpful[order].argmax()]]
         kept = kept | fleet.mask_of([node])
-        if node is not source:
-            mover.move(move_request, node)
+        if node is not source and not mover.move(move_request, node):
+            kept = kept | fleet.mask_of([source])
     return kept
 
 

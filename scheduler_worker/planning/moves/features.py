@@ -56,7 +56,7 @@ def rebuilt(server: Server) -> Server:
 
 
 def machines(fleet: Fleet) -> Categories[HostState, Machine]:
-    return fleet.categories(_read_machine, _read_machine)
+    return fleet.categories(read_machine, read_machine)
 
 
 def machine_of(fleet: Fleet, node: HostState) -> Machine:
@@ -65,7 +65,7 @@ def machine_of(fleet: Fleet, node: HostState) -> Machine:
     return kinds.values[int(kinds.codes[node.row])]
 
 
-def _read_machine(node: HostState) -> Machine:
+def read_machine(node: HostState) -> Machine:
     return Machine(
         node.cell_uuid or "",
         node.report.facts.nova_service_version or 0,
@@ -82,7 +82,7 @@ def describe(fleet: Fleet, node: HostState, request: Request) -> Server:
     return Server(
         given.state,
         given.task,
-        tuple(sorted({*given.features, *_features(request, node)})),
+        features_of(instance, request, node),
         given.cpu_model,
         given.cpu_flags,
         current_page_sizes(instance, request, node.report.hardware),
@@ -92,7 +92,11 @@ def describe(fleet: Fleet, node: HostState, request: Request) -> Server:
     )
 
 
-def _features(request: Request, node: HostState) -> Iterator[str]:
+def features_of(instance: Instance, request: Request, node: HostState) -> tuple[str, ...]:
+    return tuple(sorted({*instance.mobility.features, *_implied_features(request, node)}))
+
+
+def _implied_features(request: Request, node: HostState) -> Iterator[str]:
     specs = request.flavor.extra_specs
     if setting("hw:tpm_version", request.flavor, request.image):
         security = specs.get("hw:tpm_secret_security")

@@ -81,8 +81,8 @@ def out_of_service(mover: Mover, nodes: Sequence[HostState]) -> Iterator[tuple[s
     The nodes' free slots are moved away first, as a worker would move them, and are not moved back.
     The block is given the names of the holds for whose slots there was no other node.
     """
-    cache = mover.draft.cache
-    with mover.with_limits(usable=mover.usable & ~mover.fleet.mask_of(nodes)):
+    cache, out = mover.draft.cache, mover.fleet.mask_of(nodes)
+    with mover.with_limits(usable=mover.usable & ~out), mover.withholding(lambda: out):
         move_slots_off(mover.engine, mover.draft, nodes, mover.usable)
         yield cache.holds.names_of(x for node in nodes for x in cache.slots.charged_to(node.key))
 

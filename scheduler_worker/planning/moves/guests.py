@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.holds.offers import guarding_hardware, keeping_links
 from scheduler_worker.model.errors import SchedulerError
-from scheduler_worker.model.groups import Group, GroupKind
+from scheduler_worker.model.groups import Group
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU, Instance, MoveKind
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import Demand, Destination, Flavor, ServerGroup
@@ -161,12 +161,7 @@ class Guests:
 
         If members disagree about the group's policy, the first hard policy that was seen wins.
         """
-        listed = node.listed.get(uuid, Instance())
-        group = listed.group
-        # The bridge has the last word, as the ledger never hears that Nova has deleted a group.
-        if not (group or (listed.shape and node.report.facts.nova_service_version)):
-            placed = (each.as_server_group() for each in self._stored_groups(uuid, "server_group"))
-            group = next(placed, None)
+        group = server_group_of(node.listed.get(uuid), node, self._stored_groups(uuid))
         if group is None:
             return None
         known = self._groups.get(group.id)
@@ -178,28 +173,23 @@ class Guests:
         """Returns the request that would place the instance again, in its present Nova cell."""
         # Without their names, many instances are equal, and only one of them has to be read.
         request: Request = self._read(replace(node.listed.get(uuid, Instance()), name=None))
-        hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
-        # Hosts seldom report the hints that name placement rules, so stored groups supply them.
-        for group in self._stored_groups(uuid, "placement_rule"):
-            for name, value in group.hints.items():
-                hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
+        request = with_rule_hints(request, self._stored_groups(uuid))
         request = guarding_hardware(request, self._cache)
         return replace(
             keeping_links(request, self._cache.records_of(uuid), self._cache),
             instance_uuids=(uuid,),
             group=self.group(uuid, node),
-            hints=hints,
             destination=Destination(cell_uuid=node.cell_uuid),
             ignore_hosts=self._failed_targets.get(uuid, request.ignore_hosts),
             force_hosts=frozenset(),
             force_nodes=frozenset(),
         )
 
-    def _stored_groups(self, uuid: str, kind: GroupKind) -> list[Group]:
+    def _stored_groups(self, uuid: str) -> list[Group]:
         if not (records := self._cache.records_of(uuid)):
             return []
         ids = {id: None for record in records for id in record.group_ids}
-        return [group for group in self._cache.groups.among(ids) if group.kind == kind]
+        return self._cache.groups.among(ids)
 
     def is_slot(self, guest: Guest) -> bool:
         """Tells whether the guest is only a free slot of a hold, which a worker moves by itself."""
@@ -223,6 +213,28 @@ class Guests:
         if movable is True and instance.mobility.tied_to_host:
             return "it has something that only its own host is known to have"
         return "" if movable is True else movable or "its host says that it cannot move"
+
+
+def server_group_of(
+    listed: Instance | None, node: HostState, stored: Iterable[Group]
+) -> ServerGroup | None:
+    """Returns an instance's server group, from its node's report or else from its stored groups."""
+    # The bridge has the last word, as the ledger never hears that Nova has deleted a group.
+    if listed and (listed.group or (listed.shape and node.report.facts.nova_service_version)):
+        return listed.group
+    return next((each.as_server_group() for each in stored if each.kind == "server_group"), None)
+
+
+def with_rule_hints(request: Request, stored: Iterable[Group]) -> Request:
+    """Returns the request with the hints of its placement rules, and none of a server group.
+
+    Hosts seldom report the hints that name placement rules, so the stored groups supply them.
+    """
+    hints = {name: each for name, each in request.hints.items() if name not in _GROUP_HINTS}
+    for group in stored:
+        for name, value in group.hints.items():
+            hints[name] = tuple(dict.fromkeys((*hints.get(name, ()), value)))
+    return replace(request, hints=hints)
 
 
 def unlisted(node: HostState) -> int:

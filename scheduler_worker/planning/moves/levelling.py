@@ -35,7 +35,10 @@ class _Balance(Goal):
 
 def consolidate(mover: Mover) -> Plan:
     """Plans to empty as many hosts as possible. Every move helps to empty one."""
-    return _plan(_Consolidate(mover), consolidating.empty_any, "More hosts can be emptied.")
+    in_use = consolidating.nodes_in_use(mover)
+    # The operator may switch off the hosts that are emptied, so the reserve must not count on them.
+    with mover.withholding(lambda: in_use & (mover.fleet.figures.num_instances == 0)):
+        return _plan(_Consolidate(mover), consolidating.empty_any, "More hosts can be emptied.")
 
 
 class _Consolidate(Goal):
@@ -49,7 +52,7 @@ class _Consolidate(Goal):
 def _plan(goal: Goal, take_step: Callable[[Mover], bool], if_cut_short: str) -> Plan:
     """Pursues the goal among the hosts that it is about."""
     mover = goal.mover
-    problems = _missing_facts(mover)
+    problems, mover.spares_reserve = _missing_facts(mover), True
     with mover.with_limits(usable=mover.usable & mover.scope):
         pursue(goal)
         if _is_cut_short(mover, take_step):

@@ -58,10 +58,7 @@ class MigrationRules(NamedTuple):
             return
         ours = machine_of(fleet, source) if source else server.home
         # Nova checks this only for a live migration, but no other kind of host could run the guest.
-        yield (
-            _nodes_where(search, ("kind", ours), lambda theirs: _is_alike(ours, theirs)),
-            "a host with the same hypervisor and architecture",
-        )
+        yield nodes_like(search, ours), "a host with the same hypervisor and architecture"
         for feature in server.features:
             since = obstacles.verdict(feature, guest.move_kind)
             if isinstance(since, obstacles.Since):
@@ -101,6 +98,11 @@ class MigrationRules(NamedTuple):
 def _nodes_where(search: Search, cache_key: Hashable, passes: Callable[[Machine], bool]) -> Mask:
     """Returns the nodes that pass. Answers are cached, so the key must cover all that matters."""
     return machines(search.fleet).judge(cache_key, passes)
+
+
+def nodes_like(search: Search, ours: Machine) -> Mask:
+    """Returns the nodes with the same hypervisor and architecture, as far as those are known."""
+    return _nodes_where(search, ("kind", ours), lambda theirs: _is_alike(ours, theirs))
 
 
 def _is_alike(ours: Machine, theirs: Machine) -> bool:

@@ -1,8 +1,9 @@
 """Moves one instance at a time in a draft, to a node that the scheduler would give it."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from scheduler_worker.model.errors import (
 )
 from scheduler_worker.model.holds import kept_by
 from scheduler_worker.model.policies import Policy
+from scheduler_worker.planning.failover.check import FailoverCheck
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules, Requirement
@@ -117,6 +119,11 @@ class Mover:
         self._settled_moves = 0
         self._rules = rules
         self._by_aggregate = by_aggregate
+        self._failover = FailoverCheck.of(engine)
+        # This is the room that is kept for a failure, if `[failover] scope` is set.
+        self.reserve = self._failover.reserve_in(draft.cache) if self._failover else None
+        # If this is true, no move may add to a shortfall of the reserve. The scheduler allows that.
+        self.spares_reserve = False
         self._cached_chain = functools.lru_cache(1024)(self._build_chain)
 
     # The limits of the plan
@@ -177,6 +184,10 @@ class Mover:
         finally:
             self._limits = outer
 
+    def withholding(self, nodes: Callable[[], Mask]) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the reserve takes the nodes that the function returns for disabled."""
+        return self.reserve.withholding(nodes) if self.reserve else contextlib.nullcontext()
+
     # Finding a target
 
     def node_of(self, guest: Guest) -> HostState | None:
@@ -201,6 +212,13 @@ class Mover:
     def _build_chain(self, guest: Guest) -> FilterChain:
         self.engine.driver.check_policy(guest.request)
         chain = self.engine.chain(self.engine.search(self.draft, guest.request))
+        if check := self._failover:
+            # A plan has its own order of preferences, and `survive` asks only whether guests fit.
+            others = [step for step in chain.preference_filters if step is not check]
+            chain = dataclasses.replace(chain, preference_filters=others)
+            chain = (
+                chain.without(check) if guest.is_new and guest.move_kind == "evacuate" else chain
+            )
         if guest.server and guest.server.has_numa_cells:
             # The guest cannot start without its huge pages and pinned CPUs, so these are checked
             # even if the filter is not enabled.
@@ -251,6 +269,14 @@ class Mover:
         if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
             yield self.own_zone(guest.request, source), "another host in the zone that it is in"
         yield from self._rules.requirements(search, guest, source)
+
+    def narrow_for_reserve(self, guest: Guest, search: Search) -> None:
+        """Keeps the candidates that the scheduler would prefer for the sake of the reserve."""
+        check = self._failover
+        if check and np.count_nonzero(search.candidates) > 1 and check in self.chain(guest).steps:
+            preferred = search.candidates & check.preference(search)
+            search.candidates = preferred if preferred.any() else search.candidates
+            search.memo.clear()
 
     def soft_penalties(self, guest: Guest) -> Column:
         """Returns the soft penalty that the guest would have on each node."""
@@ -310,11 +336,12 @@ class Mover:
         except _REFUSALS as error:
             return str(error)
         if search.candidates.any():
-            return (
-                "the plan has as many moves as it may"
-                if self.moves_left < 1
-                else "the others of its group cannot follow"
-            )
+            if self.moves_left < 1:
+                return "the plan has as many moves as it may"
+            with self.trial():
+                if not self.move(move_request, next(search.candidate_hosts())):
+                    return "it would take room that is kept for a failure"
+            return "the others of its group cannot follow"
         cause = chain.refusal(counts, search).in_words(with_preamble=False)
         culprit = chain.step_named(counts[-1].name)
         if isinstance(culprit, NovaCellCheck) and not guest.is_new:
@@ -334,8 +361,11 @@ class Mover:
 
     # Making and undoing moves
 
-    def move(self, move_request: MoveRequest, target: HostState) -> None:
-        """Moves the guest. Nothing is checked here, so take the target from `search`."""
+    def move(self, move_request: MoveRequest, target: HostState, is_checked: bool = False) -> bool:
+        """Moves the guest to a target from `search`, unless that would spend the reserve.
+
+        Tells whether it did. A move that `is_checked` has been made before, and is always made.
+        """
         guest, source = move_request.guest, self.node_of(move_request.guest)
         savepoint, penalty = self.draft.savepoint(), 0.0
         if has_soft_rule(guest.request):
@@ -344,15 +374,21 @@ class Mover:
         search, chain = self.engine.search(self.draft, guest.request), self.chain(guest)
         booking = Booking(self.draft, guest.request)
         claim = chain.amend(booking.claim_for(guest.uuid, target), target, search)
-        booking.place([claim], chain.groups(search))
+        place = functools.partial(booking.place, [claim], chain.groups(search))
+        if is_checked or not (check := self._failover) or check not in chain.steps:
+            place()
+        elif check.try_pick(target, search, place, self.spares_reserve) is not None:
+            self.draft.roll_back(savepoint)
+            return False
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
         self.moves.append(Move(move_request, source, target, penalty, savepoint))
+        return True
 
     def replay(self, moves: Iterable[Move]) -> None:
         """Makes undone moves again. The draft must be as it was before they were first made."""
         for move in moves:
-            self.move(move.request, move.target)
+            self.move(move.request, move.target, is_checked=True)
 
     def undo_from(self, index: int) -> list[Move]:
         """Undoes the move at this index of `moves` and all later ones, and returns them."""

@@ -158,6 +158,14 @@ def verdict(feature: str, kind: MoveKind) -> Verdict:
     return {"live": row.live, "cold": row.cold, "evacuate": row.evacuate}[kind]
 
 
+def keeps_from_evacuation(feature: str, may_read_keys: bool) -> bool:
+    return not _works(verdict(feature, "evacuate"), may_read_keys)
+
+
+def _works(answer: Verdict, may_read_keys: bool) -> bool:
+    return answer == "yes" or (answer == "key" and may_read_keys)
+
+
 class Obstacles:
     """Applies the table to one cloud, given the versions of Nova that its hosts run."""
 
@@ -207,7 +215,7 @@ class Obstacles:
     def _allows(self, feature: str, kind: MoveKind, home: Machine) -> bool:
         answer = verdict(feature, kind)
         if not isinstance(answer, Since):
-            return answer == "yes" or (answer == "key" and self._may_read_keys)
+            return _works(answer, self._may_read_keys)
         others = (
             oldest
             for cell, oldest in self._oldest_in_cell.items()

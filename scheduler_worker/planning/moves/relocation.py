@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler_worker.model.report import MEMORY_MB, VCPU
+from scheduler_worker.planning.failover.check import MAX_VETOES
 from scheduler_worker.planning.moves.choosing import Preference, best_targets
 from scheduler_worker.planning.moves.clearing import clear_way
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost
@@ -21,10 +22,11 @@ EFFORT = 10_000
 
 
 class _Strategy(NamedTuple):
-    """A way to choose among targets. The fields are the arguments of `best_targets`."""
+    """A way to choose among targets. The fields are arguments of `move_directly`."""
 
     prefer: Preference | None
     soft_first: bool
+    reserve_first: bool = False
 
 
 def roomiest(search: Search) -> Column:
@@ -60,15 +62,24 @@ def hardest_first(mover: Mover, move_requests: Sequence[MoveRequest]) -> list[Mo
 
 
 def move_directly(
-    mover: Mover, move_request: MoveRequest, prefer: Preference | None, soft_first: bool = True
+    mover: Mover,
+    move_request: MoveRequest,
+    prefer: Preference | None,
+    soft_first: bool = True,
+    reserve_first: bool = False,
 ) -> bool:
     """Moves the guest to the best node that has room for it now. Tells whether it could."""
     guest = move_request.guest
     if mover.why_immovable(guest) or mover.moves_left < 1:
         return False
-    for target in best_targets(mover, guest, mover.search(move_request), 1, prefer, soft_first):
-        mover.move(move_request, target)
-        return True
+    search = mover.search(move_request)
+    if reserve_first:
+        mover.narrow_for_reserve(guest, search)
+    for _ in range(MAX_VETOES):
+        for target in best_targets(mover, guest, search, 1, prefer, soft_first):
+            if mover.move(move_request, target):
+                return True
+            search.candidates = search.candidates & ~mover.fleet.mask_of([target])
     return False
 
 
@@ -87,7 +98,11 @@ def relocate(
     movable = hardest_first(mover, [x for x in move_requests if not mover.why_immovable(x.guest)])
     # First try one move for each guest. If that works, no plan can be shorter.
     partial_plans = []
-    for strategy in _strategies(movable, prefer):
+    # Where room is short, the fallbacks of the reserve may be the only way.
+    last_resort = (
+        [_Strategy(None, False, reserve_first=True)] if mover.reserve and not prefer else []
+    )
+    for strategy in _strategies(movable, prefer) + last_resort:
         with mover.trial() as trial:
             left = [each for each in movable if not move_directly(mover, each, *strategy)]
             if not left:

@@ -1,18 +1,22 @@
-"""The goal that ends every breach of a requested zone or of a group's hard policy."""
+"""The goal that ends every breach of a requested zone or of a group's hard policy.
+
+It also ends a shortfall of the reserve for failures, by way of `restoring.py`.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from scheduler_worker.engine.filters.breaches import NOWHERE, Standing
-from scheduler_worker.planning.moves import facts
+from scheduler_worker.planning.moves import facts, restoring
 from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost, groups_of
 from scheduler_worker.planning.moves.plan import Plan
-from scheduler_worker.planning.moves.pursuit import make_plan
+from scheduler_worker.planning.moves.pursuit import general_problems, make_plan
 from scheduler_worker.planning.moves.relocation import EFFORT, relocate
 
 
@@ -31,7 +35,8 @@ def repair(mover: Mover, groups: Groups) -> Plan:
     """
     problems = facts.unknown_requests(mover, mover.nodes_in_scope)
     problems += groups.unknown_policies(groups.by_id)
-    return make_plan(_Repair(mover, groups), problems)
+    plan = make_plan(_Repair(mover, groups), problems)
+    return replace(plan, stuck=plan.stuck + general_problems(restoring.still_short(mover)))
 
 
 class _Repair(Goal):
@@ -54,9 +59,11 @@ class _Repair(Goal):
             for group_id in sorted(self._broken_ids):
                 while _lessen_a_breach(mover, self._groups, group_id):
                     pass
+            restoring.restore(mover)
 
     def distance(self) -> Distance:
-        return len(self._zone_moves()), sum(each.breaches for each in self._affected_groups())
+        breaches = sum(each.breaches for each in self._affected_groups())
+        return len(self._zone_moves()), breaches, *restoring.shortfall(self.mover)[::-1]
 
     def pending(self) -> list[MoveRequest]:
         members = (x for group in self._affected_groups() for x in _needed_moves(self.mover, group))

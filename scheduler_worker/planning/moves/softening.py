@@ -107,9 +107,9 @@ def _replay_with_change(mover: Mover, change: _Change, moves: list[Move]) -> Non
     with mover.trial() as trial:
         for index, move in enumerate(moves, trial.start):
             target = change.get(index, move.target)
-            if not mover.search(move.request).candidates[target.row]:
+            is_candidate = mover.search(move.request).candidates[target.row]
+            if not (is_candidate and mover.move(move.request, target)):
                 return
-            mover.move(move.request, target)
         trial.keep()
 
 

@@ -83,7 +83,8 @@ class Journal:
             decision = outcome.decision if isinstance(outcome, RefusedDecision) else Decision()
             self.metrics.refused(request, decision.steps, seconds)
             self._refusals.keep(request)
-            after_reply(functools.partial(self._log_refusal, request, outcome.reason, decision))
+            reason = str(decision.refusal or outcome.reason)
+            after_reply(functools.partial(self._log_refusal, request, reason, decision))
         else:  # The RPC server logs the error.
             result = "unavailable" if isinstance(outcome, SchedulerUnavailable) else "error"
             self.metrics.decided(result, seconds)

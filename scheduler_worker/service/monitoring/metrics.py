@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, PCPU, VCPU
 from scheduler_worker.model.request import Request
+from scheduler_worker.planning.failover.status import ReserveStatus
 from scheduler_worker.service.scheduler import Scheduler
 
 PREFIX = "scheduler_worker"
@@ -97,6 +98,9 @@ class _SchedulerState(Collector):
             slots.add_metric([state], count)
         yield slots
 
+        if reserve := scheduler.reserve.status:
+            yield from _reserve_metrics(reserve)
+
         claims = summary.open_claims
         yield GaugeMetricFamily(f"{PREFIX}_claims", "Claims that no report has confirmed.", claims)
         yield CounterMetricFamily(
@@ -109,3 +113,34 @@ class _SchedulerState(Collector):
             "Ledger transactions that were lost and retried.",
             scheduler.committer.conflicts,
         )
+
+
+def _reserve_metrics(status: ReserveStatus) -> Iterator[Metric]:
+    prefix, reserved = f"{PREFIX}_failover", status.reserved
+    for name, meaning, value in (
+        (
+            "reserved_memory_bytes",
+            "RAM that is kept for a failure.",
+            reserved.get(MEMORY_MB, 0) << 20,
+        ),
+        (
+            "reserved_cpus",
+            "Shared and dedicated CPUs that are kept for a failure.",
+            reserved.get(VCPU, 0) + reserved.get(PCPU, 0),
+        ),
+        ("short_domains", "Domains whose instances would not all find room.", status.short_domains),
+        (
+            "short_instances",
+            "Instances with no room if the worst of them fails.",
+            status.short_instances,
+        ),
+        ("short_memory_bytes", "The RAM of those instances.", status.short_memory_mb << 20),
+        ("nodes_without_key", "Nodes that lack the key of the scope.", status.nodes_without_key),
+    ):
+        yield GaugeMetricFamily(f"{prefix}_{name}", meaning, value)
+    unprotected = GaugeMetricFamily(
+        f"{prefix}_unprotected_instances", "Instances for which no room is kept.", labels=["reason"]
+    )
+    unprotected.add_metric(["unrebuildable"], status.unrebuildable)
+    unprotected.add_metric(["unknown"], status.unknown)
+    yield unprotected

@@ -45,6 +45,16 @@ def release(
     return HostHardware(tuple(cells), tuple(pools))
 
 
+def without_guests(host: HostHardware) -> HostHardware:
+    """Return the host's NUMA cells as they would be with no guest in them."""
+
+    def emptied(cell: NumaCell) -> NumaCell:
+        pages = tuple(replace(each, used=0) for each in cell.mempages)
+        return replace(cell, memory_usage=0, cpu_usage=0, pinned_cpus=(), mempages=pages)
+
+    return HostHardware(tuple(map(emptied, host.cells)))
+
+
 def _may_hold(cell: NumaCell, guest: GuestCell) -> bool:
     return len(cell.pinned_cpus) >= guest.pinned_cpus and bool(
         cell.memory_usage or cell.cpu_usage or cell.pinned_cpus

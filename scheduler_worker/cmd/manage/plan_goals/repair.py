@@ -10,7 +10,7 @@ from scheduler_worker.planning.moves.plan import Plan
 
 
 class Repair(PlanCommand):
-    """Plan to end every breach of a hard group policy or a requested zone."""
+    """Plan to mend every hard group policy and requested zone, and the reserve for failures."""
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         return repairing.repair(mover, Groups(mover, by_aggregate(self.conf)))

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from scheduler_worker.planning.failover.reserve import Reserve
+from scheduler_worker.planning.failover.status import fallbacks_in
 from scheduler_worker.planning.moves.goals import out_of_service
 from scheduler_worker.planning.moves.guests import Guest, unlisted
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
@@ -23,14 +25,19 @@ class Loss(NamedTuple):
     domain: str
     # These instances could not be evacuated. Each UUID is mapped to the reason.
     homeless: dict[str, str]
+    # No amount of room would help these of them.
+    unrebuildable: set[str]
+    # Of these it is not known what they need.
+    undescribed: set[str]
     # The domain runs at least this many more instances, of which nothing is known.
     unlisted: int
 
 
-def survive(mover: Mover, domains: Domains) -> Iterator[Loss]:
+def survive(mover: Mover, domains: Domains, reserve: Reserve) -> Iterator[Loss]:
     """Yields, for each domain, what its failure would do to its instances.
 
-    They are evacuated, so an obstacle only to migration does not count. No bystander is moved.
+    They are evacuated, so an obstacle only to migration does not count. No bystander is moved. The
+    `reserve`, which must be for the same domains, only suggests targets. The filters judge them.
     """
     by_domain: dict[str, list[HostState]] = {}
     for node in mover.fleet.nodes:
@@ -45,11 +52,31 @@ def survive(mover: Mover, domains: Domains) -> Iterator[Loss]:
         enough = len(nodes) + len(guests) + sum(node.reserved_count for node in nodes)
         guests = [x for x in guests if _count_targets(mover, x, target_counts) < enough]
         with mover.trial(), out_of_service(mover, nodes):
-            for guest in guests:
-                _remove_from(mover, guest, nodes)
-            pending = [MoveRequest(guest, "") for guest in guests]
-            homeless = _reasons(mover, _left_over(mover, pending))
-        yield Loss(name, homeless, sum(map(unlisted, nodes)))
+            homeless, hopeless = _evacuate(mover, guests, nodes, {}), set[str]()
+            if homeless:
+                fallbacks, hopeless = fallbacks_in(reserve, name, nodes[0], mover.draft.now)
+                if homeless.keys() - hopeless:
+                    homeless = min(homeless, _evacuate(mover, guests, nodes, fallbacks), key=len)
+        hopeless.update(each.uuid for each in guests if each.why_stuck)
+        undescribed = {each.uuid for each in guests if not each.is_known}
+        unrebuildable = (hopeless & homeless.keys()) - undescribed
+        yield Loss(name, homeless, unrebuildable, undescribed, sum(map(unlisted, nodes)))
+
+
+def _evacuate(
+    mover: Mover, guests: list[Guest], nodes: list[HostState], fallbacks: dict[str, HostState]
+) -> dict[str, str]:
+    """Tries to evacuate the guests, to their `fallbacks` first. Returns why some could not be."""
+    with mover.trial():
+        for guest in guests:
+            _remove_from(mover, guest, nodes)
+        pending = []
+        for guest in guests:
+            target = fallbacks.get(guest.uuid)
+            there = target and MoveRequest(guest, "", mover.fleet.mask_of([target]))
+            if not (there and move_directly(mover, there, None)):
+                pending.append(MoveRequest(guest, ""))
+        return _reasons(mover, _left_over(mover, pending))
 
 
 def _left_over(mover: Mover, pending: list[MoveRequest]) -> list[MoveRequest]:

@@ -1,0 +1,254 @@
+"""The step `failover`: refuses what would take the reserve, and steers evacuations into it."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from scheduler_worker.engine.booking import start_search
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.filters.steering import AmendsClaims, OpensReserve, VetoesPicks
+from scheduler_worker.engine.holds.checks import offers_left
+from scheduler_worker.model.limits import MAX_SPEC_BYTES
+from scheduler_worker.model.records import Claim
+from scheduler_worker.model.refusal import FAILOVER_STEP
+from scheduler_worker.model.spec import Spec
+from scheduler_worker.planning.failover import steering
+from scheduler_worker.planning.failover.kinds import Judge, lasting_part
+from scheduler_worker.planning.failover.reserve import Reserve
+from scheduler_worker.planning.failover.status import name_of
+from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+
+# After so many vetoes for one instance, its other candidates are refused untried. The room that is
+# lacking is nearly always the fleet's, and not one node's.
+MAX_VETOES = 12
+
+# This takes out of a request whatever may not be stored.
+Redact = Callable[[Spec, HostCache], Spec]
+
+
+class Purpose(enum.Enum):
+    """What a request is for, which decides whether it may use the reserve."""
+
+    # A new instance, a larger size or a new slot. It is refused if the reserve would be short.
+    GROWTH = enum.auto()
+    # A move between nodes that work. It is refused only if it would be what makes the reserve
+    # short, since the moves that end a shortfall must go on.
+    MIGRATION = enum.auto()
+    # A move off a node that is down, stale or disabled, or of a free slot. It is never refused.
+    EVACUATION = enum.auto()
+    # A smaller size, or an instance that takes a slot. It is never refused.
+    PROMISED = enum.auto()
+
+
+class _Turn(NamedTuple):
+    """What the check has worked out for one instance of a search."""
+
+    purpose: Purpose
+    # The node that the instance leaves, if that is known.
+    source: HostState | None = None
+
+
+class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
+    """It prefers the nodes outside the reserve. Whether a pick may stay is tried out afterwards."""
+
+    name = FAILOVER_STEP
+    once_per_request = False
+    looks_across_nodes = True
+    # A hold's slots come first, and so does leaving a spare host alone.
+    preference_order = 2
+
+    def __init__(self, scope: str, is_enforced: bool, judge: Judge, redact: Redact) -> None:
+        self.scope = scope
+        self.is_enforced = is_enforced
+        self.judge = judge
+        self._redact = redact
+
+    @classmethod
+    def of(cls, engine: Engine) -> "FailoverCheck | None":
+        """Returns the engine's check, which it has if `[failover] scope` is set."""
+        return next((x for x in engine.driver.last_checks if isinstance(x, cls)), None)
+
+    def reserve_in(self, cache: HostCache) -> Reserve:
+        """Returns the cache's reserve, which may not be up to date."""
+        reserve: Reserve | None = cache.failover_reserve
+        if reserve is None or reserve.judge is not self.judge:
+            reserve = cache.failover_reserve = Reserve(self.scope, self.judge, cache)
+        return reserve
+
+    def catch_up(self, draft: Draft, request: Request, seconds: float) -> bool:
+        """Updates as much of the reserve as the request needs. Says if the time was enough."""
+        if not self.applies(request):
+            return True
+        purpose, source = self._turn(start_search(draft, request))
+        only = source if purpose is Purpose.EVACUATION else None
+        return self.reserve_in(draft.cache).update(draft.now, seconds, only)
+
+    # As a step of the chain
+
+    def applies(self, request: Request) -> bool:
+        return self.is_enforced and not request.is_rebuild
+
+    def has_exact_capacity(self, request: Request) -> bool:
+        return False
+
+    def mask(self, search: Search) -> Mask:
+        """While the reserve is short, nothing grows on the nodes that the homeless could use."""
+        if self._turn(search).purpose is not Purpose.GROWTH:
+            return search.candidates
+        reserve = self._updated(search)
+        if not reserve.short:
+            return search.candidates
+        offered = search.request.hold_terms.offers if search.request.hold_terms else ()
+        nodes = filter(None, (search.fleet.get(offer.node) for offer in offered))
+        return ~reserve.wanted | search.fleet.mask_of(x for x in nodes if _has_offer(x, search))
+
+    def preference(self, search: Search) -> Mask:
+        purpose, source = self._turn(search)
+        if purpose is not Purpose.EVACUATION:
+            return ~self.reserve(search)
+        if source is None:
+            return steering.outside_the_reserve(self._updated(search), search.request)
+        reserve = self.reserve_in(search.cache)
+        reserve.update(search.now, only=source)
+        request, uuid = search.request, search.instance_uuid
+        return steering.safe_for_evacuee(reserve, request, uuid, source, search.candidates)
+
+    def reserve(self, search: Search) -> Mask:
+        purpose = self._turn(search).purpose
+        if purpose is Purpose.EVACUATION or _must_take_slot(search.request):
+            return search.fleet.mask_of(())
+        key = self, "reserve", search.instance_uuid
+        if key not in search.memo:
+            search.memo[key] = ~steering.outside_the_reserve(self._updated(search), search.request)
+        nodes: Mask = search.memo[key]
+        return nodes
+
+    def wrap_step(self, step: Filter, request: Request) -> Filter:
+        return step
+
+    def try_pick(
+        self,
+        host: HostState,
+        search: Search,
+        claim: Callable[[], None],
+        even_if_short: bool = False,
+    ) -> Mask | None:
+        """With `even_if_short`, a migration may not add to a shortfall either."""
+        purpose, uuid = self._turn(search).purpose, search.instance_uuid
+        is_exempt = purpose in (Purpose.EVACUATION, Purpose.PROMISED) or _has_offer(host, search)
+        reserve = self.reserve_in(search.cache) if is_exempt else self._updated(search)
+        if is_exempt or (purpose is Purpose.MIGRATION and reserve.short and not even_if_short):
+            claim()
+            return None
+        is_strict = purpose is Purpose.GROWTH and not steering.has_plenty(
+            reserve, search.request, search.candidates & ~self.reserve(search)
+        )
+        if not (domain := reserve.first_to_suffer(claim, search.now, is_strict)):
+            return None
+        key = self, "vetoes", uuid
+        search.memo[key] = search.memo.get(key, 0) + 1
+        if search.memo[key] >= MAX_VETOES:
+            return search.fleet.everywhere()
+        # What a domain lacks for its own new instance, it lacks wherever in it that is put.
+        is_alike = host in domain.nodes and not search.request.group
+        return search.fleet.mask_of(domain.nodes if is_alike else [host])
+
+    def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
+        """Until a report lists the instance, only its claim can tell other workers what it is."""
+        return replace(claim, spec=search.prepared(self._spec_to_store))
+
+    def _spec_to_store(self, search: Search) -> Spec | None:
+        spec = self._redact(lasting_part(search.request), search.cache)
+        # Each claim stores a copy. Without one, it is judged by its size alone.
+        size = len(msgspec.json.encode(spec)) * len(search.request.instance_uuids)
+        return spec if size <= MAX_SPEC_BYTES else None
+
+    def requirement(self, request: Request) -> str:
+        return f"room to be left for any one {self.scope} to fail"
+
+    def why_not(self, host: HostState, search: Search) -> str:
+        reserve = self._updated(search)
+        if reserve.wanted[host.row]:
+            worst = max(reserve.short, key=lambda domain: domain.fallbacks.shortfall)
+            return (
+                f"the reserve is short already: if {name_of(worst, self.scope)} failed, there "
+                f"would be no room for {worst.fallbacks.shortfall[0]} of its instances"
+            )
+        return f"with it, some {self.scope}'s instances could not all be built again elsewhere"
+
+    def _updated(self, search: Search) -> Reserve:
+        reserve = self.reserve_in(search.cache)
+        reserve.update(search.now)
+        return reserve
+
+    def _turn(self, search: Search) -> _Turn:
+        """This is kept, as an instance no longer looks new once its claim is in the draft."""
+        key = self, search.instance_uuid
+        if key not in search.memo:
+            search.memo[key] = self._purpose_of(search)
+        turn: _Turn = search.memo[key]
+        return turn
+
+    def _purpose_of(self, search: Search) -> _Turn:
+        request, uuid, reserve = search.request, search.instance_uuid, self.reserve_in(search.cache)
+        if request.slot_leaves:
+            return _Turn(Purpose.EVACUATION, search.fleet.get(request.slot_leaves))
+        if _must_take_slot(request):
+            return _Turn(Purpose.PROMISED)
+        if not (source := reserve.census.home_of(uuid, search.now)):
+            return _Turn(Purpose.EVACUATION if _flees_unseen(search) else Purpose.GROWTH)
+        reserve.notice(search.now)
+        if reserve.is_out(source):
+            return _Turn(Purpose.EVACUATION, source)
+        if not (need := reserve.census.need_of(uuid, source, search.now)):
+            return _Turn(Purpose.MIGRATION, source)
+        old, new = (source.resources_for(x.demand) for x in (need.kind.request, request))
+        if any(amount > old.get(resource, 0) for resource, amount in new.items()):
+            return _Turn(Purpose.GROWTH, source)
+        return _Turn(Purpose.MIGRATION if new == old else Purpose.PROMISED, source)
+
+
+def current_reserve(engine: Engine, draft: Draft) -> Reserve | None:
+    """Returns the reserve, brought up to date, or None if `[failover] scope` is not set."""
+    if not (check := FailoverCheck.of(engine)):
+        return None
+    reserve = check.reserve_in(draft.cache)
+    reserve.update(draft.now)
+    return reserve
+
+
+def without_failover(engine: Engine) -> Engine:
+    check = FailoverCheck.of(engine)
+    return check.judge.engine if check else engine
+
+
+def _must_take_slot(request: Request) -> bool:
+    terms = request.hold_terms
+    return bool(terms and terms.offers and not terms.is_optional)
+
+
+def _has_offer(node: HostState, search: Search) -> bool:
+    """Whether an instance that was put on the node would take a slot."""
+    return bool(search.request.hold_terms and offers_left(search).get(node.row))
+
+
+def _flees_unseen(search: Search) -> bool:
+    """Whether an instance that no report lists is being moved off a node that is out of service.
+
+    That node may list no instances, or may have been silent since before this worker started. Nova
+    does not label an evacuation, but it has the request ignore the host that is being left.
+    """
+    fleet = search.fleet
+    if not search.request.ignore_hosts:
+        return False
+    is_up = fleet.is_up(search.now)
+    return any(
+        not any(is_up[node.row] or node.report.instances is not None for node in fleet.named(host))
+        for host in search.request.ignore_hosts
+    )

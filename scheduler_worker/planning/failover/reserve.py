@@ -1,0 +1,314 @@
+"""The standing plan: a fallback for every instance, kept in step with the cache.
+
+Nothing of it is stored. It follows the fleet's log of changes, so it needs no word of a report, of
+another worker's claim, or of a draft that is undone.
+"""
+
+import contextlib
+import functools
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import os_traits
+
+from scheduler_worker.engine.prefilters.marks import nodes_with
+from scheduler_worker.planning.failover.domains import DomainBook
+from scheduler_worker.planning.failover.fallbacks import Domain, Fallbacks, mend, pack, patch
+from scheduler_worker.planning.failover.kinds import Judge, Kind
+from scheduler_worker.planning.failover.needs import Census
+from scheduler_worker.planning.failover.reserved import Reserved
+from scheduler_worker.planning.failover.room import Limits, Room
+from scheduler_worker.plugin import HostState, Mask
+from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.fleet import Change
+
+# When a node's facts change, so many samples are judged again at once. `tidy` does the others.
+_REVIEWS_AT_ONCE = 100
+# All of them are judged again this often, even if no facts change.
+_REVIEW_SECONDS = 30
+# A decision packs at most so many domains afresh, with about so many needs and loads in all.
+_PACKS_AT_ONCE, _PACKING_EFFORT = 64, 3_000
+
+
+class Reserve:
+    """It belongs to one cache. Call `update` before reading anything of it."""
+
+    def __init__(self, scope: str, judge: Judge, cache: HostCache) -> None:
+        self.scope = scope
+        self.judge = judge
+        self.cache = cache
+        self.census = Census(judge, cache)
+        self.domains = DomainBook(scope, cache.fleet, self.census)
+        self.reserved = Reserved(cache.fleet)
+        # These domains have homeless instances.
+        self.short: dict[Domain, None] = {}
+        self.unrebuildable = 0
+        self.room = Room(Draft(cache, 0), Limits(()), np.zeros(0, np.bool_), np.zeros(0, np.intp))
+        # This counts the times that room has come free, after which `pack` may give another result.
+        self.growths = 0
+        self._fleet = cache.fleet
+        self._limits = Limits(judge.engine.filters)
+        self._withheld: list[Callable[[], Mask]] = []
+        self._wanted: Mask | None = None
+        # These say how far the fleet's changes have been read, and what its rows were then.
+        self._tick = self._facts_tick = self._row_order = -1
+        self._nodes: list[HostState] = []
+        # These nodes are still to be counted. The value says whether the node has new facts.
+        self._uncounted: dict[HostState, bool] = {}
+        self._short_retried_at = -1
+        self._reviewed_at = -math.inf
+        self._reviews_due = 0
+        self._untidy: list[Domain] = []
+
+    # Questions
+
+    def is_out(self, node: HostState) -> bool:
+        """Whether the node is down, stale or disabled. `notice` is enough to know."""
+        return not self.room.usable[node.row]
+
+    @property
+    def shortfall(self) -> tuple[int, int]:
+        """The homeless instances of all the domains together, and their RAM in MB."""
+        each = [domain.fallbacks.shortfall for domain in self.short]
+        return sum(count for count, _ in each), sum(ram for _, ram in each)
+
+    @property
+    def wanted(self) -> Mask:
+        """The nodes whose room the homeless instances could use, if there were more of it."""
+        if self._wanted is None:
+            masks = {id(x): x for domain in self.short for x in domain.fallbacks.wanted.values()}
+            self._wanted = functools.reduce(np.logical_or, masks.values(), self._fleet.mask_of(()))
+        return self._wanted
+
+    @contextlib.contextmanager
+    def withholding(self, nodes: Callable[[], Mask]) -> Iterator[None]:
+        """For a plan: within the block, the nodes that the function returns count as disabled."""
+        self._withheld.append(nodes)
+        try:
+            yield
+        finally:
+            self._withheld.pop()
+
+    # Following the cache
+
+    def update(self, now: float, seconds: float = math.inf, only: HostState | None = None) -> bool:
+        """Makes every fallback right again, or `only` those of one node's domains.
+
+        Returns False if that was not done in so many seconds. The next call goes on with it.
+        """
+        deadline = time.monotonic() + seconds
+        self.notice(now)
+        return all(time.monotonic() <= deadline for _ in self._steps(now, only))
+
+    def _steps(self, now: float, only: HostState | None) -> Iterator[None]:
+        """Does the work of `update`, and yields wherever it may be broken off."""
+        while self._reviews_due and self.census.kinds.is_reviewing:
+            self._reviews_due -= 1
+            self._review_one(now)
+            yield
+        while self._uncounted:
+            self._count_one(now)
+            yield
+        doubted = self.domains.doubted
+        for domain in [x for x in self.domains.of(only) if x in doubted] if only else list(doubted):
+            self._repair(domain)
+            yield
+        if not only and self._short_retried_at != self.growths:
+            yield from self._retry_short()
+            self._short_retried_at = self.growths
+
+    def notice(self, now: float) -> None:
+        """Reads which nodes have changed, and takes a new look at the room. This is quick."""
+        fleet, changes, before = self._fleet, self._fleet.changes, self.room
+        tick = changes.latest[Change.USAGE]
+        has_new_rows = fleet.row_order != self._row_order
+        usable = fleet.is_up(now) & ~nodes_with(fleet, os_traits.COMPUTE_STATUS_DISABLED)
+        for withheld in self._withheld:
+            usable &= ~withheld()
+        is_as_usable = usable.tobytes() == before.usable.tobytes()
+        if tick == self._tick and is_as_usable and not has_new_rows:
+            return
+
+        by_name = np.argsort(fleet.name_rank) if has_new_rows else before.by_name
+        self.room = Room(Draft(self.cache, now), self._limits, usable, by_name)
+        if has_new_rows:
+            self._follow_rows()
+        if (few := changes.few_rows_since(self._tick)) is None or has_new_rows:
+            rows = changes.rows_since(self._tick, Change.USAGE, len(fleet)).tolist()
+        else:
+            rows = list(dict.fromkeys(few))
+        if has_new_rows:
+            rows = sorted({*rows, *(node.row for node in fleet.nodes if not usable[node.row])})
+        elif not is_as_usable:
+            rows = sorted({*rows, *np.flatnonzero(usable != before.usable).tolist()})
+        self.growths += has_new_rows or self.room.has_grown_from(before, rows)
+        for node in map(fleet.nodes.__getitem__, rows):
+            self._uncounted.setdefault(node, False)
+            self.domains.doubt_node(node, self.reserved.spoiled_on(node, self.room))
+        if changes.latest[Change.FACTS] != self._facts_tick:
+            self._notice_facts()
+        self._tick = tick
+
+    def _notice_facts(self) -> None:
+        fleet = self._fleet
+        for row in fleet.changes.rows_since(self._facts_tick, Change.FACTS, len(fleet)).tolist():
+            self._uncounted[node := fleet.nodes[row]] = True
+            self.domains.doubt_node(node, self.reserved.senders(node))
+        self._facts_tick = fleet.changes.latest[Change.FACTS]
+        self.census.kinds.begin_review()
+        self._reviews_due = _REVIEWS_AT_ONCE
+
+    def _follow_rows(self) -> None:
+        """Nodes have come or gone, so the rows of every mask mean other nodes."""
+        old_rows = {node: row for row, node in enumerate(self._nodes)}
+        rows = np.array([old_rows.pop(node, -1) for node in self._fleet.nodes], np.intp)
+        self._nodes, self._row_order = list(self._fleet.nodes), self._fleet.row_order
+        self.census.kinds.follow_rows(rows)
+        self.reserved.follow_rows()
+        self._wanted = None
+        for gone in old_rows:
+            self._uncounted[gone] = True
+            self.domains.doubt_node(gone, self.reserved.senders(gone))
+        for domain in self.short:
+            self.domains.doubt_needs(domain, ())
+
+    def _count_one(self, now: float) -> None:
+        node = next(reversed(self._uncounted))
+        self.domains.count(node, now, self._uncounted[node])
+        self._uncounted.popitem()
+
+    def _review_one(self, now: float) -> None:
+        if not (revision := self.census.kinds.review_one(now)):
+            return
+        self.growths += 1
+        self.room.forget_kinds()
+        for node in revision.lost:
+            self.domains.doubt_node(node, self.reserved.senders(node))
+        if revision.has_split:
+            self._uncounted = dict.fromkeys(self._fleet.nodes, False) | self._uncounted
+        for domain in self.domains.by_name.values():
+            left_out = *domain.fallbacks.unrebuildable, *domain.fallbacks.homeless
+            if needs := [need for need in left_out if need.kind is revision.kind]:
+                self.domains.doubt_needs(domain, needs)
+
+    def _repair(self, domain: Domain) -> None:
+        if not domain.fallbacks.placed:
+            self._pack_afresh(domain, None)
+            return
+        patched = patch(domain, self.room, self.census)
+        if patched.homeless or patched.is_worse_than(domain.fallbacks):
+            self._pack_afresh(domain, patched)
+        else:
+            self._install(domain, patched, is_packed=False)
+
+    def _retry_short(self) -> Iterator[None]:
+        """If one domain still finds no room for a kind, the others with that kind can wait."""
+        hopeless: set[Kind] = set()
+        for domain in list(self.short):
+            if not hopeless.issuperset(need.kind for need in domain.fallbacks.homeless):
+                if domain.packed_at != self.growths:
+                    self._pack_afresh(domain, domain.fallbacks)
+                    yield
+                hopeless.update(need.kind for need in domain.fallbacks.homeless)
+
+    def _pack_afresh(self, domain: Domain, standing: Fallbacks | None) -> None:
+        """`standing` is valid, and stays if nothing as good is found."""
+        self._install(domain, mend(domain, self.room, self.census, standing), is_packed=True)
+
+    def _install(self, domain: Domain, fallbacks: Fallbacks, is_packed: bool) -> None:
+        self.reserved.replace(domain, domain.fallbacks.loads, fallbacks.loads)
+        self.unrebuildable += sum(fallbacks.unrebuildable.values())
+        self.unrebuildable -= sum(domain.fallbacks.unrebuildable.values())
+        if fallbacks.homeless or domain in self.short:
+            self._wanted = None
+            self.short.pop(domain, None)
+            self.short |= {domain: None} if fallbacks.homeless else {}
+        domain.fallbacks, domain.packed_at = fallbacks, self.growths if is_packed else -1
+        self.domains.settle(domain)
+
+    # Work that can wait
+
+    def tidy(self, now: float, seconds: float) -> None:
+        """Packs afresh the domains whose fallbacks have drifted from what `pack` would give.
+
+        Other workers then keep the same room as this one, and a shortfall is no older than it must
+        be. It also judges the kinds again, since a filter may read more than a node's facts.
+        """
+        deadline, kinds = time.monotonic() + seconds, self.census.kinds
+        if not self._untidy:
+            self._untidy = sorted(self._drifted(), key=lambda x: (x in self.short, x.ram))
+        if not kinds.is_reviewing and abs(now - self._reviewed_at) > _REVIEW_SECONDS:
+            self._reviewed_at = now
+            kinds.begin_review()
+        while (self._untidy or kinds.is_reviewing) and time.monotonic() < deadline:
+            if not self.update(now, deadline - time.monotonic()):
+                return
+            if kinds.is_reviewing:
+                self._review_one(now)
+            if self._untidy and not (self._uncounted or self.domains.doubted):
+                self._pack_if_drifted(self._untidy.pop())
+
+    def retry_all_short(self, now: float) -> None:
+        """After this, `shortfall` is exact. `update` is content to know that there is one."""
+        self.update(now)
+        for domain in list(self.short):
+            self._pack_if_drifted(domain)
+
+    def _drifted(self) -> Iterator[Domain]:
+        return (x for x in self.domains.by_name.values() if x.packed_at != self.growths and x.needs)
+
+    def _pack_if_drifted(self, domain: Domain) -> None:
+        if domain.packed_at != self.growths:
+            self._pack_afresh(domain, domain.fallbacks)
+
+    # Admission
+
+    def first_to_suffer(
+        self, claim: Callable[[], None], now: float, is_strict: bool
+    ) -> Domain | None:
+        """Has `claim` called, and returns a domain that is the worse for it, if there is one.
+
+        If there is, the caller must undo the claim. With `is_strict`, it is not enough that there
+        are fallbacks: `pack` must find them, since that is all that another worker will try.
+        """
+        self.update(now)
+        if is_strict:
+            effort = 0
+            for domain in heapq.nlargest(_PACKS_AT_ONCE, self._drifted(), key=_ram_of):
+                if (
+                    effort := effort + len(domain.needs) + len(domain.fallbacks.loads)
+                ) > _PACKING_EFFORT:
+                    break
+                self._pack_if_drifted(domain)
+        before = self.room, self._tick, self.growths
+        claim()
+        self.notice(now)
+        while self._uncounted:
+            self._count_one(now)
+
+        found = {}
+        packs = itertools.repeat(is_strict, _PACKS_AT_ONCE)
+        for domain in sorted(self.domains.doubted, key=_ram_of, reverse=True):
+            must_pack = next(packs, False)
+            fallbacks = (pack if must_pack else patch)(domain, self.room, self.census)
+            if not must_pack and fallbacks.is_worse_than(domain.fallbacks):
+                must_pack, fallbacks = True, pack(domain, self.room, self.census)
+            if fallbacks.is_worse_than(domain.fallbacks):
+                # The fallbacks are still those of before the claim, and so will be right again.
+                self.room, self._tick, self.growths = before
+                for each in list(self.domains.doubted):
+                    self.domains.settle(each)
+                return domain
+            found[domain] = fallbacks, must_pack
+        for domain, (fallbacks, is_packed) in found.items():
+            self._install(domain, fallbacks, is_packed)
+        return None
+
+
+def _ram_of(domain: Domain) -> tuple[int, str]:
+    return domain.ram, domain.name

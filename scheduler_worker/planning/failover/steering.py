@@ -1,0 +1,99 @@
+"""Which nodes an instance can take without spoiling the fallbacks of others."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from scheduler_worker.model.request import Request
+from scheduler_worker.planning.failover.fallbacks import Domain
+from scheduler_worker.planning.failover.kinds import INSTANCES, Kind
+from scheduler_worker.planning.failover.needs import Need
+from scheduler_worker.planning.failover.reserve import Reserve
+from scheduler_worker.plugin import HostState, Mask
+
+# There is plenty of room if so many nodes are left to choose from, or so many for a guest that
+# needs NUMA cells or devices, and if they have this multiple of the reserve free besides.
+_MANY_NODES, _MANY_NODES_WITH_HARDWARE, _MANY_RESERVES = 4, 32, 2
+
+
+def outside_the_reserve(reserve: Reserve, request: Request) -> Mask:
+    """Returns the nodes that could take the instance and still keep all of their reserve."""
+    amounts = [request.demand.on_node(has_pcpu) | {INSTANCES: 1} for has_pcpu in (False, True)]
+    nodes = reserve.room.nodes_with(amounts, reserve.reserved.columns)
+    if request.hardware:
+        nodes &= ~reserve.reserved.nodes_keeping_hardware()
+    for group_id in _group_ids(request):
+        nodes &= ~_kept_for_members(reserve, reserve.domains.with_members_of(group_id), [group_id])
+    return nodes
+
+
+def has_plenty(reserve: Reserve, request: Request, outside: Mask) -> bool:
+    """Whether these nodes have so much room that any way of seeking fallbacks will find them."""
+    count = int(np.count_nonzero(outside))
+    if count < (_MANY_NODES_WITH_HARDWARE if request.hardware else _MANY_NODES):
+        return False
+    for resource, amount in request.demand.resources.items():
+        if (kept := reserve.reserved.columns.get(resource)) is not None:
+            enough = _MANY_RESERVES * kept.sum()
+            if count * amount < enough > (reserve.room.free(resource) - kept)[outside].sum():
+                return False
+    return True
+
+
+def safe_for_evacuee(
+    reserve: Reserve, request: Request, uuid: str, source: HostState, candidates: Mask
+) -> Mask:
+    """Returns nodes for an instance that must leave `source`, such that the rest can still follow.
+
+    Room outside the reserve comes first, as that leaves the other domains their protection.
+    """
+    fleet, now = reserve.cache.fleet, reserve.room.draft.now
+    domain = max(reserve.domains.of(source), key=lambda x: sum(map(reserve.is_out, x.nodes)))
+    need = reserve.census.need_of(uuid, source, now) if uuid in source.instances else None
+    own = fleet.mask_of(domain.fallbacks.placed.get(need, ()) if need else ())
+    # Another node might keep a later member of its group from any fallback.
+    if need and need.group_ids and (own & candidates).any():
+        return own
+    if (outside := candidates & outside_the_reserve(reserve, request)).any():
+        return outside
+    if (own & candidates).any():
+        return own
+    return _beside(reserve, request, domain)
+
+
+def _beside(reserve: Reserve, request: Request, domain: Domain) -> Mask:
+    """Returns the nodes that could take the instance as well as all that the domain would send."""
+    kind = Kind(request, np.zeros(0, np.bool_), request.hardware)
+    loads = domain.fallbacks.loads.items()
+    full = (node for node, load in loads if not reserve.room.holds(node, load.plus(kind, 1, node)))
+    kept = _kept_for_members(reserve, [domain], _group_ids(request))
+    return ~(reserve.cache.fleet.mask_of(full) | kept)
+
+
+def _kept_for_members(
+    reserve: Reserve, domains: Iterable[Domain], group_ids: Collection[str]
+) -> Mask:
+    """Returns the nodes on which a new member might rule out the fallback of another."""
+    fleet = reserve.cache.fleet
+    kept = fleet.mask_of(())
+    fallbacks: dict[HostState, tuple[Domain, Need]] = {
+        node: (domain, need)
+        for domain in domains
+        for group_id in group_ids
+        for need in domain.members.get(group_id, ())
+        for node in domain.fallbacks.placed.get(need, ())
+        if fleet.get(node.key) is node
+    }
+    for node, (domain, need) in fallbacks.items():
+        for divide in domain.fallbacks.divisions[need] or ():
+            division = divide(fleet)
+            chosen = np.zeros(division.size, np.bool_)
+            chosen[division.ids_of(node)] = True
+            kept |= division.touching(chosen)
+    return kept
+
+
+def _group_ids(request: Request) -> list[str]:
+    links = request.hold_terms.links.values() if request.hold_terms else ()
+    in_stack = {group.id for link in links for group in link.groups}
+    return [*in_stack, *([request.group.id] if request.group else ())]
