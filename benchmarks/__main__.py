@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks import (
+    failover,
     history,
     holds,
     in_the_engine,
@@ -32,6 +33,8 @@ BENCHMARKS = {
         holds.stack,
         holds.free_slots,
         holds.troubled_holds,
+        failover.idle_room,
+        failover.reserve_cost,
         in_the_engine.against_nova,
         in_the_engine.racks,
         in_the_engine.solvers,

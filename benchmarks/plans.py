@@ -12,8 +12,10 @@ from benchmarks.measure import Result, ratio
 from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.snapshots import mover_for
-from scheduler_worker.planning import failover as survival
+from scheduler_worker.planning.failover import survival
+from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.planning.moves import goals, levelling
+from scheduler_worker.service.configuration import failover_judge
 from scheduler_worker.state.topology.domains import Domains
 from tests.support.builders import load_conf
 
@@ -55,8 +57,13 @@ def drain(broker):
 
 def survive(broker):
     def hosts_and_racks(mover):
-        divisions = Domains.hosts(mover.fleet), Domains.racks(mover.fleet)
-        return [row for each in divisions for row in survival.survive(mover, each)]
+        judge, cache = failover_judge(load_conf(), mover.engine), mover.draft.cache
+        divisions = {"host": Domains.hosts(mover.fleet), "rack": Domains.racks(mover.fleet)}
+        return [
+            row
+            for scope, domains in divisions.items()
+            for row in survival.survive(mover, domains, Reserve(scope, judge, cache))
+        ]
 
     _, ours, nova = _against_nova(_fleet(1000), hosts_and_racks)
     yield ratio("Survive each host and rack of 1,000, against Nova", ours, nova, 100)

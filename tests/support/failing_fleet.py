@@ -40,7 +40,7 @@ class Host:
         self.hardware = host_hardware(*self._cells, pools=[pool(self.devices)])
 
     def build(self, uuid, asked, request):
-        """As a compute would, it chooses cells for itself, and fails if the instance is too much."""
+        """As a compute would, it chooses cells for itself, and fails if it lacks the room."""
         self.instances[uuid] = asked, request
         assert self.used("memory_mb") <= self.gigabytes * GB and self.used("vcpus") <= self.vcpus
         if request.hardware:

@@ -1,15 +1,27 @@
 """Keeps count of what each domain needs, and notes which fallbacks a change puts in doubt."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 
+from scheduler_worker.model.report import Instance
 from scheduler_worker.planning.failover.fallbacks import Domain
-from scheduler_worker.planning.failover.needs import Census, Count, Need
+from scheduler_worker.planning.failover.needs import Census, Need
 from scheduler_worker.plugin import HostState
+from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.topology.domains import Domains, Names
 
-_NOTHING = Count(Counter(), 0, frozenset())
+
+@dataclasses.dataclass(slots=True)
+class _Counted:
+    """A node as it was last counted."""
+
+    domains: list[Domain]
+    instances: Mapping[str, Instance]
+    # This has the instance of each claim on the node, by the claim's id.
+    claims: dict[str, str]
+    # This has the need of each instance that counts on this node, or None if its size is not known.
+    needs: dict[str, Need | None]
 
 
 def division_by(scope: str, fleet: Fleet) -> Domains:
@@ -18,8 +30,9 @@ def division_by(scope: str, fleet: Fleet) -> Domains:
 
 
 class DomainBook:
-    def __init__(self, scope: str, fleet: Fleet, census: Census) -> None:
-        self._fleet = fleet
+    def __init__(self, scope: str, cache: HostCache, census: Census) -> None:
+        self._cache = cache
+        self._fleet = fleet = cache.fleet
         self._census = census
         self._names_of: Callable[[HostState], Names] = division_by(scope, fleet).of
         self.by_name: dict[str, Domain] = {}
@@ -27,13 +40,12 @@ class DomainBook:
         self.doubted: dict[Domain, None] = {}
         # How many instances are of a size that is not known.
         self.unknown = 0
-        self._domains: dict[HostState, list[Domain]] = {}
-        self._counts: dict[HostState, Count] = {}
+        self._counted: dict[HostState, _Counted] = {}
         self._by_group: dict[str, set[Domain]] = {}
 
     def of(self, node: HostState) -> list[Domain]:
         """The node must have been counted."""
-        return self._domains[node]
+        return self._counted[node].domains
 
     def with_members_of(self, group_id: str) -> Iterable[Domain]:
         return self._by_group.get(group_id, ())
@@ -52,42 +64,70 @@ class DomainBook:
         domain.doubted_nodes.clear()
         self.doubted.pop(domain, None)
 
-    def count(self, node: HostState, now: float, has_new_facts: bool) -> None:
-        """Looks through a node that has changed, or has left the fleet."""
-        partners = self._counts.get(node, _NOTHING).partners
+    def count(self, node: HostState, now: float, afresh: bool) -> None:
+        """Takes in the changes to a node's instances, or that it has left the fleet.
+
+        Count it `afresh` if it has new facts. They may put it in other domains, be they ours or
+        those of a group's rule.
+        """
+        changed = set[str]()
         is_in_fleet = self._fleet.get(node.key) is node
-        # New facts may put the node in other domains, be they ours or those of a group's rule.
-        if has_new_facts or not is_in_fleet:
-            self._set_count(node, _NOTHING)
-            self._set_domains(node, self._names_of(node) if is_in_fleet else ())
+        if (afresh or not is_in_fleet) and node in self._counted:
+            changed.update(self._counted[node].instances)
+            self._forget(node)
         if is_in_fleet:
-            self._set_count(node, count := self._census.count(node, now))
-            partners |= count.partners
-        else:
-            del self._domains[node], self._counts[node]
-        # An instance that two nodes have counts on one of them, which may now be the other.
-        for other in partners:
-            if other in self._counts and self._fleet.get(other.key) is other:
-                self._set_count(other, self._census.count(other, now))
+            counted = self._counted.get(node) or self._enter(node)
+            instances, before = node.instances, counted.instances
+            claims = {x.id: x.instance_uuid for x in self._cache.claims.on_node(node.key)}
+            changed.update(uuid for uuid, x in instances.items() if before.get(uuid) is not x)
+            changed.update(before.keys() - instances.keys())
+            # A claim that is read after its instance has been reported still says what that joins.
+            changed.update(claims[id] for id in claims.keys() - counted.claims.keys())
+        for uuid in changed:
+            self._count_instance(uuid, node, now)
+        if is_in_fleet:
+            counted.instances, counted.claims = instances, claims
 
-    def _set_domains(self, node: HostState, names: Names) -> None:
-        for domain in self._domains.get(node, ()):
-            domain.nodes.discard(node)
-            if not domain.nodes and domain.name not in names:
-                del self.by_name[domain.name]
-            self.doubt_needs(domain, domain.fallbacks.unrebuildable)
-        self._domains[node] = [self.by_name.setdefault(name, Domain(name)) for name in names]
-        for domain in self._domains[node]:
+    def _count_instance(self, uuid: str, node: HostState, now: float) -> None:
+        """An instance that two nodes have counts on only one, which may now be the other."""
+        nodes = self._fleet.locate(uuid)
+        home = nodes[0] if len(nodes) == 1 else self._census.home_of(uuid, now)
+        for each in nodes if node in nodes else (node, *nodes):
+            if not (counted := self._counted.get(each)):
+                continue
+            need = self._census.need_of(uuid, each, now) if each is home else None
+            if uuid in counted.needs:
+                if each is home and need == counted.needs[uuid]:
+                    continue
+                self._tally(each, counted.needs.pop(uuid), -1)
+            if each is home:
+                counted.needs[uuid] = need
+                self._tally(each, need, 1)
+
+    def _enter(self, node: HostState) -> _Counted:
+        domains = [self.by_name.setdefault(name, Domain(name)) for name in self._names_of(node)]
+        for domain in domains:
             domain.nodes.add(node)
+        return self._counted.setdefault(node, _Counted(domains, {}, {}, {}))
 
-    def _set_count(self, node: HostState, count: Count) -> None:
-        old, self._counts[node] = self._counts.get(node, _NOTHING), count
-        self.unknown += count.unknown - old.unknown
-        for need in {need for need, _ in old.needs.items() ^ count.needs.items()}:
-            for domain in self._domains[node]:
-                self._add(domain, need, count.needs[need] - old.needs[need])
-            for group_id in need.group_ids:
-                self._doubt_members(group_id, node)
+    def _forget(self, node: HostState) -> None:
+        for need in self._counted[node].needs.values():
+            self._tally(node, need, -1)
+        is_in_fleet = self._fleet.get(node.key) is node
+        for domain in self._counted.pop(node).domains:
+            domain.nodes.remove(node)
+            self.doubt_needs(domain, domain.fallbacks.unrebuildable)
+            if not (domain.nodes or (is_in_fleet and domain.name in self._names_of(node))):
+                del self.by_name[domain.name]
+
+    def _tally(self, node: HostState, need: Need | None, count: int) -> None:
+        if need is None:
+            self.unknown += count
+            return
+        for domain in self._counted[node].domains:
+            self._add(domain, need, count)
+        for group_id in need.group_ids:
+            self._doubt_members(group_id, node)
 
     def _add(self, domain: Domain, need: Need, count: int) -> None:
         domain.needs[need] += count

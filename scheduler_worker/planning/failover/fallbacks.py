@@ -10,8 +10,10 @@ room. That simple rule has three virtues:
 """
 
 import dataclasses
+import itertools
+import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,8 +23,7 @@ from scheduler_worker.planning.failover.needs import Census, Need, Ties
 from scheduler_worker.planning.failover.room import NO_LOAD, Load, Room
 from scheduler_worker.plugin import HostState, Mask
 
-# `mend` packs again this many times, each time starting with the needs that were left over.
-_OTHER_ORDERS = 3
+_FEW_NODES = 200
 
 
 @dataclasses.dataclass(slots=True)
@@ -47,6 +48,17 @@ class Fallbacks:
         """The number of homeless instances, and their RAM in MB."""
         homeless = self.homeless
         return sum(homeless.values()), sum(need.kind.ram * n for need, n in homeless.items())
+
+    @property
+    def left_out(self) -> list[Need]:
+        """The needs that other fallbacks might serve."""
+        return sorted((*self.homeless, *self.crowded_out), key=_order)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Of two sets of fallbacks for the same instances, the one with the lower rank is better."""
+        count, ram = self.shortfall
+        return count + len(self.crowded_out), ram
 
     def is_worse_than(self, other: "Fallbacks") -> bool:
         (count, ram), (their_count, their_ram) = self.shortfall, other.shortfall
@@ -85,17 +97,17 @@ class Domain:
     packed_at: int = -1
 
 
-def pack(domain: Domain, room: Room, census: Census, first: Sequence[Need] = ()) -> Fallbacks:
-    """Finds all of the domain's fallbacks afresh. The needs in `first` go before the others."""
-    packer = _Packer(domain, room, census, Fallbacks())
-    for need in dict.fromkeys((*first, *sorted(domain.needs, key=_order))):
+def pack(domain: Domain, room: Room, census: Census) -> Fallbacks:
+    """Finds all of the domain's fallbacks afresh."""
+    packer = Packer(domain, room, census, Fallbacks())
+    for need in sorted(domain.needs, key=_order):
         packer.place(need, domain.needs[need])
     return packer.fallbacks
 
 
 def patch(domain: Domain, room: Room, census: Census) -> Fallbacks:
     """Keeps those of the domain's fallbacks that are still right, and finds the others."""
-    packer = _Packer(domain, room, census, domain.fallbacks.copy())
+    packer = Packer(domain, room, census, domain.fallbacks.copy())
     fallbacks, doubted = packer.fallbacks, {*domain.doubted_needs, *domain.fallbacks.homeless}
     for need in doubted:
         packer.release_surplus(need)
@@ -104,40 +116,15 @@ def patch(domain: Domain, room: Room, census: Census) -> Fallbacks:
     for need in sorted(doubted, key=_order):
         if need.group_ids:
             packer.check_rules(need)
-        if missing := domain.needs[need] - sum(fallbacks.placed.get(need, {}).values()):
-            packer.place(need, missing)
+        packer.place_rest(need)
     return fallbacks
-
-
-def mend(domain: Domain, room: Room, census: Census, best: Fallbacks | None) -> Fallbacks:
-    """Packs afresh, in several orders if it must. `best` is valid, and stays if it is better."""
-    first: list[Need] = []
-    for _ in range(1 + _OTHER_ORDERS):
-        found = pack(domain, room, census, first)
-        if (
-            best is None
-            or _rank(found) < _rank(best)
-            or (not first and _rank(found) == _rank(best))
-        ):
-            best = found
-        left_over = [x for x in (*found.homeless, *found.crowded_out) if room.open_to(x.kind).size]
-        if not (best.homeless or best.crowded_out) or set(left_over) <= set(first):
-            break
-        first = [*sorted(left_over, key=_order), *first]
-    assert best
-    return best
-
-
-def _rank(fallbacks: Fallbacks) -> tuple[int, ...]:
-    count, ram = fallbacks.shortfall
-    return count + len(fallbacks.crowded_out), ram
 
 
 def _order(need: Need) -> tuple[object, ...]:
     return need.kind.order, not need.group_ids, need.group_ids, need.uuid
 
 
-class _Packer:
+class Packer:
     """Changes `fallbacks`, which may share its inner values with a domain's, and so copies them."""
 
     def __init__(self, domain: Domain, room: Room, census: Census, fallbacks: Fallbacks) -> None:
@@ -146,27 +133,67 @@ class _Packer:
 
     def place(self, need: Need, count: int) -> None:
         """Gives so many more instances of the need a fallback, or notes that they have none."""
-        fallbacks, room, kind = self.fallbacks, self._room, need.kind
+        fallbacks, kind = self.fallbacks, need.kind
         ties = self._ties(need) if need.group_ids else None
-        ranks, nodes = room.open_to(kind), room.fleet.nodes
-        is_first_open = True
-        for rank in ranks[ranks.searchsorted(fallbacks.first_open.get(kind, 0)) :]:
-            if (node := nodes[room.by_name[rank]]) in self._domain.nodes:
-                continue
-            if is_first_open:
-                fallbacks.first_open[kind] = rank
-            if ties and not ties.allowed[node.row]:
-                is_first_open = False
-                continue
-            load = fallbacks.loads.get(node, NO_LOAD)
-            has = fallbacks.placed.get(need, {}).get(node, 0) if kind.live_steps else 0
-            if fitting := room.count_fitting(kind, count, node, load, has):
+        for node in self._open_nodes(kind, ties.allowed if ties else None):
+            if fitting := self._count_fitting(need, count, node):
                 self._add(need, node, fitting)
                 if ties:
                     fallbacks.divisions[need] = ties.divisions
                 if not (count := count - fitting):
                     return
         self._leave_out(need, count, ties)
+
+    def place_rest(self, need: Need) -> None:
+        if missing := self._domain.needs[need] - sum(self.fallbacks.placed.get(need, {}).values()):
+            self.place(need, missing)
+
+    def force_in(self, need: Need, rng: random.Random) -> None:
+        """Puts one instance of a need that was left out on a random node, in place of others."""
+        fallbacks, kind = self.fallbacks, need.kind
+        displaced = set(fallbacks.left_out)
+        for each in displaced:
+            self.release_surplus(each)
+        for sibling in {x for id in need.group_ids for x in self._domain.members[id]}:
+            for node in fallbacks.placed.get(sibling, ()):
+                self._add(sibling, node, -1)
+                displaced.add(sibling)
+        fallbacks.first_open.clear()
+        ties = self._ties(need) if need.group_ids else None
+        open_nodes = self._open_nodes(kind, ties.allowed if ties else None)
+        if nodes := list(itertools.islice(open_nodes, _FEW_NODES)):
+            node = rng.choice(nodes)
+            while not (fits := self._count_fitting(need, 1, node)) and node in fallbacks.loads:
+                here = sorted((x for x, on in fallbacks.placed.items() if node in on), key=_order)
+                self._add(victim := rng.choice(here), node, -1)
+                displaced.add(victim)
+            if fits:
+                self._add(need, node, 1)
+                fallbacks.divisions |= {need: ties.divisions} if ties else {}
+        fallbacks.first_open.clear()
+        for each in sorted(displaced, key=_order):
+            self.place_rest(each)
+
+    def _count_fitting(self, need: Need, wanted: int, node: HostState) -> int:
+        load = self.fallbacks.loads.get(node, NO_LOAD)
+        has = self.fallbacks.placed.get(need, {}).get(node, 0) if need.kind.live_steps else 0
+        return self._room.count_fitting(need.kind, wanted, node, load, has)
+
+    def _open_nodes(self, kind: Kind, allowed: Mask | None) -> Iterator[HostState]:
+        """Yields the nodes of other domains that may have room, by name. Ask until one has."""
+        room, first_open = self._room, self.fallbacks.first_open
+        ranks = room.open_to(kind)
+        start = expected = int(ranks.searchsorted(first_open.get(kind, 0)))
+        # One of the first few nearly always has room, so the others are looked at only if needed.
+        for stop in start + _FEW_NODES, len(ranks):
+            rows = room.by_name[ranks[start:stop]]
+            for at in range(len(rows)) if allowed is None else np.flatnonzero(allowed[rows]):
+                # A node that a rule has skipped may still have room for the next of the kind.
+                if start + at == expected:
+                    first_open[kind], expected = ranks[expected], expected + 1
+                if (node := room.fleet.nodes[rows[at]]) not in self._domain.nodes:
+                    yield node
+            start = stop
 
     def _leave_out(self, need: Need, count: int, ties: Ties | None) -> None:
         fallbacks, suitable = self.fallbacks, need.kind.suitable

@@ -1,6 +1,6 @@
 """What the instances and free slots of a node would need if it failed."""
 
-from collections import Counter
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.records import Claim
-from scheduler_worker.model.report import Instance
+from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.spec import (
     Demand,
     Flavor,
@@ -44,16 +44,6 @@ class Need(NamedTuple):
     server_group: ServerGroup | None = None
 
 
-class Count(NamedTuple):
-    """The result of looking through one node."""
-
-    needs: Counter[Need]
-    # The node has this many instances whose size is not known.
-    unknown: int
-    # These other nodes have one of its instances too, as during a move.
-    partners: frozenset[HostState]
-
-
 class Ties(NamedTuple):
     """What the rules of an instance's groups allow."""
 
@@ -70,22 +60,8 @@ class Census:
     def __init__(self, judge: Judge, cache: HostCache) -> None:
         self.kinds = Kinds(judge, cache)
         self._cache = cache
+        self._last_place: tuple[HostReport | None, Hashable] = None, None
         self._rule_filters = [x for x in judge.engine.filters if isinstance(x, RuleFilter)]
-
-    def count(self, node: HostState, now: float) -> Count:
-        fleet, needs, unknown = self._cache.fleet, list[Need](), 0
-        partners: set[HostState] = set()
-        place = self._place_of(node)
-        for uuid in node.instances:
-            if len(nodes := fleet.locate(uuid)) > 1:
-                partners.update(nodes)
-                if self.home_of(uuid, now) is not node:
-                    continue
-            if need := self._need(uuid, node, place, now):
-                needs.append(need)
-            else:
-                unknown += 1
-        return Count(Counter(needs), unknown, frozenset(partners - {node}))
 
     def home_of(self, uuid: str, now: float) -> HostState | None:
         """Returns the one node on which the instance counts: where it is going, or else runs."""
@@ -98,16 +74,22 @@ class Census:
             key=lambda x: (claimed_at.get(x.key, 0), cache.state_of(x, now) == "up", x.reported_at),
         )
 
-    def need_of(self, uuid: str, node: HostState, now: float) -> Need | None:
-        """Returns None if the size of the instance is not known."""
-        return self._need(uuid, node, self._place_of(node), now)
-
     def _place_of(self, node: HostState) -> Hashable:
         """Returns all that matters of the node that an instance is on."""
-        machine = machine_of(self._cache.fleet, node)
-        return machine.cell, machine.hypervisor, machine.cpu.arch, bool(node.report.hardware.cells)
+        # A node's instances are asked about one after the other.
+        if node.report is not self._last_place[0]:
+            machine, has_cells = (
+                machine_of(self._cache.fleet, node),
+                bool(node.report.hardware.cells),
+            )
+            self._last_place = (
+                node.report,
+                (machine.cell, machine.hypervisor, machine.cpu.arch, has_cells),
+            )
+        return self._last_place[1]
 
-    def _need(self, uuid: str, node: HostState, place: Hashable, now: float) -> Need | None:
+    def need_of(self, uuid: str, node: HostState, now: float) -> Need | None:
+        """Returns None if the size of the instance is not known."""
         cache, listed = self._cache, node.listed.get(uuid)
         records: Sequence[MemberRecord | Slot] = cache.records_of(uuid)
         if not listed and (slot := cache.slots.get(uuid)):
@@ -121,7 +103,7 @@ class Census:
         if description is None:
             return None
 
-        key = _words_of(description), place, rule_ids
+        key = _words_of(description), self._place_of(node), rule_ids
         try:
             kind = self.kinds.by_description[key]
         except KeyError:
@@ -129,11 +111,11 @@ class Census:
         if kind is None:
             return None
         if not (groups or (listed and listed.group)):
-            return Need(kind)
+            return _untied(kind)
         group = server_group_of(listed, node, groups)
         group = group if group and group.policy and not group.policy.is_soft else None
         ids = [x.id for x in groups if x.kind != "server_group"] + ([group.id] if group else [])
-        return Need(kind, tuple(sorted(ids)), uuid, group) if ids else Need(kind)
+        return Need(kind, tuple(sorted(ids)), uuid, group) if ids else _untied(kind)
 
     def _description(
         self, listed: Instance | None, records: Sequence[MemberRecord | Slot], node: HostState
@@ -186,6 +168,12 @@ class Census:
         rules = [rule for step in steps for rule in step.make_rules(search)]
         stored = self._cache.groups.among(need.group_ids)
         return rules + [stack_rule(search, x) for x in stored if x.kind == "stack_rule"]
+
+
+@functools.lru_cache(maxsize=1024)
+def _untied(kind: Kind) -> Need:
+    """The instances of a kind share one object, to save memory."""
+    return Need(kind)
 
 
 def _words_of(description: Instance | Spec) -> Hashable:

@@ -17,9 +17,10 @@ import os_traits
 
 from scheduler_worker.engine.prefilters.marks import nodes_with
 from scheduler_worker.planning.failover.domains import DomainBook
-from scheduler_worker.planning.failover.fallbacks import Domain, Fallbacks, mend, pack, patch
+from scheduler_worker.planning.failover.fallbacks import Domain, Fallbacks, pack, patch
 from scheduler_worker.planning.failover.kinds import Judge, Kind
 from scheduler_worker.planning.failover.needs import Census
+from scheduler_worker.planning.failover.rearranging import rearrange
 from scheduler_worker.planning.failover.reserved import Reserved
 from scheduler_worker.planning.failover.room import Limits, Room
 from scheduler_worker.plugin import HostState, Mask
@@ -33,6 +34,8 @@ _REVIEWS_AT_ONCE = 100
 _REVIEW_SECONDS = 30
 # A decision packs at most so many domains afresh, with about so many needs and loads in all.
 _PACKS_AT_ONCE, _PACKING_EFFORT = 64, 3_000
+# `rearrange` is slow. Once so many domains are short, it runs only for one that has failed.
+_MANY_SHORT = 8
 
 
 class Reserve:
@@ -43,7 +46,7 @@ class Reserve:
         self.judge = judge
         self.cache = cache
         self.census = Census(judge, cache)
-        self.domains = DomainBook(scope, cache.fleet, self.census)
+        self.domains = DomainBook(scope, cache, self.census)
         self.reserved = Reserved(cache.fleet)
         # These domains have homeless instances.
         self.short: dict[Domain, None] = {}
@@ -58,7 +61,8 @@ class Reserve:
         # These say how far the fleet's changes have been read, and what its rows were then.
         self._tick = self._facts_tick = self._row_order = -1
         self._nodes: list[HostState] = []
-        # These nodes are still to be counted. The value says whether the node has new facts.
+        self._noticed: tuple[object, ...] = ()
+        # These nodes are still to be counted. The value says whether afresh.
         self._uncounted: dict[HostState, bool] = {}
         self._short_retried_at = -1
         self._reviewed_at = -math.inf
@@ -126,6 +130,9 @@ class Reserve:
         """Reads which nodes have changed, and takes a new look at the room. This is quick."""
         fleet, changes, before = self._fleet, self._fleet.changes, self.room
         tick = changes.latest[Change.USAGE]
+        if (moment := (tick, now, *self._withheld)) == self._noticed:
+            return
+        self._noticed = moment
         has_new_rows = fleet.row_order != self._row_order
         usable = fleet.is_up(now) & ~nodes_with(fleet, os_traits.COMPUTE_STATUS_DISABLED)
         for withheld in self._withheld:
@@ -190,7 +197,7 @@ class Reserve:
         for node in revision.lost:
             self.domains.doubt_node(node, self.reserved.senders(node))
         if revision.has_split:
-            self._uncounted = dict.fromkeys(self._fleet.nodes, False) | self._uncounted
+            self._uncounted |= dict.fromkeys(self._fleet.nodes, True)
         for domain in self.domains.by_name.values():
             left_out = *domain.fallbacks.unrebuildable, *domain.fallbacks.homeless
             if needs := [need for need in left_out if need.kind is revision.kind]:
@@ -218,7 +225,14 @@ class Reserve:
 
     def _pack_afresh(self, domain: Domain, standing: Fallbacks | None) -> None:
         """`standing` is valid, and stays if nothing as good is found."""
-        self._install(domain, mend(domain, self.room, self.census, standing), is_packed=True)
+        best = pack(domain, self.room, self.census)
+        if standing and standing.rank < best.rank:
+            best = standing
+        if any(best.rank) and (
+            len(self.short) < _MANY_SHORT or any(map(self.is_out, domain.nodes))
+        ):
+            best = rearrange(domain, self.room, self.census, best)
+        self._install(domain, best, is_packed=True)
 
     def _install(self, domain: Domain, fallbacks: Fallbacks, is_packed: bool) -> None:
         self.reserved.replace(domain, domain.fallbacks.loads, fallbacks.loads)

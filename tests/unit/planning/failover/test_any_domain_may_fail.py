@@ -50,7 +50,11 @@ def random_request(rng):
             return asked | {"instance_group": group("anti-affinity", f"hosts-{rng.randrange(3)}")}
         case 6:
             by_rack = {"scheduler_hints": {"group_scope": ["rack"]}}
-            return asked | by_rack | {"instance_group": group("anti-affinity", f"racks-{rng.randrange(3)}")}
+            return (
+                asked
+                | by_rack
+                | {"instance_group": group("anti-affinity", f"racks-{rng.randrange(3)}")}
+            )
     return asked
 
 
@@ -112,7 +116,9 @@ def test_a_fleet_that_was_filled_to_refusal_survives_any_one_domain(seed, tmp_pa
     with contextlib.closing(random_fleet(rng, tmp_path)) as fleet:
         held = fill(fleet, rng)
 
-        assert [(x.short_domains, x.unrebuildable, x.unknown) for x in fleet.status()] == [(0, 0, 0)] * 2
+        assert [(x.short_domains, x.unrebuildable, x.unknown) for x in fleet.status()] == [
+            (0, 0, 0)
+        ] * 2
         assert fail_and_evacuate(fleet, rng, held) > 0
 
 
