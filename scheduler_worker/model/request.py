@@ -53,6 +53,14 @@ class HoldTerms(Value, frozen=True):
     guards_hardware: bool = False
 
 
+class SlotMove(Value, frozen=True):
+    """What is known of a free slot that must move. The slot itself is out of the draft."""
+
+    source: NodeKey
+    # The reserve for failures had kept room for it here.
+    fallback: NodeKey | None = None
+
+
 class Request(Spec, frozen=True, kw_only=True):
     """One or more identical instances, to be placed all or not at all."""
 
@@ -91,8 +99,7 @@ class Request(Spec, frozen=True, kw_only=True):
     # out the traits of its request groups.
     spans_providers: bool = False
     hold_terms: HoldTerms | None = None
-    # A request to move a free slot has the slot's node here, as the slot is out of the draft.
-    slot_leaves: NodeKey | None = None
+    slot_move: SlotMove | None = None
 
     @classmethod
     def of(cls, spec: Spec, *instance_uuids: str) -> Self:

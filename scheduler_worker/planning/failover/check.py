@@ -1,7 +1,7 @@
 """The step `failover`: refuses what would take the reserve, and steers evacuations into it."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -12,10 +12,12 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.engine.filters.steering import AmendsClaims, OpensReserve, VetoesPicks
 from scheduler_worker.engine.holds.checks import offers_left
+from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.limits import MAX_SPEC_BYTES
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.refusal import FAILOVER_STEP
 from scheduler_worker.model.spec import Spec
+from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover import steering
 from scheduler_worker.planning.failover.kinds import Judge, lasting_part
 from scheduler_worker.planning.failover.reserve import Reserve
@@ -98,13 +100,18 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         return False
 
     def mask(self, search: Search) -> Mask:
-        """While the reserve is short, nothing grows on the nodes that the homeless could use."""
-        if self._turn(search).purpose is not Purpose.GROWTH:
+        (purpose, source), request = self._turn(search), search.request
+        if request.slot_move and source:
+            reserve = self._updated(search, only=source)
+            return (
+                steering.open_to_slot(reserve, request, source)
+                if reserve.is_out(source)
+                else search.candidates
+            )
+        if purpose is not Purpose.GROWTH or not (reserve := self._updated(search)).short:
             return search.candidates
-        reserve = self._updated(search)
-        if not reserve.short:
-            return search.candidates
-        offered = search.request.hold_terms.offers if search.request.hold_terms else ()
+        # While the reserve is short, nothing grows on the nodes that the homeless could use.
+        offered = request.hold_terms.offers if request.hold_terms else ()
         nodes = filter(None, (search.fleet.get(offer.node) for offer in offered))
         return ~reserve.wanted | search.fleet.mask_of(x for x in nodes if _has_offer(x, search))
 
@@ -112,12 +119,10 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         purpose, source = self._turn(search)
         if purpose is not Purpose.EVACUATION:
             return ~self.reserve(search)
+        reserve = self._updated(search, only=source)
         if source is None:
-            return steering.outside_the_reserve(self._updated(search), search.request)
-        reserve = self.reserve_in(search.cache)
-        reserve.update(search.now, only=source)
-        request, uuid = search.request, search.instance_uuid
-        return steering.safe_for_evacuee(reserve, request, uuid, source, search.candidates)
+            return steering.outside_the_reserve(reserve, search.request)
+        return steering.safe_for_evacuee(reserve, search, source)
 
     def reserve(self, search: Search) -> Mask:
         purpose = self._turn(search).purpose
@@ -182,9 +187,9 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
             )
         return f"with it, some {self.scope}'s instances could not all be built again elsewhere"
 
-    def _updated(self, search: Search) -> Reserve:
+    def _updated(self, search: Search, only: HostState | None = None) -> Reserve:
         reserve = self.reserve_in(search.cache)
-        reserve.update(search.now)
+        reserve.update(search.now, only=only)
         return reserve
 
     def _turn(self, search: Search) -> _Turn:
@@ -197,8 +202,8 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
 
     def _purpose_of(self, search: Search) -> _Turn:
         request, uuid, reserve = search.request, search.instance_uuid, self.reserve_in(search.cache)
-        if request.slot_leaves:
-            return _Turn(Purpose.EVACUATION, search.fleet.get(request.slot_leaves))
+        if request.slot_move:
+            return _Turn(Purpose.EVACUATION, search.fleet.get(request.slot_move.source))
         if _must_take_slot(request):
             return _Turn(Purpose.PROMISED)
         if not (source := reserve.census.home_of(uuid, search.now)):
@@ -221,6 +226,18 @@ def current_reserve(engine: Engine, draft: Draft) -> Reserve | None:
     reserve = check.reserve_in(draft.cache)
     reserve.update(draft.now)
     return reserve
+
+
+def fallbacks_of_slots(engine: Engine, draft: Draft, slots: Sequence[Slot]) -> dict[str, NodeKey]:
+    """Returns, by id, the fallbacks of those slots whose own node is out of service."""
+    if not ((check := FailoverCheck.of(engine)) and check.is_enforced):
+        return {}
+    reserve, fleet = check.reserve_in(draft.cache), draft.cache.fleet
+    reserve.notice(draft.now)
+    nodes = {fleet.get(slot.node_key) for slot in slots if slot.node_key}
+    domains = {steering.failed_domain(reserve, x) for x in nodes if x and reserve.is_out(x)}
+    found = (steering.fallbacks_in(reserve, domain) for domain in domains)
+    return {uuid: node.key for each in found for uuid, node in each.items()}
 
 
 def without_failover(engine: Engine) -> Engine:

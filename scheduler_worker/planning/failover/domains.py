@@ -47,6 +47,14 @@ class DomainBook:
         """The node must have been counted."""
         return self._counted[node].domains
 
+    def need_of(self, uuid: str, node: HostState) -> Need | None:
+        return self._counted[node].needs.get(uuid)
+
+    def needs_in(self, domain: Domain) -> dict[str, Need]:
+        """Returns the need of each instance and slot of known size, in the order of their UUIDs."""
+        needs = (item for node in domain.nodes for item in self._counted[node].needs.items())
+        return {uuid: need for uuid, need in sorted(needs, key=lambda x: x[0]) if need}
+
     def with_members_of(self, group_id: str) -> Iterable[Domain]:
         return self._by_group.get(group_id, ())
 

@@ -56,7 +56,7 @@ class Fallbacks:
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Of two sets of fallbacks for the same instances, the one with the lower rank is better."""
+        """Of two sets of fallbacks for the same instances, that of lower rank is better."""
         count, ram = self.shortfall
         return count + len(self.crowded_out), ram
 

@@ -51,6 +51,8 @@ class Reserve:
         # These domains have homeless instances.
         self.short: dict[Domain, None] = {}
         self.unrebuildable = 0
+        # This is the time that `notice` was last given.
+        self.now = 0.0
         self.room = Room(Draft(cache, 0), Limits(()), np.zeros(0, np.bool_), np.zeros(0, np.intp))
         # This counts the times that room has come free, after which `pack` may give another result.
         self.growths = 0
@@ -132,7 +134,7 @@ class Reserve:
         tick = changes.latest[Change.USAGE]
         if (moment := (tick, now, *self._withheld)) == self._noticed:
             return
-        self._noticed = moment
+        self._noticed, self.now = moment, now
         has_new_rows = fleet.row_order != self._row_order
         usable = fleet.is_up(now) & ~nodes_with(fleet, os_traits.COMPUTE_STATUS_DISABLED)
         for withheld in self._withheld:

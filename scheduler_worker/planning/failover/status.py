@@ -1,7 +1,5 @@
 """The state of the reserve, as operators and Prometheus are shown it."""
 
-from collections import Counter
-
 import numpy as np
 
 from scheduler_worker.model.text import counted, ram_size
@@ -62,25 +60,6 @@ def status_of(reserve: Reserve) -> ReserveStatus:
 
 def reserved_on(reserve: Reserve, node: HostState) -> dict[str, int]:
     return _resources_in(dict(reserve.reserved.on(node)))
-
-
-def fallbacks_in(
-    reserve: Reserve, name: str, one_node: HostState, now: float
-) -> tuple[dict[str, HostState], set[str]]:
-    """Returns the fallback of each instance of the domain that has one, and the unrebuildable."""
-    reserve.update(now, only=one_node)
-    domain = reserve.domains.by_name[name]
-    left = {need: Counter(nodes).elements() for need, nodes in domain.fallbacks.placed.items()}
-    fallbacks, unrebuildable = {}, set()
-    for node in domain.nodes:
-        for uuid in node.instances:
-            if not (need := reserve.census.need_of(uuid, node, now)):
-                continue
-            if need in domain.fallbacks.unrebuildable:
-                unrebuildable.add(uuid)
-            elif need in left and (target := next(left[need], None)):
-                fallbacks[uuid] = target
-    return fallbacks, unrebuildable
 
 
 def name_of(domain: Domain, scope: str) -> str:

@@ -1,5 +1,6 @@
 """Which nodes an instance can take without spoiling the fallbacks of others."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -9,7 +10,7 @@ from scheduler_worker.planning.failover.fallbacks import Domain
 from scheduler_worker.planning.failover.kinds import INSTANCES, Kind
 from scheduler_worker.planning.failover.needs import Need
 from scheduler_worker.planning.failover.reserve import Reserve
-from scheduler_worker.plugin import HostState, Mask
+from scheduler_worker.plugin import HostState, Mask, Search
 
 # There is plenty of room if so many nodes are left to choose from, or so many for a guest that
 # needs NUMA cells or devices, and if they have this multiple of the reserve free besides.
@@ -40,25 +41,52 @@ def has_plenty(reserve: Reserve, request: Request, outside: Mask) -> bool:
     return True
 
 
-def safe_for_evacuee(
-    reserve: Reserve, request: Request, uuid: str, source: HostState, candidates: Mask
-) -> Mask:
+def failed_domain(reserve: Reserve, node: HostState) -> Domain:
+    """Returns the node's domain, up to date. Of several, it is the one with most nodes out."""
+    reserve.update(reserve.now, only=node)
+    return max(reserve.domains.of(node), key=lambda x: sum(map(reserve.is_out, x.nodes)))
+
+
+def fallbacks_in(reserve: Reserve, domain: Domain) -> dict[str, HostState]:
+    """Deals the domain's fallbacks out to its instances and slots, by UUID."""
+    left = {need: Counter(nodes).elements() for need, nodes in domain.fallbacks.placed.items()}
+    needs = reserve.domains.needs_in(domain).items()
+    dealt = ((uuid, next(left[need], None)) for uuid, need in needs if need in left)
+    return {uuid: node for uuid, node in dealt if node}
+
+
+def safe_for_evacuee(reserve: Reserve, search: Search, source: HostState) -> Mask:
     """Returns nodes for an instance that must leave `source`, such that the rest can still follow.
 
     Room outside the reserve comes first, as that leaves the other domains their protection.
     """
-    fleet, now = reserve.cache.fleet, reserve.room.draft.now
-    domain = max(reserve.domains.of(source), key=lambda x: sum(map(reserve.is_out, x.nodes)))
-    need = reserve.census.need_of(uuid, source, now) if uuid in source.instances else None
-    own = fleet.mask_of(domain.fallbacks.placed.get(need, ()) if need else ())
-    # Another node might keep a later member of its group from any fallback.
-    if need and need.group_ids and (own & candidates).any():
-        return own
-    if (outside := candidates & outside_the_reserve(reserve, request)).any():
-        return outside
-    if (own & candidates).any():
-        return own
+    request, domain = search.request, failed_domain(reserve, source)
+    outside = search.candidates & outside_the_reserve(reserve, request)
+    if request.slot_move:
+        own = _fallback_of_slot(reserve, request)
+        # Other slots may be out of the draft too, and then their fallbacks look like free room.
+        must_keep_to_own = not has_plenty(reserve, request, outside)
+    else:
+        need = reserve.domains.need_of(search.instance_uuid, source)
+        own = search.fleet.mask_of(domain.fallbacks.placed.get(need, ()) if need else ())
+        # Another node might keep a later member of its group from any fallback.
+        must_keep_to_own = bool(need and need.group_ids)
+    own &= search.candidates
+    for nodes in (own, outside) if must_keep_to_own else (outside, own):
+        if nodes.any():
+            return nodes
     return _beside(reserve, request, domain)
+
+
+def open_to_slot(reserve: Reserve, request: Request, source: HostState) -> Mask:
+    """A slot may not take the fallback of an instance, which is down while the slot only waits."""
+    domain = failed_domain(reserve, source)
+    return _beside(reserve, request, domain) | _fallback_of_slot(reserve, request)
+
+
+def _fallback_of_slot(reserve: Reserve, request: Request) -> Mask:
+    key, fleet = request.slot_move and request.slot_move.fallback, reserve.cache.fleet
+    return fleet.mask_of(filter(None, [fleet.get(key)] if key else []))
 
 
 def _beside(reserve: Reserve, request: Request, domain: Domain) -> Mask:

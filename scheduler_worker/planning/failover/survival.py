@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from scheduler_worker.planning.failover.reserve import Reserve
-from scheduler_worker.planning.failover.status import fallbacks_in
+from scheduler_worker.planning.failover.steering import fallbacks_in
 from scheduler_worker.planning.moves.goals import out_of_service
 from scheduler_worker.planning.moves.guests import Guest, unlisted
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
@@ -54,8 +54,12 @@ def survive(mover: Mover, domains: Domains, reserve: Reserve) -> Iterator[Loss]:
         with mover.trial(), out_of_service(mover, nodes):
             homeless, hopeless = _evacuate(mover, guests, nodes, {}), set[str]()
             if homeless:
-                fallbacks, hopeless = fallbacks_in(reserve, name, nodes[0], mover.draft.now)
+                reserve.update(mover.draft.now, only=nodes[0])
+                domain = reserve.domains.by_name[name]
+                needs = reserve.domains.needs_in(domain).items()
+                hopeless = {uuid for uuid, x in needs if x in domain.fallbacks.unrebuildable}
                 if homeless.keys() - hopeless:
+                    fallbacks = fallbacks_in(reserve, domain)
                     homeless = min(homeless, _evacuate(mover, guests, nodes, fallbacks), key=len)
         hopeless.update(each.uuid for each in guests if each.why_stuck)
         undescribed = {each.uuid for each in guests if not each.is_known}

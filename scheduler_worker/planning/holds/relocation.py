@@ -7,6 +7,7 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.limits import MAX_STACK_INSTANCES
+from scheduler_worker.planning.failover.check import fallbacks_of_slots
 from scheduler_worker.planning.holds.search import StackSearch, brief_effort
 from scheduler_worker.plugin import HostState, Mask
 from scheduler_worker.state.draft import Draft
@@ -25,12 +26,22 @@ def find_nodes(
     Slots under rules are first tried together, and then together with the hold's other free slots,
     which may have to follow them, as long as that makes no more than `most_together`.
     """
+    fallbacks = fallbacks_of_slots(engine, draft, slots)
+
+    def search(some: Sequence[Slot]) -> list[Slot]:
+        """What it finds stays in the draft."""
+        savepoint = draft.savepoint()
+        # After an error, such as a plug-in's failure, the slots stay short.
+        with contextlib.suppress(SchedulerError):
+            stack = StackSearch(engine, draft, hold, some, fallbacks)
+            return stack.run(brief_effort(len(some)), among).slots
+        draft.roll_back(savepoint)
+        return []
+
     with draft.trial():
         draft.remove(slots)
         if hold.rules:
-            if len(slots) <= most_together and (
-                found := _search(engine, draft, hold, slots, among)
-            ):
+            if len(slots) <= most_together and (found := search(slots)):
                 return found
             if 0 < free_count(hold, draft) <= most_together - len(slots):
                 others = [
@@ -38,12 +49,12 @@ def find_nodes(
                 ]
                 with draft.trial():
                     draft.remove(others)
-                    if found := _search(engine, draft, hold, [*slots, *others], among):
+                    if found := search([*slots, *others]):
                         return found
         found, hopeless = [], set()
         for slot in slots:
             if slot.member not in hopeless:
-                found += (placed := _search(engine, draft, hold, [slot], among))
+                found += (placed := search([slot]))
                 hopeless |= set() if placed else {slot.member}
         return found
 
@@ -60,8 +71,10 @@ def move_slots(engine: Engine, draft: Draft, hold: Hold, moved: Sequence[Slot]) 
         targets, ids = {slot.node_key for slot in moved}, {slot.id for slot in moved}
         short = (book.get(id) for key in targets if key for id in book.short_ids_on(key))
         waiting = [x for x in short if x and x.hold_id == hold.id and x.id not in ids]
+        leaving = list(filter(None, present))
+        fallbacks = fallbacks_of_slots(engine, draft, leaving)
         draft.remove([*moved, *waiting])
-        if StackSearch(engine, draft, hold, list(filter(None, present))).check(moved).slots:
+        if StackSearch(engine, draft, hold, leaving, fallbacks).check(moved).slots:
             draft.add(waiting)
             return True
     draft.roll_back(savepoint)
@@ -80,14 +93,3 @@ def move_slots_off(engine: Engine, draft: Draft, nodes: Sequence[HostState], amo
 
 def free_count(hold: Hold, draft: Draft) -> int:
     return sum(draft.cache.slots.free_count((hold.id, member.name)) for member in hold.members)
-
-
-def _search(
-    engine: Engine, draft: Draft, hold: Hold, slots: Sequence[Slot], among: Mask
-) -> list[Slot]:
-    """What it finds stays in the draft."""
-    savepoint = draft.savepoint()
-    with contextlib.suppress(SchedulerError):  # such as a plug-in's failure: the slots stay short
-        return StackSearch(engine, draft, hold, slots).run(brief_effort(len(slots)), among).slots
-    draft.roll_back(savepoint)
-    return []

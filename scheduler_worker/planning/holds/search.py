@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from scheduler_worker.engine.holds.checks import stack_rule
 from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import Claim
+from scheduler_worker.model.request import SlotMove
+from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.moves.relocation import tightest
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
@@ -34,6 +36,7 @@ EFFORT, SECONDS = 20_000, 20
 # The search restarts after so many dead ends. After so many restarts, it makes one last try that
 # has no limit on dead ends.
 _MAX_DEAD_ENDS, _MAX_RESTARTS = 10, 20
+_NO_FALLBACKS: Mapping[str, NodeKey] = {}
 
 
 def brief_effort(slots: int) -> int:
@@ -89,7 +92,15 @@ class _GaveUp(Exception):
 class StackSearch:
     """One search for some slots of a hold. An invalid request raises what a decision would."""
 
-    def __init__(self, engine: Engine, draft: Draft, hold: Hold, slots: Sequence[Slot]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        draft: Draft,
+        hold: Hold,
+        slots: Sequence[Slot],
+        fallbacks: Mapping[str, NodeKey] = _NO_FALLBACKS,
+    ) -> None:
+        """`fallbacks` has, for slots that must move, the nodes that the reserve kept for them."""
         self._engine, self._draft, self._hold = engine, draft, hold
         self._fleet = draft.cache.fleet
         # The reserve for failures reads in the hold what its slots are for.
@@ -104,8 +115,7 @@ class StackSearch:
             chain, groups = chain_for_slots(engine, request), hold.groups_of(member.name)
             self._members[member.name] = _Member(member.name, request, chain, groups)
         self._slots = list(slots)
-        # These slots exist already, and are being moved off these nodes.
-        self._origins = {slot.id: slot.node_key for slot in slots}
+        self._moves = {x.id: SlotMove(x.node_key, fallbacks.get(x.id)) for x in slots if x.node_key}
         self._order = {name: position for position, name in enumerate(self._members)}
         self._rule_names = {rule.group.id: str(rule) for rule in hold.rules}
         any_search = engine.search(draft, request)
@@ -214,8 +224,8 @@ class StackSearch:
 
     def _search_for(self, slot: Slot, depth: int, among: Mask) -> Search:
         """Returns a search whose candidates pass the slot's filters and its stack's rules."""
-        member, leaves = self._members[slot.member], self._origins.get(slot.id)
-        request = replace(member.request, instance_uuids=(slot.id,), slot_leaves=leaves)
+        member, move = self._members[slot.member], self._moves.get(slot.id)
+        request = replace(member.request, instance_uuids=(slot.id,), slot_move=move)
         search = self._engine.search(self._draft, request)
         search.candidates = among & self._usable
         counts = member.chain.narrow(search)

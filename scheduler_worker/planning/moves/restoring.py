@@ -4,8 +4,6 @@ Moves add no room. They help where the room is in pieces that are too small, or 
 sits on one of the few nodes that another could use.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from scheduler_worker.planning.failover.fallbacks import Domain
@@ -86,14 +84,10 @@ def _best_moves(
 def _own_guests(mover: Mover, reserve: Reserve, domain: Domain, need: Need) -> list[Guest]:
     """Returns those of the domain's guests that compete for the nodes which the need could use."""
 
-    def competing() -> Iterator[Guest]:
-        for node in domain.nodes:
-            for guest in mover.guests.on([node]):
-                theirs = reserve.census.need_of(guest.uuid, node, mover.draft.now)
-                if theirs and (theirs.kind.suitable & need.kind.suitable).any():
-                    yield guest
-
-    return list(competing())
+    needs = reserve.domains.needs_in(domain)
+    competing = {x.kind for x in domain.needs if (x.kind.suitable & need.kind.suitable).any()}
+    guests = mover.guests.on(domain.nodes)
+    return [x for x in guests if x.uuid in needs and needs[x.uuid].kind in competing]
 
 
 def _nearest_misses(reserve: Reserve, domain: Domain, need: Need, among: Mask) -> list[HostState]:

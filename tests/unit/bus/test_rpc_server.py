@@ -18,6 +18,7 @@ from scheduler_worker.bus.rpc.server import Server
 from scheduler_worker.bus.rpc.transport import fanout, is_worth_logging, open_transport
 from scheduler_worker.model import errors, limits
 from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.service.scheduler import RefusedDecision
 from scheduler_worker.storage.ledger import LedgerConflict
 from tests.support.builders import load_conf
@@ -291,7 +292,7 @@ def test_log_lines_get_the_request_id_and_nothing_else_of_the_context(rig):
 @pytest.mark.parametrize(
     ("error", "module", "name"),
     [
-        (RefusedDecision(Decision(refusal="Full.")), "nova.exception", "NoValidHost"),
+        (RefusedDecision(Decision(refusal=Refusal(remark="Full."))), "nova.exception", "NoValidHost"),
         (errors.UnsupportedPolicyException("x"), "nova.exception", "UnsupportedPolicyException"),
         (errors.SchedulerHostFilterNotFound("x"), "nova.exception", "SchedulerHostFilterNotFound"),
         (errors.AllocationUpdateFailed("x"), "nova.exception", "AllocationUpdateFailed"),
