@@ -12,6 +12,7 @@ from tests.support.builders import report
 
 RACKS = {f"host-{number}": f"rack-{number % 4}" for number in range(12)}
 GIGABYTES_PER_HOST = 8
+GIGABYTES = len(RACKS) * GIGABYTES_PER_HOST
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +24,11 @@ class Placed:
 
 
 class Fleet:
-    def __init__(self, publisher):
+    def __init__(self, publisher, describes_instances=False):
         # Each reply as (+1, placed), and each end of an instance as (-1, placed), in order.
         self.history = []
         self._publisher = publisher
+        self._describes_instances = describes_instances
         self._running = {host: {} for host in RACKS}
         # When each instance that is being built will run.
         self._building = {}
@@ -80,15 +82,22 @@ class Fleet:
         with self._lock:
             return {uuid for host in hosts for uuid in self._running[host]}
 
+    def promised(self):
+        """The instances that have been placed and have not ended, whether or not they run yet."""
+        counts = Counter()
+        for sign, placed in self.history:
+            counts[placed] += sign
+        return list(+counts)
+
     def free_gigabytes(self):
         taken = sum(sign * placed.gigabytes for sign, placed in self.history)
-        return len(RACKS) * GIGABYTES_PER_HOST - taken
+        return GIGABYTES - taken
 
     def _finish_builds(self):
         now = time.monotonic()
         for placed in [placed for placed, due in self._building.items() if due <= now]:
             del self._building[placed]
-            self._running[placed.host][placed.uuid] = placed.gigabytes
+            self._running[placed.host][placed.uuid] = placed
 
     def _measure(self, host):
         clock = time.time() + self._clock_errors[host]
@@ -96,11 +105,25 @@ class Fleet:
             host,
             timestamp=datetime.datetime.fromtimestamp(clock, datetime.UTC).isoformat(),
             memory_mb=1024 * GIGABYTES_PER_HOST,
-            memory_mb_used=1024 * sum(self._running[host].values()),
+            memory_mb_used=1024 * sum(each.gigabytes for each in self._running[host].values()),
             enabled=host not in self.disabled,
-            instances=list(self._running[host]),
+            instances=list(map(self._entry, self._running[host].values())),
             labels={"rack": RACKS[host]},
         )
+
+    def _entry(self, placed):
+        if not self._describes_instances:
+            return placed.uuid
+        return {"uuid": placed.uuid, "request": {"vcpus": 1, "memory_mb": 1024 * placed.gigabytes}}
+
+
+def reserve_violations(history):
+    """Name each reply that left less free than one host has. Some host could not then fail."""
+    free = GIGABYTES
+    for sign, placed in history:
+        free -= sign * placed.gigabytes
+        if sign > 0 and free < GIGABYTES_PER_HOST:
+            yield f"{placed} leaves only {free} GB for a host to fail"
 
 
 def violations(history):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
 import re
 import signal
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from scheduler_worker.client import Client, Group, InvalidRequest, Publisher
 from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
 from scheduler_worker.storage.ledger import Ledger
-from tests.faults.fleet import RACKS, Fleet, Placed, violations
+from tests.faults.fleet import RACKS, Fleet, Placed, reserve_violations, violations
 from tests.support.builders import load_conf
 from tests.support.processes import Daemon
 from tests.support.waiting import wait_until
@@ -45,6 +46,8 @@ STACK = {
     "rules": [{"members": ["db"], "policy": "anti-affinity", "scope": "rack"}],
 }
 PLACED_BETWEEN_FAULTS = 40
+# The reserve is about one host in size. More than this, in gigabytes, counts as unfilled.
+LARGEST_RESERVE = 12
 # Callers that never rested would starve the servers that are starting again.
 LONGEST_PAUSE = 0.2
 UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -71,9 +74,13 @@ class Outcome:
 
 
 class FaultRun:
-    """With no `database` server, the workers share an SQLite file."""
+    """With no `database` server, the workers share an SQLite file.
 
-    def __init__(self, broker, database, directory, *, quorum=False, seed=0):
+    With `reserve`, they keep room for one host to fail, and at the end one does.
+    """
+
+    def __init__(self, broker, database, directory, *, quorum=False, seed=0, reserve=False):
+        self.reserve = reserve
         self.broker, self.database, self.directory, self.seed = broker, database, directory, seed
         self.random = random.Random(seed)
         url = database.create_database() if database else f"sqlite:///{directory}/ledger.sqlite"
@@ -85,6 +92,7 @@ class FaultRun:
                 "timeout": LEDGER_TIMEOUT,
                 "claim_ttl": LONG_CLAIM_TTL,
             },
+            "failover": {"scope": "host"} if reserve else {},
             "oslo_messaging_rabbit": {
                 "rabbit_quorum_queue": quorum,
                 "rabbit_transient_quorum_queue": quorum,
@@ -123,9 +131,13 @@ class FaultRun:
             self.end_hold()
             self.settle()
             list(callers.map(self.fill, range(CALLERS)))
+            unfilled = self.fleet.free_gigabytes()
+            if self.reserve:
+                unfilled = max(unfilled - LARGEST_RESERVE, 0)
+                self.losses += [*reserve_violations(self.fleet.history), *self.lose_a_host(callers)]
         broken = [*violations(self.fleet.history), *refused_slots, *self.losses]
         clues = self.log_lines_about(broken)
-        return Outcome(self.faults, self.answers, broken, self.fleet.free_gigabytes(), clues)
+        return Outcome(self.faults, self.answers, broken, unfilled, clues)
 
     def log_lines_about(self, broken):
         """A violation is rare, so its message must be enough to tell its cause."""
@@ -136,7 +148,7 @@ class FaultRun:
     def start(self, stack):
         self.client = stack.enter_context(Client(load_conf(self.config), timeout=CALL_TIMEOUT))
         publisher = stack.enter_context(Publisher(load_conf(self.config)))
-        self.fleet = Fleet(publisher)
+        self.fleet = Fleet(publisher, describes_instances=self.reserve)
         publisher.on_resync(self.fleet.publish)
         self.workers = [
             Daemon("scheduler-worker", self.directory / f"worker-{n}", self.broker.url, self.config)
@@ -298,16 +310,16 @@ class FaultRun:
             )
 
     def wait_for_state(self, hosts, state):
-        """Workers take calls in turn, so asking twice for each of them reaches them all."""
-
-        def all_agree():
-            for _ in range(2 * WORKERS):
-                states = {node["host"]: node["state"] for node in self.client.list_hosts()}
-                if any(states.get(host, "unknown") != state for host in hosts):
-                    return False
-            return True
-
+        all_agree = functools.partial(self.all_see, hosts, state)
         wait_until(all_agree, f"{hosts} to be {state}", ignore=SchedulerUnavailable)
+
+    def all_see(self, hosts, state):
+        """Workers take calls in turn, so asking twice for each of them reaches them all."""
+        for _ in range(2 * WORKERS):
+            states = {node["host"]: node["state"] for node in self.client.list_hosts()}
+            if any(states.get(host, "unknown") != state for host in hosts):
+                return False
+        return True
 
     # The owner of a hold
 
@@ -396,9 +408,10 @@ class FaultRun:
 
     def select(self, count, gigabytes, group=None, /, **more):
         uuids = [str(uuid.uuid4()) for _ in range(count)]
-        request = {"vcpus": 1, "memory_mb": 1024 * gigabytes, "group": group} | more
+        size = {"vcpus": 1, "memory_mb": 1024 * gigabytes}
+        request = size | {"instance_uuids": uuids, "group": group} | more
         try:
-            chosen = self.persist(lambda: self.client.select(instance_uuids=uuids, **request))
+            chosen = self.persist(lambda: self.client.select(**request))
         except NoValidHost:
             self.answers["no valid host"] += 1
             return []
@@ -429,7 +442,8 @@ class FaultRun:
             if strays := [claim["instance_uuid"] for claim in self.client.list_claims()]:
                 self.client.release(strays)
             asked = (self.client.capacity(vcpus=1, memory_mb=1024) for _ in range(2 * WORKERS))
-            return all(answer["instances"] == self.fleet.free_gigabytes() for answer in asked)
+            counts = (answer.get("without_reserve", answer["instances"]) for answer in asked)
+            return all(count == self.fleet.free_gigabytes() for count in counts)
 
         self.fleet.catch_clocks_up()
         with contextlib.suppress(TimeoutError):  # the count will show it
@@ -438,5 +452,29 @@ class FaultRun:
             wait_until(workers_agree, timeout=longest, ignore=SchedulerUnavailable)
 
     def fill(self, number):
-        while self.select(1, 1):
-            pass
+        while placements := self.select(1, 1):
+            if self.reserve:
+                self.fleet.build(*placements)
+
+    def lose_a_host(self, callers):
+        """A worker restarts, and the fullest host fails. Returns what was not evacuated."""
+        self.kill_a_worker()
+        # A hard affinity group is not protected.
+        protected = [
+            x for x in self.fleet.promised() if not (x.group and x.group.policy == "affinity")
+        ]
+        lost = max(RACKS, key=lambda host: sum(x.gigabytes for x in protected if x.host == host))
+        self.fleet.disabled = {lost}
+        wait_until(
+            lambda: self.fleet.publish() or self.all_see({lost}, "disabled"),
+            ignore=SchedulerUnavailable,
+        )
+
+        def evacuate(placed):
+            self.fleet.history.append((-1, placed))
+            move = {"instance_uuids": [placed.uuid], "ignore_hosts": [lost]}
+            is_placed = self.select(1, placed.gigabytes, placed.group, **move)
+            self.answers["evacuated"] += bool(is_placed)
+            return not is_placed and f"{placed} could not be evacuated"
+
+        return list(filter(None, callers.map(evacuate, (x for x in protected if x.host == lost))))

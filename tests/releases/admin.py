@@ -70,7 +70,7 @@ class Admin:
             return (found["status"] == "ERROR" or not is_busy) and found
 
         found = wait_until(when_still, "the server to settle")
-        assert found["status"] == status, found.get("fault")
+        assert status in (found["status"], None), found.get("fault")
         return found
 
     def confirm_resize(self, server):

@@ -1,5 +1,6 @@
-"""`plan evacuate` for a nova-compute that has been killed, behind Keystone and with two cells."""
+"""Evacuating a nova-compute that has been killed, behind Keystone and with two cells."""
 
+import random
 import re
 
 import pytest
@@ -17,15 +18,17 @@ from tests.support.rabbitmq import RabbitMQ
 # In this cloud of two cells, on 2025.1 and 2025.2, a scheduled build never reaches nova-compute.
 ONLY_RELEASES = OLDEST, LATEST
 CELLS = {"cell1": ["compute1", "compute2", "compute3"], "cell2": ["compute4"]}
+RESERVE = {"failover": {"scope": "host"}}
+NO_QUOTA = {"instances": -1, "cores": -1, "ram": -1}
+NO_ROOM = "There are not enough hosts available."
 
 
 @pytest.fixture
-def running(release, shared_server, tmp_path):
+def running(request, release, shared_server, tmp_path):
     with KeystoneCloud(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS) as cloud:
         cloud.start_everything()
-        replica = Replica(
-            cloud, "controller", {"ledger": {"connection": cloud.new_sqlite("ledger")}}
-        )
+        ledger = {"ledger": {"connection": cloud.new_sqlite("ledger")}}
+        replica = Replica(cloud, "controller", ledger, getattr(request, "param", {}))
         cloud.callback(replica.close)
         cloud.services["controller"] = replica.start()
         client = cloud.enter_context(Client(conf.load(["--config-file", str(cloud.conf_path)])))
@@ -67,3 +70,42 @@ def test_a_killed_hosts_servers_come_back_in_their_cell_and_within_their_groups(
     status, out, err = manage(*evacuate)
     assert status == 0 and out.endswith("Nova lists no server on compute1.\n"), out + err
     assert admin.settled(bound, "ACTIVE")[HOST] in ("compute2", "compute3")
+
+
+@pytest.mark.parametrize("running", [RESERVE], indirect=True, ids=["reserve"])
+def test_a_cloud_that_was_filled_until_it_refused_gets_back_all_servers_of_a_killed_host(running):
+    admin, cloud, rng = running, running.cloud, random.Random(0)
+    admin.nova("PUT", f"/os-quota-sets/{admin.boot()['tenant_id']}", {"quota_set": NO_QUOTA})
+    apart = admin.group_hint("anti-affinity")
+    pinned = admin.flavor({"hw:cpu_policy": "dedicated"}, ram=8192)
+    servers = [*admin.boot_many(2, hints=apart), *admin.boot_many(2, pinned)]
+    for gigabytes in 30, 18, 7:
+        flavor = admin.flavor(vcpus=1, ram=gigabytes * 1024)
+        for _ in range(2 if gigabytes == 30 else 100):
+            if (server := admin.boot(flavor, status=None))["status"] == "ERROR":
+                break
+            servers.append(server)
+    admin.wait_for_claims()
+
+    assert server["fault"]["message"] == f"No valid host was found. {NO_ROOM}"
+    (decision,) = admin.scheduler.why(server["id"])["decisions"]
+    assert decision["steps"][-1]["name"] == "failover"
+    capacity = admin.scheduler.capacity(vcpus=1, memory_mb=7 * 1024)
+    assert capacity["instances"] == 0 < capacity["without_reserve"]
+
+    # The only host of the other cell is full too, of servers that could never be rebuilt.
+    servers = admin.nova("GET", "/servers/detail?status=ACTIVE")["servers"]
+    dead = max(
+        CELLS["cell1"], key=lambda host: sum(x["flavor"]["ram"] for x in servers if x[HOST] == host)
+    )
+    evacuees = [each for each in servers if each[HOST] == dead]
+    cloud.services.pop(dead).kill()
+    admin.set_forced_down(dead, True)
+    # As Masakari would, this names no target, and leaves the choice to the scheduler.
+    for server in rng.sample(evacuees, len(evacuees)):
+        admin.nova("POST", f"/servers/{server['id']}/action", {"evacuate": {}})
+
+    hosts = [admin.settled(server, "ACTIVE")[HOST] for server in evacuees]
+    assert len(hosts) > 2 and set(hosts) <= set(CELLS["cell1"]) - {dead}
+    admin.wait_for_claims()
+    assert admin.scheduler.capacity(vcpus=1, memory_mb=1)["reserve"]["short_instances"] > 0

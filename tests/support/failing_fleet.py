@@ -63,7 +63,7 @@ class Host:
             vcpus_used=self.used("vcpus"),
             memory_mb_used=self.used("memory_mb"),
             local_gb=None,
-            instances=[_entry(uuid, asked) for uuid, (asked, _) in self.instances.items()],
+            instances=[described(uuid, asked) for uuid, (asked, _) in self.instances.items()],
             labels={"rack": self.rack, "availability_zone": self.zone},
             numa_cells=cells,
             # As in Nova, a pool that has no free device is not reported.
@@ -72,7 +72,8 @@ class Host:
         )
 
 
-def _entry(uuid, asked):
+def described(uuid, asked):
+    """The entry of a report for an instance. `asked` has arguments of `spec`."""
     request = {"vcpus": 1, "memory_mb": GB, "root_gb": 10}
     same = ("vcpus", "memory_mb", "extra_specs", "availability_zone")
     request |= {name: asked[name] for name in same if name in asked}

@@ -292,7 +292,11 @@ def test_log_lines_get_the_request_id_and_nothing_else_of_the_context(rig):
 @pytest.mark.parametrize(
     ("error", "module", "name"),
     [
-        (RefusedDecision(Decision(refusal=Refusal(remark="Full."))), "nova.exception", "NoValidHost"),
+        (
+            RefusedDecision(Decision(refusal=Refusal(remark="Full."))),
+            "nova.exception",
+            "NoValidHost",
+        ),
         (errors.UnsupportedPolicyException("x"), "nova.exception", "UnsupportedPolicyException"),
         (errors.SchedulerHostFilterNotFound("x"), "nova.exception", "SchedulerHostFilterNotFound"),
         (errors.AllocationUpdateFailed("x"), "nova.exception", "AllocationUpdateFailed"),

@@ -49,6 +49,7 @@ from tests.support.builders import (
     seeded_configuration,
     spec,
 )
+from tests.support.failing_fleet import described
 from tests.support.hardware import cell, devices, pool
 from tests.support.holds import Desk, hint, member
 from tests.support.holds import rule as stack_rule
@@ -134,11 +135,13 @@ def pick(things, choice):
 
 
 @functools.cache
-def options():
-    return load_conf({"filter_scheduler": {"enabled_filters": FILTERS}})
+def options(**failover):
+    return load_conf({"filter_scheduler": {"enabled_filters": FILTERS}, "failover": failover})
 
 
 class Cloud(RuleBasedStateMachine):
+    options = staticmethod(options)
+
     def __init__(self, url):
         super().__init__()
         self.url = url
@@ -173,7 +176,7 @@ class Cloud(RuleBasedStateMachine):
     def new_worker(self):
         clock = WorkerClock(self.clock, self.clock)
         worker = Scheduler(
-            seeded_configuration(options()), Ledger(self.url), self.ask_bridges, clock=clock
+            seeded_configuration(self.options()), Ledger(self.url), self.ask_bridges, clock=clock
         )
         worker.claiming = claiming = claims.PlacementClaims(options(), self.placement, worker)
         claiming.cleanup._start_looking = claiming.audit.start = lambda: None  # rules do that
@@ -213,12 +216,15 @@ class Cloud(RuleBasedStateMachine):
             enabled=host not in self.disabled,
             memory_mb=1024 * CAPACITY["gigabytes"],
             memory_mb_used=1024 * used["gigabytes"],
-            instances=[each.uuid for each in here],
+            instances=list(map(self.entry, here)),
             labels={"rack": RACKS[host]},
             numa_cells=[numa],
             pci_device_pools=[pool(CAPACITY["devices"] - used["devices"])],
         )
         return read_report(measured, None)
+
+    def entry(self, instance):
+        return instance.uuid
 
     def tell(self, worker, measured):
         self.workers[worker].owner.run(lambda cache, now: cache.apply_report(measured, now))
@@ -650,6 +656,47 @@ class Cloud(RuleBasedStateMachine):
         return Counter(domain for each in members for domain in set(map(domain_of, each.hosts)))
 
 
+class CloudWithReserve(Cloud):
+    """No call may be what takes the room for one host to fail."""
+
+    options = staticmethod(functools.partial(options, scope="host"))
+
+    def entry(self, instance):
+        return described(instance.uuid, fields_of(instance.kind))
+
+    @rule(worker=workers, kind=kinds, count=st.integers(1, 2), is_from_client=st.booleans())
+    def select(self, worker, kind, count, is_from_client=False):
+        could_survive = self.could_survive()
+        super().select(worker, kind, count, is_from_client)
+        # A real worker takes no calls until it has heard of the hosts.
+        is_warm = self.workers[worker].status()["hosts"] == len(RACKS)
+        if could_survive and is_warm and not self.could_survive():
+            raise BrokenPromise(f"a {kind} instance has taken the room for a host to fail")
+
+    def could_survive(self):
+        return all(map(self.could_survive_without, RACKS))
+
+    def could_survive_without(self, lost):
+        """Tries every way. An instance that is moving counts as where it is going."""
+        places = {each.uuid: each.promised or each.runs_on for each in self.instances}
+        stay = [
+            (x.kind, places[x.uuid]) for x in self.instances if places[x.uuid] not in (lost, None)
+        ]
+        kinds = [x.kind for x in self.instances if places[x.uuid] == lost and x.kind != "together"]
+        ways = itertools.product(RACKS.keys() - {lost}, repeat=len(kinds))
+        return any(is_allowed([*stay, *zip(kinds, way, strict=True)]) for way in ways)
+
+
+def is_allowed(placed):
+    """`placed` has the kind and the host of each instance."""
+    for host in RACKS:
+        if sum((KINDS[kind][0] for kind, x in placed if x == host), Counter()) - CAPACITY:
+            return False
+    apart = [host for kind, host in placed if kind == "apart"]
+    racks = [RACKS[host] for kind, host in placed if kind == "racks"]
+    return len(set(apart)) == len(apart) and len(set(racks)) == len(racks)
+
+
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     """Nothing else happens while a call waits."""
@@ -662,11 +709,11 @@ def sqlite_files(directory):
     return lambda: f"sqlite:///{directory}/{next(numbers)}"
 
 
-def run(new_ledger, **more):
+def run(new_ledger, machine=Cloud, **more):
     settings = hypothesis.settings(
         stateful_step_count=50, suppress_health_check=list(hypothesis.HealthCheck), **more
     )
-    run_state_machine_as_test(lambda: Cloud(new_ledger()), settings=settings)
+    run_state_machine_as_test(lambda: machine(new_ledger()), settings=settings)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
@@ -676,6 +723,24 @@ def test_the_promise_holds_under_any_interleaving(database, request, tmp_path):
     else:
         new_ledger, examples = request.getfixturevalue(database).create_database, 12
     run(new_ledger, max_examples=int(os.environ.get("MACHINE_EXAMPLES", examples)))
+
+
+def test_the_reserve_holds_under_any_interleaving(tmp_path):
+    examples = int(os.environ.get("MACHINE_EXAMPLES", 25))
+    run(sqlite_files(tmp_path), CloudWithReserve, max_examples=examples)
+
+
+def test_the_machine_catches_a_reserve_that_is_not_kept(monkeypatch, tmp_path):
+    lax = functools.partial(options, scope="host", enforce=False)
+    monkeypatch.setattr(CloudWithReserve, "options", staticmethod(lax))
+    with pytest.raises(BrokenPromise, match="has taken the room"):
+        run(
+            sqlite_files(tmp_path),
+            CloudWithReserve,
+            max_examples=300,
+            phases=[hypothesis.Phase.generate],
+            report_multiple_bugs=False,
+        )
 
 
 def skip_the_catch_up_read(monkeypatch):
