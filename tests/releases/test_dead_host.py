@@ -14,6 +14,7 @@ from tests.releases.environments import LATEST, OLDEST
 from tests.releases.keystone_cloud import KeystoneCloud
 from tests.support.manage import manage
 from tests.support.rabbitmq import RabbitMQ
+from tests.support.waiting import wait_until
 
 # In this cloud of two cells, on 2025.1 and 2025.2, a scheduled build never reaches nova-compute.
 ONLY_RELEASES = OLDEST, LATEST
@@ -105,7 +106,9 @@ def test_a_cloud_that_was_filled_until_it_refused_gets_back_all_servers_of_a_kil
     for server in rng.sample(evacuees, len(evacuees)):
         admin.nova("POST", f"/servers/{server['id']}/action", {"evacuate": {}})
 
-    hosts = [admin.settled(server, "ACTIVE")[HOST] for server in evacuees]
+    # Nova changes a server's host only after it has made the server active again.
+    wait_until(lambda: all(admin.settled(x, "ACTIVE")[HOST] != dead for x in evacuees), "the moves")
+    hosts = [admin.show(server)[HOST] for server in evacuees]
     assert len(hosts) > 2 and set(hosts) <= set(CELLS["cell1"]) - {dead}
     admin.wait_for_claims()
     assert admin.scheduler.capacity(vcpus=1, memory_mb=1)["reserve"]["short_instances"] > 0

@@ -25,7 +25,7 @@ from tests.support.waiting import wait_until
 PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob("docs/*.rst"))}
 GUIDES = [
     *("troubleshooting", "history-and-shadow", "moving", "holds"),
-    *("spreading-over-racks", "spare-pool", "simulating"),
+    *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures"),
 ]
 # These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
 # the first two, and those of ratios the last.
