@@ -23,8 +23,8 @@ LOG = logging.getLogger(__name__)
 
 # A decision spends no more than this on other changes than its own while the ledger is locked.
 PIECE_SECONDS = 0.01
-# Each round spends this long on work that can wait, in so many pieces.
-_TIDYING_SECONDS, _TIDYING_PIECES = 0.005, 5
+# On average, a round spends this long on work that can wait, in pieces of the shorter time.
+_TIDYING_SECONDS, _TIDYING_PIECE_SECONDS = 0.015, 0.003
 # A call that has waited this long for the reserve fails.
 _LONGEST_WAIT_SECONDS = 30
 
@@ -44,13 +44,18 @@ class ReserveUpkeep:
         self.status: ReserveStatus | None = None
         self._owner = owner
         self._engine = engine
+        self._tidying_left = 0.0
 
     def do_round(self) -> None:
         """The worker calls this about once a second."""
         before = self.status
-        if FailoverCheck.of(self._engine()):
-            for _ in range(_TIDYING_PIECES):
-                self._owner.run(self._tidy)
+        if not (before or FailoverCheck.of(self._engine())):
+            return
+        self.update()
+        # Packing a whole rack overruns a piece, and later rounds make up for that.
+        self._tidying_left = min(self._tidying_left, 0) + _TIDYING_SECONDS
+        while self._tidying_left > 0 and self._owner.run(self._tidy):
+            pass
         while not self._owner.run(self._update_status):
             pass
         if self.status:
@@ -94,9 +99,12 @@ class ReserveUpkeep:
     def _is_ready_for(self, cache: HostCache, now: float, request: Request) -> bool:
         return self.is_ready_for(Draft(cache, now), request)
 
-    def _tidy(self, cache: HostCache, now: float) -> None:
-        if check := FailoverCheck.of(self._engine()):
-            check.reserve_in(cache).tidy(now, _TIDYING_SECONDS)
+    def _tidy(self, cache: HostCache, now: float) -> bool:
+        """Returns whether there is more to do."""
+        check, began_at = FailoverCheck.of(self._engine()), time.monotonic()
+        has_more = check is not None and check.reserve_in(cache).tidy(now, _TIDYING_PIECE_SECONDS)
+        self._tidying_left -= time.monotonic() - began_at
+        return has_more
 
     def _update(self, cache: HostCache, now: float) -> bool:
         check = FailoverCheck.of(self._engine())

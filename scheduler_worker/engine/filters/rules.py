@@ -4,6 +4,7 @@ A rule lasts for one search, and counts each new pick without looking at the oth
 """
 
 import abc
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -24,6 +25,7 @@ MAX_PACKING_STEPS = 50_000
 Division = Callable[[Fleet], Domains]
 
 
+@functools.lru_cache(maxsize=256)
 def division(key: str, or_host: bool = False) -> Division:
     """Divides the fleet by the values of a metadata key, or by host if the key is empty."""
     return (lambda fleet: Domains.by_metadata(fleet, key, or_host)) if key else Domains.hosts

@@ -249,11 +249,12 @@ class Reserve:
 
     # Work that can wait
 
-    def tidy(self, now: float, seconds: float) -> None:
+    def tidy(self, now: float, seconds: float) -> bool:
         """Packs afresh the domains whose fallbacks have drifted from what `pack` would give.
 
         Other workers then keep the same room as this one, and a shortfall is no older than it must
         be. It also judges the kinds again, since a filter may read more than a node's facts.
+        Returns whether there is more to do.
         """
         deadline, kinds = time.monotonic() + seconds, self.census.kinds
         if not self._untidy:
@@ -263,11 +264,12 @@ class Reserve:
             kinds.begin_review()
         while (self._untidy or kinds.is_reviewing) and time.monotonic() < deadline:
             if not self.update(now, deadline - time.monotonic()):
-                return
+                break
             if kinds.is_reviewing:
                 self._review_one(now)
             if self._untidy and not (self._uncounted or self.domains.doubted):
                 self._pack_if_drifted(self._untidy.pop())
+        return bool(self._untidy) or kinds.is_reviewing
 
     def retry_all_short(self, now: float) -> None:
         """After this, `shortfall` is exact. `update` is content to know that there is one."""
