@@ -5,6 +5,7 @@ The work runs on the owner's thread, in pieces between which calls get their tur
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -61,10 +62,15 @@ class ReserveUpkeep:
         if self.status:
             self._log_news(before, self.status)
 
-    def update(self) -> None:
-        """Brings the whole reserve up to date, however long that takes."""
-        while not self._owner.run(self._update):
-            pass
+    def update(self, seconds: float = math.inf) -> bool:
+        """Brings the whole reserve up to date. Returns False if the time was not enough."""
+        deadline = time.monotonic() + seconds
+        # After an error, as when Nova's plug-ins are starting, a later round or a call goes on.
+        with contextlib.suppress(SchedulerError):
+            while not self._owner.run(self._update):
+                if time.monotonic() > deadline:
+                    return False
+        return True
 
     def wait_for(self, request: Request, began_at: float) -> ReserveBehind | None:
         """Updates what a request needs. Returns a failure if that takes too long."""

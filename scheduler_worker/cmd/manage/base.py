@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, ClassVar
+from typing import Any
 
 from cliff import command, lister, show
 
@@ -70,13 +70,15 @@ class Command(command.Command):
 class Listing(Command, lister.Lister):
     """A command that prints a table with a row for each thing."""
 
-    columns: ClassVar[Sequence[str]]
+    # `rows` may alter this, as it runs first.
+    columns: Sequence[str]
 
     @abc.abstractmethod
     def rows(self, args: Arguments) -> Iterable[Row]: ...
 
     def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
-        return tabulate(self.columns, self.rows(parsed_args), parsed_args.formatter)
+        rows = list(self.rows(parsed_args))
+        return tabulate(self.columns, rows, parsed_args.formatter)
 
 
 class Showing(Command, show.ShowOne):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import logging
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,20 +24,29 @@ from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
-from scheduler_worker.model.report import Instance
+from scheduler_worker.model.report import MEMORY_MB, Instance
 from scheduler_worker.model.text import printable
 from scheduler_worker.planning.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
-from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.service.configuration import (
+    cache_settings,
+    failover_scope,
+    load_engine,
+    request_reader,
+)
 from scheduler_worker.state.snapshot import Snapshot
+
+LOG = logging.getLogger(__name__)
 
 _COLUMN_PREFIXES = dict(zip(RESOURCES, ("vcpus", "ram", "disk"), strict=True))
 _CHART_FORMATS = (".png", ".svg", ".pdf")
+# With `[failover] scope` set, these say how the reserve stands at the end.
+_RESERVE_COLUMNS = "reserved_ram_mb", "short_instances", "unprotected_instances"
 
 
 class Simulate(Listing):
     """Replay a file of requests on a fleet, under one config or several. Needs no broker."""
 
-    columns = (
+    columns: Sequence[str] = (
         "config",
         "placed",
         "refused",
@@ -76,12 +86,14 @@ class Simulate(Listing):
             each for node in fleet.nodes for each in (node.report.instances or {}).items()
         )
         has_builds = any("open_claims" in entry.fields for entry in entries)
-        rows, runs = [], {}
+        if any(map(failover_scope, confs.values())):
+            self.columns = (*self.columns[:-1], *_RESERVE_COLUMNS, self.columns[-1])
+        rows, runs = list[Row](), {}
         for name, conf in confs.items():
             replay = _replay(conf, fleet, args.seed, has_builds)
             events = list(to_events(entries, request_reader(conf), listed))
             runs[name] = list(self._with_progress(replay.run(events), name, len(events)))
-            rows.append(_row(name, replay, runs[name][-1]))
+            rows.append({**_row(name, replay, runs[name][-1]), **_reserve_figures(name, replay)})
         if chart:
             chart.draw(runs, args.chart)
         return rows
@@ -168,6 +180,17 @@ def to_events(
             if "name" in fields:
                 named[fields["name"]] = Deletion(request.instance_uuids)
             yield Event(entry.line, request, fields.get("open_claims"))
+
+
+def _reserve_figures(name: str, replay: Replay) -> Row:
+    if not (status := replay.reserve_status()):
+        return {}
+    if status.nodes_without_key:
+        message = "%s: %d nodes have no %r, so each counts as failing alone."
+        LOG.warning(message, name, status.nodes_without_key, status.scope)
+    unprotected = status.unrebuildable + status.unknown
+    figures = status.reserved.get(MEMORY_MB, 0), status.short_instances, unprotected
+    return dict(zip(_RESERVE_COLUMNS, figures, strict=True))
 
 
 def _row(name: str, replay: Replay, last: Sample) -> Row:

@@ -1,7 +1,7 @@
 """The command `scheduler-manage survive`."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
@@ -18,7 +18,14 @@ from scheduler_worker.service.configuration import failover_judge, failover_scop
 class Survive(SnapshotCommand, Listing):
     """For each host or domain, count the instances that would find no place if it failed."""
 
-    columns = ("domain", "homeless", "instances", "no_room", "unrebuildable", "reasons")
+    columns: Sequence[str] = (
+        "domain",
+        "homeless",
+        "instances",
+        "no_room",
+        "unrebuildable",
+        "reasons",
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
@@ -36,6 +43,9 @@ class Survive(SnapshotCommand, Listing):
             given_by = "--scope" if args.scope else "[failover] scope"
             raise InvalidRequest(f"{given_by}: no host has the metadata key {scope!r}")
         reserve = mover.reserve
+        if args.formatter == "table" and not (args.columns or args.sort_columns):
+            # The other columns name every instance too, and the table is wide enough.
+            self.columns = tuple(name for name in self.columns if name != "instances")
         if not (reserve and reserve.scope == scope):
             judge = failover_judge(self.conf, without_failover(mover.engine))
             reserve = Reserve(scope, judge, mover.draft.cache)

@@ -1,6 +1,5 @@
 """Builds the scheduler and its RPC endpoints from the options."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,6 @@ from oslo_messaging.rpc.dispatcher import PingEndpoint
 from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.worker.http import listen_address
 from scheduler_worker.conf.worker import ledger_url
-from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack import notifications
 from scheduler_worker.openstack.nova_plugins.resolver import stop_plugins
 from scheduler_worker.service.api.batch import BatchApi
@@ -133,9 +131,6 @@ class Assembly:
     def rehearse(self) -> None:
         reader = request_reader(self._conf)
         self._inspector.rehearse([reader.read(spec, None) for spec in _REHEARSED])
-        # Finding every fallback takes seconds in a large fleet, which calls should not wait for.
-        with contextlib.suppress(SchedulerUnavailable):
-            self.scheduler.reserve.update()
 
     def keep_up(self) -> None:
         """One round of upkeep, for about every second. Raises SchedulerUnavailable."""

@@ -134,6 +134,8 @@ class ReadinessTask(PeriodicTask):
             self._ask_for_reports()
         if is_over and hosts_up:
             self._rehearse()
+            # Finding every fallback takes seconds in a large fleet. Other workers can take calls.
+            is_over = self._scheduler.reserve.update(ROUND_SECONDS / 2)
         # A worker that is alone has nobody to leave the calls to, so they wait here. But its own
         # bridge may wait long for Placement, and only calls in the broker outlast a restart.
         is_alone = not peers and now - self._warmup.began_at >= QUIET_SECONDS

@@ -21,7 +21,7 @@ from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.capacity import first_instances, most_that_fit
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
-from scheduler_worker.planning.failover.check import MAX_VETOES
+from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
@@ -138,7 +138,7 @@ def _vetoed(
         return trial.candidates
     passing = trial.candidates
     chain.shortlist(trial)
-    shown = {*engine.rank(trial).best(SHOWN + MAX_VETOES), *(x for x in named if passing[x.row])}
+    shown = {*engine.rank(trial).best(SHOWN + FEW_VETOES), *(x for x in named if passing[x.row])}
 
     def is_vetoed(node: HostState) -> bool:
         there = replace(search.request.destination, host=node.host, node=node.nodename)

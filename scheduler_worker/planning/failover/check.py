@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.engine.booking import start_search
@@ -16,6 +17,7 @@ from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.limits import MAX_SPEC_BYTES
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.refusal import FAILOVER_STEP
+from scheduler_worker.model.report import DISK_GB, PCPU, VCPU
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover import steering
@@ -26,9 +28,11 @@ from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 
-# After so many vetoes for one instance, its other candidates are refused untried. The room that is
-# lacking is nearly always the fleet's, and not one node's.
-MAX_VETOES = 12
+# So many candidates are each tried for an instance. Of more, a veto takes several, and after the
+# larger number of vetoes, all.
+FEW_VETOES, _MAX_VETOES = 12, 50
+
+_SIZES = VCPU, PCPU, DISK_GB
 
 # This takes out of a request whatever may not be stored.
 Redact = Callable[[Spec, HostCache], Spec]
@@ -151,18 +155,23 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         if is_exempt or (purpose is Purpose.MIGRATION and reserve.short and not even_if_short):
             claim()
             return None
+        outside = search.candidates & ~self.reserve(search)
         is_strict = purpose is Purpose.GROWTH and not steering.has_plenty(
-            reserve, search.request, search.candidates & ~self.reserve(search)
+            reserve, search.request, outside
         )
         if not (domain := reserve.first_to_suffer(claim, search.now, is_strict)):
             return None
         key = self, "vetoes", uuid
-        search.memo[key] = search.memo.get(key, 0) + 1
-        if search.memo[key] >= MAX_VETOES:
+        vetoes = search.memo[key] = search.memo.get(key, 0) + 1
+        if vetoes >= _MAX_VETOES:
             return search.fleet.everywhere()
         # What a domain lacks for its own new instance, it lacks wherever in it that is put.
         is_alike = host in domain.nodes and not search.request.group
-        return search.fleet.mask_of(domain.nodes if is_alike else [host])
+        vetoed = search.fleet.mask_of(domain.nodes if is_alike else [host])
+        # A domain that cannot spare its room on one node can seldom spare that on another.
+        if np.count_nonzero(search.candidates) > FEW_VETOES:
+            vetoed |= search.fleet.mask_of(domain.fallbacks.loads) & ~outside
+        return vetoed
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:
         """Until a report lists the instance, only its claim can tell other workers what it is."""
@@ -213,10 +222,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
             return _Turn(Purpose.EVACUATION, source)
         if not (need := reserve.census.need_of(uuid, source, search.now)):
             return _Turn(Purpose.MIGRATION, source)
-        old, new = (source.resources_for(x.demand) for x in (need.kind.request, request))
-        if any(amount > old.get(resource, 0) for resource, amount in new.items()):
-            return _Turn(Purpose.GROWTH, source)
-        return _Turn(Purpose.MIGRATION if new == old else Purpose.PROMISED, source)
+        return _Turn(_by_size(need.kind.request, request, source), source)
 
 
 def current_reserve(engine: Engine, draft: Draft) -> Reserve | None:
@@ -243,6 +249,17 @@ def fallbacks_of_slots(engine: Engine, draft: Draft, slots: Sequence[Slot]) -> d
 def without_failover(engine: Engine) -> Engine:
     check = FailoverCheck.of(engine)
     return check.judge.engine if check else engine
+
+
+def _by_size(present: Request, wanted: Request, node: HostState) -> Purpose:
+    """Tells a migration from a resize."""
+    old, new = (node.resources_for(each.demand) for each in (present, wanted))
+    # A report does not show what an instance's ports and devices add to its request.
+    in_flavor = {key.rpartition(":")[2] for key in wanted.flavor.extra_specs}
+    new = {x: n for x, n in new.items() if x in old or x in in_flavor or x in _SIZES}
+    if any(amount > old.get(resource, 0) for resource, amount in new.items()):
+        return Purpose.GROWTH
+    return Purpose.MIGRATION if new == old else Purpose.PROMISED
 
 
 def _must_take_slot(request: Request) -> bool:

@@ -95,6 +95,8 @@ class Domain:
     doubted_nodes: set[HostState] = dataclasses.field(default_factory=set)
     # This is `Reserve.growths` as of the last `pack`, or -1 if there has been a `patch` since.
     packed_at: int = -1
+    # This is false if `rearrange` was skipped when the domain last fell short.
+    is_searched: bool = True
 
 
 def pack(domain: Domain, room: Room, census: Census) -> Fallbacks:

@@ -29,7 +29,7 @@ from scheduler_worker.model.hardware import (
     PciRequest,
 )
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
-from scheduler_worker.model.report import Instance
+from scheduler_worker.model.report import VCPU, Instance
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import CHECK_TYPE_HINT, Destination, Spec
 from scheduler_worker.planning.moves.features import features_of, read_machine
@@ -99,25 +99,18 @@ class Kind:
         self.amounts = tuple(on_node(has_pcpu) | {INSTANCES: 1} for has_pcpu in (False, True))
         self.ram = self.request.flavor.memory_mb
         self.size = repr(([sorted(x.items()) for x in self.amounts], self.hardware))
-        self.suit(self.suitable)
 
-    def suit(self, nodes: Mask) -> None:
+    def suit(self, nodes: Mask, name_rank: Rows) -> None:
+        """Sets the suitable nodes, and what follows from them."""
         self.suitable = nodes
+        by_name = np.empty_like(nodes)
+        by_name[name_rank] = nodes
+        # Two kinds with the same key are one.
+        self.key = self.size, self.particulars, np.packbits(by_name).tobytes()
         # Kinds get their fallbacks in this order, the hardest first. It depends on nothing that
         # differs from one worker to the next.
-        self.order = (
-            int(np.count_nonzero(nodes)),
-            self.hardware is None,
-            -self.ram,
-            -self.request.flavor.vcpus,
-            self.size,
-            self.request.destination.cell_uuid or "",
-            self.request.availability_zone or "",
-        )
-
-    @property
-    def key(self) -> Hashable:
-        return self.size, self.particulars, np.packbits(self.suitable).tobytes()
+        count, cpus = int(np.count_nonzero(nodes)), self.amounts[False].get(VCPU, 0)
+        self.order = count, self.hardware is None, -self.ram, -cpus, self.key
 
 
 class Revision(NamedTuple):
@@ -138,6 +131,7 @@ class Kinds:
         self._cache = cache
         self.by_description: dict[Hashable, Kind | None] = {}
         self._samples: dict[Hashable, Sample] = {}
+        self._all = weakref.WeakSet[Kind]()
         self._by_key = weakref.WeakValueDictionary[Hashable, Kind]()
         # A review judges every sample again. These are still to come, and those kinds have had one.
         self._to_review: list[Hashable] = []
@@ -154,10 +148,10 @@ class Kinds:
 
     def follow_rows(self, old_rows: Rows) -> None:
         """Nodes have come or gone. `old_rows` has each one's earlier row, or -1 if it is new."""
-        kinds = {*filter(None, self.by_description.values()), *self._by_key.values()}
+        kinds = list(self._all)
         for kind in kinds:
-            kind.suit(np.append(kind.suitable, False)[old_rows])
-        self._by_key = weakref.WeakValueDictionary({kind.key: kind for kind in kinds})
+            kind.suit(np.append(kind.suitable, False)[old_rows], self._cache.fleet.name_rank)
+        self._by_key = weakref.WeakValueDictionary((kind.key, kind) for kind in kinds)
 
     @property
     def is_reviewing(self) -> bool:
@@ -185,13 +179,19 @@ class Kinds:
             if self._by_key.get(old.key) is old:
                 del self._by_key[old.key]
             lost = np.flatnonzero(old.suitable & ~new.suitable).tolist()
-            old.suit(new.suitable)
+            old.suit(new.suitable, self._cache.fleet.name_rank)
             self._by_key.setdefault(old.key, old)
             return Revision(old, [self._cache.fleet.nodes[row] for row in lost], has_split=False)
         self.by_description[key] = new and self._by_key.setdefault(new.key, new)
         return Revision(old, [], has_split=True)
 
     def _kind_of(self, sample: Sample, now: float) -> Kind | None:
+        if kind := self._judge_sample(sample, now):
+            kind.suit(kind.suitable, self._cache.fleet.name_rank)
+            self._all.add(kind)
+        return kind
+
+    def _judge_sample(self, sample: Sample, now: float) -> Kind | None:
         engine, node, fleet = self._judge.engine, sample.node, self._cache.fleet
         try:
             request = self._request(sample)

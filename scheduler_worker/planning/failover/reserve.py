@@ -124,8 +124,11 @@ class Reserve:
         for domain in [x for x in self.domains.of(only) if x in doubted] if only else list(doubted):
             self._repair(domain)
             yield
+        for domain in self.domains.of(only) if only else ():
+            if domain in self.short and not domain.is_searched and self._has_failed(domain):
+                self._pack_afresh(domain, domain.fallbacks)
         if not only and self._short_retried_at != self.growths:
-            yield from self._retry_short()
+            yield from self._retry_some_short()
             self._short_retried_at = self.growths
 
     def notice(self, now: float) -> None:
@@ -210,12 +213,12 @@ class Reserve:
             self._pack_afresh(domain, None)
             return
         patched = patch(domain, self.room, self.census)
-        if patched.homeless or patched.is_worse_than(domain.fallbacks):
+        if patched.is_worse_than(domain.fallbacks):
             self._pack_afresh(domain, patched)
         else:
             self._install(domain, patched, is_packed=False)
 
-    def _retry_short(self) -> Iterator[None]:
+    def _retry_some_short(self) -> Iterator[None]:
         """If one domain still finds no room for a kind, the others with that kind can wait."""
         hopeless: set[Kind] = set()
         for domain in list(self.short):
@@ -230,11 +233,13 @@ class Reserve:
         best = pack(domain, self.room, self.census)
         if standing and standing.rank < best.rank:
             best = standing
-        if any(best.rank) and (
-            len(self.short) < _MANY_SHORT or any(map(self.is_out, domain.nodes))
-        ):
+        domain.is_searched = len(self.short) < _MANY_SHORT or self._has_failed(domain)
+        if domain.is_searched:
             best = rearrange(domain, self.room, self.census, best)
         self._install(domain, best, is_packed=True)
+
+    def _has_failed(self, domain: Domain) -> bool:
+        return any(map(self.is_out, domain.nodes))
 
     def _install(self, domain: Domain, fallbacks: Fallbacks, is_packed: bool) -> None:
         self.reserved.replace(domain, domain.fallbacks.loads, fallbacks.loads)
@@ -271,11 +276,21 @@ class Reserve:
                 self._pack_if_drifted(self._untidy.pop())
         return bool(self._untidy) or kinds.is_reviewing
 
-    def retry_all_short(self, now: float) -> None:
+    def retry_short(self, now: float) -> None:
         """After this, `shortfall` is exact. `update` is content to know that there is one."""
         self.update(now)
         for domain in list(self.short):
             self._pack_if_drifted(domain)
+
+    def packed(self, domain: Domain, now: float) -> Fallbacks:
+        """Returns what `pack` would give the domain now. No other domain is brought up to date."""
+        self._count_changes(now)
+        return pack(domain, self.room, self.census)
+
+    def _count_changes(self, now: float) -> None:
+        self.notice(now)
+        while self._uncounted:
+            self._count_one(now)
 
     def _drifted(self) -> Iterator[Domain]:
         return (x for x in self.domains.by_name.values() if x.packed_at != self.growths and x.needs)
@@ -305,9 +320,7 @@ class Reserve:
                 self._pack_if_drifted(domain)
         before = self.room, self._tick, self.growths
         claim()
-        self.notice(now)
-        while self._uncounted:
-            self._count_one(now)
+        self._count_changes(now)
 
         found = {}
         packs = itertools.repeat(is_strict, _PACKS_AT_ONCE)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler_worker.model.report import MEMORY_MB, PCPU, VCPU
-from scheduler_worker.planning.failover.check import MAX_VETOES
+from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.moves.choosing import best_targets
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
@@ -108,7 +108,7 @@ def _relieve(
         return True
     # The target's room is kept for a failure. Another node, or a smaller guest, may do.
     vetoes = {**vetoes, best[0].placement_key: (*vetoes.get(best[0].placement_key, ()), target)}
-    return sum(map(len, vetoes.values())) < MAX_VETOES and _relieve(
+    return sum(map(len, vetoes.values())) < FEW_VETOES and _relieve(
         mover, node, allows_penalty, vetoes
     )
 

@@ -132,6 +132,7 @@ def _replay_if_safe(mover: Mover, moves: list[Move]) -> bool:
         mover.replay(moves)
         if is_safe := all(map(operator.le, shortfall(mover), before)):
             trial.keep()
+    mover.has_met_reserve |= not is_safe
     return is_safe
 
 

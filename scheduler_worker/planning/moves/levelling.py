@@ -1,5 +1,6 @@
 """The goals that balance the load over all the hosts, or consolidate it onto few."""
 
+import logging
 import math
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, in_waves
 from scheduler_worker.planning.moves.pursuit import general_problems, pursue
+
+LOG = logging.getLogger(__name__)
 
 
 def balance(mover: Mover) -> Plan:
@@ -57,6 +60,11 @@ def _plan(goal: Goal, take_step: Callable[[Mover], bool], if_cut_short: str) -> 
         pursue(goal)
         if _is_cut_short(mover, take_step):
             problems.append(f"{if_cut_short} A higher --max-moves would help.")
+    if mover.has_met_reserve:
+        LOG.warning(
+            "Some moves were left out, as they would take room that is kept for a failure, if only "
+            "while they are under way."
+        )
     return Plan(in_waves(mover), general_problems(problems))
 
 

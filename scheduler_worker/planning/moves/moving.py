@@ -124,6 +124,9 @@ class Mover:
         self.reserve = self._failover.reserve_in(draft.cache) if self._failover else None
         # If this is true, no move may add to a shortfall of the reserve. The scheduler allows that.
         self.spares_reserve = False
+        self._heeds_reserve = True
+        # This is true once a move has been left out for the sake of the reserve.
+        self.has_met_reserve = False
         self._cached_chain = functools.lru_cache(1024)(self._build_chain)
 
     # The limits of the plan
@@ -187,6 +190,15 @@ class Mover:
     def withholding(self, nodes: Callable[[], Mask]) -> contextlib.AbstractContextManager[None]:
         """Within the block, the reserve takes the nodes that the function returns for disabled."""
         return self.reserve.withholding(nodes) if self.reserve else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def ignoring_reserve(self) -> Iterator[None]:
+        """Within the block, moves may take the reserve, as they may while it is short."""
+        outer, self._heeds_reserve = self._heeds_reserve, False
+        try:
+            yield
+        finally:
+            self._heeds_reserve = outer
 
     # Finding a target
 
@@ -272,11 +284,14 @@ class Mover:
 
     def narrow_for_reserve(self, guest: Guest, search: Search) -> None:
         """Keeps the candidates that the scheduler would prefer for the sake of the reserve."""
-        check = self._failover
-        if check and np.count_nonzero(search.candidates) > 1 and check in self.chain(guest).steps:
+        if np.count_nonzero(search.candidates) > 1 and (check := self._reserve_check(guest)):
             preferred = search.candidates & check.preference(search)
             search.candidates = preferred if preferred.any() else search.candidates
             search.memo.clear()
+
+    def _reserve_check(self, guest: Guest) -> FailoverCheck | None:
+        is_heeded = self._failover and self._heeds_reserve and self.chain(guest).vetoer
+        return self._failover if is_heeded else None
 
     def soft_penalties(self, guest: Guest) -> Column:
         """Returns the soft penalty that the guest would have on each node."""
@@ -375,10 +390,11 @@ class Mover:
         booking = Booking(self.draft, guest.request)
         claim = chain.amend(booking.claim_for(guest.uuid, target), target, search)
         place = functools.partial(booking.place, [claim], chain.groups(search))
-        if is_checked or not (check := self._failover) or check not in chain.steps:
+        if is_checked or not (check := self._reserve_check(guest)):
             place()
         elif check.try_pick(target, search, place, self.spares_reserve) is not None:
             self.draft.roll_back(savepoint)
+            self.has_met_reserve = True
             return False
         if source:
             self.draft.lift(guest.uuid, source, guest.request)

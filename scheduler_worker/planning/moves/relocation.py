@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler_worker.model.report import MEMORY_MB, VCPU
-from scheduler_worker.planning.failover.check import MAX_VETOES
+from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.moves.choosing import Preference, best_targets
 from scheduler_worker.planning.moves.clearing import clear_way
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost
@@ -75,7 +75,7 @@ def move_directly(
     search = mover.search(move_request)
     if reserve_first:
         mover.narrow_for_reserve(guest, search)
-    for _ in range(MAX_VETOES):
+    for _ in range(FEW_VETOES):
         for target in best_targets(mover, guest, search, 1, prefer, soft_first):
             if mover.move(move_request, target):
                 return True

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.engine.filters.breaches import NOWHERE, Standing
-from scheduler_worker.planning.moves import facts, restoring
+from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.guests import Guest
@@ -18,6 +18,7 @@ from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cos
 from scheduler_worker.planning.moves.plan import Plan
 from scheduler_worker.planning.moves.pursuit import general_problems, make_plan
 from scheduler_worker.planning.moves.relocation import EFFORT, relocate
+from scheduler_worker.planning.moves.restoring import Restorer, shortfall
 
 
 class _Breach(NamedTuple):
@@ -35,13 +36,17 @@ def repair(mover: Mover, groups: Groups) -> Plan:
     """
     problems = facts.unknown_requests(mover, mover.nodes_in_scope)
     problems += groups.unknown_policies(groups.by_id)
-    plan = make_plan(_Repair(mover, groups), problems)
-    return replace(plan, stuck=plan.stuck + general_problems(restoring.still_short(mover)))
+    restorer = Restorer(mover, mover.reserve) if mover.reserve else None
+    plan = make_plan(_Repair(mover, groups, restorer), problems)
+    return replace(
+        plan, stuck=plan.stuck + general_problems(restorer.problems() if restorer else ())
+    )
 
 
 class _Repair(Goal):
-    def __init__(self, mover: Mover, groups: Groups) -> None:
+    def __init__(self, mover: Mover, groups: Groups, restorer: Restorer | None) -> None:
         super().__init__(mover)
+        self._restorer = restorer
         self._groups = groups
         # These two describe the fleet before the first move.
         self._broken_ids = {
@@ -59,11 +64,12 @@ class _Repair(Goal):
             for group_id in sorted(self._broken_ids):
                 while _lessen_a_breach(mover, self._groups, group_id):
                     pass
-            restoring.restore(mover)
+            if self._restorer:
+                self._restorer.restore()
 
     def distance(self) -> Distance:
         breaches = sum(each.breaches for each in self._affected_groups())
-        return len(self._zone_moves()), breaches, *restoring.shortfall(self.mover)[::-1]
+        return len(self._zone_moves()), breaches, *shortfall(self.mover)
 
     def pending(self) -> list[MoveRequest]:
         members = (x for group in self._affected_groups() for x in _needed_moves(self.mover, group))

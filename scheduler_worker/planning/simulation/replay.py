@@ -10,6 +10,8 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.model.request import Request
+from scheduler_worker.planning.failover.check import current_reserve
+from scheduler_worker.planning.failover.status import ReserveStatus, status_of
 from scheduler_worker.plugin import Mask
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
@@ -82,6 +84,12 @@ class Replay:
                 self.first_refusal = self.first_refusal or Refused(line, reason)
             if done % stride == 0 or done == len(events):
                 yield self._sample(done, probes)
+
+    def reserve_status(self) -> ReserveStatus | None:
+        if not (reserve := current_reserve(self._engine, Draft(self._cache, self._now))):
+            return None
+        reserve.retry_short(self._now)
+        return status_of(reserve)
 
     def _delete(self, deletion: Deletion) -> None:
         with Draft(self._cache, self._now) as draft:

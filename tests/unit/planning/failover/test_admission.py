@@ -196,6 +196,16 @@ def test_a_larger_size_is_refused_and_a_smaller_is_not():
     assert cloud.select(uuids=["vm"], memory_mb=GB, root_gb=0) == ["b"]
 
 
+def test_what_a_port_adds_to_a_request_does_not_make_a_migration_a_larger_size():
+    bandwidth = {"inventories": {"NET_BW_EGR_KILOBIT_PER_SEC": {"total": 100}}}
+    cloud = site(small("a", 3, **bandwidth), small("b", 3, **bandwidth))
+    port = [{"requester_id": "port", "resources": {"NET_BW_EGR_KILOBIT_PER_SEC": 10}}]
+    assert status(cloud).short_domains == 2
+    assert cloud.select(uuids=["a0"], ignore_hosts=["a"], root_gb=0, requested_resources=port) == [
+        "b"
+    ]
+
+
 @pytest.mark.parametrize(
     "state", [{"enabled": False}, {"outage": "down"}, {"traits": ["COMPUTE_STATUS_DISABLED"]}, None]
 )

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from scheduler_worker.planning.moves import restoring
 from tests.support.builders import instance
 from tests.support.failing_fleet import FailingFleet, Host
 from tests.support.holds import GB
@@ -17,8 +18,8 @@ BY_HOST = {"failover": {"scope": "host"}}
 
 @pytest.fixture
 def run(tmp_path):
-    return lambda hosts, *words, config=BY_HOST: run_on_fleet(
-        tmp_path, hosts, *words, config=config
+    return lambda hosts, *words, **more: run_on_fleet(
+        tmp_path, hosts, *words, **{"config": BY_HOST} | more
     )
 
 
@@ -126,7 +127,25 @@ def test_repair_says_by_how_much_the_reserve_stays_short(run):
     (stuck,) = plan["stuck"]
     assert (status, plan["moves"]) == (1, [])
     assert "no room for 3 of its instances, with 3 GiB of RAM" in stuck["reason"]
-    assert stuck["reason"].endswith("add hosts, or delete instances.")
+    assert stuck["reason"].endswith("No moves can end that: add hosts, or delete instances.")
+    assert (
+        run([ones("a", 7), ones("b", 6), ones("c", 6)], "plan", "repair", "--max-moves", 1)[1]
+        == plan
+    )
+
+
+def test_repair_says_when_its_search_was_cut_short(run, monkeypatch):
+    monkeypatch.setattr(restoring, "_EFFORT", 1)
+    large = host("a", instance("large", 6 * GB), memory_mb=8 * GB)
+    status, plan = run([large, ones("b", 4), ones("c", 4), ones("d", 5)], "plan", "repair")
+    assert status == 1 and "The search was cut short" in plan["stuck"][0]["reason"]
+
+
+def test_repair_does_not_call_the_reserve_whole_if_its_scope_is_misspelt(run):
+    status, plan = run(
+        [ones("a", 1), ones("b", 1)], "plan", "repair", config={"failover": {"scope": "rakc"}}
+    )
+    assert status == 1 and "no host has the metadata key 'rakc'" in plan["stuck"][0]["reason"]
 
 
 def test_consolidate_keeps_the_reserve_on_the_hosts_that_stay_in_use(run):
@@ -153,6 +172,11 @@ def test_balance_leaves_the_only_room_for_a_large_instance_whole(run):
     assert (status, [to for _, to, _ in moves(plan)]) == (0, ["d"] * 3)
 
 
+def test_balance_says_that_the_reserve_has_held_it_back(run):
+    status, text = run([ones("a", 8), ones("b", 8), ones("c", 0)], "plan", "balance", form="table")
+    assert status == 0 and "Some moves were left out, as they would take room" in text
+
+
 def test_balance_moves_the_reserve_along_where_it_can(run):
     hosts = [ones("a", 0), *(ones(name, 6) for name in "bcd")]
     loads = [len(x["instances"]) for x in after(hosts, run(hosts, "plan", "balance")[1])]
@@ -173,3 +197,8 @@ def test_simulate_honours_it(tmp_path):
     result = manage(*config, "simulate", tmp_path / "fleet", tmp_path / "requests", "-f", "json")
     (row,) = json.loads(result.out)
     assert (row["placed"], row["refused"]) == (16, 14)
+    assert (row["reserved_ram_mb"], row["short_instances"], row["unprotected_instances"]) == (
+        8 * GB,
+        0,
+        0,
+    )
