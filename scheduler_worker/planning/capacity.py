@@ -6,6 +6,7 @@ several rules tie nodes to each other, `by_placing` gives the engine trial reque
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,7 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
-from scheduler_worker.model.refusal import FAILOVER_STEP, Refusal
+from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.failover.status import ReserveStatus
 from scheduler_worker.plugin import Mask, Request, Search
@@ -24,6 +25,8 @@ from scheduler_worker.state.draft import Draft
 
 # Counting stops here, both for the room of one node and for the size of a trial request.
 _MAX_COUNT = MAX_INSTANCES_PER_REQUEST
+# With a reserve for failures it also stops after this long. It places so many at a time.
+_SECONDS_WITH_RESERVE, _PART = 20, 50
 
 
 class Capacity(Value, frozen=True):
@@ -80,17 +83,54 @@ def by_placing(engine: Engine, draft: Draft, request: Request) -> Capacity:
 
     This may take seconds, so give it a copy of the cache, which no call is waiting for.
     """
-
-    def most(like: Request) -> int:
-        return most_that_fit(engine, draft, _resized(like, _MAX_COUNT))
-
     with engine.as_offered(draft, request, every_slot=True) as offered:
-        total = most(offered)
-        by_zone = {
-            name: total if mask.all() else most(replace(offered, availability_zone=name))
-            for name, mask in _zones(engine.search(draft, offered)).items()
+        zones = _zones(engine.search(draft, offered))
+        in_zones = {
+            name: replace(offered, availability_zone=name)
+            for name, x in zones.items()
+            if not x.all()
         }
-    return Capacity(total, by_zone, is_exact=total < _MAX_COUNT)
+        seconds = _SECONDS_WITH_RESERVE / (1 + len(in_zones))
+        whole = _count(engine, draft, offered, seconds)
+        counts = {
+            name: _count(engine, draft, in_zones[name], seconds) if name in in_zones else whole
+            for name in zones
+        }
+    return Capacity(
+        whole.instances,
+        {name: each.instances for name, each in counts.items()},
+        all(each.is_exact for each in (whole, *counts.values())),
+    )
+
+
+def _count(engine: Engine, draft: Draft, request: Request, seconds: float) -> Capacity:
+    if (request.hold_terms and request.hold_terms.offers) or not _is_plain_with_reserve(
+        engine, draft, _resized(request, 2)
+    ):
+        total = most_that_fit(engine, draft, _resized(request, _MAX_COUNT))
+        return Capacity(total, is_exact=total < _MAX_COUNT)
+    # Near the limit, each pick may have to move the reserve, so this is done in parts and timed.
+    deadline = time.monotonic() + seconds
+    with draft.trial():
+        for placed in range(0, _MAX_COUNT, _PART):
+            part = replace(
+                _resized(request, 0), instance_uuids=_placeholder_uuids()[placed : placed + _PART]
+            )
+            if (refusal := engine.place(draft, part).refusal) is not None:
+                return Capacity(placed + refusal.placed)
+            if time.monotonic() > deadline:
+                break
+    return Capacity(placed + _PART, is_exact=False)
+
+
+def _is_plain_with_reserve(engine: Engine, draft: Draft, request: Request) -> bool:
+    """Whether room is kept for failures, and no rule ties the request's picks to each other.
+
+    A request for fewer instances then makes the same first picks.
+    """
+    search = engine.search(draft, request)
+    chain = engine.chain(search)
+    return chain.vetoer is not None and not chain.couplings(search)
 
 
 def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:
@@ -103,13 +143,7 @@ def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:
     wanted = len(request.instance_uuids)
     if (refusal := refusal_of(wanted)) is None:
         return wanted
-    search = engine.search(draft, request)
-    # Unless a rule ties the picks together, a smaller request would only repeat the first ones.
-    if (
-        refusal.step
-        and refusal.step.name == FAILOVER_STEP
-        and not engine.chain(search).couplings(search)
-    ):
+    if refusal.step and _is_plain_with_reserve(engine, draft, request):
         return refusal.placed
     # The number that were placed before the refusal is usually the answer, so it is tried first.
     guesses = [refusal.placed, refusal.placed + 1]

@@ -32,8 +32,11 @@ from scheduler_worker.state.fleet.fleet import Change
 _REVIEWS_AT_ONCE = 100
 # All of them are judged again this often, even if no facts change.
 _REVIEW_SECONDS = 30
-# A decision packs at most so many domains afresh, with about so many needs and loads in all.
-_PACKS_AT_ONCE, _PACKING_EFFORT = 64, 3_000
+# A decision packs every domain afresh that needs it, if there are no more than so many. Otherwise
+# it packs only the few fullest, which are the first to lack room.
+_PACKS_IN_A_SMALL_FLEET, _PACKS_IN_A_LARGE_FLEET = 64, 8
+# Those that have only drifted get this much work in all, counted in needs and loads.
+_PACKING_EFFORT = 3_000
 # `rearrange` is slow. Once so many domains are short, it runs only for one that has failed.
 _MANY_SHORT = 8
 
@@ -310,20 +313,23 @@ class Reserve:
         are fallbacks: `pack` must find them, since that is all that another worker will try.
         """
         self.update(now)
-        if is_strict:
-            effort = 0
-            for domain in heapq.nlargest(_PACKS_AT_ONCE, self._drifted(), key=_ram_of):
-                if (
-                    effort := effort + len(domain.needs) + len(domain.fallbacks.loads)
-                ) > _PACKING_EFFORT:
-                    break
-                self._pack_if_drifted(domain)
+        most_packs = _PACKS_IN_A_SMALL_FLEET if is_strict else 0
+        if len(self.domains.by_name) > _PACKS_IN_A_SMALL_FLEET:
+            most_packs = min(most_packs, _PACKS_IN_A_LARGE_FLEET)
+        effort = 0
+        for domain in heapq.nlargest(
+            most_packs, self._drifted() if most_packs else (), key=_ram_of
+        ):
+            effort += len(domain.needs) + len(domain.fallbacks.loads)
+            if effort > _PACKING_EFFORT:
+                break
+            self._pack_if_drifted(domain)
         before = self.room, self._tick, self.growths
         claim()
         self._count_changes(now)
 
         found = {}
-        packs = itertools.repeat(is_strict, _PACKS_AT_ONCE)
+        packs = itertools.repeat(True, most_packs)
         for domain in sorted(self.domains.doubted, key=_ram_of, reverse=True):
             must_pack = next(packs, False)
             fallbacks = (pack if must_pack else patch)(domain, self.room, self.census)

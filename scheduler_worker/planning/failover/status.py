@@ -53,7 +53,7 @@ def status_of(reserve: Reserve) -> ReserveStatus:
         name_of(worst, scope) if worst else None,
         *(worst.fallbacks.shortfall if worst else (0, 0)),
         reserve.unrebuildable,
-        reserve.domains.unknown + int(fleet.derive(unlisted, unlisted, Change.USAGE).sum()),
+        reserve.domains.unknown + int(fleet.derive(_unlisted, _unlisted, Change.USAGE).sum()),
         int(np.count_nonzero(~has_key)),
     )
 
@@ -66,6 +66,17 @@ def name_of(domain: Domain, scope: str) -> str:
     """Returns words such as "rack r1"."""
     is_lone_host = domain.name.startswith(",")
     return f"host {domain.name[1:]}" if is_lone_host else f"{scope} {domain.name}"
+
+
+def _unlisted(node: HostState) -> int:
+    """A node that does not say what it runs is taken for empty if it has nothing in use."""
+    report = node.report
+    used = (
+        report.usage.memory_mb_used,
+        report.workload.num_instances,
+        *(x.used for x in report.inventories.values()),
+    )
+    return unlisted(node) if any(used) else 0
 
 
 def _resources_in(amounts: dict[str, int]) -> dict[str, int]:

@@ -6,6 +6,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.planning import capacity
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service import reserve_upkeep
 from scheduler_worker.service.listings import Listings
@@ -304,14 +305,20 @@ def test_explain_does_not_rank_a_host_that_would_be_vetoed():
 
 def test_capacity_and_host_show_say_how_much_is_reserved():
     cloud = site(small("a"), small("b", 3), small("c", 1))
-    capacity = cloud.holds.inspector.capacity(cloud.request())
+    counted = cloud.holds.inspector.capacity(cloud.request())
     (shown,) = Listings(cloud.scheduler, cloud.holds.inspector).host("a")
 
-    assert (capacity.instances, capacity.zones, capacity.without_reserve) == (4, {"nova": 4}, 8)
-    assert (
-        capacity.reserve.reserved == shown["failover_reserve"] == {"MEMORY_MB": 3 * GB, "VCPU": 3}
-    )
+    assert (counted.instances, counted.zones, counted.without_reserve) == (4, {"nova": 4}, 8)
+    assert counted.reserve.reserved == shown["failover_reserve"] == {"MEMORY_MB": 3 * GB, "VCPU": 3}
     assert fill(cloud)[0] == 4
+
+
+def test_capacity_that_runs_out_of_time_gives_a_lower_bound(monkeypatch):
+    cloud = site(*(host(x, vcpus=64, memory_mb=64 * GB) for x in "abc"))
+    assert cloud.holds.inspector.capacity(cloud.request()).instances == 128
+    monkeypatch.setattr(capacity, "_SECONDS_WITH_RESERVE", 0)
+    counted = cloud.holds.inspector.capacity(cloud.request())
+    assert (counted.instances, counted.is_exact, counted.without_reserve) == (50, False, 192)
 
 
 def test_the_metrics_and_the_log_say_by_how_much_it_is_short(caplog):
