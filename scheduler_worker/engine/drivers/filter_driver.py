@@ -85,9 +85,12 @@ class SequentialDriver(Driver):
         weighers = applicable(self.weighers, booking.request)
         first_counts: list[Step] = []
         leaders: tuple[Ranked, ...] = ()
+        before_vetoes = search.candidates
         for turn in range(len(booking.request.instance_uuids)):
+            # A node that was vetoed for one instance is tried again for the next, as in a new call.
+            search.candidates = before_vetoes
             counts = chain.narrow(search)
-            passing = search.candidates
+            passing = before_vetoes = search.candidates
             # This loop runs once, unless the last step vetoes a pick.
             while len(search.picks) == turn:
                 if not (counts and counts[-1].after):

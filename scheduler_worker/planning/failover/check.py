@@ -1,8 +1,6 @@
 """The step `failover`: refuses what would take the reserve, and steers evacuations into it."""
 
-import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,47 +15,24 @@ from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.limits import MAX_SPEC_BYTES
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.refusal import FAILOVER_STEP
-from scheduler_worker.model.report import DISK_GB, PCPU, VCPU
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover import steering
 from scheduler_worker.planning.failover.kinds import Judge, lasting_part
+from scheduler_worker.planning.failover.purpose import Intent, Purpose, intent_of, must_take_slot
 from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.planning.failover.status import name_of
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 
-# So many candidates are each tried for an instance. Of more, a veto takes several, and after the
-# larger number of vetoes, all.
-FEW_VETOES, _MAX_VETOES = 12, 50
-
-_SIZES = VCPU, PCPU, DISK_GB
+# Up to this many candidates are each tried. If there are more, one veto refuses several.
+FEW_VETOES = 12
+# After this many vetoes for one instance, its other candidates are refused untried.
+_MAX_VETOES = 50
 
 # This takes out of a request whatever may not be stored.
 Redact = Callable[[Spec, HostCache], Spec]
-
-
-class Purpose(enum.Enum):
-    """What a request is for, which decides whether it may use the reserve."""
-
-    # A new instance, a larger size or a new slot. It is refused if the reserve would be short.
-    GROWTH = enum.auto()
-    # A move between nodes that work. It is refused only if it would be what makes the reserve
-    # short, since the moves that end a shortfall must go on.
-    MIGRATION = enum.auto()
-    # A move off a node that is down, stale or disabled, or of a free slot. It is never refused.
-    EVACUATION = enum.auto()
-    # A smaller size, or an instance that takes a slot. It is never refused.
-    PROMISED = enum.auto()
-
-
-class _Turn(NamedTuple):
-    """What the check has worked out for one instance of a search."""
-
-    purpose: Purpose
-    # The node that the instance leaves, if that is known.
-    source: HostState | None = None
 
 
 class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
@@ -91,7 +66,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         """Updates as much of the reserve as the request needs. Says if the time was enough."""
         if not self.applies(request):
             return True
-        purpose, source = self._turn(start_search(draft, request))
+        purpose, source = self._intent(start_search(draft, request))
         only = source if purpose is Purpose.EVACUATION else None
         return self.reserve_in(draft.cache).update(draft.now, seconds, only)
 
@@ -104,7 +79,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         return False
 
     def mask(self, search: Search) -> Mask:
-        (purpose, source), request = self._turn(search), search.request
+        (purpose, source), request = self._intent(search), search.request
         if request.slot_move and source:
             reserve = self._updated(search, only=source)
             return (
@@ -120,7 +95,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         return ~reserve.wanted | search.fleet.mask_of(x for x in nodes if _has_offer(x, search))
 
     def preference(self, search: Search) -> Mask:
-        purpose, source = self._turn(search)
+        purpose, source = self._intent(search)
         if purpose is not Purpose.EVACUATION:
             return ~self.reserve(search)
         reserve = self._updated(search, only=source)
@@ -129,8 +104,8 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         return steering.safe_for_evacuee(reserve, search, source)
 
     def reserve(self, search: Search) -> Mask:
-        purpose = self._turn(search).purpose
-        if purpose is Purpose.EVACUATION or _must_take_slot(search.request):
+        purpose = self._intent(search).purpose
+        if purpose is Purpose.EVACUATION or must_take_slot(search.request):
             return search.fleet.mask_of(())
         key = self, "reserve", search.instance_uuid
         if key not in search.memo:
@@ -149,7 +124,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         even_if_short: bool = False,
     ) -> Mask | None:
         """With `even_if_short`, a migration may not add to a shortfall either."""
-        purpose, uuid = self._turn(search).purpose, search.instance_uuid
+        purpose, uuid = self._intent(search).purpose, search.instance_uuid
         is_exempt = purpose in (Purpose.EVACUATION, Purpose.PROMISED) or _has_offer(host, search)
         reserve = self.reserve_in(search.cache) if is_exempt else self._updated(search)
         if is_exempt or (purpose is Purpose.MIGRATION and reserve.short and not even_if_short):
@@ -165,7 +140,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         vetoes = search.memo[key] = search.memo.get(key, 0) + 1
         if vetoes >= _MAX_VETOES:
             return search.fleet.everywhere()
-        # What a domain lacks for its own new instance, it lacks wherever in it that is put.
+        # If a domain has no fallback for its own new instance, its other nodes are no better.
         is_alike = host in domain.nodes and not search.request.group
         vetoed = search.fleet.mask_of(domain.nodes if is_alike else [host])
         # A domain that cannot spare its room on one node can seldom spare that on another.
@@ -201,28 +176,13 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         reserve.update(search.now, only=only)
         return reserve
 
-    def _turn(self, search: Search) -> _Turn:
+    def _intent(self, search: Search) -> Intent:
         """This is kept, as an instance no longer looks new once its claim is in the draft."""
         key = self, search.instance_uuid
         if key not in search.memo:
-            search.memo[key] = self._purpose_of(search)
-        turn: _Turn = search.memo[key]
-        return turn
-
-    def _purpose_of(self, search: Search) -> _Turn:
-        request, uuid, reserve = search.request, search.instance_uuid, self.reserve_in(search.cache)
-        if request.slot_move:
-            return _Turn(Purpose.EVACUATION, search.fleet.get(request.slot_move.source))
-        if _must_take_slot(request):
-            return _Turn(Purpose.PROMISED)
-        if not (source := reserve.census.home_of(uuid, search.now)):
-            return _Turn(Purpose.EVACUATION if _flees_unseen(search) else Purpose.GROWTH)
-        reserve.notice(search.now)
-        if reserve.is_out(source):
-            return _Turn(Purpose.EVACUATION, source)
-        if not (need := reserve.census.need_of(uuid, source, search.now)):
-            return _Turn(Purpose.MIGRATION, source)
-        return _Turn(_by_size(need.kind.request, request, source), source)
+            search.memo[key] = intent_of(search, self.reserve_in(search.cache))
+        intent: Intent = search.memo[key]
+        return intent
 
 
 def current_reserve(engine: Engine, draft: Draft) -> Reserve | None:
@@ -251,38 +211,6 @@ def without_failover(engine: Engine) -> Engine:
     return check.judge.engine if check else engine
 
 
-def _by_size(present: Request, wanted: Request, node: HostState) -> Purpose:
-    """Tells a migration from a resize."""
-    old, new = (node.resources_for(each.demand) for each in (present, wanted))
-    # A report does not show what an instance's ports and devices add to its request.
-    in_flavor = {key.rpartition(":")[2] for key in wanted.flavor.extra_specs}
-    new = {x: n for x, n in new.items() if x in old or x in in_flavor or x in _SIZES}
-    if any(amount > old.get(resource, 0) for resource, amount in new.items()):
-        return Purpose.GROWTH
-    return Purpose.MIGRATION if new == old else Purpose.PROMISED
-
-
-def _must_take_slot(request: Request) -> bool:
-    terms = request.hold_terms
-    return bool(terms and terms.offers and not terms.is_optional)
-
-
 def _has_offer(node: HostState, search: Search) -> bool:
     """Whether an instance that was put on the node would take a slot."""
     return bool(search.request.hold_terms and offers_left(search).get(node.row))
-
-
-def _flees_unseen(search: Search) -> bool:
-    """Whether an instance that no report lists is being moved off a node that is out of service.
-
-    That node may list no instances, or may have been silent since before this worker started. Nova
-    does not label an evacuation, but it has the request ignore the host that is being left.
-    """
-    fleet = search.fleet
-    if not search.request.ignore_hosts:
-        return False
-    is_up = fleet.is_up(search.now)
-    return any(
-        not any(is_up[node.row] or node.report.instances is not None for node in fleet.named(host))
-        for host in search.request.ignore_hosts
-    )

@@ -16,12 +16,24 @@ from scheduler_worker.state.topology.domains import Domains, Names
 class _Counted:
     """A node as it was last counted."""
 
+    whereabouts: object
     domains: list[Domain]
     instances: Mapping[str, Instance]
     # This has the instance of each claim on the node, by the claim's id.
     claims: dict[str, str]
     # This has the need of each instance that counts on this node, or None if its size is not known.
     needs: dict[str, Need | None]
+
+
+def _whereabouts(node: HostState) -> object:
+    facts = node.report.facts
+    machine = (
+        facts.cell_uuid,
+        facts.hypervisor_type,
+        facts.cpu_info,
+        bool(node.report.hardware.cells),
+    )
+    return facts.labels, node.aggregates, node.zones, machine
 
 
 def division_by(scope: str, fleet: Fleet) -> Domains:
@@ -46,6 +58,10 @@ class DomainBook:
     def of(self, node: HostState) -> list[Domain]:
         """The node must have been counted."""
         return self._counted[node].domains
+
+    def has_moved(self, node: HostState) -> bool:
+        """Whether the node may now be in other domains, be they ours or those of a group's rule."""
+        return node not in self._counted or self._counted[node].whereabouts != _whereabouts(node)
 
     def need_of(self, uuid: str, node: HostState) -> Need | None:
         return self._counted[node].needs.get(uuid)
@@ -75,8 +91,7 @@ class DomainBook:
     def count(self, node: HostState, now: float, afresh: bool) -> None:
         """Takes in the changes to a node's instances, or that it has left the fleet.
 
-        Count it `afresh` if it has new facts. They may put it in other domains, be they ours or
-        those of a group's rule.
+        Count it `afresh` if it has moved, or if its instances may be of other kinds now.
         """
         changed = set[str]()
         is_in_fleet = self._fleet.get(node.key) is node
@@ -116,7 +131,7 @@ class DomainBook:
         domains = [self.by_name.setdefault(name, Domain(name)) for name in self._names_of(node)]
         for domain in domains:
             domain.nodes.add(node)
-        return self._counted.setdefault(node, _Counted(domains, {}, {}, {}))
+        return self._counted.setdefault(node, _Counted(_whereabouts(node), domains, {}, {}, {}))
 
     def _forget(self, node: HostState) -> None:
         for need in self._counted[node].needs.values():

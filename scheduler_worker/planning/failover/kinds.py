@@ -158,9 +158,13 @@ class Kinds:
         return bool(self._to_review)
 
     def begin_review(self) -> None:
-        """One sample of each kind comes first, as the others nearly always agree with it."""
+        """One sample of each kind comes first, as the others nearly always agree with it.
+
+        Then come those that the last review has not reached, so that none waits for ever.
+        """
         firsts = {kind: key for key, kind in self.by_description.items()}
-        self._to_review = [*(self._samples.keys() - firsts.values()), *firsts.values()]
+        in_turn = dict.fromkeys((*firsts.values(), *reversed(self._to_review), *self._samples))
+        self._to_review = list(reversed(in_turn))
         self._reviewed.clear()
 
     def review_one(self, now: float) -> Revision | None:

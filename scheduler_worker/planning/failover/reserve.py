@@ -30,6 +30,8 @@ from scheduler_worker.state.fleet.fleet import Change
 
 # When a node's facts change, so many samples are judged again at once. `tidy` does the others.
 _REVIEWS_AT_ONCE = 100
+# If there are more samples than this, that is done at most once a second.
+_FEW_SAMPLES = 30
 # All of them are judged again this often, even if no facts change.
 _REVIEW_SECONDS = 30
 # A decision packs every domain afresh that needs it, if there are no more than so many. Otherwise
@@ -72,6 +74,7 @@ class Reserve:
         self._short_retried_at = -1
         self._reviewed_at = -math.inf
         self._reviews_due = 0
+        self._is_review_owed = False
         self._untidy: list[Domain] = []
 
     # Questions
@@ -170,13 +173,18 @@ class Reserve:
         self._tick = tick
 
     def _notice_facts(self) -> None:
-        fleet = self._fleet
+        """Some hosts' facts change with every report, so this must not cost much each time."""
+        fleet, kinds = self._fleet, self.census.kinds
         for row in fleet.changes.rows_since(self._facts_tick, Change.FACTS, len(fleet)).tolist():
-            self._uncounted[node := fleet.nodes[row]] = True
-            self.domains.doubt_node(node, self.reserved.senders(node))
+            if self.domains.has_moved(node := fleet.nodes[row]):
+                self._uncounted[node] = True
+                self.domains.doubt_node(node, self.reserved.senders(node))
         self._facts_tick = fleet.changes.latest[Change.FACTS]
-        self.census.kinds.begin_review()
-        self._reviews_due = _REVIEWS_AT_ONCE
+        if len(kinds.by_description) <= _FEW_SAMPLES or abs(self.now - self._reviewed_at) >= 1:
+            kinds.begin_review()
+            self._reviews_due, self._reviewed_at = _REVIEWS_AT_ONCE, self.now
+        else:
+            self._is_review_owed = True
 
     def _follow_rows(self) -> None:
         """Nodes have come or gone, so the rows of every mask mean other nodes."""
@@ -267,8 +275,9 @@ class Reserve:
         deadline, kinds = time.monotonic() + seconds, self.census.kinds
         if not self._untidy:
             self._untidy = sorted(self._drifted(), key=lambda x: (x in self.short, x.ram))
-        if not kinds.is_reviewing and abs(now - self._reviewed_at) > _REVIEW_SECONDS:
-            self._reviewed_at = now
+        is_review_due = not kinds.is_reviewing and abs(now - self._reviewed_at) > _REVIEW_SECONDS
+        if is_review_due or self._is_review_owed:
+            self._reviewed_at, self._is_review_owed = now, False
             kinds.begin_review()
         while (self._untidy or kinds.is_reviewing) and time.monotonic() < deadline:
             if not self.update(now, deadline - time.monotonic()):

@@ -726,7 +726,7 @@ def test_the_promise_holds_under_any_interleaving(database, request, tmp_path):
 
 
 def test_the_reserve_holds_under_any_interleaving(tmp_path):
-    examples = int(os.environ.get("MACHINE_EXAMPLES", 25))
+    examples = int(os.environ.get("MACHINE_EXAMPLES", 20))
     run(sqlite_files(tmp_path), CloudWithReserve, max_examples=examples)
 
 

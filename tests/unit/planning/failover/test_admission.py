@@ -24,6 +24,7 @@ from tests.support.failing_fleet import FailingFleet, Host
 from tests.support.hardware import devices
 from tests.support.holds import GB, Site, hint, member, rule
 from tests.support.plans import host
+from tests.support.waiting import wait_until
 
 NO_ROOM = "There are not enough hosts available."
 APART = {"instance_group": group("anti-affinity")}
@@ -360,6 +361,23 @@ def test_it_follows_hosts_that_come_go_and_change_their_rack():
     assert (status(cloud).short_domains, cloud.room()) == (0, 0)
     cloud.aggregate("r1", ["d"], rack="r1")
     assert status(cloud).unrebuildable == 4
+
+
+def test_it_follows_a_host_that_loses_a_trait_however_many_kinds_there_are():
+    special = {"extra_specs": {"trait:CUSTOM_X": "required"}}
+    sizes = [instance(f"vm{n}", 1 + n, vcpus=0, **special) for n in range(150)]
+    able = {"traits": ["CUSTOM_X"]}
+    cloud = site(host("a", *sizes, **able), host("b", **able), host("c", memory_mb=GB, **able))
+    assert status(cloud).short_domains == 0
+
+    cloud.report(host("b"))
+
+    wait_until(lambda: status(cloud).short_instances > 100 and "b" not in reserving(cloud))
+
+
+def reserving(cloud):
+    reserved = cloud.cache.failover_reserve.reserved
+    return [node.host for node in cloud.cache.fleet.nodes if reserved.on(node)]
 
 
 def test_a_reload_turns_it_on_and_off():
