@@ -272,21 +272,24 @@ class Reserve:
         be. It also judges the kinds again, since a filter may read more than a node's facts.
         Returns whether there is more to do.
         """
-        deadline, kinds = time.monotonic() + seconds, self.census.kinds
-        if not self._untidy:
-            self._untidy = sorted(self._drifted(), key=lambda x: (x in self.short, x.ram))
+        began_at, kinds = time.monotonic(), self.census.kinds
+        self.notice(now)
         is_review_due = not kinds.is_reviewing and abs(now - self._reviewed_at) > _REVIEW_SECONDS
         if is_review_due or self._is_review_owed:
             self._reviewed_at, self._is_review_owed = now, False
             kinds.begin_review()
-        while (self._untidy or kinds.is_reviewing) and time.monotonic() < deadline:
-            if not self.update(now, deadline - time.monotonic()):
-                break
-            if kinds.is_reviewing:
-                self._review_one(now)
-            if self._untidy and not (self._uncounted or self.domains.doubted):
-                self._pack_if_drifted(self._untidy.pop())
-        return bool(self._untidy) or kinds.is_reviewing
+        if not self._untidy:
+            self._untidy = sorted(self._drifted(), key=lambda x: (x in self.short, x.ram))
+        # What the reviews put in doubt is left to `update`, which then mends all of it at once.
+        while kinds.is_reviewing and time.monotonic() < began_at + seconds / 2:
+            self._review_one(now)
+        while self._untidy and self._is_settled and time.monotonic() < began_at + seconds:
+            self._pack_if_drifted(self._untidy.pop())
+        return kinds.is_reviewing or (bool(self._untidy) and self._is_settled)
+
+    @property
+    def _is_settled(self) -> bool:
+        return not (self._uncounted or self.domains.doubted)
 
     def retry_short(self, now: float) -> None:
         """After this, `shortfall` is exact. `update` is content to know that there is one."""

@@ -49,7 +49,7 @@ from tests.support.builders import (
     seeded_configuration,
     spec,
 )
-from tests.support.failing_fleet import described
+from tests.support.failing_fleet import FILTERS, described
 from tests.support.hardware import cell, devices, pool
 from tests.support.holds import Desk, hint, member
 from tests.support.holds import rule as stack_rule
@@ -59,13 +59,6 @@ STALE_AFTER, CLAIM_TTL, DAY = 180, 300, 86_400
 RACKS = {"a": "r1", "b": "r1", "c": "r2"}
 CLOCK_SKEWS = {"a": 0, "b": -1000, "c": 1000}
 CAPACITY = Counter(gigabytes=4, pins=4, pages=2, devices=1)
-FILTERS = [
-    "ComputeFilter",
-    "NUMATopologyFilter",
-    "PciPassthroughFilter",
-    "ServerGroupAffinityFilter",
-    "ServerGroupAntiAffinityFilter",
-]
 # What each kind of instance takes, and how it is asked for.
 KINDS = {
     "small": (Counter(gigabytes=1), {}),
