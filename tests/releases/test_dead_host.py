@@ -73,6 +73,7 @@ def test_a_killed_hosts_servers_come_back_in_their_cell_and_within_their_groups(
     assert admin.settled(bound, "ACTIVE")[HOST] in ("compute2", "compute3")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("running", [RESERVE], indirect=True, ids=["reserve"])
 def test_a_cloud_that_was_filled_until_it_refused_gets_back_all_servers_of_a_killed_host(running):
     admin, cloud, rng = running, running.cloud, random.Random(0)

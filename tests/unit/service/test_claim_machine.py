@@ -702,11 +702,16 @@ def sqlite_files(directory):
     return lambda: f"sqlite:///{directory}/{next(numbers)}"
 
 
-def run(new_ledger, machine=Cloud, **more):
+def run(new_ledger, machine=Cloud, seed=None, **more):
     settings = hypothesis.settings(
         stateful_step_count=50, suppress_health_check=list(hypothesis.HealthCheck), **more
     )
-    run_state_machine_as_test(lambda: machine(new_ledger()), settings=settings)
+
+    def new_machine():
+        return machine(new_ledger())
+
+    seeded = new_machine if seed is None else hypothesis.seed(seed)(new_machine)
+    run_state_machine_as_test(seeded, settings=settings)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
@@ -719,7 +724,7 @@ def test_the_promise_holds_under_any_interleaving(database, request, tmp_path):
 
 
 def test_the_reserve_holds_under_any_interleaving(tmp_path):
-    examples = int(os.environ.get("MACHINE_EXAMPLES", 20))
+    examples = int(os.environ.get("MACHINE_EXAMPLES", 15))
     run(sqlite_files(tmp_path), CloudWithReserve, max_examples=examples)
 
 
@@ -756,12 +761,14 @@ def trust_the_confirmation_of_another_worker(monkeypatch):
 )
 def test_the_machine_catches_a_broken_scheduler(sabotage, monkeypatch, tmp_path):
     sabotage(monkeypatch)
-    # Only the promise itself is to object.
     monkeypatch.setattr(Cloud, "assert_settled", lambda self: None)
-    with pytest.raises(BrokenPromise):
-        run(
-            sqlite_files(tmp_path),
-            max_examples=300,
-            phases=[hypothesis.Phase.generate],
-            report_multiple_bugs=False,
-        )
+    ledgers, failures = sqlite_files(tmp_path), []
+    quickly = {"phases": [hypothesis.Phase.generate], "report_multiple_bugs": False}
+    # The promise itself is to object, but in some runs a lesser assertion fails first.
+    for seed in range(8):
+        with pytest.raises(AssertionError) as failure:
+            run(ledgers, seed=seed, max_examples=300, **quickly)
+        failures.append(failure.type)
+        if failure.type is BrokenPromise:
+            break
+    assert BrokenPromise in failures

@@ -16,7 +16,7 @@ from scheduler_worker.cmd.worker.http import MonitoringServer
 from scheduler_worker.model import bridge
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import ConfigError, NoValidHost, SchedulerUnavailable
-from tests.support.builders import Cloud, new_uuids, report
+from tests.support.builders import Cloud, load_conf, new_uuids, report, seeded_configuration
 from tests.support.project import TOP
 from tests.support.servers import find_program
 
@@ -159,6 +159,10 @@ def test_a_port_in_use_is_a_config_error(watched):
 def test_the_example_alerts_use_only_metrics_that_exist(watched):
     watched.select(memory_mb=99999)
     watched.cloud.scheduler.bridges.hear(Heartbeat(1, frozenset({"cell-1"})))
+    watched.cloud.scheduler.reconfigure(
+        seeded_configuration(load_conf({"failover": {"scope": "host"}}))
+    )
+    watched.cloud.wait(0)
     rules = yaml.safe_load(ALERTS.read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     used = set(re.findall(r"scheduler_worker_(\w+)", expressions))

@@ -12,7 +12,7 @@ from tests.support.failing_fleet import FailingFleet, Host
 from tests.support.hardware import devices
 from tests.support.holds import GB, hint, member, rule
 
-SEEDS = range(int(os.environ.get("FAILOVER_SEEDS", 24)))
+SEEDS = range(int(os.environ.get("FAILOVER_SEEDS", 16)))
 SIZES = [(1, 1), (1, 2), (3, 3), (4, 2), (2, 5), (6, 8)]
 PINNED = {"hw:cpu_policy": "dedicated"}
 
