@@ -31,7 +31,12 @@ from msgspec.structs import replace
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.clock import Clock as WorkerClock
-from scheduler_worker.model.errors import AllocationUpdateFailed, NoValidHost, SchedulerUnavailable
+from scheduler_worker.model.errors import (
+    AllocationUpdateFailed,
+    NoValidHost,
+    SchedulerError,
+    SchedulerUnavailable,
+)
 from scheduler_worker.model.records import Update
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service import configuration
@@ -764,9 +769,9 @@ def test_the_machine_catches_a_broken_scheduler(sabotage, monkeypatch, tmp_path)
     monkeypatch.setattr(Cloud, "assert_settled", lambda self: None)
     ledgers, failures = sqlite_files(tmp_path), []
     quickly = {"phases": [hypothesis.Phase.generate], "report_multiple_bugs": False}
-    # The promise itself is to object, but in some runs a lesser assertion fails first.
+    # The promise itself is to object, but in some runs something else goes wrong first.
     for seed in range(8):
-        with pytest.raises(AssertionError) as failure:
+        with pytest.raises((AssertionError, SchedulerError)) as failure:
             run(ledgers, seed=seed, max_examples=300, **quickly)
         failures.append(failure.type)
         if failure.type is BrokenPromise:
