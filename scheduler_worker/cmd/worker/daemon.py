@@ -25,9 +25,8 @@ from scheduler_worker.cmd.worker.casts import Casts
 from scheduler_worker.cmd.worker.housekeeping import (
     BuildsTask,
     HistoryTask,
-    HoldsTask,
     LedgerTask,
-    ReserveTask,
+    UpkeepTask,
 )
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
 from scheduler_worker.cmd.worker.readiness import ReadinessTask
@@ -94,8 +93,8 @@ class Worker:
         )
 
         self._ledger_task = LedgerTask(assembly, conf.ledger.timeout)
-        self._holds_task = HoldsTask(assembly.hold_upkeep, self._is_warm)
-        self._reserve_task = ReserveTask(assembly.scheduler.reserve, self._is_warm)
+        self._holds_task = UpkeepTask(assembly.hold_upkeep, self._is_warm)
+        self._reserve_task = UpkeepTask(assembly.scheduler.reserve, self._is_warm)
         self._history_task = HistoryTask(assembly.history)
         self._builds_task = BuildsTask(conf, client, assembly.scheduler)
         self._readiness_task = ReadinessTask(

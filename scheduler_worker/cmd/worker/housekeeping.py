@@ -65,34 +65,19 @@ class LedgerTask(PeriodicTask):
         self._assembly.close()
 
 
-class HoldsTask(PeriodicTask):
-    """Finds other nodes for the free slots whose own have failed them."""
+class UpkeepTask(PeriodicTask):
+    """Looks after the slots of holds, or the reserve for failures, as the hosts change."""
 
-    def __init__(self, upkeep: HoldUpkeep, is_warm: threading.Event) -> None:
+    def __init__(self, upkeep: HoldUpkeep | ReserveUpkeep, is_warm: threading.Event) -> None:
         super().__init__()
         self._upkeep = upkeep
         self._is_warm = is_warm
 
     def _do_round(self) -> float:
-        # Until the hosts have been heard, every slot would seem to have lost its node.
+        # Until the hosts have been heard, every slot, and the reserve, would seem to be short.
         if self._is_warm.is_set():
-            with contextlib.suppress(SchedulerUnavailable):  # The ledger's task reports that.
-                self._upkeep.do_round()
-        return ROUND_SECONDS
-
-
-class ReserveTask(PeriodicTask):
-    """Keeps the reserve for failures in step with the reports, and measures it."""
-
-    def __init__(self, upkeep: ReserveUpkeep, is_warm: threading.Event) -> None:
-        super().__init__()
-        self._upkeep = upkeep
-        self._is_warm = is_warm
-
-    def _do_round(self) -> float:
-        # Until the hosts have been heard, the reserve would seem to be short.
-        if self._is_warm.is_set():
-            with contextlib.suppress(SchedulerUnavailable):  # Nova's plug-ins may be starting.
+            # The ledger's task reports an outage, and Nova's plug-ins may only be starting.
+            with contextlib.suppress(SchedulerUnavailable):
                 self._upkeep.do_round()
         return ROUND_SECONDS
 

@@ -105,7 +105,7 @@ class ResourceFilter(Filter):
         amount, fallback = amounts = self._both_amounts(search.request)
         if amount == fallback:
             return amount
-        has_pcpu = search.fleet.categories("has PCPU", lambda node: node.has_pcpu)
+        has_pcpu = search.fleet.by_has_pcpu
         return has_pcpu.judge(amounts, lambda has: amount if has else fallback, np.float64)
 
 

@@ -163,8 +163,7 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
 
     def why_not(self, host: HostState, search: Search) -> str:
         reserve = self._updated(search)
-        if reserve.wanted[host.row]:
-            worst = max(reserve.short, key=lambda domain: domain.fallbacks.shortfall)
+        if reserve.wanted[host.row] and (worst := reserve.worst):
             return (
                 f"the reserve is short already: if {name_of(worst, self.scope)} failed, there "
                 f"would be no room for {worst.fallbacks.shortfall[0]} of its instances"

@@ -1,15 +1,14 @@
 """Keeps count of what each domain needs, and notes which fallbacks a change puts in doubt."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
+from scheduler_worker.engine.filters.rules import division
 from scheduler_worker.model.report import Instance
 from scheduler_worker.planning.failover.fallbacks import Domain
 from scheduler_worker.planning.failover.needs import Census, Need
 from scheduler_worker.plugin import HostState
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.fleet.fleet import Fleet
-from scheduler_worker.state.topology.domains import Domains, Names
 
 
 @dataclasses.dataclass(slots=True)
@@ -36,17 +35,13 @@ def _whereabouts(node: HostState) -> object:
     return facts.labels, node.aggregates, node.zones, machine
 
 
-def division_by(scope: str, fleet: Fleet) -> Domains:
-    """A host that lacks the key is a domain by itself, so that its instances are not left out."""
-    return Domains.hosts(fleet) if scope == "host" else Domains.by_metadata(fleet, scope, True)
-
-
 class DomainBook:
     def __init__(self, scope: str, cache: HostCache, census: Census) -> None:
         self._cache = cache
         self._fleet = fleet = cache.fleet
         self._census = census
-        self._names_of: Callable[[HostState], Names] = division_by(scope, fleet).of
+        # A host that lacks the key is a domain by itself, so that its instances are not left out.
+        self._names_of = division("" if scope == "host" else scope, or_host=True)(fleet).of
         self.by_name: dict[str, Domain] = {}
         # The fallbacks of these domains must be looked at. It is a dict for the sake of its order.
         self.doubted: dict[Domain, None] = {}
@@ -94,7 +89,7 @@ class DomainBook:
         Count it `afresh` if it has moved, or if its instances may be of other kinds now.
         """
         changed = set[str]()
-        is_in_fleet = self._fleet.get(node.key) is node
+        is_in_fleet = self._fleet.has(node)
         if (afresh or not is_in_fleet) and node in self._counted:
             changed.update(self._counted[node].instances)
             self._forget(node)
@@ -113,8 +108,7 @@ class DomainBook:
 
     def _count_instance(self, uuid: str, node: HostState, now: float) -> None:
         """An instance that two nodes have counts on only one, which may now be the other."""
-        nodes = self._fleet.locate(uuid)
-        home = nodes[0] if len(nodes) == 1 else self._census.home_of(uuid, now)
+        nodes, home = self._fleet.locate(uuid), self._census.home_of(uuid, now)
         for each in nodes if node in nodes else (node, *nodes):
             if not (counted := self._counted.get(each)):
                 continue
@@ -136,7 +130,7 @@ class DomainBook:
     def _forget(self, node: HostState) -> None:
         for need in self._counted[node].needs.values():
             self._tally(node, need, -1)
-        is_in_fleet = self._fleet.get(node.key) is node
+        is_in_fleet = self._fleet.has(node)
         for domain in self._counted.pop(node).domains:
             domain.nodes.remove(node)
             self.doubt_needs(domain, domain.fallbacks.unrebuildable)

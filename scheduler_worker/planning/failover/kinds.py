@@ -57,8 +57,14 @@ _ANY_UUID = "fa110fe2-0000-4000-8000-000000000000"
 # When there are more samples than this, the older half is dropped.
 _MAX_SAMPLES = 200_000
 
+# What an instance takes from a node without a PCPU inventory, and from a node with one.
+Amounts = tuple[dict[str, int], ...]
 # These are a node's free devices, and those that its instances asked for.
 _Devices = tuple[tuple[PciPool, ...], tuple[PciRequest, ...]]
+
+
+def amounts_of(request: Request) -> Amounts:
+    return tuple(request.demand.on_node(has_pcpu) | {INSTANCES: 1} for has_pcpu in (False, True))
 
 
 class Judge(NamedTuple):
@@ -94,9 +100,7 @@ class Kind:
     particulars: str = ""
 
     def __post_init__(self) -> None:
-        on_node = self.request.demand.on_node
-        # What one takes from a node without a PCPU inventory, and from a node with one.
-        self.amounts = tuple(on_node(has_pcpu) | {INSTANCES: 1} for has_pcpu in (False, True))
+        self.amounts = amounts_of(self.request)
         self.ram = self.request.flavor.memory_mb
         self.size = repr(([sorted(x.items()) for x in self.amounts], self.hardware))
 

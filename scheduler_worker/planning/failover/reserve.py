@@ -90,6 +90,11 @@ class Reserve:
         return sum(count for count, _ in each), sum(ram for _, ram in each)
 
     @property
+    def worst(self) -> Domain | None:
+        """The domain that lacks most, if any is short."""
+        return max(self.short, key=lambda x: (x.fallbacks.shortfall, x.name), default=None)
+
+    @property
     def wanted(self) -> Mask:
         """The nodes whose room the homeless instances could use, if there were more of it."""
         if self._wanted is None:

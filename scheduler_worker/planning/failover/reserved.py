@@ -64,7 +64,7 @@ class Reserved:
         return self._fleet.mask_of(
             node
             for node, loads in self._loads.items()
-            if any(loads.guests) and self._is_in_fleet(node)
+            if any(loads.guests) and self._fleet.has(node)
         )
 
     def spoiled_on(self, node: HostState, room: Room) -> list[Domain]:
@@ -96,11 +96,8 @@ class Reserved:
             self._write(node)
 
     def _write(self, node: HostState) -> None:
-        if self._is_in_fleet(node):
+        if self._fleet.has(node):
             for resource, amount in self._loads[node].largest.items():
                 if resource not in self.columns:
                     self.columns[resource] = np.zeros(len(self._fleet))
                 self.columns[resource][node.row] = amount
-
-    def _is_in_fleet(self, node: HostState) -> bool:
-        return self._fleet.get(node.key) is node

@@ -13,15 +13,12 @@ from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.pci import PciPassthroughFilter
 from scheduler_worker.engine.filters.providers import ProviderCheck
 from scheduler_worker.engine.guard import capacity_under, passing
-from scheduler_worker.planning.failover.kinds import INSTANCES, Kind
+from scheduler_worker.planning.failover.kinds import INSTANCES, Amounts, Kind
 from scheduler_worker.plugin import Column, Filter, HostState, Mask
 from scheduler_worker.state.columns.table import Rows
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.hardware.any_order import GuestCounts, fit_in_any_order, with_more
-
-# What an instance takes from a node without a PCPU inventory, and from a node with one.
-Amounts = Sequence[Mapping[str, int]]
 
 # These steps are asked only whether one guest fits, since counting would take them too long.
 _SLOW_TO_COUNT = NUMATopologyFilter, PciPassthroughFilter, ProviderCheck
@@ -107,8 +104,7 @@ class Room:
             without_pcpu, with_pcpu = (each.get(resource, 0) for each in amounts)
             amount: Column | int = with_pcpu
             if with_pcpu != without_pcpu:
-                has_pcpu = self.fleet.categories("has PCPU", lambda node: node.has_pcpu)
-                amount = np.where(has_pcpu.among([True]), with_pcpu, without_pcpu)
+                amount = np.where(self.fleet.by_has_pcpu.among([True]), with_pcpu, without_pcpu)
             free = self.free(resource)
             nodes &= (free - kept[resource] if resource in kept else free) >= amount
         return nodes
@@ -154,7 +150,7 @@ class Room:
     def holds(self, node: HostState, load: Load) -> bool:
         """Whether the node could still take the load."""
         return (
-            self.fleet.get(node.key) is node
+            self.fleet.has(node)
             and bool(self.usable[node.row])
             and all(self.free(x).item(node.row) >= n for x, n in load.amounts.items() if n)
             and (not load.guests or fit_in_any_order(node, load.guests))

@@ -42,8 +42,7 @@ class ReserveStatus(Value, frozen=True):
 
 def status_of(reserve: Reserve) -> ReserveStatus:
     """The reserve must be up to date."""
-    fleet, scope = reserve.cache.fleet, reserve.scope
-    worst = max(reserve.short, key=lambda x: (x.fallbacks.shortfall, x.name), default=None)
+    fleet, scope, worst = reserve.cache.fleet, reserve.scope, reserve.worst
     totals = {name: int(column.sum()) for name, column in reserve.reserved.columns.items()}
     has_key = fleet.everywhere() if scope == "host" else Domains.by_metadata(fleet, scope).has_any
     return ReserveStatus(

@@ -7,7 +7,7 @@ import numpy as np
 
 from scheduler_worker.model.request import Request
 from scheduler_worker.planning.failover.fallbacks import Domain
-from scheduler_worker.planning.failover.kinds import INSTANCES, Kind
+from scheduler_worker.planning.failover.kinds import Kind, amounts_of
 from scheduler_worker.planning.failover.needs import Need
 from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.plugin import HostState, Mask, Search
@@ -19,8 +19,7 @@ _MANY_NODES, _MANY_NODES_WITH_HARDWARE, _MANY_RESERVES = 4, 32, 2
 
 def outside_the_reserve(reserve: Reserve, request: Request) -> Mask:
     """Returns the nodes that could take the instance and still keep all of their reserve."""
-    amounts = [request.demand.on_node(has_pcpu) | {INSTANCES: 1} for has_pcpu in (False, True)]
-    nodes = reserve.room.nodes_with(amounts, reserve.reserved.columns)
+    nodes = reserve.room.nodes_with(amounts_of(request), reserve.reserved.columns)
     if request.hardware:
         nodes &= ~reserve.reserved.nodes_keeping_hardware()
     for group_id in _group_ids(request):
@@ -110,7 +109,7 @@ def _kept_for_members(
         for group_id in group_ids
         for need in domain.members.get(group_id, ())
         for node in domain.fallbacks.placed.get(need, ())
-        if fleet.get(node.key) is node
+        if fleet.has(node)
     }
     for node, (domain, need) in fallbacks.items():
         for divide in domain.fallbacks.divisions[need] or ():

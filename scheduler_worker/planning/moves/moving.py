@@ -228,9 +228,8 @@ class Mover:
             # A plan has its own order of preferences, and `survive` asks only whether guests fit.
             others = [step for step in chain.preference_filters if step is not check]
             chain = dataclasses.replace(chain, preference_filters=others)
-            chain = (
-                chain.without(check) if guest.is_new and guest.move_kind == "evacuate" else chain
-            )
+            if guest.is_new and guest.move_kind == "evacuate":
+                chain = chain.without(check)
         if guest.server and guest.server.has_numa_cells:
             # The guest cannot start without its huge pages and pinned CPUs, so these are checked
             # even if the filter is not enabled.

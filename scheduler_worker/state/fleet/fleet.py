@@ -139,6 +139,10 @@ class Fleet(Store[HostState]):
     def get(self, key: NodeKey) -> HostState | None:
         return self._by_key.get(key)
 
+    def has(self, node: HostState) -> bool:
+        """False once the node has been removed, even if one of the same name has come since."""
+        return self._by_key.get(node.key) is node
+
     def named(self, name: str) -> tuple[HostState, ...]:
         """The nodes with this host name or node name, in any letter case."""
         return self._by_name[name.lower()]
@@ -224,6 +228,10 @@ class Fleet(Store[HostState]):
     @property
     def by_traits(self) -> Categories[HostState, frozenset[str]]:
         return self.categories("traits", lambda node: node.traits)
+
+    @property
+    def by_has_pcpu(self) -> Categories[HostState, bool]:
+        return self.categories("has PCPU", lambda node: node.has_pcpu)
 
     @property
     def by_nova_cell(self) -> Categories[HostState, str | None]:
