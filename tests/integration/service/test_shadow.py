@@ -188,7 +188,8 @@ def test_a_paused_shadow_has_a_capped_queue_that_goes_with_it(site, rabbitmq, st
         channel.basic_publish_confirm(message, "nova", "scheduler")
     assert f"messages_ready, {MAX_COPIES}}}" in waiting()
     worker.kill()
-    wait_until(lambda: "gone" in waiting())
+    # The broker refuses the question if the queue goes between its look-up and its answer.
+    wait_until(lambda: "gone" in waiting(), ignore=RuntimeError)
 
 
 def test_it_keeps_off_a_serving_ledger_and_off_novas_queues(site):
