@@ -9,6 +9,7 @@ import msgspec
 import oslo_messaging
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.load import read_node_load
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size
 from scheduler_worker.client.bus import BusUser
@@ -54,6 +55,16 @@ class Publisher(BusUser):
             )
         _raise_if_left_out(faults, len(valid), "reports")
 
+    def publish_load(self, hosts: Iterable[Mapping[str, Any]]) -> None:
+        """Send hosts' `load` without the rest of their reports, which the workers must have.
+
+        Each entry has `host`, `load` and, if the host's reports have it, `hypervisor_hostname`.
+        """
+        valid, faults = _prepare_each(hosts, _load_entry, "load", "host")
+        for batch in _batches(valid):
+            self._fanout("update_load", {"hosts": batch}, version="1.1")
+        _raise_if_left_out(faults, len(valid), "loads")
+
     def remove_nodes(self, nodes: Iterable[tuple[str, str]]) -> None:
         """Have the workers forget these (host, node) pairs."""
         valid, faults = _prepare_each(nodes, _node_key, "node")
@@ -83,9 +94,9 @@ class Publisher(BusUser):
         """
         self._bus.listen(topic, name or socket.gethostname(), [_ResyncEndpoint(callback)])
 
-    def _fanout(self, method: str, arguments: dict[str, Any]) -> None:
+    def _fanout(self, method: str, arguments: dict[str, Any], version: str = "1.0") -> None:
         # The cast goes to the reports' topic, so that it stays in order with them.
-        self._bus.fanout(method, arguments, topic=self._topic, namespace="worker", version="1.0")
+        self._bus.fanout(method, arguments, topic=self._topic, namespace="worker", version=version)
 
 
 class _ResyncEndpoint:
@@ -140,6 +151,12 @@ def _stamped(report: Mapping[str, Any], now: str) -> tuple[dict[str, Any], int]:
         raise InvalidRequest("must be a mapping with a host")
     stamped = _plain({**report, "timestamp": report.get("timestamp") or now})
     return stamped, check_report_size(stamped)
+
+
+def _load_entry(entry: Any) -> tuple[dict[str, Any], int]:
+    """Returns the entry as it will be sent, and its size in bytes."""
+    read_node_load(fields := _plain(entry))
+    return fields, check_report_size(fields)
 
 
 def _plain(fields: Any) -> dict[str, Any]:

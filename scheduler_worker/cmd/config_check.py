@@ -28,7 +28,7 @@ LOG = logging.getLogger(__name__)
 # In any other section, Nova or a library has options that the scheduler does not know.
 _OWN_SECTIONS = (
     *("scheduler", "filter_scheduler", "solver_scheduler", "metrics", "dynamic_aggregates"),
-    *("host_cache", "ledger", "prometheus", "agent", "nova_bridge", "nova_plugins"),
+    *("host_cache", "ledger", "prometheus", "agent", "nova_bridge", "nova_plugins", "load"),
 )
 # These names of our options also name unrelated options in other sections of a nova.conf.
 _COMMON_NAMES = frozenset(
@@ -92,6 +92,12 @@ def _check_pitfalls(conf: cfg.ConfigOpts, written: Written) -> str | None:
                     "is ignored: with ssl_ca_file, transport_url must call each broker "
                     "by a name that is in its certificate"
                 )
+        case "load", "prometheus_url" if written.value:
+            if not written.value.lower().startswith(("http://", "https://")):
+                return "gives no load: it must begin with http:// or https://"
+        case "load", "poll_interval" | "stale_after":
+            if conf.load.poll_interval >= conf.load.stale_after:
+                return "load will be unknown between readings: keep poll_interval below stale_after"
         case "nova_plugins", "python" if written.value:
             if conf.nova_plugins.timeout >= conf.ledger.timeout:
                 return (

@@ -17,9 +17,14 @@ class FiniteFloat(types.Float):
 
 
 def number(
-    name: str, default: float, help: str, minimum: float | None = None, **details: Any
+    name: str,
+    default: float,
+    help: str,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    **details: Any,
 ) -> cfg.Opt:
-    return cfg.Opt(name, type=FiniteFloat(min=minimum), default=default, help=help, **details)
+    return cfg.Opt(name, type=FiniteFloat(minimum, maximum), default=default, help=help, **details)
 
 
 def formerly(*names: str) -> list[cfg.DeprecatedOpt]:

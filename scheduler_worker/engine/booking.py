@@ -113,6 +113,7 @@ class Booking:
             expires_at=now + fleet.settings.claim_ttl,
             usage=Usage.of(request, node.has_pcpu, node.host_type),
             fitting_turn=cache.charges.next_fitting_turn(node.key) if request.hardware else 0,
+            measured_cpus=cache.loads.measured_cpus(instance_uuid) if current_nodes else None,
             origins=frozenset(map(str.lower, origins)),
             in_place=node in current_nodes,
             attempts=(self.attempt_id,),

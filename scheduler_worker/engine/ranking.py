@@ -65,7 +65,7 @@ class Ranking:
     def update(self, search: Search) -> Self:
         """Brings the scores up to date with the search's candidates and the fleet's changes."""
         changes, seen, self._seen = search.fleet.changes, self._seen, None
-        self._fleet, before = search.fleet, self._candidates
+        self._fleet, self._now, before = search.fleet, search.now, self._candidates
         # The mask is copied only when it differs, so later code can compare it with `is`.
         if (mask_bytes := search.candidates.tobytes()) != before.base:
             self._candidates = np.frombuffer(mask_bytes, np.bool_)
@@ -135,7 +135,8 @@ class Ranking:
         leaders = []
         for rank, node in enumerate(self.best(count), 1):
             shares = self._shares.get(row := node.row) or self._shares_of(row)
-            leaders.append(Ranked(node.host, node.nodename, rank, self._scores.item(row), shares))
+            load = self._fleet.load_in_percent(node, self._now)
+            leaders.append(Ranked(*node.key, rank, self._scores.item(row), shares, *load))
         return tuple(leaders)
 
     def _shares_of(self, row: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ class Standings:
     """The candidates in order, with each weigher's share of their weight."""
 
     def __init__(self, search: Search, shares: Callable[[Search], dict[str, Column]]) -> None:
-        self._nodes = search.fleet.nodes
+        self._fleet, self._now = search.fleet, search.now
         self._rows = rows = np.flatnonzero(search.candidates)
         self._shares = shares(search) if rows.size else {}
         self._weights = sum(self._shares.values(), np.zeros(len(rows)))
@@ -29,7 +29,8 @@ class Standings:
 
     def _at(self, position: int) -> Ranked:
         index = self._order[position]
-        node = self._nodes[self._rows[index]]
+        node = self._fleet.nodes[self._rows[index]]
         # Adding zero turns a negative zero into a plain one.
         weights = {name: float(column[index]) + 0 for name, column in self._shares.items()}
-        return Ranked(node.host, node.nodename, position + 1, float(self._weights[index]), weights)
+        weight, load = float(self._weights[index]), self._fleet.load_in_percent(node, self._now)
+        return Ranked(node.host, node.nodename, position + 1, weight, weights, *load)

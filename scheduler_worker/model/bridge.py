@@ -31,6 +31,8 @@ class Heartbeat(Value, frozen=True):
     sender: str = ""
     # The sender has published every node and aggregate since its last heartbeat.
     ends_round: bool = False
+    # This says what is wrong with the load from Prometheus. It is None if the sender reads none.
+    load_fault: str | None = None
 
     @property
     def longest_silence(self) -> float:

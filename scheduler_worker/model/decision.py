@@ -10,7 +10,7 @@ from scheduler_worker.model.value import NodeKey, Value
 SHOWN = 5
 
 
-class Ranked(Value, frozen=True):
+class Ranked(Value, frozen=True, omit_defaults=True):
     """A node's position among the candidates, with its total weight and each weigher's share."""
 
     host: str
@@ -18,6 +18,9 @@ class Ranked(Value, frozen=True):
     rank: int
     weight: float
     weights: dict[str, float]
+    # If its load is known, these are in percent: as measured, and with claims and young instances.
+    load: float | None = None
+    expected_load: float | None = None
 
 
 class Limits(Value, frozen=True):

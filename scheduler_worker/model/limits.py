@@ -10,6 +10,10 @@ MAX_REPORT_BYTES = 1 << 20
 MAX_NODES_PER_HOST = 100_000
 # This limits one report. The fleet as a whole may have any number of classes.
 MAX_RESOURCE_CLASSES = 500
+# One host's load may name this many instances.
+MAX_MEASURED_INSTANCES = 10_000
+# The bridge reads no longer answer from Prometheus. 300,000 instances take a fifth of this.
+MAX_PROMETHEUS_BYTES = 256 << 20
 MAX_QUERY_DEPTH = 32
 MAX_QUERY_TERMS = 1_000
 MAX_WAITING_CALLS = 1_000

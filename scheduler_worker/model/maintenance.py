@@ -12,6 +12,8 @@ from scheduler_worker.model.value import Name, Value
 TURN_SECONDS = 20
 
 HostStage = Literal["waiting", "emptying", "running", "done", "skipped", "failed"]
+# A run is under way for as long as one of its hosts is at one of these stages.
+OPEN_STAGES = ("waiting", "emptying", "running")
 
 
 class StartedMove(Value, frozen=True):
@@ -37,6 +39,9 @@ class Turn(Value, frozen=True, omit_defaults=True):
     # If the command is killed, the next one finishes these. Nova cannot say whose they are, and a
     # cold migration that is somebody else's must not be confirmed.
     moves: tuple[StartedMove, ...] = ()
+    # A command that gives way starts no more moves once another is waiting for the turn.
+    gives_way: bool = False
+    is_wanted: bool = False
     id: str = "turn"
 
     def is_taken(self, now: float) -> bool:

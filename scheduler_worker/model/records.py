@@ -40,6 +40,8 @@ class Claim(Value, frozen=True, omit_defaults=True):
     fitting_turn: int = 0
     # With `[failover] scope` set, this tells every worker where the instance could be built again.
     spec: Spec | None = None
+    # An instance that is moving kept this many shared CPUs busy on the node that it leaves.
+    measured_cpus: float | None = None
 
     # These fields say what the instance belongs to.
     # A `Membership` takes them over when the claim ends.

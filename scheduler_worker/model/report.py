@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from scheduler_worker.model.hardware import HostHardware
+from scheduler_worker.model.load import Load
 from scheduler_worker.model.providers import Provider
 from scheduler_worker.model.spec import ServerGroup, Spec
 from scheduler_worker.model.value import Amount, Count, Figure, Identifier, NodeKey, Text, Value
@@ -81,6 +82,10 @@ class Instance(Value, frozen=True):
     pinned_cpus: tuple[int, ...] = ()
     # Its owner calls it this. Only plans show it.
     name: str | None = None
+    # It last moved between hosts at this time, in seconds since the epoch. An old move is left out.
+    moved_at: float | None = None
+    # This is false if its owner has asked that it is not moved for the sake of load.
+    may_relieve: bool = True
 
 
 class InstanceListing(dict[str, Instance]):
@@ -170,6 +175,8 @@ class HostReport(Value, frozen=True):
     is_summary: bool = False
     stats: dict[str, Any] = {}
     metrics: dict[str, float] = {}
+    # The cache keeps this apart from the report, as `HostState.load`, since it outlasts reports.
+    load: Load | None = None
     # Keys that the scheduler does not know are kept here, because filters may read them.
     extra: dict[str, Any] = {}
 

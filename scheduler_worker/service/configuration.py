@@ -13,6 +13,7 @@ from scheduler_worker.conf.worker import DEFAULT_RATIOS
 from scheduler_worker.engine.catalogue import Resolver
 from scheduler_worker.engine.engine import Engine, build_engine
 from scheduler_worker.engine.filters.pool_files import read_host_types
+from scheduler_worker.model.load import DIGITS, LoadSettings
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.openstack.nova_plugins.resolver import plugin_resolver, worker_resolvers
 from scheduler_worker.planning.failover.check import FailoverCheck
@@ -57,6 +58,15 @@ def cache_settings(conf: cfg.ConfigOpts) -> CacheSettings:
         pack_numa_cells=conf.compute.packing_host_numa_cells_allocation_strategy,
         host_types=read_host_types(conf.dynamic_aggregates.host_types_file),
         release_when_empty=conf.dynamic_aggregates.release_when_empty,
+        load=LoadSettings(
+            stale_after=conf.load.stale_after,
+            average_over=conf.load.average_over,
+            hot=round(conf.load.hot_percent / 100, DIGITS),
+            hot_for=conf.load.hot_for,
+            margin=conf.load.margin_percent / 100,
+            cool_down=conf.load.cool_down,
+            busy_per_new_vcpu=conf.load.new_instance_percent / 100,
+        ),
     )
 
 

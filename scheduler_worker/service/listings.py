@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.load import Load
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover.check import current_reserve
@@ -154,12 +155,15 @@ def _aggregates(cache: HostCache, now: float) -> list[Aggregate]:
 
 def _summary(node: HostState, cache: HostCache, now: float) -> Json:
     """Used figures include claims, and limits include overcommit. A null limit is none."""
+    load, expected_load = cache.fleet.load_in_percent(node, now)
     return {
         "host": node.host,
         "nodename": node.nodename,
         "state": cache.state_of(node, now),
         "zones": sorted(node.zones),
         "report_age": round(now - node.reported_at, 1),
+        "load": load,
+        "expected_load": expected_load,
         # Nova's own count lags behind the list.
         "instances": (node.instance_count if node.report.instances else node.num_instances)
         - node.reserved_count,
@@ -173,12 +177,23 @@ def _summary(node: HostState, cache: HostCache, now: float) -> Json:
     }
 
 
+def _measured(load: Load, now: float) -> Json:
+    """The node's last reading, even if it is too old to count, with the busiest instance first."""
+    return {
+        "cpu": load.cpu,
+        "age": round(now - (load.measured_at or 0), 1),
+        "hot_for": round(now - load.hot_since, 1) if load.hot_since else None,
+        "instances": dict(sorted(load.instances.items(), key=lambda item: -item[1])),
+    }
+
+
 def _detail(node: HostState, cache: HostCache, now: float) -> Json:
     return _summary(node, cache, now) | {
         "aggregates": sorted(aggregate.name for aggregate in node.aggregates),
         "host_type": node.host_type,
         "host_type_record": plain(cache.pool.record_of(node.key)),
         "report": write_report(node.own_report),
+        "measured": _measured(node.load, now) if node.load else None,
         "claims": [_claim(claim, cache) for claim in cache.claims.on_node(node.key)],
         "held": cache.holds.amounts_of(cache.slots.charged_to(node.key)),
     }

@@ -29,10 +29,12 @@ def take_turn(draft: Draft, wanted: Turn) -> Turn:
             wanted, since=draft.now, expires_at=draft.now + TURN_SECONDS, moves=turn.moves
         )
         draft.add([turn])
+    elif turn.gives_way and not (wanted.gives_way or turn.is_wanted):
+        draft.add([turn := replace(turn, is_wanted=True)])
     return turn
 
 
-def renew_turn(draft: Draft, holder: str, moves: tuple[StartedMove, ...] | None = None) -> None:
+def renew_turn(draft: Draft, holder: str, moves: tuple[StartedMove, ...] | None = None) -> Turn:
     """Extends the turn, or raises InvalidRequest if another command has had it meanwhile.
 
     A turn that has run out may be renewed, as long as nobody else has taken it.
@@ -42,7 +44,8 @@ def renew_turn(draft: Draft, holder: str, moves: tuple[StartedMove, ...] | None 
         other = f": {turn.description}" if turn.description else ""
         raise InvalidRequest(f"This command has lost its turn to move servers to another{other}.")
     moves = turn.moves if moves is None else moves
-    draft.add([replace(turn, expires_at=draft.now + TURN_SECONDS, moves=moves)])
+    draft.add([turn := replace(turn, expires_at=draft.now + TURN_SECONDS, moves=moves)])
+    return turn
 
 
 def end_turn(draft: Draft, holder: str) -> None:

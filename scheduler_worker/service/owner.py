@@ -18,10 +18,12 @@ import numpy as np
 
 from scheduler_worker.model.clock import Clock
 from scheduler_worker.model.errors import SchedulerError
+from scheduler_worker.model.load import LoadSettings
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.plugin import Plugin
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.columns.table import Column
+from scheduler_worker.state.fleet.load import Loads
 
 LOG = logging.getLogger(__name__)
 
@@ -60,6 +62,9 @@ class Summary(NamedTuple):
     # The workers' tickets in the ledger, and how often it has been replaced or set back.
     tickets: tuple[str, ...]
     rewinds: int
+    # These are read-only views too.
+    loads: Loads
+    load_settings: LoadSettings
 
     def status(self, now: float) -> dict[str, int]:
         return {
@@ -68,6 +73,14 @@ class Summary(NamedTuple):
             "aggregates": self.aggregates,
             "claims": self.open_claims,
         }
+
+    def hosts_by_load(self, now: float) -> dict[str, int]:
+        """Counts the nodes that are up, and have shared CPUs, as `hot`, `cool` or `unknown`."""
+        loads, settings = self.loads, self.load_settings
+        counted = (self.alive_at >= now - self.stale_after) & (loads.per_cpu > 0)
+        known, hot = loads.are_known(settings, now), loads.are_hot(settings, now)
+        states = {"hot": hot, "cool": known & ~hot, "unknown": ~known}
+        return {name: int(np.count_nonzero(mask & counted)) for name, mask in states.items()}
 
 
 class _Backlog(threading.local):
@@ -153,6 +166,8 @@ class Owner:
                 SlotCounts(counts["free"], counts["taken"], counts["short"]),
                 cache.fleet_size.tickets,
                 cache.rewinds,
+                cache.fleet.loads,
+                cache.fleet.settings.load,
             )
 
 

@@ -6,7 +6,7 @@ It knows nothing of Placement or of the history. `select.py` puts those around i
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -85,6 +85,16 @@ class Scheduler:
 
     def status(self) -> dict[str, int]:
         return self.summary.status(self.clock())
+
+    def load_status(self) -> dict[str, Any] | None:
+        """How many hosts are hot, cool or unknown, and the bridges' `faults` in reading load.
+
+        It is None if nothing measures load.
+        """
+        summary, faults = self.summary, self.bridges.load_faults
+        if faults is None and not summary.loads.measured_at.any():
+            return None
+        return {"hosts": summary.hosts_by_load(self.clock()), "faults": faults or []}
 
     def stuck_plugin(self) -> str | None:
         """The name of a plug-in that has long kept every call waiting. Ask regularly."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from weakref import WeakValueDictionary
 
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.load import Load
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import HostReport, Instance, InstanceListing
 from scheduler_worker.model.text import abridged
@@ -29,6 +30,9 @@ class Updates:
 
     def apply_reports(self, reports: Sequence[HostReport]) -> None:
         self._post(self._apply_reports, reports, size=len(reports))
+
+    def take_loads(self, readings: Sequence[tuple[NodeKey, Load]]) -> None:
+        self._post(lambda cache, now: cache.loads.take_readings(readings, now), size=len(readings))
 
     def log_dropped_report(self, host: object, fault: object) -> None:
         name = abridged(repr(host), 300)

@@ -27,6 +27,7 @@ from scheduler_worker.state.groups.memberships import MembershipBook
 from scheduler_worker.state.holds.book import HoldBook
 from scheduler_worker.state.holds.settling import Settler
 from scheduler_worker.state.holds.slots import SlotBook
+from scheduler_worker.state.loads import LoadTracker
 from scheduler_worker.state.maintenance import Maintenance
 from scheduler_worker.state.spares.pool import Pool
 from scheduler_worker.state.topology.aggregates import AggregateBook
@@ -48,6 +49,7 @@ class HostCache:
         self.aggregates = AggregateBook(unsaved, fleet)
         self.pool = Pool(unsaved, fleet, charges, self.aggregates)
         self.claims = ClaimBook(unsaved, fleet, charges, members)
+        self.loads = LoadTracker(fleet, self.claims)
         self.memberships = MembershipBook(unsaved, members)
         self.groups = GroupBook(unsaved, members)
         self.holds = HoldBook(unsaved, self.groups)
@@ -123,6 +125,7 @@ class HostCache:
         node.note_report(now, has_failed=report.workload.failed_builds > old.workload.failed_builds)
         if report.instances is None:
             node.announced = self.announcements.on(node)
+        self.loads.review(node, report.load, old.instances, now)
         left: list[MemberRecord] = [*self.claims.review(node, now)]
         left += self.memberships.review(report)
         self.charges.recount(node, change)
@@ -305,6 +308,7 @@ class HostCache:
         # The clock was set back. Reports now dated in the future are moved back too, or their nodes
         # would go stale late.
         if reading.step < 0:
+            self.loads.forget_future_readings(reading.now)
             for node in self.fleet.nodes:
                 if node.reported_at > reading.now:
                     node.reported_at += reading.step
@@ -363,11 +367,14 @@ def _change_between(old: HostReport, new: HostReport) -> Change:
 def _sharing_with(old: HostReport, new: HostReport) -> HostReport:
     """Returns the new report, reusing the old one's objects for names and unchanged instances.
 
-    The fleet's indexes hold those objects already, and compare them by identity.
+    The fleet's indexes hold those objects already, and compare them by identity. The load is left
+    out, as the node keeps that itself.
     """
     instances = old.instances if new.instances == old.instances else new.instances
     is_shared = instances is old.instances or isinstance(instances, InstanceListing)
     if instances and old.instances and not is_shared:
         known = {each: each for each in old.instances.items()}
         instances = dict(known.get(each, each) for each in instances.items())
-    return msgspec.structs.replace(new, host=old.host, node=old.node, instances=instances)
+    return msgspec.structs.replace(
+        new, host=old.host, node=old.node, instances=instances, load=None
+    )

@@ -1,14 +1,12 @@
 """The maintenance runs, and the turn to move servers."""
 
-from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, Turn
+from scheduler_worker.model.maintenance import OPEN_STAGES, HostProgress, MaintenanceRun, Turn
 from scheduler_worker.model.records import RecordKey
 from scheduler_worker.state.book import Book, R
 from scheduler_worker.state.columns.table import Mask
 from scheduler_worker.state.fleet.fleet import Fleet
 
 _NEVER_TAKEN = Turn()
-# A run is under way for as long as one of its hosts is in one of these states.
-_OPEN_STATES = ("waiting", "emptying", "running")
 
 
 class _CountingBook(Book[R]):
@@ -67,6 +65,6 @@ class Maintenance:
 
     def _unfinished_hosts(self, run: MaintenanceRun) -> list[str]:
         states = {host: self.progress(run, host).state for host in run.hosts}
-        if not any(state in _OPEN_STATES for state in states.values()):
+        if not any(state in OPEN_STAGES for state in states.values()):
             return []
         return [host for host, state in states.items() if state != "done"]

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Self
 
+from msgspec.structs import replace
+
 from scheduler_worker.model.records import Record, Update
 from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.value import Value
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.settings import CacheSettings
+from scheduler_worker.state.fleet.state import HostState
 
 
 class NodeSnapshot(Value, frozen=True):
@@ -31,7 +34,7 @@ class Snapshot(Value, frozen=True):
         This is quick, as reports and records are immutable and are not copied.
         """
         nodes = [
-            NodeSnapshot(node.own_report, node.reported_at, node.failed_at, node.announced)
+            NodeSnapshot(_with_load(node), node.reported_at, node.failed_at, node.announced)
             for node in cache.fleet.nodes
         ]
         return cls(nodes, list(cache.records), now)
@@ -51,3 +54,7 @@ class Snapshot(Value, frozen=True):
         cache.absorb(Update({**changes}), self.taken_at)
         cache.expire(self.taken_at)
         return cache
+
+
+def _with_load(node: HostState) -> HostReport:
+    return replace(node.own_report, load=node.load) if node.load else node.own_report

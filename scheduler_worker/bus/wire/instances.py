@@ -24,7 +24,7 @@ from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import Instance, InstanceListing, Mobility, Shape
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import ServerGroup
-from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
+from scheduler_worker.model.value import Amount, Count, Identifier, Name, Text, Value
 
 
 class ListedInstance(Value, frozen=True):
@@ -46,6 +46,8 @@ class ListedInstance(Value, frozen=True):
     tied_to_host: bool = False
     numa_cells: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CELLS)] = ()
     pinned_cpus: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CPUS)] = ()
+    moved_at: Amount | None = None
+    may_relieve: bool = True
 
 
 class _Keywords(Value, frozen=True):
@@ -126,7 +128,8 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
             entry.tied_to_host,
         ),
     )
-    if group is None and not (entry.name or entry.numa_cells or entry.pinned_cpus):
+    is_special = entry.name or entry.numa_cells or entry.pinned_cpus or entry.moved_at
+    if group is None and entry.may_relieve and not is_special:
         return entry.uuid, common
     # Few instances have the same name, group, cells or pins, so this description is not shared.
     return entry.uuid, msgspec.structs.replace(
@@ -135,6 +138,8 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
         numa_cells=entry.numa_cells,
         pinned_cpus=entry.pinned_cpus,
         name=entry.name,
+        moved_at=entry.moved_at,
+        may_relieve=entry.may_relieve,
     )
 
 
@@ -152,6 +157,8 @@ def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
         "movable": instance.movable if request or instance.movable is not True else None,
         "numa_cells": instance.numa_cells or None,
         "pinned_cpus": instance.pinned_cpus or None,
+        "moved_at": instance.moved_at,
+        "may_relieve": None if instance.may_relieve else False,
     }
     for name, value in msgspec.structs.asdict(instance.mobility).items():
         if value != getattr(_DEFAULT_MOBILITY, name):

@@ -38,6 +38,7 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "is_summary": report.is_summary or None,
         "stats": report.stats,
         "metrics": report.metrics,
+        "load": report.load,
     }
     return dict(plain(report.extra | _without_nulls(fields)))
 

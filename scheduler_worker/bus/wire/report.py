@@ -14,10 +14,12 @@ import msgspec
 from scheduler_worker.bus.wire.dialects import modernise
 from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
 from scheduler_worker.bus.wire.instances import UnparsedEntries, read_instances
+from scheduler_worker.bus.wire.load import read_load
 from scheduler_worker.bus.wire.objects import as_text, parse_object, seconds
 from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES, MAX_RESOURCE_CLASSES
+from scheduler_worker.model.load import Load
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import (
     FLAT_FIGURES,
@@ -116,6 +118,7 @@ def read_report(
         is_summary=report.is_summary,
         stats=stats,
         metrics=report.metrics or _EMPTY,
+        load=_take_load(given) if "load" in given else None,
         extra={name: given[name] for name in given.keys() - _KNOWN_KEYS} or _EMPTY,
     )
 
@@ -125,6 +128,16 @@ def check_report_size(report: dict[str, Any]) -> int:
     if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
         raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
     return size
+
+
+def _take_load(given: dict[str, Any]) -> Load | None:
+    """A bad load must not cost the host its report, so it is left among the unknown keys."""
+    try:
+        load = read_load(given["load"])
+    except InvalidRequest:
+        return None
+    del given["load"]
+    return load
 
 
 def _timestamp(moment: datetime) -> float:

@@ -27,6 +27,8 @@ class Hypervisor(Value, frozen=True):
     # The host's CPU model and flags are in libvirt's spelling, as those of the guests are.
     cpu_model: str | None = None
     cpu_flags: frozenset[str] = frozenset()
+    # This has the CPU time that each running guest has used since it started, by UUID.
+    cpu_seconds: dict[str, float] = {}
 
 
 def read_hypervisor(uri: str, disk_reader: DiskUsageReader | None = None) -> Hypervisor:
@@ -48,6 +50,7 @@ def read_hypervisor(uri: str, disk_reader: DiskUsageReader | None = None) -> Hyp
                 guests=tuple(_guest(connection, xml, disks[uuid]) for uuid, xml in domains.items()),
                 cpu_model=capabilities.findtext("host/cpu/model"),
                 cpu_flags=_cpu_flags(connection, capabilities),
+                cpu_seconds=_cpu_seconds(connection),
             )
     except libvirt.libvirtError as error:
         raise HypervisorUnreachable(f"libvirt: {error}") from None
@@ -69,6 +72,18 @@ def _cpu_flags(connection: Any, capabilities: Element) -> frozenset[str]:
         expand = libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES
         cpu = fromstring(connection.baselineCPU([tostring(cpu, "unicode")], expand))
     return frozenset(flag.attrib["name"] for flag in cpu.iterfind("feature"))
+
+
+def _cpu_seconds(connection: Any) -> dict[str, float]:
+    """The host is worth reporting without its guests' load, so an error gives no figures."""
+    running = libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_ACTIVE
+    flags = running | libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
+    with contextlib.suppress(libvirt.libvirtError):
+        found = connection.getAllDomainStats(libvirt.VIR_DOMAIN_STATS_CPU_TOTAL, flags)
+        return {
+            x.UUIDString(): stats["cpu.time"] / 1e9 for x, stats in found if "cpu.time" in stats
+        }
+    return {}
 
 
 def _domains(connection: Any) -> Iterator[tuple[str, Element]]:

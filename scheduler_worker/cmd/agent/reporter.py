@@ -12,6 +12,7 @@ from scheduler_worker.client import InvalidRequest, Publisher, SchedulerUnavaila
 from scheduler_worker.cmd.agent.background import in_background
 from scheduler_worker.cmd.agent.disks import DiskUsageReader
 from scheduler_worker.cmd.agent.hypervisor import HypervisorUnreachable, read_hypervisor
+from scheduler_worker.cmd.agent.load import LoadMeter, read_counters
 from scheduler_worker.cmd.agent.machine import read_machine
 from scheduler_worker.cmd.agent.report import build_report
 from scheduler_worker.cmd.agent.settings import AgentSettings
@@ -24,10 +25,19 @@ Report = dict[str, Any]
 MEASURE_TIMEOUT_SECONDS = 30
 
 
-def measure(settings: AgentSettings, disk_reader: DiskUsageReader | None = None) -> Report:
+def measure(
+    settings: AgentSettings,
+    disk_reader: DiskUsageReader | None = None,
+    meter: LoadMeter | None = None,
+) -> Report:
+    """Returns the report without its load. The `meter` is given the CPU times for that."""
     hypervisor = (
         read_hypervisor(settings.libvirt_uri, disk_reader) if settings.libvirt_uri else None
     )
+    if meter:
+        meter.add(
+            read_counters(hypervisor.cpu_seconds if hypervisor else {}), settings.average_over
+        )
     return build_report(settings, read_machine(settings.instances_path), hypervisor)
 
 
@@ -50,6 +60,7 @@ class Reporter:
         self._clock = clock
         self._is_listening = False
         self._disk_reader = DiskUsageReader()
+        self._meter = LoadMeter()
         self._measuring: Future[Report] | None = None
         self._measured: Report = {}
         self._published: Report | None = None
@@ -79,7 +90,15 @@ class Reporter:
             if not self._is_listening:
                 self._publisher.on_resync(self._on_resync, name=self._settings.host)
                 self._is_listening = True
-            self._publisher.publish(report | {"timestamp": timestamp})
+            # Load is never the same twice, so it only goes with a report that is sent anyway.
+            load = (
+                None
+                if self._errors["measure"]
+                else self._meter.load(self._settings.report_interval)
+            )
+            self._publisher.publish(
+                report | {"timestamp": timestamp} | ({"load": load} if load else {})
+            )
         except (InvalidRequest, SchedulerUnavailable) as error:
             self._log_change("publish", str(error))
         else:
@@ -104,7 +123,9 @@ class Reporter:
         The result of a late measurement is out of date, so it is never used.
         """
         if self._measuring is None or self._measuring.done():
-            self._measuring = in_background(lambda: measure(self._settings, self._disk_reader))
+            self._measuring = in_background(
+                lambda: measure(self._settings, self._disk_reader, self._meter)
+            )
             if wait([self._measuring], MEASURE_TIMEOUT_SECONDS).done:
                 return self._measuring.result()
         raise TimeoutError("libvirt or the file system of instances_path does not answer")

@@ -41,6 +41,8 @@ class AgentSettings(Value, frozen=True):
     labels: dict[str, str] = {}
     poll_interval: float = 5
     report_interval: float = 60
+    # Load is averaged over so many seconds.
+    average_over: float = 300
 
 
 def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> AgentSettings:
@@ -88,6 +90,7 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> Agent
         labels=conf.agent.labels,
         poll_interval=conf.agent.poll_interval,
         report_interval=conf.agent.report_interval,
+        average_over=conf.load.average_over,
     )
     if faults:
         raise ConfigError(*faults)

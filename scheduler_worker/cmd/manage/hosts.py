@@ -18,7 +18,10 @@ _PREFIXES = {VCPU: "vcpus", MEMORY_MB: "ram", DISK_GB: "disk"}
 
 
 class ListHosts(Listing):
-    """List the nodes in the cache. Used figures include claims, and limits include overcommit."""
+    """List the nodes in the cache. Used figures include claims, and limits include overcommit.
+
+    `load` is the percentage of the vCPUs that is measured to be busy.
+    """
 
     columns = (
         "host",
@@ -28,6 +31,7 @@ class ListHosts(Listing):
         "instances",
         *(f"{prefix}_{figure}" for prefix in _PREFIXES.values() for figure in ("used", "limit")),
         "report_age",
+        "load",
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -52,7 +56,7 @@ class ListHosts(Listing):
 
 
 class ShowHost(Showing):
-    """Show one node: its last report, its aggregates and the claims on it."""
+    """Show one node: its last report, its load, its aggregates and the claims on it."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("host", help="The name of a host, or of one of its nodes.")

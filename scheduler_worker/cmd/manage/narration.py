@@ -92,12 +92,18 @@ def _ranking(ranking: Sequence[Json]) -> Iterator[str]:
     weighers = [
         name for name in ranking[0]["weights"] if any(node["weights"][name] for node in ranking)
     ]
+    loads = ["load", "expected_load"] if any("load" in node for node in ranking) else []
     rows = [
-        (_name(node), *(f"{x:.3f}" for x in (node["weight"], *map(node["weights"].get, weighers))))
+        (
+            _name(node),
+            *(f"{node[name]:.0f}%" if name in node else "unknown" for name in loads),
+            *(f"{x:.3f}" for x in (node["weight"], *map(node["weights"].get, weighers))),
+        )
         for node in ranking
     ]
+    headings = "host", *(name.removesuffix("_load") for name in loads), "weight", *weighers
     yield "Best hosts, with each weigher's share:"
-    yield from columns([("host", "weight", *weighers), *rows], "<>" + ">" * len(weighers))
+    yield from columns([headings, *rows], "<" + ">" * len(headings[1:]))
 
 
 def _nearest_misses(misses: Sequence[Json]) -> Iterator[str]:

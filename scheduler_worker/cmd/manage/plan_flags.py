@@ -89,12 +89,17 @@ def nodes_named(mover: Mover, args: Arguments, verb: str) -> list[HostState]:
     """Returns the nodes that were named as HOST, and those of --where."""
     if not (args.hosts or args.where):
         raise InvalidRequest(f"Name the hosts to {verb}, or give --where KEY=VALUE.")
+    in_scope = mover.nodes_in_scope if args.where else ()
+    return list(dict.fromkeys([*nodes_of_hosts(mover, args.hosts), *in_scope]))
+
+
+def nodes_of_hosts(mover: Mover, hosts: Sequence[str]) -> list[HostState]:
     fleet, nodes = mover.fleet, list[HostState]()
-    for name in args.hosts:
+    for name in hosts:
         if not fleet.named(name):
             raise InvalidRequest(f"No host is named {name!r}.")
         nodes += fleet.nodes_of(name) or fleet.named(name)
-    return list(dict.fromkeys([*nodes, *(mover.nodes_in_scope if args.where else ())]))
+    return nodes
 
 
 def add_rounds(parser: argparse.ArgumentParser) -> None:

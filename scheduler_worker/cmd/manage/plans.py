@@ -5,6 +5,8 @@ Each goal has a file in `plan_goals/`, whose `__init__.py` shows how to add one.
 
 import abc
 import argparse
+import functools
+import logging
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -16,15 +18,17 @@ from scheduler_worker.cmd.manage.moving import MovesServers
 from scheduler_worker.cmd.manage.plan_text import describe_plan
 from scheduler_worker.cmd.manage.simulate import load_chart_module
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, fresh_snapshot, mover_for
-from scheduler_worker.cmd.manage.turn import taking_turn
-from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.cmd.manage.turn import Turn, taking_turn
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.text import counted
-from scheduler_worker.planning.moves import balancing
+from scheduler_worker.planning.moves import balancing, facts
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, Stuck
 from scheduler_worker.planning.moves.restrictions import Restrictions, Setbacks
 from scheduler_worker.state.snapshot import Snapshot
+
+LOG = logging.getLogger(__name__)
 
 # Few plans have these fields, so the output leaves them out when they are empty.
 _OMITTED_IF_EMPTY = ("drain_nodes", "evacuate", "node_uuids")
@@ -32,6 +36,9 @@ _OMITTED_IF_EMPTY = ("drain_nodes", "evacuate", "node_uuids")
 
 class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     """A command that prints the moves that reach a goal. It exits with 1 if the plan is stuck."""
+
+    # A goal that a timer pursues must not keep an operator's command from moving servers.
+    gives_way = False
 
     @abc.abstractmethod
     def plan(self, mover: Mover, args: Arguments) -> Plan:
@@ -43,6 +50,9 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     def restrictions(self, args: Arguments, snapshot: Snapshot) -> Restrictions:
         """Reads the flags that need the fleet, such as projects' names. It is called only once."""
         return plan_flags.restrictions_of(args, snapshot, self.app.credentials)
+
+    def check_may_move(self, workers: Workers, args: Arguments) -> None:
+        """With --apply, raises InvalidRequest if this is no time for the goal's moves."""
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
@@ -82,7 +92,10 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
         chart = load_chart_module(args.chart) if args.chart else None
         mover = mover_for(self.conf, snapshot, restrictions)
         before = balancing.loads(mover.fleet)
+        loads_before = mover.fleet.loads.expected.copy()
         plan = self.plan(mover, args)
+        for sentence in facts.made_hot(mover, loads_before):
+            LOG.warning("%s", sentence)
         if chart:
             hosts = [node.nodename for node in mover.fleet.nodes]
             chart.draw_loads(hosts, before, balancing.loads(mover.fleet), args.chart)
@@ -99,16 +112,35 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
             snapshot = fresh_snapshot(workers)
             restrictions = self.restrictions(args, snapshot)
             first = self._first_plan(snapshot, restrictions, args)
+            if self.gives_way and not first.moves:
+                # This is how most runs of a timer end, and they should not take the turn.
+                self.check(first, args)
+                self.say(*describe_plan(first))
+                self.exit_status = int(bool(first.stuck))
+                return first
+            self.check_may_move(workers, args)
             self.show_and_ask(first, args)
-
-            def plan_again(setbacks: Setbacks, moves_made: int) -> Plan:
-                left = max(restrictions.max_moves - moves_made, 0)
-                now = restrictions._replace(setbacks=setbacks, max_moves=left)
-                return self.plan(mover_for(self.conf, fresh_snapshot(workers), now), args)
-
-            with taking_turn(workers, str(self.cmd_name), self.say) as turn:
-                outcome = self.executor(self.conf, turn, args).pursue(plan_again, first.drain)
+            command = str(self.cmd_name)
+            with taking_turn(workers, command, self.say, gives_way=self.gives_way) as turn:
+                planner = functools.partial(self._plan_again, workers, turn, restrictions, args)
+                outcome = self.executor(self.conf, turn, args).pursue(planner, first.drain)
         self.say(f"Made {counted(len(outcome.moves), 'move')}.")
         self.report(first, outcome)
         left = [Stuck("", each.sentence, host=each.host) for each in outcome.shortfalls]
         return replace(first, moves=outcome.moves, stuck=left)
+
+    def _plan_again(
+        self,
+        workers: Workers,
+        turn: Turn,
+        restrictions: Restrictions,
+        args: Arguments,
+        setbacks: Setbacks,
+        moves_made: int,
+    ) -> Plan:
+        left = max(restrictions.max_moves - moves_made, 0)
+        now = restrictions._replace(setbacks=setbacks, max_moves=left)
+        plan = self.plan(mover_for(self.conf, fresh_snapshot(workers), now), args)
+        if plan.moves and self.gives_way and turn.is_wanted():
+            return Plan([], [Stuck("", "It has given way to another command that moves servers.")])
+        return plan

@@ -27,10 +27,18 @@ class Status(Showing):
         peers = sorted(status["workers"], key=lambda peer: peer["name"])
         self.exit_status = int(any(map(_problems, peers)))
         return {name: status[name] for name in _TOTALS} | {
+            **_load(status),
             "queue_depth": workers.queue_depth,
             "queue_consumers": workers.count,
             "workers": [_summary(peer) for peer in peers],
         }
+
+
+def _load(status: dict[str, Any]) -> Row:
+    """Scheduling does not depend on load, so its faults make no worker unhealthy."""
+    if not (load := status.get("load")):
+        return {}
+    return {"hosts_by_load": load["hosts"], "load_source": " ".join(load["faults"]) or "ok"}
 
 
 def _taking_calls(status: dict[str, Any]) -> int:

@@ -1,6 +1,7 @@
 """The turn to move servers. It is a lease in the ledger, which one command has at a time."""
 
 import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -35,20 +36,30 @@ class Turn:
         if self._workers:
             self._workers.renew_turn(self.holder, plain(moves))
 
+    def is_wanted(self) -> bool:
+        """Whether another command is waiting for this turn, which was taken with `gives_way`."""
+        return self._workers is not None and self._workers.renew_turn(self.holder)
+
 
 @contextlib.contextmanager
 def taking_turn(
-    workers: Workers, command: str, say: Callable[[str], None], run: str | None = None
+    workers: Workers,
+    command: str,
+    say: Callable[[str], None],
+    run: str | None = None,
+    gives_way: bool = False,
 ) -> Iterator[Turn]:
     """Has the turn until the block ends. Raises InvalidRequest if another command is using it.
 
-    `command` is shown to other operators, so it must have no flags, which may hold secrets.
+    `command` is shown to other operators, so it must have no flags, which may hold secrets. If
+    it `gives_way`, other commands wait for it, and it must end soon once the turn `is_wanted`.
     """
     holder = secrets.token_hex(8)
     # In a container, the user may have no name.
     user = os.environ.get("USER", f"user {os.getuid()}")
     description = f"`{command}` (process {os.getpid()} of {user} on {socket.gethostname()})"
-    taken = _wait_if_abandoned(lambda: workers.take_turn(holder, description, run), holder, say)
+    take = functools.partial(workers.take_turn, holder, description, run, gives_way)
+    taken = _wait_for_turn(take, holder, say, gives_way)
     is_over = threading.Event()
     threading.Thread(target=_keep_renewing, args=(workers, holder, is_over), daemon=True).start()
     try:
@@ -60,16 +71,23 @@ def taking_turn(
             workers.end_turn(holder)
 
 
-def _wait_if_abandoned(
-    take: Callable[[], dict[str, Any]], holder: str, say: Callable[[str], None]
+def _wait_for_turn(
+    take: Callable[[], dict[str, Any]], holder: str, say: Callable[[str], None], gives_way: bool
 ) -> dict[str, Any]:
-    """Takes the turn. If another command has it, watches whether that one still renews it."""
+    """Takes the turn. If another command has it, waits for that one to give way or to lapse."""
+
+    def will_be_given(turn: dict[str, Any]) -> bool:
+        return bool(turn.get("is_wanted")) and not gives_way
+
     first = turn = take()
     if turn["holder"] != holder:
         say(f"The turn to move servers is taken by {turn['description']}.")
-        say(f"If that has been killed, its turn ends within {TURN_SECONDS} s.")
+        if will_be_given(turn):
+            say("That gives way as soon as the moves that it has begun are done.")
+        else:
+            say(f"If that has been killed, its turn ends within {TURN_SECONDS} s.")
     while turn["holder"] != holder:
-        if turn["expires_at"] != first["expires_at"]:
+        if turn["expires_at"] != first["expires_at"] and not will_be_given(turn):
             since = f"{datetime.fromtimestamp(turn['since'], UTC):%Y-%m-%d %H:%M} UTC"
             raise InvalidRequest(
                 f"Only one command moves servers at a time. Wait for {turn['description']}, "

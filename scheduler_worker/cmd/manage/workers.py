@@ -66,12 +66,14 @@ class Workers(Client):
     def remove_aggregate(self, id: str) -> None:
         self._call("remove_aggregate", {"id": id}, version="1.2")
 
-    def take_turn(self, holder: str, description: str, run: str | None) -> dict[str, Any]:
+    def take_turn(
+        self, holder: str, description: str, run: str | None, gives_way: bool
+    ) -> dict[str, Any]:
         arguments = {"holder": holder, "description": description, "run": run}
-        return dict(self._call("take_turn", arguments, version="1.4"))
+        return dict(self._call("take_turn", arguments | {"gives_way": gives_way}, version="1.5"))
 
-    def renew_turn(self, holder: str, moves: list[dict[str, Any]] | None = None) -> None:
-        self._call("renew_turn", {"holder": holder, "moves": moves}, version="1.4")
+    def renew_turn(self, holder: str, moves: list[dict[str, Any]] | None = None) -> bool:
+        return bool(self._call("renew_turn", {"holder": holder, "moves": moves}, version="1.5"))
 
     def end_turn(self, holder: str) -> None:
         self._call("end_turn", {"holder": holder}, version="1.4")

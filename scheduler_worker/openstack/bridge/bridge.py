@@ -21,6 +21,7 @@ from scheduler_worker.openstack.bridge import queries
 from scheduler_worker.openstack.bridge.cell import CellReader, CellUpdate, Report
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.deleted_groups import GroupWatch
+from scheduler_worker.openstack.bridge.load import LoadReader
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
 from scheduler_worker.openstack.bridge.provider_cache import ProviderCache
 from scheduler_worker.openstack.bridge.publisher import BridgePublisher, RefreshRequest
@@ -72,7 +73,7 @@ class _Node:
 
 
 class Bridge:
-    """Keeps the latest report of every node. Only `key_of` may be called from other threads."""
+    """Keeps the latest report of every node. Only two methods, which say so, are thread-safe."""
 
     def __init__(
         self,
@@ -81,7 +82,9 @@ class Bridge:
         servicegroup: ServiceGroup,
         publisher: BridgePublisher,
         on_beat: Callable[[Heartbeat], None],
+        load: LoadReader | None = None,
     ) -> None:
+        self._load_reader = load
         self._databases = databases
         self._new_reader = functools.partial(CellReader, conf, databases, servicegroup)
         self._options = options = conf.nova_bridge
@@ -112,6 +115,8 @@ class Bridge:
         self._next_cell_listing = self._next_republish = self._next_aggregates = 0.0
         self._next_beat = 0.0
         self._is_loaded = False
+        # A worker that has just started has no load, and takes none for a node that it lacks.
+        self._is_load_awaited = True
 
     def step(self) -> float:
         """Takes in what has changed, and publishes it. Returns 0, as it does its own waiting.
@@ -161,6 +166,9 @@ class Bridge:
         if is_round:
             self._beat(ends_round=True)
             self._next_republish = now + self._republish_interval
+            if self._load_reader and self._is_load_awaited:
+                self._is_load_awaited = False
+                self._load_reader.read_soon(self._reports)
         if is_refreshed:
             self._beat(refreshes.finish())
         return 0
@@ -204,7 +212,8 @@ class Bridge:
             if cell.is_silent and not cell.reader.mapping.disabled
         )
         interval = max(BEAT_SECONDS, self._provider_cache.scan_seconds)
-        beat = Heartbeat(interval, silent_cells, answers or {}, self._id, ends_round)
+        load_fault = self._load_reader.fault if self._load_reader else None
+        beat = Heartbeat(interval, silent_cells, answers or {}, self._id, ends_round, load_fault)
         self._publisher.beat(beat)
         self._on_beat(beat)
         self._next_beat = time.monotonic() + BEAT_SECONDS
@@ -240,6 +249,7 @@ class Bridge:
                 update, wait = self._inbox.get(timeout=wait), 0
                 if isinstance(update, _Resync):
                     self._next_republish = self._next_beat = 0.0
+                    self._is_load_awaited = True
                 elif isinstance(update, RefreshRequest):
                     self._refreshes.add_request(update)
                 elif update.cell_uuid in self._cells:
@@ -269,6 +279,10 @@ class Bridge:
     def key_of(self, uuid: str) -> NodeKey | None:
         """Returns the host and node names of the node with this UUID. Any thread may call this."""
         return self._key_of.get(uuid)
+
+    def _reports(self) -> list[Report]:
+        """Returns the cell's part of each node's report. Any thread may call this."""
+        return [node.report for node in self._nodes.copy().values() if node.report]
 
     def _nodes_in(self, cell_uuid: str) -> list[NodeKey]:
         return [key for key, node in self._nodes.items() if node.report["cell_uuid"] == cell_uuid]

@@ -5,20 +5,24 @@ usage. Listing the instance in between would end its claim while nothing else co
 """
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from oslo_utils.strutils import bool_from_string
 
+from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.bus.wire.stored_instance import read_stored
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES
+from scheduler_worker.model.load import LONGEST_COOL_DOWN, OPT_OUT_KEY
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge import images, queries
-from scheduler_worker.openstack.bridge.database import Database
+from scheduler_worker.openstack.bridge.database import Database, db_time
 
 _STATUSES_BEFORE_CLAIM = ("accepted", "pre-migrating")
 # These are Nova's codes for the power states "no state", "shut down", "crashed" and "suspended".
@@ -78,7 +82,7 @@ class NodeInstances:
 
 
 def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, dict[str, Any]]:
-    """Returns each instance's request and features, by UUID.
+    """Returns each instance's request and features, and what `plan relieve` must know, by UUID.
 
     An instance whose request spec is missing or malformed is left out.
     """
@@ -95,6 +99,12 @@ def _stored(cell: sa.Connection, api: Database, uuids: list[str]) -> dict[str, d
             stored[uuid] = read_stored(row.spec, groups.get(uuid), *own)
     for uuid, feature in queries.attachments(cell, list(stored)):
         stored[uuid].setdefault("features", []).append(feature)
+    for uuid, row in queries.metadata_values(cell, list(stored), OPT_OUT_KEY).items():
+        if not bool_from_string(row.value, default=True):
+            stored[uuid]["may_relieve"] = False
+    since = db_time(time.time() - LONGEST_COOL_DOWN)
+    for uuid, row in queries.last_moves(cell, list(stored), since).items():
+        stored[uuid]["moved_at"] = seconds(row.updated_at)
     return stored
 
 

@@ -11,6 +11,8 @@ from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
 
 _PER_QUERY = 1000
 _LATEST_VOLUMES = 1000
+# These are the statuses of a live migration, a cold one and an evacuation that have worked.
+_SUCCEEDED = ("completed", "confirmed", "done")
 
 _node = tables.compute_nodes.c
 _service = tables.services.c
@@ -134,6 +136,24 @@ def image_metadata_on(cell: sa.Connection, hosts: Collection[str]) -> Sequence[A
 
 def extras(cell: sa.Connection, uuids: Sequence[str]) -> dict[str, Any]:
     return _by_instance(cell, tables.instance_extra.select(), uuids)
+
+
+def metadata_values(cell: sa.Connection, uuids: Sequence[str], key: str) -> dict[str, Any]:
+    """Returns the row of each instance that has this key in its metadata."""
+    item = tables.instance_metadata.c
+    statement = tables.instance_metadata.select().where(item.deleted == 0, item["key"] == key)
+    return _by_instance(cell, statement, uuids)
+
+
+def last_moves(cell: sa.Connection, uuids: Sequence[str], since: datetime) -> dict[str, Any]:
+    """Returns the last move of each instance that has changed hosts since then."""
+    statement = (
+        sa.select(_migration.instance_uuid, _migration.updated_at)
+        .where(_migration.deleted == 0, _migration.status.in_(_SUCCEEDED))
+        .where(_migration.updated_at >= since, _migration.source_compute != _migration.dest_compute)
+        .order_by(_migration.updated_at)
+    )
+    return _by_instance(cell, statement, uuids)
 
 
 def attachments(cell: sa.Connection, uuids: Sequence[str]) -> Iterator[tuple[str, str]]:

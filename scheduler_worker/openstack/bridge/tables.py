@@ -90,6 +90,9 @@ migrations = _table(
     integers="id deleted old_instance_type_id new_instance_type_id",
     times="created_at updated_at",
 )
+instance_metadata = _table(
+    "instance_metadata", CELL, texts="instance_uuid key value", integers="deleted"
+)
 instance_system_metadata = _table(
     "instance_system_metadata", CELL, texts="instance_uuid key value", integers="deleted"
 )

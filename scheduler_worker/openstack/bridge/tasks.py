@@ -15,6 +15,7 @@ from scheduler_worker.openstack.bridge.bridge import Bridge
 from scheduler_worker.openstack.bridge.builds import BuildStatusEndpoint
 from scheduler_worker.openstack.bridge.databases import Databases
 from scheduler_worker.openstack.bridge.discovery import HostDiscovery
+from scheduler_worker.openstack.bridge.load import LoadReader
 from scheduler_worker.openstack.bridge.nova_decisions import NovaDecisionEndpoint
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
 from scheduler_worker.openstack.bridge.publisher import BridgePublisher
@@ -27,7 +28,8 @@ def assemble(conf: cfg.ConfigOpts, on_beat: Callable[[Heartbeat], None]) -> list
     """Returns the tasks, which the caller must start. Raises ConfigError."""
     databases, group = Databases(conf), servicegroup.load(conf)
     publisher = BridgePublisher(conf)
-    bridge = Bridge(conf, databases, group, publisher, on_beat)
+    load = LoadReader(conf, publisher) if conf.load.prometheus_url else None
+    bridge = Bridge(conf, databases, group, publisher, on_beat, load)
     with contextlib.suppress(SchedulerUnavailable):  # The tasks wait for an outage to end.
         databases.api.check_schema()
     endpoints = [
@@ -39,6 +41,7 @@ def assemble(conf: cfg.ConfigOpts, on_beat: Callable[[Heartbeat], None]) -> list
         PeriodicTask("publish the cloud's state", bridge.step),
         # This task ends as soon as it has reached the broker and started the RPC server.
         PeriodicTask("tell workers what became of requests", start_answering),
+        *([load.task] if load else []),
     ]
     # The other tasks write to Nova's databases, which shadow mode must leave alone.
     if conf.scheduler.shadow:

@@ -1,4 +1,4 @@
-"""Plans that move instances: drain, evacuate, roll, room, repair, balance and consolidate.
+"""Plans of moves: drain, evacuate, roll, room, repair, balance, consolidate and relieve.
 
 Start with `Goal` in `base.py` and `Mover` in `moving.py`. These words recur:
 

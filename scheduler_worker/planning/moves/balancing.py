@@ -40,7 +40,7 @@ def loads(fleet: Fleet, guest: Guest | None = None, more: int = 0) -> Column:
     return load
 
 
-def relieve_all(mover: Mover, allows_penalty: bool) -> bool:
+def level_all(mover: Mover, allows_penalty: bool) -> bool:
     """Moves a guest off the fullest node, again and again, and tells whether any moved.
 
     A node for which no move is found is not looked at again.
@@ -48,16 +48,14 @@ def relieve_all(mover: Mover, allows_penalty: bool) -> bool:
     before, unsettled = len(mover.moves), mover.usable.copy()
     while unsettled.any() and mover.moves_left >= 1:
         row = np.where(unsettled, loads(mover.fleet), -1).argmax()
-        unsettled[row] = _relieve(mover, mover.fleet.nodes[row], allows_penalty)
+        unsettled[row] = _level(mover, mover.fleet.nodes[row], allows_penalty)
     return len(mover.moves) > before
 
 
-def relieve_any(mover: Mover) -> bool:
+def level_any(mover: Mover) -> bool:
     """Makes one move, off the fullest node that has one, and tells whether it did."""
     fullest = np.argsort(-loads(mover.fleet))
-    return any(
-        _relieve(mover, mover.fleet.nodes[row], True) for row in fullest if mover.usable[row]
-    )
+    return any(_level(mover, mover.fleet.nodes[row], True) for row in fullest if mover.usable[row])
 
 
 class _Option(NamedTuple):
@@ -76,7 +74,7 @@ class _Option(NamedTuple):
         return float(self.gain[self.targets].max())
 
 
-def _relieve(
+def _level(
     mover: Mover, node: HostState, allows_penalty: bool, vetoes: _Vetoes = _NO_VETOES
 ) -> bool:
     """Makes the move that brings both hosts nearest to the mean, if there is one.
@@ -108,7 +106,7 @@ def _relieve(
         return True
     # The target's room is kept for a failure. Another node, or a smaller guest, may do.
     vetoes = {**vetoes, best[0].placement_key: (*vetoes.get(best[0].placement_key, ()), target)}
-    return sum(map(len, vetoes.values())) < FEW_VETOES and _relieve(
+    return sum(map(len, vetoes.values())) < FEW_VETOES and _level(
         mover, node, allows_penalty, vetoes
     )
 

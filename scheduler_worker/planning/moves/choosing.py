@@ -1,5 +1,6 @@
 """Puts the possible targets of a move in order, in the same way for every goal."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,20 +24,22 @@ def best_targets(
 ) -> list[HostState]:
     """Returns up to `count` of the search's candidates, the best first.
 
-    Six things count, each only among the nodes that tie under those before it: the guest's soft
-    group policy, the mover's ranks, `prefer`, staying in its zone, the reserve for failures, and
-    the weighers. Without `soft_first`, the soft policy comes after `prefer`.
+    These count in turn, each only among the nodes that tie under those before it: the guest's soft
+    group policy, not making a host hot, the mover's ranks, `prefer`, staying in its zone, a known
+    load, the reserve for failures, and the weighers. Without `soft_first`, the first two come after
+    `prefer`.
     """
-    preferences = [prefer] if prefer else []
-    if (ranks := mover.ranks) is not None:
-        preferences.insert(0, lambda search: ranks[search.candidates])
-    if has_soft_rule(guest.request):
-        soft_scores = -mover.soft_penalties(guest)
-        place = 0 if soft_first else len(preferences)
-        preferences.insert(place, lambda search: soft_scores[search.candidates])
+    soft = [_by(-mover.soft_penalties(guest))] if has_soft_rule(guest.request) else []
+    goals = ([] if mover.ranks is None else [_by(mover.ranks)]) + ([prefer] if prefer else [])
+    tie_breaks = []
     if mover.crosses_zones and (source := mover.node_of(guest)):
-        is_in_zone = mover.own_zone(guest.request, source).astype(np.float64)
-        preferences.append(lambda search: is_in_zone[search.candidates])
+        tie_breaks.append(_by(mover.own_zone(guest.request, source).astype(np.float64)))
+    # A goal that sets `max_load` has no hot candidates to avoid.
+    if mover.knows_load and mover.max_load == math.inf:
+        loads = mover.loads_with(guest)
+        soft.append(_by(-np.fmax(loads, mover.fleet.settings.load.hot)))
+        tie_breaks.append(_by(np.isfinite(loads).astype(np.float64)))
+    preferences = (soft + goals if soft_first else goals + soft) + tie_breaks
 
     found: list[HostState] = []
     candidates = left = search.candidates
@@ -50,6 +53,10 @@ def best_targets(
         left = left & ~search.candidates
     search.candidates = candidates
     return found
+
+
+def _by(scores: Column) -> Preference:
+    return lambda search: scores[search.candidates]
 
 
 def _best_by_weight(mover: Mover, search: Search, count: int) -> list[HostState]:

@@ -172,7 +172,8 @@ class Guests:
     def _request(self, uuid: str, node: HostState) -> Request:
         """Returns the request that would place the instance again, in its present Nova cell."""
         # Without their names, many instances are equal, and only one of them has to be read.
-        request: Request = self._read(replace(node.listed.get(uuid, Instance()), name=None))
+        listed = node.listed.get(uuid, Instance())
+        request: Request = self._read(replace(listed, name=None, moved_at=None))
         request = with_rule_hints(request, self._stored_groups(uuid))
         request = guarding_hardware(request, self._cache)
         return replace(

@@ -17,13 +17,13 @@ LOG = logging.getLogger(__name__)
 
 def balance(mover: Mover) -> Plan:
     """Plans to move guests off the fullest hosts, until no move gains enough."""
-    return _plan(_Balance(mover), balancing.relieve_any, "The load is still uneven.")
+    return _plan(_Balance(mover), balancing.level_any, "The load is still uneven.")
 
 
 class _Balance(Goal):
     def advance(self) -> None:
-        balancing.relieve_all(self.mover, allows_penalty=False)
-        while balancing.relieve_all(self.mover, allows_penalty=True):
+        balancing.level_all(self.mover, allows_penalty=False)
+        while balancing.level_all(self.mover, allows_penalty=True):
             pass
 
     def distance(self) -> Distance:
@@ -56,7 +56,10 @@ def _plan(goal: Goal, take_step: Callable[[Mover], bool], if_cut_short: str) -> 
     """Pursues the goal among the hosts that it is about."""
     mover = goal.mover
     problems, mover.spares_reserve = _missing_facts(mover), True
-    with mover.with_limits(usable=mover.usable & mover.scope):
+    # A host that these goals made hot would only be relieved again.
+    with mover.with_limits(
+        usable=mover.usable & mover.scope, max_load=mover.fleet.settings.load.hot
+    ):
         pursue(goal)
         if _is_cut_short(mover, take_step):
             problems.append(f"{if_cut_short} A higher --max-moves would help.")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
@@ -79,6 +80,7 @@ class _Limits(NamedTuple):
     crosses_zones: bool
     spared: frozenset[Guest]
     ranks: Column | None
+    max_load: float
 
 
 class Mover:
@@ -106,6 +108,9 @@ class Mover:
         states = ((n, draft.cache.state_of(n, draft.now)) for n in self.fleet.nodes)
         # This has the state of each node that is "down" or "stale".
         self.outages = {node: state for node, state in states if state in ("down", "stale")}
+        self.knows_load = bool(
+            self.fleet.loads.are_known(self.fleet.settings.load, draft.now).any()
+        )
         # The goal is about these nodes. They are all the nodes, unless the operator gave --where.
         self.scope = nodes_where(self.fleet, restrictions.where)
         self._restrictions = restrictions
@@ -115,6 +120,7 @@ class Mover:
             restrictions.crosses_zones,
             frozenset(),
             None,
+            math.inf,
         )
         self._settled_moves = 0
         self._rules = rules
@@ -163,6 +169,11 @@ class Mover:
         """If this is set, a guest goes to a node of the highest rank that suits it."""
         return self._limits.ranks
 
+    @property
+    def max_load(self) -> float:
+        """No move takes a target's expected load beyond this share, where that load is known."""
+        return self._limits.max_load
+
     @contextlib.contextmanager
     def with_limits(
         self,
@@ -172,6 +183,7 @@ class Mover:
         crosses_zones: bool | None = None,
         spared: frozenset[Guest] | None = None,
         ranks: Column | None = None,
+        max_load: float | None = None,
     ) -> Iterator[None]:
         """Replaces the given limits until the block ends. Moves made in the block stay."""
         outer = self._limits
@@ -181,6 +193,7 @@ class Mover:
             outer.crosses_zones if crosses_zones is None else crosses_zones,
             outer.spared if spared is None else spared,
             outer.ranks if ranks is None else ranks,
+            outer.max_load if max_load is None else max_load,
         )
         try:
             yield
@@ -216,6 +229,11 @@ class Mover:
         """Returns the nodes to which an instance on `source` can move without leaving its zone."""
         zones = zones_of(request, source)
         return self.fleet.by_zones.judge(("all of", zones), zones.issubset)
+
+    def loads_with(self, guest: Guest) -> Column:
+        """Returns the load that each node would have with the guest, or NaN if it is not known."""
+        cpus = self.draft.cache.loads.expected_cpus(guest.uuid, guest.request)
+        return self.fleet.loads.with_more(cpus, self.fleet.settings.load, self.draft.now)
 
     def chain(self, guest: Guest) -> FilterChain:
         """Returns the checks and filters that the guest's target must pass."""
@@ -280,6 +298,9 @@ class Mover:
         if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
             yield self.own_zone(guest.request, source), "another host in the zone that it is in"
         yield from self._rules.requirements(search, guest, source)
+        if self.knows_load and self.max_load < math.inf:
+            need = f"a host that stays at or under {self.max_load * 100:g}% CPU with it"
+            yield ~(self.loads_with(guest) > self.max_load), need
 
     def narrow_for_reserve(self, guest: Guest, search: Search) -> None:
         """Keeps the candidates that the scheduler would prefer for the sake of the reserve."""

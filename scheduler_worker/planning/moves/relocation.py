@@ -102,7 +102,7 @@ def relocate(
     last_resort = (
         [_Strategy(None, False, reserve_first=True)] if mover.reserve and not prefer else []
     )
-    for strategy in _strategies(movable, prefer) + last_resort:
+    for strategy in _strategies(mover, movable, prefer) + last_resort:
         with mover.trial() as trial:
             left = [each for each in movable if not move_directly(mover, each, *strategy)]
             if not left:
@@ -140,15 +140,18 @@ def _could_move(mover: Mover, move_request: MoveRequest) -> bool:
     return bool(mover.search(move_request, if_cleared=True).candidates.any())
 
 
-def _strategies(move_requests: Sequence[MoveRequest], prefer: Preference | None) -> list[_Strategy]:
+def _strategies(
+    mover: Mover, move_requests: Sequence[MoveRequest], prefer: Preference | None
+) -> list[_Strategy]:
     """Returns the strategies to try in turn. Each packs more tightly than the one before.
 
-    Unless the caller has a preference of its own, only the last puts packing before soft policies.
+    Unless the caller has a preference of its own, only the last puts packing before soft policies
+    and before keeping hosts cool.
     """
     if prefer:
         return [_Strategy(then_by_name(each), soft_first=False) for each in (prefer, tightest)]
     strategies = [_Strategy(None, soft_first=True), _Strategy(tightest, soft_first=True)]
-    if any(has_soft_rule(each.guest.request) for each in move_requests):
+    if mover.knows_load or any(has_soft_rule(each.guest.request) for each in move_requests):
         strategies.append(_Strategy(tightest, soft_first=False))
     return strategies
 

@@ -38,25 +38,37 @@ class _News(Value, frozen=True):
 class MaintenanceApi:
     """A `holder` is the id under which a command took the turn. Only that one may alter a run."""
 
-    target = Target(namespace="worker", version="1.4")
+    target = Target(namespace="worker", version="1.5")
 
     def __init__(self, scheduler: Scheduler, inspector: Inspector) -> None:
         self._committer = scheduler.committer
         self._inspector = inspector
 
-    def take_turn(self, context: Context, holder: Any, description: Any, run: Any = None) -> Json:
+    def take_turn(
+        self,
+        context: Context,
+        holder: Any,
+        description: Any,
+        run: Any = None,
+        gives_way: Any = False,
+    ) -> Json:
         """Returns the turn. If its `holder` is not the caller's, another command has it."""
         wanted = Turn(
             parse(holder, Name, "holder"),
             parse(description, Identifier, "description"),
             None if run is None else parse(run, Name, "run"),
+            gives_way=parse(gives_way, bool, "gives_way"),
         )
         return dict(plain(self._committer.run(maintenance.take_turn, wanted)))
 
-    def renew_turn(self, context: Context, holder: Any, moves: Any = None) -> None:
-        """`moves`, if given, are all that the command has started and not seen to their end."""
+    def renew_turn(self, context: Context, holder: Any, moves: Any = None) -> bool:
+        """Returns whether another command is waiting for a turn that gives way.
+
+        `moves`, if given, are all that the command has started and not seen to their end.
+        """
         started = None if moves is None else parse(moves, _Moves, "moves")
-        self._committer.run(maintenance.renew_turn, parse(holder, Name, "holder"), started)
+        holder = parse(holder, Name, "holder")
+        return self._committer.run(maintenance.renew_turn, holder, started).is_wanted
 
     def end_turn(self, context: Context, holder: Any) -> None:
         self._committer.run(maintenance.end_turn, parse(holder, Name, "holder"))

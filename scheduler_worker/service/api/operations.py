@@ -41,7 +41,8 @@ class StatusApi:
 
     def status(self, context: Context) -> Json:
         behind_nova = {"has_bridge": self._scheduler.bridges.are_expected}
-        return self._describe() | self._scheduler.status() | behind_nova
+        measured = {"load": load} if (load := self._scheduler.load_status()) else {}
+        return self._describe() | self._scheduler.status() | behind_nova | measured
 
 
 class ExplainApi:

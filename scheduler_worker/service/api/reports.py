@@ -7,6 +7,7 @@ from typing import Any
 from oslo_messaging import Target
 
 from scheduler_worker.bus.wire.dialects import missing_figures
+from scheduler_worker.bus.wire.load import read_node_load, why_load_is_ignored
 from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.bridge import Heartbeat
@@ -46,7 +47,7 @@ class ReportApi:
             name = entry.get("host", host) if isinstance(entry, dict) else host
             self._updates.log_dropped_report(name, fault)
             return None
-        if missing := missing_figures(report):
+        if missing := missing_figures(report) or why_load_is_ignored(report):
             self._throttle.warn(
                 report.host, "Kept a report of host %r, but %s", report.host, missing
             )
@@ -54,7 +55,7 @@ class ReportApi:
 
 
 class FleetApi:
-    target = Target(namespace="worker", version="1.0")
+    target = Target(namespace="worker", version="1.1")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates
@@ -62,6 +63,12 @@ class FleetApi:
 
     def bridge_heartbeat(self, context: Context, heartbeat: Any) -> None:
         self._bridges.hear(parse(heartbeat, Heartbeat, "heartbeat"))
+
+    def update_load(self, context: Context, hosts: Any) -> None:
+        entries = parse_list(hosts, "hosts")
+        for start in range(0, len(entries), _REPORTS_AT_A_TIME):
+            some = entries[start : start + _REPORTS_AT_A_TIME]
+            self._updates.take_loads(drop_invalid(some, read_node_load, "the load of", "host"))
 
     def remove_nodes(self, context: Context, nodes: Any) -> None:
         keys = drop_invalid(

@@ -101,6 +101,16 @@ class _SchedulerState(Collector):
         if reserve := scheduler.reserve.status:
             yield from _reserve_metrics(reserve)
 
+        if load := scheduler.load_status():
+            by_load = GaugeMetricFamily(
+                f"{PREFIX}_load_hosts", "Nodes that are up, by measured load.", labels=["state"]
+            )
+            for state, count in load["hosts"].items():
+                by_load.add_metric([state], count)
+            yield by_load
+            meaning = "1 if a bridge cannot read Prometheus, or does not believe all of its answer."
+            yield GaugeMetricFamily(f"{PREFIX}_load_source_failing", meaning, bool(load["faults"]))
+
         claims = summary.open_claims
         yield GaugeMetricFamily(f"{PREFIX}_claims", "Claims that no report has confirmed.", claims)
         yield CounterMetricFamily(

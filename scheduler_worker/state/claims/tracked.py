@@ -33,6 +33,7 @@ class TrackedClaim(Charge):
             claim.report_timestamp,
         )
         self.claim = claim
+        self.measured_cpus = claim.measured_cpus
 
     def apply_report(self, report: HostReport, now: float) -> bool:
         """Takes in a report that has just arrived. Returns False if the claim must end.

@@ -13,6 +13,7 @@ class Charge:
         "fitting_turn",
         "is_build",
         "is_reserved",
+        "measured_cpus",
         "node_key",
         "occupant",
         "report_timestamp",
@@ -42,6 +43,8 @@ class Charge:
         self.is_reserved = is_reserved
         # A build under way counts as one of the node's I/O operations.
         self.is_build = not is_reserved
+        # This is as in `Claim`.
+        self.measured_cpus: float | None = None
         # A report may show an instance's resources before it lists the instance, or after. Each
         # half stops counting here once the report has it.
         self.counts_resources = True

@@ -12,6 +12,7 @@ import numpy as np
 import os_resource_classes
 from msgspec.structs import astuple, replace
 
+from scheduler_worker.model.load import in_percent
 from scheduler_worker.model.report import HostReport, Instance, Shape
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.state.columns.derived import Categories
@@ -21,6 +22,7 @@ from scheduler_worker.state.columns.table import Column, Mask, Rows, Table
 from scheduler_worker.state.columns.tally import Tally, Vocabulary
 from scheduler_worker.state.fleet.aggregate_index import AggregateIndex
 from scheduler_worker.state.fleet.charge import Charge
+from scheduler_worker.state.fleet.load import Loads
 from scheduler_worker.state.fleet.settings import CacheSettings
 from scheduler_worker.state.fleet.state import ZONE_KEY, HostState, ResourceUsage
 
@@ -130,6 +132,7 @@ class Fleet(Store[HostState]):
         self.new_hold_hints: set[str] = set()
         self._by_arriving: Index[str, HostState] = Index()
         self._figures = Table(len(Figures._fields))
+        self._loads = Table(len(Loads._fields))
         self._resource_tables: dict[str, Table] = {}
         self._resource_columns: dict[str, ResourceColumns] = {}
         self._metadata_keys = Vocabulary(HostState.metadata_keys, Change.FACTS)
@@ -170,6 +173,17 @@ class Fleet(Store[HostState]):
     @functools.cached_property
     def figures(self) -> Figures:
         return Figures(*self._figures.head(len(self)))
+
+    @functools.cached_property
+    def loads(self) -> Loads:
+        return Loads(*self._loads.head(len(self)))
+
+    def load_in_percent(self, node: HostState, now: float) -> tuple[float | None, float | None]:
+        """The node's present and expected load, for people. Both are None if it is unknown."""
+        loads, row = self.loads, node.row
+        if not node.load or loads.measured_at[row] < self.settings.load.oldest_known(now):
+            return None, None
+        return in_percent(loads.present.item(row)), in_percent(loads.expected.item(row))
 
     @property
     def resource_classes(self) -> Collection[str]:
@@ -279,7 +293,7 @@ class Fleet(Store[HostState]):
         self.nodes.append(node)
         for name in _lower_names(node):
             self._by_name.add(name, node)
-        for table in (self._figures, *self._resource_tables.values()):
+        for table in (self._figures, self._loads, *self._resource_tables.values()):
             table.reserve(len(self))
         self._forget_row_order()
         return node
@@ -319,6 +333,7 @@ class Fleet(Store[HostState]):
         """Bring the node's row up to date with its state."""
         self.changes.record(node.row, change)
         self._figures.write(node.row, [figure or 0 for figure in _figures_of(node)])
+        self.write_load(node)
         if change is Change.FACTS:  # The node may have lost a resource class.
             for table in self._resource_tables.values():
                 table.write(node.row, 0)
@@ -326,11 +341,22 @@ class Fleet(Store[HostState]):
             if resource in self._resource_tables or resource in _STANDARD_CLASSES:
                 self._write_resource(node, resource, usage)
 
+    def write_load(self, node: HostState) -> None:
+        """A reading is not logged as a change, so no cached column or verdict is computed again."""
+        vcpus = node.report.usage.vcpus
+        per_cpu = 1 / vcpus if vcpus and not node.is_bare_metal else 0
+        if not (node.load and per_cpu):
+            self._loads.write(node.row, (0, 0, 0, per_cpu))
+            return
+        present, expected = node.busy
+        shares = map(node.share_of_vcpus, (present, expected + node.claimed_busy_cpus))
+        self._loads.write(node.row, (node.load.measured_at, *shares, per_cpu))
+
     def _forget_row_order(self) -> None:
         """Drops the cached columns and properties that hold only until a node comes or goes."""
         self.row_order += 1
         self._resource_columns.clear()
-        for name in ("figures", "name_rank"):
+        for name in ("figures", "loads", "name_rank"):
             vars(self).pop(name, None)
 
     def _index_listed(

@@ -1,6 +1,7 @@
 """The few options that the cache itself reads."""
 
 from scheduler_worker.model.host_types import Profiles
+from scheduler_worker.model.load import LoadSettings
 from scheduler_worker.model.value import Value
 
 
@@ -22,3 +23,4 @@ class CacheSettings(Value, frozen=True):
     # The profiles of spares whose reports give none, by host name.
     host_types: dict[str, Profiles] = {}
     release_when_empty: bool = True
+    load: LoadSettings = LoadSettings()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware
+from scheduler_worker.model.load import DIGITS, Load
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import (
     DISK_GB,
@@ -22,6 +23,7 @@ from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import NodeKey, Value
 from scheduler_worker.state.columns.table import Column
 from scheduler_worker.state.fleet.charge import Charge
+from scheduler_worker.state.fleet.load import Busy, busy_cpus
 from scheduler_worker.state.fleet.settings import CacheSettings
 
 N = TypeVar("N", float, Column)
@@ -30,6 +32,7 @@ ZONE_KEY = "availability_zone"
 BARE_METAL_HYPERVISORS = frozenset({"ironic", "baremetal"})
 
 _NONE: Mapping[str, Any] = {}
+_NOT_MEASURED = Busy()
 
 
 class ResourceUsage(Value, Generic[N], frozen=True):
@@ -107,8 +110,10 @@ class HostState:
         "_instances",
         "announced",
         "arriving",
+        "busy",
         "claimed",
         "claimed_builds",
+        "claimed_busy_cpus",
         "claimed_disk_gb",
         "claimed_instances",
         "claimed_memory_mb",
@@ -119,6 +124,7 @@ class HostState:
         "host",
         "instance_count",
         "listed",
+        "load",
         "nodename",
         "report",
         "reported_at",
@@ -162,6 +168,8 @@ class HostState:
         # These are the instances that Nova's fanouts name.
         # They are used only if the report has no list.
         self.announced: Mapping[str, Instance] = _NONE
+        # This is the last reading, however old. `Fleet.loads` says whether it still counts.
+        self.load: Load | None = None
         self.drop_charges()
 
     def drop_charges(self) -> None:
@@ -184,6 +192,14 @@ class HostState:
         # is taken, and the demands of that room.
         self.reserved_hardware: tuple[HostHardware, tuple[HardwareDemand, ...]] | None = None
         self.claimed_vcpus = self.claimed_memory_mb = self.claimed_disk_gb = 0
+        self.claimed_busy_cpus = 0.0
+        self.count_load()
+
+    def count_load(self) -> None:
+        self.busy = busy_cpus(self.load, self.report) if self.load else _NOT_MEASURED
+
+    def share_of_vcpus(self, cpus: float) -> float:
+        return round(cpus / total, DIGITS) if (total := self.report.usage.vcpus) else 0.0
 
     def note_report(self, now: float, has_failed: bool) -> None:
         """`has_failed` says whether the report counts more failed builds than the last one did."""
@@ -203,6 +219,10 @@ class HostState:
         arriving[uuid] = Instance(usage.project_id, usage.flavor_id)
         self.arriving, self._instances = arriving, None
         self.claimed_builds += charge.is_build
+        if charge.measured_cpus is not None:
+            self.claimed_busy_cpus += charge.measured_cpus
+        elif not charge.is_reserved:
+            self.claimed_busy_cpus += self.settings.load.estimate(usage.resources)
         self._add_flat_figures(usage, 1)
 
     def charge_hardware(

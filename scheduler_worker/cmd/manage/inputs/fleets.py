@@ -10,16 +10,18 @@ from typing import Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.fanouts import read_aggregate
+from scheduler_worker.bus.wire.load import why_load_is_ignored
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size, read_report
 from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
-from scheduler_worker.cmd.manage.inputs.tables import Entry
+from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.host_types import read_profiles
+from scheduler_worker.model.load import Load
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Claim, HostType, Record
 from scheduler_worker.model.report import HostReport, Instance, Inventory, Outage
@@ -40,6 +42,7 @@ _OUTAGES_BY_REASON: dict[str | None, Outage] = {
 }
 # Those exports have no `state` for an instance either, and give it only in this text of `movable`.
 _STATE_AS_TEXT = re.compile(r"Nova does not move a server whose state is (\S+)")
+_LOAD_VOCABULARY = Vocabulary(Load.__struct_fields__, {}, {}, key="cpu")
 
 
 class _Export(Value, frozen=True):
@@ -158,15 +161,31 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
         raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
     check_plain(fields)
     fields = instances.normalise(host_tables.with_text_read(fields), warn)
+    if isinstance(fields.get("load"), dict):
+        fields["load"] = _LOAD_VOCABULARY.respelt(fields["load"])
     report = _read_host(fields)
-    for name in sorted(report.extra):
+    for name in sorted(report.extra.keys() - {"load"}):
         warn(f"{name!r} is no field of a report, nor in `labels`{VOCABULARY.guess(name, fields)}")
     for inventory in (fields.get("inventories") or {}).values():
         for name in sorted(set(inventory or ()) - set(Inventory.__struct_fields__)):
             warn(f"ignoring the field {name!r} of an inventory")
+    _check_load(report, fields.get("load"), warn)
     report = instances.with_usage(report, fields, warn)
     instances.check_usage(report, warn)
     return report
+
+
+def _check_load(report: HostReport, given: Any, warn: Warn) -> None:
+    if given is None:
+        return
+    if not report.load:
+        example = '{"cpu": 20.5, "instances": {"web-1": 1.7}}'
+        warn(f"ignoring {why_load_is_ignored(report) or 'load'}. Write busy CPUs, as in {example}")
+        return
+    for name in sorted(given.keys() - set(Load.__struct_fields__)):
+        warn(f"ignoring the field {name!r} of a load{_LOAD_VOCABULARY.guess(name, given)}")
+    for uuid in sorted(report.load.instances.keys() - (report.instances or ())):
+        warn(f"load names the instance {uuid!r}, which the host does not list")
 
 
 def _exported_host(fields: dict[str, Any], warn: Warn) -> HostReport:
@@ -181,6 +200,8 @@ def _exported_host(fields: dict[str, Any], warn: Warn) -> HostReport:
 
 def _read_host(fields: dict[str, Any]) -> HostReport:
     report = read_report(fields, None)
+    if report.load and "measured_at" in fields["load"]:  # A worker has added what it remembers.
+        report = replace(report, load=parse(fields["load"], Load, "load"))
     if outage := _OUTAGES_BY_REASON.get(report.disabled_reason):
         report = replace(report, enabled=False, outage=report.outage or outage)
     if any(isinstance(each.movable, str) for each in (report.instances or {}).values()):
