@@ -8,6 +8,7 @@ from benchmarks import (
     history,
     holds,
     in_the_engine,
+    load,
     over_the_bus,
     packing,
     plans,
@@ -44,6 +45,10 @@ BENCHMARKS = {
         plans.consolidate,
         plans.inventory,
         packing.packing,
+        load.against_watcher,
+        load.load_weigher,
+        load.relieve_a_tenth,
+        load.load_cost,
     )
 }
 

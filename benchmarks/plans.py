@@ -24,7 +24,7 @@ def _fleet(hosts, **how):
     return [workload.inhabited(index, **how) for index in range(hosts)]
 
 
-def _against_nova(reports, work):
+def against_nova(reports, work):
     """The work's result and seconds, from a snapshot on, and those of one decision of Nova's."""
     from benchmarks.nova_baseline import NovaBaseline
 
@@ -41,7 +41,7 @@ def _against_nova(reports, work):
 
 def drain(broker):
     reports, rack = _fleet(10_000), slice(workload.HOSTS_PER_RACK)
-    plan, ours, nova = _against_nova(reports, lambda m: goals.drain(m, m.fleet.nodes[rack]))
+    plan, ours, nova = against_nova(reports, lambda m: goals.drain(m, m.fleet.nodes[rack]))
     entries = [entry for each in reports[rack] for entry in each["instances"]]
     # An affinity group cannot leave its rack one member at a time.
     bound = {
@@ -65,7 +65,7 @@ def survive(broker):
             for row in survival.survive(mover, domains, Reserve(scope, judge, cache))
         ]
 
-    _, ours, nova = _against_nova(_fleet(1000), hosts_and_racks)
+    _, ours, nova = against_nova(_fleet(1000), hosts_and_racks)
     yield ratio("Survive each host and rack of 1,000, against Nova", ours, nova, 100)
 
 

@@ -105,6 +105,27 @@ groups:
         annotations:
           summary: "{{ $value }} nodes lack the key of [failover] scope, so each counts as failing alone."
 
+      - alert: SchedulerLoadSourceFailing
+        expr: max(scheduler_worker_load_source_failing) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A bridge gets no load from Prometheus, or wrong figures. Run scheduler-manage status.
+
+      - alert: SchedulerLoadUnknown
+        expr: min(scheduler_worker_load_hosts{state="unknown"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The load of {{ $value }} hosts is not known. Run scheduler-manage host list.
+
+      - alert: SchedulerHostsHot
+        expr: max(scheduler_worker_load_hosts{state="hot"}) > 0
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} hosts are hot. Run scheduler-manage plan relieve."
+
       - alert: SchedulerSlow
         expr: >-
           histogram_quantile(0.99, sum by (le) (rate(scheduler_worker_decision_seconds_bucket[5m]))) > 1

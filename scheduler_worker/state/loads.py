@@ -84,12 +84,13 @@ class LoadTracker:
         if reading.measured_at is not None:  # It comes from a snapshot.
             return reading
         settings, given = self._fleet.settings.load, reading.instances
+        listed = node.announced if node.report.instances is None else node.report.instances
         young_since, lately = now - settings.settling_time, now - settings.cool_down
         while self._departures and next(iter(self._departures.values())).at < young_since:
             self._departures.popitem(last=False)
         # A guest that the node has never listed stays part of the host's own load. Taking the keys
         # from the listing lets the two share their strings.
-        instances = {uuid: given[uuid] for uuid in node.listed if uuid in given}
+        instances = {uuid: given[uuid] for uuid in listed if uuid in given}
         if len(instances) < len(given):
             instances |= {uuid: given[uuid] for uuid in given if uuid in self._departures}
         load = replace(reading, instances=instances, measured_at=now)

@@ -51,6 +51,8 @@ class LiveCloud(FakeNova):
         super().__init__(hosts, homes)
         self.folder, self.scheduler = folder, Cloud()
         self.config = {"DEFAULT": {"transport_url": "kombu+memory://"}}
+        # A host's reports have this `load`. Like a real average, it does not follow moves at once.
+        self.loads = {}
         # This is called with the name of each call to the scheduler.
         self.before_call = lambda method: None
         self.workers = Direct(self.scheduler, self._on_call)
@@ -100,6 +102,7 @@ class LiveCloud(FakeNova):
             host,
             *map(self._entry, self.on(host)),
             labels={"rack": host[0]},
+            load=self.loads.get(host),
             enabled=(service["status"], service["state"]) == ("enabled", "up"),
             outage="down" if service["state"] == "down" else None,
         )

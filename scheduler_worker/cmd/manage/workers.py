@@ -67,7 +67,7 @@ class Workers(Client):
         self._call("remove_aggregate", {"id": id}, version="1.2")
 
     def take_turn(
-        self, holder: str, description: str, run: str | None, gives_way: bool
+        self, holder: str, description: str, run: str | None, gives_way: bool = False
     ) -> dict[str, Any]:
         arguments = {"holder": holder, "description": description, "run": run}
         return dict(self._call("take_turn", arguments | {"gives_way": gives_way}, version="1.5"))

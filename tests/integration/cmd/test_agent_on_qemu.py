@@ -208,6 +208,36 @@ def test_both_agents_go_on_reporting_while_a_guest_migrates_live(
         wait_until(lambda: wait_for_guests("target", uuid)["instances"][0]["movable"] is True)
 
 
+def test_a_busy_guests_load_reaches_the_worker(host, start_daemon, start_worker, transport_url):
+    path, disk = host.create_disk("vda.img", "raw", Mi)
+    with path.open("r+b") as image:
+        # This boot sector is one instruction, which jumps to itself.
+        image.write(b"\xeb\xfe".ljust(510, b"\0") + b"\x55\xaa")
+    spinning, paused = host.define(devices=disk), host.define()
+    spinning.create()
+    paused.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+    start_worker()
+    config = {
+        "DEFAULT": {"host": "cn-1"},
+        "agent": {"poll_interval": 0.2, "report_interval": 1},
+        "libvirt": {"connection_uri": host.uri},
+        "load": {"average_over": 2},
+    }
+    start_daemon("scheduler-agent", config)
+
+    def node_once_it_spins():
+        (node,) = client.show_host("cn-1")
+        # On a busy machine, the guest gets only a part of a CPU.
+        guests = (node["measured"] or {}).get("instances", {})
+        return guests.get(spinning.UUIDString(), 0) > 0.15 and node
+
+    with Client(transport_url) as client:
+        node = wait_until(node_once_it_spins, ignore=(InvalidRequest, SchedulerUnavailable))
+    cpu, guests = node["measured"]["cpu"], node["measured"]["instances"]
+    assert guests[paused.UUIDString()] < 0.1 and guests[spinning.UUIDString()] < 1.5
+    assert node["load"] == pytest.approx(100 * cpu / node["report"]["vcpus"], abs=0.1) and cpu > 0
+
+
 def migrate_slowly(uuid, source, target):
     """Live migrates the guest, with a copy of its disk, at 1 MiB a second."""
     # On a connection that threads share, a long call can hold up the others.

@@ -16,6 +16,7 @@ from tests.support.servers import find_program
 
 SAMPLE = TOP / "etc/scheduler-worker.conf.sample"
 UNITS = sorted(TOP.glob("etc/systemd/*.service"))
+TIMERS = sorted(TOP.glob("etc/systemd/*.timer"))
 
 
 def settings(text):
@@ -64,7 +65,7 @@ def test_the_migration_guide_has_the_file_that_the_unit_reads(tmp_path):
 
 
 def test_systemd_finds_no_fault_in_the_units():
-    command = [find_program("systemd-analyze"), "verify", "--recursive-errors=no", *UNITS]
+    command = [find_program("systemd-analyze"), "verify", "--recursive-errors=no", *UNITS, *TIMERS]
     done = subprocess.run(command, capture_output=True, text=True)
     ours = [line for line in (done.stdout + done.stderr).splitlines() if "scheduler" in line]
     assert (done.returncode, ours) == (0, [])
@@ -75,7 +76,7 @@ def test_a_unit_runs_one_of_our_commands_confined(unit):
     options = dict(re.findall(r"^(\w+)=(.*)$", unit.read_text(), re.MULTILINE))
     commands = importlib.metadata.distribution("scheduler-worker").entry_points.names
     assert options["ExecStart"].split()[1] in commands
-    assert options["Type"] == "notify"
+    assert options["Type"] == ("oneshot" if unit.with_suffix(".timer").exists() else "notify")
     assert options["User"] != "root"
 
     check = [find_program("systemd-analyze"), "security", "--offline=yes", "--threshold=20", unit]

@@ -1,6 +1,7 @@
 """What the bridge reads in Nova's tables about how each instance can move."""
 
 import json
+import time
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.objects import versioned
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.openstack.bridge import queries, tables
+from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.instances import NodeInstances
 from tests.support.builders import report
 
@@ -52,6 +54,32 @@ class Nova:
 @pytest.fixture
 def nova(tmp_path):
     return Nova(sa.create_engine(f"sqlite:///{tmp_path}/nova.db", poolclass=sa.NullPool))
+
+
+@pytest.mark.parametrize(
+    ("value", "deleted", "expected"),
+    [("False", 0, {"may_relieve": False}), ("false", 1, {}), ("true", 0, {})],
+)
+def test_an_entry_says_if_its_owner_has_opted_out_of_relief(nova, value, deleted, expected):
+    nova.add(tables.instance_metadata, key="scheduler:relieve", value=value, deleted=deleted)
+    assert nova.entry() == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "source", "hours_ago", "is_told"),
+    [
+        ("completed", "b", 1, True),
+        ("confirmed", "b", 1, True),
+        ("confirmed", "a", 1, False),
+        ("error", "b", 1, False),
+        ("completed", "b", 25, False),
+    ],
+)
+def test_an_entry_has_the_time_of_a_recent_move(nova, status, source, hours_ago, is_told):
+    moved_at = int(time.time()) - 3600 * hours_ago
+    route = {"source_compute": source, "dest_compute": "a"}
+    nova.add(tables.migrations, status=status, updated_at=db_time(moved_at), deleted=0, **route)
+    assert nova.entry() == ({"moved_at": moved_at} if is_told else {})
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_a_port_in_use_is_a_config_error(watched):
 
 def test_the_example_alerts_use_only_metrics_that_exist(watched):
     watched.select(memory_mb=99999)
-    watched.cloud.scheduler.bridges.hear(Heartbeat(1, frozenset({"cell-1"})))
+    watched.cloud.scheduler.bridges.hear(Heartbeat(1, frozenset({"cell-1"}), load_fault=""))
     watched.cloud.scheduler.reconfigure(
         seeded_configuration(load_conf({"failover": {"scope": "host"}}))
     )
@@ -182,6 +182,19 @@ def test_a_bridge_that_goes_silent_and_its_silent_cells_are_metrics(watched, mon
     assert ("cell_silent", "cell-1") not in watched.metrics()
 
 
+def test_load_and_a_fault_in_reading_it_are_metrics_but_no_illness(watched):
+    assert not [name for name, *_ in watched.metrics() if name.startswith("load_")]
+
+    watched.cloud.report(report("cn-7", load={"cpu": 15}), report("cn-9", load={"cpu": 1}))
+    watched.cloud.scheduler.bridges.hear(Heartbeat(1, sender="well", load_fault=""))
+    by_load = {("load_hosts", state): 1 for state in ("hot", "cool", "unknown")}
+    assert watched.metrics().items() >= (by_load | {("load_source_failing",): 0}).items()
+
+    for sender, fault in ("ill", "It cannot be reached."), ("well", ""):
+        watched.cloud.scheduler.bridges.hear(Heartbeat(1, sender=sender, load_fault=fault))
+    assert watched.metrics().items() >= {("load_source_failing",): 1, ("healthy",): 1}.items()
+
+
 @pytest.mark.parametrize(
     ("alert", "series", "well", "ill"),
     [
@@ -191,6 +204,9 @@ def test_a_bridge_that_goes_silent_and_its_silent_cells_are_metrics(watched, mon
         ("SchedulerCellSilent", 'scheduler_worker_cell_silent{cell="a"}', "_x31", "1x30"),
         ("SchedulerHasNoHosts", 'scheduler_worker_hosts{state="up"}', "9x30", "0x30"),
         ("SchedulerHoldShort", 'scheduler_worker_hold_slots{state="short"}', "0x30", "2x30"),
+        ("SchedulerLoadSourceFailing", "scheduler_worker_load_source_failing", "0x30", "1x30"),
+        ("SchedulerLoadUnknown", 'scheduler_worker_load_hosts{state="unknown"}', "0x30", "2x30"),
+        ("SchedulerHostsHot", 'scheduler_worker_load_hosts{state="hot"}', "0x30", "2x30"),
         ("SchedulerLedgerContended", "scheduler_worker_conflicts_total", "0x30", "0+999x30"),
     ],
 )

@@ -1,0 +1,133 @@
+"""The timer's command cools a host of a real cloud, going by a real Prometheus."""
+
+import json
+import re
+
+import pytest
+
+from scheduler_worker import conf
+from scheduler_worker.client import Client
+from tests.nova.cloud.replica import Replica
+from tests.releases.admin import HOST, Admin
+from tests.releases.conftest import CONFIG
+from tests.releases.environments import LATEST, OLDEST
+from tests.releases.keystone_cloud import KeystoneCloud
+from tests.support.manage import manage
+from tests.support.project import TOP
+from tests.support.prometheus import Exporters, as_in_kolla, scraping
+from tests.support.rabbitmq import RabbitMQ
+from tests.support.waiting import wait_until
+
+ONLY_RELEASES = OLDEST, LATEST
+CELLS = {"cell1": ["compute1", "compute2"], "cell2": ["compute3"]}
+WEIGHERS = {"weight_classes": ["all_weighers", "MeasuredLoadWeigher"]}
+# Every host has the same address in Nova. So the first two can be told only by their guests.
+TARGETS = [
+    *as_in_kolla("compute1", "192.0.2.1"),
+    *as_in_kolla("compute2", "192.0.2.2"),
+    *as_in_kolla("compute3", "compute3"),
+]
+
+
+def timers_command(config_path):
+    """The words that the shipped unit gives to scheduler-manage."""
+    unit = (TOP / "etc/systemd/scheduler-relieve.service").read_text()
+    variables = dict(re.findall('^Environment="(.*?)=(.*)"$', unit, re.M))
+    variables["OPTIONS"] = f"--config-file {config_path}"
+    line = re.search("^ExecStart=/usr/bin/env scheduler-manage (.*)$", unit, re.M)[1]
+    return re.sub(r"\$(\w+)", lambda found: variables[found[1]], line).split()
+
+
+@pytest.fixture
+def guests():
+    """By host, the CPUs that each guest keeps busy."""
+    return {host: {} for hosts in CELLS.values() for host in hosts}
+
+
+@pytest.fixture
+def prometheus(guests):
+    with scraping(Exporters(32, lambda host: dict(guests[host])), TARGETS) as server:
+        yield server
+
+
+@pytest.fixture
+def running(release, shared_server, tmp_path, prometheus):
+    with KeystoneCloud(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS) as cloud:
+        cloud.start_everything()
+        own = {
+            "ledger": {"connection": cloud.new_sqlite("ledger")},
+            "load": prometheus.options() | {"stale_after": 10},
+            "filter_scheduler": WEIGHERS,
+        }
+        replica = Replica(cloud, "controller", own)
+        cloud.callback(replica.close)
+        cloud.services["controller"] = replica.start()
+        client = cloud.enter_context(Client(conf.load(["--config-file", str(cloud.conf_path)])))
+        admin = Admin(cloud, client, workers=1)
+        admin.wait_for_hosts(3)
+        yield admin
+
+
+@pytest.mark.long
+def test_the_timer_cools_a_hot_host_and_then_moves_nothing(
+    running, guests, prometheus, monkeypatch
+):
+    admin, replica = running, running.cloud.services["controller"]
+    for name, value in admin.cloud.login().items():
+        monkeypatch.setenv(f"OS_{name.upper()}", value)
+    timer = timers_command(replica.conf_path)
+
+    def run(*words):
+        return json.loads(manage("--config-file", replica.conf_path, *words, "-f", "json").out)
+
+    def boot(host, cpus, ram):
+        server = admin.boot(admin.flavor(vcpus=5, ram=ram), host=host)
+        guests[host][server["id"]] = cpus
+        return server
+
+    def migrations():
+        return [x["instance_uuid"] for x in admin.nova("GET", "/os-migrations")["migrations"]]
+
+    def wait_for_plan(condition):
+        return wait_until(lambda: condition(run("plan", "relieve")), "the plan")
+
+    # A host has 16 shared CPUs, so compute1 is at 94%. Any one of its servers would cool it.
+    opted_out, chosen, _ = (boot("compute1", 5, ram) for ram in (512, 1024, 2048))
+    boot("compute2", 2, 512)
+    wait_for_plan(lambda plan: [x["instance"] for x in plan["moves"]] == [opted_out["id"]])
+    opt_out = {"metadata": {"scheduler:relieve": "false"}}
+    admin.nova("POST", f"/servers/{opted_out['id']}/metadata", opt_out)
+    wait_for_plan(
+        lambda plan: [x["instance"] for x in plan["moves"]] == [chosen["id"]] and not plan["stuck"]
+    )
+    assert run("status")["hosts_by_load"] == {"hot": 1, "cool": 2, "unknown": 0}
+
+    status, out, err = manage(*timer)
+    assert (status, migrations()) == (0, [chosen["id"]]), out + err
+    # compute3 is idle, but in the other cell.
+    assert admin.settled(chosen, "ACTIVE")[HOST] == "compute2"
+    guests["compute2"][chosen["id"]] = guests["compute1"].pop(chosen["id"])
+    status, out, err = manage(*timer)
+    assert (status, migrations()) == (0, [chosen["id"]]), out + err
+
+    expected = {"compute1": 62.5, "compute2": 43.8, "compute3": 0}
+    shown = pytest.approx(expected, abs=3)
+    wait_until(lambda: {x["host"]: x["load"] for x in run("host", "list")} == shown, "the loads")
+    assert (manage(*timer).status, len(migrations())) == (0, 1)
+    newcomer = admin.boot()
+    best = admin.scheduler.why(newcomer["id"])["decisions"][0]["ranking"][0]
+    assert (best["host"], best["weights"]["MeasuredLoadWeigher"]) == ("compute3", 3)
+    assert best["load"] < 3
+
+    # A worker that starts is given the load, and Nova's record tells it which server has moved.
+    replica.restart()
+    entries = run("host", "show", "compute2")["report"]["instances"]
+    assert [each["uuid"] for each in entries if "moved_at" in each] == [chosen["id"]]
+    wait_until(lambda: run("status").get("hosts_by_load", {}).get("cool") == 3, "the load")
+
+    prometheus.stop()
+    wait_until(lambda: run("status")["hosts_by_load"]["unknown"] == 3, "the load to go stale")
+    assert "Prometheus cannot be reached" in run("status")["load_source"]
+    admin.boot()
+    status, out, _ = manage(*timer)
+    assert (status, len(migrations())) == (1, 1) and "is not known" in out
