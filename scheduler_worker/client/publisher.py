@@ -62,7 +62,7 @@ class Publisher(BusUser):
         """
         valid, faults = _prepare_each(hosts, _load_entry, "load", "host")
         for batch in _batches(valid):
-            self._fanout("update_load", {"hosts": batch}, version="1.1")
+            self._fanout("update_load", {"hosts": batch}, version="1.5")
         _raise_if_left_out(faults, len(valid), "loads")
 
     def remove_nodes(self, nodes: Iterable[tuple[str, str]]) -> None:

@@ -55,7 +55,7 @@ class ReportApi:
 
 
 class FleetApi:
-    target = Target(namespace="worker", version="1.1")
+    target = Target(namespace="worker", version="1.5")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates

@@ -25,7 +25,7 @@ from tests.support.waiting import wait_until
 PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob("docs/*.rst"))}
 GUIDES = [
     *("troubleshooting", "history-and-shadow", "moving", "holds"),
-    *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures"),
+    *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures", "hot-hosts"),
 ]
 # These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
 # the first two, and those of ratios the last.
@@ -60,7 +60,7 @@ def guest(name, gigabytes, **more):
     return {"uuid": name, "request": {"vcpus": 2, "memory_mb": 1024 * gigabytes}, **more}
 
 
-def fleet():
+def fleet(with_load):
     guests = {
         1: [guest("web-3", 8)],
         2: [guest("db-1", 64), guest("render-1", 8, features=["pci_device"])],
@@ -69,6 +69,8 @@ def fleet():
     }
     for number in range(1, 13):
         running = guests.get(number, [])
+        cpus = {each["uuid"]: 14 if number == 3 else 0.5 for each in running}
+        load = {"cpu": 58.24 if number == 3 else number, "instances": cpus}
         yield report(
             f"cn-{number}",
             vcpus=64,
@@ -77,6 +79,7 @@ def fleet():
             vcpus_used=2 * len(running),
             memory_mb_used=sum(each["request"]["memory_mb"] for each in running),
             instances=running,
+            load=load if with_load else None,
             enabled=number != 12,
             disabled_reason="replacing a fan" if number == 12 else None,
             labels={
@@ -111,7 +114,7 @@ def test_a_guide_prints_what_it_shows(page, shared_server, tmp_path, monkeypatch
         Publisher(url) as publisher,
         Client(url) as client,
     ):
-        publisher.publish(fleet())
+        publisher.publish(fleet(with_load=page == "hot-hosts"))
         wait_until(lambda: client.status()["hosts"] == 12)
         client.select(vcpus=2, memory_mb=4096, instance_uuids=[PLACED])
         client.release([PLACED])

@@ -47,7 +47,7 @@ IGNORED = {
     ),
     "a slip": ("[ledger]\nclaim_tll = 5", "did you mean claim_ttl?"),
     "capitals and hyphens": ("[filter_scheduler]\nHost-Subset-Size = 2", "mean host_subset_size?"),
-    "a slip in another section": ("[scheduler]\nstale_aftr = 5", "mean [host_cache] stale_after?"),
+    "a slip in another section": ("[scheduler]\nstale_aftr = 5", "or [host_cache] stale_after?"),
     "a slip in [DEFAULT]": ("[DEFAULT]\nram_alocation_ratio = 2", "mean ram_allocation_ratio?"),
     "[default]": ("[default]\nram_allocation_ratio = 2", "the section is spelt [DEFAULT]"),
     "in one of Nova's sections": ("[libvirt]\nenabled_filters = X", "[filter_scheduler] enabled"),
