@@ -188,13 +188,15 @@ def load_cost(broker):
     rng, rounds = random.Random(13), 3
     with rig(broker, 10_000, report=workload.working) as cloud, Publisher(cloud.url) as publisher:
         reports, spent = [workload.working(index) for index in range(cloud.hosts)], 0
+        memory_before = cloud.process.memory_info().rss
         for _ in range(rounds):
             entries = [
                 {"host": each["host"], "load": _load_of(each, rng, _share(index, rng))}
                 for index, each in enumerate(reports)
             ]
             spent += _cost_of(cloud, publisher, entries)
-        detail = f"{spent / rounds:.2f} s of CPU for a reading of every host, once a minute"
+        megabytes = (cloud.process.memory_info().rss - memory_before) / 1e6
+        detail = f"{spent / rounds:.2f} s of CPU a minute, and {megabytes:.0f} MB of memory"
         yield Result("Load of 10,000 hosts, of a core", 100 * spent / rounds / 60, 5, "%", detail)
         cloud.worker.reload({"filter_scheduler": WITH_WEIGHER})
         with cloud.reports_arriving(seconds=40):

@@ -2,11 +2,13 @@
 
 import json
 import re
+import time
 
 import pytest
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client
+from scheduler_worker.openstack.bridge.cell import TIMESTAMP_SLACK
 from tests.nova.cloud.replica import Replica
 from tests.releases.admin import HOST, Admin
 from tests.releases.conftest import CONFIG
@@ -93,8 +95,11 @@ def test_the_timer_cools_a_hot_host_and_then_moves_nothing(
 
     # A host has 16 shared CPUs, so compute1 is at 94%. Any one of its servers would cool it.
     opted_out, chosen, _ = (boot("compute1", 5, ram) for ram in (512, 1024, 2048))
+    booted_at = time.monotonic()
     boot("compute2", 2, 512)
     wait_for_plan(lambda plan: [x["instance"] for x in plan["moves"]] == [opted_out["id"]])
+    # The bridge would read the host again anyway, for as long as the boots count as recent.
+    time.sleep(max(booted_at + TIMESTAMP_SLACK + 2 - time.monotonic(), 0))
     opt_out = {"metadata": {"scheduler:relieve": "false"}}
     admin.nova("POST", f"/servers/{opted_out['id']}/metadata", opt_out)
     wait_for_plan(

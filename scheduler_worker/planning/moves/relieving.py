@@ -69,17 +69,23 @@ class _Relief(Goal):
         return (round(sum(self._load(x) - self.settings.hot for x in self.still_hot()), DIGITS),)
 
     def advance(self) -> None:
-        for node in self.still_hot():
-            if self.mover.moves_left >= 1 and not self._why_wait(node):
-                self._cool(node)
+        # A node that has been cooled may have room for the guest of one that was tried before it.
+        before = -1
+        while before < len(self.mover.moves):
+            before = len(self.mover.moves)
+            for node in self.still_hot():
+                if self.mover.moves_left >= 1 and not self._why_wait(node):
+                    self._cool(node)
 
     def _cool(self, node: HostState) -> None:
         """Moves the best set of guests off the node. One with no target is left out of the next."""
         mover, vcpus, settings = self.mover, node.vcpus_total, self.settings
         # Only the load of a guest is looked at until it is chosen, as reading its request is slow.
-        room = self._most_room()
-        burdens = [x for x in _burdens(node) if x.cpus <= room and not self._why_left(node, x.uuid)]
-        excess, margin = (self._load(node) - settings.hot) * vcpus, settings.margin * vcpus
+        room, burdens = self._most_room(), _burdens(node)
+        # Whatever the host's own figure says, it cannot get cooler than the guests that stay.
+        busy = max(node.busy.present, sum(each.cpus for each in burdens))
+        excess, margin = busy - settings.hot * vcpus, settings.margin * vcpus
+        burdens = [x for x in burdens if x.cpus <= room and not self._why_left(node, x.uuid)]
         while chosen := to_shed(burdens, excess, margin, _MIN_GAIN * vcpus, mover.moves_left):
             with mover.trial() as trial:
                 if not (stuck := next((x for x in chosen if not self._move(node, x)), None)):
@@ -163,7 +169,8 @@ class _Relief(Goal):
         if self.mover.moves_left < 1:
             yield "The plan has as many moves as --max-moves allows."
         elif explained < len(burdens):
-            yield "Its other instances cannot move, or use too little to help."
+            others = "Its other instances" if explained else "Its instances"
+            yield f"{others} cannot move, or use too little to help."
 
     def _why_stays(self, node: HostState, guest: Guest) -> str:
         """Returns what keeps the guest on the node, or "" if it could move."""

@@ -81,6 +81,20 @@ def test_two_hot_hosts_do_not_both_count_on_one_target(plan):
     assert plan([*hot, measured("c", 50)])[:2] == (1, {"y": "c"})
 
 
+def test_a_host_that_has_been_cooled_can_take_the_guest_of_another(plan):
+    glued = {"entry": {"movable": False}}
+    a = measured("a", 95, busy("x", 20, group=APART))
+    b = measured("b", 85, busy("y", 45))
+    c = measured("c", 10, busy("member", 1, group=APART, **glued))
+    assert plan([a, b, c]) == (0, {"y": "c", "x": "b"}, "")
+
+
+def test_guests_that_add_up_to_more_than_their_host_are_believed(plan):
+    stays = busy("stays", 66.1, entry={"movable": False})
+    hot = measured("a", 90, stays, busy("small", 10), busy("large", 14, 2))
+    assert plan([hot, measured("b", 0)]) == (0, {"large": "b"}, "")
+
+
 def test_a_host_that_cannot_be_cooled_sheds_what_is_worth_a_move(plan):
     guests = busy("giant", 85), busy("useful", 5), busy("trifle", 1)
     status, made, stuck = plan([measured("a", 95, *guests), measured("b", 10)])
