@@ -179,8 +179,9 @@ def relieve_a_tenth(broker):
     rng, reports = random.Random(12), [workload.inhabited(index) for index in range(10_000)]
     reports = [x | {"load": _load_of(x, rng, _share(n, rng))} for n, x in enumerate(reports)]
     plan, ours, nova = against_nova(reports, lambda mover: relieve(mover, mover.fleet.nodes))
-    cooled = 1000 - len(plan.stuck)
-    yield Result("Of 1,000 hot hosts, cooled", cooled, 1000, "", f"{len(plan.moves):,} moves", True)
+    yield Result(
+        "Of 1,000 hot hosts, left hot", len(plan.stuck), 0, "", f"{len(plan.moves):,} moves"
+    )
     yield ratio("Relieve 10,000 hosts, against a decision of Nova's", ours, nova, 10)
 
 

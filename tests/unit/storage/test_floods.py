@@ -81,6 +81,9 @@ def test_on_each_database_a_flood_stays_within_the_size_and_pushes_out_only_itse
             selector.select(cloud.request(uuids=[name], project_id=project_id, **fields))
         cloud.clock.now += 1
         wait_until(lambda: history.keep_up() or history.about(name))
+        if database_url.startswith("mysql"):
+            # InnoDB frees the pages of deleted rows in the background, and lags on a busy machine.
+            request.getfixturevalue("mariadb").execute("SET GLOBAL innodb_max_purge_lag_wait = 0")
 
     with contextlib.closing(history):
         history.archive.migrate()
