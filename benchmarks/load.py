@@ -24,8 +24,8 @@ from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, instance, running
 from tests.support.waiting import wait_until
 
-# The defaults were chosen on seeds below 100.
-SEEDS = {20: range(1000, 1020), 200: range(1000, 1006)}
+# No default was chosen on these seeds. A small fleet has few moves in a day, so it needs many.
+SEEDS = {20: range(2000, 2060), 200: range(2000, 2006)}
 MEAN_LOADS = 0.6, 0.65, 0.72
 AT_ONCE = {"hot_for": 0, "cool_down": 0}
 # This is the budget in etc/systemd/scheduler-relieve.service.

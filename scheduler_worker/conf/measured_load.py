@@ -40,10 +40,17 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             minimum=0,
         ),
         number(
-            "margin_percent",
+            "source_margin_percent",
+            5,
+            "`plan relieve` takes a hot host this many points below `hot_percent`, if that needs "
+            "no more moves. With 0 it always moves the least RAM, and hosts are hot again sooner.",
+            minimum=0,
+            maximum=50,
+        ),
+        number(
+            "target_margin_percent",
             4,
-            "`plan relieve` tries to take a hot host this many points below `hot_percent`, and "
-            "keeps its targets at least as far below.",
+            "`plan relieve` keeps its targets at least this many points below `hot_percent`.",
             minimum=0,
             maximum=50,
         ),

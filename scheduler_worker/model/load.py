@@ -45,7 +45,8 @@ class LoadSettings(Value, frozen=True):
     average_over: float = 300
     hot: float = 0.8
     hot_for: float = 300
-    margin: float = 0.04
+    source_margin: float = 0.05
+    target_margin: float = 0.04
     cool_down: float = 3600
     busy_per_new_vcpu: float = 0.5
 
@@ -63,9 +64,9 @@ class LoadSettings(Value, frozen=True):
         return resources.get("VCPU", 0) * self.busy_per_new_vcpu
 
     @property
-    def cool(self) -> float:
-        """A plan takes hot hosts down to this load if it can, and fills no other beyond it."""
-        return round(self.hot - self.margin, DIGITS)
+    def target_limit(self) -> float:
+        """Relief takes no target beyond this load."""
+        return round(self.hot - self.target_margin, DIGITS)
 
 
 def in_percent(share: float) -> float:

@@ -92,7 +92,7 @@ class LoadTracker:
         # from the listing lets the two share their strings.
         instances = {uuid: given[uuid] for uuid in listed if uuid in given}
         if len(instances) < len(given):
-            instances |= {uuid: given[uuid] for uuid in given if uuid in self._departures}
+            instances |= {x: given[x] for x in given.keys() - instances if self._has_left(x, now)}
         load = replace(reading, instances=instances, measured_at=now)
         if not (old and (old.arrivals or old.moved_at)):
             return load
@@ -101,6 +101,12 @@ class LoadTracker:
             arrivals={uuid: x for uuid, x in old.arrivals.items() if x.at > young_since},
             moved_at={uuid: at for uuid, at in old.moved_at.items() if at > lately},
         )
+
+    def _has_left(self, uuid: str, now: float) -> bool:
+        """A worker that has just started has seen no departure, but a report may date the move."""
+        since = now - self._fleet.settings.load.settling_time
+        entries = (node.listed.get(uuid) for node in self._fleet.locate(uuid))
+        return uuid in self._departures or any(x and (x.moved_at or 0) > since for x in entries)
 
     def _hot_since(self, node: HostState, load: Load, old: Load | None, now: float) -> float | None:
         settings = self._fleet.settings.load

@@ -9,6 +9,7 @@ import functools
 import logging
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.listing import plain
@@ -26,6 +27,7 @@ from scheduler_worker.planning.moves import balancing, facts
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, Stuck
 from scheduler_worker.planning.moves.restrictions import Restrictions, Setbacks
+from scheduler_worker.plugin import Column
 from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
 
     # A goal that a timer pursues must not keep an operator's command from moving servers.
     gives_way = False
+    # This says what `charted` returns.
+    chart_meaning = "the used share of their RAM or CPUs"
 
     @abc.abstractmethod
     def plan(self, mover: Mover, args: Arguments) -> Plan:
@@ -50,6 +54,11 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     def restrictions(self, args: Arguments, snapshot: Snapshot) -> Restrictions:
         """Reads the flags that need the fleet, such as projects' names. It is called only once."""
         return plan_flags.restrictions_of(args, snapshot, self.app.credentials)
+
+    def charted(self, mover: Mover) -> tuple[Column, str]:
+        """Returns each node's figure for --chart, and a caption."""
+        loads = balancing.loads(mover.fleet)
+        return loads, f"{np.count_nonzero(loads):,} hosts in use"
 
     def check_may_move(self, workers: Workers, args: Arguments) -> None:
         """With --apply, raises InvalidRequest if this is no time for the goal's moves."""
@@ -91,14 +100,14 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
         """Runs `plan`, and draws the chart if one is wanted."""
         chart = load_chart_module(args.chart) if args.chart else None
         mover = mover_for(self.conf, snapshot, restrictions)
-        before = balancing.loads(mover.fleet)
+        before = self.charted(mover)
         loads_before = mover.fleet.loads.expected.copy()
         plan = self.plan(mover, args)
         for sentence in facts.made_hot(mover, loads_before):
             LOG.warning("%s", sentence)
         if chart:
             hosts = [node.nodename for node in mover.fleet.nodes]
-            chart.draw_loads(hosts, before, balancing.loads(mover.fleet), args.chart)
+            chart.draw_loads(hosts, before, self.charted(mover), self.chart_meaning, args.chart)
         return plan
 
     def _apply(self, args: Arguments) -> Plan:

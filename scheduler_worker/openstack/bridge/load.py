@@ -6,13 +6,14 @@ missing or implausible gets no reading, and so its load soon counts as unknown.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from oslo_config import cfg
 
 from scheduler_worker.client import Publisher
 from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.text import counted
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge.cell import Report
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
@@ -56,7 +57,7 @@ class LoadReader:
         except SchedulerUnavailable as error:
             entries, fault = [], str(error)
             self._has_new_worker |= is_first
-        if bool(fault) != bool(self.fault):
+        if fault != self.fault:
             LOG.warning("%s", fault or "The load from Prometheus is in order again")
         self.fault = fault
         self._publisher.publish_load(entries)
@@ -88,7 +89,7 @@ class LoadReader:
                 "previous_cpu": _rounded(min(previous.get(key, [0]))),
             }
             entries.append({"host": key[0], "hypervisor_hostname": key[1], "load": load})
-        return entries, " ".join(_faults(reports, guests, doubts))
+        return entries, " ".join(_faults(reports, cpus, guests, doubts))
 
     def _guests(self, reports: Mapping[NodeKey, Report]) -> dict[str, dict[str, float]]:
         """Returns the busy CPUs of each target's guests, by UUID."""
@@ -138,11 +139,16 @@ def _running(reports: Mapping[NodeKey, Report]) -> Iterator[str]:
 
 
 def _faults(
-    reports: Mapping[NodeKey, Report], guests: Mapping[str, object], doubts: list[str]
+    reports: Mapping[NodeKey, Report],
+    found: Container[NodeKey],
+    guests: Mapping[str, object],
+    doubts: list[str],
 ) -> Iterator[str]:
+    in_use = (key for key, each in reports.items() if each.get("enabled") and each.get("vcpus"))
+    if missing := [key[0] for key in in_use if key not in found]:
+        yield f"Prometheus has no load of {counted(len(missing), 'host')}, such as {min(missing)}."
     if doubts:
-        others = f", nor for {len(doubts) - 1} more" if doubts[1:] else ""
-        yield f"Prometheus is not believed for one host{others}: {min(doubts)}."
+        yield f"Prometheus is not believed for {counted(len(doubts), 'host')}: {min(doubts)}."
     if not guests and any(_running(reports)):
         yield "Prometheus has nothing for [load] instance_query, so no host can be relieved."
 

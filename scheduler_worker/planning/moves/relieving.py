@@ -11,7 +11,7 @@ from scheduler_worker.model.text import duration
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.guests import Guest
-from scheduler_worker.planning.moves.moving import Mover, MoveRequest
+from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest
 from scheduler_worker.planning.moves.plan import Plan, Stuck, in_waves
 from scheduler_worker.planning.moves.pursuit import general_problems, pursue
 from scheduler_worker.planning.moves.relocation import move_directly
@@ -37,9 +37,10 @@ def relieve(mover: Mover, nodes: Sequence[HostState], are_named: bool = False) -
     problems, goal = facts.unknown_load(mover, expected), _Relief(mover, nodes)
     mover.spares_reserve = True
     targets = mover.usable & mover.scope & mover.fleet.loads.are_known(goal.settings, goal.now)
-    with mover.with_limits(usable=targets, max_load=goal.settings.cool):
+    with mover.with_limits(usable=targets, max_load=goal.settings.target_limit):
         pursue(goal)
         stuck = [Stuck("", goal.why_hot(node), host=node.host) for node in goal.still_hot()]
+    mover.moves[:] = map(goal.with_figures, mover.moves)
     return Plan(in_waves(mover), stuck + general_problems(problems))
 
 
@@ -84,7 +85,7 @@ class _Relief(Goal):
         room, burdens = self._most_room(), _burdens(node)
         # Whatever the host's own figure says, it cannot get cooler than the guests that stay.
         busy = max(node.busy.present, sum(each.cpus for each in burdens))
-        excess, margin = busy - settings.hot * vcpus, settings.margin * vcpus
+        excess, margin = busy - settings.hot * vcpus, settings.source_margin * vcpus
         burdens = [x for x in burdens if x.cpus <= room and not self._why_left(node, x.uuid)]
         while chosen := to_shed(burdens, excess, margin, _MIN_GAIN * vcpus, mover.moves_left):
             with mover.trial() as trial:
@@ -96,11 +97,11 @@ class _Relief(Goal):
     def _most_room(self) -> float:
         """Returns the most busy CPUs that any one target could take."""
         loads, usable = self.mover.fleet.loads, self.mover.usable
-        rooms = (self.settings.cool - loads.expected[usable]) / loads.per_cpu[usable]
+        rooms = (self.settings.target_limit - loads.expected[usable]) / loads.per_cpu[usable]
         return float(rooms.max(initial=0) + 10**-DIGITS)
 
     def _move(self, node: HostState, burden: Burden) -> bool:
-        mover, heat = self.mover, self._heat[node]
+        mover = self.mover
         guest = mover.guests.get(burden.uuid, node)
         loads = mover.loads_with(guest)
 
@@ -108,18 +109,21 @@ class _Relief(Goal):
             after: Column = loads[search.candidates]
             return -after.clip(min=after.min() + _LOAD_TOLERANCE)
 
-        if _has_opted_out(guest) or not move_directly(mover, MoveRequest(guest, ""), coolest):
-            return False
-        # The figures of the reason are known only now.
-        move = mover.moves[-1]
-        lasted = f", and hot for {duration(heat.seconds)}" if heat.seconds else ""
+        move_request = MoveRequest(guest, f"uses {burden.cpus:.1f} CPUs")
+        return not _has_opted_out(guest) and move_directly(mover, move_request, coolest)
+
+    def with_figures(self, move: Move) -> Move:
+        """Completes a move's reason. The loads are known only once the whole plan is."""
+        source, target = move.source, move.target
+        assert source
+        load, seconds = self._heat[source]
+        lasted = f", hot for {duration(seconds)}" if seconds else ""
         reason = (
-            f"{node.host} is at {_percent(heat.load)} CPU{lasted}; moving {burden.cpus:.1f} busy "
-            f"CPUs leaves it at {_percent(self._load(node))}, and {move.target.host} at "
-            f"{_percent(loads[move.target.row])}"
+            f"{move.request.reason} of {source.host} (at {_percent(load)}{lasted}); the plan "
+            f"leaves that at {_percent(self._load(source))}, and {target.host} at "
+            f"{_percent(self.mover.fleet.loads.expected[target.row])}"
         )
-        mover.moves[-1] = move._replace(request=MoveRequest(guest, reason))
-        return True
+        return move._replace(request=move.request._replace(reason=reason))
 
     def _load(self, node: HostState) -> float:
         return float(self.mover.fleet.loads.present[node.row])
@@ -201,7 +205,7 @@ def _burdens(node: HostState) -> list[Burden]:
         if cpus and instance.mobility.state == "active":
             spec = instance.shape and instance.shape.spec
             found.append(Burden(uuid, cpus, spec.flavor.memory_mb if spec else math.inf))
-    return sorted(found, key=lambda each: (-each.cpus, each.uuid))
+    return sorted(found, key=lambda each: (-each.cpus, each.ram, each.uuid))
 
 
 def _seconds_hot(node: HostState) -> float | None:

@@ -29,18 +29,19 @@ class _Set(NamedTuple):
 def to_shed(
     burdens: Sequence[Burden], excess: float, margin: float, min_gain: float, most: float
 ) -> Sequence[Burden]:
-    """Returns the fewest burdens that add up to `excess`. They are given the busiest first.
+    """Returns the fewest burdens that add up to `excess`. `burdens` has the busiest first.
 
     Of such sets it takes the one with the least RAM that sheds the `margin` too, as a host that is
-    left just under the line is soon hot again. If none does, it takes the one that sheds most.
+    left just under the line is soon hot again. If none does, it takes the one with the least RAM.
     If no `most` burdens are enough, it returns the busiest of those that shed at least `min_gain`.
     """
     allowed = burdens[: int(min(most, len(burdens)))]
     for count, total in enumerate(itertools.accumulate(each.cpus for each in allowed), 1):
         if total >= excess - _SLACK:
-            enough = excess + margin - _SLACK
-            has_choice = total >= enough and count <= _MOST_SEARCHED
-            return _least_ram(burdens, count, enough) if has_choice else burdens[:count]
+            if count > _MOST_SEARCHED:
+                return burdens[:count]
+            enough = excess + margin if total >= excess + margin - _SLACK else excess
+            return _least_ram(burdens, count, enough - _SLACK)
     return [each for each in allowed if each.cpus >= min_gain]
 
 

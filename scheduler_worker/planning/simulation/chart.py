@@ -49,21 +49,27 @@ def draw(runs: Mapping[str, Sequence[Sample]], path: str) -> None:
     figure.savefig(path)
 
 
-def draw_loads(hosts: Sequence[str], before: Column, after: Column, path: str) -> None:
-    """Draws the hosts' loads before and after a plan. Both panels are sorted by the load before."""
+def draw_loads(
+    hosts: Sequence[str],
+    before: tuple[Column, str],
+    after: tuple[Column, str],
+    meaning: str,
+    path: str,
+) -> None:
+    """Draws loads before and after a plan, each with a caption. Hosts go by their load before."""
     figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
-    order = np.argsort(-before, kind="stable")
+    order = np.argsort(-before[0], kind="stable")
     panels = figure.subplots(2, sharex=True, sharey=True)
-    for panel, title, load in zip(panels, ("Before", "After"), (before, after), strict=True):
+    for panel, title, (load, caption) in zip(
+        panels, ("Before", "After"), (before, after), strict=True
+    ):
         panel.stairs(load[order], np.arange(len(order) + 1) - 0.5, fill=True)
-        panel.set_title(
-            f"{title}: {np.count_nonzero(load):,} hosts in use", loc="left", fontsize=11
-        )
+        panel.set_title(f"{title}: {caption}", loc="left", fontsize=11)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.spines[["top", "right"]].set_visible(False)
     if len(hosts) <= _NAMED_HOSTS:
         panel.set_xticks(range(len(hosts)), [_label(hosts[row]) for row in order], rotation=90)
-    figure.supxlabel("Hosts, by the used share of their RAM or CPUs", fontsize=10)
+    figure.supxlabel(f"Hosts, by {meaning}", fontsize=10)
     figure.savefig(path)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import cachetools
 
-from scheduler_worker.model.bridge import LEAST_SILENCE, Heartbeat
+from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
@@ -37,8 +37,10 @@ class Bridges:
         self.round_heard_at: float | None = None
         # The bridges of which nothing has been missed since their last heartbeat.
         self._followed = cachetools.LRUCache[str, None](_MAX_BRIDGES)
-        # For each running bridge that reads Prometheus, this says what is wrong, or is empty.
-        self._load_faults = cachetools.TTLCache[str, str](_MAX_BRIDGES, LEAST_SILENCE)
+        # This has the last heartbeat of each running bridge.
+        self._last_beats = cachetools.TLRUCache[str, Heartbeat](
+            _MAX_BRIDGES, lambda sender, beat, now: now + beat.longest_silence
+        )
         self._owner = owner
         self._ask = ask
         self._name = secrets.token_hex(8)
@@ -68,7 +70,7 @@ class Bridges:
     def load_faults(self) -> list[str] | None:
         """What is wrong with the load from Prometheus, or None if no bridge reads it."""
         with self._changed:
-            faults = set(self._load_faults.values())
+            faults = {x.load_fault for x in self._last_beats.values() if x.load_fault is not None}
         return sorted(faults - {""}) if faults else None
 
     def note_aggregate_change(self) -> None:
@@ -84,8 +86,7 @@ class Bridges:
             self.heard_at = now = time.monotonic()
             self._silent_at = now + beat.longest_silence
             self.silent_cells = beat.silent_cells
-            if beat.load_fault is not None:
-                self._load_faults[beat.sender] = beat.load_fault
+            self._last_beats[beat.sender] = beat
             self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
             self._changed.notify_all()
             # Of a round that began before this worker was listening, it has only a part.

@@ -51,6 +51,7 @@ class Bridge:
                 host,
                 *(instance(uuid, vcpus=4) for uuid in uuids),
                 vcpus=8,
+                enabled=True,
                 hypervisor_hostname=f"{host}.example",
                 host_ip=ADDRESSES.get(host),
             )
@@ -95,6 +96,7 @@ def test_a_host_whose_scrapes_stop_or_begin_never_seems_busy(prometheus, exporte
 
     exporters.down.add("atmosphere")
     bridge.wait_for(lambda loads: "kolla" in loads and not has_it(loads))
+    assert "has no load of" in bridge.reader.fault
     exporters.down.clear()
     bridge.wait_for(has_it)
     assert max(seen) == near(2)

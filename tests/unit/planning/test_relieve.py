@@ -42,8 +42,8 @@ def plan_on(cloud):
     [
         pytest.param([(20, 8), (16, 2), (9, 1), (9, 1)], [1], id="one move before two, least RAM"),
         pytest.param([(11, 1), (15, 2), (30, 4)], [1], id="the margin before RAM"),
-        pytest.param([(10, 1), (12, 2), (9, 1)], [1], id="no second move for the margin"),
-        pytest.param([(9, 8), (8, 1), (7, 2), (6, 1)], [1, 3], id="the pair with the least RAM"),
+        pytest.param([(10, 1), (12, 2), (9, 1)], [0], id="no second move for the margin"),
+        pytest.param([(9, 8), (8, 1), (7, 2), (7, 1)], [1, 3], id="the pair with the least RAM"),
         pytest.param([(15, 2), (20, 2)], [1], id="of equal RAM, the busier"),
     ],
 )
@@ -56,7 +56,7 @@ def test_a_reason_gives_the_figures(tmp_path):
     hosts = [measured("a", 90.5, busy("x", 20)), measured("b", 40), measured("c", 30)]
     _, result = run_on_fleet(tmp_path, hosts, "plan", "relieve")
     assert [move["reason"] for move in result["moves"]] == [
-        "a is at 90.5% CPU; moving 20.0 busy CPUs leaves it at 70.5%, and c at 50%"
+        "uses 20.0 CPUs of a (at 90.5%); the plan leaves that at 70.5%, and c at 50%"
     ]
 
 
@@ -185,14 +185,14 @@ def test_heat_must_last_and_an_instance_that_has_just_moved_stays():
     hot = measured("a", 90, x), measured("b", 10)
     assert "has not yet lasted 5 min" in plan_after(60, *hot)
     assert "has not yet lasted" in plan_after(300)
-    assert "a is at 90% CPU, and hot for 5 min; moving" in plan_after(0, *hot)
+    assert "of a (at 90%, hot for 5 min); the plan" in plan_after(0, *hot)
     # The averages are still those from before the move.
     assert plan_after(0, measured("a", 0, load=None), measured("b", 0, x, load=None)) == ""
     hot = measured("a", 10), measured("b", 90, x)
     for _ in range(11):
         reasons = plan_after(300, *hot)
     assert "it moved 55 min ago" in reasons
-    assert "moving 20.0 busy CPUs" in plan_after(300, *hot)
+    assert "uses 20.0 CPUs of b" in plan_after(300, *hot)
 
 
 @pytest.mark.parametrize(("previous", "moves"), [(85, 1), (80, 0)])
@@ -200,6 +200,13 @@ def test_a_new_worker_is_told_whether_the_heat_has_lasted(previous, moves):
     hot = measured("a", 90, busy("x", 20))
     hot["load"]["previous_cpu"] = previous
     assert len(plan_on(Cloud(hot, measured("b", 10))).moves) == moves
+
+
+def test_a_new_worker_takes_off_an_instance_that_nova_says_has_just_left():
+    cloud = Cloud(measured("a", 0, busy("y", 20), load=None))
+    cloud.report(measured("b", 10, busy("x", 20, entry={"moved_at": cloud.clock() - 60})))
+    cloud.report(measured("a", 0, busy("y", 20), load={"cpu": 90, "instances": {"x": 20, "y": 20}}))
+    assert plan_on(cloud).moves == []
 
 
 def test_it_waits_for_a_move_that_is_under_way():
@@ -229,6 +236,14 @@ def test_a_slip_in_a_typed_load_is_named(tmp_path, load, warning):
     assert warning in manage_fleet(tmp_path, [measured("a", 0, load=load)], "plan", "relieve").err
 
 
+def test_its_chart_is_of_measured_load(tmp_path):
+    pytest.importorskip("matplotlib")
+    hosts = [measured("a", 90, busy("x", 20)), measured("b", 0), measured("c", 0, load=None)]
+    manage_fleet(tmp_path, hosts, "plan", "relieve", "--chart", tmp_path / "load.svg")
+    drawn = (tmp_path / "load.svg").read_text()
+    assert "Before: 1 hot, and 1 not known" in drawn and "After: 0 hot" in drawn
+
+
 sizes = st.tuples(st.integers(1, 9), st.sampled_from([1, 2, 4, 8]))
 
 
@@ -238,9 +253,8 @@ def test_the_set_to_shed_is_as_good_as_any(guests, excess, margin):
 
     def rank(chosen):
         cpus = sum(each.cpus for each in chosen)
-        short_of_margin = max(excess + margin - cpus, 0)
-        ram = 0 if short_of_margin else sum(each.ram for each in chosen)
-        return cpus < excess, len(chosen), short_of_margin, ram, -cpus
+        ram = sum(each.ram for each in chosen)
+        return cpus < excess, len(chosen), cpus < excess + margin, ram, -cpus
 
     counts = range(1, len(burdens) + 1)
     best = min(rank(each) for count in counts for each in itertools.combinations(burdens, count))

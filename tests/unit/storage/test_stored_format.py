@@ -150,6 +150,10 @@ MAINTENANCE = [
     MaintenanceRun("patch", ("cn-1", "cn-2"), 1.5, ("rack=r7",)),
     HostProgress("5:patch:cn-1", "patch", "cn-1", "failed", "It is not up.", has_run=True),
 ]
+LOAD = [
+    Claim("moving", "vm-1", "cn-2", "cn-2", 1.5, 301.5, measured_cpus=1.7),
+    Turn("a2", gives_way=True, is_wanted=True),
+]
 # Each of these samples adds to those before it.
 SAMPLES = {
     "ledger-0001.sql": RECORDS,
@@ -173,13 +177,14 @@ def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
         assert ledger.read().changes == {(type(each), each.id): each for each in meant}
 
 
-def test_the_tables_of_revision_0002_are_read_as_they_were_meant(tmp_path):
+@pytest.mark.parametrize(("sample", "added"), [("maintenance", MAINTENANCE), ("load", LOAD)])
+def test_the_tables_of_revision_0002_are_read_as_they_were_meant(tmp_path, sample, added):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
         database.executescript((DATA / "ledger-0002.sql").read_text())
-        database.executescript((DATA / "ledger-0002-maintenance.sql").read_text())
+        database.executescript((DATA / f"ledger-0002-{sample}.sql").read_text())
 
     with contextlib.closing(Ledger(f"sqlite:///{tmp_path / 'db'}")) as ledger:
         ledger.migrate()
-        meant = [*REVISION_0002, *MAINTENANCE]
+        meant = [*REVISION_0002, *added]
         assert ledger.read().changes == {(type(each), each.id): each for each in meant}
     assert HostProgress.id_for("patch", "cn-1") == MAINTENANCE[-1].id

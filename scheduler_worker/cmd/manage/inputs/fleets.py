@@ -182,6 +182,8 @@ def _check_load(report: HostReport, given: Any, warn: Warn) -> None:
         example = '{"cpu": 20.5, "instances": {"web-1": 1.7}}'
         warn(f"ignoring {why_load_is_ignored(report) or 'load'}. Write busy CPUs, as in {example}")
         return
+    if report.usage.vcpus is None:
+        warn("ignoring load, as vcpus is missing")
     for name in sorted(given.keys() - set(Load.__struct_fields__)):
         warn(f"ignoring the field {name!r} of a load{_LOAD_VOCABULARY.guess(name, given)}")
     for uuid in sorted(report.load.instances.keys() - (report.instances or ())):

@@ -2,6 +2,8 @@
 
 import argparse
 
+import numpy as np
+
 from scheduler_worker.cmd.manage import plan_flags
 from scheduler_worker.cmd.manage.base import Arguments
 from scheduler_worker.cmd.manage.plans import PlanCommand
@@ -11,12 +13,14 @@ from scheduler_worker.model.maintenance import OPEN_STAGES
 from scheduler_worker.planning.moves import relieving
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan
+from scheduler_worker.plugin import Column
 
 
 class Relieve(PlanCommand):
     """Plan to cool the hosts whose CPUs are measured to be hot: these, or all."""
 
     gives_way = True
+    chart_meaning = "their expected CPU load"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         plan_flags.add_hosts(parser)
@@ -29,6 +33,12 @@ class Relieve(PlanCommand):
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         named = plan_flags.nodes_of_hosts(mover, args.hosts)
         return relieving.relieve(mover, named or mover.nodes_in_scope, are_named=bool(named))
+
+    def charted(self, mover: Mover) -> tuple[Column, str]:
+        settings = mover.fleet.settings.load
+        loads = mover.fleet.loads.with_more(0, settings, mover.draft.now)
+        hot, unknown = np.count_nonzero(loads > settings.hot), np.count_nonzero(np.isnan(loads))
+        return np.nan_to_num(loads), f"{hot:,} hot, and {unknown:,} not known"
 
     def check_may_move(self, workers: Workers, args: Arguments) -> None:
         for run in () if args.during_maintenance else workers.list_maintenance():
