@@ -55,12 +55,13 @@ class Publisher(BusUser):
             )
         _raise_if_left_out(faults, len(valid), "reports")
 
-    def publish_load(self, hosts: Iterable[Mapping[str, Any]]) -> None:
+    def publish_load(self, hosts: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Send hosts' `load` without the rest of their reports, which the workers must have.
 
         Each entry has `host`, `load` and, if the host's reports have it, `hypervisor_hostname`.
         """
-        valid, faults = _prepare_each(hosts, _load_entry, "load", "host")
+        given = [hosts] if isinstance(hosts, Mapping) else hosts
+        valid, faults = _prepare_each(given, _load_entry, "load", "host")
         for batch in _batches(valid):
             self._fanout("update_load", {"hosts": batch}, version="1.5")
         _raise_if_left_out(faults, len(valid), "loads")

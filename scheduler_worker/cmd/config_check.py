@@ -95,7 +95,10 @@ def _check_pitfalls(conf: cfg.ConfigOpts, written: Written) -> str | None:
         case "load", "prometheus_url" if written.value:
             if not written.value.lower().startswith(("http://", "https://")):
                 return "gives no load: it must begin with http:// or https://"
-        case "load", "poll_interval" | "stale_after":
+        case "load", "target_margin_percent":
+            if conf.load.target_margin_percent >= conf.load.hot_percent:
+                return "leaves relief no target: keep target_margin_percent below hot_percent"
+        case "load", "poll_interval" | "stale_after" if conf.load.prometheus_url:
             if conf.load.poll_interval >= conf.load.stale_after:
                 return "load will be unknown between readings: keep poll_interval below stale_after"
         case "nova_plugins", "python" if written.value:

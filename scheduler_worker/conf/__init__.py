@@ -19,6 +19,7 @@ from scheduler_worker.model.options import is_set
 
 PROJECT = "scheduler-worker"
 
+_DOLLAR = "a $ starts the name of another option; write $$ for the sign itself"
 _PLAINER_ERRORS = {
     "invalid literal for int": "write a whole number, with no unit",
     "could not convert string to float": "write a number as in 1.5, with no unit",
@@ -240,11 +241,12 @@ def check_value(
 
 def _why_bad(option: cfg.Opt, source: Written | None, error: Exception) -> str:
     # A value that runs on into an indented line may have swallowed a secret one.
+    has_dollar = isinstance(error, cfg.NoSuchOptError)
     if option.secret or not source or "\n" in source.value:
-        return "cannot be read"
+        return f"cannot be read: {_DOLLAR}" if has_dollar else "cannot be read"
     reason = str(error).rpartition(" is not valid: ")[2]
-    if isinstance(error, cfg.NoSuchOptError):
-        reason = "a $ starts the name of another option; write $$ for the sign itself"
+    if has_dollar:
+        reason = _DOLLAR
     for original, plain in _PLAINER_ERRORS.items():
         reason = plain if reason.startswith(original) else reason
     return f"{source.value!r} is not valid: {reason}"

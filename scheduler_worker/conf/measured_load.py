@@ -7,13 +7,15 @@ from scheduler_worker.model.load import LONGEST_COOL_DOWN
 
 # `rate` would spread a short series over the whole window, so that a host which Prometheus has just
 # begun to scrape would seem to have had no idle time. `deriv` goes by the samples that there are.
-# `max` keeps a host that is scraped twice from counting twice. The last clause leaves out a host
-# that is no longer scraped.
+# `max` keeps a host that is scraped twice from counting twice. The last two clauses leave out a
+# host that is no longer scraped, and one whose counters all stand still.
 _HOST_QUERY = (
     "sum by (instance) (1 - sum by (instance, cpu) (max by (instance, cpu, mode) "
     '(deriv(node_cpu_seconds_total{mode=~"idle|iowait"}[<window>s])))) '
     'and on (instance) time() - timestamp(node_cpu_seconds_total{mode="idle",cpu="0"}) '
-    "< <window> / 2"
+    "< <window> / 2 "
+    'unless on (instance) (node_cpu_seconds_total{mode="user",cpu="0"} and on (instance) '
+    'max by (instance) (idelta(node_cpu_seconds_total{cpu="0"}[<window>s])) == 0)'
 )
 # An instance that has just left is still part of its host's average, so it is still asked for.
 _INSTANCE_QUERY = (

@@ -31,6 +31,8 @@ class Load(Value, frozen=True, omit_defaults=True):
     # A worker fills in the other fields when it takes the reading in. Times are by its clock.
 
     measured_at: float | None = None
+    # This is the part of `cpu` that is no measured instance's, such as that of a storage daemon.
+    own: Amount = 0
     # This is None if the node is not hot, and 0 if it has been hot for as long as is known.
     hot_since: float | None = None
     arrivals: dict[str, Arrival] = {}

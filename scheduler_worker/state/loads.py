@@ -4,6 +4,7 @@ A reading is an average of the last minutes, so it is slow to show an instance t
 gone. What is remembered here lets `state/fleet/load.py` correct for that.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -81,10 +82,11 @@ class LoadTracker:
                 self._fleet.write_load(node)
 
     def _taken_in(self, node: HostState, reading: Load, old: Load | None, now: float) -> Load:
-        if reading.measured_at is not None:  # It comes from a snapshot.
-            return reading
-        settings, given = self._fleet.settings.load, reading.instances
         listed = node.announced if node.report.instances is None else node.report.instances
+        if reading.measured_at is not None:
+            # It comes from a snapshot, or from an export in which somebody may have edited `cpu`.
+            return replace(reading, own=_own_load(reading.cpu, reading.instances, listed, reading))
+        settings, given = self._fleet.settings.load, reading.instances
         young_since, lately = now - settings.settling_time, now - settings.cool_down
         while self._departures and next(iter(self._departures.values())).at < young_since:
             self._departures.popitem(last=False)
@@ -93,7 +95,8 @@ class LoadTracker:
         instances = {uuid: given[uuid] for uuid in listed if uuid in given}
         if len(instances) < len(given):
             instances |= {x: given[x] for x in given.keys() - instances if self._has_left(x, now)}
-        load = replace(reading, instances=instances, measured_at=now)
+        own = _own_load(reading.cpu, instances, listed, old)
+        load = replace(reading, instances=instances, measured_at=now, own=own)
         if not (old and (old.arrivals or old.moved_at)):
             return load
         return replace(
@@ -149,6 +152,20 @@ class LoadTracker:
             return estimate(claim.usage.resources)
         shape = (node.report.instances or {})[uuid].shape
         return estimate(shape.spec.demand.resources if shape and shape.spec else {VCPU: 1})
+
+
+def _own_load(cpu: float, instances: dict[str, float], listed: _Listing, old: Load | None) -> float:
+    """Returns the busy CPUs of a host that are not those of its measured instances.
+
+    The host's average has an unknown part of each instance that has lately moved in or out. So the
+    figure is taken to be what it was before, as far as the new reading allows.
+    """
+    least = cpu - math.fsum(instances.values())
+    if old is None:
+        return max(least, 0)
+    moved = (instances.keys() - listed.keys()) | (old.arrivals.keys() & old.moved_at.keys())
+    most = least + math.fsum(instances.get(uuid, 0) for uuid in moved)
+    return max(min(old.own, most), least, 0)
 
 
 def _last_seen_use(node: HostState, uuid: str, listed: _Listing) -> float | None:

@@ -24,7 +24,7 @@ from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import Instance, InstanceListing, Mobility, Shape
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import ServerGroup
-from scheduler_worker.model.value import Amount, Count, Identifier, Name, Text, Value
+from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
 
 
 class ListedInstance(Value, frozen=True):
@@ -46,7 +46,8 @@ class ListedInstance(Value, frozen=True):
     tied_to_host: bool = False
     numa_cells: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CELLS)] = ()
     pinned_cpus: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_CPUS)] = ()
-    moved_at: Amount | None = None
+    # The limit tells a time in milliseconds from one in seconds.
+    moved_at: Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None = None
     may_relieve: bool = True
 
 

@@ -17,7 +17,7 @@ from scheduler_worker.model.text import counted
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.openstack.bridge.cell import Report
 from scheduler_worker.openstack.bridge.periodic import PeriodicTask
-from scheduler_worker.openstack.bridge.plausibility import why_implausible
+from scheduler_worker.openstack.bridge.plausibility import check_totals, why_implausible
 from scheduler_worker.openstack.bridge.prometheus import Prometheus, Series
 from scheduler_worker.openstack.bridge.targets import TargetMatcher
 from scheduler_worker.state.fleet.state import BARE_METAL_HYPERVISORS
@@ -78,7 +78,7 @@ class LoadReader:
         # A worker that has just started cannot know by itself whether a host's heat has lasted.
         earlier = self._prometheus.query("host_query", self._options.hot_for) if is_first else []
         previous, measured = _by_node(earlier, node_of), _instances(reports, guests, node_of)
-        entries, doubts = [], []
+        entries, doubts = list[dict[str, Any]](), list[str]()
         for key, values in cpus.items():
             if doubt := why_implausible(reports[key], values, measured[key]):
                 doubts.append(f"{key[0]} {doubt}")
@@ -89,6 +89,8 @@ class LoadReader:
                 "previous_cpu": _rounded(min(previous.get(key, [0]))),
             }
             entries.append({"host": key[0], "hypervisor_hostname": key[1], "load": load})
+        loads = [each["load"] for each in entries]
+        check_totals(sum(x["cpu"] for x in loads), sum(sum(x["instances"].values()) for x in loads))
         return entries, " ".join(_faults(reports, cpus, guests, doubts))
 
     def _guests(self, reports: Mapping[NodeKey, Report]) -> dict[str, dict[str, float]]:

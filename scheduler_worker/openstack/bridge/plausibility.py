@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.value import Value
 from scheduler_worker.openstack.bridge.cell import Report
 
@@ -13,6 +14,7 @@ from scheduler_worker.openstack.bridge.cell import Report
 _JITTER = 0.1
 # Beyond its vCPUs, a guest has threads for emulation, I/O and migration.
 _HELPER_CPUS = 4
+_GUESTS_OVER_HOSTS = 4
 
 
 class _Topology(Value, frozen=True):
@@ -32,19 +34,28 @@ def why_implausible(report: Report, values: Sequence[float], guests: Mapping[str
 
     `values` are the busy CPUs of each target that is this host, and `guests` those of its servers.
     """
-    cpus, busy, of_guests = _logical_cpus(report), max(values), sum(guests.values())
+    cpus, busy = _logical_cpus(report), max(values)
     if busy > cpus * (1 + _JITTER) or min(values) < -cpus * _JITTER:
         return f"is said to have {max(values, key=abs):.4g} busy CPUs, of {cpus}"
     if busy - min(values) > cpus * _JITTER:
         return "matches two targets, which differ"
-    # This is what the host query gives if the exporter's counters have frozen.
-    if busy >= cpus and busy == round(busy) and 0 < of_guests < busy / 2:
-        return f"is said to have no idle time at all, though its servers use {of_guests:.1f} CPUs"
     for entry in report["instances"]:
         vcpus = (entry.get("request") or {}).get("vcpus", cpus)
         if (used := guests.get(entry["uuid"], 0)) > vcpus + _HELPER_CPUS:
             return f"has a server of {vcpus} vCPUs that is said to use {used:.4g} CPUs"
     return ""
+
+
+def check_totals(of_hosts: float, of_guests: float) -> None:
+    """Raises SchedulerUnavailable if all the hosts together are far less busy than their servers.
+
+    That may be so of one host for some minutes, when a server has just come to it.
+    """
+    if of_guests > _GUESTS_OVER_HOSTS * of_hosts + 1:
+        raise SchedulerUnavailable(
+            f"The servers are said to keep {of_guests:.1f} CPUs busy, but their hosts only "
+            f"{of_hosts:.1f}. [load] host_query must give a number of CPUs, and no share."
+        )
 
 
 def _logical_cpus(report: Report) -> int:

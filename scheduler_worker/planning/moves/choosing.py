@@ -36,9 +36,8 @@ def best_targets(
         tie_breaks.append(_by(mover.own_zone(guest.request, source).astype(np.float64)))
     # A goal that sets `max_load` has no hot candidates to avoid.
     if mover.knows_load and mover.max_load == math.inf:
-        loads = mover.loads_with(guest)
-        soft.append(_by(-np.fmax(loads, mover.fleet.settings.load.hot)))
-        tie_breaks.append(_by(np.isfinite(loads).astype(np.float64)))
+        soft.append(_by(-mover.loads_with(guest).clip(min=mover.fleet.settings.load.hot)))
+        tie_breaks.append(_by(mover.has_known_load.astype(np.float64)))
     preferences = (soft + goals if soft_first else goals + soft) + tie_breaks
 
     found: list[HostState] = []

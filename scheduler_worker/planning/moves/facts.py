@@ -52,23 +52,19 @@ def unknown_requests(mover: Mover, nodes: Iterable[HostState]) -> list[str]:
 
 def unknown_load(mover: Mover, nodes: Iterable[HostState]) -> list[str]:
     """Returns a sentence on the nodes that could be hot, but whose load is not known."""
-    fleet = mover.fleet
-    is_known = fleet.loads.are_known(fleet.settings.load, mover.draft.now)
-    unknown = (node for node in nodes if not is_known[node.row] or node in mover.outages)
-    sharing = (x for x in unknown if not (x.is_bare_metal or (x.has_pcpu and not x.vcpus_total)))
-    advice = (
-        "`scheduler-manage status` shows whether Prometheus is at fault."
-        if any(node.load for node in fleet.nodes)
-        else "No host has any: set [load] prometheus_url, and see `scheduler-manage status`."
+    unknown = (
+        node for node in nodes if not mover.has_known_load[node.row] or node in mover.outages
     )
+    sharing = (x for x in unknown if not (x.is_bare_metal or (x.has_pcpu and not x.vcpus_total)))
+    advice = "Behind Nova it comes from [load] prometheus_url, and `status` shows if that fails."
     return list(_with_host_names(sharing, f"The load of {{}} is not known. {advice}"))
 
 
 def made_hot(mover: Mover, loads_before: Column) -> list[str]:
     """Returns a sentence on the nodes that the moves have made hot, or hotter."""
     fleet, settings = mover.fleet, mover.fleet.settings.load
-    after = fleet.loads.with_more(0, settings, mover.draft.now)
-    rows = np.flatnonzero(after > np.maximum(loads_before, settings.hot))
+    after = fleet.loads.expected
+    rows = np.flatnonzero((after > np.maximum(loads_before, settings.hot)) & mover.knows_load)
     sentence = f"These moves leave {{}} hot, at up to {after[rows].max(initial=0):.0%} CPU."
     return list(_with_host_names((fleet.nodes[row] for row in rows), sentence))
 

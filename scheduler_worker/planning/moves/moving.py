@@ -108,9 +108,8 @@ class Mover:
         states = ((n, draft.cache.state_of(n, draft.now)) for n in self.fleet.nodes)
         # This has the state of each node that is "down" or "stale".
         self.outages = {node: state for node, state in states if state in ("down", "stale")}
-        self.knows_load = bool(
-            self.fleet.loads.are_known(self.fleet.settings.load, draft.now).any()
-        )
+        self.has_known_load = self.fleet.loads.are_known(self.fleet.settings.load, draft.now)
+        self.knows_load = bool(self.has_known_load.any())
         # The goal is about these nodes. They are all the nodes, unless the operator gave --where.
         self.scope = nodes_where(self.fleet, restrictions.where)
         self._restrictions = restrictions
@@ -171,7 +170,7 @@ class Mover:
 
     @property
     def max_load(self) -> float:
-        """No move takes a target's expected load beyond this share, where that load is known."""
+        """No move takes a target's expected load beyond this share."""
         return self._limits.max_load
 
     @contextlib.contextmanager
@@ -231,9 +230,9 @@ class Mover:
         return self.fleet.by_zones.judge(("all of", zones), zones.issubset)
 
     def loads_with(self, guest: Guest) -> Column:
-        """Returns the load that each node would have with the guest, or NaN if it is not known."""
+        """Returns the load that each node would have with the guest, as far as that is known."""
         cpus = self.draft.cache.loads.expected_cpus(guest.uuid, guest.request)
-        return self.fleet.loads.with_more(cpus, self.fleet.settings.load, self.draft.now)
+        return self.fleet.loads.at_least(cpus)
 
     def chain(self, guest: Guest) -> FilterChain:
         """Returns the checks and filters that the guest's target must pass."""
@@ -274,6 +273,7 @@ class Mover:
         try:
             for mask, _ in self._requirements(move_request, search):
                 search.candidates &= mask
+            self._narrow_by_load(guest, search)
             chain = self.chain(guest)
             if if_cleared:
                 chain.eligible(search)
@@ -298,9 +298,10 @@ class Mover:
         if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
             yield self.own_zone(guest.request, source), "another host in the zone that it is in"
         yield from self._rules.requirements(search, guest, source)
+
+    def _narrow_by_load(self, guest: Guest, search: Search) -> None:
         if self.knows_load and self.max_load < math.inf:
-            need = f"a host that stays at or under {self.max_load * 100:g}% CPU with it"
-            yield ~(self.loads_with(guest) > self.max_load), need
+            search.candidates = search.candidates & (self.loads_with(guest) <= self.max_load)
 
     def narrow_for_reserve(self, guest: Guest, search: Search) -> None:
         """Keeps the candidates that the scheduler would prefer for the sake of the reserve."""
@@ -371,6 +372,11 @@ class Mover:
         except _REFUSALS as error:
             return str(error)
         if search.candidates.any():
+            self._narrow_by_load(guest, search)
+            if not search.candidates.any():
+                return (
+                    f"it needs a host that stays at or under {self.max_load * 100:g}% CPU with it"
+                )
             if self.moves_left < 1:
                 return "the plan has as many moves as it may"
             with self.trial():

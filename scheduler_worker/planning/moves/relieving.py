@@ -36,7 +36,7 @@ def relieve(mover: Mover, nodes: Sequence[HostState], are_named: bool = False) -
     expected = (x for x in nodes if are_named or x.report.enabled or x.report.outage == "stale")
     problems, goal = facts.unknown_load(mover, expected), _Relief(mover, nodes)
     mover.spares_reserve = True
-    targets = mover.usable & mover.scope & mover.fleet.loads.are_known(goal.settings, goal.now)
+    targets = mover.usable & mover.scope & mover.has_known_load
     with mover.with_limits(usable=targets, max_load=goal.settings.target_limit):
         pursue(goal)
         stuck = [Stuck("", goal.why_hot(node), host=node.host) for node in goal.still_hot()]
@@ -150,12 +150,14 @@ class _Relief(Goal):
         if moved_at := max(instance.moved_at or 0, noticed_at or 0):
             seconds, cool_down = max(self.now - moved_at, 0), self.settings.cool_down
             if seconds < cool_down:
-                return f"it moved {duration(seconds)} ago, and stays for {duration(cool_down)}"
+                return f"it moved {duration(seconds)} ago, and cool_down is {duration(cool_down)}"
         return ""
 
     def why_hot(self, node: HostState) -> str:
         reasons = [reason] if (reason := self._why_wait(node)) else self._why_none_moves(node)
-        return " ".join([f"{node.host} stays hot, at {_percent(self._load(node))} CPU.", *reasons])
+        load = _percent(self._load(node))
+        just_over = "just over " if load == _percent(self.settings.hot) else ""
+        return " ".join([f"{node.host} stays hot, at {just_over}{load} CPU.", *reasons])
 
     def _why_none_moves(self, node: HostState) -> Iterator[str]:
         if not (burdens := _burdens(node)):

@@ -33,13 +33,14 @@ def to_shed(
 
     Of such sets it takes the one with the least RAM that sheds the `margin` too, as a host that is
     left just under the line is soon hot again. If none does, it takes the one with the least RAM.
-    If no `most` burdens are enough, it returns the busiest of those that shed at least `min_gain`.
+    If that takes more than `most`, it returns the busiest, and a later plan can go on from there.
+    If all of them are not enough, it returns those that shed at least `min_gain`.
     """
     allowed = burdens[: int(min(most, len(burdens)))]
-    for count, total in enumerate(itertools.accumulate(each.cpus for each in allowed), 1):
+    for count, total in enumerate(itertools.accumulate(each.cpus for each in burdens), 1):
         if total >= excess - _SLACK:
-            if count > _MOST_SEARCHED:
-                return burdens[:count]
+            if count > min(most, _MOST_SEARCHED):
+                return allowed[:count]
             enough = excess + margin if total >= excess + margin - _SLACK else excess
             return _least_ram(burdens, count, enough - _SLACK)
     return [each for each in allowed if each.cpus >= min_gain]

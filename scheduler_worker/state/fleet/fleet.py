@@ -346,7 +346,7 @@ class Fleet(Store[HostState]):
         vcpus = node.report.usage.vcpus
         per_cpu = 1 / vcpus if vcpus and not node.is_bare_metal else 0
         if not (node.load and per_cpu):
-            self._loads.write(node.row, (0, 0, 0, per_cpu))
+            self._loads.write(node.row, (0, 0, node.claimed_busy_cpus * per_cpu, per_cpu))
             return
         present, expected = node.busy
         shares = map(node.share_of_vcpus, (present, expected + node.claimed_busy_cpus))

@@ -25,10 +25,8 @@ def busy_cpus(load: Load, report: HostReport) -> Busy:
     if (listed := report.instances) is None:
         return Busy(load.cpu, load.cpu)
     measured = load.instances
-    gone = math.fsum(measured[uuid] for uuid in measured.keys() - listed.keys())
-    # For some minutes after a move the host's average shows only a part of the instance. The sum of
-    # the instances is then the better figure.
-    whole = max(load.cpu - gone, math.fsum(measured.values()) - gone)
+    # This differs from `load.cpu` for some minutes after a move, until that average has caught up.
+    whole = load.own + math.fsum(measured[uuid] for uuid in measured.keys() & listed.keys())
     pinned = _on_dedicated_cpus(measured, listed) if PCPU in report.inventories else 0
     unmeasured = sum(
         max(arrival.cpus - measured.get(uuid, 0), 0)
@@ -56,7 +54,7 @@ class Loads(NamedTuple):
     # This is 0 for a node that has never had a reading.
     measured_at: Column
     present: Column
-    # This counts claims too.
+    # This counts claims too. For a node that has no reading, it is only theirs.
     expected: Column
     # One busy CPU adds this share. It is 0 for a node that has no shared CPUs, and so no load.
     per_cpu: Column
@@ -67,7 +65,10 @@ class Loads(NamedTuple):
     def are_hot(self, settings: LoadSettings, now: float) -> Mask:
         return self.are_known(settings, now) & (self.present > settings.hot)
 
+    def at_least(self, cpus: float) -> Column:
+        """Like `with_more`, but where the load is unknown, it counts the little that is known."""
+        return (self.expected + cpus * self.per_cpu).round(DIGITS)
+
     def with_more(self, cpus: float, settings: LoadSettings, now: float) -> Column:
         """The load that each node would have with so many more busy CPUs, or NaN if unknown."""
-        loads = (self.expected + cpus * self.per_cpu).round(DIGITS)
-        return np.where(self.are_known(settings, now), loads, np.nan)
+        return np.where(self.are_known(settings, now), self.at_least(cpus), np.nan)

@@ -103,12 +103,11 @@ def test_a_host_whose_scrapes_stop_or_begin_never_seems_busy(prometheus, exporte
 
 
 def test_counters_that_stand_still_are_not_taken_for_a_full_host(prometheus, exporters):
-    bridge = Bridge(prometheus.options() | {"average_over": 2})
+    # In this long window, the average would take minutes to show that the counters have stopped.
+    bridge = Bridge(prometheus.options() | {"average_over": 300})
     exporters.frozen.add("twice")
     try:
-        bridge.wait_for(
-            lambda loads: "no idle time" in bridge.reader.fault and "twice" not in loads
-        )
+        bridge.wait_for(lambda loads: "kolla" in loads and "twice" not in loads)
     finally:
         exporters.frozen.clear()
 
@@ -124,6 +123,7 @@ def test_counters_that_stand_still_are_not_taken_for_a_full_host(prometheus, exp
         ({"host_query": "1"}, "no vector of samples"),
         ({"host_query": "no_such_series"}, "nothing for [load] host_query"),
         ({"host_query": "up * 0 / 0"}, "nothing for [load] host_query"),
+        ({"host_query": "max by (instance) (up) / 8"}, "must give a number of CPUs, and no share"),
         ({"host_query": "vector(3)"}, "names no compute host"),
         ({"host_query": "max by (instance) (up) * 95"}, "is said to have 95 busy CPUs, of 8"),
     ],

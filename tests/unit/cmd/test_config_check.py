@@ -45,6 +45,8 @@ IGNORED = {
         "[filter-scheduler]\nenabled_filter = X",
         "did you mean [filter_scheduler] enabled_filters?",
     ),
+    "no target for relief": ("[load]\nhot_percent = 30\ntarget_margin_percent = 30", "no target"),
+    "a URL with no scheme": ("[load]\nprometheus_url = prometheus:9091", "must begin with http"),
     "a slip": ("[ledger]\nclaim_tll = 5", "did you mean claim_ttl?"),
     "capitals and hyphens": ("[filter_scheduler]\nHost-Subset-Size = 2", "mean host_subset_size?"),
     "a slip in another section": ("[scheduler]\nstale_aftr = 5", "or [host_cache] stale_after?"),

@@ -36,8 +36,9 @@ def test_it_fails_if_the_host_stays_hot(cloud):
     assert status == 1 and "vm-x is on a: its last move failed" in out
 
 
-def test_it_stands_aside_for_a_maintenance_run_that_has_not_finished(cloud):
-    assert cloud.run("--gate", "false", "--yes").status == 1
+@pytest.mark.parametrize("flags", [("--gate", "false"), ("--where", "rack=c", "--exec", "false")])
+def test_it_stands_aside_for_a_maintenance_run_that_has_not_finished(cloud, flags):
+    assert cloud.run(*flags, "--yes").status == 1
     status, _, err = cloud.manage(*RELIEVE)
     assert (status, cloud.migrations) == (1, []) and "maintenance run 'patch' has not" in err
     assert cloud.manage(*RELIEVE, "--during-maintenance").status == 0

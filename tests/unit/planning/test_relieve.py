@@ -107,7 +107,6 @@ def test_unknown_load_is_neither_a_target_nor_a_success(plan):
     status, made, stuck = plan([measured("a", 90, busy("x", 20)), unknown])
     assert (status, made) == (1, {}) and "The load of b is not known." in stuck
     assert plan([measured("a", 10), unknown], "a") == (0, {}, "")
-    assert "No host has any: set [load] prometheus_url" in plan([unknown])[2]
 
 
 def test_a_host_that_may_be_off_needs_no_load_unless_it_is_named(plan):
@@ -125,7 +124,7 @@ def test_a_disabled_host_is_cooled_and_takes_nothing(plan):
     [
         ({"entry": {"may_relieve": False}}, "it has scheduler:relieve=false"),
         ({"extra_specs": {"scheduler:relieve": "False"}}, "its flavor has scheduler:relieve=false"),
-        ({"entry": {"moved_at": 600}}, "it moved 10 min ago, and stays for 60 min"),
+        ({"entry": {"moved_at": 600}}, "it moved 10 min ago, and cool_down is 60 min"),
         ({"entry": {"movable": "it is glued on"}}, "it is glued on"),
         ({"group": APART}, "ServerGroupAntiAffinityFilter"),
     ],
@@ -165,6 +164,17 @@ def test_a_budget_goes_to_the_hottest_first(plan):
     status, made, stuck = plan([*hot, measured("c", 0)], "--max-moves", "1")
     assert (status, made) == (1, {"y": "c"})
     assert stuck.startswith("a stays hot") and stuck.endswith("as --max-moves allows.")
+
+
+def test_a_budget_that_is_too_small_is_spent_on_small_guests_all_the_same(plan):
+    hot = measured("a", 95, *(busy(f"x{n}", 1) for n in range(20)))
+    status, made, stuck = plan([hot, measured("b", 0)], "--max-moves", "10")
+    assert (status, len(made)) == (1, 10) and "--max-moves" in stuck
+
+
+def test_the_reason_is_load_if_only_another_cell_is_cool(plan):
+    hosts = measured("a", 90, busy("x", 20), cell_uuid="1"), measured("b", 70, cell_uuid="1")
+    assert "stays at or under 76%" in plan([*hosts, measured("c", 0, cell_uuid="2")])[2]
 
 
 def test_of_equal_plans_it_takes_one_that_keeps_a_soft_group(plan):
@@ -228,6 +238,7 @@ def test_an_estimate_never_makes_a_host_hot():
     [
         (0.9, "ignoring load. Write busy CPUs"),
         ({"cpu": "90%"}, "ignoring load.cpu: Expected `float`"),
+        ({"cpu": 930}, "it is a number of busy CPUs, and no percentage"),
         ({"cpu": 9, "instance": {}}, "did you mean instances"),
         ({"cpu": 9, "instances": {"y": 1}}, "names the instance 'y', which the host does not list"),
     ],
@@ -304,6 +315,12 @@ def test_a_drain_prefers_a_cool_host_to_an_unknown_one_and_that_to_a_hot_one(pla
     source, unknown = measured("a", 20, busy("x", 20)), measured("b", 0, load=None)
     for cpu, target in (50, "c"), (70, "b"):
         assert plan([source, unknown, measured("c", cpu)], "a", goal="drain")[1] == {"x": target}
+
+
+def test_a_drain_does_not_pile_onto_a_host_of_unknown_load(plan):
+    source = measured("a", 96, *(busy(name, 24) for name in "wxyz"))
+    _, made, _ = plan([source, measured("b", 62), measured("d", 0, load=None)], "a", goal="drain")
+    assert sorted(made.values()) == ["b", "d", "d", "d"]
 
 
 def test_a_drain_that_must_make_a_host_hot_does_so_and_says_so(tmp_path):

@@ -83,6 +83,17 @@ def test_a_move_takes_its_load_along_before_the_averages_show_it():
     assert loads(cloud)["b"] == (15, 15)
 
 
+def test_the_hosts_own_load_is_not_lost_while_the_averages_follow_a_move():
+    cloud = Cloud(measured("a", 100, X), measured("b", 50), config=PATIENT)
+    cloud.report(measured("a", 0, load=None), measured("b", 0, X, load=None))
+    # The guest's figure is whole on both hosts at once, while theirs change bit by bit.
+    for moved in 2, 10, 18:
+        cloud.wait(60)
+        send_load(cloud, "a", 100 - moved, instances={"x": 20})
+        send_load(cloud, "b", 50 + moved, instances={"x": 20})
+        assert loads(cloud) == {"a": (80, 80), "b": (50 + moved, 70)}
+
+
 def test_a_guest_that_the_host_has_never_listed_counts_as_the_hosts_own_load():
     cloud = Cloud(measured("a", 10))
     send_load(cloud, "a", 90, instances={"orphan": 80})

@@ -24,7 +24,7 @@ from scheduler_worker.model.host_types import read_profiles
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.records import Claim, HostType, Record
-from scheduler_worker.model.report import HostReport, Instance, Inventory, Outage
+from scheduler_worker.model.report import PCPU, HostReport, Instance, Inventory, Outage
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.model.value import Amount, NodeKey, Value
 from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
@@ -184,6 +184,8 @@ def _check_load(report: HostReport, given: Any, warn: Warn) -> None:
         return
     if report.usage.vcpus is None:
         warn("ignoring load, as vcpus is missing")
+    elif report.load.cpu > report.usage.vcpus and PCPU not in report.inventories:
+        warn("load.cpu is more than vcpus: it is a number of busy CPUs, and no percentage")
     for name in sorted(given.keys() - set(Load.__struct_fields__)):
         warn(f"ignoring the field {name!r} of a load{_LOAD_VOCABULARY.guess(name, given)}")
     for uuid in sorted(report.load.instances.keys() - (report.instances or ())):

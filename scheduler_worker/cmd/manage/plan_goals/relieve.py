@@ -42,7 +42,7 @@ class Relieve(PlanCommand):
 
     def check_may_move(self, workers: Workers, args: Arguments) -> None:
         for run in () if args.during_maintenance else workers.list_maintenance():
-            if any(run[stage] for stage in OPEN_STAGES):
+            if any(run[stage] for stage in (*OPEN_STAGES, "failed")):
                 raise InvalidRequest(
                     f"Nothing was moved, as the maintenance run {run['name']!r} has not finished. "
                     "Finish or delete it, or give --during-maintenance."
