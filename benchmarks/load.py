@@ -24,9 +24,12 @@ from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, instance, running
 from tests.support.waiting import wait_until
 
-# No default was chosen on these seeds. A small fleet has few moves in a day, so it needs many.
-SEEDS = {20: range(2000, 2060), 200: range(2000, 2006)}
-MEAN_LOADS = 0.6, 0.65, 0.72
+# No default was chosen on the seeds from this one on.
+FIRST_SEED = 2000
+# This is the number of seeds, by hosts and mean load. A day with few hot hosts varies widely.
+CASES = {(20, 0.6): 400, (20, 0.65): 100, (20, 0.72): 40}
+CASES |= {(200, 0.6): 40, (200, 0.65): 10, (200, 0.72): 4}
+SEEDS_WITH_ARRIVALS = 10
 AT_ONCE = {"hot_for": 0, "cool_down": 0}
 # This is the budget in etc/systemd/scheduler-relieve.service.
 TIMERS_BUDGET = 10
@@ -114,7 +117,8 @@ def _replay_with_arrivals(filter_options, seed):
 
 
 def _total(pool, replay, seeds):
-    overload, moves, refused = np.sum(list(pool.map(replay, seeds)), axis=0)
+    outcomes = pool.map(replay, range(FIRST_SEED, FIRST_SEED + seeds))
+    overload, moves, refused = np.sum(list(outcomes), axis=0)
     return Outcome(overload, int(moves), int(refused))
 
 
@@ -128,25 +132,25 @@ def _in_words(outcome):
 
 def against_watcher(broker):
     with ProcessPoolExecutor(mp_context=processes) as pool:
-        for hosts, seeds in SEEDS.items():
-            for mean_load in MEAN_LOADS:
-
-                def total(balancer, case=(hosts, mean_load), seeds=seeds):
-                    return _total(pool, functools.partial(_replay, balancer, *case), seeds)
-
-                yield from _compare(f"{hosts} hosts at {mean_load:.0%}", hosts, mean_load, total)
+        for hosts, mean_load in CASES:
+            yield from _compare(pool, hosts, mean_load)
 
 
-def _compare(case, hosts, mean_load, total):
+def _compare(pool, hosts, mean_load):
+    case, seeds = f"{hosts} hosts at {mean_load:.0%}", CASES[hosts, mean_load]
+
+    def total(balancer):
+        return _total(pool, functools.partial(_replay, balancer, hosts, mean_load), seeds)
+
     theirs, ours = total(_watcher), total(functools.partial(Ours, load=AT_ONCE))
     timer = total(functools.partial(Ours, load={}, max_moves=TIMERS_BUDGET))
     detail = (
-        f"{len(SEEDS[hosts])} seeds of {_data()}; ours {_in_words(ours)}, Watcher "
+        f"{seeds} seeds of {_data()}; ours {_in_words(ours)}, Watcher "
         f"{_in_words(theirs)}, our timer {_in_words(timer)}, nothing {_in_words(total(_nothing))}"
     )
     most = 0.5 if hosts == 200 else 1
     yield Result(f"Overload, {case}", ours.overload / theirs.overload, most, "x", detail)
-    if mean_load < MEAN_LOADS[-1]:
+    if mean_load < 0.7:
         yield Result(f"Moves, {case}", ours.moves / theirs.moves, 1.5, "x", "against Watcher's")
     grouped = total(functools.partial(Ours, load=AT_ONCE, has_groups=True))
     detail = f"Watcher {theirs.refused} of {theirs.moves}; ours then has {_in_words(grouped)}"
@@ -156,7 +160,7 @@ def _compare(case, hosts, mean_load, total):
 def load_weigher(broker):
     with ProcessPoolExecutor(mp_context=processes) as pool:
         without, weighed = (
-            _total(pool, functools.partial(_replay_with_arrivals, options), SEEDS[200])
+            _total(pool, functools.partial(_replay_with_arrivals, options), SEEDS_WITH_ARRIVALS)
             for options in ({}, WITH_WEIGHER)
         )
     detail = f"{_data()}; with it {_in_words(weighed)}, without {_in_words(without)}"

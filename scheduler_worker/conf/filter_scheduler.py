@@ -125,7 +125,7 @@ _WEIGHERS = [
     _multiplier("cpu", 1.0, "free vCPUs"),
     _multiplier("disk", 1.0, "free disk"),
     _multiplier("io_ops", -1.0, "hosts busy with I/O"),
-    _multiplier("measured_load", 3.0, "idle CPUs, if MeasuredLoadWeigher is enabled"),
+    _multiplier("measured_load", 5.0, "idle CPUs, if MeasuredLoadWeigher is enabled"),
     _multiplier("num_instances", 0.0, "hosts with many instances"),
     _multiplier("hypervisor_version", 1.0, "newer hypervisors"),
     _multiplier("pci", 1.0, "hosts with few free PCI devices", minimum=0),

@@ -121,7 +121,7 @@ def test_the_timer_cools_a_hot_host_and_then_moves_nothing(
     assert (manage(*timer).status, len(migrations())) == (0, 1)
     newcomer = admin.boot()
     best = admin.scheduler.why(newcomer["id"])["decisions"][0]["ranking"][0]
-    assert (best["host"], best["weights"]["MeasuredLoadWeigher"]) == ("compute3", 3)
+    assert (best["host"], best["weights"]["MeasuredLoadWeigher"]) == ("compute3", 5)
     assert best["load"] < 3
 
     # A worker that starts is given the load, and Nova's record tells it which server has moved.

@@ -7,7 +7,7 @@ from scheduler_worker.plugin import Column, Search
 
 # The multiplier must outweigh free RAM, vCPUs and disk together, and so would outweigh a soft
 # server group too. For a member of one, it is cut to this share.
-_SHARE_BESIDE_SOFT_POLICY = 0.1
+_SHARE_BESIDE_SOFT_POLICY = 0.05
 
 
 class MeasuredLoadWeigher(ConfiguredWeigher):
