@@ -66,7 +66,7 @@ class LoadTracker:
         self, node: HostState, reading: Load | None, listed_before: _Listing | None, now: float
     ) -> None:
         """Updates `node.load` for a new report, a new reading, or both."""
-        old, listed = node.load, node.report.instances
+        old, listed = node.load and self._without_old_news(node.load, now), node.report.instances
         if old and listed is not listed_before and listed is not None and listed_before is not None:
             for uuid in listed_before.keys() - listed.keys():
                 self._note_departure(node, uuid, listed_before, now)
@@ -81,28 +81,35 @@ class LoadTracker:
                 node.load = replace(node.load, measured_at=0)
                 self._fleet.write_load(node)
 
+    def _without_old_news(self, load: Load, now: float) -> Load:
+        """Forgets the node's arrivals, and the fleet's departures, that no longer matter."""
+        settings = self._fleet.settings.load
+        young_since = now - settings.settling_time
+        lately = min(now - settings.cool_down, young_since)
+        while self._departures and next(iter(self._departures.values())).at < young_since:
+            self._departures.popitem(last=False)
+        if not (load.arrivals or load.moved_at):
+            return load
+        return replace(
+            load,
+            arrivals={uuid: x for uuid, x in load.arrivals.items() if x.at > young_since},
+            moved_at={uuid: at for uuid, at in load.moved_at.items() if at > lately},
+        )
+
     def _taken_in(self, node: HostState, reading: Load, old: Load | None, now: float) -> Load:
         listed = node.announced if node.report.instances is None else node.report.instances
         if reading.measured_at is not None:
             # It comes from a snapshot, or from an export in which somebody may have edited `cpu`.
             return replace(reading, own=_own_load(reading.cpu, reading.instances, listed, reading))
-        settings, given = self._fleet.settings.load, reading.instances
-        young_since, lately = now - settings.settling_time, now - settings.cool_down
-        while self._departures and next(iter(self._departures.values())).at < young_since:
-            self._departures.popitem(last=False)
+        given = reading.instances
         # A guest that the node has never listed stays part of the host's own load. Taking the keys
         # from the listing lets the two share their strings.
         instances = {uuid: given[uuid] for uuid in listed if uuid in given}
         if len(instances) < len(given):
             instances |= {x: given[x] for x in given.keys() - instances if self._has_left(x, now)}
         own = _own_load(reading.cpu, instances, listed, old)
-        load = replace(reading, instances=instances, measured_at=now, own=own)
-        if not (old and (old.arrivals or old.moved_at)):
-            return load
         return replace(
-            load,
-            arrivals={uuid: x for uuid, x in old.arrivals.items() if x.at > young_since},
-            moved_at={uuid: at for uuid, at in old.moved_at.items() if at > lately},
+            old or reading, cpu=reading.cpu, instances=instances, measured_at=now, own=own
         )
 
     def _has_left(self, uuid: str, now: float) -> bool:

@@ -111,6 +111,14 @@ def test_a_new_instance_counts_by_its_size_until_it_is_no_longer_young():
     assert loads(cloud) == {"a": (11, 11)}
 
 
+def test_instances_that_come_and_go_are_forgotten_though_no_reading_comes():
+    cloud = Cloud(measured("a", 10), config=PATIENT)
+    for number in range(20):
+        cloud.wait(400)
+        cloud.report(measured("a", 0, busy(f"x{number}", 1), load=None))
+    assert len(cloud.node("a").load.arrivals) == len(cloud.cache.loads._departures) == 2
+
+
 def test_work_on_dedicated_cpus_does_not_heat_the_shared_ones():
     pinned = busy("p", 3, entry={"pinned_cpus": [4, 5, 6, 7]})
     fields = {"vcpus": 4, "inventories": {"PCPU": {"total": 4, "used": 4}}}
