@@ -48,8 +48,10 @@ class Evacuation(Transfer):
         if server.compute_host == self.move.source and not was_moving:
             return State.WAITING, ""
         if server.compute_host == self.move.source or server.status == "ERROR":
-            # Nova closes the record of a failure before it ends the task.
-            if task and not self._has_had_time_to_settle(now):
+            # Nova closes the record of a failure before it ends the task. And it may have finished
+            # between our reading of the server and of the record.
+            has_worked = record is not None and record.status == "done" and server.status != "ERROR"
+            if (task or has_worked) and not self._has_had_time_to_settle(now):
                 return State.MOVING, described(record)
             raise self._failure(server, record)
         if self._must_be_stopped and server.status == "ACTIVE":

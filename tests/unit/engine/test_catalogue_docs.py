@@ -37,7 +37,7 @@ def test_each_plugin_is_in_a_table_once(namespace, text):
 
 def test_the_defaults_are_marked():
     assert set(re.findall(r"``(\w+)`` \*", FILTER_PART)) == set(DEFAULT_FILTERS)
-    assert {name for row in rows(WEIGHER_PART)[:-3] for name in row} == set(STANDARD_WEIGHERS)
+    assert {name for row in rows(WEIGHER_PART)[:-4] for name in row} == set(STANDARD_WEIGHERS)
 
 
 @pytest.mark.parametrize(

@@ -275,6 +275,21 @@ def test_a_server_whose_task_keeps_nova_from_evacuating_it_comes_with_the_next_s
     assert status == 1 and "`openstack server set --state error x`" in out.splitlines()[-1]
 
 
+def test_an_evacuation_that_ends_between_two_questions_has_not_failed(dead):
+    def finish_before_the_record_is_read(call):
+        if call.endswith("/os-migrations") and dead.migrations:
+            dead.migrations[0]["status"] = "done"
+            dead.servers["x"]["host"] = dead.migrations[0]["dest_compute"]
+
+    def end_the_task_only():
+        dead.migrations[0]["status"], dead.servers["x"]["task"] = "pre-migrating", None
+        dead.fault = finish_before_the_record_is_read
+
+    once(dead, end_the_task_only)
+    status, out, _ = evacuate(dead, "--fenced")
+    assert status == 0 and "FAILED" not in out and "Made 1 move." in out
+
+
 def test_a_server_that_somebody_else_is_evacuating_is_left_to_them(dead):
     dead.begin_migration("x", "c", "evacuation")
     assert (evacuate(dead, "--fenced").status, len(dead.migrations)) == (0, 1)
