@@ -9,6 +9,7 @@ import numpy as np
 
 from scheduler_worker.engine.guard import blame
 from scheduler_worker.engine.scale import Scale
+from scheduler_worker.engine.standings import with_load
 from scheduler_worker.model.decision import Ranked
 from scheduler_worker.plugin import Column, HostState, Mask, Search, Weigher
 from scheduler_worker.state.columns.table import Rows
@@ -135,8 +136,8 @@ class Ranking:
         leaders = []
         for rank, node in enumerate(self.best(count), 1):
             shares = self._shares.get(row := node.row) or self._shares_of(row)
-            load = self._fleet.load_in_percent(node, self._now)
-            leaders.append(Ranked(*node.key, rank, self._scores.item(row), shares, *load))
+            ranked = Ranked(node.host, node.nodename, rank, self._scores.item(row), shares)
+            leaders.append(with_load(ranked, node, self._fleet, self._now) if node.load else ranked)
         return tuple(leaders)
 
     def _shares_of(self, row: int) -> dict[str, float]:

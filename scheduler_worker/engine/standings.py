@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
 from scheduler_worker.model.decision import Ranked
 from scheduler_worker.plugin import Column, HostState, Search
+from scheduler_worker.state.fleet.fleet import Fleet
 
 
 class Standings:
@@ -32,5 +34,11 @@ class Standings:
         node = self._fleet.nodes[self._rows[index]]
         # Adding zero turns a negative zero into a plain one.
         weights = {name: float(column[index]) + 0 for name, column in self._shares.items()}
-        weight, load = float(self._weights[index]), self._fleet.load_in_percent(node, self._now)
-        return Ranked(node.host, node.nodename, position + 1, weight, weights, *load)
+        weight = float(self._weights[index])
+        ranked = Ranked(node.host, node.nodename, position + 1, weight, weights)
+        return with_load(ranked, node, self._fleet, self._now)
+
+
+def with_load(ranked: Ranked, node: HostState, fleet: Fleet, now: float) -> Ranked:
+    load, expected_load = fleet.load_in_percent(node, now)
+    return replace(ranked, load=load, expected_load=expected_load)
