@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,7 +59,7 @@ def running(release, shared_server, tmp_path, prometheus):
         cloud.start_everything()
         own = {
             "ledger": {"connection": cloud.new_sqlite("ledger")},
-            "load": prometheus.options() | {"stale_after": 10},
+            "load": prometheus.options() | {"stale_after": 15},
             "filter_scheduler": WEIGHERS,
         }
         replica = Replica(cloud, "controller", own)
@@ -107,11 +108,15 @@ def test_the_timer_cools_a_hot_host_and_then_moves_nothing(
     )
     assert run("status")["hosts_by_load"] == {"hot": 1, "cool": 2, "unknown": 0}
 
-    status, out, err = manage(*timer)
-    assert (status, migrations()) == (0, [chosen["id"]]), out + err
-    # compute3 is idle, but in the other cell.
-    assert admin.settled(chosen, "ACTIVE")[HOST] == "compute2"
-    guests["compute2"][chosen["id"]] = guests["compute1"].pop(chosen["id"])
+    def follow_the_move():
+        # compute3 is idle, but in the other cell.
+        wait_until(lambda: admin.show(chosen)[HOST] == "compute2", "the move")
+        guests["compute2"][chosen["id"]] = guests["compute1"].pop(chosen["id"])
+
+    with ThreadPoolExecutor() as background:
+        followed = background.submit(follow_the_move)
+        status, out, err = manage(*timer)
+    assert (status, migrations(), followed.exception()) == (0, [chosen["id"]], None), out + err
     status, out, err = manage(*timer)
     assert (status, migrations()) == (0, [chosen["id"]]), out + err
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-# An average over fewer seconds than this says little, unless reports are as frequent as that.
+from scheduler_worker.cmd.agent.settings import AgentSettings
+
+# An average over fewer seconds than this says little, unless the options ask for less.
 _SHORTEST_SPAN = 30
 
 
@@ -37,10 +39,12 @@ class LoadMeter:
         while len(self._samples) > 2 and self._samples[1].at <= counters.at - average_over:
             self._samples.popleft()
 
-    def load(self, report_interval: float) -> dict[str, Any] | None:
+    def load(self, settings: AgentSettings) -> dict[str, Any] | None:
         """Returns the averages, or None if the agent has only just started."""
         first, last = self._samples[0], self._samples[-1]
-        if last.at - first.at < min(_SHORTEST_SPAN, report_interval):
+        if last.at - first.at < min(
+            _SHORTEST_SPAN, settings.report_interval, settings.average_over
+        ):
             return None
         guests = ((uuid, self._of_guest(uuid)) for uuid in self._recent_guests())
         return {

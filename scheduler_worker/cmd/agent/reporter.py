@@ -90,20 +90,17 @@ class Reporter:
             if not self._is_listening:
                 self._publisher.on_resync(self._on_resync, name=self._settings.host)
                 self._is_listening = True
-            # Load is never the same twice, so it only goes with a report that is sent anyway.
-            load = (
-                None
-                if self._errors["measure"]
-                else self._meter.load(self._settings.report_interval)
-            )
-            self._publisher.publish(
-                report | {"timestamp": timestamp} | ({"load": load} if load else {})
-            )
+            self._publisher.publish(report | {"timestamp": timestamp} | self._load())
         except (InvalidRequest, SchedulerUnavailable) as error:
             self._log_change("publish", str(error))
         else:
             self._published, self._published_at = report, self._clock()
             self._log_change("publish", None)
+
+    def _load(self) -> Report:
+        """Load is never the same twice, so it only goes with a report that is sent anyway."""
+        load = None if self._errors["measure"] else self._meter.load(self._settings)
+        return {"load": load} if load else {}
 
     def _measure(self) -> Report:
         try:

@@ -1,17 +1,19 @@
 """The agent's averages of CPU time."""
 
 from scheduler_worker.cmd.agent.load import Counters, LoadMeter
+from scheduler_worker.cmd.agent.settings import AgentSettings
 
 
-def load_after(*samples):
+def load_after(*samples, average_over=300):
     meter = LoadMeter()
     for sample in samples:
-        meter.add(Counters(*sample), average_over=300)
-    return meter.load(report_interval=60)
+        meter.add(Counters(*sample), average_over)
+    return meter.load(AgentSettings("cn-1", average_over=average_over))
 
 
 def test_the_first_seconds_give_no_load():
     assert load_after((0, 0, {})) is load_after((0, 0, {}), (5, 9, {})) is None
+    assert load_after((0, 0, {}), (5, 9, {}), average_over=5)["cpu"] == 1.8
 
 
 def test_only_the_last_minutes_count():
