@@ -22,7 +22,7 @@ from scheduler_worker.model.load import LoadSettings
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.plugin import Plugin
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.columns.table import Column
+from scheduler_worker.state.columns.table import Column, Mask
 from scheduler_worker.state.fleet.load import Loads
 
 LOG = logging.getLogger(__name__)
@@ -66,10 +66,13 @@ class Summary(NamedTuple):
     loads: Loads
     load_settings: LoadSettings
 
+    def are_up(self, now: float) -> Mask:
+        return self.alive_at >= now - self.stale_after
+
     def status(self, now: float) -> dict[str, int]:
         return {
             "hosts": len(self.alive_at),
-            "hosts_up": int(np.count_nonzero(self.alive_at >= now - self.stale_after)),
+            "hosts_up": int(np.count_nonzero(self.are_up(now))),
             "aggregates": self.aggregates,
             "claims": self.open_claims,
         }
@@ -77,7 +80,7 @@ class Summary(NamedTuple):
     def hosts_by_load(self, now: float) -> dict[str, int]:
         """Counts the nodes that are up, and have shared CPUs, as `hot`, `cool` or `unknown`."""
         loads, settings = self.loads, self.load_settings
-        counted = (self.alive_at >= now - self.stale_after) & (loads.per_cpu > 0)
+        counted = self.are_up(now) & (loads.per_cpu > 0)
         known, hot = loads.are_known(settings, now), loads.are_hot(settings, now)
         states = {"hot": hot, "cool": known & ~hot, "unknown": ~known}
         return {name: int(np.count_nonzero(mask & counted)) for name, mask in states.items()}

@@ -1,12 +1,17 @@
 """A Nova cloud as sites run one: behind a real Keystone, with two cells that each have a bus."""
 
+import contextlib
 from pathlib import Path
 
 from keystoneauth1 import identity, session
 
+from scheduler_worker import conf
+from scheduler_worker.client import Client
 from tests.nova.cloud import settings
 from tests.nova.cloud.cloud import Cloud
+from tests.nova.cloud.replica import Replica
 from tests.nova.cloud.web import Api, Proxy
+from tests.releases.admin import Admin
 from tests.releases.environments import LATEST, python_of
 from tests.releases.keystone_service import PASSWORD, REGION
 from tests.support.processes import Process, write_config
@@ -137,3 +142,18 @@ class KeystoneCloud(Cloud):
             create("endpoint", interface="public", url=public, **service)
             create("endpoint", interface="internal", url=internal, **service)
         self._session.invalidate()
+
+
+@contextlib.contextmanager
+def with_one_replica(directory, broker, config, release, cells, replicas_own):
+    """Starts a cloud and a scheduler-nova named `controller`, and yields the cloud's `Admin`."""
+    with KeystoneCloud(directory, broker, config, release, cells) as cloud:
+        cloud.start_everything()
+        ledger = {"ledger": {"connection": cloud.new_sqlite("ledger")}}
+        replica = Replica(cloud, "controller", ledger, replicas_own)
+        cloud.callback(replica.close)
+        cloud.services["controller"] = replica.start()
+        client = cloud.enter_context(Client(conf.load(["--config-file", str(cloud.conf_path)])))
+        admin = Admin(cloud, client, workers=1)
+        admin.wait_for_hosts(sum(map(len, cells.values())))
+        yield admin

@@ -5,13 +5,10 @@ import re
 
 import pytest
 
-from scheduler_worker import conf
-from scheduler_worker.client import Client
-from tests.nova.cloud.replica import Replica
-from tests.releases.admin import HOST, Admin
+from tests.releases.admin import HOST
 from tests.releases.conftest import CONFIG
 from tests.releases.environments import LATEST, OLDEST
-from tests.releases.keystone_cloud import KeystoneCloud
+from tests.releases.keystone_cloud import with_one_replica
 from tests.support.manage import manage
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
@@ -26,15 +23,8 @@ NO_ROOM = "There are not enough hosts available."
 
 @pytest.fixture
 def running(request, release, shared_server, tmp_path):
-    with KeystoneCloud(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS) as cloud:
-        cloud.start_everything()
-        ledger = {"ledger": {"connection": cloud.new_sqlite("ledger")}}
-        replica = Replica(cloud, "controller", ledger, getattr(request, "param", {}))
-        cloud.callback(replica.close)
-        cloud.services["controller"] = replica.start()
-        client = cloud.enter_context(Client(conf.load(["--config-file", str(cloud.conf_path)])))
-        admin = Admin(cloud, client, workers=1)
-        admin.wait_for_hosts(4)
+    own = getattr(request, "param", {})
+    with with_one_replica(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS, own) as admin:
         yield admin
 
 

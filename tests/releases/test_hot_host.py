@@ -7,14 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scheduler_worker import conf
-from scheduler_worker.client import Client
 from scheduler_worker.openstack.bridge.cell import TIMESTAMP_SLACK
-from tests.nova.cloud.replica import Replica
-from tests.releases.admin import HOST, Admin
+from tests.releases.admin import HOST
 from tests.releases.conftest import CONFIG
 from tests.releases.environments import LATEST, OLDEST
-from tests.releases.keystone_cloud import KeystoneCloud
+from tests.releases.keystone_cloud import with_one_replica
 from tests.support.manage import manage
 from tests.support.project import TOP
 from tests.support.prometheus import Exporters, as_in_kolla, scraping
@@ -55,19 +52,8 @@ def prometheus(guests):
 
 @pytest.fixture
 def running(release, shared_server, tmp_path, prometheus):
-    with KeystoneCloud(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS) as cloud:
-        cloud.start_everything()
-        own = {
-            "ledger": {"connection": cloud.new_sqlite("ledger")},
-            "load": prometheus.options() | {"stale_after": 15},
-            "filter_scheduler": WEIGHERS,
-        }
-        replica = Replica(cloud, "controller", own)
-        cloud.callback(replica.close)
-        cloud.services["controller"] = replica.start()
-        client = cloud.enter_context(Client(conf.load(["--config-file", str(cloud.conf_path)])))
-        admin = Admin(cloud, client, workers=1)
-        admin.wait_for_hosts(3)
+    own = {"load": prometheus.options() | {"stale_after": 15}, "filter_scheduler": WEIGHERS}
+    with with_one_replica(tmp_path, shared_server(RabbitMQ), CONFIG, release, CELLS, own) as admin:
         yield admin
 
 

@@ -21,9 +21,7 @@ class MeasuredLoadWeigher(ConfiguredWeigher):
         return multipliers * _SHARE_BESIDE_SOFT_POLICY if is_soft else multipliers
 
     def weigh(self, search: Search) -> Column:
-        settings = search.fleet.settings.load
+        loads, settings = search.fleet.loads, search.fleet.settings.load
         cpus = search.cache.loads.expected_cpus(search.instance_uuid, search.request)
-        loads = search.fleet.loads.with_more(cpus, settings, search.now)
         # A host whose load is unknown counts as nearly hot. If none is known, all weigh the same.
-        loads[np.isnan(loads)] = settings.hot
-        return -loads
+        return -np.where(loads.are_known(settings, search.now), loads.with_more(cpus), settings.hot)

@@ -232,7 +232,7 @@ class Mover:
     def loads_with(self, guest: Guest) -> Column:
         """Returns the load that each node would have with the guest, as far as that is known."""
         cpus = self.draft.cache.loads.expected_cpus(guest.uuid, guest.request)
-        return self.fleet.loads.at_least(cpus)
+        return self.fleet.loads.with_more(cpus)
 
     def chain(self, guest: Guest) -> FilterChain:
         """Returns the checks and filters that the guest's target must pass."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from oslo_utils.strutils import bool_from_string
 
-from scheduler_worker.model.load import DIGITS, OPT_OUT_KEY
+from scheduler_worker.model.load import DIGITS, OPT_OUT_KEY, in_percent
 from scheduler_worker.model.text import duration
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.base import Distance, Goal
@@ -221,4 +221,4 @@ def _has_opted_out(guest: Guest) -> bool:
 
 
 def _percent(share: float) -> str:
-    return f"{round(100 * share, 1):g}%"
+    return f"{in_percent(share):g}%"

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from scheduler_worker.model.load import DIGITS, Load, LoadSettings
 from scheduler_worker.model.report import PCPU, HostReport, Instance
 from scheduler_worker.state.columns.table import Column, Mask
@@ -65,10 +63,6 @@ class Loads(NamedTuple):
     def are_hot(self, settings: LoadSettings, now: float) -> Mask:
         return self.are_known(settings, now) & (self.present > settings.hot)
 
-    def at_least(self, cpus: float) -> Column:
-        """Like `with_more`, but where the load is unknown, it counts the little that is known."""
+    def with_more(self, cpus: float) -> Column:
+        """Each node's `expected` load with so many more busy CPUs. It may not be a known one."""
         return (self.expected + cpus * self.per_cpu).round(DIGITS)
-
-    def with_more(self, cpus: float, settings: LoadSettings, now: float) -> Column:
-        """The load that each node would have with so many more busy CPUs, or NaN if unknown."""
-        return np.where(self.are_known(settings, now), self.at_least(cpus), np.nan)

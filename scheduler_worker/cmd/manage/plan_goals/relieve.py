@@ -35,10 +35,9 @@ class Relieve(PlanCommand):
         return relieving.relieve(mover, named or mover.nodes_in_scope, are_named=bool(named))
 
     def charted(self, mover: Mover) -> tuple[Column, str]:
-        settings = mover.fleet.settings.load
-        loads = mover.fleet.loads.with_more(0, settings, mover.draft.now)
-        hot, unknown = np.count_nonzero(loads > settings.hot), np.count_nonzero(np.isnan(loads))
-        return np.nan_to_num(loads), f"{hot:,} hot, and {unknown:,} not known"
+        loads = np.where(mover.has_known_load, mover.fleet.loads.expected, 0)
+        hot = np.count_nonzero(loads > mover.fleet.settings.load.hot)
+        return loads, f"{hot:,} hot, and {np.count_nonzero(~mover.has_known_load):,} not known"
 
     def check_may_move(self, workers: Workers, args: Arguments) -> None:
         for run in () if args.during_maintenance else workers.list_maintenance():
