@@ -52,17 +52,21 @@ class Scale:
             values = np.maximum(values, minval)
         if maxval is not None:
             values = np.minimum(values, maxval)
-        return (values - self._low if self._low else values) * self._slopes
+        # This is Nova's order of steps. Any other rounds differently, and so breaks its ties.
+        shares = (values - self._low if self._low else values) / self.span
+        shares *= self._multipliers
+        return shares
 
     def share(self, row: int) -> float:
         """Returns one entry of `shares`.
 
         Plain floats give exactly the same result, and are faster.
         """
-        value, slope = self._column.item(row), self._slopes
+        value, multipliers = self._column.item(row), self._multipliers
         if not self._floor <= value <= self._ceiling:
             value = min(max(value, self._floor), self._ceiling)
-        return float((value - self._low) * (slope if isinstance(slope, float) else slope[row]))
+        multiplier = multipliers.item(row) if isinstance(multipliers, np.ndarray) else multipliers
+        return float((value - self._low) / self.span * multiplier)
 
     def read(self, search: Search) -> bool:
         """Asks the weigher for its values.
@@ -117,8 +121,6 @@ class Scale:
         self._ceiling = math.inf if maxval is None else maxval
         self._low = self._lowest if minval is None else minval
         self.span = max((self._highest if maxval is None else maxval) - self._low, 0)
-        slopes = self._multipliers / (self.span or 1)
-        self._slopes: Column | float = slopes if isinstance(slopes, np.ndarray) else float(slopes)
         return before != (self._low, self.span) and bool(before[1] or self.span)
 
 

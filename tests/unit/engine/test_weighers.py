@@ -144,6 +144,25 @@ def test_a_host_takes_the_smallest_multiplier_of_its_aggregates(values, multipli
     assert cloud.weights() == {"a": multiplier, "b": 1}
 
 
+@pytest.mark.parametrize("multiplier", [1, 5, -3])
+def test_the_end_of_a_scale_weighs_exactly_the_multiplier(multiplier):
+    for size in range(2049, 2150):
+        hosts = each("memory_mb", size, 2048)
+        cloud = cloud_of(hosts, weight_classes="RAMWeigher", ram_weight_multiplier=multiplier)
+        assert cloud.weights() == {"a": multiplier, "b": multiplier * (2048 / size)}
+
+
+def test_hosts_that_each_lead_one_weigher_tie():
+    # In floating point, 49 * (1 / 49) is less than 1.
+    hosts = [
+        {"memory_mb": 49 * 1024, "stats": {"io_workload": 0}},
+        {"memory_mb_used": 20000, "ram_allocation_ratio": 2, "stats": {"io_workload": 2}},
+    ]
+    cloud = cloud_of(hosts, weight_classes="RAMWeigher, IoOpsWeigher", io_ops_weight_multiplier=1)
+    assert cloud.weights() == {"a": 1, "b": 1}
+    assert cloud.select() == ["a"]
+
+
 def test_a_required_metric_that_is_missing_fails_the_request():
     refusal = cloud_of(MEASURED, **metrics()).refusal()
     assert refusal == "A host does not report load, which MetricsWeigher requires."
