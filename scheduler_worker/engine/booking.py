@@ -67,6 +67,9 @@ class Booking:
         # This has, by instance, the open claims that earlier calls made, oldest first.
         self._earlier: dict[str, list[Claim]] = {}
         self._is_accepted = False
+        # The request keeps its instances from these hosts, so they may be there now.
+        avoided = {*request.ignore_hosts, *(host for host, _ in request.tried)}
+        self._hosts_left_behind = avoided if len(avoided) <= _MOST_ORIGINS else set()
 
     def __enter__(self) -> Self:
         draft, request = self.draft, self.request
@@ -167,12 +170,6 @@ class Booking:
             elif rest := attempts.without(earlier, self.attempt_id):
                 kept.append(rest)
         return [*kept, pick]
-
-    @functools.cached_property
-    def _hosts_left_behind(self) -> set[str]:
-        """The hosts that the request keeps its instances from, since they may be there now."""
-        hosts = {*self.request.ignore_hosts, *(host for host, _ in self.request.tried)}
-        return hosts if len(hosts) <= _MOST_ORIGINS else set()
 
     @functools.cached_property
     def digest(self) -> str:

@@ -48,6 +48,9 @@ class OpenNodeCheck(Check, CountingFilter):
     name = "vacancy"
     once_per_request = False
 
+    def mask(self, search: Search) -> Mask:
+        return super().mask(search) if search.fleet.closed else search.candidates
+
     def capacity(self, search: Search) -> Column:
         return search.fleet.figures.instances_left
 

@@ -122,6 +122,8 @@ class Fleet(Store[HostState]):
         self.row_order = 0
         # This counts the reported instances by the shape of their request.
         self.shapes: Counter[Shape] = Counter()
+        # These nodes can take no instance, however small. Most fleets have none.
+        self.closed: set[HostState] = set()
         self._by_key: dict[NodeKey, HostState] = {}
         self._by_name: Index[str, HostState] = Index()
         self._by_listed: Index[str, HostState] = Index()
@@ -300,6 +302,7 @@ class Fleet(Store[HostState]):
 
     def remove(self, node: HostState) -> None:
         del self._by_key[node.key]
+        self.closed.discard(node)
         for name in _lower_names(node):
             self._by_name.remove(name, node)
         self.drop_charges(node)
@@ -333,6 +336,10 @@ class Fleet(Store[HostState]):
         """Bring the node's row up to date with its state."""
         self.changes.record(node.row, change)
         self._figures.write(node.row, [figure or 0 for figure in _figures_of(node)])
+        if node.instances_left:
+            self.closed.discard(node)
+        else:
+            self.closed.add(node)
         self.write_load(node)
         if change is Change.FACTS:  # The node may have lost a resource class.
             for table in self._resource_tables.values():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.builders import Cloud, report
+from tests.support.builders import Cloud, new_uuids, report
 
 PINNED = {"vcpus": 4, "extra_specs": {"hw:cpu_policy": "dedicated"}}
 REBUILD = {"scheduler_hints": {"_nova_check_type": ["rebuild"]}}
@@ -152,3 +152,15 @@ def test_hosts_that_a_request_uses_up_itself_go_to_the_step_earlier_instances(si
     refusal = cloud.refusal(2, memory_mb=16384)
     assert "MEMORY_MB removed the last host for instance 2 of 2" in refusal
     assert refusal.endswith(f"Hosts left: {left}, earlier instances 0.")
+
+
+def test_a_bare_metal_node_is_closed_only_while_it_is_in_use():
+    cloud = Cloud(report("a", hypervisor_type="ironic"))
+    fleet, uuid = cloud.cache.fleet, new_uuids(1)[0]
+    assert (cloud.select(uuids=[uuid]), fleet.closed) == (["a"], {cloud.node("a")})
+    assert "vacancy" in cloud.refusal()
+    cloud.report(report("a", hypervisor_type="ironic", instances=[uuid]))
+    cloud.report(report("a", hypervisor_type="ironic", instances=[]))
+    assert not fleet.closed and cloud.select() == ["a"]
+    cloud.cache.remove_nodes([cloud.node("a").key])
+    assert not fleet.closed
