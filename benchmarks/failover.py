@@ -50,7 +50,7 @@ class Cloud:
         """`kept` is what each host keeps back, and `most` the RAM that may be used in all."""
         conf, rng = load_conf(config), random.Random(self._seed)
         reports = [self._report(name, *(kept or {}).get(name, (0, 0))) for name in self.machines]
-        snapshot = read_export({"hosts": reports})
+        snapshot = read_export([{"hosts": reports}])
         cache, engine = snapshot.restore(cache_settings(conf)), whole_engine(conf, random.Random(0))
         reader, placed, refusals, used = request_reader(conf), [], 0, 0
         while refusals < REFUSALS:

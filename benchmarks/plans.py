@@ -28,7 +28,7 @@ def against_nova(reports, work):
     """The work's result and seconds, from a snapshot on, and those of one decision of Nova's."""
     from benchmarks.nova_baseline import NovaBaseline
 
-    rng, conf, snapshot = random.Random(11), load_conf(), read_export({"hosts": reports})
+    rng, conf, snapshot = random.Random(11), load_conf(), read_export([{"hosts": reports}])
     nova = NovaBaseline(reports)
     theirs = [nova.time(workload.call(rng)) for _ in range(3)]
     start = time.perf_counter()
@@ -71,7 +71,7 @@ def survive(broker):
 
 def consolidate(broker):
     reports = _fleet(200, full=0.4)
-    mover = mover_for(load_conf(), read_export({"hosts": reports}))
+    mover = mover_for(load_conf(), read_export([{"hosts": reports}]))
     start = time.perf_counter()
     moves = len(levelling.consolidate(mover).moves)
     seconds, in_use = (

@@ -68,7 +68,7 @@ def _form_groups(rng, reports):
 
 
 def _timed(reports, work):
-    conf, snapshot = load_conf(), read_export({"hosts": reports})
+    conf, snapshot = load_conf(), read_export([{"hosts": reports}])
     start = time.perf_counter()
     with garbage.collect_after(garbage.IN_A_COMMAND):  # scheduler-manage does this too.
         result = work(mover_for(conf, snapshot))

@@ -29,6 +29,7 @@ LOG = logging.getLogger(__name__)
 _OWN_SECTIONS = (
     *("scheduler", "filter_scheduler", "solver_scheduler", "metrics", "dynamic_aggregates"),
     *("host_cache", "ledger", "prometheus", "agent", "nova_bridge", "nova_plugins", "load"),
+    "capacity",
 )
 # These names of our options also name unrelated options in other sections of a nova.conf.
 _COMMON_NAMES = frozenset(

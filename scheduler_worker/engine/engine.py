@@ -75,6 +75,12 @@ class Engine:
         driver.last_checks = (*driver.last_checks, check)
         return dataclasses.replace(self, driver=driver)
 
+    def without_filters(self, kind: type[Filter]) -> "Engine":
+        """Returns an engine with the same plug-ins, except for the filters of this class."""
+        driver = copy.copy(self.driver)
+        driver.filters = [each for each in driver.filters if not isinstance(each, kind)]
+        return dataclasses.replace(self, driver=driver)
+
     # Whole decisions
 
     def place(

@@ -1,7 +1,7 @@
 """Text for people: untrusted text made safe, amounts in words, and the name behind a typo."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from scheduler_worker.model.limits import MAX_MESSAGE_LENGTH
 
@@ -24,7 +24,18 @@ def abridged(text: str, most: int = MAX_MESSAGE_LENGTH) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def sentence(words: str) -> str:
+    """Gives a clause a capital and a full stop. Its first word must not be a name."""
+    return f"{words[:1].upper()}{words[1:].removesuffix('.')}."
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """Lists the first few names, and counts the others."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def ram_size(megabytes: float) -> str:

@@ -1,13 +1,15 @@
 """Counts how many more instances of a kind fit: the largest request for them that would succeed.
 
 Usually `by_arithmetic` can add up the room of each node. Where that would not be exact, as when
-several rules tie nodes to each other, `by_placing` gives the engine trial requests instead.
+several rules tie nodes to each other, `by_placing` gives the engine trial requests instead. With a
+reserve for failures that is slow, so a large count is estimated.
 """
 
 import dataclasses
 import functools
 import time
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import numpy as np
 from msgspec import UNSET, UnsetType
@@ -15,25 +17,37 @@ from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
-from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.engine.holds.members import free_slots_for
+from scheduler_worker.model import progress
+from scheduler_worker.model.decision import Decision
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.model.limits import MAX_INSTANCES_PER_REQUEST
 from scheduler_worker.model.refusal import Refusal
+from scheduler_worker.model.text import sentence
 from scheduler_worker.model.value import Value
-from scheduler_worker.planning.failover.status import ReserveStatus
-from scheduler_worker.plugin import Mask, Request, Search
+from scheduler_worker.planning.explain.cause import why_none_passes
+from scheduler_worker.planning.explain.when_empty import why_never
+from scheduler_worker.planning.failover.check import current_reserve, without_failover
+from scheduler_worker.planning.failover.estimate import RoomBesideReserve
+from scheduler_worker.planning.failover.status import ReserveStatus, status_of
+from scheduler_worker.plugin import Column, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
+
+T = TypeVar("T")
 
 # Counting stops here, both for the room of one node and for the size of a trial request.
 _MAX_COUNT = MAX_INSTANCES_PER_REQUEST
 # With a reserve for failures it also stops after this long. It places so many at a time.
 _SECONDS_WITH_RESERVE, _PART = 20, 50
+# About so many can be placed in a second beside a reserve.
+_PLACED_PER_SECOND = 1000
 
 
 class Capacity(Value, frozen=True):
     instances: int
     # For each zone, this many would fit if they all asked for it.
     zones: dict[str, int] = {}
-    # If this is false, counting stopped early, and the figures are lower bounds.
+    # If this is false, counting stopped early. The figures are then lower bounds, or estimates.
     is_exact: bool = True
     # This many free slots, of all holds, are large enough for such an instance.
     held: int = 0
@@ -43,6 +57,37 @@ class Capacity(Value, frozen=True):
     # instances that would fit if none were kept.
     reserve: ReserveStatus | UnsetType = UNSET
     without_reserve: int | UnsetType = UNSET
+    # This is given, and true, if a figure comes from `failover/estimate.py`.
+    is_estimate: bool | UnsetType = UNSET
+
+
+class Ask(Protocol):
+    """Puts a question to an engine and a draft. A worker asks slow ones of a copy."""
+
+    def __call__(self, question: Callable[[Engine, Draft], T], /) -> T: ...
+
+
+def count(request: Request, quickly: Ask, slowly: Ask, seconds: float | None = None) -> Capacity:
+    """The whole answer to `capacity`. `seconds` is how long it may place beside a reserve."""
+
+    def counted(altered: Callable[[Engine], Engine]) -> Capacity:
+        try:
+            return quickly(
+                lambda engine, draft: by_arithmetic(altered(engine), draft, request)
+            ) or slowly(lambda engine, draft: by_placing(altered(engine), draft, request, seconds))
+        except NoValidHost as refusal:
+            return Capacity(0, reason=refusal.reason)
+
+    def reserve_and_slots(engine: Engine, draft: Draft) -> tuple[ReserveStatus | None, int]:
+        reserve = current_reserve(engine, draft)
+        return status_of(reserve) if reserve else None, free_slots_for(request, draft.cache)
+
+    answer = counted(lambda engine: engine)
+    status, held = quickly(reserve_and_slots)
+    if status:
+        unreserved = counted(without_failover).instances
+        answer = replace(answer, reserve=status, without_reserve=unreserved)
+    return replace(answer, held=held)
 
 
 def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
@@ -59,60 +104,100 @@ def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | 
 def _sum_of_room(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
     one = _resized(request, 1)
     decision, search = engine.decide(draft, one), engine.search(draft, one)
-    chain = engine.chain(search)
     zones = _zones(search)
-    if refusal := near_names.for_operator(decision, search):
-        return Capacity(0, dict.fromkeys(zones, 0), reason=refusal)
+    if decision.refusal is not None:
+        return Capacity(0, dict.fromkeys(zones, 0), reason=_why_none(engine, draft, one, decision))
 
-    chain.narrow(search)
-    # Steps that count by fitting guests stop at the size of the request.
-    search = dataclasses.replace(search, request=_resized(request, _MAX_COUNT))
-    couplings = list(chain.couplings(search))
-    if len(couplings) > 1 or not chain.has_exact_capacity(search.request):
+    room, search = _room_of_nodes(engine, search)
+    couplings = list(engine.chain(search).couplings(search))
+    if room is None or len(couplings) > 1:
         return None
     add_up = couplings[0].total if couplings else np.sum
-    room = np.minimum(chain.room(search), _MAX_COUNT)
     if (total := add_up(room)) is None:
         return None
     by_zone = {name: int(add_up(room * mask) or 0) for name, mask in zones.items()}
     return Capacity(int(total), by_zone, is_exact=bool(couplings or room.max() < _MAX_COUNT))
 
 
-def by_placing(engine: Engine, draft: Draft, request: Request) -> Capacity:
+def _why_none(engine: Engine, draft: Draft, one: Request, decision: Decision) -> str:
+    search, refusal = engine.search(draft, one), decision.refusal
+    if not (refusal and refusal.step) or refusal.remark or near_names.suggestions(decision, search):
+        return near_names.for_operator(decision, search) or ""
+    chain = engine.chain(search)
+    culprit = chain.step_named(refusal.step.name)
+    return why_never(engine, draft, one) or sentence(why_none_passes(culprit, chain, search))
+
+
+def _room_of_nodes(engine: Engine, search: Search) -> tuple[Column | None, Search]:
+    """Returns how many each node can take, if the steps can tell, and the narrowed search."""
+    chain = engine.chain(search)
+    chain.narrow(search)
+    # Steps that count by fitting guests stop at the size of the request.
+    search = dataclasses.replace(search, request=_resized(search.request, _MAX_COUNT))
+    if not chain.has_exact_capacity(search.request):
+        return None, search
+    return np.minimum(chain.room(search), _MAX_COUNT), search
+
+
+def by_placing(
+    engine: Engine, draft: Draft, request: Request, seconds: float | None = None
+) -> Capacity:
     """Counts by deciding trial requests. Raises NoValidHost.
 
     This may take seconds, so give it a copy of the cache, which no call is waiting for.
     """
     with engine.as_offered(draft, request, every_slot=True) as offered:
         zones = _zones(engine.search(draft, offered))
-        in_zones = {
-            name: replace(offered, availability_zone=name)
-            for name, x in zones.items()
-            if not x.all()
+        in_part = {name: nodes for name, nodes in zones.items() if not nodes.all()}
+        share = (_SECONDS_WITH_RESERVE if seconds is None else seconds) / (1 + len(in_part))
+        estimate = _estimate(engine, draft, offered)
+
+        def count_on(nodes: Mask, request: Request) -> Capacity:
+            guess = estimate.on(nodes) if estimate else 0
+            if guess <= share * _PLACED_PER_SECOND:
+                placed = _count(engine, draft, request, share)
+                if placed.is_exact or placed.instances >= guess:
+                    return placed
+            return Capacity(guess, is_exact=False, is_estimate=True)
+
+        whole = count_on(draft.cache.fleet.everywhere(), offered)
+        counts = dict.fromkeys(zones, whole) | {
+            name: count_on(nodes, replace(offered, availability_zone=name))
+            for name, nodes in in_part.items()
         }
-        seconds = _SECONDS_WITH_RESERVE / (1 + len(in_zones))
-        whole = _count(engine, draft, offered, seconds)
-        counts = {
-            name: _count(engine, draft, in_zones[name], seconds) if name in in_zones else whole
-            for name in zones
-        }
+    every = whole, *counts.values()
     return Capacity(
         whole.instances,
         {name: each.instances for name, each in counts.items()},
-        all(each.is_exact for each in (whole, *counts.values())),
+        all(each.is_exact for each in every),
+        is_estimate=any(each.is_estimate is True for each in every) or UNSET,
     )
 
 
+def _estimate(engine: Engine, draft: Draft, request: Request) -> RoomBesideReserve | None:
+    """Returns None unless it is only the reserve that keeps the nodes' room from being added up."""
+    if not _can_place_in_parts(engine, draft, request):
+        return None
+    one, unreserved = _resized(request, 1), without_failover(engine)
+    room, _ = _room_of_nodes(unreserved, unreserved.search(draft, one))
+    reserve = current_reserve(engine, draft)
+    return RoomBesideReserve(reserve, one, room) if reserve and room is not None else None
+
+
+def _can_place_in_parts(engine: Engine, draft: Draft, request: Request) -> bool:
+    takes_slots = request.hold_terms and request.hold_terms.offers
+    return not takes_slots and _is_plain_with_reserve(engine, draft, _resized(request, 2))
+
+
 def _count(engine: Engine, draft: Draft, request: Request, seconds: float) -> Capacity:
-    if (request.hold_terms and request.hold_terms.offers) or not _is_plain_with_reserve(
-        engine, draft, _resized(request, 2)
-    ):
+    if not _can_place_in_parts(engine, draft, request):
         total = most_that_fit(engine, draft, _resized(request, _MAX_COUNT))
         return Capacity(total, is_exact=total < _MAX_COUNT)
     # Near the limit, each pick may have to move the reserve, so this is done in parts and timed.
     deadline = time.monotonic() + seconds
-    with draft.trial():
+    with draft.trial(), progress.task("Placing instances beside the reserve") as task:
         for placed in range(0, _MAX_COUNT, _PART):
+            task.done = placed
             part = replace(
                 _resized(request, 0), instance_uuids=_placeholder_uuids()[placed : placed + _PART]
             )

@@ -7,6 +7,7 @@ page has been fetched, and the threads of the calls turn it into JSON while deci
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import cachetools
@@ -52,11 +53,10 @@ class _Export:
             *(record for record in snapshot.records if type(record) in RECORD_KEYS),
         ]
 
-    def page(self, offset: int) -> tuple[Json, int | None]:
-        """The lists of the items from `offset` on, and the offset of the next page, if any."""
+    def page(self, offset: int, room: int) -> tuple[Json, int | None]:
+        """The items from `offset` on that fit in `room` bytes, and the next offset, if any."""
         page: Json = {"format": FORMAT, "taken_at": self._taken_at, "hosts": []}
         page |= {key: [] for key in RECORD_KEYS.values()}
-        room = PAGE_BYTES
         for position in range(offset, len(self._items)):
             key, row = self._row(self._items[position])
             room -= len(msgspec.json.encode(row)) + len(",")
@@ -93,9 +93,15 @@ class Exports:
         """
         if must_be_fresh and (bridges := self._scheduler.bridges).are_expected:
             bridges.refresh(time.monotonic())
-        stale_after = self._scheduler.configuration.cache_settings.stale_after
-        export = _Export(self._inspector.snapshot(), stale_after, self._scheduler.redactor())
-        return self._page(secrets.token_hex(8), export, 0)
+        return self._page(secrets.token_hex(8), self._new_export(), 0)
+
+    def parts(self, most_bytes: int) -> Iterator[Json]:
+        """Take a snapshot, and yield all of its parts, for a reader that needs no bus."""
+        export = self._new_export()
+        offset: int | None = 0
+        while offset is not None:
+            part, offset = export.page(offset, most_bytes)
+            yield part
 
     def resume(self, export_id: str, offset: int) -> Json | None:
         """A later page, or None if the export is another worker's or has been dropped."""
@@ -107,8 +113,12 @@ class Exports:
         with self._lock:
             self._by_id.expire()
 
+    def _new_export(self) -> _Export:
+        stale_after = self._scheduler.configuration.cache_settings.stale_after
+        return _Export(self._inspector.snapshot(), stale_after, self._scheduler.redactor())
+
     def _page(self, export_id: str, export: _Export, offset: int) -> Json:
-        part, next_offset = export.page(offset)
+        part, next_offset = export.page(offset, PAGE_BYTES)
         with self._lock:
             if next_offset is None:
                 self._by_id.pop(export_id, None)

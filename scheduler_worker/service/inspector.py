@@ -5,15 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
-from msgspec.structs import replace
-
 from scheduler_worker.engine.engine import Engine
-from scheduler_worker.engine.holds.members import free_slots_for
 from scheduler_worker.engine.rehearsal import rehearse
-from scheduler_worker.model.errors import NoValidHost, SchedulerUnavailable
+from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.request import Request
 from scheduler_worker.openstack.nova_plugins.process import once_plugins_run
-from scheduler_worker.planning.capacity import Capacity, by_arithmetic, by_placing
+from scheduler_worker.planning.capacity import Capacity, count
 from scheduler_worker.planning.explain.explanation import (
     Explanation,
     explain,
@@ -21,12 +18,6 @@ from scheduler_worker.planning.explain.explanation import (
     unread_hints,
 )
 from scheduler_worker.planning.explain.misses import Miss
-from scheduler_worker.planning.failover.check import (
-    FailoverCheck,
-    current_reserve,
-    without_failover,
-)
-from scheduler_worker.planning.failover.status import ReserveStatus, status_of
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.service.waiting import result_if_started_within
 from scheduler_worker.state.cache import HostCache
@@ -54,19 +45,7 @@ class Inspector:
         return self.on_cache(explain, request, host)
 
     def capacity(self, request: Request) -> Capacity:
-        counted = self._count(request, lambda engine: engine)
-        if FailoverCheck.of(self._scheduler.engine) and (reserve := self.on_cache(_reserve_status)):
-            unreserved = self._count(request, without_failover)
-            counted = replace(counted, reserve=reserve, without_reserve=unreserved.instances)
-        return replace(counted, held=self._scheduler.owner.run(_count_free_slots, request))
-
-    def _count(self, request: Request, altered: Callable[[Engine], Engine]) -> Capacity:
-        try:
-            return self.on_cache(
-                lambda engine, draft: by_arithmetic(altered(engine), draft, request)
-            ) or self.on_snapshot(lambda engine, draft: by_placing(altered(engine), draft, request))
-        except NoValidHost as refusal:
-            return Capacity(0, reason=refusal.reason)
+        return count(request, self.on_cache, self.on_snapshot)
 
     def last_to_go(self, request: Request) -> list[Miss]:
         """The nodes that came closest to taking a request that has just been refused."""
@@ -129,12 +108,3 @@ class Inspector:
 
     def _rehearse(self, cache: HostCache, now: float, requests: list[Request]) -> None:
         rehearse(self._scheduler.engine, requests, cache, now)
-
-
-def _reserve_status(engine: Engine, draft: Draft) -> ReserveStatus | None:
-    reserve = current_reserve(engine, draft)
-    return status_of(reserve) if reserve else None
-
-
-def _count_free_slots(cache: HostCache, now: float, request: Request) -> int:
-    return free_slots_for(request, cache)

@@ -10,9 +10,11 @@ from typing import Any, Generic, TypeVar
 
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
 from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.records import Aggregate, Claim
+from scheduler_worker.model.text import duration
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover.check import current_reserve
 from scheduler_worker.planning.failover.status import reserved_on
@@ -20,13 +22,19 @@ from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.fleet.state import HostState, split_values
+from scheduler_worker.state.topology.domains import RACK_KEY
 
 Key = TypeVar("Key")
 Json = dict[str, Any]
 
 # A listing that has paused for longer than this has probably been given up.
 _PAUSE_SECONDS = 10.0
+_NO_REASON = {
+    "disabled": "no reason was given",
+    "down": "its compute service is down",
+    "stale": "there is no recent news of it",
+}
 
 
 class _SortedKeys(Generic[Key]):
@@ -67,9 +75,9 @@ class Listings:
         self._node_order = _SortedKeys(inspector, _node_keys)
         self._claim_order = _SortedKeys(inspector, _open_claim_ids)
 
-    def nodes(self, after: str, size: int, detail: bool) -> list[Json]:
-        """A page of the nodes whose markers sort after `after`."""
-        nodes = self._inspector.look(_node_page, self._node_order.after(after), size, detail)
+    def nodes(self, after: str, size: int, detail: bool, where: Conditions = ()) -> list[Json]:
+        """A page of the nodes whose markers sort after `after`, and that meet the conditions."""
+        nodes = self._inspector.look(_node_page, self._node_order.after(after), size, detail, where)
         return self._redacted(nodes) if detail else nodes
 
     def host(self, name: str) -> list[Json]:
@@ -107,13 +115,18 @@ def _open_claim_ids(cache: HostCache, now: float) -> dict[str, str]:
 
 
 def _node_page(
-    cache: HostCache, now: float, keys: Iterator[tuple[str, NodeKey]], size: int, detail: bool
+    cache: HostCache,
+    now: float,
+    keys: Iterator[tuple[str, NodeKey]],
+    size: int,
+    detail: bool,
+    where: Conditions,
 ) -> list[Json]:
-    view = _detail if detail else _summary
+    view, wanted = _detail if detail else summary, nodes_where(cache.fleet, where)
     rows = (
         view(node, cache, now) | {"marker": marker}
         for marker, key in keys
-        if (node := cache.fleet.get(key))
+        if (node := cache.fleet.get(key)) and wanted[node.row]
     )
     return list(itertools.islice(rows, size))
 
@@ -153,14 +166,17 @@ def _aggregates(cache: HostCache, now: float) -> list[Aggregate]:
     return list(cache.aggregates)
 
 
-def _summary(node: HostState, cache: HostCache, now: float) -> Json:
+def summary(node: HostState, cache: HostCache, now: float) -> Json:
     """Used figures include claims, and limits include overcommit. A null limit is none."""
     load, expected_load = cache.fleet.load_in_percent(node, now)
+    state = cache.state_of(node, now)
     return {
         "host": node.host,
         "nodename": node.nodename,
-        "state": cache.state_of(node, now),
+        "state": state,
+        "why_not_up": _why_not_up(node, state, now),
         "zones": sorted(node.zones),
+        "racks": sorted(split_values(node.metadata_values(RACK_KEY)) - {""}),
         "report_age": round(now - node.reported_at, 1),
         "load": load,
         "expected_load": expected_load,
@@ -174,7 +190,16 @@ def _summary(node: HostState, cache: HostCache, now: float) -> Json:
             }
             for name, amounts in node.resource_usage().items()
         },
+        "held_resources": dict(node.reserved),
     }
+
+
+def _why_not_up(node: HostState, state: str, now: float) -> str | None:
+    if state == "up":
+        return None
+    if state == "stale" and node.report.outage != "stale":
+        return f"no report for {duration(now - node.reported_at)}"
+    return node.report.disabled_reason or _NO_REASON[state]
 
 
 def _measured(load: Load, now: float) -> Json:
@@ -188,7 +213,7 @@ def _measured(load: Load, now: float) -> Json:
 
 
 def _detail(node: HostState, cache: HostCache, now: float) -> Json:
-    return _summary(node, cache, now) | {
+    return summary(node, cache, now) | {
         "aggregates": sorted(aggregate.name for aggregate in node.aggregates),
         "host_type": node.host_type,
         "host_type_record": plain(cache.pool.record_of(node.key)),

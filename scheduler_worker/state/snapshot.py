@@ -5,6 +5,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.records import Record, Update
 from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.value import Value
@@ -41,7 +42,7 @@ class Snapshot(Value, frozen=True):
 
     def restore(self, settings: CacheSettings) -> HostCache:
         cache = HostCache(settings)
-        for node in self.nodes:
+        for node in progress.over(self.nodes, "Loading the hosts"):
             report = node.report
             cache.apply_report(report, node.reported_at)
             if node.failed_at and (restored := cache.fleet.get(report.key)):

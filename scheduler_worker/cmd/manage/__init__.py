@@ -1,6 +1,7 @@
 """scheduler-manage: the operator's command line."""
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import io
@@ -18,6 +19,8 @@ from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.config_check import log_findings
 from scheduler_worker.cmd.manage import plan_goals
 from scheduler_worker.cmd.manage.credentials import Credentials
+from scheduler_worker.cmd.manage.progress_bars import ProgressBars
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import ConfigError
 from scheduler_worker.model.text import abridged
 
@@ -27,13 +30,13 @@ COMMANDS = {
     "aggregate delete": "aggregates:DeleteAggregate",
     "aggregate list": "aggregates:ListAggregates",
     "aggregate set": "aggregates:SetAggregate",
-    "capacity": "placing:Capacity",
+    "capacity": "capacity:Capacity",
     "claim list": "claims:ListClaims",
     "claim release": "claims:ReleaseClaims",
     "config check": "config_check:CheckConfig",
     "db sync": "database:SyncDatabase",
     "demo": "demo:Demo",
-    "explain": "placing:Explain",
+    "explain": "explain:Explain",
     "group list": "groups:ListGroups",
     "group show": "groups:ShowGroup",
     "history export": "history:ExportHistory",
@@ -53,6 +56,7 @@ COMMANDS = {
     "maintenance show": "maintenance.listing:ShowRun",
     "plan apply": "applying:Apply",
     **plan_goals.commands(),
+    "report": "report.command:Report",
     "select": "placing:Select",
     "shadow report": "shadow:ShadowReport",
     "simulate": "simulate:Simulate",
@@ -128,7 +132,10 @@ class Manage(App):
         except ConfigError as error:
             self.LOG.error("%s", error)
             return 1
-        return super().run_subcommand(self.credentials.other_arguments)
+        with contextlib.ExitStack() as stack:
+            if self.options.verbose_level and self.stderr.isatty():
+                stack.enter_context(ProgressBars(self.stderr).watching())
+            return super().run_subcommand(self.credentials.other_arguments)
 
     def load_config(self, *checks: Callable[[cfg.ConfigOpts], object]) -> cfg.ConfigOpts:
         """Loads the workers' config, and logs what `config check` would find in it.
@@ -142,6 +149,7 @@ class Manage(App):
 
     def configure_logging(self) -> None:
         super().configure_logging()
+        logging.root.handlers[-1].addFilter(_make_way_for_a_message)
         if not self.options.debug:
             logging.root.setLevel(
                 logging.INFO if self.options.verbose_level > 1 else logging.WARNING
@@ -153,6 +161,12 @@ class Manage(App):
     def interact(self) -> None:
         """Refuses to start cliff's interactive shell."""
         self.parser.error("name a command; --help lists them")
+
+
+def _make_way_for_a_message(record: logging.LogRecord) -> bool:
+    """Takes any progress bars off the terminal. They come back after the message."""
+    with progress.hidden():
+        return True
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -1,21 +1,39 @@
 """The commands `scheduler-manage aggregate list`, `aggregate set` and `aggregate delete`."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from scheduler_worker.client import InvalidRequest
-from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, key_value
+from scheduler_worker.cmd.manage.base import Arguments, Command, Row, key_value
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    FilteredListing,
+    host_test,
+)
 from scheduler_worker.cmd.manage.workers import Workers, connect
+from scheduler_worker.model.text import counted, some_of
 
 
-class ListAggregates(Listing):
+class ListAggregates(FilteredListing):
     """List the aggregates."""
 
     columns = ("id", "name", "hosts", "metadata")
+    table = (
+        Column("id"),
+        Column("name"),
+        Column("hosts"),
+        Column("metadata", text=lambda metadata: some_of(list(map("=".join, metadata.items())))),
+    )
 
     def rows(self, args: Arguments) -> list[Row]:
         with connect(self.app) as workers:
-            return list(workers.list_aggregates())
+            is_chosen = host_test(workers, args.where)
+            return [each for each in workers.list_aggregates() if is_chosen(each["hosts"])]
+
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        hosts = counted(len({host for row in rows for host in row["hosts"]}), "host")
+        return [f"{counted(len(rows), 'aggregate')}, of {hosts}." if rows else "No aggregates."]
 
 
 class SetAggregate(Command):

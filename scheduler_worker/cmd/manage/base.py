@@ -13,10 +13,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from cliff import command, lister, show
+from cliff import command, show
 
 from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.cmd.manage.tables import terminal_width
+from scheduler_worker.model import progress
 from scheduler_worker.model.text import printable
 
 Arguments = argparse.Namespace
@@ -60,25 +62,17 @@ class Command(command.Command):
         return ""
 
     def run(self, parsed_args: Arguments) -> int:
-        return super().run(parsed_args) or self.exit_status
+        with progress.task(str(self.cmd_name)):
+            return self._run(parsed_args) or self.exit_status
+
+    def _run(self, args: Arguments) -> int:
+        return super().run(args)
 
     def say(self, *lines: str) -> None:
         stream = self.app.stderr if self.prose_goes_to_stderr else self.app.stdout
-        print("".join(f"{printable(line)}\n" for line in lines), end="", file=stream, flush=True)
-
-
-class Listing(Command, lister.Lister):
-    """A command that prints a table with a row for each thing."""
-
-    # `rows` may alter this, as it runs first.
-    columns: Sequence[str]
-
-    @abc.abstractmethod
-    def rows(self, args: Arguments) -> Iterable[Row]: ...
-
-    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
-        rows = list(self.rows(parsed_args))
-        return tabulate(self.columns, rows, parsed_args.formatter)
+        text = "".join(f"{printable(line)}\n" for line in lines)
+        with progress.hidden():
+            print(text, end="", file=stream, flush=True)
 
 
 class Showing(Command, show.ShowOne):
@@ -91,6 +85,11 @@ class Showing(Command, show.ShowOne):
         fields = self.fields(parsed_args)
         return list(fields), [cell(value, parsed_args.formatter) for value in fields.values()]
 
+    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
+        parsed_args.max_width = parsed_args.max_width or terminal_width()
+        with progress.hidden():
+            return super().produce_output(parsed_args, column_names, data)
+
 
 class Narrated(Showing):
     """A command that prints `lines` of prose by default, and `fields` if given -f or -c."""
@@ -98,17 +97,11 @@ class Narrated(Showing):
     @abc.abstractmethod
     def lines(self, args: Arguments) -> Iterable[str]: ...
 
-    def run(self, parsed_args: Arguments) -> int:
-        if parsed_args.formatter != "table" or parsed_args.columns:
-            return super().run(parsed_args)
-        self.say(*self.lines(parsed_args))
-        return self.exit_status
-
-
-def tabulate(
-    columns: Sequence[str], rows: Iterable[Row], formatter: str
-) -> tuple[Sequence[str], list[list[Any]]]:
-    return columns, [[cell(row.get(name), formatter) for name in columns] for row in rows]
+    def _run(self, args: Arguments) -> int:
+        if args.formatter != "table" or args.columns:
+            return super()._run(args)
+        self.say(*self.lines(args))
+        return 0
 
 
 def cell(value: Any, formatter: str) -> Any:
@@ -117,7 +110,7 @@ def cell(value: Any, formatter: str) -> Any:
         return value
     if formatter == "table":
         return "\n".join(map(printable, _lines(value)))
-    text = printable(_flat(value))
+    text = printable(flat(value))
     if formatter == "csv" and text.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{text}"
     # cliff puts a shell value in double quotes, and escapes only those.
@@ -162,15 +155,15 @@ def key_value(text: str) -> tuple[str, str]:
 
 def _lines(value: Any) -> list[str]:
     if isinstance(value, Mapping):
-        return [f"{key}: {_flat(item)}" for key, item in value.items()]
+        return [f"{key}: {flat(item)}" for key, item in value.items()]
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-        return [_flat(item) for item in value]
-    return [_flat(value)]
+        return [flat(item) for item in value]
+    return [flat(value)]
 
 
-def _flat(value: Any) -> str:
+def flat(value: Any) -> str:
     if isinstance(value, Mapping):
-        return " ".join(f"{key}={_flat(item)}" for key, item in value.items())
+        return " ".join(f"{key}={flat(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        return ", ".join(map(_flat, value))
+        return ", ".join(map(flat, value))
     return "" if value is None else str(value)

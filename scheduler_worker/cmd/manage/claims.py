@@ -2,11 +2,19 @@
 
 import argparse
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing
+from scheduler_worker.cmd.manage.base import Arguments, Row, Showing
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    FilteredListing,
+    host_test,
+    to_the_second,
+)
 from scheduler_worker.cmd.manage.workers import connect
+from scheduler_worker.model.amounts import all_needed
+from scheduler_worker.model.text import counted
 
 LOG = logging.getLogger(__name__)
 
@@ -16,14 +24,21 @@ _WHY_NOT_FORGOTTEN = {
 }
 
 
-class ListClaims(Listing):
+class ListClaims(FilteredListing):
     """List the claims that no report has confirmed yet."""
 
     columns = ("instance_uuid", "host", "nodename", "resources", "groups", "expires_at")
+    table = (
+        Column("instance_uuid", "instance"),
+        Column("host"),
+        Column("expires_at", "expires (UTC)", to_the_second),
+        Column("resources", text=all_needed),
+    )
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         with connect(self.app) as workers:
-            claims = workers.list_claims()
+            is_chosen = host_test(workers, args.where)
+            claims = [each for each in workers.list_claims() if is_chosen([each["host"]])]
         for claim in claims:
             expiry = datetime.fromtimestamp(claim["expires_at"], UTC)
             yield claim | {
@@ -31,6 +46,10 @@ class ListClaims(Listing):
                 "groups": sorted(claim.get("groups", ())),
                 "expires_at": expiry.isoformat(timespec="seconds"),
             }
+
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        hosts = counted(len({row["host"] for row in rows}), "host")
+        return [f"{counted(len(rows), 'open claim')}, on {hosts}." if rows else "No open claims."]
 
 
 class ReleaseClaims(Showing):

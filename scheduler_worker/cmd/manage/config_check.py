@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from oslo_config import cfg
@@ -10,10 +9,13 @@ from oslo_config import cfg
 from scheduler_worker.bus.rpc import transport
 from scheduler_worker.cmd.agent.settings import read_settings
 from scheduler_worker.cmd.config_check import Finding, findings
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
+from scheduler_worker.cmd.manage.base import Arguments, Row
+from scheduler_worker.cmd.manage.flavors import read_flavors
+from scheduler_worker.cmd.manage.listing import Listing
 from scheduler_worker.cmd.worker.assembly import CONFIG_CHECKS, check_ledger
 from scheduler_worker.conf import Fault, InvalidOptions
-from scheduler_worker.model.errors import ConfigError
+from scheduler_worker.model.errors import ConfigError, InvalidRequest, OptionFault
+from scheduler_worker.model.text import counted
 from scheduler_worker.service.configuration import load_engine
 
 
@@ -27,11 +29,8 @@ class CheckConfig(Listing):
         self.exit_status = int(bool(found))
         return [msgspec.structs.asdict(finding) for finding in found]
 
-    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
-        if data or parsed_args.formatter != "table":
-            return super().produce_output(parsed_args, column_names, data)
-        self.say("No findings.")
-        return 0
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        return [f"{counted(len(rows), 'finding')}." if rows else "No findings."]
 
     def _findings(self) -> list[Finding]:
         found: list[Finding] = []
@@ -52,6 +51,7 @@ class CheckConfig(Listing):
                 check_ledger,
                 read_settings,
                 *CONFIG_CHECKS,
+                _check_flavors,
                 collect_findings,
             )
         except InvalidOptions as error:
@@ -59,6 +59,15 @@ class CheckConfig(Listing):
         except ConfigError as error:  # A file could not be read at all.
             return list(map(Finding, error.faults))
         return found
+
+
+def _check_flavors(conf: cfg.ConfigOpts) -> None:
+    """A worker does not check this as it starts, since it can schedule without the file."""
+    try:
+        if path := conf.capacity.flavors_file:
+            read_flavors(path)
+    except InvalidRequest as fault:
+        raise ConfigError(OptionFault("capacity", "flavors_file", str(fault))) from None
 
 
 def _finding(fault: Fault) -> Finding:

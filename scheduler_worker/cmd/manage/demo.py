@@ -1,10 +1,12 @@
 """The command `scheduler-manage demo`."""
 
+import argparse
 import os
 import tempfile
 import textwrap
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from oslo_config import cfg
@@ -20,16 +22,21 @@ from scheduler_worker.client import (
     SchedulerUnavailable,
 )
 from scheduler_worker.cmd.manage.base import Arguments, Command
-from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
-from scheduler_worker.cmd.manage.narration import columns, narrate
+from scheduler_worker.cmd.manage.narration import narrate
 from scheduler_worker.cmd.manage.plan_text import describe_plan
+from scheduler_worker.cmd.manage.report import page
+from scheduler_worker.cmd.manage.report.live import ask_worker
+from scheduler_worker.cmd.manage.report.survey import Survey
 from scheduler_worker.cmd.manage.snapshots import mover_for
+from scheduler_worker.cmd.manage.tables import columns
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.cmd.worker.daemon import Worker
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from scheduler_worker.conf.history import own_topic
 from scheduler_worker.planning.moves.goals import drain
+from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.state.snapshot import Snapshot
 
 _OPTIONS = (
     (None, "transport_url", "kombu+memory://"),
@@ -71,7 +78,7 @@ _TOO_LARGE: Request = {"vcpus": 16, "memory_mb": 96 * _GB, "extra_specs": _GPU}
 
 
 class Demo(Command):
-    """Run a real worker inside this process, place a few workloads, and drain a rack."""
+    """Run a real worker inside this process, place workloads, drain a rack, and write a report."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -79,8 +86,16 @@ class Demo(Command):
         self._hosts = {host["host"]: host for host in map(_sample_host, range(1, 13))}
         self._racks = {name: host["labels"]["rack"] for name, host in self._hosts.items()}
 
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--html",
+            metavar="FILE",
+            type=page.path_for,
+            help="Where to write its report. By default, in a new temporary directory.",
+        )
+
     def take_action(self, parsed_args: Arguments) -> None:
-        conf = _demo_conf()
+        conf, began_at = _demo_conf(), time.time()
         with (
             Worker(conf),
             Publisher(conf) as publisher,
@@ -89,7 +104,14 @@ class Demo(Command):
             self._publish(publisher, client)
             self._place(client)
             self._refuse(client)
-            self._drain(publisher, conf)
+            with Workers(conf, _TIMEOUT_SECONDS, own_topic(conf)) as workers:
+                snapshot = self._settled_snapshot(publisher, workers)
+                live = ask_worker(workers, began_at)
+        self._drain(mover_for(conf, snapshot))
+        path = parsed_args.html or Path(tempfile.mkdtemp(prefix="scheduler-demo-"), "report.html")
+        page.write(path, Survey(conf, snapshot, None, live))
+        self.say("", "`scheduler-manage report` shows the whole cloud on one page. Open this one:")
+        self.say(f"  {path.absolute().as_uri()}")
 
     def _publish(self, publisher: Publisher, client: Client) -> None:
         fleet = list(self._hosts.values())
@@ -121,11 +143,13 @@ class Demo(Command):
         self.say("", "The operator runs `scheduler-manage explain`, and reads:")
         self.say(*(f"  {line}".rstrip() for line in explanation))
 
-    def _drain(self, publisher: Publisher, conf: cfg.ConfigOpts) -> None:
+    def _settled_snapshot(self, publisher: Publisher, workers: Workers) -> Snapshot:
+        """Has the hosts report their new instances, and returns the worker's cache after that."""
         publisher.publish(list(self._hosts.values()))
-        with Workers(conf, _TIMEOUT_SECONDS, own_topic(conf)) as workers:
-            _wait_until(lambda: not workers.status()["claims"])
-            mover = mover_for(conf, read_export(export(workers)))
+        _wait_until(lambda: not workers.status()["claims"])
+        return read_export(workers.export_parts())
+
+    def _drain(self, mover: Mover) -> None:
         plan = drain(mover, [node for node in mover.fleet.nodes if self._racks[node.host] == _RACK])
         self.say("", f"Patch night. `scheduler-manage plan drain --where rack={_RACK}` gives:")
         self.say(*describe_plan(plan))

@@ -1,42 +1,26 @@
-"""The flags that ask "what if?" of a fleet, for every command that works on a snapshot of one."""
+"""Changes a snapshot as the what-if flags of `fleet_flags.py` say."""
 
-import argparse
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from msgspec.structs import replace
+import numpy as np
 from oslo_config import cfg
 
-from scheduler_worker.cmd.manage.base import Arguments, key_value
-from scheduler_worker.cmd.manage.inputs.cells import decimal_number
+from scheduler_worker.cmd.manage.base import Arguments
+from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
+from scheduler_worker.engine.filters.where import nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.options import is_set
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport
-from scheduler_worker.model.value import LARGEST_FIGURE
+from scheduler_worker.model.report import HostReport
+from scheduler_worker.model.text import counted
+from scheduler_worker.planning import what_if
+from scheduler_worker.planning.what_if import RATIO_NAMES
+from scheduler_worker.plugin import HostState
 from scheduler_worker.service.configuration import cache_settings
+from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.snapshot import Snapshot
 
 LOG = logging.getLogger(__name__)
-
-# Each of these names is both a config option and a field of a report.
-_RATIO_NAMES = {
-    VCPU: "cpu_allocation_ratio",
-    MEMORY_MB: "ram_allocation_ratio",
-    DISK_GB: "disk_allocation_ratio",
-}
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ratio",
-        metavar="CLASS=RATIO",
-        dest="ratios",
-        type=_ratio,
-        action="append",
-        default=[],
-        help="Suppose this allocation ratio on every host, whatever it reports, as in VCPU=8. "
-        "May be repeated.",
-    )
 
 
 def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
@@ -45,57 +29,61 @@ def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
     It also warns if one of the `confs` sets an allocation ratio that the hosts' own ratios
     overrule.
     """
-    ratios, reports = dict(args.ratios), [node.report for node in fleet.nodes]
-    for resource in ratios:
-        _check_can_override(resource, reports)
-    for resource in _RATIO_NAMES:
+    if len(args.add_hosts) != len(args.like):
+        raise InvalidRequest("Give --add-hosts N and --like HOST together.")
+    ratios = dict(args.ratio)
+    for resource in RATIO_NAMES:
         if resource not in ratios:
-            _warn_if_overruled(resource, reports, confs)
-    if not ratios:
-        return fleet
-    nodes = [replace(node, report=_with_ratios(node.report, ratios)) for node in fleet.nodes]
-    return replace(fleet, nodes=nodes)
+            _warn_if_overruled(resource, [node.report for node in fleet.nodes], confs)
+    if args.like or args.without:
+        # Names are looked up in the fleet as it is, so a host can be replaced by its own copies.
+        as_it_is = fleet.restore(cache_settings(confs[0])).fleet
+        for count, name in zip(args.add_hosts, args.like, strict=True):
+            fleet = what_if.with_copies(fleet, _model(as_it_is, name), count)
+        gone = {node for each in args.without for node in _to_leave_out(as_it_is, each)}
+        fleet = what_if.without_nodes(fleet, {node.key for node in gone})
+        if not fleet.nodes:
+            raise InvalidRequest("--without leaves no host.")
+        _warn_of_what_is_on(gone)
+    return what_if.with_ratios(fleet, ratios) if ratios else fleet
 
 
-def _ratio(text: str) -> tuple[str, float]:
-    resource, value = key_value(text)
-    try:
-        ratio = decimal_number(resource, value)
-    except InvalidRequest as fault:
-        raise argparse.ArgumentTypeError(str(fault)) from None
-    if not 0 < ratio <= LARGEST_FIGURE:
-        raise argparse.ArgumentTypeError(f"{resource}: {value} is out of range for a ratio")
-    return resource.strip().upper(), ratio
+def nodes_of_host(fleet: Fleet, name: str) -> Sequence[HostState]:
+    """Returns the nodes of a host, or the node of this name. Raises InvalidRequest."""
+    if nodes := fleet.nodes_of(name) or fleet.named(name):
+        return nodes
+    hint = did_you_mean(suggest([name], {node.host for node in fleet.nodes}))
+    raise InvalidRequest(f"No host is named {name!r}.{hint}")
 
 
-def _check_can_override(resource: str, reports: Sequence[HostReport]) -> None:
-    classes = set(_RATIO_NAMES).union(*(report.inventories for report in reports))
-    if resource not in classes:
-        known = ", ".join(sorted(classes))
-        raise InvalidRequest(f"--ratio: no host has {resource}. They have {known}.")
-    for report in reports:
-        providers = report.facts.placement_providers or ()
-        supplies = (supply for provider in providers for supply in provider.supplies)
-        if any(each.resource == resource and each.free is not None for each in supplies):
-            raise InvalidRequest(
-                f"--ratio: {report.host!r} has {resource} from other resource providers, "
-                "and its report gives only what is free of them."
-            )
+def _model(fleet: Fleet, name: str) -> HostState:
+    first, *others = nodes_of_host(fleet, name)
+    if others:
+        raise InvalidRequest(f"--like: {name} has several nodes. Name one, as in {first.nodename}.")
+    return first
 
 
-def _with_ratios(report: HostReport, ratios: Mapping[str, float]) -> HostReport:
-    flat = {_RATIO_NAMES[name]: ratios[name] for name in ratios.keys() & _RATIO_NAMES.keys()}
-    inventories = {
-        name: replace(each, allocation_ratio=ratios.get(name, each.allocation_ratio))
-        for name, each in report.inventories.items()
-    }
-    return replace(report, usage=replace(report.usage, **flat), inventories=inventories)
+def _to_leave_out(fleet: Fleet, given: str) -> Sequence[HostState]:
+    key, equals, value = given.partition("=")
+    if not equals or fleet.named(given):
+        return nodes_of_host(fleet, given)
+    return [fleet.nodes[row] for row in np.flatnonzero(nodes_where(fleet, [(key, value)]))]
+
+
+def _warn_of_what_is_on(gone: set[HostState]) -> None:
+    slots = sum(node.reserved_count for node in gone)
+    instances = sum(max(node.num_instances, node.instance_count) for node in gone) - slots
+    counts = (instances, "instance"), (slots, "held slot")
+    if lost := " and ".join(counted(*each) for each in counts if each[0]):
+        LOG.warning(
+            "--without also leaves out %s. `plan drain` tells whether they could move.", lost
+        )
 
 
 def _warn_if_overruled(
     resource: str, reports: Sequence[HostReport], confs: Sequence[cfg.ConfigOpts]
 ) -> None:
-    name = _RATIO_NAMES[resource]
+    name = RATIO_NAMES[resource]
     if not any(conf[name] and is_set(conf, None, name) for conf in confs):
         return
     own = [_own_ratio(report, resource) for report in reports]
@@ -110,5 +98,5 @@ def _warn_if_overruled(
 
 def _own_ratio(report: HostReport, resource: str) -> float | None:
     inventory = report.inventories.get(resource)
-    flat: float | None = getattr(report.usage, _RATIO_NAMES[resource])
+    flat: float | None = getattr(report.usage, RATIO_NAMES[resource])
     return (inventory and inventory.allocation_ratio) or flat or None

@@ -1,33 +1,48 @@
 """The commands `scheduler-manage group list` and `group show`."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row, Showing
+from scheduler_worker.cmd.manage.base import Arguments, Row, Showing
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    FilteredListing,
+)
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
 from scheduler_worker.engine.filters.breaches import Standing
 from scheduler_worker.engine.filters.server_groups import by_aggregate
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.text import counted, some_of
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.groups import Groups
+from scheduler_worker.planning.moves.restrictions import Restrictions
 
 
-class ListGroups(SnapshotCommand, Listing):
+class ListGroups(SnapshotCommand, FilteredListing):
     """List the server groups, and whether each one's policy is kept."""
 
     columns = ("id", "policy", "scope", "members", "domains", "is_kept")
+    table = (*map(Column, columns[:4]), Column("is_kept", "kept"), Column("domains"))
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--broken", action="store_true", help="Only broken policies.")
 
     def rows(self, args: Arguments) -> Iterator[Row]:
-        mover = mover_for(self.conf, self.snapshot(args))
-        groups = Groups(mover, by_aggregate(self.conf))
+        mover = mover_for(self.conf, self.snapshot(args), Restrictions(where=args.where))
+        groups, chosen = Groups(mover, by_aggregate(self.conf)), set(mover.nodes_in_scope)
         self.report_unknowns(facts.unknown_instances(mover, mover.fleet.nodes))
         self.report_unknowns(groups.unknown_policies(groups.by_id))
         for each in groups:
-            if each.is_broken or not args.broken:
+            is_chosen = not args.where or any(map(chosen.intersection, each.members.values()))
+            if is_chosen and (each.is_broken or not args.broken):
                 yield _summary(each) | {"members": len(each.members)}
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[str]:
+        broken = [row["id"] for row in rows if row["is_kept"] is False]
+        if broken:
+            yield f"{counted(len(rows), 'group')}. Broken: {some_of(broken)}. See `plan repair`."
+        else:
+            yield f"{counted(len(rows), 'group')}. None is known to be broken."
 
 
 class ShowGroup(SnapshotCommand, Showing):

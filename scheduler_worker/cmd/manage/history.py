@@ -1,15 +1,26 @@
 """The commands `scheduler-manage why`, `history list` and `history export`."""
 
 import argparse
+import contextlib
 import json
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scheduler_worker.cmd.manage import Manage, names
-from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Narrated, Row, moment
+from scheduler_worker.cmd.manage.base import Arguments, Command, Narrated, Row, moment
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    Conditions,
+    FilteredListing,
+    host_test,
+    to_the_second,
+)
 from scheduler_worker.cmd.manage.narration import narrate_decision
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.model import progress
+from scheduler_worker.model.text import counted, some_of
 
 LOG = logging.getLogger(__name__)
 
@@ -29,12 +40,14 @@ def _add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--outcome", choices=("placed", "refused", "failed"), help="Only these.")
 
 
-def _decisions(app: Manage, args: Arguments, detail: bool) -> Iterator[dict[str, Any]]:
+def _decisions(
+    app: Manage, args: Arguments, detail: bool, where: Conditions
+) -> Iterator[dict[str, Any]]:
     with connect(app, DECISION_SECONDS) as workers:
         project = names.project_id(args.project, app.credentials, workers.is_behind_nova)
-        yield from workers.list_decisions(
-            since=args.since, project=project, outcome=args.outcome, detail=detail
-        )
+        is_chosen = host_test(workers, where)
+        query = {"since": args.since, "project": project, "outcome": args.outcome, "detail": detail}
+        yield from (x for x in workers.list_decisions(**query) if is_chosen(x["selected"]))
 
 
 class Why(Narrated):
@@ -79,7 +92,7 @@ class Why(Narrated):
         return asked, found
 
 
-class ListHistory(Listing):
+class ListHistory(FilteredListing):
     """List the decisions of all workers, oldest first."""
 
     columns = (
@@ -91,12 +104,24 @@ class ListHistory(Listing):
         "selected",
         "reason",
     )
+    table = (
+        Column("time", "time (UTC)", to_the_second),
+        Column("outcome"),
+        Column("instance_uuids", "instance", lambda uuids: some_of(uuids, 1)),
+        Column("result", "hosts, or why not"),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         _add_filters(parser)
 
     def rows(self, args: Arguments) -> Iterator[Row]:
-        return _decisions(self.app, args, detail=False)
+        for each in _decisions(self.app, args, detail=False, where=args.where):
+            yield each | {"result": each["reason"] or each["selected"]}
+
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        outcomes = Counter(row["outcome"] for row in rows).most_common()
+        tally = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes)
+        return [f"{counted(len(rows), 'decision')}: {tally}." if rows else "No decisions."]
 
 
 class ExportHistory(Command):
@@ -115,7 +140,9 @@ class ExportHistory(Command):
             "instance_uuids",
             "spec",
         )
-        for decision in _decisions(self.app, parsed_args, detail=True):
-            # A request that failed took no room, but a replay would place it, so it is left out.
-            if decision["outcome"] != "failed" or parsed_args.outcome:
-                print(json.dumps({name: decision[name] for name in fields}), file=self.app.stdout)
+        out = self.app.stdout
+        with progress.hidden() if out.isatty() else contextlib.nullcontext():
+            for decision in _decisions(self.app, parsed_args, detail=True, where=[]):
+                # A request that failed took no room, but a replay would place it.
+                if decision["outcome"] != "failed" or parsed_args.outcome:
+                    print(json.dumps({name: decision[name] for name in fields}), file=out)

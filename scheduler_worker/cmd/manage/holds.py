@@ -1,16 +1,23 @@
 """scheduler-manage hold ..."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage import names, placing
-from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing, moment
+from scheduler_worker.cmd.manage.base import Arguments, Command, Row, Showing, moment
 from scheduler_worker.cmd.manage.inputs.stacks import read_stack
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    FilteredListing,
+    host_test,
+    to_the_second,
+)
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 from scheduler_worker.model.holds import NEVER
+from scheduler_worker.model.text import counted
 
 
 def _add_until(parser: argparse.ArgumentParser) -> None:
@@ -83,14 +90,29 @@ class SetHold(_OfOneHold, Showing):
             return workers.set_hold(args.name, until=args.until, count=args.count)
 
 
-class ListHolds(Listing):
+class ListHolds(FilteredListing):
     """List the holds. A slot is short if its node has failed it and no other has room."""
 
     columns = ("name", "project_id", "open", "until", "free", "taken", "short")
+    table = (
+        *map(Column, ("name", "free", "taken", "short", "open")),
+        Column("until", "until (UTC)", to_the_second),
+        Column("project_id", "project"),
+    )
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         with connect(self.app) as workers:
-            yield from workers.list_holds()
+            is_chosen = host_test(workers, args.where)
+            for hold in workers.list_holds():
+                slots = workers.show_hold(hold["name"])["slots"] if args.where else ()
+                if is_chosen(slot["host"] for slot in slots):
+                    yield hold
+
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        slots = ", ".join(
+            f"{sum(row[x] for row in rows):,} {x}" for x in ("free", "taken", "short")
+        )
+        return [f"{counted(len(rows), 'hold')}. Slots: {slots}." if rows else "No holds."]
 
 
 class ShowHold(_OfOneHold, Showing):

@@ -3,35 +3,61 @@
 import argparse
 import json
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scheduler_worker.client import InvalidRequest
-from scheduler_worker.cmd.manage.base import Arguments, Command, Listing, Row, Showing
+from scheduler_worker.cmd.manage.base import Arguments, Command, Row, Showing
+from scheduler_worker.cmd.manage.listing import (
+    Column,
+    FilteredListing,
+    percent,
+)
+from scheduler_worker.cmd.manage.narration import other_nodename
 from scheduler_worker.cmd.manage.workers import Workers, connect
 from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
+from scheduler_worker.model.amounts import all_needed
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
+from scheduler_worker.model.text import counted, ram_size
 
 LOG = logging.getLogger(__name__)
 
 _PREFIXES = {VCPU: "vcpus", MEMORY_MB: "ram", DISK_GB: "disk"}
 
 
-class ListHosts(Listing):
+def _held(amounts: dict[str, int]) -> str:
+    """Of the room that is held, the table has space for the RAM alone."""
+    return ram_size(amounts[MEMORY_MB]) if MEMORY_MB in amounts else all_needed(amounts)
+
+
+class ListHosts(FilteredListing):
     """List the nodes in the cache. Used figures include claims, and limits include overcommit.
 
-    `load` is the percentage of the vCPUs that is measured to be busy.
+    `cpu`, `ram` and `disk` are the used shares of those limits. `held` is the part of the used room
+    that holds keep free. `load` is the percentage of the vCPUs that is measured to be busy.
     """
 
     columns = (
-        "host",
-        "nodename",
-        "state",
-        "zones",
-        "instances",
+        *("host", "nodename", "state", "zones", "instances"),
         *(f"{prefix}_{figure}" for prefix in _PREFIXES.values() for figure in ("used", "limit")),
-        "report_age",
-        "load",
+        *("report_age", "load", "rack"),
+        *(f"{prefix}_used_percent" for prefix in _PREFIXES.values()),
+        *("held", "why_not_up"),
+    )
+    table = (
+        Column("host"),
+        Column("other_nodename", "node"),
+        Column("state"),
+        Column("zones", "zone"),
+        Column("rack"),
+        Column("instances", "vms"),
+        Column("vcpus_used_percent", "cpu", percent),
+        Column("ram_used_percent", "ram", percent),
+        Column("disk_used_percent", "disk", percent),
+        Column("load", "load", percent),
+        Column("held", "held", _held),
+        Column("why_not_up", "why not up"),
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -40,19 +66,42 @@ class ListHosts(Listing):
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         with connect(self.app) as workers:
-            nodes = workers.list_hosts()
+            nodes = workers.hosts_where(args.where)
         zone, zones = args.availability_zone, {each for node in nodes for each in node["zones"]}
         if zone and zone not in zones:
             LOG.warning("No host is in the zone %r.%s", zone, did_you_mean(suggest([zone], zones)))
         for node in nodes:
-            if args.state in (None, node["state"]) and (
-                args.availability_zone in (None, *node["zones"])
-            ):
-                yield node | {
-                    f"{prefix}_{figure}": None if amount is None else round(amount)
-                    for resource, prefix in _PREFIXES.items()
-                    for figure, amount in node["resources"][resource].items()
-                }
+            if args.state in (None, node["state"]) and zone in (None, *node["zones"]):
+                yield _row(node)
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[str]:
+        states = Counter(row["state"] for row in rows)
+        by_state = ", ".join(f"{states[each]:,} {each}" for each in HOST_STATES if states[each])
+        hosts = counted(len({row["host"] for row in rows}), "host")
+        has_more_nodes = len({row["host"] for row in rows}) < len(rows)
+        listed = f"{len(rows):,} nodes of {hosts}" if has_more_nodes else hosts
+        yield f"{listed}: {by_state}." if rows else "No hosts."
+        shares = []
+        for prefix, noun in zip(_PREFIXES.values(), ("vCPUs", "RAM", "disk"), strict=True):
+            up = [row for row in rows if row["state"] == "up" and row[f"{prefix}_limit"]]
+            used, limit = (sum(row[f"{prefix}_{x}"] for row in up) for x in ("used", "limit"))
+            shares += [f"{used / limit:.0%} of the {noun}"] if limit else []
+        if shares:
+            yield f"In use on those that are up: {', '.join(shares)}."
+
+
+def _row(node: dict[str, Any]) -> Row:
+    row = node | {
+        "other_nodename": other_nodename(node["host"], node["nodename"]),
+        "rack": ",".join(node["racks"]) or None,
+        "held": node["held_resources"],
+    }
+    for resource, prefix in _PREFIXES.items():
+        used, limit = (node["resources"][resource][each] for each in ("used", "limit"))
+        row[f"{prefix}_used"] = round(used)
+        row[f"{prefix}_limit"] = None if limit is None else round(limit)
+        row[f"{prefix}_used_percent"] = round(100 * used / limit, 1) if limit else None
+    return row
 
 
 class ShowHost(Showing):
@@ -69,7 +118,7 @@ class ShowHost(Showing):
             names = ", ".join(node["nodename"] for node in nodes)
             raise InvalidRequest(f"{args.host} has several nodes; name one of: {names}")
         (node,) = exact or nodes
-        del node["host_type_record"]
+        del node["host_type_record"], node["held_resources"]
         if args.formatter == "table":
             node["report"] = _in_brief(node["report"])
             node["claims"] = [
@@ -94,12 +143,12 @@ class ExportHosts(Command):
 
     def take_action(self, parsed_args: Arguments) -> None:
         with connect(self.app) as workers:
-            print(json.dumps(export(workers)), file=self.app.stdout)
+            self.say(json.dumps(export(workers)))
 
 
-def export(workers: Workers, is_fresh: bool = False) -> dict[str, Any]:
+def export(workers: Workers) -> dict[str, Any]:
     """One worker's whole cache, at one moment."""
-    parts = workers.export_parts(is_fresh)
+    parts = workers.export_parts()
     whole = next(parts)
     for part in parts:
         for key, rows in part.items():

@@ -11,6 +11,7 @@ from oslo_config import cfg
 from scheduler_worker.cmd.manage.base import Arguments, Command, whole_number
 from scheduler_worker.cmd.manage.plan_text import describe_plan
 from scheduler_worker.cmd.manage.turn import Turn
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_MOVES_AT_ONCE
 from scheduler_worker.openstack.compute.retry import Retrier
@@ -69,8 +70,10 @@ class MovesServers(Command):
             self.ask()
 
     def ask(self) -> None:
-        print("Go ahead? [y/N] ", end="", file=self.app.stderr, flush=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        with progress.hidden():
+            print("Go ahead? [y/N] ", end="", file=self.app.stderr, flush=True)
+            answer = sys.stdin.readline()
+        if answer.strip().lower() not in ("y", "yes"):
             raise InvalidRequest("Nothing was done. To go ahead with no question, give --yes.")
 
     def executor(self, conf: cfg.ConfigOpts, turn: Turn, args: Arguments) -> "Executor":

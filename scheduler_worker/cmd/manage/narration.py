@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from scheduler_worker.cmd.manage.tables import columns
 from scheduler_worker.engine.filters.spelling import Suggestion, did_you_mean
 from scheduler_worker.model.holds import kept_by
+from scheduler_worker.model.text import some_of
 
 Json = Mapping[str, Any]
 
@@ -29,7 +31,7 @@ def narrate(explanation: Json) -> list[str]:
 def narrate_decision(decision: Json, asked: str) -> list[str]:
     """Returns the lines that `why` prints for a decision. `asked` is the id that was looked up."""
     hosts, uuids = decision["selected"], decision["instance_uuids"]
-    outcome = f" on {_host_list(hosts)}." if hosts else f": {decision['reason']}"
+    outcome = f" on {some_of(hosts, _NAMED_HOSTS)}." if hosts else f": {decision['reason']}"
     heading = [
         f"{decision['time']}, request {decision['request_id'] or 'without an id'}",
         decision["outcome"].capitalize() + outcome,
@@ -44,27 +46,14 @@ def narrate_decision(decision: Json, asked: str) -> list[str]:
     )
 
 
-def _host_list(hosts: Sequence[str]) -> str:
-    more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
-    return ", ".join(hosts[:_NAMED_HOSTS]) + more
-
-
 def _paragraphs(sections: Iterable[Iterable[str]]) -> list[str]:
     paragraphs = [lines for section in sections if (lines := list(section))]
     return [line for lines in paragraphs for line in ("", *lines)][1:]
 
 
-def columns(rows: Sequence[Sequence[Any]], alignment: str) -> Iterator[str]:
-    """Yields the rows as indented, aligned lines. `alignment` has a < or > for each column."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, alignment, widths, strict=True)
-        yield "  " + "  ".join(f"{cell!s:{side}{width}}" for cell, side, width in cells).rstrip()
-
-
 def _outcome(explanation: Json) -> Iterator[str]:
     if explanation["refusal"] is None:
-        yield f"The request would be placed on {_host_list(explanation['selected'])}."
+        yield f"The request would be placed on {some_of(explanation['selected'], _NAMED_HOSTS)}."
     elif fitting := explanation["fitting"]:
         yield f"The request would be refused: there is room for only {fitting} of its instances."
         yield f"What follows is about instance {fitting + 1}."
@@ -73,6 +62,8 @@ def _outcome(explanation: Json) -> Iterator[str]:
         yield f"The request would be refused.{did_you_mean(suggestions)}"
     else:
         yield f"The request would be refused: {explanation['refusal']}"
+    if never := explanation.get("never_fits"):
+        yield never
 
 
 def _steps(steps: Sequence[Json]) -> Iterator[str]:
@@ -103,7 +94,7 @@ def _ranking(ranking: Sequence[Json]) -> Iterator[str]:
     ]
     headings = "host", *(name.removesuffix("_load") for name in loads), "weight", *weighers
     yield "Best hosts, with each weigher's share:"
-    yield from columns([headings, *rows], "<" + ">" * len(headings[1:]))
+    yield from columns([headings, *rows], "<" + ">" * len(headings[1:]), has_heading=True)
 
 
 def _nearest_misses(misses: Sequence[Json]) -> Iterator[str]:
@@ -153,10 +144,10 @@ def _miss(miss: Json) -> str:
 
 
 def _name(node: Json) -> str:
-    """Names a node by its host, and adds the node's own name only if that says something more."""
-    host, nodename = node["host"], node["nodename"]
-    return (
-        str(host)
-        if nodename.partition(".")[0] == host or nodename == host
-        else f"{host} ({nodename})"
-    )
+    nodename = other_nodename(node["host"], node["nodename"])
+    return f"{node['host']} ({nodename})" if nodename else str(node["host"])
+
+
+def other_nodename(host: str, nodename: str) -> str | None:
+    """Returns a node's own name only if that says more than its host's does."""
+    return None if host in (nodename, nodename.partition(".")[0]) else nodename

@@ -1,36 +1,28 @@
-"""The commands `scheduler-manage select`, `explain` and `capacity`, and the flags of a request."""
+"""The flags that give a request, and the command `scheduler-manage select`."""
 
 import argparse
 import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cliff.formatters.base import ListFormatter
-
 from scheduler_worker.client import InvalidRequest, Request
-from scheduler_worker.cmd.manage import names
+from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.base import (
     Arguments,
     Command,
-    Listing,
-    Narrated,
     Row,
-    Showing,
-    cell,
     key_value,
 )
 from scheduler_worker.cmd.manage.inputs.requests import (
     POLICIES,
     missing_size,
     read_request_file,
-    read_requests,
     to_keywords,
 )
-from scheduler_worker.cmd.manage.inputs.tables import Entry
-from scheduler_worker.cmd.manage.narration import narrate
-from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
-from scheduler_worker.model.text import printable
+from scheduler_worker.cmd.manage.listing import Column, Listing
+from scheduler_worker.cmd.manage.narration import other_nodename
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.model.text import counted
 
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
 _PAIRS: dict[str, Any] = {"type": key_value, "action": "append", "metavar": "KEY=VALUE"}
@@ -100,6 +92,8 @@ class TakesARequest(Command):
         return super().run(Arguments(**vars(args) | looked_up))
 
     def is_behind_nova(self, args: Arguments) -> bool:
+        if getattr(args, "fleet", None):
+            return self.app.credentials.are_given
         with connect(self.app) as workers:
             return workers.is_behind_nova()
 
@@ -117,10 +111,10 @@ def gives_a_request(args: Arguments) -> bool:
 
 def request_from(args: Arguments, stored: dict[str, Any] | None = None) -> Request:
     """Returns the request of the --request file, or else the `stored` one, with flags applied."""
-    return _with_flags(args, read_request_file(args.request) if args.request else stored or {})
+    return with_flags(args, read_request_file(args.request) if args.request else stored or {})
 
 
-def _with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
+def with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
     flagged, fields = flagged_fields(args), fields | (args.flavor or {})
     for name in flagged.keys() & {"extra_specs", "image_properties"}:
         flagged[name] = fields.get(name, {}) | dict(flagged[name])
@@ -139,113 +133,64 @@ def _with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
     return to_keywords(fields)
 
 
-def _stored_request(workers: Workers, instance_uuid: str) -> dict[str, Any]:
-    if decisions := workers.why(instance_uuid)["decisions"]:
-        return {"spec": decisions[-1]["spec"]}
+def add_refused(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--refused",
+        metavar="ID",
+        help="In place of a request: the instance UUID or request id of a refusal.",
+    )
+
+
+def check_refused_stands_alone(args: Arguments) -> None:
+    if gives_a_request(args) or flagged_fields(args):
+        raise InvalidRequest("Give either --refused or a request, not both.")
+
+
+def refused_request(app: Manage, id: str) -> Request:
+    """Returns the latest refused request that has this request id or instance UUID."""
+    for decision in _newest_first(app, id):
+        if decision["outcome"] == "refused":
+            return {"spec": decision["spec"], "instance_uuids": decision["instance_uuids"]}
+    raise InvalidRequest(
+        f"The history has no refusal of {id}. `history list --outcome refused` lists those that it "
+        "has. For any other, give the request by flags."
+    )
+
+
+def stored_request(app: Manage, instance_uuid: str) -> dict[str, Any]:
+    for decision in _newest_first(app, instance_uuid):
+        return {"spec": decision["spec"]}
     raise InvalidRequest(f"The history has no request for {instance_uuid}: give --vcpus and --ram.")
+
+
+def _newest_first(app: Manage, id: str) -> list[dict[str, Any]]:
+    with connect(app, DECISION_SECONDS) as workers:
+        return list(reversed(workers.why(id)["decisions"]))
 
 
 class Select(TakesARequest, Listing):
     """Choose hosts and claim them, as a conductor does. `claim release` gives them back."""
 
     columns = ("instance_uuid", "host", "nodename", "availability_zone", "alternates")
+    table = (
+        Column("instance_uuid", "instance"),
+        Column("host"),
+        Column("other_nodename", "node"),
+        Column("availability_zone", "zone"),
+        Column("alternates"),
+    )
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         request = request_from(args)
         with connect(self.app, DECISION_SECONDS) as workers:
             selections = workers.select(**request)
         for selection in selections:
-            alternates = [other.host for other in selection.alternates]
-            yield vars(selection) | {"nodename": selection.node, "alternates": alternates}
+            yield vars(selection) | {
+                "nodename": selection.node,
+                "other_nodename": other_nodename(selection.host, selection.node),
+                "alternates": [other.host for other in selection.alternates],
+            }
 
-
-class Explain(TakesARequest, Narrated):
-    """Say where a request would go and why, or why it cannot be placed. Claims nothing.
-
-    With `--instance` and no sizes, the request is that instance's latest in the history.
-    """
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--host", help="Also say why this host is refused, or loses.")
-        parser.add_argument(
-            "--refused",
-            metavar="ID",
-            help="In place of a request: the instance UUID or request id of a refusal.",
-        )
-
-    def lines(self, args: Arguments) -> list[str]:
-        return narrate(self.fields(args))
-
-    def fields(self, args: Arguments) -> Row:
-        if args.refused and (gives_a_request(args) or flagged_fields(args)):
-            raise InvalidRequest("Give either --refused or a request, not both.")
-        lacks_size = not gives_a_request(args) and missing_size(flagged_fields(args))
-        is_stored = args.instance_uuids and lacks_size
-        request = None if args.refused or is_stored else request_from(args)
-        with connect(self.app, DECISION_SECONDS) as workers:
-            if is_stored:
-                request = request_from(args, _stored_request(workers, args.instance_uuids[0]))
-            if request:
-                return workers.explain(host=args.host, **request)
-            if explanation := workers.explain_refusal(args.refused, args.host):
-                return explanation
-        raise InvalidRequest(
-            f"No worker remembers refusing {args.refused}, and the history has no such refusal. "
-            "Look for it in the workers' logs, or give the request by flags."
-        )
-
-
-class Capacity(TakesARequest, Showing):
-    """Count how many more instances of a kind fit, in all and in each zone. Claims nothing.
-
-    A `--request` file with a list of flavors gives a row for each. If one of them is invalid, it
-    counts 0, and a column gives the reasons.
-    """
-
-    # `take_action` keeps the entries of --request here, as standard input can be read only once.
-    _flavors: list[Entry]
-
-    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
-        self._flavors = read_requests(parsed_args.request) if parsed_args.request else []
-        if len(self._flavors) <= 1:
-            return super().take_action(parsed_args)
-        with connect(self.app, DECISION_SECONDS) as workers:
-            rows = [self._row(workers, each, parsed_args) for each in self._flavors]
-        zones = sorted({zone for row in rows for zone in row["zones"]})
-        reason = ["reason"] if any(row["is_invalid"] for row in rows) else []
-        return ["flavor", "instances", *map(printable, zones), *reason], [
-            [cell(row["flavor"], parsed_args.formatter), row["instances"]]
-            + [row["zones"].get(zone, 0) for zone in zones]
-            + [cell(row.get(name), parsed_args.formatter) for name in reason]
-            for row in rows
-        ]
-
-    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
-        if len(self._flavors) <= 1:
-            return super().produce_output(parsed_args, column_names, data)
-        if not isinstance(self.formatter, ListFormatter):
-            raise InvalidRequest(f"-f {parsed_args.formatter} cannot show a list of flavors.")
-        shown = [name in (parsed_args.columns or column_names) for name in column_names]
-        header, *rows = (list(itertools.compress(row, shown)) for row in (column_names, *data))
-        self.formatter.emit_list(header, rows, self.app.stdout, parsed_args)
-        return 0
-
-    def fields(self, args: Arguments) -> Row:
-        if args.request and not self._flavors:
-            raise InvalidRequest(f"{args.request}: has no requests")
-        request = _with_flags(args, self._flavors[0].fields if args.request else {})
-        with connect(self.app, DECISION_SECONDS) as workers:
-            return workers.capacity(**request)
-
-    def _row(self, workers: Workers, flavor: Entry, args: Arguments) -> Row:
-        name = (
-            flavor.fields.get("name") or flavor.fields.get("flavor_name") or f"line {flavor.line}"
-        )
-        with flavor.locating_errors():
-            request = _with_flags(args, {"flavor_name": name} | flavor.fields)
-        try:
-            return workers.capacity(**request) | {"flavor": name, "is_invalid": False}
-        except InvalidRequest as fault:
-            # Clouds keep flavors that can no longer boot, such as those for retired devices.
-            nothing = {"instances": 0, "zones": {}, "reason": str(fault)}
-            return nothing | {"flavor": name, "is_invalid": True}
+    def summary(self, rows: Sequence[Row]) -> list[str]:
+        hosts = counted(len({row["host"] for row in rows}), "host")
+        return [f"Claimed room for {counted(len(rows), 'instance')} on {hosts}."]

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 from scheduler_worker.cmd.manage import names
-from scheduler_worker.cmd.manage.base import Arguments, counting_number, key_value, whole_number
+from scheduler_worker.cmd.manage.base import Arguments, counting_number, whole_number
 from scheduler_worker.cmd.manage.credentials import Credentials
+from scheduler_worker.cmd.manage.fleet_changes import nodes_of_host
+from scheduler_worker.cmd.manage.listing import add_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.restrictions import Restrictions
@@ -18,13 +20,8 @@ LOG = logging.getLogger(__name__)
 
 
 def add_restrictions(parser: argparse.ArgumentParser, with_max_moves: bool = True) -> None:
-    parser.add_argument(
-        "--where",
-        metavar="KEY=VALUE",
-        type=key_value,
-        action="append",
-        default=[],
-        help="The hosts with this label or aggregate metadata. If repeated, with all of them.",
+    add_where(
+        parser, "The hosts with this label or aggregate metadata. If repeated, with all of them."
     )
     parser.add_argument(
         "--cross-zones",
@@ -94,12 +91,7 @@ def nodes_named(mover: Mover, args: Arguments, verb: str) -> list[HostState]:
 
 
 def nodes_of_hosts(mover: Mover, hosts: Sequence[str]) -> list[HostState]:
-    fleet, nodes = mover.fleet, list[HostState]()
-    for name in hosts:
-        if not fleet.named(name):
-            raise InvalidRequest(f"No host is named {name!r}.")
-        nodes += fleet.nodes_of(name) or fleet.named(name)
-    return nodes
+    return [node for name in hosts for node in nodes_of_host(mover.fleet, name)]
 
 
 def add_rounds(parser: argparse.ArgumentParser) -> None:

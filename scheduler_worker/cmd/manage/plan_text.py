@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from scheduler_worker.cmd.manage.narration import columns
+from scheduler_worker.cmd.manage.tables import columns
 from scheduler_worker.model.text import counted, ram_size
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove, Stuck
 from scheduler_worker.planning.moves.rolling import RollPlan
@@ -57,7 +57,7 @@ def _table(moves: Sequence[PlannedMove]) -> Iterator[str]:
     rows = [[text(move) or "" for _, _, text in shown] for move in moves]
     if rows:
         headings, sides, _ = zip(*shown, strict=True)
-        yield from columns([headings, *rows], "".join(sides))
+        yield from columns([headings, *rows], "".join(sides), has_heading=True)
 
 
 def _crossings(moves: Sequence[PlannedMove], may_cross_zones: bool) -> Iterator[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.listing import plain
-from scheduler_worker.cmd.manage import plan_flags
+from scheduler_worker.cmd.manage import fleet_flags, plan_flags
 from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row
 from scheduler_worker.cmd.manage.moving import MovesServers
 from scheduler_worker.cmd.manage.plan_text import describe_plan
@@ -112,9 +112,9 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
 
     def _apply(self, args: Arguments) -> Plan:
         """Returns the moves that were made, with whatever keeps the goal from being true."""
-        if args.fleet or args.ratios:
+        if fleet_flags.is_supposed(args):
             raise InvalidRequest(
-                "--apply goes by the real cloud, so it takes no --fleet or --ratio."
+                f"--apply goes by the real cloud, so it takes no {fleet_flags.NAMES}."
             )
         self.app.credentials.require()
         with connect(self.app, DECISION_SECONDS, conf=self.conf) as workers:

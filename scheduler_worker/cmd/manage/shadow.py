@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row
 from scheduler_worker.cmd.manage.history import add_since
-from scheduler_worker.cmd.manage.narration import columns
+from scheduler_worker.cmd.manage.tables import columns
 from scheduler_worker.cmd.manage.workers import connect
 from scheduler_worker.conf.history import shadow_topic
 

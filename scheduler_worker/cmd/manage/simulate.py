@@ -4,10 +4,9 @@ import argparse
 import importlib.util
 import logging
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from msgspec.structs import replace
 from oslo_config import cfg
@@ -17,15 +16,16 @@ from scheduler_worker.bus.wire.instances import request_of
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.config_check import log_findings
-from scheduler_worker.cmd.manage import fleet_changes
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
+from scheduler_worker.cmd.manage import fleet_changes, fleet_flags
+from scheduler_worker.cmd.manage.base import Arguments, Row, flat
 from scheduler_worker.cmd.manage.inputs import lookalikes
-from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
+from scheduler_worker.cmd.manage.listing import Listing
+from scheduler_worker.cmd.manage.snapshots import fleet_from
+from scheduler_worker.cmd.manage.tables import fitted
 from scheduler_worker.model.errors import ConfigError, InvalidRequest
 from scheduler_worker.model.report import MEMORY_MB, Instance
-from scheduler_worker.model.text import printable
 from scheduler_worker.planning.simulation.replay import RESOURCES, Deletion, Event, Replay, Sample
 from scheduler_worker.service.configuration import (
     cache_settings,
@@ -44,7 +44,7 @@ _RESERVE_COLUMNS = "reserved_ram_mb", "short_instances", "unprotected_instances"
 
 
 class Simulate(Listing):
-    """Replay a file of requests on a fleet, under one config or several. Needs no broker."""
+    """Replay a file of requests on a fleet, under one config or several. Claims nothing."""
 
     columns: Sequence[str] = (
         "config",
@@ -61,8 +61,16 @@ class Simulate(Listing):
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("fleet", help="Hosts as CSV, JSON or YAML, or a `host export`.")
-        parser.add_argument("requests", help="Requests as CSV, JSON or YAML.")
+        parser.add_argument(
+            "files",
+            metavar="[FLEET]",
+            action="append",
+            help="Hosts as CSV, JSON or YAML, or a `host export`. By default, those of a worker.",
+        )
+        # With nargs="?", argparse would not let a flag stand between the two files.
+        parser.add_argument(
+            "files", metavar="REQUESTS", action="append", help="Requests as CSV, JSON or YAML."
+        ).required = False
         parser.add_argument(
             "--compare",
             metavar="FILE",
@@ -72,15 +80,19 @@ class Simulate(Listing):
         )
         parser.add_argument("--chart", metavar="FILE", help="Draw the runs as PNG, SVG or PDF.")
         parser.add_argument("--seed", type=int, default=0, help="For options that pick at random.")
-        fleet_changes.add_flags(parser)
+        fleet_flags.add_flags(parser)
 
     def rows(self, args: Arguments) -> list[Row]:
+        *fleet_files, requests_file = args.files
+        if args.fleet and fleet_files:
+            raise InvalidRequest("Give the fleet file once: either first, or after --fleet.")
         chart = load_chart_module(args.chart) if args.chart else None
         confs = self._confs(args.compare or [])
-        fleet = fleet_changes.apply(read_fleet(args.fleet), args, *confs.values())
-        entries = read_requests(args.requests)
+        as_it_is = fleet_from(self.app, next(iter(fleet_files), args.fleet))
+        fleet = fleet_changes.apply(as_it_is, args, *confs.values())
+        entries = read_requests(requests_file)
         if not entries:
-            raise InvalidRequest(f"{args.requests}: has no requests")
+            raise InvalidRequest(f"{requests_file}: has no requests")
         lookalikes.warn_of(_names(entries), checked=lookalikes.names_in(fleet))
         listed = dict(
             each for node in fleet.nodes for each in (node.report.instances or {}).items()
@@ -92,22 +104,24 @@ class Simulate(Listing):
         for name, conf in confs.items():
             replay = _replay(conf, fleet, args.seed, has_builds)
             events = list(to_events(entries, request_reader(conf), listed))
-            runs[name] = list(self._with_progress(replay.run(events), name, len(events)))
+            runs[name] = list(replay.run(events))
             rows.append({**_row(name, replay, runs[name][-1]), **_reserve_figures(name, replay)})
         if chart:
             chart.draw(runs, args.chart)
         return rows
 
-    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
-        if parsed_args.formatter != "table" or parsed_args.columns or parsed_args.sort_columns:
-            return super().produce_output(parsed_args, column_names, data)
-        # In a table, the configs stand side by side as columns, and the long reasons follow it.
-        header, *figures, reasons = zip(column_names, *data, strict=True)
-        super().produce_output(parsed_args, ["", *header[1:]], [list(map(str, f)) for f in figures])
-        for name, reason in zip(header[1:], reasons[1:], strict=True):
-            if reason:
-                self.say(f"First refusal under {name}: {reason}")
-        return 0
+    def lines(self, rows: Sequence[Row], width: int) -> Iterator[str]:
+        """The configs stand side by side as columns. Their long reasons are in the summary."""
+        figures = [[name, *(flat(row.get(name)) for row in rows)] for name in self.columns[:-1]]
+        yield from fitted(figures, "<" + ">" * len(rows), width)
+        yield ""
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[str]:
+        for row in rows:
+            if reason := row["first_reason"]:
+                yield f"First refusal under {row['config']}: {reason}"
+            else:
+                yield f"Every request was placed under {row['config']}."
 
     def _confs(self, paths: Sequence[str]) -> dict[str, cfg.ConfigOpts]:
         """Loads each config to compare, keyed by the name that the output gives it."""
@@ -121,18 +135,6 @@ class Simulate(Listing):
             name: config.load([*common, f"--config-file={path}"], *checks)
             for name, path in zip(names, paths, strict=True)
         }
-
-    def _with_progress(self, samples: Iterable[Sample], name: str, total: int) -> Iterator[Sample]:
-        """Shows progress: one changing line on a terminal, or else a line for each quarter."""
-        stream, quarters_shown = self.app.stderr, 0
-        for sample in samples:
-            quarters = 4 * sample.events // total
-            if self.app.options.verbose_level and (stream.isatty() or quarters > quarters_shown):
-                text = f"{printable(name)}: {sample.events} of {total}, {sample.refused} refused"
-                end = "\r" if stream.isatty() and sample.events < total else "\n"
-                print(text, end=end, file=stream, flush=True)
-                quarters_shown = quarters
-            yield sample
 
 
 def load_chart_module(path: str) -> ModuleType:

@@ -10,17 +10,23 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.bus.wire.instances import request_of
-from scheduler_worker.cmd.manage import fleet_changes
+from scheduler_worker.cmd.manage import Manage, fleet_changes, fleet_flags
 from scheduler_worker.cmd.manage.base import Arguments, Command
-from scheduler_worker.cmd.manage.hosts import export
 from scheduler_worker.cmd.manage.inputs.fleets import read_export, read_fleet
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
 from scheduler_worker.engine.filters.server_groups import by_aggregate
+from scheduler_worker.planning.failover.check import without_failover
+from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.planning.moves.guests import Guests
 from scheduler_worker.planning.moves.migration import MigrationRules
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.restrictions import Restrictions
-from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.service.configuration import (
+    cache_settings,
+    failover_judge,
+    load_engine,
+    request_reader,
+)
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 
@@ -43,9 +49,28 @@ def mover_for(
     return Mover(engine, draft, guests, rules, by_aggregate(conf), restrictions)
 
 
+def reserve_for(conf: cfg.ConfigOpts, mover: Mover, scope: str) -> Reserve:
+    """Returns the mover's reserve if it has this scope, and otherwise one that nothing enforces."""
+    if mover.reserve and mover.reserve.scope == scope:
+        return mover.reserve
+    return Reserve(scope, failover_judge(conf, without_failover(mover.engine)), mover.draft.cache)
+
+
+def planning_conf(app: Manage) -> cfg.ConfigOpts:
+    return app.load_config(cache_settings, request_reader, load_engine)
+
+
 def fresh_snapshot(workers: Workers) -> Snapshot:
     """Returns a snapshot that shows all that Nova's API has finished, such as our last move."""
-    return read_export(export(workers, is_fresh=True))
+    return read_export(workers.export_parts(is_fresh=True))
+
+
+def fleet_from(app: Manage, path: str | None) -> Snapshot:
+    """Reads a fleet file or, with no path, a worker's cache."""
+    if path:
+        return read_fleet(path)
+    with connect(app, DECISION_SECONDS) as workers:
+        return read_export(workers.export_parts())
 
 
 class PlanningCommand(Command):
@@ -53,7 +78,7 @@ class PlanningCommand(Command):
 
     @functools.cached_property
     def conf(self) -> cfg.ConfigOpts:
-        return self.app.load_config(cache_settings, request_reader, load_engine)
+        return planning_conf(self.app)
 
 
 class SnapshotCommand(PlanningCommand):
@@ -61,21 +86,13 @@ class SnapshotCommand(PlanningCommand):
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
-        parser.add_argument(
-            "--fleet", metavar="FILE", help="Hosts as for `simulate`, in place of a worker's."
-        )
-        fleet_changes.add_flags(parser)
+        fleet_flags.add_flags(parser)
         return parser
 
     def snapshot(self, args: Arguments) -> Snapshot:
         """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""
         conf = self.conf  # A bad config is reported before any worker is called.
-        if args.fleet:
-            fleet = read_fleet(args.fleet)
-        else:
-            with connect(self.app, DECISION_SECONDS) as workers:
-                fleet = read_export(export(workers))
-        return fleet_changes.apply(fleet, args, conf)
+        return fleet_changes.apply(fleet_from(self.app, args.fleet), args, conf)
 
     def report_unknowns(self, sentences: Iterable[str]) -> None:
         """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""

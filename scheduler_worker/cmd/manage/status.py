@@ -25,7 +25,7 @@ class Status(Showing):
                 time.sleep(0.25)
                 status = workers.status()
         peers = sorted(status["workers"], key=lambda peer: peer["name"])
-        self.exit_status = int(any(map(_problems, peers)))
+        self.exit_status = int(any(map(problems_of, peers)))
         return {name: status[name] for name in _TOTALS} | {
             **_load(status),
             "queue_depth": workers.queue_depth,
@@ -45,7 +45,7 @@ def _taking_calls(status: dict[str, Any]) -> int:
     return sum(peer["takes_calls"] for peer in status["workers"])
 
 
-def _problems(peer: dict[str, Any]) -> list[str]:
+def problems_of(peer: dict[str, Any]) -> list[str]:
     return list(peer["problems"]) or ([] if peer["is_warm"] else [WARMING_UP])
 
 
@@ -54,5 +54,5 @@ def _summary(peer: dict[str, Any]) -> dict[str, Any]:
         "name": peer["name"],
         "hosts_up": peer["status"].get("hosts_up"),
         "ledger_id": peer["ledger_id"],
-        "health": " ".join(_problems(peer)) or "ok",
+        "health": " ".join(problems_of(peer)) or "ok",
     }

@@ -3,28 +3,36 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
-from scheduler_worker.cmd.manage.base import Arguments, Listing, Row
-from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for
+from scheduler_worker.cmd.manage.base import Arguments, Row
+from scheduler_worker.cmd.manage.listing import Column, FilteredListing
+from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for, reserve_for
 from scheduler_worker.engine.filters.rules import division
+from scheduler_worker.model.amounts import all_needed
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.planning.failover.check import without_failover
-from scheduler_worker.planning.failover.reserve import Reserve
+from scheduler_worker.model.text import counted, some_of
 from scheduler_worker.planning.failover.survival import survive
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.restrictions import Restrictions
-from scheduler_worker.service.configuration import failover_judge, failover_scope
+from scheduler_worker.service.configuration import failover_scope
+from scheduler_worker.state.topology.domains import RACK_KEY
 
 
-class Survive(SnapshotCommand, Listing):
-    """For each host or domain, count the instances that would find no place if it failed."""
+class Survive(SnapshotCommand, FilteredListing):
+    """Find the hosts or domains whose instances would not all find a place if they failed.
 
-    columns: Sequence[str] = (
-        "domain",
-        "homeless",
-        "instances",
-        "no_room",
-        "unrebuildable",
-        "reasons",
+    The table has only those. With -f or -c, every domain has a row.
+    """
+
+    columns = (
+        *("domain", "homeless", "instances", "no_room", "unrebuildable", "reasons"),
+        *("running", "lacking", "why"),
+    )
+    table = (
+        Column("domain"),
+        Column("running", "runs"),
+        Column("homeless"),
+        Column("lacking", "room lacking", all_needed),
+        Column("why"),
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -36,28 +44,53 @@ class Survive(SnapshotCommand, Listing):
 
     def rows(self, args: Arguments) -> Iterator[Row]:
         # When Nova evacuates an instance that asked for no zone, it may choose any zone.
-        mover = mover_for(self.conf, self.snapshot(args), Restrictions(crosses_zones=True))
-        scope = args.scope or failover_scope(self.conf) or "host"
+        restrictions = Restrictions(crosses_zones=True, where=args.where)
+        mover = mover_for(self.conf, self.snapshot(args), restrictions)
+        self._scope = scope = args.scope or failover_scope(self.conf) or "host"
         domains = division("" if scope == "host" else scope)(mover.fleet)
         if not domains.has_any.any():
             given_by = "--scope" if args.scope else "[failover] scope"
             raise InvalidRequest(f"{given_by}: no host has the metadata key {scope!r}")
-        reserve = mover.reserve
-        if args.formatter == "table" and not (args.columns or args.sort_columns):
-            # The other columns name every instance too, and the table is wide enough.
-            self.columns = tuple(name for name in self.columns if name != "instances")
-        if not (reserve and reserve.scope == scope):
-            judge = failover_judge(self.conf, without_failover(mover.engine))
-            reserve = Reserve(scope, judge, mover.draft.cache)
-        self.report_unknowns(facts.unknown_requests(mover, mover.fleet.nodes))
-        for loss in survive(mover, domains, reserve):
-            self.exit_status |= bool(loss.homeless or loss.unlisted)
+        self._has_racks = mover.fleet.has_scope(RACK_KEY) and not args.scope
+        self._without_key = sorted({x.host for x in mover.nodes_in_scope if not domains.of(x)})
+        self._unknowns = facts.unknown_requests(mover, mover.fleet.nodes)
+        self.report_unknowns(self._unknowns)
+        names = {name for node in mover.nodes_in_scope for name in domains.of(node)}
+        for loss in survive(mover, domains, reserve_for(self.conf, mover, scope), names):
+            self.exit_status |= bool(loss.total)
             unknown = f"at least {loss.unlisted} whose names and sizes are not known"
             yield {
                 "domain": loss.domain,
-                "homeless": len(loss.homeless) + loss.unlisted,
+                "homeless": loss.total,
                 "instances": sorted(loss.homeless),
-                "no_room": sorted(loss.homeless.keys() - loss.unrebuildable - loss.undescribed),
+                "no_room": sorted(loss.no_room),
                 "unrebuildable": sorted(loss.unrebuildable),
                 "reasons": loss.homeless | ({"(unlisted)": unknown} if loss.unlisted else {}),
+                "running": loss.running,
+                "lacking": loss.lacking,
+                "why": loss.why(),
             }
+
+    def is_worth_a_line(self, row: Row) -> bool:
+        return bool(row["homeless"])
+
+    def summary(self, rows: Sequence[Row]) -> Iterator[str]:
+        scope, every = self._scope, counted(len(rows), self._scope)
+        if lost := sorted(filter(self.is_worth_a_line, rows), key=lambda row: -row["homeless"]):
+            worst, names = lost[0], some_of([row["domain"] for row in lost])
+            yield f"{len(lost):,} of {every} cannot be lost: {names}."
+            yield (
+                f"If {scope} {worst['domain']} failed, {worst['homeless']:,} of its "
+                f"{counted(worst['running'], 'instance')} could not be built again."
+            )
+        elif not rows:
+            yield f"No {scope} matches."
+        else:
+            which = f"any one of {every}" if len(rows) > 1 else f"{scope} {rows[0]['domain']}"
+            yield f"If {which} failed, all of its known instances could be built again elsewhere."
+        if self._without_key:
+            yield f"These hosts have no {scope}, and were not tried: {some_of(self._without_key)}."
+        if self._unknowns:
+            yield "Some facts are lacking, as it says above, so the real loss may be greater."
+        if scope == "host" and self._has_racks:
+            yield f"To try the loss of whole racks, give --scope {RACK_KEY}."

@@ -1,7 +1,7 @@
 """The connection to the running workers."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oslo_config import cfg
@@ -10,6 +10,7 @@ from scheduler_worker.bus.rpc.transport import rpc_url
 from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
 from scheduler_worker.cmd.manage import Manage
 from scheduler_worker.conf.history import own_topic
+from scheduler_worker.model import progress
 
 LOOKUP_SECONDS = 10
 # Placing thousands of instances takes a while.
@@ -49,16 +50,25 @@ class Workers(Client):
 
     def export_parts(self, is_fresh: bool = False) -> Iterator[dict[str, Any]]:
         """The parts of one snapshot. Each has the export's keys, and some of each list's items."""
-        page = self._call("export", {"fresh": is_fresh}, version="1.4")
-        yield page["part"]
-        while page["next"] is not None:
-            arguments = {"id": page["id"], "offset": page["next"]}
-            if not (page := self._call_until_answered("export", arguments, version="1.3")):
-                raise SchedulerUnavailable("The worker that began the export no longer has it.")
+        with progress.task("Fetching hosts from a worker") as task:
+            page = self._call("export", {"fresh": is_fresh}, version="1.4")
             yield page["part"]
+            while page["next"] is not None:
+                task.done += len(page["part"]["hosts"])
+                arguments = {"id": page["id"], "offset": page["next"]}
+                if not (page := self._call_until_answered("export", arguments, version="1.3")):
+                    raise SchedulerUnavailable("The worker that began the export no longer has it.")
+                yield page["part"]
+
+    def hosts_where(self, conditions: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+        """As `list_hosts`, for the hosts that have all of these labels or aggregate metadata."""
+        return list(self._paged("list_hosts", {"where": conditions}, "1.6"))
 
     def list_decisions(self, **query: Any) -> Iterator[dict[str, Any]]:
-        return self._paged("list_decisions", query, "1.1")
+        with progress.task("Fetching decisions from a worker") as task:
+            for decision in self._paged("list_decisions", query, "1.1"):
+                task.done += 1
+                yield decision
 
     def store_aggregate(self, aggregate: dict[str, Any]) -> None:
         self._call("store_aggregate", {"aggregate": aggregate}, version="1.2")

@@ -91,7 +91,7 @@ class Assembly:
         self._inspector = Inspector(scheduler)
         self.hold_upkeep = HoldUpkeep(scheduler, self._inspector)
         self._listings = Listings(scheduler, self._inspector)
-        self._exports = Exports(scheduler, self._inspector)
+        self.exports = Exports(scheduler, self._inspector)
         self.journal = Journal(scheduler, self._inspector)
         self.history = History(conf, self.journal.metrics.registry, scheduler)
         self._observers = Observers(
@@ -134,7 +134,7 @@ class Assembly:
 
     def keep_up(self) -> None:
         """One round of upkeep, for about every second. Raises SchedulerUnavailable."""
-        self._exports.drop_abandoned()
+        self.exports.drop_abandoned()
         expired = self.scheduler.sync()
         if placement := self._selector.placement:
             placement.keep_up(expired)
@@ -160,7 +160,7 @@ class Assembly:
             HoldsApi(Holds(scheduler, self._inspector, self.hold_upkeep), reader),
             StatusApi(scheduler, self._describe),
             ExplainApi(self._inspector, self.journal, self.history, reader),
-            ListingApi(self._listings, self._exports),
+            ListingApi(self._listings, self.exports),
             AggregatesApi(scheduler),
             MaintenanceApi(scheduler, self._inspector),
             PingEndpoint(),

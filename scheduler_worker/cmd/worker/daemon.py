@@ -30,6 +30,7 @@ from scheduler_worker.cmd.worker.housekeeping import (
 )
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
 from scheduler_worker.cmd.worker.readiness import ReadinessTask
+from scheduler_worker.cmd.worker.room import RoomTask
 from scheduler_worker.conf.history import own_topic
 from scheduler_worker.model.bridge import refresh_topic
 from scheduler_worker.model.errors import ConfigError
@@ -97,6 +98,7 @@ class Worker:
         self._reserve_task = UpkeepTask(assembly.scheduler.reserve, self._is_warm)
         self._history_task = HistoryTask(assembly.history)
         self._builds_task = BuildsTask(conf, client, assembly.scheduler)
+        self._room_task = RoomTask(assembly, lambda: self.conf, self._is_warm)
         self._readiness_task = ReadinessTask(
             conf,
             casts,
@@ -154,6 +156,7 @@ class Worker:
         self._reserve_task.start()
         self._history_task.start()
         self._builds_task.start()
+        self._room_task.start()
         self._readiness_task.start()
         while wait and not self.wait_until_ready(timeout=1):
             pass
@@ -192,6 +195,7 @@ class Worker:
         self._holds_task.stop(_GOODBYE_SECONDS)
         self._reserve_task.stop(_GOODBYE_SECONDS)
         self._builds_task.stop(_GOODBYE_SECONDS)
+        self._room_task.stop(_GOODBYE_SECONDS)
         for server in self._servers:
             server.stop()
         unanswered = [

@@ -4,11 +4,10 @@ import numpy as np
 import os_traits
 
 from scheduler_worker.engine.filters.base import Check, CountingFilter
-from scheduler_worker.model.report import DISK_GB, MEMORY_MB, PCPU, VCPU
+from scheduler_worker.model.amounts import available, needed
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.fleet.fleet import Fleet, ResourceColumns
 
-_UNITS = {VCPU: "vCPUs", PCPU: "dedicated CPUs", MEMORY_MB: "MB", DISK_GB: "GB"}
 _ALWAYS_FORBIDDEN = frozenset({os_traits.COMPUTE_STATUS_DISABLED})
 
 
@@ -79,14 +78,19 @@ class ResourceFilter(Filter):
         return np.where(self.mask(search), count, 0.0)
 
     def requirement(self, request: Request) -> str:
-        return self._quantity(next(filter(None, self._both_amounts(request)), 0))
+        return needed(self.resource, next(filter(None, self._both_amounts(request)), 0))
 
     def why_not(self, host: HostState, search: Search) -> str:
-        needed = self._quantity(host.resources_for(search.request.demand).get(self.resource, 0))
-        return f"needs {needed}, has {self.resource_usage(search.fleet).largest[host.row]:.0f}"
-
-    def _quantity(self, amount: int) -> str:
-        return f"{amount} {_UNITS.get(self.resource, self.resource)}"
+        need = needed(
+            self.resource, host.resources_for(search.request.demand).get(self.resource, 0)
+        )
+        usage = self.resource_usage(search.fleet)
+        if not usage.usable[host.row]:
+            return f"needs {need}, and has none"
+        largest = available(self.resource, usage.largest[host.row])
+        if usage.max_unit[host.row] < usage.free[host.row]:
+            return f"needs {need}, and gives one instance at most {largest}"
+        return f"needs {need}, and has {largest} free"
 
     def resource_usage(self, fleet: Fleet) -> ResourceColumns:
         """Return each node's usage of the resource, under this filter's allocation ratios."""

@@ -21,6 +21,7 @@ from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.capacity import first_instances, most_that_fit
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
+from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
@@ -63,6 +64,8 @@ class Explanation(Value, frozen=True):
     unread_hints: list[str] = []
     # A refused request would fit if it could use the room that these holds keep.
     holds: list[str] = []
+    # If no host could take one of the instances even when empty, this says so, and why.
+    never_fits: str | None = None
 
 
 def explain(engine: Engine, draft: Draft, request: Request, host: str | None = None) -> Explanation:
@@ -78,7 +81,9 @@ def explain(engine: Engine, draft: Draft, request: Request, host: str | None = N
             found = _explain(engine, draft, offered, named)
             if found.refusal is None:
                 return found
-            return replace(found, holds=list(holds_in_the_way(engine, draft, offered)))
+            holds = list(holds_in_the_way(engine, draft, offered))
+            never = why_never(engine, draft, offered) if found.steps and not found.fitting else ""
+            return replace(found, holds=holds, never_fits=never or None)
     except NoValidHost as error:
         return Explanation(refusal=error.reason)
 

@@ -1,8 +1,11 @@
 """Finds the instances that could not be evacuated if a host, or a whole domain, failed."""
 
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator
 from typing import NamedTuple
 
+from scheduler_worker.model import progress
+from scheduler_worker.model.text import sentence
 from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.planning.failover.steering import fallbacks_in
 from scheduler_worker.planning.moves.goals import out_of_service
@@ -19,6 +22,7 @@ from scheduler_worker.state.topology.domains import Domains
 
 # A search is made for every domain, so each gets less effort than a plan does.
 _SURVIVAL_EFFORT = 300
+_REASONS_GIVEN = 2
 
 
 class Loss(NamedTuple):
@@ -31,22 +35,52 @@ class Loss(NamedTuple):
     undescribed: set[str]
     # The domain runs at least this many more instances, of which nothing is known.
     unlisted: int
+    # The domain runs so many instances in all.
+    running: int
+    # The instances that find `no_room` need this much of each resource class together.
+    lacking: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return len(self.homeless) + self.unlisted
+
+    @property
+    def no_room(self) -> set[str]:
+        return self.homeless.keys() - self.unrebuildable - self.undescribed
+
+    def why(self) -> str:
+        """Gives the commonest reasons, each with the number of instances that have it."""
+        reasons = Counter(reason.removesuffix(".") for reason in self.homeless.values())
+        reasons += Counter({"no host lists it, so its size is not known": self.unlisted})
+        commonest = reasons.most_common(_REASONS_GIVEN)
+        sentences = []
+        for reason, count in commonest:
+            how_many = f"all {count:,}" if count == self.total else f"{count:,} of them"
+            sentences += [sentence(reason), *[f"That goes for {how_many}."] * (self.total > 1)]
+        if others := self.total - sum(count for _, count in commonest):
+            sentences.append(f"`survive -f json` has the reasons of the other {others:,}.")
+        return " ".join(sentences)
 
 
-def survive(mover: Mover, domains: Domains, reserve: Reserve) -> Iterator[Loss]:
-    """Yields, for each domain, what its failure would do to its instances.
+def survive(
+    mover: Mover, domains: Domains, reserve: Reserve, names: Container[str] | None = None
+) -> Iterator[Loss]:
+    """Yields, for each domain or for those with these `names`, what its failure would do.
 
-    They are evacuated, so an obstacle only to migration does not count. No bystander is moved. The
-    `reserve`, which must be for the same domains, only suggests targets. The filters judge them.
+    Its instances are evacuated, so an obstacle only to migration does not count. No bystander is
+    moved. The `reserve`, which must be for the same domains, only suggests targets. The filters
+    judge them.
     """
     by_domain: dict[str, list[HostState]] = {}
     for node in mover.fleet.nodes:
         for name in domains.of(node):
-            by_domain.setdefault(name, []).append(node)
+            if names is None or name in names:
+                by_domain.setdefault(name, []).append(node)
     target_counts: dict[Hashable, int] = {}
-    for name, nodes in sorted(by_domain.items()):
-        guests = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
-        guests = list(map(mover.guests.to_evacuate, guests))
+    title = f"Trying the loss of each {domains.noun}"
+    for name, nodes in progress.over(sorted(by_domain.items()), title):
+        running = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
+        guests = list(map(mover.guests.to_evacuate, running))
         # A guest is sure to find a target if it has more than can fail or be filled by other
         # guests and slots, so it need not be tried.
         enough = len(nodes) + len(guests) + sum(node.reserved_count for node in nodes)
@@ -64,7 +98,19 @@ def survive(mover: Mover, domains: Domains, reserve: Reserve) -> Iterator[Loss]:
         hopeless.update(each.uuid for each in guests if each.why_stuck)
         undescribed = {each.uuid for each in guests if not each.is_known}
         unrebuildable = (hopeless & homeless.keys()) - undescribed
-        yield Loss(name, homeless, unrebuildable, undescribed, sum(map(unlisted, nodes)))
+        not_listed = sum(map(unlisted, nodes))
+        loss = Loss(
+            name, homeless, unrebuildable, undescribed, not_listed, len(running) + not_listed, {}
+        )
+        yield loss._replace(lacking=_total_demand(guests, loss.no_room))
+
+
+def _total_demand(guests: list[Guest], uuids: set[str]) -> dict[str, int]:
+    total = Counter[str]()
+    for guest in guests:
+        if guest.uuid in uuids:
+            total.update(guest.request.demand.resources)
+    return dict(total)
 
 
 def _evacuate(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.report import MEMORY_MB, PCPU, VCPU
 from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.moves.choosing import best_targets
@@ -46,9 +47,11 @@ def level_all(mover: Mover, allows_penalty: bool) -> bool:
     A node for which no move is found is not looked at again.
     """
     before, unsettled = len(mover.moves), mover.usable.copy()
-    while unsettled.any() and mover.moves_left >= 1:
-        row = np.where(unsettled, loads(mover.fleet), -1).argmax()
-        unsettled[row] = _level(mover, mover.fleet.nodes[row], allows_penalty)
+    with progress.task("Finding moves that even out the load") as task:
+        while unsettled.any() and mover.moves_left >= 1:
+            row = np.where(unsettled, loads(mover.fleet), -1).argmax()
+            unsettled[row] = _level(mover, mover.fleet.nodes[row], allows_penalty)
+            task.done = len(mover.moves)
     return len(mover.moves) > before
 
 

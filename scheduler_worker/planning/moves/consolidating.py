@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.planning.moves.clearing import clear_way, exceeds_free_room
 from scheduler_worker.planning.moves.guests import unlisted
@@ -40,7 +41,7 @@ def pack(mover: Mover) -> None:
     while before < len(mover.moves):
         before = len(mover.moves)
         _repack_zones(mover)
-        for node in _emptiest_first(mover):
+        for node in progress.over(_emptiest_first(mover), "Trying to empty each host"):
             _empty(mover, node)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from scheduler_worker.model.text import some_of
 from scheduler_worker.planning.moves.guests import why_unlisted
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.plugin import Column, HostState
@@ -71,6 +72,4 @@ def made_hot(mover: Mover, loads_before: Column) -> list[str]:
 
 def _with_host_names(nodes: Iterable[HostState], sentence: str) -> Iterator[str]:
     if hosts := sorted({node.host for node in nodes}):
-        others = len(hosts) - _HOSTS_NAMED
-        rest = f" and {others} more" if others > 0 else ""
-        yield sentence.format(", ".join(hosts[:_HOSTS_NAMED]) + rest)
+        yield sentence.format(some_of(hosts, _HOSTS_NAMED))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from scheduler_worker.model.refusal import Refusal
+from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.holds.relocation import move_slots_off
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.base import Distance, Goal
@@ -138,6 +139,11 @@ class _MakeRoom(Goal):
     def why_stuck(self, move_request: MoveRequest) -> str:
         # All the instances have the same reason, and looking for the holds in the way is slow.
         if not self._reason:
-            holds = self.mover.holds_in_the_way(self._request)
-            self._reason = f"No moves were found that help. {self._first_refusal}{holds}"
+            mover, request = self.mover, self._request
+            if never := why_never(mover.engine, mover.draft, request):
+                self._reason = f"No move would help. {never}"
+            else:
+                cause = self._first_refusal.in_words(with_preamble=False, with_counts=False)
+                holds = mover.holds_in_the_way(request)
+                self._reason = f"No moves were found that help. {cause}{holds}"
         return self._reason

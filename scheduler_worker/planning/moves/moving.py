@@ -17,6 +17,7 @@ from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.destination import NovaCellCheck
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.rules import Division
+from scheduler_worker.engine.filters.where import nodes_where
 from scheduler_worker.engine.guard import passing
 from scheduler_worker.model.errors import (
     NoValidHost,
@@ -25,12 +26,13 @@ from scheduler_worker.model.errors import (
 )
 from scheduler_worker.model.holds import kept_by
 from scheduler_worker.model.policies import Policy
+from scheduler_worker.planning.explain.cause import why_none_passes
 from scheduler_worker.planning.failover.check import FailoverCheck
 from scheduler_worker.planning.holds.in_the_way import holds_in_the_way
 from scheduler_worker.planning.moves.guests import Guest, Guests
 from scheduler_worker.planning.moves.migration import MigrationRules, Requirement
 from scheduler_worker.planning.moves.obstacles import how_to_evacuate, how_to_leave_affinity
-from scheduler_worker.planning.moves.restrictions import FillCheck, Restrictions, nodes_where
+from scheduler_worker.planning.moves.restrictions import FillCheck, Restrictions
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule, soft_penalties
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
@@ -383,10 +385,14 @@ class Mover:
                 if not self.move(move_request, next(search.candidate_hosts())):
                     return "it would take room that is kept for a failure"
             return "the others of its group cannot follow"
-        cause = chain.refusal(counts, search).in_words(with_preamble=False)
         culprit = chain.step_named(counts[-1].name)
         if isinstance(culprit, NovaCellCheck) and not guest.is_new:
-            return "no other host of its Nova cell is up and may be used, and no move leaves a cell"
+            return (
+                "no other host that it may use is up in its Nova cell, and Nova does not migrate "
+                "between cells"
+            )
+        search.candidates = allowed.copy()
+        cause = why_none_passes(culprit, chain, search)
         group = guest.request.group
         if group and _AFFINITIES.intersection(culprit.policies) and not guest.is_new:
             members = {*Locator(self.draft.cache).members(group), guest.uuid}

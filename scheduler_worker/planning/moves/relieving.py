@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from oslo_utils.strutils import bool_from_string
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.load import DIGITS, OPT_OUT_KEY, in_percent
 from scheduler_worker.model.text import duration
 from scheduler_worker.planning.moves import facts
@@ -74,7 +75,7 @@ class _Relief(Goal):
         before = -1
         while before < len(self.mover.moves):
             before = len(self.mover.moves)
-            for node in self.still_hot():
+            for node in progress.over(self.still_hot(), "Cooling each hot host"):
                 if self.mover.moves_left >= 1 and not self._why_wait(node):
                     self._cool(node)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.report import MEMORY_MB, VCPU
 from scheduler_worker.planning.failover.check import FEW_VETOES
 from scheduler_worker.planning.moves.choosing import Preference, best_targets
@@ -104,7 +105,8 @@ def relocate(
     )
     for strategy in _strategies(mover, movable, prefer) + last_resort:
         with mover.trial() as trial:
-            left = [each for each in movable if not move_directly(mover, each, *strategy)]
+            in_turn = progress.over(movable, "Finding a host for each instance")
+            left = [each for each in in_turn if not move_directly(mover, each, *strategy)]
             if not left:
                 trial.keep()
                 return not_yet_made(move_requests, trial.moves)
@@ -175,7 +177,7 @@ def _one_by_one(mover: Mover, pending: list[MoveRequest], bystanders: int, effor
     effort_each = max(effort // max(len(pending), 1), effort // 50)
     while pending:
         start, failed_keys = len(mover.moves), set()
-        for move_request in pending:
+        for move_request in progress.over(pending, "Making room by moving other instances"):
             guest = move_request.guest
             is_pending = not_yet_made([move_request], mover.moves[start:])
             if is_pending and guest.placement_key not in failed_keys:

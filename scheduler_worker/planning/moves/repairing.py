@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler_worker.engine.filters.breaches import NOWHERE, Standing
+from scheduler_worker.model import progress
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.groups import Groups
@@ -61,7 +62,7 @@ class _Repair(Goal):
             before = len(mover.moves)
             # Guests in the wrong zone go first. They must move anyway, which may mend a group too.
             relocate(mover, self._zone_moves())
-            for group_id in sorted(self._broken_ids):
+            for group_id in progress.over(sorted(self._broken_ids), "Mending each group"):
                 while _lessen_a_breach(mover, self._groups, group_id):
                     pass
             if self._restorer:

@@ -7,11 +7,8 @@ from typing import NamedTuple
 
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.engine.filters.inventory import ResourceFilter
-from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.report import MEMORY_MB, PCPU, VCPU
 from scheduler_worker.plugin import Filter, Mask, Request, Search
-from scheduler_worker.state.fleet.fleet import Fleet
-from scheduler_worker.state.topology.domains import Domains
 
 
 class Setbacks(NamedTuple):
@@ -32,17 +29,6 @@ class Restrictions(NamedTuple):
     max_fill: float = 1.0
     excluded_projects: frozenset[str] = frozenset()
     setbacks: Setbacks = Setbacks()
-
-
-def nodes_where(fleet: Fleet, conditions: Sequence[tuple[str, str]]) -> Mask:
-    """Returns the nodes that meet every condition. Raises InvalidRequest if none does."""
-    if not conditions:
-        return fleet.everywhere()
-    tests = [(Domains.by_metadata(fleet, key).of, value) for key, value in conditions]
-    found = fleet.mask_of(n for n in fleet.nodes if all(value in of(n) for of, value in tests))
-    if not found.any():
-        raise InvalidRequest(f"No host has {' and '.join(map('='.join, conditions))}.")
-    return found
 
 
 class FillCheck(Check):

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.value import Name, Value
 from scheduler_worker.planning.moves import facts, goals
@@ -79,7 +80,12 @@ class Roll:
         self._domains = _by_domain(mover, sorted(self._waiting - self._obstacles.keys()), by)
 
     def plan(self) -> RollPlan:
-        return RollPlan(list(iter(self.next_round, None)), self.stuck())
+        rounds = []
+        with progress.task("Giving each host a round", len(self._waiting)) as task:
+            for each in iter(self.next_round, None):
+                rounds.append(each)
+                task.done += len(each.hosts)
+        return RollPlan(rounds, self.stuck())
 
     def next_round(self) -> Round | None:
         """Makes the moves of one more round in the draft. Returns None if it can empty no host."""
@@ -98,7 +104,7 @@ class Roll:
     def stuck(self) -> list[Stuck]:
         """Says why each host that has had no round cannot be emptied."""
         mover, found = self._mover, list[Stuck]()
-        for host in sorted(self._waiting):
+        for host in progress.over(sorted(self._waiting), "Finding why hosts are stuck"):
             if not (reasons := self._obstacles.get(host)):
                 with mover.trial():
                     reasons = goals.drain(mover, _nodes_of(mover, [host]), _ROUND_EFFORT).stuck

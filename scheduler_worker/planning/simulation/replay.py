@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler_worker.engine.engine import Engine
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import NoValidHost, UnsupportedPolicyException
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU
 from scheduler_worker.model.request import Request
@@ -71,7 +72,8 @@ class Replay:
         probes = _commonest_flavors(events)
         stride = max(len(events) // SAMPLES, 1)
         yield self._sample(0, probes)
-        for done, (line, action, open_claims) in enumerate(events, 1):
+        in_turn = progress.over(events, "Replaying the requests")
+        for done, (line, action, open_claims) in enumerate(in_turn, 1):
             if open_claims is not None:
                 self._finish_builds(open_claims)
             if isinstance(action, Deletion):

@@ -9,6 +9,7 @@ from oslo_messaging import Target
 from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.bus.wire.request import RequestReader
+from scheduler_worker.model.limits import MAX_QUERY_TERMS
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.request import Request
 from scheduler_worker.service.api.nova_api import Context, request_in
@@ -28,6 +29,7 @@ PAGE_SIZE = 1000
 DETAILED_PAGE_SIZE = 200
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
+_Conditions = Annotated[list[tuple[str, str]], msgspec.Meta(max_length=MAX_QUERY_TERMS)]
 
 
 class StatusApi:
@@ -86,17 +88,23 @@ class ExplainApi:
 class ListingApi:
     """What the cache holds."""
 
-    target = Target(namespace="worker", version="1.4")
+    target = Target(namespace="worker", version="1.6")
 
     def __init__(self, listings: Listings, exports: Exports) -> None:
         self._listings = listings
         self._exports = exports
 
     def list_hosts(
-        self, context: Context, marker: Any = None, limit: Any = None, detail: bool = False
+        self,
+        context: Context,
+        marker: Any = None,
+        limit: Any = None,
+        detail: bool = False,
+        where: Any = (),
     ) -> list[Json]:
         page = read_page(marker, limit, DETAILED_PAGE_SIZE if detail else PAGE_SIZE)
-        return within_message_limit(self._listings.nodes(*page, detail))
+        conditions = parse(where, _Conditions, "where")
+        return within_message_limit(self._listings.nodes(*page, detail, conditions))
 
     def show_host(self, context: Context, host: Any) -> list[Json]:
         """One entry for each node of the host."""

@@ -326,7 +326,7 @@ def test_a_group_is_kept_just_if_the_filter_would_have_placed_it_so(policy, limi
             return host(name, *members, labels={})
 
         return mover_for(
-            conf, read_export({"hosts": [*map(report, racks)], "aggregates": aggregates})
+            conf, read_export([{"hosts": [*map(report, racks)], "aggregates": aggregates}])
         )
 
     @functools.cache

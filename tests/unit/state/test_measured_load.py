@@ -151,7 +151,7 @@ def test_an_export_has_all_that_the_worker_remembers():
     cloud.select(vcpus=4, force_hosts=["a"])
 
     exported = json.loads(json.dumps(export(Direct(cloud))))
-    copy = read_export(exported).restore(cloud.cache.fleet.settings)
+    copy = read_export([exported]).restore(cloud.cache.fleet.settings)
     assert [x.load for x in copy.fleet.nodes] == [x.load for x in cloud.cache.fleet.nodes]
     shown = [copy.fleet.load_in_percent(x, cloud.clock()) for x in copy.fleet.nodes]
     assert shown == [(70, 72), (85, 90), (None, None)]

@@ -17,6 +17,7 @@ from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalike
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
@@ -107,7 +108,7 @@ class _Fleet:
 
 def read_fleet(path: str) -> Snapshot:
     fleet = _Fleet(path)
-    for entry in tables.read_entries(path, VOCABULARY):
+    for entry in progress.over(tables.read_entries(path, VOCABULARY), "Reading the fleet file"):
         with entry.locating_errors():
             _read_entry(entry, fleet)
     snapshot = fleet.snapshot()
@@ -115,13 +116,14 @@ def read_fleet(path: str) -> Snapshot:
     return snapshot
 
 
-def read_export(export: dict[str, Any]) -> Snapshot:
-    """Read an export that a worker has just sent, so that nobody can have edited it."""
+def read_export(parts: Iterable[dict[str, Any]]) -> Snapshot:
+    """Read an export that a worker is sending, so that nobody can have edited it."""
     fleet = _Fleet("The worker")
-    with Entry("The worker's cache", 1, export).locating_errors():
-        parsed = _parse_export(export)
-        fleet.add(_still_valid(parsed.hosts, _read_host, "host"))
-        fleet.add_records(parsed)
+    for part in parts:
+        with Entry("The worker's cache", 1, part).locating_errors():
+            parsed = _parse_export(part)
+            fleet.add(_still_valid(parsed.hosts, _read_host, "host"))
+            fleet.add_records(parsed)
     return fleet.snapshot()
 
 
@@ -227,7 +229,7 @@ def _with_state(instance: Instance) -> Instance:
 def _still_valid(exported: list[dict[str, Any]], read: Callable[[Any], T], name: str) -> list[T]:
     """An earlier release may have taken in what a worker now drops."""
     valid = []
-    for fields in exported:
+    for fields in progress.over(exported, "Reading the export"):
         try:
             valid.append(read(fields))
         except InvalidRequest as fault:

@@ -16,6 +16,7 @@ import yaml
 
 from scheduler_worker.cmd.manage.inputs import yaml_text
 from scheduler_worker.cmd.manage.inputs.cells import unique_keys
+from scheduler_worker.model import progress
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.text import closest
@@ -141,7 +142,8 @@ def _other_unit(name: str, field: str) -> str | None:
 def read_text(path: str) -> str:
     """Reads a UTF-8 file. The path `-` means standard input."""
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with progress.hidden():  # The operator may be typing it.
+            data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         return data.decode("utf-8-sig")
     except OSError as error:
         raise InvalidRequest(f"{path}: {error.strerror}") from None

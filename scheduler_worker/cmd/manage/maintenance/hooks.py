@@ -11,6 +11,8 @@ import signal
 import subprocess
 from collections.abc import Iterable, Sequence
 
+from scheduler_worker.model import progress
+
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.5
 
@@ -34,6 +36,12 @@ def start(words: Sequence[str]) -> subprocess.Popen[bytes]:
     prctl = ctypes.CDLL(None).prctl
     end_with_parent = functools.partial(prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     return subprocess.Popen(words, stdin=subprocess.DEVNULL, preexec_fn=end_with_parent)
+
+
+def run(words: Sequence[str]) -> int:
+    """Runs a program to its end, with the terminal to itself, and returns its exit status."""
+    with progress.hidden():
+        return start(words).wait()
 
 
 def wait_briefly(programs: Iterable[subprocess.Popen[bytes]]) -> None:

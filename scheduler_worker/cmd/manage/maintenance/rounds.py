@@ -106,7 +106,7 @@ class Rounds:
     def _wait_for_gate(self) -> str:
         """Returns why no round may start, or ""."""
         gate, deadline = self._args.gate, self._retry.now() + self._args.gate_timeout
-        while gate and not self._is_too_late() and (status := hooks.start(gate).wait()):
+        while gate and not self._is_too_late() and (status := hooks.run(gate)):
             verdict = f"The gate {how_it_ended(status)}"
             if (seconds_left := deadline - self._retry.now()) <= 0:
                 return f"{verdict}, so no round was started."

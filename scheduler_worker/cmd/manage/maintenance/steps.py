@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from scheduler_worker.cmd.manage.maintenance import hooks
 from scheduler_worker.cmd.manage.workers import Workers
+from scheduler_worker.model import progress
 from scheduler_worker.model.maintenance import HostStage
 from scheduler_worker.model.text import abridged, duration, how_it_ended
 from scheduler_worker.openstack.compute.retry import Retrier
@@ -86,7 +87,7 @@ class Steps:
         self._record.note_all("running", hosts)
         succeeded = []
         # If anything fails here, the stack waits for the programs, as one may be half-way.
-        with contextlib.ExitStack() as stack:
+        with progress.hidden(), contextlib.ExitStack() as stack:
             running = {}
             for host in hosts:
                 self._say(f"{host} is empty. Running the command.")

@@ -1,5 +1,8 @@
 """The command `scheduler-manage plan room`."""
 
+import argparse
+
+from scheduler_worker import client
 from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage import placing
 from scheduler_worker.cmd.manage.base import Arguments
@@ -16,12 +19,17 @@ class Room(placing.TakesARequest, PlanCommand):
 
     _request: Request | None = None
 
-    def is_behind_nova(self, args: Arguments) -> bool:
-        return self.app.credentials.are_given if args.fleet else super().is_behind_nova(args)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        placing.add_refused(parser)
 
     def plan(self, mover: Mover, args: Arguments) -> Plan:
         # With --apply this is called many times, and standard input can be read only once.
         if self._request is None:
-            arguments = to_arguments(placing.request_from(args))
-            self._request = request_reader(self.conf).read(**arguments)
+            self._request = request_reader(self.conf).read(**to_arguments(self._keywords(args)))
         return goals.room(mover, self._request)
+
+    def _keywords(self, args: Arguments) -> client.Request:
+        if not args.refused:
+            return placing.request_from(args)
+        placing.check_refused_stands_alone(args)
+        return placing.refused_request(self.app, args.refused)

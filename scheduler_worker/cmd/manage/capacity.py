@@ -1,0 +1,124 @@
+"""The command `scheduler-manage capacity`."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from cliff.formatters.base import ListFormatter
+
+from scheduler_worker.client import InvalidRequest
+from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage.base import Arguments, Row, Showing, cell
+from scheduler_worker.cmd.manage.flavors import count_each, flavors_of, room_in_words
+from scheduler_worker.cmd.manage.inputs.requests import read_requests
+from scheduler_worker.cmd.manage.inputs.tables import Entry
+from scheduler_worker.cmd.manage.questions import Question
+from scheduler_worker.cmd.manage.tables import fitted, terminal_width, wrapped
+from scheduler_worker.model import progress
+from scheduler_worker.model.text import counted, printable, some_of
+
+Answer = dict[str, Any]
+
+
+class Capacity(Question, Showing):
+    """Count how many more instances of a kind fit, in all and in each zone. Claims nothing.
+
+    A `--request` file with a list of flavors gives a row for each. If one of them is invalid, it
+    counts 0, and a column gives the reasons. With a what-if flag, `before` is the count without it.
+    """
+
+    # `take_action` keeps the entries of --request here, as standard input can be read only once.
+    _entries: list[Entry]
+    _answers: list[Answer]
+
+    def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
+        self._entries = read_requests(parsed_args.request) if parsed_args.request else []
+        if len(self._entries) <= 1:
+            return super().take_action(parsed_args)
+        flavors = flavors_of(self._entries, functools.partial(placing.with_flags, parsed_args))
+        with self.answerers(parsed_args, wants_unchanged=True) as (answerer, unchanged):
+            self._answers = answers = count_each(flavors, answerer.capacity)
+            for number, old in enumerate(
+                count_each(flavors, unchanged.capacity) if unchanged else ()
+            ):
+                answers[number]["before"] = old["instances"]
+        zones = _zones(answers)
+        more = ["reason"] * any(x["is_invalid"] for x in answers) + ["before"] * bool(unchanged)
+        more += ["is_exact"] * (not all(each["is_exact"] for each in answers))
+        return ["flavor", "instances", *map(printable, zones), *more], [
+            [cell(each["flavor"], parsed_args.formatter), each["instances"]]
+            + [each["zones"].get(zone, 0) for zone in zones]
+            + [cell(each.get(name), parsed_args.formatter) for name in more]
+            for each in answers
+        ]
+
+    def fields(self, args: Arguments) -> Row:
+        if args.request and not self._entries:
+            raise InvalidRequest(f"{args.request}: has no requests")
+        request = placing.with_flags(args, self._entries[0].fields if args.request else {})
+        with self.answerers(args, wants_unchanged=True) as (answerer, unchanged):
+            answer = answerer.capacity(**request)
+            if unchanged:
+                answer["before"] = unchanged.capacity(**request)["instances"]
+        self._answers = [answer]
+        return answer
+
+    def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
+        width = parsed_args.max_width = parsed_args.max_width or terminal_width()
+        is_for_people = parsed_args.formatter == "table" and not parsed_args.columns
+        if len(self._answers) == 1:
+            super().produce_output(parsed_args, column_names, data)
+        elif is_for_people:
+            self.say(*_table(self._answers, width), "")
+        elif not isinstance(self.formatter, ListFormatter):
+            raise InvalidRequest(f"-f {parsed_args.formatter} cannot show a list of flavors.")
+        else:
+            shown = [name in (parsed_args.columns or column_names) for name in column_names]
+            header, *rows = (list(itertools.compress(row, shown)) for row in (column_names, *data))
+            with progress.hidden():
+                self.formatter.emit_list(header, rows, self.app.stdout, parsed_args)
+        if is_for_people:
+            self.say(*wrapped(printable(" ".join(_summary(self._answers))), width))
+        return 0
+
+
+def _zones(answers: Sequence[Answer]) -> list[str]:
+    return sorted({zone for each in answers for zone in each["zones"]})
+
+
+def _table(answers: Sequence[Answer], width: int) -> Iterator[str]:
+    zones, is_compared = _zones(answers), "before" in answers[0]
+    headings = ["flavor", "instances", *["before", "change"] * is_compared, *zones, "reason"]
+    rows = [
+        [
+            each["flavor"],
+            room_in_words(each),
+            *([f"{each['before']:,}", f"{_change(each):+,}"] if is_compared else ()),
+            *(f"{each['zones'].get(zone, 0):,}" for zone in zones),
+            each.get("reason", ""),
+        ]
+        for each in answers
+    ]
+    if not any(row[-1] for row in rows):
+        headings[-1] = ""
+    return fitted([headings, *rows], "<" + ">" * (len(headings) - 2) + "<", width)
+
+
+def _summary(answers: Sequence[Answer]) -> Iterator[str]:
+    if len(answers) == 1:
+        (only,) = answers
+        yield f"There is room for {room_in_words(only)} more."
+        if "before" in only:
+            yield f"Without the change it is {only['before']:,}, so that makes {_change(only):+,}."
+    else:
+        full = [each["flavor"] for each in answers if not each["instances"]]
+        yield f"There is room for {len(answers) - len(full)} of {counted(len(answers), 'flavor')}."
+        yield from [f"There is none for {some_of(full)}."] if full else ()
+        yield "Each figure is for that flavor alone, as they all share the same room."
+    if any(each.get("reserve") for each in answers):
+        yield "The room that is kept for a failure is not counted."
+
+
+def _change(answer: Answer) -> int:
+    return int(answer["instances"] - answer["before"])

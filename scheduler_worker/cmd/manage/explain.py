@@ -1,0 +1,45 @@
+"""The command `scheduler-manage explain`."""
+
+import argparse
+
+from scheduler_worker.cmd.manage import placing
+from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row
+from scheduler_worker.cmd.manage.fleet_flags import is_supposed
+from scheduler_worker.cmd.manage.inputs.requests import missing_size
+from scheduler_worker.cmd.manage.narration import narrate
+from scheduler_worker.cmd.manage.questions import Question
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+
+
+class Explain(Question, Narrated):
+    """Say where a request would go and why, or why it cannot be placed. Claims nothing.
+
+    With `--instance` and no sizes, the request is that instance's latest in the history.
+    """
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--host", help="Also say why this host is refused, or loses.")
+        placing.add_refused(parser)
+
+    def lines(self, args: Arguments) -> list[str]:
+        return narrate(self.fields(args))
+
+    def fields(self, args: Arguments) -> Row:
+        lacks_size = not placing.gives_a_request(args) and missing_size(
+            placing.flagged_fields(args)
+        )
+        if args.refused:
+            placing.check_refused_stands_alone(args)
+            # A worker remembers its latest refusals, even if the history is off.
+            if not is_supposed(args):
+                with connect(self.app, DECISION_SECONDS) as workers:
+                    if explanation := workers.explain_refusal(args.refused, args.host):
+                        return explanation
+            request = placing.refused_request(self.app, args.refused)
+        elif args.instance_uuids and lacks_size:
+            stored = placing.stored_request(self.app, args.instance_uuids[0])
+            request = placing.request_from(args, stored)
+        else:
+            request = placing.request_from(args)
+        with self.answerers(args) as (answerer, _):
+            return answerer.explain(host=args.host, **request)

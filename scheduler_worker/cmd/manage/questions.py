@@ -1,0 +1,40 @@
+"""The base of `explain` and `capacity`, which ask a worker, or else a fleet as it might be."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from scheduler_worker.cmd.manage import fleet_flags
+from scheduler_worker.cmd.manage.base import Arguments
+from scheduler_worker.cmd.manage.placing import TakesARequest
+from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, Workers, connect
+
+# The engine is slow to import, and a question to a worker does not need it.
+if TYPE_CHECKING:
+    from scheduler_worker.cmd.manage.stand_in import StandIn
+
+
+class Question(TakesARequest):
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        fleet_flags.add_flags(parser)
+        return parser
+
+    @contextlib.contextmanager
+    def answerers(
+        self, args: Arguments, wants_unchanged: bool = False
+    ) -> Iterator[tuple["Workers | StandIn", "StandIn | None"]]:
+        """Yields whom to ask and, if wanted and there are changes, the fleet without them."""
+        if not fleet_flags.is_supposed(args):
+            with connect(self.app, DECISION_SECONDS) as workers:
+                yield workers, None
+            return
+        from scheduler_worker.cmd.manage import fleet_changes, snapshots
+        from scheduler_worker.cmd.manage.stand_in import StandIn
+
+        conf = snapshots.planning_conf(self.app)
+        fleet = snapshots.fleet_from(self.app, args.fleet)
+        changed = StandIn.of(conf, fleet_changes.apply(fleet, args, conf))
+        is_compared = wants_unchanged and fleet_flags.has_changes(args)
+        yield changed, StandIn.of(conf, fleet) if is_compared else None

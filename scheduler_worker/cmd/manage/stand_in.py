@@ -1,0 +1,55 @@
+"""Answers questions about a snapshot in this process, as a worker would about its cache."""
+
+import random
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, Unpack
+
+from oslo_config import cfg
+
+from scheduler_worker.bus.wire.listing import plain
+from scheduler_worker.client import Request
+from scheduler_worker.client.request import to_arguments
+from scheduler_worker.engine.engine import Engine
+from scheduler_worker.engine.filters.load import IoOpsFilter
+from scheduler_worker.planning import capacity
+from scheduler_worker.planning.explain.explanation import explain
+from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.snapshot import Snapshot
+
+T = TypeVar("T")
+
+# Room is counted for many flavors at a time, so each gets less time than `capacity` does.
+_ROOM_SECONDS = 2
+
+
+class StandIn:
+    """Its `explain` and `capacity` are those of the client."""
+
+    def __init__(self, conf: cfg.ConfigOpts, engine: Engine, draft: Draft) -> None:
+        self.engine, self.draft = engine, draft
+        self._reader = request_reader(conf)
+
+    @classmethod
+    def of(cls, conf: cfg.ConfigOpts, snapshot: Snapshot) -> Self:
+        draft = Draft(snapshot.restore(cache_settings(conf)), snapshot.taken_at)
+        return cls(conf, load_engine(conf, random.Random(0)), draft)
+
+    def explain(self, *, host: str | None = None, **request: Unpack[Request]) -> dict[str, Any]:
+        read = self._reader.read(**to_arguments(request))
+        return dict(plain(explain(self.engine, self.draft, read, host)))
+
+    def capacity(self, **request: Unpack[Request]) -> dict[str, Any]:
+        return self._count(self.engine, request, None)
+
+    def room(self, **request: Unpack[Request]) -> dict[str, Any]:
+        """As `capacity`, for instances that come one by one, and so meet no limit on builds."""
+        return self._count(self.engine.without_filters(IoOpsFilter), request, _ROOM_SECONDS)
+
+    def _count(self, engine: Engine, request: Request, seconds: float | None) -> dict[str, Any]:
+        def ask(question: Callable[[Engine, Draft], T]) -> T:
+            with self.draft.trial():
+                return question(engine, self.draft)
+
+        read = self._reader.read(**to_arguments(request))
+        return dict(plain(capacity.count(read, ask, ask, seconds)))

@@ -1,0 +1,20 @@
+"""Says in one sentence why no host takes an instance. It is for operators, and not for tenants."""
+
+from scheduler_worker.engine.filter_chain import FilterChain
+from scheduler_worker.engine.filters.inventory import ResourceFilter
+from scheduler_worker.engine.guard import ask
+from scheduler_worker.model.amounts import available
+from scheduler_worker.plugin import Filter, Search
+
+
+def why_none_passes(culprit: Filter, chain: FilterChain, search: Search) -> str:
+    """`culprit` is the step that leaves no candidate. The search must not have been narrowed."""
+    need = ask(culprit, culprit.requirement, search.request)
+    if not isinstance(culprit, ResourceFilter):
+        needs = f"it needs {need}, and " if need else ""
+        return f"{needs}step {culprit.name} refuses every host that is left for it."
+    earlier = chain.steps[: chain.steps.index(culprit)]
+    chain.only(earlier.__contains__).narrow(search)
+    most = culprit.resource_usage(search.fleet).largest[search.candidates].max(initial=0)
+    free = f"more than {available(culprit.resource, most)}" if most >= 1 else "any"
+    return f"it needs {need}, and no host that it may use has {free} free (step {culprit.name})."
