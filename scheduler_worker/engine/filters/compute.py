@@ -1,6 +1,7 @@
 """Filters on the state of the compute service."""
 
 from scheduler_worker.engine.filters.guest_kind import GuestKind
+from scheduler_worker.model.text import duration
 from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 
 _GUEST_KIND_KEYS = ("image_architecture", "image_hypervisor_type", "image_vm_mode")
@@ -41,7 +42,7 @@ class ComputeFilter(Filter):
         kind = _guest_kind(search.request)
         if kind and search.fleet.is_up(search.now)[host.row]:
             return kind.why_not(host)
-        return f"last reported {search.now - host.reported_at:.0f} s ago"
+        return f"last reported {duration(search.now - host.reported_at)} ago"
 
 
 class RetryFilter(Filter):

@@ -35,7 +35,9 @@ class GuestKind(NamedTuple):
 
     def why_not(self, host: HostState) -> str:
         supported = ", ".join("/".join(triple) for triple in host.supported_instances)
-        return f"needs {self}, supports {supported or 'nothing that it reports'}"
+        if not supported:
+            return f"does not report what it supports, and the instance needs {self}"
+        return f"supports {supported}, but the instance needs {self}"
 
     def _is_met_by(self, triple: tuple[str, str, str]) -> bool:
         pairs = zip(self, self.named(*triple), strict=True)

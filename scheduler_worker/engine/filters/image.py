@@ -53,7 +53,7 @@ class ImagePropertiesFilter(Filter):
         if wanted and not _of_version(search.fleet, str(wanted))[host.row]:
             version = versionutils.convert_version_to_str(_HOST_VERSION.of(host))
             return f"has hypervisor version {version}, not {wanted}"
-        return f"needs {properties[_BITS]} address bits, has {_HOST_BITS.of(host)}"
+        return f"has {_HOST_BITS.of(host)} address bits, but the image needs {properties[_BITS]}"
 
     def _kind(self, request: Request) -> GuestKind:
         properties = request.image.properties

@@ -9,8 +9,10 @@ from scheduler_worker.engine.filters.base import CountingFilter
 from scheduler_worker.engine.filters.inventory import ResourceFilter
 from scheduler_worker.engine.filters.steering import SetsLimits
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU
+from scheduler_worker.model.text import counted
 from scheduler_worker.plugin import Column, HostState, Request, Search
 from scheduler_worker.state.fleet.fleet import Figures
+from scheduler_worker.state.hardware.reasons import exact_size, shortage
 
 _FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
 
@@ -55,13 +57,15 @@ class _ExactFilter(CountingFilter, SetsLimits):
     """Passes hosts on which the instance would use exactly what is free, as on bare metal."""
 
     resource: ClassVar[str]
-    unit: ClassVar[str]
 
     @abc.abstractmethod
     def free(self, figures: Figures) -> Column: ...
 
     @abc.abstractmethod
     def demand(self, request: Request) -> int: ...
+
+    @abc.abstractmethod
+    def in_words(self, amount: float) -> str: ...
 
     def capacity(self, search: Search) -> Column:
         demand = self.demand(search.request)
@@ -73,16 +77,19 @@ class _ExactFilter(CountingFilter, SetsLimits):
         return _limit(host, self.resource, 1.0)
 
     def requirement(self, request: Request) -> str:
-        return f"exactly {self.demand(request)} {self.unit} free"
+        return f"exactly {self.in_words(self.demand(request))} free"
 
     def why_not(self, host: HostState, search: Search) -> str:
-        free = self.free(search.fleet.figures)[host.row]
-        return f"needs {self.requirement(search.request)}, has {free:.0f}"
+        free = self.in_words(max(self.free(search.fleet.figures)[host.row], 0))
+        needed = self.in_words(self.demand(search.request))
+        return f"has {free} free, but the instance needs exactly {needed}"
 
 
 class ExactRamFilter(_ExactFilter):
     resource = MEMORY_MB
-    unit = "MB of RAM"
+
+    def in_words(self, amount: float) -> str:
+        return f"{exact_size(amount)} of RAM"
 
     def free(self, figures: Figures) -> Column:
         return figures.free_ram_mb
@@ -93,7 +100,9 @@ class ExactRamFilter(_ExactFilter):
 
 class ExactCoreFilter(_ExactFilter):
     resource = VCPU
-    unit = "vCPUs"
+
+    def in_words(self, amount: float) -> str:
+        return counted(int(amount), "vCPU")
 
     def free(self, figures: Figures) -> Column:
         return figures.vcpus_total - figures.vcpus_used
@@ -104,7 +113,9 @@ class ExactCoreFilter(_ExactFilter):
 
 class ExactDiskFilter(_ExactFilter):
     resource = DISK_GB
-    unit = "MB of disk"
+
+    def in_words(self, amount: float) -> str:
+        return f"{exact_size(amount)} of disk"
 
     def free(self, figures: Figures) -> Column:
         return figures.free_disk_mb
@@ -131,10 +142,17 @@ def flavor_capacity(search: Search) -> Column:
 
 
 def describe_flavor(request: Request) -> str:
-    return f"{request.flavor.memory_mb} MB of RAM and {disk_mb(request)} MB of disk free"
+    ram, disk = exact_size(request.flavor.memory_mb), exact_size(disk_mb(request))
+    return f"{ram} of RAM and {disk} of disk free"
 
 
 def why_flavor_does_not_fit(host: HostState, request: Request) -> str:
-    return (
-        f"needs {describe_flavor(request)}, has {host.free_ram_mb:.0f} and {host.free_disk_mb:.0f}"
-    )
+    lacks = []
+    for what, free_mb, needed_mb in (
+        ("RAM", host.free_ram_mb, request.flavor.memory_mb),
+        ("disk", host.free_disk_mb, disk_mb(request)),
+    ):
+        if needed_mb and free_mb < needed_mb:
+            free, needed = shortage(free_mb, needed_mb)
+            lacks.append(f"has {free} of {what} free, but the instance needs {needed}")
+    return "; ".join(lacks) or f"does not have {describe_flavor(request)}"

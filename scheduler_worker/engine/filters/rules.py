@@ -13,6 +13,7 @@ from scheduler_worker.engine.filters.steering import Coupling
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.spec import ServerGroup
+from scheduler_worker.model.text import counted
 from scheduler_worker.plugin import Column, HostState, Mask, Search
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.topology.domains import Domains
@@ -192,7 +193,9 @@ class Together(Rule):
             # the next member until it has arrived.
             claimed = map(locator.node_of, search.cache.records_of(claim.instance_uuid))
             if len(set(map(domains.of, (*claimed, *search.fleet.locate(claim.instance_uuid))))) > 1:
-                raise SchedulerUnavailable("A member of the group is between two places just now.")
+                raise SchedulerUnavailable(
+                    "A member of the affinity group is being moved. Try again once it has arrived."
+                )
 
     def capacity(self) -> Column:
         return np.where(self.mask(), np.inf, 0.0)
@@ -274,7 +277,8 @@ class Apart(Rule):
 
     def _objection(self, counts: dict[str, int]) -> str:
         fullest = max(counts, key=counts.__getitem__)
-        return f"{fullest} holds {counts[fullest]} of the group, and may hold {self.limit}"
+        members = counted(counts[fullest], "member")
+        return f"{fullest} already has {members} of the group, and the limit is {self.limit}"
 
 
 class Quorum(Apart):

@@ -86,7 +86,10 @@ class DynamicAggregateFilter(OpensReserve, AmendsClaims, VetoesAlternates, Coupl
         wanted = self._wanted(request)
         if len(wanted) == 1:
             return f"a host of type {wanted[0]}"
-        return f"one type for a spare, but has more than one flavor type: {', '.join(wanted)}"
+        return (
+            f"a host of type {' or '.join(wanted)}, and not a spare, "
+            "as the request has more than one flavor type"
+        )
 
     def why_not(self, host: HostState, search: Search) -> str:
         if host.host_type:

@@ -1,19 +1,41 @@
 """Puts into words what hardware a guest needs, and why a host cannot provide it."""
 
+import math
 from collections.abc import Sequence
 
 from scheduler_worker.model.hardware import (
+    KIB_PER_MIB,
     FitRules,
     GuestCell,
     GuestTopology,
     HostHardware,
     PciRequest,
 )
-from scheduler_worker.state.hardware.cell_resources import resources_of
+from scheduler_worker.model.text import counted, ram_size
+from scheduler_worker.state.hardware.cell_resources import Requirement, resources_of
 from scheduler_worker.state.hardware.fit import choose_cells, has_threads, unmet_requirement
 from scheduler_worker.state.hardware.pci import serves
 
 OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
+# A requirement of memory starts its `what` with one of these units.
+_MIB_PER_UNIT = {"KiB": 1 / KIB_PER_MIB, "MiB": 1}
+
+
+def exact_size(megabytes: float) -> str:
+    """Give a size in GiB if that takes no rounding, and otherwise in MiB."""
+    return f"{megabytes:.0f} MiB" if megabytes % 512 else ram_size(megabytes)
+
+
+def shortage(free_mb: float, needed_mb: float) -> tuple[str, str]:
+    """Give what is free and what is needed, in MiB if they would look alike in GiB."""
+    free, needed = math.floor(max(free_mb, 0)), math.ceil(needed_mb)
+    if ram_size(free) == ram_size(needed):
+        return f"{free} MiB", f"{needed} MiB"
+    return ram_size(free), ram_size(needed)
+
+
+def describe_page_size(size_kb: int) -> str:
+    return f"{size_kb} KiB" if size_kb % KIB_PER_MIB else exact_size(size_kb // KIB_PER_MIB)
 
 
 def describe_topology(topology: GuestTopology, pci: Sequence[PciRequest]) -> str:
@@ -33,7 +55,7 @@ def describe_topology(topology: GuestTopology, pci: Sequence[PciRequest]) -> str
 
 def describe_devices(requests: Sequence[PciRequest]) -> str:
     return " and ".join(
-        f"{_counted(request.count, 'free PCI device')} ({_describe_specs(request)})"
+        f"{counted(request.count, 'free PCI device')} ({_describe_specs(request)})"
         for request in requests
     )
 
@@ -45,7 +67,8 @@ def why_no_cells(
     if missing := _missing_devices(host, pci):
         return missing
     if len(host.cells) < len(topology.cells):
-        return f"has {_counted(len(host.cells), 'NUMA cell')}, needs {len(topology.cells)}"
+        cells = counted(len(host.cells), "NUMA cell")
+        return f"has {cells}, but the instance needs {len(topology.cells)}"
     if topology.needs_threads and not has_threads(host):
         return "has one thread per core, and the thread policy is 'require'"
     if choose_cells(host, GuestTopology(topology.cells), (), rules) is None:
@@ -58,7 +81,7 @@ def why_no_cells(
 
 def why_no_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str:
     """Say why the devices run short. Call this only if `take_devices` returned None."""
-    competing = f"needs {describe_devices(requests)}, which compete for the same devices"
+    competing = f"cannot provide {describe_devices(requests)}, which compete for the same devices"
     return _missing_devices(host, requests) or competing
 
 
@@ -66,7 +89,8 @@ def _missing_devices(host: HostHardware, requests: Sequence[PciRequest]) -> str 
     for request in requests:
         free = sum(pool.count for pool in host.pools if serves(pool.properties, request.specs))
         if free < request.count:
-            return f"needs {describe_devices([request])}, has {free}"
+            devices = f"{counted(free, 'free PCI device')} ({_describe_specs(request)})"
+            return f"has {devices}, but the instance needs {request.count}"
     return None
 
 
@@ -75,8 +99,7 @@ def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules)
 
     def lacks(guest: GuestCell) -> list[str]:
         return [
-            f"cell {cell.id}: {unmet.what}: needs {unmet.amount}, "
-            f"has {max(0, *unmet.available):.0f}"
+            f"NUMA cell {cell.id} {_describe_lack(unmet)}"
             for cell in host.cells
             if (unmet := unmet_requirement(resources_of(cell), guest, rules))
         ]
@@ -85,22 +108,31 @@ def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules)
     return "; ".join(reasons)
 
 
+def _describe_lack(unmet: Requirement) -> str:
+    available = max(0, *unmet.available)
+    unit, _, kind = unmet.what.partition(" ")
+    if scale := _MIB_PER_UNIT.get(unit):
+        free, needed = shortage(available * scale, unmet.amount * scale)
+        return f"has {free} {kind}, but the instance needs {needed}"
+    # This one is a count of the guest's CPUs, not of the host's.
+    if unmet.what.startswith("pinned vCPUs"):
+        return "cannot isolate threads for a guest cell that pins no vCPU"
+    return f"has too few {unmet.what} ({math.floor(available)} of the {unmet.amount} needed)"
+
+
 def _describe_cell(cell: GuestCell) -> str:
     parts = []
     if cell.shared_cpus:
-        parts.append(_counted(cell.shared_cpus, "shared CPU"))
+        parts.append(counted(cell.shared_cpus, "shared CPU"))
     if pins := cell.pinned_cpus:
         policy = "" if cell.thread_policy == "prefer" else f" (threads: {cell.thread_policy})"
-        parts.append(_counted(pins, "dedicated CPU") + policy)
-    size = f"{cell.page_size} KiB" if isinstance(cell.page_size, int) else cell.page_size
-    parts.append(f"{cell.memory} MiB in {size} pages" if size else f"{cell.memory} MiB")
+        parts.append(counted(pins, "dedicated CPU") + policy)
+    size = describe_page_size(cell.page_size) if isinstance(cell.page_size, int) else cell.page_size
+    pages = "pages of any size" if size == "any" else f"{size} pages"
+    parts.append(f"{exact_size(cell.memory)} of RAM" + (f" in {pages}" if size else ""))
     return " and ".join(parts)
 
 
 def _describe_specs(request: PciRequest) -> str:
     specs = (", ".join(f"{name}={value}" for name, value in spec) for spec in request.specs)
     return " or ".join(spec or "any" for spec in specs)
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"{count} {thing}{'' if count == 1 else 's'}"

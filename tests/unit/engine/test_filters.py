@@ -82,13 +82,13 @@ CASES = {
     ),
     "system metadata that it does not": Case(
         "ComputeFilter",
-        "needs architecture armv7l, supports x86_64/kvm/hvm",
+        "supports x86_64/kvm/hvm, but the instance needs architecture armv7l",
         {"supported_instances": KVM},
         {"system_metadata": {"image_architecture": "armv7l"}},
     ),
     "system metadata, and a host with no triples": Case(
         "ComputeFilter",
-        "needs vm_mode hvm, supports nothing that it reports",
+        "does not report what it supports, and the instance needs vm_mode hvm",
         request={"system_metadata": {"image_vm_mode": "hvm"}},
     ),
     # ComputeCapabilitiesFilter
@@ -137,7 +137,7 @@ CASES = {
     "a missing capability": specs("InstanceTypeFilter", "gpu", "fermi", "reports no gpu"),
     "a flavor that fits only by overcommit": Case(
         "InstanceTypeFilter",
-        "needs 1024 MB of RAM and 10240 MB of disk free, has 384 and 1024000",
+        "has 384 MiB of RAM free, but the instance needs 1 GiB",
         {"memory_mb_used": 16000, "ram_allocation_ratio": 2},
     ),
     "a flavor on a disabled host": Case("InstanceTypeFilter", "is disabled", {"enabled": False}),
@@ -148,10 +148,11 @@ CASES = {
         {"hw_architecture": "i686"}, supported_instances=[["i386", "xapi", "pv"]]
     ),
     "a triple is compared field by field": image(
-        {"hw_vm_mode": "xen"}, "needs vm_mode xen, supports x86_64/xen/hvm"
+        {"hw_vm_mode": "xen"}, "supports x86_64/xen/hvm, but the instance needs vm_mode xen"
     ),
     "an architecture that nobody knows": image(
-        {"hw_architecture": "z80"}, "needs architecture z80, supports x86_64/xen/hvm"
+        {"hw_architecture": "z80"},
+        "supports x86_64/xen/hvm, but the instance needs architecture z80",
     ),
     "a version in range": image(
         {"img_hv_type": "xen", "img_hv_requested_version": ">=6.2, <8"}, hypervisor_version=6002000
@@ -164,7 +165,7 @@ CASES = {
     "a host with no version": image({"img_hv_type": "xen", "img_hv_requested_version": ">=6.2"}),
     "an image's address bits": image(
         {"img_hv_type": "xen", "hw_maxphysaddr_bits": 48},
-        "needs 48 address bits, has 46",
+        "has 46 address bits, but the image needs 48",
         cpu_info=CPU,
     ),
     "a host with no address bits": image({"img_hv_type": "xen", "hw_maxphysaddr_bits": 48}),
@@ -259,9 +260,15 @@ CASES = {
     ),
     # Exact sizes
     "exactly the free RAM": Case("ExactRamFilter", None, {"memory_mb_used": 15360}),
-    "more RAM": Case("ExactRamFilter", "needs exactly 1024 MB of RAM free, has 16384"),
+    "more RAM": Case(
+        "ExactRamFilter", "has 16 GiB of RAM free, but the instance needs exactly 1 GiB of RAM"
+    ),
     "exactly the free vCPUs": Case("ExactCoreFilter", None, {"vcpus_used": 15}),
-    "unknown vCPUs": Case("ExactCoreFilter", "needs exactly 1 vCPUs free, has 0", {"vcpus": None}),
+    "unknown vCPUs": Case(
+        "ExactCoreFilter",
+        "has 0 vCPUs free, but the instance needs exactly 1 vCPU",
+        {"vcpus": None},
+    ),
     "exactly the free disk": Case(
         "ExactDiskFilter", None, {"local_gb": 13}, {"flavor": {"ephemeral_gb": 2, "swap": 1024}}
     ),

@@ -29,18 +29,20 @@ def room_for_two(name="a", **fields):
     [
         (
             PINNED,
-            "needs a NUMA cell with 2 dedicated CPUs and 1024 MiB",
-            "NUMATopologyFilter: cell 0: free dedicated CPUs: needs 2, has 0",
+            "needs a NUMA cell with 2 dedicated CPUs and 1 GiB of RAM",
+            "NUMATopologyFilter: NUMA cell 0 has too few free dedicated CPUs (0 of the 2 needed)",
         ),
         (
             HUGE_PAGES,
-            "needs a NUMA cell with 1 shared CPU and 1024 MiB in 2048 KiB pages",
-            "NUMATopologyFilter: cell 0: KiB of free pages that it can use: needs 1048576, has 0",
+            "needs a NUMA cell with 1 shared CPU and 1 GiB of RAM in 2 MiB pages",
+            "NUMATopologyFilter: NUMA cell 0 has 0 MiB of free pages that it can use, "
+            "but the instance needs 1 GiB",
         ),
         (
             DEVICE,
             "needs 1 free PCI device (product_id=1520)",
-            "PciPassthroughFilter: needs 1 free PCI device (product_id=1520), has 0",
+            "PciPassthroughFilter: has 0 free PCI devices (product_id=1520), "
+            "but the instance needs 1",
         ),
     ],
     ids=["pins", "pages", "devices"],
@@ -101,7 +103,9 @@ def test_limits_carry_the_hosts_ratios_and_the_guests_networks():
 def test_a_pinned_guest_on_hosts_without_its_device_is_told_of_the_device():
     cloud, device = cloud_of(room_for_two()), "needs 1 free PCI device (product_id=1520)"
     assert f"({device} and a NUMA cell with" in cloud.refusal(**DEVICE, **PINNED)
-    assert cloud.why_not("a", **DEVICE, **PINNED) == f"NUMATopologyFilter: {device}, has 0"
+    assert cloud.why_not("a", **DEVICE, **PINNED) == (
+        "NUMATopologyFilter: has 0 free PCI devices (product_id=1520), but the instance needs 1"
+    )
 
 
 def test_the_numa_filter_minds_where_devices_sit():

@@ -130,7 +130,9 @@ def test_a_host_with_no_value_fails_a_hard_policy(policy):
 def test_reasons_name_the_domain():
     cloud = two_racks()
     apart, together = (scoped(policy, hosts=["a1"]) for policy in ("anti-affinity", "affinity"))
-    assert cloud.why_not("a2", **apart).endswith("rack ra holds 1 of the group, and may hold 1")
+    assert cloud.why_not("a2", **apart).endswith(
+        "rack ra already has 1 member of the group, and the limit is 1"
+    )
     assert cloud.why_not("b1", **together).endswith("the group is not in rack rb")
 
 

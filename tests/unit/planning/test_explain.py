@@ -85,7 +85,10 @@ def test_a_batch_is_explained_by_the_first_instance_left_over(count):
     explanation = explain(cloud, count=count, instance_group=group("anti-affinity"))
     assert explanation["fitting"] == 2
     assert relaxed(explanation) == ["ServerGroupAntiAffinityFilter"]
-    assert misses(explanation)[0] == ("a", "host a holds 1 of the group, and may hold 1")
+    assert misses(explanation)[0] == (
+        "a",
+        "host a already has 1 member of the group, and the limit is 1",
+    )
     assert cloud.scheduler.status()["claims"] == 0
 
 

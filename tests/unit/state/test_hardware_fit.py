@@ -36,61 +36,68 @@ def wired(id, *physnets, tunneled=False, **others):
 
 # The host's cells, the guest, how many such guests fit, and why the next does not.
 CASES = {
-    "no cells": ([], pinned(), 0, "has 0 NUMA cells, needs 1"),
-    "too few cells": ([cell(shared=8)], guest(numa_nodes=2), 0, "has 1 NUMA cell, needs 2"),
+    "no cells": ([], pinned(), 0, "has 0 NUMA cells, but the instance needs 1"),
+    "too few cells": (
+        [cell(shared=8)],
+        guest(numa_nodes=2),
+        0,
+        "has 1 NUMA cell, but the instance needs 2",
+    ),
     "shared CPUs are overcommitted": (
         [cell(shared=4)],
         guest(4, numa_nodes=1),
         2,
-        "cell 0: vCPUs within the allocation ratio: needs 4, has 0",
+        "NUMA cell 0 has too few vCPUs within the allocation ratio (0 of the 4 needed)",
     ),
     "a guest is not overcommitted against itself": (
         [cell(shared=4)],
         guest(5, numa_nodes=1),
         0,
-        "cell 0: shared CPUs: needs 5, has 4",
+        "NUMA cell 0 has too few shared CPUs (4 of the 5 needed)",
     ),
     "memory ratio": (
         [cell(shared=8, memory=2500)],
         guest(1, numa_nodes=1),
         2,
-        "cell 0: MiB within the allocation ratio: needs 1024, has 452",
+        "NUMA cell 0 has 452 MiB within the allocation ratio, but the instance needs 1 GiB",
     ),
     "pins do not span cells": (
         [cell(0, dedicated=5), cell(1, dedicated=4, pinned=[0, 1])],
         pinned(3),
         1,
-        "cell 0: free dedicated CPUs: needs 3, has 2; cell 1: free dedicated CPUs: needs 3, has 2",
+        "NUMA cell 0 has too few free dedicated CPUs (2 of the 3 needed); "
+        "NUMA cell 1 has too few free dedicated CPUs (2 of the 3 needed)",
     ),
     "pinned guests get real memory": (
         [cell(dedicated=8, memory=2500)],
         pinned(1, 1024),
         2,
-        "cell 0: KiB of free small pages: needs 1048576, has 462848",
+        "NUMA cell 0 has 452 MiB of free small pages, but the instance needs 1 GiB",
     ),
     "no siblings reported": (
         [cell(dedicated=4, siblings=[])],
         pinned(),
         2,
-        "cell 0: free dedicated CPUs: needs 2, has 0",
+        "NUMA cell 0 has too few free dedicated CPUs (0 of the 2 needed)",
     ),
     "the emulator takes a CPU in the first cell only": (
         [cell(0, dedicated=2), cell(1, dedicated=3)],
         pinned(4, numa_nodes=2, emulator_threads_policy="isolate"),
         1,
-        "cell 0: free dedicated CPUs: needs 3, has 0; cell 1: free dedicated CPUs: needs 3, has 0",
+        "NUMA cell 0 has too few free dedicated CPUs (0 of the 3 needed); "
+        "NUMA cell 1 has too few free dedicated CPUs (0 of the 3 needed)",
     ),
     "prefer makes do with stray threads": (
         [cell(dedicated=8, threads=2, pinned=[0, 2, 4, 6])],
         pinned(4),
         1,
-        "cell 0: free dedicated CPUs: needs 4, has 0",
+        "NUMA cell 0 has too few free dedicated CPUs (0 of the 4 needed)",
     ),
     "require does not": (
         [cell(dedicated=8, threads=2, pinned=[0, 2, 4])],
         pinned(cpu_thread_policy="require"),
         1,
-        "cell 0: free sibling threads: needs 2, has 0",
+        "NUMA cell 0 has too few free sibling threads (0 of the 2 needed)",
     ),
     "require needs SMT": (
         [cell(dedicated=8)],
@@ -102,26 +109,27 @@ CASES = {
         [same_sets(pinned=[0])],
         pinned(1, cpu_thread_policy="isolate"),
         3,
-        "cell 0: whole free cores: needs 1, has 0",
+        "NUMA cell 0 has too few whole free cores (0 of the 1 needed)",
     ),
     "an isolated emulator can have the rest of a used core": (
         [same_sets(pinned=[0])],
         pinned(3, cpu_thread_policy="isolate", emulator_threads_policy="isolate"),
         1,
-        "cell 0: free dedicated CPUs: needs 4, has 0",
+        "NUMA cell 0 has too few free dedicated CPUs (0 of the 4 needed)",
     ),
     "isolate refuses SMT hosts with a dedicated set": (
         [cell(dedicated=8, threads=2)],
         pinned(cpu_thread_policy="isolate"),
         0,
-        "cell 0: whole free cores: needs 2, has 0",
+        "NUMA cell 0 has too few whole free cores (0 of the 2 needed)",
     ),
     **{
         f"{size} pages of {memory} MiB": (
             [cell(shared=8, pages=PAGES)],
             guest(1, memory, mem_page_size=size),
             count,
-            f"cell 0: KiB of free pages that it can use: needs {memory * 1024}, has 0",
+            "NUMA cell 0 has 0 MiB of free pages that it can use, but the instance needs "
+            + {512: "512 MiB", 1024: "1 GiB"}[memory],
         )
         for size, memory, count in [
             ("small", 1024, 1),
@@ -289,3 +297,14 @@ def test_the_search_finds_what_brute_force_finds_first(options, minimums, diviso
 def test_counting_stops_at_the_limit():
     host = host_hardware(cell(dedicated=8))
     assert [count_guests(host, pinned(), RULES, limit) for limit in (3, 4, 5)] == [3, 4, 4]
+
+
+def test_a_shortage_never_reads_as_enough():
+    assert reasons.shortage(48640, 98304) == ("47.5 GiB", "96 GiB")
+    assert reasons.shortage(8191.6, 8192) == ("8191 MiB", "8192 MiB")
+    assert reasons.shortage(-512, 1024) == ("0 MiB", "1 GiB")
+
+
+def test_an_exact_size_is_not_rounded():
+    sizes = map(reasons.exact_size, (512, 1500, 1536))
+    assert list(sizes) == ["512 MiB", "1500 MiB", "1.5 GiB"]

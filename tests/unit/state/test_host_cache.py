@@ -82,7 +82,7 @@ def test_a_silent_host_goes_down_and_is_later_forgotten():
     assert cloud.passing() == ["a", "b"]
     cloud.report(report("b"))
     cloud.wait(1)
-    assert cloud.why_not("a") == "ComputeFilter: last reported 181 s ago"
+    assert cloud.why_not("a") == "ComputeFilter: last reported 3 min ago"
     assert cloud.scheduler.status() == {"hosts": 3, "hosts_up": 1, "aggregates": 0, "claims": 0}
 
     cloud.clock.now += 86400
