@@ -19,7 +19,6 @@ from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.topology.occupancy import Locator
 
-_IN_TRANSIT = "it is being built or moved just now"
 _GROUP_HINTS = ("group", "group_scope")
 # A host that does not report its reserve is assumed to keep at most this share for itself, or
 # Nova's default amount of RAM if that is more.
@@ -85,7 +84,9 @@ class Guests:
 
     def add(self, guests: Iterable[Guest]) -> None:
         """Registers instances that are yet to be built, so that none is moved as a bystander."""
-        self._by_uuid |= {each.uuid: Guest(each.request, "it is new") for each in guests}
+        self._by_uuid |= {
+            each.uuid: Guest(each.request, "it is yet to be built") for each in guests
+        }
 
     def on(self, nodes: Iterable[HostState]) -> list[Guest]:
         found = {uuid: node for node in nodes for uuid in node.instances}
@@ -143,7 +144,7 @@ class Guests:
         evacuee, uuid = self.to_evacuate(guest), guest.uuid
         # Nova may be evacuating it already. Otherwise no task on a dead host will ever end.
         is_busy = self._is_in_transit(uuid) and guest.is_busy
-        why = _IN_TRANSIT if is_busy else evacuee.why_stuck
+        why = self._why_in_transit(uuid) if is_busy else evacuee.why_stuck
         if guest.server and guest.server.state == "building":
             why = why_not_in_state(uuid, "building")
         return dataclasses.replace(
@@ -200,11 +201,29 @@ class Guests:
         cache = self._cache
         return bool(cache.claims.unconfirmed([uuid])) or len(cache.fleet.locate(uuid)) > 1
 
+    def _why_in_transit(self, uuid: str) -> str:
+        """Says what is happening to an instance that is in transit, as far as that is known."""
+        nodes = self._cache.fleet.locate(uuid)
+        if not (claims := self._cache.claims.unconfirmed([uuid])):
+            hosts = " and ".join(sorted(node.host for node in nodes))
+            return f"it is on {hosts} at once, as during a move or an unconfirmed resize"
+        claim = max(claims, key=lambda each: each.created_at)
+        listing = [node for node in nodes if uuid in node.listed]
+        if sources := sorted(node.host for node in listing if node.key != claim.node_key):
+            doing = f"being moved from {' and '.join(sources)} to {claim.host}"
+        elif listing and claim.in_place:
+            doing = f"being resized on {claim.host}"
+        elif claim.origins:
+            doing = f"on its way to {claim.host}"
+        else:
+            doing = f"being built on {claim.host}"
+        return f"it is {doing}: wait for that to end"
+
     def _why_stuck(self, uuid: str, node: HostState) -> str:
         if (slot := self._cache.slots.get(uuid)) and (names := self._cache.holds.names_of([slot])):
             return f"it is a free slot of hold {names[0]}"
         if self._is_in_transit(uuid):
-            return _IN_TRANSIT
+            return self._why_in_transit(uuid)
         if node.is_bare_metal:
             return "it runs on bare metal"
         if (group := self.group(uuid, node)) and not group.policy:
@@ -212,7 +231,7 @@ class Guests:
         instance = node.listed.get(uuid, Instance())
         movable = instance.movable
         if movable is True and instance.mobility.tied_to_host:
-            return "it has something that only its own host is known to have"
+            return "its host reports that it uses something which no other host is known to have"
         return "" if movable is True else movable or "its host says that it cannot move"
 
 

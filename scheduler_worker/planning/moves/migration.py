@@ -16,6 +16,7 @@ from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.pages import keeps_page_size
 from scheduler_worker.plugin import Mask, Search
 from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.hardware.reasons import describe_page_size
 from scheduler_worker.state.topology.occupancy import Locator
 
 # A requirement is the nodes that meet it, and its description in words that follow "it needs".
@@ -66,7 +67,7 @@ class MigrationRules(NamedTuple):
                 yield _nodes_where(search, since, since.is_met_by), need
         if guest.move_kind == "live":
             for mask, need in self._live_requirements(search, server, ours):
-                yield mask, f"{need}, to move while it runs. Once stopped, it does not need that"
+                yield mask, f"{need}, to move while it runs. A stopped server does not need that"
 
     def _live_requirements(
         self, search: Search, server: Server, ours: Machine
@@ -119,4 +120,5 @@ def _same_page_size(search: Search, sizes_kb: tuple[int, ...]) -> Requirement:
     alike = (
         node for node in nodes if keeps_page_size(node.hardware, demand, node.fit_rules, *sizes_kb)
     )
-    return fleet.mask_of(alike), f"a host that would give it pages of {sizes_kb[0]} KiB again"
+    size = describe_page_size(sizes_kb[0])
+    return fleet.mask_of(alike), f"a host that would give it pages of {size} again"

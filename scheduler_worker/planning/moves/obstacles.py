@@ -112,7 +112,7 @@ STATES: dict[MoveKind, tuple[str, ...]] = {
 }
 # For a server in any other state, this tells the operator how to make it ready to migrate.
 _ADVICE_BY_STATE = {
-    "building": "it is being built: wait for that",
+    "building": "it is being built: wait for that to end",
     "resized": "its resize is waiting to be confirmed: `openstack server resize confirm {}`",
     "suspended": "it is suspended: `openstack server resume {}`",
     "rescued": "it is in rescue mode: `openstack server unrescue {}`",

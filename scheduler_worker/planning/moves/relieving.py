@@ -134,11 +134,13 @@ class _Relief(Goal):
         """Returns why nothing is to be moved off the hot node yet, or ""."""
         seconds, needed = self._heat[node].seconds, self.settings.hot_for
         if seconds is not None and seconds < needed:
-            return f"Its heat has not yet lasted {duration(needed)}, which is [load] hot_for."
+            return (
+                f"Its instances stay until it has been hot for {duration(needed)} ([load] hot_for)."
+            )
         fleet = self.mover.fleet
         on_two_hosts = (uuid for uuid in node.listed if len(fleet.locate(uuid)) > 1)
         if any(self.mover.guests.get(uuid, node).is_busy for uuid in on_two_hosts):
-            return "An instance is moving to or from it, and the next plan will go by the result."
+            return "An instance is moving to or from it. Plan again once that move has ended."
         return ""
 
     def _why_left(self, node: HostState, uuid: str) -> str:
@@ -161,7 +163,7 @@ class _Relief(Goal):
 
     def _why_none_moves(self, node: HostState) -> Iterator[str]:
         if not (burdens := _burdens(node)):
-            yield "None of its running instances is measured to use its shared CPUs."
+            yield "No measurement shows any of its running instances using its shared CPUs."
             return
         if (own := node.busy.present - sum(x.cpus for x in burdens)) > node.busy.present / 2:
             yield f"{own:.1f} of its busy CPUs are not those of any measured instance."

@@ -120,11 +120,11 @@ def _breaches(mover: Mover, standing: Standing) -> Iterator[_Breach]:
         found = (mover.guests.get(uuid, standing.members[uuid][0]) for uuid in uuids)
         return sorted(found, key=lambda x: (bool(mover.why_immovable(x)), x.ram, x.uuid))
 
-    nowhere = f"its host is in no {noun}, by which group {group.id} goes"
+    nowhere = f"group {group.id} is placed by {noun}, but its host is in no {noun}"
     if standing.is_apart:
         members = standing.by_domain
         for name, surplus in standing.surplus.items():
-            crowded = f"{noun} {name} holds too many of anti-affinity group {group.id}"
+            crowded = f"{noun} {name} has too many members of anti-affinity group {group.id}"
             reason = nowhere if name == NOWHERE else crowded
             guests = easiest_first(members[name])
             yield _Breach([[MoveRequest(guest, reason)] for guest in guests], surplus)

@@ -64,7 +64,7 @@ class Restorer:
         if not is_short:
             return []
         if any(map(self._is_beyond_moves, short)):
-            advice = "No moves can end that: add hosts, or delete instances."
+            advice = "Moving instances cannot fix that: add hosts, or delete instances."
         elif self._mover.moves_left < 1:
             advice = "A higher --max-moves may help."
         elif self._effort <= 0:

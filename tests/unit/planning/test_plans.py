@@ -206,6 +206,17 @@ def test_a_group_that_only_the_worker_knows_binds_a_move(rule, tmp_path):
         mover = mover_for(cloud.conf, Snapshot.of(cloud.cache, cloud.clock()))
         return drain(mover, mover.fleet.named("a"))
 
-    assert plan().stuck[0].reason == "it is being built or moved just now"
+    assert plan().stuck[0].reason == "it is being built on a: wait for that to end"
     cloud.report(host("a", instance("x"), rack="r1"), host("b", instance("y"), rack="r2"))
     assert [move.target for move in plan().moves] == ["d"]
+
+
+def test_an_instance_that_is_moving_is_told_from_one_that_is_being_built():
+    cloud = cloud_of(host("a", instance("x")), host("b"), rules=None)
+
+    def reason():
+        mover = mover_for(cloud.conf, Snapshot.of(cloud.cache, cloud.clock()))
+        return drain(mover, mover.fleet.named("a")).stuck[0].reason
+
+    assert cloud.select(uuids=["x"], ignore_hosts=["a"]) == ["b"]
+    assert reason() == "it is being moved from a to b: wait for that to end"

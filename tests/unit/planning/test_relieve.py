@@ -193,8 +193,8 @@ def test_heat_must_last_and_an_instance_that_has_just_moved_stays():
         return " ".join(each.reason for each in (*result.moves, *result.stuck))
 
     hot = measured("a", 90, x), measured("b", 10)
-    assert "has not yet lasted 5 min" in plan_after(60, *hot)
-    assert "has not yet lasted" in plan_after(300)
+    assert "until it has been hot for 5 min" in plan_after(60, *hot)
+    assert "until it has been hot for" in plan_after(300)
     assert "of a (at 90%, hot for 5 min); the plan" in plan_after(0, *hot)
     # The averages are still those from before the move.
     assert plan_after(0, measured("a", 0, load=None), measured("b", 0, x, load=None)) == ""

@@ -180,7 +180,7 @@ PAGES = {
     "told by the pages in use": ({}, {GIANT: (3, 1), HUGE: (4, 0)}, "live to giant"),
     "told by the host": ({"page_size_kb": HUGE}, {GIANT: (3, 1), HUGE: (3, 1)}, "live to huge"),
     "not told": ({}, {GIANT: (3, 1), HUGE: (3, 1)}, "report its `page_size_kb`"),
-    "of a size that nobody has": ({}, {32768: (3, 1)}, "pages of 32768 KiB"),
+    "of a size that nobody has": ({}, {32768: (3, 1)}, "pages of 32 MiB"),
     "of a stopped server": (STOPPED, {32768: (3, 1)}, "cold to"),
 }
 
@@ -195,7 +195,7 @@ def test_a_running_server_keeps_its_page_size(drain, entry, pages, expected):
 
 def test_a_target_is_no_good_where_nova_would_pick_larger_pages(drain):
     source = on_large_pages("a", {HUGE: (3, 1)}, vm(extra_specs={"hw:mem_page_size": "large"}))
-    assert "2048 KiB" in drain(source, on_large_pages("b", {HUGE: (4, 0), GIANT: (4, 0)}))
+    assert "pages of 2 MiB" in drain(source, on_large_pages("b", {HUGE: (4, 0), GIANT: (4, 0)}))
     assert drain(source, on_large_pages("b", {HUGE: (4, 0), GIANT: (0, 4)})) == "live to b"
 
 

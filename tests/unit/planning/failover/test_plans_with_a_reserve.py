@@ -127,7 +127,9 @@ def test_repair_says_by_how_much_the_reserve_stays_short(run):
     (stuck,) = plan["stuck"]
     assert (status, plan["moves"]) == (1, [])
     assert "no room for 3 of its instances, with 3 GiB of RAM" in stuck["reason"]
-    assert stuck["reason"].endswith("No moves can end that: add hosts, or delete instances.")
+    assert stuck["reason"].endswith(
+        "Moving instances cannot fix that: add hosts, or delete instances."
+    )
     assert (
         run([ones("a", 7), ones("b", 6), ones("c", 6)], "plan", "repair", "--max-moves", 1)[1]
         == plan
