@@ -49,7 +49,9 @@ class Selector:
     def select(self, request: Request) -> Decision:
         """Choose and claim a node for each of the request's instances, or raise NoValidHost."""
         if self.is_shadow:
-            raise InvalidRequest("A shadow places nothing. Ask it to explain instead.")
+            raise InvalidRequest(
+                "This worker is a shadow, so it places nothing. Ask it to explain instead."
+            )
         started = time.perf_counter()
         request = self.observers.before_decision(request)
         outcome = outcome_of(self._claim_with_fresh_hosts, request)
@@ -120,7 +122,9 @@ class Selector:
                 refusal = again
         if self.placement:  # It may refuse for good what the cache allows.
             raise refusal
-        raise SchedulerUnavailable("The slots of the hold keep changing just now.")
+        raise SchedulerUnavailable(
+            "The slots of the hold kept changing while the request was placed. Try again."
+        )
 
     def _claim_once(self, request: Request) -> Decision:
         if self.placement:

@@ -11,6 +11,7 @@ from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Hold, Slot, StackRule
 from scheduler_worker.model.policies import NOVAS_HARD_POLICIES
 from scheduler_worker.model.request import HoldLink, HoldTerms, Request
+from scheduler_worker.model.text import counted
 from scheduler_worker.planning.holds.search import as_claimed, chain_for_slots
 from scheduler_worker.state.draft import Draft
 
@@ -62,7 +63,8 @@ def resize(engine: Engine, draft: Draft, hold: Hold, count: int) -> Hold:
             draft.add(_place_alike(engine, draft, hold, more))
         except NoValidHost as error:
             room = (
-                f"The hold keeps its {len(slots)}. Room was found for {error.refusal.placed} more."
+                f"The hold still has {counted(len(slots), 'slot')}. "
+                f"Room was found for {error.refusal.placed} more."
             )
             remark = f"{error.refusal.remark} {room}".strip()
             raise NoValidHost(replace(error.refusal, remark=remark)) from None

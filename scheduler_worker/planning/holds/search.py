@@ -26,6 +26,7 @@ from scheduler_worker.model.groups import Group
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.request import SlotMove
+from scheduler_worker.model.text import counted
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.moves.relocation import tightest
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
@@ -236,8 +237,9 @@ class StackSearch:
         for id in member.group_ids:
             search.candidates = search.candidates & (self._rules[id].capacity() >= 1)
             if not search.candidates.any():
+                rule = self._rule_names[id]
                 self._record_failure(
-                    depth, f"No host for member {member.name!r} keeps {self._rule_names[id]}."
+                    depth, f"Every host that suits member {member.name!r} would break {rule}."
                 )
         return search
 
@@ -343,12 +345,13 @@ class StackSearch:
                     self._viable_first_nodes(id, slots).any()
                 )
             if not is_met:
-                return f"Too few hosts have room to keep {self._rule_names[id]}."
+                return f"Too few hosts have room to satisfy {self._rule_names[id]}."
         for name, count, room in needs:
             if room.sum() < count:
                 rules = map(self._rule_names.get, self._members[name].group_ids)
                 under = "".join(f", under {rule_name}" for rule_name in rules)
-                return f"There is room for only {room.sum():.0f} of member {name!r}{under}."
+                fitting = counted(int(room.sum()), "slot")
+                return f"There is room for only {fitting} of member {name!r}{under}."
         return ""
 
     def _undecided_affinities(self, name: str) -> list[str]:

@@ -204,14 +204,16 @@ def _book(engine: Engine, draft: Draft, hold: Hold, found: Sequence[Slot] = ()) 
 def _search_at_length(engine: Engine, draft: Draft, hold: Hold) -> list[Slot]:
     result = StackSearch(engine, draft, hold, hold.new_slots()).run(EFFORT)
     if not (result.slots or result.is_proven):
-        limit = f"{EFFORT} picks or {SECONDS} s"
-        raise NoValidHost(f"{result.reason} The search was not complete: it ends at {limit}.")
+        limit = f"{EFFORT:,} steps or {SECONDS} s"
+        raise NoValidHost(
+            f"{result.reason} An arrangement may still exist, but the search stops after {limit}."
+        )
     return _slots_of(result)
 
 
 def _slots_of(result: SearchResult) -> list[Slot]:
     if result.is_proven:
-        raise NoValidHost(f"{result.reason} The search was complete.")
+        raise NoValidHost(f"{result.reason} No other arrangement fits either.")
     if not result.slots:
         raise _NeedsLongSearch
     return result.slots

@@ -140,7 +140,10 @@ class HoldUpkeep:
         if self._scheduler.engine.decide(Draft(cache, now), request).refusal is None:
             return True
         if self._reconciler.is_in_doubt(hold.id):
-            raise SchedulerUnavailable("The hold has a slot on a host whose report is awaited.")
+            raise SchedulerUnavailable(
+                "The scheduler is waiting for a report from a host that has a slot of the hold. "
+                "Try again shortly."
+            )
         return self._hold_with_news(cache, now, request) is not None
 
     def _judge_some(self, cache: HostCache, now: float, hold_id: str) -> bool:

@@ -91,7 +91,7 @@ def test_a_stack_is_placed_whenever_brute_force_can_place_it(on_a_snapshot, monk
             slots = calls.create("h", *stack, rules=rules, dry_run=True)["slots"]
             assert is_valid([(each["member"], each["host"]) for each in slots], *case), seed
         else:
-            with pytest.raises(NoValidHost, match="The search was complete"):
+            with pytest.raises(NoValidHost, match="No other arrangement fits either"):
                 calls.create("h", *stack, rules=rules)
     assert min(outcomes.values()) > 50
 
@@ -135,7 +135,7 @@ def test_it_leaves_a_zone_that_weighs_best_but_has_too_few_racks():
     ("members", "rules", "words"),
     [
         ([member("a"), member("b", memory_mb=99 * GB)], [], "member 'b': MEMORY_MB removed"),
-        ([member("a"), member("b", 5, memory_mb=9 * GB)], [], "only 4 of member 'b'"),
+        ([member("a"), member("b", 5, memory_mb=9 * GB)], [], "only 4 slots of member 'b'"),
         (
             [member("a", 2), member("b")],
             [rule("anti-affinity", "a", "b", scope="rack")],
@@ -145,7 +145,7 @@ def test_it_leaves_a_zone_that_weighs_best_but_has_too_few_racks():
     ],
 )
 def test_a_refusal_names_the_member_or_the_rule(members, rules, words):
-    with pytest.raises(NoValidHost, match=f"{words}.* The search was complete"):
+    with pytest.raises(NoValidHost, match=f"{words}.* No other arrangement fits either"):
         desk(*racked(4, 2)).create("h", *members, rules=rules)
 
 
@@ -153,5 +153,5 @@ def test_a_search_that_runs_out_of_effort_says_so(monkeypatch):
     monkeypatch.setattr(operations, "EFFORT", 100)
     fleet = [report(f"cn-{n}", memory_mb=16 * GB + n) for n in range(20)]
     stack = member("a", 10, memory_mb=10 * GB), member("b", 11, memory_mb=9 * GB)
-    with pytest.raises(NoValidHost, match=r"member 'b'.* The search was not complete"):
+    with pytest.raises(NoValidHost, match=r"member 'b'.* An arrangement may still exist"):
         desk(*fleet).create("h", *stack)
