@@ -83,9 +83,9 @@ def _wait_for_turn(
     if turn["holder"] != holder:
         say(f"The turn to move servers is taken by {turn['description']}.")
         if will_be_given(turn):
-            say("That gives way as soon as the moves that it has begun are done.")
+            say("That command will give way as soon as the moves that it has begun are done.")
         else:
-            say(f"If that has been killed, its turn ends within {TURN_SECONDS} s.")
+            say(f"If that command has been killed, its turn ends within {TURN_SECONDS} s.")
     while turn["holder"] != holder:
         if turn["expires_at"] != first["expires_at"] and not will_be_given(turn):
             since = f"{datetime.fromtimestamp(turn['since'], UTC):%Y-%m-%d %H:%M} UTC"

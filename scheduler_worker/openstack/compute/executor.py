@@ -50,7 +50,7 @@ def check(cloud: CloudApi, plan: Plan, retry: Retrier, is_fenced: bool = False) 
         found = (retry(cloud.occupancy, host).node_uuids for host in plan.hosts_to_empty)
         if planned.difference(*found):
             raise InvalidRequest(
-                f"These are other hosts than the plan's, with the same names. {_WRONG_CLOUD}"
+                f"Nova's hosts have the names in the plan, but are different hosts. {_WRONG_CLOUD}"
             )
     if moves and not any(retry(cloud.server, move.instance) for move in moves):
         raise InvalidRequest(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.text import duration
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -37,7 +38,7 @@ class Retrier:
             except SchedulerUnavailable as error:
                 if deadline is None:
                     deadline = self.now() + self._seconds
-                    self._say(f"Trying again for up to {self._seconds} s. {error}")
+                    self._say(f"Trying again for up to {duration(self._seconds)}. {error}")
                 elif self.now() >= deadline:
                     raise
                 self.pause()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from openstack.compute.v2.migration import Migration
 from openstack.compute.v2.server import Server
 
+from scheduler_worker.model.text import duration
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.session import Refused
 from scheduler_worker.openstack.migration_status import ENDED_MIGRATIONS
@@ -101,7 +102,7 @@ class Transfer:
             advice = f"It may yet end: see `openstack server migration list --server {uuid}`"
         else:
             advice = f"See `openstack server event list {uuid}`"
-        self.fail(f"after {seconds:.0f} s, {self.detail}. {advice}", is_final=True)
+        self.fail(f"after {duration(seconds)}, {self.detail}. {advice}", is_final=True)
 
     def _observe(self, server: Server, now: float) -> tuple[State, str]:
         """Returns the move's state and its detail, or raises Refused if the move has failed.
@@ -118,7 +119,7 @@ class Transfer:
         if task and task.startswith(("migrating", "resize")):
             return self._while_moving(task, now)
         if host == move.source and not was_moving:
-            return (State.BUSY, f"its task is {task}") if task else (State.WAITING, "")
+            return (State.BUSY, f"Nova is busy with it ({task})") if task else (State.WAITING, "")
         record = self._cloud.last_migration(move.instance)
         if server.status == "ERROR" or host == move.source:
             self.left_server_in_error = was_moving and server.status == "ERROR"
@@ -157,7 +158,7 @@ class Transfer:
             self._disagreeing_since = None
             return State.MOVING, described(record)
         if not self._has_had_time_to_settle(now):
-            return State.MOVING, f"its task is {task}"
+            return State.MOVING, f"Nova is still busy with it ({task})"
         raise Refused(
             f"{described(record)}, but its task is still {task}. Find the host that runs it, and "
             f"if Nova has that right, use `openstack server set --state active {uuid}`"
@@ -190,7 +191,10 @@ class Transfer:
     def _check_target(self) -> None:
         target = self._cloud.service(self.move.target)
         if (target.status, target.state) != ("enabled", "up"):
-            raise self._outdated(f"{target.host} is {target.status} and {target.state} now")
+            faults = (
+                each for each in (target.status, target.state) if each not in ("enabled", "up")
+            )
+            raise self._outdated(f"its target {target.host} is {' and '.join(faults)} now")
 
     def _kind_for(self, server: Server) -> str:
         """Returns "live" or "cold", as the server's status demands.

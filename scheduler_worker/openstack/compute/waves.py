@@ -7,6 +7,7 @@ from oslo_utils.units import Mi
 
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.maintenance import StartedMove
+from scheduler_worker.model.text import duration, ram_size
 from scheduler_worker.openstack.compute.api import CloudApi
 from scheduler_worker.openstack.compute.evacuation import Evacuation
 from scheduler_worker.openstack.compute.progress import Progress
@@ -134,9 +135,10 @@ class WaveRunner:
             self._show_slow(transfer, seconds)
 
     def _show_slow(self, transfer: Transfer, seconds: float) -> None:
-        detail = f"after {seconds:.0f} s, {transfer.detail}"
+        detail = f"after {duration(seconds)}, {transfer.detail}"
         if left := self._retry(self._cloud.memory_left_to_copy, transfer.move.instance):
-            self._show(transfer, f"{detail}, with {left // Mi} MiB of memory left", left / Mi)
+            mb_left = left / Mi
+            self._show(transfer, f"{detail}, with {ram_size(mb_left)} of memory left", mb_left)
         else:
             self._show(transfer, detail)
 

@@ -151,7 +151,7 @@ def test_a_cloud_that_knows_none_of_the_servers_is_left_alone(nova):
 def test_a_cloud_whose_hosts_only_have_the_same_names_is_left_alone(nova):
     nova.plan = {"moves": [], "drain": ["e"], "node_uuids": ["of-another-region"]}
     status, _, err = nova.apply("--yes")
-    assert (status, nova.disabled) == (1, set()) and "other hosts than the plan's" in err
+    assert (status, nova.disabled) == (1, set()) and "but are different hosts" in err
     nova.plan["node_uuids"] = ["node-e"]
     assert nova.apply("--yes").status == 0
 
@@ -198,7 +198,7 @@ def test_a_move_that_ruins_its_server_stops_the_run_but_not_the_next(nova):
         ({"status": "VERIFY_RESIZE"}, "`openstack server resize confirm x`"),
         ({"host": None}, "Nova does not show its host"),
         ({"status": "SHUTOFF"}, "it is SHUTOFF now, and a live move was planned"),
-        ({"task": "image_uploading"}, "after 100 s, its task is image_uploading"),
+        ({"task": "image_uploading"}, "after 2 min, Nova is busy with it (image_uploading)"),
     ],
 )
 def test_a_server_that_has_changed_since_the_plan_holds_up_no_other(nova, state, advice):
@@ -217,7 +217,7 @@ def test_a_busy_server_moves_once_it_is_free(nova):
 @pytest.mark.parametrize(
     ("host", "change", "advice"),
     [
-        ("c", {"status": "disabled"}, "c is disabled and up now"),
+        ("c", {"status": "disabled"}, "its target c is disabled now"),
         ("a", {"state": "down"}, "`scheduler-manage plan evacuate a`"),
     ],
 )
@@ -240,7 +240,7 @@ def test_a_migration_that_does_not_end_shows_progress_and_is_given_up(nova):
     status, out, _ = nova.apply("--yes", "--move-timeout", 100)
     assert (status, nova.host_of("y"), nova.host_of("last")) == (1, "d", "c")
     assert "after 30 s, its migration is running, with 512 MiB of memory left" in out
-    assert "FAILED: after 100 s" in out and "It may yet end" in out
+    assert "FAILED: after 2 min" in out and "It may yet end" in out
 
 
 def test_a_server_that_stays_migrating_after_its_record_has_ended_is_given_up(nova):

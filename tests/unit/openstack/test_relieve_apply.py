@@ -63,4 +63,4 @@ def test_another_command_waits_for_it_and_is_not_turned_away(cloud):
 
     cloud.before_call = as_the_timer
     with taking_turn(workers, "plan drain", said.append):
-        assert len(calls) == 3 and said[-1].startswith("That gives way")
+        assert len(calls) == 3 and said[-1].startswith("That command will give way")

@@ -74,7 +74,7 @@ class Rounds:
         if why_stopped:
             yield f"{why_stopped} To go on, run the same command again."
         elif self._record.in_state("skipped"):
-            yield "Once you have dealt with the reasons, the same command tries those again."
+            yield "To try the skipped hosts again, deal with the reasons and run the same command."
         if failed := self._ours("failed"):
             flags = shlex.join(word for host in failed for word in ("--skip", host))
             yield f"To go on without what has failed, add {flags}"

@@ -54,7 +54,7 @@ class Run(MovesServers, PlanningCommand, OfOneRun):
             "--gate",
             metavar="COMMAND",
             type=hooks.command_line,
-            help="No round starts unless this exits 0.",
+            help="A command to run before each round. The round starts only if it exits 0.",
         )
         parser.add_argument(
             "--gate-timeout",
