@@ -83,7 +83,7 @@ class Copies(threading.Thread):
                     self.problem, bind_at = None, time.monotonic() + _ROUND_SECONDS
                     self.has_tried.set()
                 else:
-                    self.problem = "the broker has no such exchange"
+                    self.problem = f"the broker has no exchange named {self._conf.control_exchange}"
             with contextlib.suppress(TimeoutError):
                 connection.drain_events(timeout=_ROUND_SECONDS / 4)
             connection.heartbeat_check()
@@ -102,4 +102,8 @@ class Copies(threading.Thread):
                 json.loads(message["oslo.message"]) if "oslo.message" in message else message
             )
         except Exception as error:  # Its text may quote a secret, so only its type is logged.
-            self._throttle.warn("copy", "Passed over a message: %s", type(error).__name__)
+            self._throttle.warn(
+                "copy",
+                "The shadow skipped a message that it could not handle: %s",
+                type(error).__name__,
+            )

@@ -11,6 +11,7 @@ from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.bridge import ChosenNodes
 from scheduler_worker.model.decision import Ranked
 from scheduler_worker.model.records import Claim
+from scheduler_worker.model.text import counted
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.explain.misses import Verdicts
 from scheduler_worker.plugin import HostState, Request
@@ -59,7 +60,7 @@ def differences(
             best = next(iter(standings.top(1)), None)
             pick = Difference(uuid, best.host if best else None, key[0], reason="")
             if node is None:
-                yield Finding(replace(pick, reason=f"{key[0]} has not reported to us."))
+                yield Finding(replace(pick, reason=f"{key[0]} has not reported to the shadow."))
             elif best is None or not search.candidates[node.row]:
                 yield _refusal(pick, node, verdicts, request)
             elif standings.count_above(standings.of(node).weight + _ROUNDING) >= subset_size:
@@ -74,7 +75,11 @@ def _refusal(pick: Difference, node: HostState, verdicts: Verdicts, request: Req
     refusing = [step for step, refused in verdicts.refused.items() if refused[node.row]]
     breaks_rule = group is not None and any(group.policy in step.policies for step in refusing)
     if group and breaks_rule:
-        how = f"as it knows no {group.scope}" if group.scope else "in a race with another request"
+        how = (
+            f"as it ignores the scope {group.scope}"
+            if group.scope
+            else "in a race with another request"
+        )
         text += f" Nova broke the hard {group.policy} rule of server group {group.id}, {how}."
     names = frozenset(step.name for step in refusing)
     return Finding(replace(pick, reason=text), names, breaks_rule)
@@ -90,6 +95,7 @@ def _loss(pick: Difference, theirs: Ranked, best: Ranked, under_way: int) -> Fin
     text = f"{theirs.host} ranks {theirs.rank}. It loses to {best.host} on {losses}"
     text += f", and wins on {wins}." if wins else "."
     if under_way:
-        text += f" Nova may not have weighed {under_way} under way."
+        instances = counted(under_way, "instance")
+        text += f" Nova may not have counted {instances} still being built or moved."
     names = frozenset(name for gap, name in gaps if abs(gap) > _ROUNDING)
     return Finding(replace(pick, reason=text), names)

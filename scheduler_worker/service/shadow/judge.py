@@ -52,7 +52,8 @@ class Judge:
         hosts, uuid = [first.host for first, *_ in ours.selections], call.request.instance_uuids[0]
         their_host = theirs[0][0] if theirs else None
         if call.has_failed:
-            return "different", [Difference(uuid, None, their_host, f"We fail: {ours.refusal}")]
+            reason = f"The shadow could not handle the call: {ours.refusal}"
+            return "different", [Difference(uuid, None, their_host, reason)]
         agrees, group = sorted(hosts) == sorted(host for host, _ in theirs), call.request.group
         # Agreeing proves nothing under a hard rule: we too may have chosen before we knew where
         # Nova put an earlier member of the group.
@@ -65,7 +66,7 @@ class Judge:
                 return "same", []
         except SchedulerError as error:
             return "different", [Difference(uuid, None, their_host, str(error))]
-        reason = f"Nova refused, and none of our steps refuses {hosts[0]}."
+        reason = f"Nova refused the request, but no filter of the shadow refuses {hosts[0]}."
         return "different", [Difference(uuid, hosts[0], None, reason)]
 
     def follow(self, call: Call, theirs: ChosenNodes) -> None:

@@ -69,7 +69,9 @@ class Tally:
                 for each in statements:
                     connection.execute(each)
         except LedgerUnavailable as error:
-            self._throttle.warn(str(error), "Lost a comparison: %s", error.for_operators())
+            self._throttle.warn(
+                str(error), "The shadow could not store a comparison: %s", error.for_operators()
+            )
 
     def _trim(self, budget: float) -> None:
         """Drop the oldest verdicts, if all of them take more bytes than this."""
@@ -122,7 +124,11 @@ def _milliseconds(times: list[float]) -> dict[str, float]:
 
 def _in_words(same: int, tied: int, different: int, unknown: int) -> str:
     if not (compared := same + tied + different):
-        why = "Nova's answers are not known: is the bridge running?" if unknown else "no call yet."
+        why = (
+            "Nova's answers are not known: is the bridge running?"
+            if unknown
+            else "no call has been compared yet."
+        )
         return f"Too early to tell: {why}"
     if different:
         return f"Read the differences before you switch: {different} of {compared} calls differ."
