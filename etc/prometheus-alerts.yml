@@ -105,6 +105,35 @@ groups:
         annotations:
           summary: "{{ $value }} nodes lack the key of [failover] scope, so each counts as failing alone."
 
+      # The room that is left, over how fast it has shrunk in the last week. Each worker's slope
+      # counts by how long that worker has run, so one that has just started adds no false alarm.
+      - alert: SchedulerRoomRunningOut
+        expr: >-
+          min by (flavor, zone) (scheduler_worker_room_instances)
+          / (
+            -86400
+            * sum by (flavor, zone) (
+              deriv(scheduler_worker_room_instances[7d])
+              * count_over_time(scheduler_worker_room_instances[7d])
+            )
+            / sum by (flavor, zone) (count_over_time(scheduler_worker_room_instances[7d]))
+            > 0
+          ) < 14
+          and on (flavor, zone) scheduler_worker_room_instances offset 1d
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Room for {{ $labels.flavor }} in {{ $labels.zone }} runs out in
+            {{ $value | printf "%.0f" }} days. Try scheduler-manage capacity --add-hosts.
+
+      - alert: SchedulerRoomNotCounted
+        expr: max(scheduler_worker_room_count_failing) > 0
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker cannot count the room of [capacity] flavors_file. Its log says why.
+
       - alert: SchedulerLoadSourceFailing
         expr: max(scheduler_worker_load_source_failing) > 0
         for: 10m

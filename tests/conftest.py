@@ -20,6 +20,9 @@ from tests.support.site import Site
 # At Python's default, collecting garbage takes a tenth of the time.
 gc.set_threshold(100_000)
 
+# Tables are laid out as for a pipe, and not for the terminal in which the tests run.
+os.environ["COLUMNS"] = "0"
+
 # Each of these has a tox environment of its own.
 collect_ignore = ["install", "releases", *([] if importlib.util.find_spec("nova") else ["nova"])]
 

@@ -9,11 +9,24 @@ from scheduler_worker.model.text import counted
 _IN_ORDER = VCPU, PCPU, MEMORY_MB, DISK_GB
 
 
+def exact_size(megabytes: float) -> str:
+    """Gives a size in GiB if that takes no rounding, and otherwise in MiB."""
+    if megabytes < 1024 or megabytes % 512:
+        return f"{math.ceil(megabytes)} MiB"
+    return f"{megabytes / 1024:,.12g} GiB"
+
+
+def size_rounded_down(megabytes: float) -> str:
+    """This is for what is free, so that too little never reads as enough."""
+    if megabytes < 1024:
+        return f"{math.floor(max(megabytes, 0))} MiB"
+    return f"{math.floor(megabytes * 10 / 1024) / 10:,.12g} GiB"
+
+
 def needed(resource: str, amount: int) -> str:
     """Words such as "96 GiB of RAM". They are exact."""
     if resource == MEMORY_MB:
-        is_round = amount >= 1024 and amount % 512 == 0
-        return f"{amount / 1024:,.12g} GiB of RAM" if is_round else f"{amount} MiB of RAM"
+        return f"{exact_size(amount)} of RAM"
     if resource == DISK_GB:
         return f"{amount:,} GiB of disk"
     if noun := {VCPU: "vCPU", PCPU: "dedicated CPU"}.get(resource):
@@ -22,11 +35,10 @@ def needed(resource: str, amount: int) -> str:
 
 
 def available(resource: str, amount: float) -> str:
-    """Words to follow those of `needed`. They round down, so too little never reads as enough."""
-    if resource == MEMORY_MB and amount >= 1024:
-        return f"{math.floor(amount * 10 / 1024) / 10:,.12g} GiB"
-    unit = {MEMORY_MB: " MiB", DISK_GB: " GiB"}.get(resource, "")
-    return f"{math.floor(amount):,}{unit}"
+    """Words to stand beside those of `needed`, such as "47.5 GiB". They round down."""
+    if resource == MEMORY_MB:
+        return size_rounded_down(amount)
+    return f"{math.floor(amount):,}{' GiB' if resource == DISK_GB else ''}"
 
 
 def all_needed(amounts: Mapping[str, int]) -> str:

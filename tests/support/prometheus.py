@@ -64,26 +64,22 @@ class Exporters:
 
 
 class Prometheus(Server):
-    """`targets` has a (host, exporter, value of the label `instance`) for each thing to scrape."""
+    """`jobs` are the entries of its `scrape_configs`."""
 
-    def __init__(self, exporters_url, targets):
-        self._address, self._targets = exporters_url.removeprefix("http://"), targets
+    def __init__(self, jobs):
+        self._jobs = jobs
         super().__init__()
+
+    @classmethod
+    def of_worker(cls, address):
+        return cls([{"job_name": "scheduler-worker", "static_configs": [{"targets": [address]}]}])
 
     def install(self):
         program, self._authority = find_program("prometheus"), certificate(self.directory, "ca")
         own = certificate(self.directory, "own", valid_for=f"IP:{LOOPBACK}", issuer=self._authority)
         every = f"{SCRAPE_SECONDS * 1000:.0f}ms"
-        jobs = [
-            {
-                "job_name": f"{exporter}-{number}",
-                "metrics_path": f"/{host}/{exporter}",
-                "static_configs": [{"targets": [self._address], "labels": {"instance": label}}],
-            }
-            for number, (host, exporter, label) in enumerate(self._targets)
-        ]
         files = {
-            "config.yml": {"global": {"scrape_interval": every}, "scrape_configs": jobs},
+            "config.yml": {"global": {"scrape_interval": every}, "scrape_configs": self._jobs},
             "web.yml": {
                 "tls_server_config": {"cert_file": str(own.path), "key_file": str(own.key_path)},
                 "basic_auth_users": {"admin": _BCRYPT_OF_PASSWORD},
@@ -108,15 +104,34 @@ class Prometheus(Server):
 
     def is_ready(self):
         with contextlib.suppress(requests.ConnectionError):
-            url, login = f"https://{LOOPBACK}:{self.port}/-/ready", ("admin", PASSWORD.encode())
-            return requests.get(url, auth=login, verify=self._authority.path).ok
+            return self._get("-/ready").ok
         return False
+
+    def query(self, query):
+        answer = self._get("api/v1/query", query=query).json()
+        assert answer["status"] == "success", answer
+        return answer["data"]["result"]
+
+    def _get(self, path, **parameters):
+        url, login = f"https://{LOOPBACK}:{self.port}/{path}", ("admin", PASSWORD.encode())
+        return requests.get(url, parameters, auth=login, verify=self._authority.path)
 
 
 @contextlib.contextmanager
 def scraping(exporters, targets):
-    with WebServer(exporters) as server, Prometheus(server.url, targets) as prometheus:
-        yield prometheus.start()
+    """`targets` has a (host, exporter, value of the label `instance`) for each thing to scrape."""
+    with WebServer(exporters) as server:
+        address = server.url.removeprefix("http://")
+        jobs = [
+            {
+                "job_name": f"{exporter}-{number}",
+                "metrics_path": f"/{host}/{exporter}",
+                "static_configs": [{"targets": [address], "labels": {"instance": label}}],
+            }
+            for number, (host, exporter, label) in enumerate(targets)
+        ]
+        with Prometheus(jobs) as prometheus:
+            yield prometheus
 
 
 def as_in_kolla(host, address):

@@ -14,7 +14,7 @@ from scheduler_worker.model.text import counted, ram_size
 
 Flavors = list[tuple[str, Request]]
 
-_COMMON_FLAVORS = 10
+_COMMON_FLAVORS = 8
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
 
 
@@ -38,15 +38,20 @@ def flavors_of(
 
 def commonest_flavors(shapes: Mapping[Shape, int]) -> Flavors:
     """Returns the sizes that most instances have or, if none is known, a few usual ones."""
-    counts, flavors = Counter[str](), dict[str, Request]()
+    counts, requests = Counter[tuple[str, str]](), dict[tuple[str, str], Request]()
     for shape, count in shapes.items():
         if spec := shape.spec:
-            name, flavor = name_of(spec.flavor), spec.flavor
-            counts[name] += count
-            sizes = {field: getattr(flavor, field) for field in _SIZES}
-            flavors.setdefault(name, cast(Request, sizes | {"is_bfv": spec.is_bfv}))
-            flavors[name]["flavor_name"] = flavor.name
-    commonest = [(name, flavors[name]) for name, _ in counts.most_common(_COMMON_FLAVORS)]
+            sizes = {field: getattr(spec.flavor, field) for field in _SIZES}
+            request = cast(
+                Request, sizes | {"is_bfv": spec.is_bfv, "flavor_name": spec.flavor.name}
+            )
+            counts[key := (name_of(spec.flavor), repr(request))] += count
+            requests[key] = request
+    # One name may stand for several requests, as when some of them boot from a volume.
+    by_name: dict[str, Request] = {}
+    for key, _ in counts.most_common():
+        by_name.setdefault(key[0], requests[key])
+    commonest = list(by_name.items())[:_COMMON_FLAVORS]
     usual: Flavors = [
         (size_in_words(vcpus, 2048 * vcpus), {"vcpus": vcpus, "memory_mb": 2048 * vcpus})
         for vcpus in (1, 4, 16)
@@ -55,7 +60,10 @@ def commonest_flavors(shapes: Mapping[Shape, int]) -> Flavors:
 
 
 def name_of(flavor: Flavor) -> str:
-    return flavor.name or size_in_words(flavor.vcpus, flavor.memory_mb)
+    """A flavor that has no name is described."""
+    disk = [f"{flavor.root_gb} GiB disk"] if flavor.root_gb else []
+    specs = map("=".join, sorted(flavor.extra_specs.items()))
+    return flavor.name or ", ".join([size_in_words(flavor.vcpus, flavor.memory_mb), *disk, *specs])
 
 
 def size_in_words(vcpus: int, memory_mb: int) -> str:

@@ -53,8 +53,8 @@ class Survive(SnapshotCommand, FilteredListing):
             raise InvalidRequest(f"{given_by}: no host has the metadata key {scope!r}")
         self._has_racks = mover.fleet.has_scope(RACK_KEY) and not args.scope
         self._without_key = sorted({x.host for x in mover.nodes_in_scope if not domains.of(x)})
-        self._unknowns = facts.unknown_requests(mover, mover.fleet.nodes)
-        self.report_unknowns(self._unknowns)
+        self._has_stale = "stale" in mover.outages.values()
+        self.report_unknowns(facts.unknown_requests(mover, mover.fleet.nodes))
         names = {name for node in mover.nodes_in_scope for name in domains.of(node)}
         for loss in survive(mover, domains, reserve_for(self.conf, mover, scope), names):
             self.exit_status |= bool(loss.total)
@@ -69,6 +69,7 @@ class Survive(SnapshotCommand, FilteredListing):
                 "running": loss.running,
                 "lacking": loss.lacking,
                 "why": loss.why(),
+                "is_certain": loss.is_certain,
             }
 
     def is_worth_a_line(self, row: Row) -> bool:
@@ -76,21 +77,25 @@ class Survive(SnapshotCommand, FilteredListing):
 
     def summary(self, rows: Sequence[Row]) -> Iterator[str]:
         scope, every = self._scope, counted(len(rows), self._scope)
-        if lost := sorted(filter(self.is_worth_a_line, rows), key=lambda row: -row["homeless"]):
+        lost = sorted((row for row in rows if row["is_certain"]), key=lambda row: -row["homeless"])
+        unsure = [row["domain"] for row in rows if row["homeless"] and not row["is_certain"]]
+        if lost:
             worst, names = lost[0], some_of([row["domain"] for row in lost])
             yield f"{len(lost):,} of {every} cannot be lost: {names}."
             yield (
                 f"If {scope} {worst['domain']} failed, {worst['homeless']:,} of its "
                 f"{counted(worst['running'], 'instance')} could not be built again."
             )
-        elif not rows:
+        if unsure:
+            yield f"For {len(unsure):,} of {every}, too little is known to tell: {some_of(unsure)}."
+        if not rows:
             yield f"No {scope} matches."
-        else:
+        elif not (lost or unsure):
             which = f"any one of {every}" if len(rows) > 1 else f"{scope} {rows[0]['domain']}"
-            yield f"If {which} failed, all of its known instances could be built again elsewhere."
+            yield f"If {which} failed, all of its instances could be built again elsewhere."
         if self._without_key:
             yield f"These hosts have no {scope}, and were not tried: {some_of(self._without_key)}."
-        if self._unknowns:
-            yield "Some facts are lacking, as it says above, so the real loss may be greater."
+        if self._has_stale:
+            yield "Stale hosts are taken to run what they last reported, which may have changed."
         if scope == "host" and self._has_racks:
             yield f"To try the loss of whole racks, give --scope {RACK_KEY}."

@@ -86,11 +86,11 @@ class ResourceFilter(Filter):
         )
         usage = self.resource_usage(search.fleet)
         if not usage.usable[host.row]:
-            return f"needs {need}, and has none"
+            return f"has none, but the instance needs {need}"
         largest = available(self.resource, usage.largest[host.row])
         if usage.max_unit[host.row] < usage.free[host.row]:
-            return f"needs {need}, and gives one instance at most {largest}"
-        return f"needs {need}, and has {largest} free"
+            return f"gives one instance at most {largest}, but this one needs {need}"
+        return f"has {largest} free, but the instance needs {need}"
 
     def resource_usage(self, fleet: Fleet) -> ResourceColumns:
         """Return each node's usage of the resource, under this filter's allocation ratios."""

@@ -8,11 +8,11 @@ import numpy as np
 from scheduler_worker.engine.filters.base import CountingFilter
 from scheduler_worker.engine.filters.inventory import ResourceFilter
 from scheduler_worker.engine.filters.steering import SetsLimits
+from scheduler_worker.model.amounts import exact_size, size_rounded_down
 from scheduler_worker.model.report import DISK_GB, FLAT_FIGURES, MEMORY_MB, VCPU
 from scheduler_worker.model.text import counted
 from scheduler_worker.plugin import Column, HostState, Request, Search
 from scheduler_worker.state.fleet.fleet import Figures
-from scheduler_worker.state.hardware.reasons import exact_size, shortage
 
 _FIELDS_OF_LIMITS = {MEMORY_MB: "memory_mb", VCPU: "vcpu", DISK_GB: "disk_gb"}
 
@@ -153,6 +153,6 @@ def why_flavor_does_not_fit(host: HostState, request: Request) -> str:
         ("disk", host.free_disk_mb, disk_mb(request)),
     ):
         if needed_mb and free_mb < needed_mb:
-            free, needed = shortage(free_mb, needed_mb)
+            free, needed = size_rounded_down(free_mb), exact_size(needed_mb)
             lacks.append(f"has {free} of {what} free, but the instance needs {needed}")
     return "; ".join(lacks) or f"does not have {describe_flavor(request)}"

@@ -48,10 +48,15 @@ class Loss(NamedTuple):
     def no_room(self) -> set[str]:
         return self.homeless.keys() - self.unrebuildable - self.undescribed
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether some instance is known to find no place, and not merely too little is known."""
+        return bool(self.homeless.keys() - self.undescribed)
+
     def why(self) -> str:
         """Gives the commonest reasons, each with the number of instances that have it."""
         reasons = Counter(reason.removesuffix(".") for reason in self.homeless.values())
-        reasons += Counter({"no host lists it, so its size is not known": self.unlisted})
+        reasons += Counter({"its host does not list it, so its size is not known": self.unlisted})
         commonest = reasons.most_common(_REASONS_GIVEN)
         sentences = []
         for reason, count in commonest:

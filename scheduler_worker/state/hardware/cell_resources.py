@@ -56,6 +56,10 @@ class Requirement(NamedTuple):
     available: tuple[Figures, ...]
     # False if what is available only limits the size of a guest, and remains for the next guest.
     is_consumed: bool = True
+    # If the amounts are of memory, so many of them make a MiB.
+    units_per_mib: int | None = None
+    # This takes the place of the usual words for a lack, if those would mislead.
+    objection: str = ""
 
     def is_met(self) -> Figures:
         met: Figures = False
@@ -96,7 +100,9 @@ def requirements(
             "shared CPUs", guest.shared_cpus, (resources.shared_cpus,), is_consumed=False
         )
         yield Requirement("vCPUs within the allocation ratio", guest.shared_cpus, (free_vcpus,))
-        yield Requirement("MiB within the allocation ratio", guest.memory, (free_memory,))
+        yield Requirement(
+            "within the allocation ratio", guest.memory, (free_memory,), units_per_mib=1
+        )
 
 
 def occupied(resources: CellResources, guest: GuestCell) -> CellResources:
@@ -140,21 +146,24 @@ def _usable_pages(resources: CellResources, guest: GuestCell) -> dict[int, Figur
 def _memory_requirements(resources: CellResources, guest: GuestCell) -> Iterator[Requirement]:
     kib = max(guest.memory_kb, 1)
     if guest.page_size is not None:
-        yield Requirement(
-            "KiB of free pages that it can use", kib, (0, *_usable_pages(resources, guest).values())
-        )
+        free = 0, *_usable_pages(resources, guest).values()
+        yield Requirement("of free pages that it can use", kib, free, units_per_mib=KIB_PER_MIB)
         return
     is_whole_pages = guest.memory_kb % resources.small_page_kb == 0
     if guest.cpu_policy == "shared":
         yield Requirement(
-            "KiB of small pages",
+            "of small pages",
             kib,
             (resources.small_total_kb * is_whole_pages,),
             is_consumed=False,
+            units_per_mib=KIB_PER_MIB,
         )
     else:
         yield Requirement(
-            "KiB of free small pages", kib, (resources.small_free_kb * is_whole_pages,)
+            "of free small pages",
+            kib,
+            (resources.small_free_kb * is_whole_pages,),
+            units_per_mib=KIB_PER_MIB,
         )
 
 
@@ -171,5 +180,9 @@ def _pinning_requirements(resources: CellResources, guest: GuestCell) -> Iterato
     if guest.emulator_cpus or guest.thread_policy == "isolate":
         # The compute host refuses to isolate anything in a cell that pins no vCPU.
         yield Requirement(
-            "pinned vCPUs in a guest cell that isolates threads", 1, (pins,), is_consumed=False
+            "pinned vCPUs",
+            1,
+            (pins,),
+            is_consumed=False,
+            objection="cannot isolate threads for a guest cell that pins no vCPU",
         )

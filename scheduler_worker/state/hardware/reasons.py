@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from scheduler_worker.model.amounts import exact_size, size_rounded_down
 from scheduler_worker.model.hardware import (
     KIB_PER_MIB,
     FitRules,
@@ -11,27 +12,12 @@ from scheduler_worker.model.hardware import (
     HostHardware,
     PciRequest,
 )
-from scheduler_worker.model.text import counted, ram_size
+from scheduler_worker.model.text import counted
 from scheduler_worker.state.hardware.cell_resources import Requirement, resources_of
 from scheduler_worker.state.hardware.fit import choose_cells, has_threads, unmet_requirement
 from scheduler_worker.state.hardware.pci import serves
 
 OVERBOOKED = "holds a claim that no longer fits its NUMA cells or PCI devices"
-# A requirement of memory starts its `what` with one of these units.
-_MIB_PER_UNIT = {"KiB": 1 / KIB_PER_MIB, "MiB": 1}
-
-
-def exact_size(megabytes: float) -> str:
-    """Give a size in GiB if that takes no rounding, and otherwise in MiB."""
-    return f"{megabytes:.0f} MiB" if megabytes % 512 else ram_size(megabytes)
-
-
-def shortage(free_mb: float, needed_mb: float) -> tuple[str, str]:
-    """Give what is free and what is needed, in MiB if they would look alike in GiB."""
-    free, needed = math.floor(max(free_mb, 0)), math.ceil(needed_mb)
-    if ram_size(free) == ram_size(needed):
-        return f"{free} MiB", f"{needed} MiB"
-    return ram_size(free), ram_size(needed)
 
 
 def describe_page_size(size_kb: int) -> str:
@@ -110,13 +96,11 @@ def _why_too_small(host: HostHardware, topology: GuestTopology, rules: FitRules)
 
 def _describe_lack(unmet: Requirement) -> str:
     available = max(0, *unmet.available)
-    unit, _, kind = unmet.what.partition(" ")
-    if scale := _MIB_PER_UNIT.get(unit):
-        free, needed = shortage(available * scale, unmet.amount * scale)
-        return f"has {free} {kind}, but the instance needs {needed}"
-    # This one is a count of the guest's CPUs, not of the host's.
-    if unmet.what.startswith("pinned vCPUs"):
-        return "cannot isolate threads for a guest cell that pins no vCPU"
+    if unmet.objection:
+        return unmet.objection
+    if units := unmet.units_per_mib:
+        free, needed = size_rounded_down(available / units), exact_size(unmet.amount / units)
+        return f"has {free} {unmet.what}, but the instance needs {needed}"
     return f"has too few {unmet.what} ({math.floor(available)} of the {unmet.amount} needed)"
 
 

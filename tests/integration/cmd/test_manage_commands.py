@@ -102,7 +102,7 @@ def test_a_failed_boot_is_diagnosed_with_one_command_and_the_fix_works(site):
     for name in uuid, "req-boot":
         status, out, _ = site.run("explain", "--refused", name)
         assert status == 0
-        assert "  MEMORY_MB      cn-1: needs 8192 MB, has 6144\n" in out
+        assert "  MEMORY_MB      cn-1: has 6 GiB free, but the instance needs 8 GiB of RAM\n" in out
         assert r"  ComputeFilter  cn-3: is disabled: new\x1b[2J disks" in out
     assert "No worker remembers" in site.run("explain", "--refused", "req-other").err
 

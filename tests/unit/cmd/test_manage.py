@@ -16,22 +16,30 @@ from tests.support.manage import manage
 from tests.support.processes import script, write_config
 
 
-def test_the_demo_places_workloads_and_explains_a_refusal():
+def test_the_demo_places_workloads_and_explains_a_refusal(tmp_path):
     demo = subprocess.run(
-        [script("scheduler-manage"), "demo"], capture_output=True, text=True, timeout=120
+        [script("scheduler-manage"), "demo"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
     )
     assert (demo.returncode, demo.stderr) == (0, "")
     (web,) = (line for line in demo.stdout.splitlines() if "web servers" in line)
     assert len({word.strip(",") for word in web.split() if "rack-" in word}) == 3
     assert "No valid host was found." in demo.stdout
-    assert "cn-6: needs 98304 MB, has " in demo.stdout
-    assert demo.stdout.endswith("4 moves in 1 wave.\n")
+    assert "cn-6: has 56 GiB free, but the instance needs 96 GiB of RAM" in demo.stdout
+    assert "\n4 moves in 1 wave.\n" in demo.stdout
+    (page,) = tmp_path.glob("*/report.html")
+    assert demo.stdout.endswith(f"{page.as_uri()}\n")
+    assert "explain --refused trainer-1" in page.read_text()
 
 
 def test_commands_that_only_call_a_worker_leave_the_engine_unloaded():
     code = (
         "import sys; from scheduler_worker.cmd.manage import aggregates, claims, hosts, placing,"
-        " status; print([name for name in ('numpy', 'sqlalchemy') if name in sys.modules])"
+        " capacity, explain, history, holds, status;"
+        " print([name for name in ('numpy', 'sqlalchemy', 'rich') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 

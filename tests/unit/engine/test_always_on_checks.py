@@ -16,29 +16,45 @@ def inventory(resource, **figures):
     ("host", "request_fields", "reason"),
     [
         ({"memory_mb_used": 15360}, {}, None),
-        ({"memory_mb_used": 15361}, {}, "MEMORY_MB: needs 1024 MB, has 1023"),
+        (
+            {"memory_mb_used": 15361},
+            {},
+            "MEMORY_MB: has 1023 MiB free, but the instance needs 1 GiB of RAM",
+        ),
         ({"memory_mb_used": 16384, "ram_allocation_ratio": 1.5}, {}, None),
         ({"vcpus_used": 63}, {}, None),
-        ({"vcpus_used": 64}, {}, "VCPU: needs 1 vCPUs, has 0"),
-        ({}, {"vcpus": 17}, "VCPU: needs 17 vCPUs, has 16"),
+        ({"vcpus_used": 64}, {}, "VCPU: has 0 free, but the instance needs 1 vCPU"),
+        ({}, {"vcpus": 17}, "VCPU: gives one instance at most 16, but this one needs 17 vCPUs"),
         ({"vcpus": None, "local_gb": None}, {"vcpus": 999, "root_gb": 99999}, None),
         ({"memory_mb": None}, {"memory_mb": 0}, "vacancy: reports no RAM"),
-        ({"local_gb": 10}, {"flavor": {"swap": 1}}, "DISK_GB: needs 11 GB, has 10"),
+        (
+            {"local_gb": 10},
+            {"flavor": {"swap": 1}},
+            "DISK_GB: has 10 GiB free, but the instance needs 11 GiB of disk",
+        ),
         ({"local_gb": 1}, {"is_bfv": True}, None),
         ({"local_gb": 1}, {"extra_specs": {"resources:DISK_GB": "0"}}, None),
         (
             inventory("MEMORY_MB", total=2048, reserved=1025),
             {},
-            "MEMORY_MB: needs 1024 MB, has 1023",
+            "MEMORY_MB: has 1023 MiB free, but the instance needs 1 GiB of RAM",
         ),
         ({"memory_mb_used": 16384, **inventory("MEMORY_MB", total=1024)}, {}, None),
         ({"memory_mb": None, **inventory("MEMORY_MB", total=1024)}, {}, None),
-        ({}, {"extra_specs": {"resources:VGPU": "1"}}, "VGPU: needs 1 VGPU, has 0"),
+        (
+            {},
+            {"extra_specs": {"resources:VGPU": "1"}},
+            "VGPU: has none, but the instance needs 1 VGPU",
+        ),
         (inventory("VGPU", total=2, used=1), {"extra_specs": {"resources:VGPU": "1"}}, None),
-        (inventory("PCPU", total=3), PINNED, "PCPU: needs 4 dedicated CPUs, has 3"),
+        (
+            inventory("PCPU", total=3),
+            PINNED,
+            "PCPU: has 3 free, but the instance needs 4 dedicated CPUs",
+        ),
         ({"vcpus_used": 64, **inventory("PCPU", total=4)}, PINNED, None),
         ({}, PINNED, None),
-        ({"vcpus_used": 61}, PINNED, "VCPU: needs 4 vCPUs, has 3"),
+        ({"vcpus_used": 61}, PINNED, "VCPU: has 3 free, but the instance needs 4 vCPUs"),
         ({}, {"extra_specs": {"trait:CUSTOM_A": "required"}}, "traits: lacks trait CUSTOM_A"),
         ({"traits": ["CUSTOM_A"]}, {"image": {"traits_required": ["CUSTOM_A"]}}, None),
         (
@@ -138,7 +154,7 @@ def test_alternates_are_the_best_unchosen_nodes_of_the_same_cell(cloud):
 def test_a_refusal_gives_the_step_and_the_counts_but_no_host(cloud):
     assert cloud.refusal(5, memory_mb=16384) == (
         "There are not enough hosts available. MEMORY_MB removed the last host for instance 5 of 5"
-        " (needs 16384 MB). Hosts left: 5 at first, ComputeFilter 4, earlier instances 0."
+        " (needs 16 GiB of RAM). Hosts left: 5 at first, ComputeFilter 4, earlier instances 0."
     )
     assert Cloud().refusal().endswith("No host has reported to the scheduler.")
 

@@ -502,5 +502,5 @@ def test_a_plain_filter_holds_a_host_to_its_own_ratio_beside_the_aggregate_form(
         report("a", memory_mb_used=16000), enabled_filters=["AggregateRamFilter", "RamFilter"]
     )
     cloud.aggregate("all", ["a"], ram_allocation_ratio="2")
-    assert cloud.why_not("a") == "RamFilter: needs 1024 MB, has 384"
+    assert cloud.why_not("a") == "RamFilter: has 384 MiB free, but the instance needs 1 GiB of RAM"
     assert "RamFilter removed the last host (needs 1024 MB)" in cloud.refusal()

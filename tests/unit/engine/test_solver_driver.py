@@ -35,7 +35,7 @@ def test_a_batch_that_does_not_fit_claims_nothing(cloud_of):
     cloud = cloud_of(*abc(), constraints=["RamConstraint"])
     assert cloud.refusal(8, memory_mb=2048) == (
         "There are not enough hosts available. MEMORY_MB leaves room for 7 of the 8 instances "
-        "(needs 2048 MB). Hosts left: 3 at first, 3 with room for one or more."
+        "(needs 2 GiB of RAM). Hosts left: 3 at first, 3 with room for one or more."
     )
     assert cloud.scheduler.status()["claims"] == 0
     assert placed(cloud, 7) == "AAAABBC"

@@ -226,8 +226,8 @@ def test_every_failed_check_is_reported():
         cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), request, "u1"
     ).named
     assert [each.reason for each in miss.reasons] == [
-        "as type gv, needs 12 vCPUs, has 8",
-        "as type gv, needs 300 GB, has 200",
+        "as type gv, has 8 free, but the instance needs 12 vCPUs",
+        "as type gv, has 200 GiB free, but the instance needs 300 GiB of disk",
     ]
 
 

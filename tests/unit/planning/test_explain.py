@@ -7,6 +7,7 @@ from scheduler_worker.cmd.manage.narration import narrate
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.plugin import HostFilter
 from scheduler_worker.service.inspector import Inspector
+from tests.support import hardware
 from tests.support.builders import Cloud, group, new_uuids, report
 
 
@@ -65,10 +66,14 @@ def test_the_shares_add_up_to_the_weights_that_decide(cloud):
 def test_nearest_misses_fail_the_fewest_steps_and_by_the_least(cloud):
     explanation = explain(cloud, memory_mb=8192)
     assert misses(explanation) == [
-        ("medium", "needs 8192 MB, has 6144"),
-        ("small", "needs 8192 MB, has 4096"),
+        ("medium", "has 6 GiB free, but the instance needs 8 GiB of RAM"),
+        ("small", "has 4 GiB free, but the instance needs 8 GiB of RAM"),
         ("off", "is disabled: new disks"),
-        ("tiny-off", "needs 8192 MB, has 1024", "is disabled: no reason given"),
+        (
+            "tiny-off",
+            "has 1 GiB free, but the instance needs 8 GiB of RAM",
+            "is disabled: no reason given",
+        ),
     ]
     nearest = {each["step"]: each["nearest"]["host"] for each in explanation["relaxations"]}
     assert nearest == {"MEMORY_MB": "medium", "ComputeFilter": "off"}
@@ -165,10 +170,54 @@ def test_a_request_that_is_itself_at_fault_is_explained_by_its_fault(hints, reas
 def test_a_bad_query_does_not_hide_that_no_host_has_room():
     cloud = Cloud(report("a"), enabled_filters=["JsonFilter"])
     explanation = explain(cloud, memory_mb=20000, scheduler_hints={"query": "typo"})
-    assert misses(explanation) == [("a", "needs 20000 MB, has 16384")]
+    assert misses(explanation) == [
+        ("a", "has 16 GiB free, but the instance needs 20000 MiB of RAM")
+    ]
 
 
 def test_only_hints_that_nothing_reads_are_listed():
     cloud = Cloud(report("a"), enabled_filters=["DifferentHostFilter"])
     hints = {"same_host": new_uuids(1), "different_host": new_uuids(1), "group": "g"}
     assert explain(cloud, scheduler_hints=hints)["unread_hints"] == ["same_host"]
+
+
+GPU = {"resources:VGPU": "1"}
+OTHERWISE = "No host that suits it otherwise"
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"memory_mb": 98304}, "It needs 96 GiB of RAM. No host has more than 64 GiB"),
+        ({"vcpus": 17}, "It needs 17 vCPUs. No host has more than 16"),
+        ({"extra_specs": {"resources:FPGA": "1"}}, "It needs 1 FPGA. No host has any"),
+        ({"memory_mb": 32768, "extra_specs": GPU}, f"{OTHERWISE} has more than 16 GiB"),
+        ({"memory_mb": 32768, "availability_zone": "gpu"}, f"{OTHERWISE} has more than 16 GiB"),
+        ({"extra_specs": {"trait:CUSTOM_X": "required"}}, "No host passes step traits"),
+        (
+            {"memory_mb": 40960, "extra_specs": {"hw:numa_nodes": "1"}},
+            "has NUMA cells that could hold it",
+        ),
+        # These would fit a host once it had been emptied.
+        ({"memory_mb": 65536}, None),
+        ({"extra_specs": GPU}, None),
+        ({"memory_mb": 32768, "extra_specs": {"hw:numa_nodes": "1"}}, None),
+    ],
+)
+def test_it_says_when_no_host_could_take_a_request_even_if_empty(fields, words):
+    cells = [hardware.cell(id, shared=8, memory=32768, memory_usage=30000) for id in (0, 1)]
+    gpus = {
+        "inventories": {"VGPU": {"total": 1, "used": 1}},
+        "labels": {"availability_zone": "gpu"},
+    }
+    cloud = Cloud(
+        report("large", memory_mb=65536, memory_mb_used=60000, numa_cells=cells),
+        report("gpu", **gpus),
+        enabled_filters=["ComputeFilter", "NUMATopologyFilter"],
+    )
+    explanation = explain(cloud, **fields)
+    assert explanation["refusal"]
+    if words:
+        assert narrate(explanation)[1].endswith(f"{words}, even when empty.")
+    else:
+        assert explanation["never_fits"] is None

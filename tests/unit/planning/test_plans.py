@@ -56,7 +56,7 @@ X86 = {"arch": "x86_64", "features": ["aes"]}
         (instance("vm", group=TOGETHER), CELL, CELL, "as Nova insists"),
         (instance("vm", availability_zone="east"), {}, {}, "availability zone east"),
         (instance("vm"), {}, {"enabled": False}, "no other host is up"),
-        (instance("vm"), CELL, {"cell_uuid": "two"}, "no other host of its Nova cell"),
+        (instance("vm"), CELL, {"cell_uuid": "two"}, "Nova does not migrate between cells"),
         (instance("vm"), {"hypervisor_type": "QEMU"}, {"hypervisor_type": "Xen"}, "hypervisor"),
         (instance("vm"), {"hypervisor_version": 9}, {"hypervisor_version": 8}, "no older"),
         (instance("vm"), {"cpu_info": X86}, {"cpu_info": X86 | {"features": ["sse"]}}, "a CPU"),

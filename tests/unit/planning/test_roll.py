@@ -106,7 +106,7 @@ def test_a_rack_that_is_a_whole_cell_takes_more_than_one_round(roll):
     hosts = [each | {"cell_uuid": each["host"][0]} for each in fleet(["a1", "a2", "b1"], each=1)]
     status, plan = roll(hosts, "--by", "rack")
     assert (status, hosts_of(plan)) == (1, [["a1"], ["a2"]])
-    assert plan["stuck"][0]["reason"].startswith("no other host of its Nova cell")
+    assert plan["stuck"][0]["reason"].endswith("Nova does not migrate between cells")
 
 
 def test_a_host_that_is_stuck_holds_up_no_other_of_its_rack(roll):

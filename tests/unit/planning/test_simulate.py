@@ -54,7 +54,7 @@ def test_packing_keeps_room_that_spreading_fragments(simulate, tmp_path):
     assert (pack["config"], pack["placed"], pack["first_refused_line"]) == ("pack", 3, None)
     # The large instance leaves its host 7 of the fleet's 16 vCPUs, and no RAM.
     assert (pack["ram_used_percent"], pack["vcpus_stranded_percent"]) == (75, 43.8)
-    assert "pack: 3 of 3, 0 refused" in err
+    assert not err
     assert "Hosts in use" in (tmp_path / "runs.svg").read_text()
 
     table = simulate(*arguments[:3]).out.splitlines()

@@ -253,7 +253,7 @@ def test_survive_says_why_each_server_would_be_homeless(run):
     servers = vm(extra_specs=TPM), instance("large", 12 * GB)
     rows = run([host("a", *servers), host("b", instance("other", 8 * GB))], "survive")[1]
     assert rows[0]["reasons"]["vm"] == "Nova does not evacuate a server with a vTPM"
-    assert "needs 12288 MB" in rows[0]["reasons"]["large"]
+    assert "needs 12 GiB of RAM" in rows[0]["reasons"]["large"]
 
 
 def test_an_operator_who_may_read_every_key_can_move_what_needs_one(drain):

@@ -297,14 +297,3 @@ def test_the_search_finds_what_brute_force_finds_first(options, minimums, diviso
 def test_counting_stops_at_the_limit():
     host = host_hardware(cell(dedicated=8))
     assert [count_guests(host, pinned(), RULES, limit) for limit in (3, 4, 5)] == [3, 4, 4]
-
-
-def test_a_shortage_never_reads_as_enough():
-    assert reasons.shortage(48640, 98304) == ("47.5 GiB", "96 GiB")
-    assert reasons.shortage(8191.6, 8192) == ("8191 MiB", "8192 MiB")
-    assert reasons.shortage(-512, 1024) == ("0 MiB", "1 GiB")
-
-
-def test_an_exact_size_is_not_rounded():
-    sizes = map(reasons.exact_size, (512, 1500, 1536))
-    assert list(sizes) == ["512 MiB", "1500 MiB", "1.5 GiB"]

@@ -70,7 +70,7 @@ def is_over_its_limit(row: Json) -> bool:
 
 
 def _failures(survey: Survey) -> Iterator[Finding]:
-    scope, domains, tried, losses = survey.survival
+    scope, domains, tried, losses, _ = survey.survival
     command = f"survive --scope {shlex.quote(scope)}"
     if losses:
         worst, names = losses[0], some_of([each.domain for each in losses])
@@ -121,7 +121,7 @@ def _refusals(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "warning",
             f"The scheduler has refused {counted(count, 'request')} lately.",
-            f"The commonest were for {commonest.flavor}.",
+            f"Most often it was for {commonest.flavor}.",
             explain_command(commonest.latest),
         )
 

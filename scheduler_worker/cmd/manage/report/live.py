@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from scheduler_worker.cmd.manage.flavors import size_in_words
+import msgspec
+
+from scheduler_worker.cmd.manage.flavors import name_of
 from scheduler_worker.cmd.manage.status import problems_of
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.model.errors import SchedulerUnavailable
+from scheduler_worker.model.spec import Flavor
 
 Json = dict[str, Any]
 
@@ -61,8 +64,7 @@ def _grouped(decisions: Iterable[Json]) -> list[Refusals]:
     groups: dict[tuple[str, str | None, str | None], Refusals] = {}
     for decision in decisions:
         spec, steps = decision["spec"], decision["steps"]
-        flavor = spec["flavor"]
-        name = flavor.get("name") or size_in_words(flavor["vcpus"], flavor["memory_mb"])
+        name = name_of(msgspec.convert(spec["flavor"], Flavor))
         key = name, spec.get("availability_zone"), steps[-1]["name"] if steps else None
         group = groups.setdefault(key, Refusals(*key, decision))
         group.latest = decision

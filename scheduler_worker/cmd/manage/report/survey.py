@@ -54,6 +54,8 @@ class Survival(NamedTuple):
     tried: int
     # These are the domains that cannot be lost, the worst first.
     losses: list[Loss]
+    # So many others run instances of which too little is known to tell.
+    unsure: int
 
 
 class Survey:
@@ -127,7 +129,7 @@ def _survival(conf: cfg.ConfigOpts, mover: Mover) -> Survival:
         tried.append(loss)
         if time.monotonic() > deadline:
             break
-    # What a host does not list is among the unknowns, and is no proof that room is lacking.
-    losses = [each for each in tried if each.homeless.keys() - each.undescribed]
+    losses = sorted((each for each in tried if each.is_certain), key=lambda each: -each.total)
+    unsure = sum(bool(each.total) for each in tried) - len(losses)
     count = len({name for node in fleet.nodes for name in domains.of(node)})
-    return Survival(scope, count, len(tried), sorted(losses, key=lambda each: -each.total))
+    return Survival(scope, count, len(tried), losses, unsure)

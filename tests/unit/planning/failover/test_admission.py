@@ -314,12 +314,13 @@ def test_capacity_and_host_show_say_how_much_is_reserved():
     assert fill(cloud)[0] == 4
 
 
-def test_capacity_that_runs_out_of_time_gives_a_lower_bound(monkeypatch):
+def test_capacity_that_has_no_time_to_place_gives_an_estimate(monkeypatch):
     cloud = site(*(host(x, vcpus=64, memory_mb=64 * GB) for x in "abc"))
     assert cloud.holds.inspector.capacity(cloud.request()).instances == 128
     monkeypatch.setattr(capacity, "_SECONDS_WITH_RESERVE", 0)
     counted = cloud.holds.inspector.capacity(cloud.request())
-    assert (counted.instances, counted.is_exact, counted.without_reserve) == (50, False, 192)
+    assert (counted.instances, counted.is_exact, counted.without_reserve) == (128, False, 192)
+    assert counted.is_estimate
 
 
 def test_the_metrics_and_the_log_say_by_how_much_it_is_short(caplog):

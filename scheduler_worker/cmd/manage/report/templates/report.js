@@ -262,7 +262,7 @@ function showHost(host) {
     text("p", host.sizes.map(([size, times]) => `${times} × ${size}`).join("; ")),
     data.listsInstances
       ? element("table", {}, host.instances.map((each) => row(each.title, each.size, each.uuid)))
-      : text("p", "This cloud has too many instances to list. `scheduler-manage host show` has them.", "aside"),
+      : text("p", "This cloud has too many instances for the page to list them.", "aside"),
   );
   $("#host").showModal();
 }
@@ -273,7 +273,15 @@ buildMap();
 buildTables();
 colourBy(MEASURES[0]);
 search();
-$("#search").oninput = search;
+$("#search").oninput = () => {
+  search();
+  // The map and the table show the result, so one of them must be in view.
+  const isInView = (card) => {
+    const { top, bottom } = $(card).getBoundingClientRect();
+    return top < innerHeight / 2 && bottom > innerHeight / 4;
+  };
+  if (!isInView("#map-card") && !isInView("#hosts")) $("#map-card").scrollIntoView();
+};
 $("#search-form").onsubmit = (event) => {
   event.preventDefault();
   if (found.length === 1) showHost(found[0]);

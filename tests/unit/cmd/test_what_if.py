@@ -1,0 +1,151 @@
+"""--add-hosts, --without and --ratio, on every command that takes them."""
+
+import pytest
+
+from tests.support import hardware
+from tests.support.builders import instance, report
+from tests.support.manage import manage
+from tests.support.plans import host, manage_fleet, run_on_fleet
+
+GB = 1024
+LARGE = "--vcpus", 1, "--ram", 8 * GB
+FULL = [host(name, instance(f"on-{name}", 16 * GB), rack=f"r-{name}") for name in "ab"]
+ONE_MORE = "--add-hosts", 1, "--like", "a"
+
+
+def room(folder, hosts, *flags, config=None):
+    status, answer = run_on_fleet(folder, hosts, "capacity", *flags, config=config)
+    assert status == 0, answer
+    return answer["instances"]
+
+
+def test_each_command_sees_the_added_host(tmp_path):
+    assert room(tmp_path, FULL, *LARGE, *ONE_MORE) == 2
+    assert run_on_fleet(tmp_path, FULL, "explain", *LARGE, *ONE_MORE)[1]["selected"] == ["a-new-1"]
+    assert [run_on_fleet(tmp_path, FULL, "survive", *more)[0] for more in ((), ONE_MORE)] == [1, 0]
+    _, plan = run_on_fleet(tmp_path, FULL, "plan", "drain", "b", *ONE_MORE)
+    assert [move["to"] for move in plan["moves"]] == ["a-new-1"]
+    (tmp_path / "boots.csv").write_text("vcpus,ram\n1,8192\n")
+    _, (run,) = run_on_fleet(tmp_path, FULL, "simulate", tmp_path / "boots.csv", *ONE_MORE)
+    assert run["placed"] == 1
+
+
+def test_a_flag_may_stand_between_the_files_of_simulate(tmp_path):
+    (tmp_path / "fleet.csv").write_text("host,memory_mb\na,1024\n")
+    (tmp_path / "boots.csv").write_text("vcpus,ram\n1,1024\n")
+    files = tmp_path / "fleet.csv", "--seed", 1, tmp_path / "boots.csv"
+    assert manage("simulate", *files, "-f", "value", "-c", "placed").out == "1\n"
+
+
+def test_a_copy_is_in_the_rack_of_its_model_and_so_fails_with_it(tmp_path):
+    _, rows = run_on_fleet(tmp_path, FULL, "survive", "--scope", "rack", *ONE_MORE)
+    assert {row["domain"]: row["homeless"] for row in rows} == {"r-a": 1, "r-b": 0}
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "count"),
+    [
+        pytest.param(host("a", instance("x"), memory_mb_used=1536), (), 15, id="its own 512 MiB"),
+        pytest.param(report("a", instances=["x"], memory_mb_used=9000), (), 16, id="no sizes"),
+        pytest.param({"host": "a", "memory_mb": 4096, "memory_mb_used": 4000}, (), 4, id="a table"),
+        pytest.param(
+            report("a", enabled=False, outage="down", traits=["COMPUTE_STATUS_DISABLED"]),
+            (),
+            16,
+            id="it is down",
+        ),
+        pytest.param(
+            report("a", inventories={"VGPU": {"total": 3, "reserved": 1, "used": 2}}),
+            ("--property", "resources:VGPU=1"),
+            2,
+            id="an inventory",
+        ),
+        pytest.param(
+            report(
+                "a",
+                inventories={"VGPU": {"total": 4, "used": 3}},
+                placement_providers=[
+                    {"supplies": [{"resource": name} for name in ("VCPU", "MEMORY_MB")]},
+                    *(
+                        {"supplies": [{"resource": "VGPU", "free": n}], "ancestors": [0]}
+                        for n in (0, 1)
+                    ),
+                ],
+            ),
+            ("--property", "resources1:VGPU=2"),
+            2,
+            id="two cards",
+        ),
+        pytest.param(
+            report(
+                "a",
+                numa_cells=[hardware.cell(shared=8, memory=4096, memory_usage=4096)],
+                ram_allocation_ratio=1,
+            ),
+            ("--property", "hw:numa_nodes=1"),
+            4,
+            id="NUMA cells",
+        ),
+    ],
+)
+def test_a_copy_is_up_and_empty(tmp_path, model, flags, count):
+    config = {"filter_scheduler": {"enabled_filters": ["ComputeFilter", "NUMATopologyFilter"]}}
+    replaced = *ONE_MORE, "--without", "a"
+    assert (
+        room(tmp_path, [model], "--vcpus", 1, "--ram", GB, *flags, *replaced, config=config)
+        == count
+    )
+
+
+def test_copies_join_the_aggregates_of_their_model(tmp_path):
+    zone = {"name": "z", "hosts": ["a"], "metadata": {"availability_zone": "east"}}
+    fleet = {"hosts": FULL, "aggregates": [zone]}
+    twice = *ONE_MORE, "--add-hosts", 2, "--like", "b", *ONE_MORE
+    _, answer = run_on_fleet(tmp_path, fleet, "capacity", *LARGE, *twice)
+    assert (answer["zones"], answer["before"]) == ({"east": 4, "nova": 4}, 0)
+
+
+def test_hosts_are_left_out_by_name_or_by_label_and_so_are_their_instances(tmp_path):
+    hosts = [
+        host("a", instance("x", 8 * GB), rack="r1"),
+        host("b", rack="r1"),
+        host("c"),
+        host("d"),
+    ]
+    flags = "--without", "rack=r1", "--without", "c"
+    status, out, err = manage_fleet(tmp_path, hosts, "capacity", *LARGE, *flags)
+    assert status == 0
+    assert out.endswith("There is room for 2 more. Without the change it is 7, so that makes -5.\n")
+    assert "also leaves out 1 instance." in err
+
+
+def test_a_list_of_flavors_shows_what_a_ratio_would_give(tmp_path):
+    (tmp_path / "flavors.csv").write_text("name,vcpus,ram\ncpu,16,1024\nram,1,8192\nno,1,99999\n")
+    flags = "--request", tmp_path / "flavors.csv", "--ratio", "VCPU=6"
+    out = manage_fleet(tmp_path, [report("a", cpu_allocation_ratio=4)], "capacity", *flags).out
+    rows = [line.split()[:5] for line in out.splitlines()]
+    assert rows[1:3] == [["cpu", "6", "4", "+2", "6"], ["ram", "2", "2", "+0", "2"]]
+    assert "There is room for 2 of 3 flavors. There is none for no." in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--add-hosts", 2], "--add-hosts N and --like HOST together"),
+        (["--like", "a"], "--add-hosts N and --like HOST together"),
+        (["--add-hosts", 1, "--like", "c"], "No host is named 'c'"),
+        (["--add-hosts", 10**9, "--like", "a"], "at most 250,000 nodes"),
+        (["--without", "rack=R-A"], "No host has rack=R-A. Did you mean 'r-a'"),
+        (["--without", "a", "--without", "b"], "leaves no host"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, flags, message):
+    status, out, err = manage_fleet(tmp_path, FULL, "capacity", *LARGE, *flags)
+    assert (status, out) == (1, "")
+    assert message in err
+
+
+@pytest.mark.parametrize("flags", [ONE_MORE, ("--without", "b"), ("--ratio", "VCPU=8")])
+def test_a_supposed_fleet_is_never_applied(flags):
+    status, _, err = manage("plan", "drain", "a", "--apply", *flags)
+    assert (status, "goes by the real cloud" in err) == (1, True)
