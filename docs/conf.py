@@ -59,6 +59,13 @@ def follow_links(app, doctree, docname):
             link.replace_self(download)
 
 
+def find_images(app, doctree):
+    """The README is included from another folder, and its images are relative to that."""
+    for image in doctree.findall(nodes.image):
+        source = next(each.source for each in ancestry(image) if each.source)
+        image["uri"] = str((Path(source).parent / image["uri"]).resolve().relative_to(app.srcdir))
+
+
 def ancestry(node):
     while node is not None:
         yield node
@@ -71,4 +78,5 @@ def anchors(app, page):
 
 def setup(app):
     app.connect("builder-inited", announce_commands)
+    app.connect("doctree-read", find_images, priority=100)
     app.connect("doctree-resolved", follow_links)

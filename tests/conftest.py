@@ -21,7 +21,7 @@ from tests.support.site import Site
 gc.set_threshold(100_000)
 
 # Tables are laid out as for a pipe, and not for the terminal in which the tests run.
-os.environ["COLUMNS"] = "0"
+os.environ["COLUMNS"] = ""
 
 # Each of these has a tox environment of its own.
 collect_ignore = ["install", "releases", *([] if importlib.util.find_spec("nova") else ["nova"])]

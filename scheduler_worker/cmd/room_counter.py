@@ -11,7 +11,7 @@ import msgspec
 
 from scheduler_worker import conf as config
 from scheduler_worker.cmd import garbage
-from scheduler_worker.cmd.manage.flavors import count_each, read_flavors
+from scheduler_worker.cmd.manage.flavors import read_flavors
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.stand_in import StandIn
 from scheduler_worker.model.errors import ConfigError, SchedulerError
@@ -28,7 +28,7 @@ def main() -> None:
     zones = dict.fromkeys(
         (zone for node in stand_in.draft.cache.fleet.nodes for zone in node.zones), 0
     )
-    room = {each["flavor"]: zones | each["zones"] for each in count_each(flavors, stand_in.room)}
+    room = {each["flavor"]: zones | each["zones"] for each in stand_in.room(flavors)}
     # A plug-in may have printed something too, so the answer gets a line of its own.
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(room))
 

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from oslo_config import cfg
 
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client import Request
 from scheduler_worker.client.request import to_arguments
+from scheduler_worker.cmd.manage.flavors import Flavors, count_each
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.planning import capacity
@@ -19,8 +20,8 @@ from scheduler_worker.state.snapshot import Snapshot
 
 T = TypeVar("T")
 
-# Room is counted for many flavors at a time, so each gets less time than `capacity` does.
-_ROOM_SECONDS = 2
+# Beside a reserve for failures, the flavors of a list share this much time for placing instances.
+_ROOM_SECONDS = 40
 
 
 class StandIn:
@@ -42,9 +43,13 @@ class StandIn:
     def capacity(self, **request: Unpack[Request]) -> dict[str, Any]:
         return self._count(self.engine, request, None)
 
-    def room(self, **request: Unpack[Request]) -> dict[str, Any]:
-        """As `capacity`, for instances that come one by one, and so meet no limit on builds."""
-        return self._count(self.engine.without_filters(IoOpsFilter), request, _ROOM_SECONDS)
+    def room(self, flavors: Flavors) -> list[dict[str, Any]]:
+        """Counts each flavor for instances that come one by one, and so meet no limit on builds."""
+        engine = self.engine.without_filters(IoOpsFilter)
+        seconds = _ROOM_SECONDS / max(len(flavors), 2)
+        return count_each(
+            flavors, lambda **request: self._count(engine, cast(Request, request), seconds)
+        )
 
     def _count(self, engine: Engine, request: Request, seconds: float | None) -> dict[str, Any]:
         def ask(question: Callable[[Engine, Draft], T]) -> T:

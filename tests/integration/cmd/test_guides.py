@@ -26,6 +26,7 @@ PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob(
 GUIDES = [
     *("troubleshooting", "history-and-shadow", "moving", "holds"),
     *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures", "hot-hosts"),
+    *("seeing", "what-if"),
 ]
 # These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
 # the first two, and those of ratios the last.

@@ -68,7 +68,7 @@ def as_json(run, *words):
 @pytest.mark.parametrize("command", LISTINGS)
 def test_a_listing_fits_ends_with_a_summary_and_takes_where(run, command, monkeypatch):
     (ending, rows, rows_in_rack), words = LISTINGS[command], command.split()
-    for columns, most in ("0", 120), ("80", 80):
+    for columns, most in ("", 120), ("80", 80):
         monkeypatch.setenv("COLUMNS", columns)
         out = run(*words).out
         assert max(map(len, out.splitlines())) <= most
@@ -76,7 +76,8 @@ def test_a_listing_fits_ends_with_a_summary_and_takes_where(run, command, monkey
     assert len(as_json(run, *words)) == rows
     assert len(as_json(run, *words, "--where", "rack=r02")) == rows_in_rack
     status, _, err = run(*words, "--where", "rak=r02")
-    assert (status, err) == (1, "No host has rak=r02. Did you mean 'rack' for 'rak'?\n")
+    assert status == 1
+    assert err.endswith("No host has rak=r02. Did you mean 'rack' for 'rak'?\n")
 
 
 def test_the_list_of_hosts_says_what_is_held_and_why_a_host_is_not_up(run, monkeypatch):

@@ -95,18 +95,18 @@ def test_the_room_is_that_of_capacity_and_can_be_sorted(browser, tmp_path):
     flavors, hosts = tmp_path / "flavors.json", cloud.made_up_cloud(12)
     flavors.write_text(json.dumps(cloud.flavor_list()))
     config = {"capacity": {"flavors_file": flavors}, "failover": {"scope": "host"}}
-    more = "--add-hosts", 4, "--like", "cn-0005"
+    more = "--add-hosts", 2, "--like", "cn-0001"
     asked = manage_fleet(
         tmp_path, hosts, "capacity", "--request", flavors, *more, "-f", "json", config=config
     )
     expected = sorted((each["instances"], each["flavor"]) for each in json.loads(asked.out))
 
     with support.opened(browser, page_of(tmp_path, hosts, *more, config=config)) as page:
-        assert "with 4 more hosts like cn-0005" in page.inner_text(".supposed")
+        assert "with 2 more hosts like cn-0001" in page.inner_text(".supposed")
         assert "for a failure" in page.inner_text(".tiles")
         for _ in range(2):
             page.click("#room th:has-text('In all')")
-        shown = [(int(row[1]), row[0].split()[0]) for row in table(page, "room")]
+        shown = [(int(row[1].replace(",", "")), row[0].split()[0]) for row in table(page, "room")]
     assert sorted(shown) == expected
     assert [count for count, _ in shown] == [count for count, _ in expected]
 

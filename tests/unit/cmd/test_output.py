@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pty
+import select
 import subprocess
 import threading
 
@@ -17,7 +18,7 @@ from scheduler_worker.model import progress
 from tests.support.builders import instance
 from tests.support.plans import host, manage_fleet, run_on_fleet
 from tests.support.processes import script, write_config
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 GB = 1024
 ROWS = [
@@ -82,8 +83,8 @@ def test_survive_lists_only_what_cannot_be_lost_with_why_and_how_much(tmp_path, 
     assert status == 1
     assert [" ".join(line.split()) for line in out.splitlines()] == [
         "domain runs homeless room lacking why",
-        "r1 4 2 4 vCPUs, 24 GiB of RAM It needs 12 GiB of RAM, and no host that it may use has more "
-        "than 9 GiB free (step MEMORY_MB). That goes for all 2.",
+        "r1 4 2 4 vCPUs, 24 GiB of RAM It needs 12 GiB of RAM, and no host that it may use has "
+        "more than 9 GiB free (step MEMORY_MB). That goes for all 2.",
         "",
         "1 of 3 racks cannot be lost: r1.",
         "If rack r1 failed, 2 of its 4 instances could not be built again.",
@@ -158,7 +159,9 @@ def test_a_slow_command_shows_progress_only_on_a_terminal(tmp_path, is_terminal)
     ) as command:
         os.close(theirs)
         shown = b""
-        while is_terminal and b"Replaying the requests" not in shown:
+        while (
+            is_terminal and b"simulate" not in shown and select.select([ours], [], [], DEADLINE)[0]
+        ):
             shown += os.read(ours, 1000)
         command.stdin.close()
         with contextlib.suppress(OSError):  # A terminal raises this at its end.
@@ -166,4 +169,4 @@ def test_a_slow_command_shows_progress_only_on_a_terminal(tmp_path, is_terminal)
                 shown += more
         assert command.stdout.read() == b"1\n"
     os.close(ours)
-    assert bool(shown) == is_terminal
+    assert (b"simulate" in shown, b"\x1b" in shown) == (is_terminal, is_terminal)

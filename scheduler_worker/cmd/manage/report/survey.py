@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
-from scheduler_worker.cmd.manage.flavors import Flavors, commonest_flavors, count_each
+from scheduler_worker.cmd.manage.flavors import Flavors, commonest_flavors
 from scheduler_worker.cmd.manage.report.live import Live
 from scheduler_worker.cmd.manage.snapshots import mover_for, reserve_for
 from scheduler_worker.cmd.manage.stand_in import StandIn
@@ -94,7 +94,7 @@ class Survey:
 
         self.has_own_flavors = flavors is not None
         self.flavors = flavors or commonest_flavors(fleet.shapes)
-        self.room = count_each(self.flavors, StandIn(conf, mover.engine, mover.draft).room)
+        self.room = StandIn(conf, mover.engine, mover.draft).room(self.flavors)
         self.survival = _survival(conf, mover)
 
 

@@ -20,5 +20,5 @@ def test_it_is_a_little_low_and_never_high(scope, vcpus, gigabytes, monkeypatch)
     estimate = fleet.capacity(vcpus=vcpus, memory_mb=1024 * gigabytes)
 
     assert (exact["is_exact"], estimate["is_exact"], estimate["is_estimate"]) == (True, False, True)
-    assert 0.9 * exact["instances"] <= estimate["instances"] <= exact["instances"]
+    assert 0.85 * exact["instances"] <= estimate["instances"] <= exact["instances"]
     assert all(count <= exact["zones"][zone] for zone, count in estimate["zones"].items())

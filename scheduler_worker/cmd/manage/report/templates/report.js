@@ -249,6 +249,7 @@ function resourceBar({ name, used, limit, held, reserved }) {
 
 function showHost(host) {
   const row = (...cells) => element("tr", {}, cells.map((cell) => text("td", cell)));
+  const rows = host.instances.map((each) => row(each.title, each.size, each.uuid));
   const load = host.load === null ? "" : ` Its CPUs are measured to be ${percent(host.load)} busy.`;
   const place = `It is in zone ${host.zone}${host.rack && `, rack ${host.rack}`}.`;
   $("#host > div").replaceChildren(
@@ -261,7 +262,7 @@ function showHost(host) {
     text("h3", counted(host.count, "instance")),
     text("p", host.sizes.map(([size, times]) => `${times} × ${size}`).join("; ")),
     data.listsInstances
-      ? element("table", {}, host.instances.map((each) => row(each.title, each.size, each.uuid)))
+      ? element("table", {}, [element("tbody", {}, rows)])
       : text("p", "This cloud has too many instances for the page to list them.", "aside"),
   );
   $("#host").showModal();
