@@ -14,6 +14,7 @@ from benchmarks import (
     plans,
     regressions,
     rolls,
+    seeing,
     working_cloud,
 )
 from tests.support.rabbitmq import RabbitMQ
@@ -49,6 +50,8 @@ BENCHMARKS = {
         load.load_weigher,
         load.relieve_a_tenth,
         load.load_cost,
+        seeing.counting_room,
+        seeing.page,
     )
 }
 

@@ -119,6 +119,8 @@ class ShowHost(Showing):
             raise InvalidRequest(f"{args.host} has several nodes; name one of: {names}")
         (node,) = exact or nodes
         del node["host_type_record"], node["held_resources"]
+        # These come last, as a script may read the others by their position.
+        node |= {name: node.pop(name) for name in ("racks", "why_not_up")}
         if args.formatter == "table":
             node["report"] = _in_brief(node["report"])
             node["claims"] = [

@@ -92,9 +92,7 @@ class RoomTask(PeriodicTask, Collector):
         module = "scheduler_worker.cmd.room_counter"
         command = [sys.executable, "-P", "-m", module, *config.file_arguments(conf)]
         pipe = subprocess.PIPE
-        self._child = child = subprocess.Popen(
-            command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe
-        )
+        self._child = child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         with child:
             try:
                 _keep_out_of_the_way(child.pid)
@@ -113,6 +111,7 @@ class RoomTask(PeriodicTask, Collector):
         with contextlib.suppress(BrokenPipeError):
             for part in self._assembly.exports.parts(_PART_BYTES):
                 child.stdin.write(msgspec.json.encode(part) + b"\n")
+                child.stdin.flush()
                 if self._stopping.wait(_NAP_SECONDS):
                     raise SchedulerError("the worker is stopping")
 
