@@ -40,7 +40,7 @@ _MAX_COUNT = MAX_INSTANCES_PER_REQUEST
 # With a reserve for failures it also stops after this long. It places so many at a time.
 _SECONDS_WITH_RESERVE, _PART = 20, 50
 # About so many can be placed in a second beside a reserve.
-_PLACED_PER_SECOND = 1000
+_PLACED_PER_SECOND = 250
 
 
 class Capacity(Value, frozen=True):
@@ -57,7 +57,7 @@ class Capacity(Value, frozen=True):
     # instances that would fit if none were kept.
     reserve: ReserveStatus | UnsetType = UNSET
     without_reserve: int | UnsetType = UNSET
-    # This is given, and true, if a figure comes from `failover/estimate.py`.
+    # This is given, and true, if the figures come from `failover/estimate.py`.
     is_estimate: bool | UnsetType = UNSET
 
 
@@ -146,31 +146,35 @@ def by_placing(
 
     This may take seconds, so give it a copy of the cache, which no call is waiting for.
     """
+    # The zones together hold about as many as the whole fleet, so they get the other half.
+    half = (_SECONDS_WITH_RESERVE if seconds is None else seconds) / 2
     with engine.as_offered(draft, request, every_slot=True) as offered:
-        zones = _zones(engine.search(draft, offered))
-        in_part = {name: nodes for name, nodes in zones.items() if not nodes.all()}
-        share = (_SECONDS_WITH_RESERVE if seconds is None else seconds) / (1 + len(in_part))
-        estimate = _estimate(engine, draft, offered)
+        zones, estimate = _zones(engine.search(draft, offered)), _estimate(engine, draft, offered)
+        guess = estimate.on(draft.cache.fleet.everywhere()) if estimate else 0
+        placed = None
+        if guess <= half * _PLACED_PER_SECOND:
+            placed = _in_each_zone(engine, draft, offered, zones, half)
+    # A count that was cut short depends on the machine's speed, so an estimate is better.
+    if placed and (placed.is_exact or not (estimate and guess)):
+        return placed
+    assert estimate
+    by_zone = {name: estimate.on(nodes) for name, nodes in zones.items()}
+    return Capacity(guess, by_zone, is_exact=False, is_estimate=True)
 
-        def count_on(nodes: Mask, request: Request) -> Capacity:
-            guess = estimate.on(nodes) if estimate else 0
-            if guess <= share * _PLACED_PER_SECOND:
-                placed = _count(engine, draft, request, share)
-                if placed.is_exact or placed.instances >= guess:
-                    return placed
-            return Capacity(guess, is_exact=False, is_estimate=True)
 
-        whole = count_on(draft.cache.fleet.everywhere(), offered)
-        counts = dict.fromkeys(zones, whole) | {
-            name: count_on(nodes, replace(offered, availability_zone=name))
-            for name, nodes in in_part.items()
-        }
-    every = whole, *counts.values()
+def _in_each_zone(
+    engine: Engine, draft: Draft, request: Request, zones: dict[str, Mask], seconds: float
+) -> Capacity:
+    """Places instances anywhere for so many seconds, and then in the zones for as many again."""
+    whole = _count(engine, draft, request, time.monotonic() + seconds)
+    deadline, counts = time.monotonic() + seconds, {}
+    for name, nodes in zones.items():
+        there = replace(request, availability_zone=name)
+        counts[name] = whole if nodes.all() else _count(engine, draft, there, deadline)
     return Capacity(
         whole.instances,
         {name: each.instances for name, each in counts.items()},
-        all(each.is_exact for each in every),
-        is_estimate=any(each.is_estimate is True for each in every) or UNSET,
+        all(each.is_exact for each in (whole, *counts.values())),
     )
 
 
@@ -189,12 +193,11 @@ def _can_place_in_parts(engine: Engine, draft: Draft, request: Request) -> bool:
     return not takes_slots and _is_plain_with_reserve(engine, draft, _resized(request, 2))
 
 
-def _count(engine: Engine, draft: Draft, request: Request, seconds: float) -> Capacity:
+def _count(engine: Engine, draft: Draft, request: Request, deadline: float) -> Capacity:
     if not _can_place_in_parts(engine, draft, request):
         total = most_that_fit(engine, draft, _resized(request, _MAX_COUNT))
         return Capacity(total, is_exact=total < _MAX_COUNT)
     # Near the limit, each pick may have to move the reserve, so this is done in parts and timed.
-    deadline = time.monotonic() + seconds
     with draft.trial(), progress.task("Placing instances beside the reserve") as task:
         for placed in range(0, _MAX_COUNT, _PART):
             task.done = placed

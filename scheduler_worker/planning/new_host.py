@@ -1,7 +1,7 @@
 """The report of a host that has just been bought, and is built like one that we know."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import os_traits
 from msgspec.structs import replace
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from scheduler_worker.model.hardware import HostHardware
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.providers import Provider, Supply
-from scheduler_worker.model.report import FlatUsage, HostReport, Workload
+from scheduler_worker.model.report import FlatUsage, HostReport, Shape, Workload
+from scheduler_worker.model.spec import Spec
 from scheduler_worker.planning.moves.guests import why_unlisted
 from scheduler_worker.state.departure import without
 from scheduler_worker.state.fleet.state import HostState
@@ -18,16 +19,12 @@ from scheduler_worker.state.hardware.release import without_guests
 _DISABLED = frozenset({os_traits.COMPUTE_STATUS_DISABLED})
 
 
-def empty_copy(model: HostState) -> HostReport:
+def empty_copy(model: HostState, spec_of: Callable[[Shape | None], Spec | None]) -> HostReport:
     """Returns the node's report as it would be if the node were up, idle and empty."""
     report = model.own_report
-    specs = {
-        uuid: each.shape.spec
-        for uuid, each in (report.instances or {}).items()
-        if each.shape and each.shape.spec
-    }
-    for uuid, spec in specs.items():
-        report = without(report, uuid, spec, model.resources_for(spec.demand))
+    for uuid, instance in (report.instances or {}).items():
+        if spec := spec_of(instance.shape):
+            report = without(report, uuid, spec, model.resources_for(spec.demand))
     # What is still in use is the host's own reserve, unless some instances are unaccounted for.
     is_reserve = not (report.instances or model.announced or why_unlisted(model))
     providers = report.facts.placement_providers or ()

@@ -12,7 +12,6 @@ from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.planning.new_host import empty_copy
 from scheduler_worker.state.fleet.state import HostState
 from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
 
@@ -25,14 +24,13 @@ RATIO_NAMES = {
 _ON_A_NODE = Claim, Membership, HostType
 
 
-def with_copies(fleet: Snapshot, model: HostState, count: int) -> Snapshot:
-    """Adds hosts that are empty and up, with the model's hardware, labels and aggregates."""
+def with_copies(fleet: Snapshot, model: HostState, empty: HostReport, count: int) -> Snapshot:
+    """Adds hosts that report as `empty` does, and are in the model's aggregates."""
     if len(fleet.nodes) + count > limits.MAX_NODES:
         raise InvalidRequest(f"--add-hosts: a fleet has at most {limits.MAX_NODES:,} nodes.")
     taken = {name for node in fleet.nodes for name in node.report.key}
     unused = (name for n in itertools.count(1) if (name := f"{model.host}-new-{n}") not in taken)
     names = list(itertools.islice(unused, count))
-    empty = empty_copy(model)
     copies = [NodeSnapshot(replace(empty, host=x, node=x), fleet.taken_at) for x in names]
     joined = {each.id for each in model.aggregates}
     records = [

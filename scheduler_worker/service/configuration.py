@@ -98,6 +98,13 @@ def whole_engine(
     return engine.with_last_check(FailoverCheck(scope, conf.failover.enforce, judge, redact))
 
 
+def rules_of(engine: Engine) -> list[str]:
+    """Names what most decides where an instance fits, so that two configs can be compared."""
+    check = FailoverCheck.of(engine)
+    reserve = [f"[failover] scope = {check.scope}"] if check and check.is_enforced else []
+    return [*sorted(each.name for each in engine.filters), *reserve]
+
+
 def failover_scope(conf: cfg.ConfigOpts) -> str:
     scope: str = (conf.failover.scope or "").strip()
     return "host" if scope.lower() == "host" else scope

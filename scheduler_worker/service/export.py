@@ -18,6 +18,7 @@ from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.limits import MAX_REPLY_BYTES
 from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
+from scheduler_worker.service.configuration import rules_of
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.redaction import Redactor
 from scheduler_worker.service.scheduler import Scheduler
@@ -93,7 +94,8 @@ class Exports:
         """
         if must_be_fresh and (bridges := self._scheduler.bridges).are_expected:
             bridges.refresh(time.monotonic())
-        return self._page(secrets.token_hex(8), self._new_export(), 0)
+        first = self._page(secrets.token_hex(8), self._new_export(), 0)
+        return first | {"rules": rules_of(self._scheduler.engine)}
 
     def parts(self, most_bytes: int) -> Iterator[Json]:
         """Take a snapshot, and yield all of its parts, for a reader that needs no bus."""

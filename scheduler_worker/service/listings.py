@@ -170,6 +170,7 @@ def summary(node: HostState, cache: HostCache, now: float) -> Json:
     """Used figures include claims, and limits include overcommit. A null limit is none."""
     load, expected_load = cache.fleet.load_in_percent(node, now)
     state = cache.state_of(node, now)
+    is_over_the_limit = cache.fleet.loads.present.item(node.row) > cache.fleet.settings.load.hot
     return {
         "host": node.host,
         "nodename": node.nodename,
@@ -191,6 +192,7 @@ def summary(node: HostState, cache: HostCache, now: float) -> Json:
             for name, amounts in node.resource_usage().items()
         },
         "held_resources": dict(node.reserved),
+        "is_hot": state == "up" and load is not None and is_over_the_limit,
     }
 
 

@@ -23,7 +23,7 @@ from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.policies import Policy
 from scheduler_worker.model.report import Instance, InstanceListing, Mobility, Shape
 from scheduler_worker.model.request import Request
-from scheduler_worker.model.spec import ServerGroup
+from scheduler_worker.model.spec import ServerGroup, Spec
 from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
 
 
@@ -173,6 +173,14 @@ def request_of(instance: Instance, reader: RequestReader) -> Request:
     given = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
     own = {name: getattr(instance, name) for name in ("project_id", "flavor_id", "group")}
     return _read_request(given | {name: value for name, value in own.items() if value}, reader)
+
+
+def spec_of(shape: Shape | None, reader: RequestReader) -> Spec | None:
+    """Returns what such an instance needs, even if that takes options such as PCI aliases."""
+    try:
+        return (shape.spec or request_of(Instance(shape=shape), reader)) if shape else None
+    except InvalidRequest:
+        return None
 
 
 @functools.lru_cache(maxsize=16384)

@@ -1,5 +1,6 @@
 """The command `scheduler-manage capacity`."""
 
+import argparse
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,15 +11,13 @@ from cliff.formatters.base import ListFormatter
 from scheduler_worker.client import InvalidRequest
 from scheduler_worker.cmd.manage import placing
 from scheduler_worker.cmd.manage.base import Arguments, Row, Showing, cell
-from scheduler_worker.cmd.manage.flavors import count_each, flavors_of, room_in_words
+from scheduler_worker.cmd.manage.flavors import Answer, flavors_of, room_in_words
 from scheduler_worker.cmd.manage.inputs.requests import read_requests
 from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.cmd.manage.questions import Question
 from scheduler_worker.cmd.manage.tables import fitted, terminal_width, wrapped
 from scheduler_worker.model import progress
 from scheduler_worker.model.text import counted, printable, some_of
-
-Answer = dict[str, Any]
 
 
 class Capacity(Question, Showing):
@@ -32,19 +31,21 @@ class Capacity(Question, Showing):
     _entries: list[Entry]
     _answers: list[Answer]
 
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--flavors", dest="request", metavar="FILE", help="Another name for --request."
+        )
+
     def take_action(self, parsed_args: Arguments) -> tuple[Sequence[str], Iterable[Any]]:
         self._entries = read_requests(parsed_args.request) if parsed_args.request else []
         if len(self._entries) <= 1:
             return super().take_action(parsed_args)
         flavors = flavors_of(self._entries, functools.partial(placing.with_flags, parsed_args))
-        with self.answerers(parsed_args, wants_unchanged=True) as (answerer, unchanged):
-            self._answers = answers = count_each(flavors, answerer.capacity)
-            for number, old in enumerate(
-                count_each(flavors, unchanged.capacity) if unchanged else ()
-            ):
-                answers[number]["before"] = old["instances"]
+        with self.answerer(parsed_args, compares=True) as answerer:
+            self._answers = answers = answerer.capacities(flavors)
         zones = _zones(answers)
-        more = ["reason"] * any(x["is_invalid"] for x in answers) + ["before"] * bool(unchanged)
+        more = ["reason"] * any(each["is_invalid"] for each in answers)
+        more += ["before"] * _is_compared(answers)
         more += ["is_exact"] * (not all(each["is_exact"] for each in answers))
         return ["flavor", "instances", *map(printable, zones), *more], [
             [cell(each["flavor"], parsed_args.formatter), each["instances"]]
@@ -57,12 +58,9 @@ class Capacity(Question, Showing):
         if args.request and not self._entries:
             raise InvalidRequest(f"{args.request}: has no requests")
         request = placing.with_flags(args, self._entries[0].fields if args.request else {})
-        with self.answerers(args, wants_unchanged=True) as (answerer, unchanged):
-            answer = answerer.capacity(**request)
-            if unchanged:
-                answer["before"] = unchanged.capacity(**request)["instances"]
-        self._answers = [answer]
-        return answer
+        with self.answerer(args, compares=True) as answerer:
+            self._answers = [answerer.capacity(**request)]
+        return self._answers[0]
 
     def produce_output(self, parsed_args: Arguments, column_names: Sequence[str], data: Any) -> int:
         width = parsed_args.max_width = parsed_args.max_width or terminal_width()
@@ -88,13 +86,13 @@ def _zones(answers: Sequence[Answer]) -> list[str]:
 
 
 def _table(answers: Sequence[Answer], width: int) -> Iterator[str]:
-    zones, is_compared = _zones(answers), "before" in answers[0]
+    zones, is_compared = _zones(answers), _is_compared(answers)
     headings = ["flavor", "instances", *["before", "change"] * is_compared, *zones, "reason"]
     rows = [
         [
             each["flavor"],
             room_in_words(each),
-            *([f"{each['before']:,}", f"{_change(each):+,}"] if is_compared else ()),
+            *([f"{each.get('before', 0):,}", _change(each)] if is_compared else ()),
             *(f"{each['zones'].get(zone, 0):,}" for zone in zones),
             each.get("reason", ""),
         ]
@@ -110,15 +108,25 @@ def _summary(answers: Sequence[Answer]) -> Iterator[str]:
         (only,) = answers
         yield f"There is room for {room_in_words(only)} more."
         if "before" in only:
-            yield f"Without the change it is {only['before']:,}, so that makes {_change(only):+,}."
+            yield f"Without the change it is {only['before']:,}, so the change is {_change(only)}."
     else:
         full = [each["flavor"] for each in answers if not each["instances"]]
         yield f"There is room for {len(answers) - len(full)} of {counted(len(answers), 'flavor')}."
         yield from [f"There is none for {some_of(full)}."] if full else ()
         yield "Each figure is for that flavor alone, as they all share the same room."
     if any(each.get("reserve") for each in answers):
-        yield "The room that is kept for a failure is not counted."
+        yield "That is besides the room that is kept for a failure."
+    if any(each.get("is_estimate") for each in answers):
+        yield 'Where it says "about", all of the figures are estimates, which err low.'
 
 
-def _change(answer: Answer) -> int:
-    return int(answer["instances"] - answer["before"])
+def _is_compared(answers: Sequence[Answer]) -> bool:
+    return any("before" in each for each in answers)
+
+
+def _change(answer: Answer) -> str:
+    change = f"{answer['instances'] - answer.get('before', 0):+,}"
+    if answer["is_exact"]:
+        return change
+    # The difference of two lower bounds says nothing.
+    return f"about {change}" if answer.get("is_estimate") else "not known"

@@ -41,5 +41,5 @@ class Explain(Question, Narrated):
             request = placing.request_from(args, stored)
         else:
             request = placing.request_from(args)
-        with self.answerers(args) as (answerer, _):
+        with self.answerer(args) as answerer:
             return answerer.explain(host=args.host, **request)

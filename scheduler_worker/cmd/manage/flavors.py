@@ -1,18 +1,19 @@
 """Counts the room for each flavor of a list: for `capacity`, the report and a worker's metrics."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from scheduler_worker.client import InvalidRequest, Request
 from scheduler_worker.cmd.manage.inputs.requests import read_requests, to_keywords
 from scheduler_worker.cmd.manage.inputs.tables import Entry
 from scheduler_worker.model import progress
-from scheduler_worker.model.report import Shape
-from scheduler_worker.model.spec import Flavor
+from scheduler_worker.model.spec import Flavor, Spec
 from scheduler_worker.model.text import counted, ram_size
 
 Flavors = list[tuple[str, Request]]
+# This is what `capacity` returns.
+Answer = dict[str, Any]
 
 _COMMON_FLAVORS = 8
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
@@ -36,11 +37,11 @@ def flavors_of(
     return flavors
 
 
-def commonest_flavors(shapes: Mapping[Shape, int]) -> Flavors:
+def commonest_flavors(specs: Iterable[tuple[Spec | None, int]]) -> Flavors:
     """Returns the sizes that most instances have or, if none is known, a few usual ones."""
     counts, requests = Counter[tuple[str, str]](), dict[tuple[str, str], Request]()
-    for shape, count in shapes.items():
-        if spec := shape.spec:
+    for spec, count in specs:
+        if spec:
             sizes = {field: getattr(spec.flavor, field) for field in _SIZES}
             request = cast(
                 Request, sizes | {"is_bfv": spec.is_bfv, "flavor_name": spec.flavor.name}
@@ -70,12 +71,12 @@ def size_in_words(vcpus: int, memory_mb: int) -> str:
     return f"{counted(vcpus, 'vCPU')}, {ram_size(memory_mb)}"
 
 
-def count_each(flavors: Flavors, capacity: Callable[..., dict[str, Any]]) -> list[dict[str, Any]]:
+def count_each(flavors: Flavors, capacity: Callable[[Request], Answer]) -> list[Answer]:
     """Returns each flavor's answer from `capacity`, with its name as `flavor`."""
     answers = []
     for name, request in progress.over(flavors, "Counting the room for each flavor"):
         try:
-            answers.append(capacity(**request) | {"flavor": name, "is_invalid": False})
+            answers.append(capacity(request) | {"flavor": name, "is_invalid": False})
         except InvalidRequest as fault:
             # Clouds keep flavors that can no longer boot, such as those for retired devices.
             nothing = {"instances": 0, "zones": {}, "is_exact": True, "reason": str(fault)}
@@ -83,9 +84,9 @@ def count_each(flavors: Flavors, capacity: Callable[..., dict[str, Any]]) -> lis
     return answers
 
 
-def room_in_words(answer: dict[str, Any], count: int | None = None) -> str:
-    """Words a figure of the answer, by default its total, and claims no more than is known."""
-    figure = f"{answer['instances'] if count is None else count:,}"
+def room_in_words(answer: Answer) -> str:
+    """Words the total, and claims no more than is known."""
+    figure = f"{answer['instances']:,}"
     if answer["is_exact"] or figure == "0":
         return figure
     return f"about {figure}" if answer.get("is_estimate") else f"at least {figure}"

@@ -1,11 +1,13 @@
 """Changes a snapshot as the what-if flags of `fleet_flags.py` say."""
 
+import functools
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.instances import spec_of
 from scheduler_worker.cmd.manage.base import Arguments
 from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
 from scheduler_worker.engine.filters.where import nodes_where
@@ -14,9 +16,10 @@ from scheduler_worker.model.options import is_set
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.text import counted
 from scheduler_worker.planning import what_if
+from scheduler_worker.planning.new_host import empty_copy
 from scheduler_worker.planning.what_if import RATIO_NAMES
 from scheduler_worker.plugin import HostState
-from scheduler_worker.service.configuration import cache_settings
+from scheduler_worker.service.configuration import cache_settings, request_reader
 from scheduler_worker.state.fleet.fleet import Fleet
 from scheduler_worker.state.snapshot import Snapshot
 
@@ -39,7 +42,8 @@ def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
         # Names are looked up in the fleet as it is, so a host can be replaced by its own copies.
         as_it_is = fleet.restore(cache_settings(confs[0])).fleet
         for count, name in zip(args.add_hosts, args.like, strict=True):
-            fleet = what_if.with_copies(fleet, _model(as_it_is, name), count)
+            model = _model(as_it_is, name)
+            fleet = what_if.with_copies(fleet, model, _emptied(model, confs[0]), count)
         gone = {node for each in args.without for node in _to_leave_out(as_it_is, each)}
         fleet = what_if.without_nodes(fleet, {node.key for node in gone})
         if not fleet.nodes:
@@ -63,8 +67,23 @@ def _model(fleet: Fleet, name: str) -> HostState:
     return first
 
 
+def _emptied(model: HostState, conf: cfg.ConfigOpts) -> HostReport:
+    empty = empty_copy(model, functools.partial(spec_of, reader=request_reader(conf)))
+    if empty.hardware.pools and model.num_instances:
+        LOG.warning(
+            "%s reports only the PCI devices that are free. Each copy is given %d, so name an "
+            "empty host if it has more.",
+            *(model.host, sum(pool.count for pool in empty.hardware.pools)),
+        )
+    return empty
+
+
 def _to_leave_out(fleet: Fleet, given: str) -> Sequence[HostState]:
     key, equals, value = given.partition("=")
+    if not (equals or fleet.named(given)):
+        for key in sorted(fleet.metadata_keys()):
+            if any(given in node.metadata_values(key) for node in fleet.nodes):
+                raise InvalidRequest(f"No host is named {given!r}. Did you mean {key}={given}?")
     if not equals or fleet.named(given):
         return nodes_of_host(fleet, given)
     return [fleet.nodes[row] for row in np.flatnonzero(nodes_where(fleet, [(key, value)]))]

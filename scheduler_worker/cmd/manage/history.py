@@ -108,7 +108,7 @@ class ListHistory(FilteredListing):
         Column("time", "time (UTC)", to_the_second),
         Column("outcome"),
         Column("instance_uuids", "instance", lambda uuids: some_of(uuids, 1)),
-        Column("result", "hosts, or why not"),
+        Column("result"),
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

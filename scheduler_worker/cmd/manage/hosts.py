@@ -43,7 +43,7 @@ class ListHosts(FilteredListing):
         *(f"{prefix}_{figure}" for prefix in _PREFIXES.values() for figure in ("used", "limit")),
         *("report_age", "load", "rack"),
         *(f"{prefix}_used_percent" for prefix in _PREFIXES.values()),
-        *("held", "why_not_up"),
+        *("held", "why_not_up", "hot"),
     )
     table = (
         Column("host"),
@@ -95,6 +95,7 @@ def _row(node: dict[str, Any]) -> Row:
         "other_nodename": other_nodename(node["host"], node["nodename"]),
         "rack": ",".join(node["racks"]) or None,
         "held": node["held_resources"],
+        "hot": node["is_hot"],
     }
     for resource, prefix in _PREFIXES.items():
         used, limit = (node["resources"][resource][each] for each in ("used", "limit"))
@@ -120,7 +121,7 @@ class ShowHost(Showing):
         (node,) = exact or nodes
         del node["host_type_record"], node["held_resources"]
         # These come last, as a script may read the others by their position.
-        node |= {name: node.pop(name) for name in ("racks", "why_not_up")}
+        node |= {name: node.pop(name) for name in ("racks", "why_not_up", "is_hot")}
         if args.formatter == "table":
             node["report"] = _in_brief(node["report"])
             node["claims"] = [

@@ -124,7 +124,9 @@ class FilteredListing(Listing):
         return parser
 
     def chosen_rows(self, args: Arguments) -> list[Row]:
-        on_columns, on_hosts = split(args.where, self.columns)
+        keys = {each.heading: each.key for each in self.table if each.key in self.columns}
+        named = [(keys.get(key, key), value) for key, value in args.where]
+        on_columns, on_hosts = split(named, self.columns)
         rows = self.rows(Arguments(**vars(args) | {"where": on_hosts}))
         return [row for row in rows if meets(row, on_columns)]
 
@@ -157,7 +159,8 @@ def _has(value: Any, wanted: str) -> bool:
         return wanted.lower() in (str(value).lower(), in_brief(value))
     if isinstance(value, dict):
         return wanted in value or wanted in (f"{key}={each}" for key, each in value.items())
-    return wanted in map(flat, value if isinstance(value, list) else [value])
+    items = value if isinstance(value, list) else [value]
+    return any(flat(each).casefold() == wanted.casefold() for each in items)
 
 
 def _order(key: str, row: Row) -> tuple[bool, Any]:

@@ -8,15 +8,16 @@ from scheduler_worker.model.text import counted, ram_size
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove, Stuck
 from scheduler_worker.planning.moves.rolling import RollPlan
 
-# Each column has a heading, a side to align to, and its text for a move.
+# Each column has a heading, a side to align to, and its text for a move. On a narrow terminal
+# the last go under the row, so the hosts come early.
 _COLUMNS: list[tuple[str, str, Callable[[PlannedMove], object]]] = [
     ("wave", ">", lambda move: move.wave),
     ("instance", "<", lambda move: move.instance),
-    ("name", "<", lambda move: move.name),
-    ("project", "<", lambda move: move.project),
     ("RAM", ">", lambda move: move.memory_mb and ram_size(move.memory_mb)),
     ("from", "<", lambda move: move.source),
     ("to", "<", lambda move: move.target + (f" (zone {move.new_zone})" if move.new_zone else "")),
+    ("name", "<", lambda move: move.name),
+    ("project", "<", lambda move: move.project),
     ("reason", "<", lambda move: move.reason),
 ]
 

@@ -22,19 +22,21 @@ class Question(TakesARequest):
         return parser
 
     @contextlib.contextmanager
-    def answerers(
-        self, args: Arguments, wants_unchanged: bool = False
-    ) -> Iterator[tuple["Workers | StandIn", "StandIn | None"]]:
-        """Yields whom to ask and, if wanted and there are changes, the fleet without them."""
+    def answerer(self, args: Arguments, compares: bool = False) -> Iterator["Workers | StandIn"]:
+        """Yields whom to ask. If it `compares`, its counts also say what the changes do."""
         if not fleet_flags.is_supposed(args):
             with connect(self.app, DECISION_SECONDS) as workers:
-                yield workers, None
+                yield workers
             return
         from scheduler_worker.cmd.manage import fleet_changes, snapshots
-        from scheduler_worker.cmd.manage.stand_in import StandIn
+        from scheduler_worker.cmd.manage.stand_in import Comparison, StandIn
 
         conf = snapshots.planning_conf(self.app)
-        fleet = snapshots.fleet_from(self.app, args.fleet)
-        changed = StandIn.of(conf, fleet_changes.apply(fleet, args, conf))
-        is_compared = wants_unchanged and fleet_flags.has_changes(args)
-        yield changed, StandIn.of(conf, fleet) if is_compared else None
+        fleet = snapshots.fleet_from(self.app, args.fleet, conf)
+        changed = fleet_changes.apply(fleet, args, conf)
+        if compares and fleet_flags.has_changes(args):
+            comparison = Comparison.of(conf, changed)
+            comparison.unchanged = StandIn.of(conf, fleet)
+            yield comparison
+        else:
+            yield StandIn.of(conf, changed)

@@ -26,6 +26,7 @@ from scheduler_worker.service.configuration import (
     failover_judge,
     load_engine,
     request_reader,
+    rules_of,
 )
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
@@ -65,12 +66,27 @@ def fresh_snapshot(workers: Workers) -> Snapshot:
     return read_export(workers.export_parts(is_fresh=True))
 
 
-def fleet_from(app: Manage, path: str | None) -> Snapshot:
-    """Reads a fleet file or, with no path, a worker's cache."""
+def fleet_from(app: Manage, path: str | None, conf: cfg.ConfigOpts | None = None) -> Snapshot:
+    """Reads a fleet file or, with no path, the cache of a worker, which should go by `conf` too."""
     if path:
         return read_fleet(path)
     with connect(app, DECISION_SECONDS) as workers:
-        return read_export(workers.export_parts())
+        fleet = read_export(workers.export_parts())
+    if conf is not None and workers.rules is not None:
+        _warn_of_differences(set(rules_of(load_engine(conf))), set(workers.rules))
+    return fleet
+
+
+def _warn_of_differences(ours: set[str], theirs: set[str]) -> None:
+    for whose, rules in (
+        ("Only the worker has", theirs - ours),
+        ("Only your files have", ours - theirs),
+    ):
+        if rules:
+            LOG.warning(
+                "This answer goes by your config files, which are not the worker's. %s %s.",
+                *(whose, ", ".join(sorted(rules))),
+            )
 
 
 class PlanningCommand(Command):
@@ -92,7 +108,7 @@ class SnapshotCommand(PlanningCommand):
     def snapshot(self, args: Arguments) -> Snapshot:
         """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""
         conf = self.conf  # A bad config is reported before any worker is called.
-        return fleet_changes.apply(fleet_from(self.app, args.fleet), args, conf)
+        return fleet_changes.apply(fleet_from(self.app, args.fleet, conf), args, conf)
 
     def report_unknowns(self, sentences: Iterable[str]) -> None:
         """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""

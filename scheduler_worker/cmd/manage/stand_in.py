@@ -1,15 +1,16 @@
 """Answers questions about a snapshot in this process, as a worker would about its cache."""
 
+import copy
 import random
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack
 
 from oslo_config import cfg
 
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client import Request
 from scheduler_worker.client.request import to_arguments
-from scheduler_worker.cmd.manage.flavors import Flavors, count_each
+from scheduler_worker.cmd.manage.flavors import Answer, Flavors, count_each
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.planning import capacity
@@ -21,7 +22,7 @@ from scheduler_worker.state.snapshot import Snapshot
 T = TypeVar("T")
 
 # Beside a reserve for failures, the flavors of a list share this much time for placing instances.
-_ROOM_SECONDS = 40
+_SECONDS_FOR_A_LIST = 40
 
 
 class StandIn:
@@ -40,21 +41,42 @@ class StandIn:
         read = self._reader.read(**to_arguments(request))
         return dict(plain(explain(self.engine, self.draft, read, host)))
 
-    def capacity(self, **request: Unpack[Request]) -> dict[str, Any]:
-        return self._count(self.engine, request, None)
+    def capacity(self, **request: Unpack[Request]) -> Answer:
+        return self.count(request)
 
-    def room(self, flavors: Flavors) -> list[dict[str, Any]]:
+    def room(self, flavors: Flavors) -> list[Answer]:
         """Counts each flavor for instances that come one by one, and so meet no limit on builds."""
-        engine = self.engine.without_filters(IoOpsFilter)
-        seconds = _ROOM_SECONDS / max(len(flavors), 2)
-        return count_each(
-            flavors, lambda **request: self._count(engine, cast(Request, request), seconds)
-        )
+        unhurried = copy.copy(self)
+        unhurried.engine = self.engine.without_filters(IoOpsFilter)
+        return unhurried.capacities(flavors)
 
-    def _count(self, engine: Engine, request: Request, seconds: float | None) -> dict[str, Any]:
+    def capacities(self, flavors: Flavors) -> list[Answer]:
+        seconds = _SECONDS_FOR_A_LIST / max(len(flavors), 2)
+        return count_each(flavors, lambda request: self.count(request, seconds))
+
+    def count(self, request: Request, seconds: float | None = None) -> Answer:
+        """`seconds` is how long it may place instances beside a reserve, before it estimates."""
+
         def ask(question: Callable[[Engine, Draft], T]) -> T:
             with self.draft.trial():
-                return question(engine, self.draft)
+                return question(self.engine, self.draft)
 
         read = self._reader.read(**to_arguments(request))
         return dict(plain(capacity.count(read, ask, ask, seconds)))
+
+
+class Comparison(StandIn):
+    """A changed fleet, each of whose counts has that of the `unchanged` one as `before`."""
+
+    unchanged: StandIn
+
+    def count(self, request: Request, seconds: float | None = None) -> Answer:
+        # An estimate errs low, so only another estimate can be compared with it.
+        old = self.unchanged.count(request, seconds)
+        new = super().count(request, 0 if old.get("is_estimate") else seconds)
+        if new.get("is_estimate") and old["is_exact"]:
+            estimated = self.unchanged.count(request, 0)
+            old = estimated if estimated.get("is_estimate") else old
+        if not old["is_exact"]:
+            new |= {"is_exact": False, "is_estimate": bool(old.get("is_estimate"))}
+        return new | {"before": old["instances"]}

@@ -9,6 +9,7 @@ from oslo_config import cfg
 from scheduler_worker.bus.rpc.transport import rpc_url
 from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
 from scheduler_worker.cmd.manage import Manage
+from scheduler_worker.cmd.manage.flavors import Answer, Flavors, count_each
 from scheduler_worker.conf.history import own_topic
 from scheduler_worker.model import progress
 
@@ -23,6 +24,9 @@ _HOSTS_PER_UPDATE = 200
 
 class Workers(Client):
     """The client, and the calls that only these commands make."""
+
+    # These are the `rules_of` the engine of the worker that made the last export.
+    rules: list[str] | None = None
 
     def __init__(self, conf: cfg.ConfigOpts, timeout: float, topic: str) -> None:
         super().__init__(conf, topic=topic, timeout=timeout)
@@ -52,6 +56,7 @@ class Workers(Client):
         """The parts of one snapshot. Each has the export's keys, and some of each list's items."""
         with progress.task("Fetching hosts from a worker") as task:
             page = self._call("export", {"fresh": is_fresh}, version="1.4")
+            self.rules = page.get("rules")
             yield page["part"]
             while page["next"] is not None:
                 task.done += len(page["part"]["hosts"])
@@ -59,6 +64,9 @@ class Workers(Client):
                 if not (page := self._call_until_answered("export", arguments, version="1.3")):
                     raise SchedulerUnavailable("The worker that began the export no longer has it.")
                 yield page["part"]
+
+    def capacities(self, flavors: Flavors) -> list[Answer]:
+        return count_each(flavors, lambda request: self.capacity(**request))
 
     def hosts_where(self, conditions: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
         """As `list_hosts`, for the hosts that have all of these labels or aggregate metadata."""

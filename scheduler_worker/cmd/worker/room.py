@@ -42,7 +42,10 @@ class RoomTask(PeriodicTask, Collector):
         super().__init__()
         self._assembly, self._conf, self._is_warm = assembly, conf, is_warm
         self._room: Room = {}
+        self._room_as_of = self._due_at = 0.0
         self._is_failing = False
+        # A reload replaces this object, and the room is then counted again at once.
+        self._counted_under: cfg.ConfigOpts | None = None
         self._child: subprocess.Popen[bytes] | None = None
         assembly.journal.metrics.registry.register(self)
 
@@ -58,6 +61,9 @@ class RoomTask(PeriodicTask, Collector):
             for zone, count in zones.items():
                 room.add_metric([flavor, zone], count)
         yield room
+        if self._room:
+            age = time.monotonic() - self._room_as_of
+            yield GaugeMetricFamily(f"{PREFIX}_room_age_seconds", "The age of that count.", age)
         meaning = "1 if the last count of the flavors' room failed."
         yield GaugeMetricFamily(f"{PREFIX}_room_count_failing", meaning, self._is_failing)
 
@@ -69,23 +75,27 @@ class RoomTask(PeriodicTask, Collector):
 
     def _do_round(self) -> float:
         conf, began_at = self._conf(), time.monotonic()
-        is_wanted = conf.capacity.flavors_file and conf.prometheus.listen
-        if not (
-            is_wanted and self._is_warm.is_set() and self._assembly.scheduler.status()["hosts"]
-        ):
-            self._room = {}
-            return ROUND_SECONDS
+        has_hosts = self._is_warm.is_set() and self._assembly.scheduler.status()["hosts"]
+        is_due = began_at >= self._due_at or conf is not self._counted_under
+        if not (conf.capacity.flavors_file and conf.prometheus.listen and has_hosts):
+            self._room, self._counted_under = {}, None
+        elif is_due:
+            self._try_to_count(conf)
+            pause = _PAUSE_FACTOR * (time.monotonic() - began_at)
+            pause = min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._due_at, self._counted_under = time.monotonic() + pause, conf
+        return ROUND_SECONDS
+
+    def _try_to_count(self, conf: cfg.ConfigOpts) -> None:
+        began_at = time.monotonic()
         try:
-            self._room, self._is_failing = self._count(conf), False
+            self._room, self._room_as_of, self._is_failing = self._count(conf), began_at, False
         except (SchedulerError, OSError, subprocess.TimeoutExpired) as error:
             # An old figure would pass for a present one, so none is given.
             self._room, self._is_failing = {}, True
             if not self._stopping.is_set():
-                self._throttle.warn(
-                    "count", "Cannot count the room of [capacity] flavors_file: %s", error
-                )
-        pause = _PAUSE_FACTOR * (time.monotonic() - began_at)
-        return min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+                message = "Cannot count the room of [capacity] flavors_file: %s"
+                self._throttle.warn("count", message, error)
 
     def _count(self, conf: cfg.ConfigOpts) -> Room:
         # With -P, a package in the working directory cannot take the place of ours.

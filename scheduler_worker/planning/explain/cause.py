@@ -4,12 +4,15 @@ from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.inventory import ResourceFilter
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.model.amounts import available
+from scheduler_worker.model.refusal import FAILOVER_STEP
 from scheduler_worker.plugin import Filter, Search
 
 
 def why_none_passes(culprit: Filter, chain: FilterChain, search: Search) -> str:
     """`culprit` is the step that leaves no candidate. The search must not have been narrowed."""
     need = ask(culprit, culprit.requirement, search.request)
+    if culprit.name == FAILOVER_STEP:
+        return f"it would take room that is kept for a failure (step {culprit.name})."
     if not isinstance(culprit, ResourceFilter):
         needs = f"it needs {need}, and " if need else ""
         return f"{needs}step {culprit.name} refuses every host that is left for it."

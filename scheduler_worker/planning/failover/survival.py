@@ -84,7 +84,9 @@ def survive(
     target_counts: dict[Hashable, int] = {}
     title = f"Trying the loss of each {domains.noun}"
     for name, nodes in progress.over(sorted(by_domain.items()), title):
-        running = [each for each in mover.guests.on(nodes) if not mover.guests.is_slot(each)]
+        # Slots and claims are on the nodes too, but Nova evacuates only what has been built.
+        listed = {uuid for node in nodes for uuid in node.listed}
+        running = [each for each in mover.guests.on(nodes) if each.uuid in listed]
         guests = list(map(mover.guests.to_evacuate, running))
         # A guest is sure to find a target if it has more than can fail or be filled by other
         # guests and slots, so it need not be tried.

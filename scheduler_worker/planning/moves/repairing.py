@@ -53,7 +53,7 @@ class _Repair(Goal):
         self._broken_ids = {
             each.group.id for each in groups if each.is_broken and _is_in_scope(mover, each)
         }
-        self._requested_zones = dict(_outside_their_zones(mover))
+        self._requested_zones = dict(outside_their_zones(mover))
 
     def advance(self) -> None:
         mover, before = self.mover, -1
@@ -100,7 +100,7 @@ def _is_in_scope(mover: Mover, standing: Standing) -> bool:
     return bool(mover.scope.all()) or any(node and mover.scope[node.row] for node in nodes)
 
 
-def _outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
+def outside_their_zones(mover: Mover) -> Iterator[tuple[Guest, str]]:
     """Yields each guest that is not in the zone that it asked for, with that zone."""
     for node in mover.nodes_in_scope:
         for uuid, instance in node.listed.items():

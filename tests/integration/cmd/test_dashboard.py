@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from scheduler_worker.client import Client, NoValidHost, Publisher
 from scheduler_worker.cmd.worker import room
+from scheduler_worker.cmd.worker.main import load_config
 from tests.support.builders import report
 from tests.support.processes import is_alive
 from tests.support.project import TOP
@@ -121,6 +122,18 @@ def test_a_bad_flavors_file_is_an_alert_and_leaves_no_old_figure(site, options, 
     assert scrape(address, "room_instances") == {}
     wait_until(lambda: f"{path}, line 2: vcpus" in caplog.text)
     assert site.client().select(vcpus=1, memory_mb=512)
+
+
+def test_a_reload_has_the_room_counted_again_at_once(site, options, monkeypatch):
+    monkeypatch.setattr(room, "_SHORTEST_PAUSE_SECONDS", 3600)
+    site.hosts(report("a"), report("b"))
+    site.options |= options
+    worker, address = site.worker(), options["prometheus"]["listen"]
+    wait_until(lambda: worker.describe().status["hosts"] == 2)
+    for sections, count in ({}, 16), ({"failover": {"scope": "host"}}, 8):
+        worker.reload(load_config(["--config-file", *site.conf(**sections).config_file]))
+        wait_until(lambda n=count: scrape(address, "room_instances").get(("small", "nova")) == n)
+    assert scrape(address, "room_age_seconds")[()] > 0
 
 
 def test_a_count_that_never_ends_holds_up_no_call(start_worker, transport_url, options, tmp_path):

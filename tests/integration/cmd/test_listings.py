@@ -135,3 +135,25 @@ def test_requests_can_be_replayed_on_the_live_fleet(run, tmp_path):
     for flags, placed in ((), 0), (("--add-hosts", 1, "--like", "cn-0041"), 1):
         (row,) = as_json(run, "simulate", tmp_path / "requests.csv", *flags)
         assert row["placed"] == placed
+
+
+def test_where_takes_the_words_that_the_product_shows(run):
+    hot = [x["host"] for x in HOSTS if x["load"]["cpu"] > 0.8 * x["vcpus"]]
+    assert [x["host"] for x in as_json(run, "host", "list", "--where", "hot=yes")] == hot
+    assert len(as_json(run, "host", "list", "--where", "state=Down")) == 1
+    assert [x["id"] for x in as_json(run, "group", "list", "--where", "kept=no")] == ["payments-db"]
+
+
+def test_a_boot_that_is_under_way_is_not_homeless(run):
+    assert [x["homeless"] for x in as_json(run, "survive", "--where", "host=cn-0003")] == [0]
+
+
+def test_a_what_if_under_another_config_than_the_workers_says_so(run, tmp_path):
+    question = "capacity", *MEDIUM, "--ratio", "VCPU=6"
+    assert "your config files" not in run(*question).err
+    (tmp_path / "own.conf").write_text(
+        "[filter_scheduler]\nenabled_filters = ComputeFilter, RamFilter"
+    )
+    err = run("--config-file", tmp_path / "own.conf", *question).err
+    assert "Only the worker has ComputeCapabilitiesFilter" in err
+    assert "Only your files have RamFilter." in err

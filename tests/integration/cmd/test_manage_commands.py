@@ -104,7 +104,7 @@ def test_a_failed_boot_is_diagnosed_with_one_command_and_the_fix_works(site):
         assert status == 0
         assert "  MEMORY_MB      cn-1: has 6 GiB free, but the instance needs 8 GiB of RAM\n" in out
         assert r"  ComputeFilter  cn-3: is disabled: new\x1b[2J disks" in out
-    assert "No worker remembers" in site.run("explain", "--refused", "req-other").err
+    assert "no refusal of req-other" in site.run("explain", "--refused", "req-other").err
 
     (selection,) = site.json("select", "--vcpus", 1, "--ram", 6144, "--instance", uuid)
     (claim,) = site.json("claim", "list")

@@ -111,6 +111,20 @@ def test_the_room_is_that_of_capacity_and_can_be_sorted(browser, tmp_path):
     assert [count for count, _ in shown] == [count for count, _ in expected]
 
 
+def test_it_sees_an_instance_in_the_wrong_zone_and_the_size_of_one_with_a_device(browser, tmp_path):
+    config = {"pci": {"alias": '{"name": "gpu", "vendor_id": "10de", "product_id": "20b5"}'}}
+    guests = [
+        instance("db-1", availability_zone="east", entry={"name": "db-1"}),
+        instance("gpu-1", flavor_name="g1", extra_specs={"pci_passthrough:alias": "gpu:1"}),
+    ]
+    hosts = [running("a", *guests), running("b", instance("db-10", entry={"name": "db-10"}))]
+    with support.opened(browser, page_of(tmp_path, hosts, config=config)) as page:
+        assert "1 instance is outside the zone that was asked for" in page.inner_text("#attention")
+        assert (found(page, "db-"), found(page, "db-1")) == (["a", "b"], ["a"])
+        page.press("#search", "Enter")
+        assert ["", "g1", "gpu-1"] in table(page, "host")
+
+
 def test_what_is_not_known_is_not_shown_as_safe(browser, tmp_path):
     full = {"memory_mb": 16384, "memory_mb_used": 16000}
     hosts = [{"host": x, "labels": {"rack": x}} | full for x in "ab"]

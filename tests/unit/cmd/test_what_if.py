@@ -2,6 +2,7 @@
 
 import pytest
 
+from scheduler_worker.planning import capacity
 from tests.support import hardware
 from tests.support.builders import instance, report
 from tests.support.manage import manage
@@ -115,7 +116,9 @@ def test_hosts_are_left_out_by_name_or_by_label_and_so_are_their_instances(tmp_p
     flags = "--without", "rack=r1", "--without", "c"
     status, out, err = manage_fleet(tmp_path, hosts, "capacity", *LARGE, *flags)
     assert status == 0
-    assert out.endswith("There is room for 2 more. Without the change it is 7, so that makes -5.\n")
+    assert out.endswith(
+        "There is room for 2 more. Without the change it is 7, so the change is -5.\n"
+    )
     assert "also leaves out 1 instance." in err
 
 
@@ -136,6 +139,7 @@ def test_a_list_of_flavors_shows_what_a_ratio_would_give(tmp_path):
         (["--add-hosts", 1, "--like", "c"], "No host is named 'c'"),
         (["--add-hosts", 10**9, "--like", "a"], "at most 250,000 nodes"),
         (["--without", "rack=R-A"], "No host has rack=R-A. Did you mean 'r-a'"),
+        (["--without", "r-a"], "Did you mean rack=r-a?"),
         (["--without", "a", "--without", "b"], "leaves no host"),
     ],
 )
@@ -149,3 +153,33 @@ def test_a_mistake_is_named(tmp_path, flags, message):
 def test_a_supposed_fleet_is_never_applied(flags):
     status, _, err = manage("plan", "drain", "a", "--apply", *flags)
     assert (status, "goes by the real cloud" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "per_second", [0, 7, 10**6], ids=["estimated", "only one is exact", "exact"]
+)
+def test_beside_a_reserve_both_sides_are_counted_in_one_way(tmp_path, monkeypatch, per_second):
+    monkeypatch.setattr(capacity, "_PLACED_PER_SECOND", per_second)
+    hosts, config = (
+        [host(x, memory_mb=64 * GB, vcpus=64) for x in "ab"],
+        {"failover": {"scope": "host"}},
+    )
+    flags = "capacity", "--vcpus", 1, "--ram", GB, *ONE_MORE
+    _, answer = run_on_fleet(tmp_path, hosts, *flags, config=config)
+    assert (answer["before"], answer["instances"]) == (64, 128)
+    change = "+64" if per_second > 7 else "about +64"
+    assert f"so the change is {change}." in manage_fleet(tmp_path, hosts, *flags, config=config).out
+
+
+def test_a_copy_gets_back_the_devices_of_its_model_and_says_how_many_it_has(tmp_path):
+    alias = '{"name": "nic", "vendor_id": "8086", "product_id": "1520"}'
+    config = {
+        "pci": {"alias": alias},
+        "filter_scheduler": {"enabled_filters": "PciPassthroughFilter"},
+    }
+    guest = instance("x", extra_specs={"pci_passthrough:alias": "nic:3"})
+    model = host("a", guest, pci_device_pools=[hardware.pool(1)])
+    flags = "--vcpus", 1, "--ram", GB, "--property", "pci_passthrough:alias=nic:1", *ONE_MORE
+    _, out, err = manage_fleet(tmp_path, [model], "capacity", *flags, config=config)
+    assert "so the change is +4." in out
+    assert "Each copy is given 4" in err

@@ -31,7 +31,7 @@ def test_it_shows_the_first_plan_and_does_nothing_without_a_yes(live_cloud, monk
     monkeypatch.setattr("sys.stdin", io.StringIO(""))
     status, out, _ = cloud.manage("plan", "drain", "a", "--apply")
     assert (status, cloud.disabled, cloud.migrations) == (1, set(), [])
-    assert "1 x vm-x shop 2 GiB a b empties a" in " ".join(out.split())
+    assert "1 x 2 GiB a b vm-x shop empties a" in " ".join(out.split())
 
 
 def test_progress_gives_the_memory_left_and_an_estimate(live_cloud):

@@ -30,7 +30,7 @@ def test_a_move_gives_its_instances_name_project_and_size(run):
     (move,) = run(hosts, "plan", "drain", "a")[1]["moves"]
     assert (move["name"], move["project"], move["memory_mb"]) == ("web\x1b[2J", "shop", 1536)
     text = run(hosts, "plan", "drain", "a", form="table")[1]
-    assert r"1 u web\x1b[2J shop 1.5 GiB a b" in " ".join(text.split())
+    assert r"1 u 1.5 GiB a b web\x1b[2J shop" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("goal", ["balance", "consolidate"])

@@ -58,8 +58,12 @@ def test_packing_keeps_room_that_spreading_fragments(simulate, tmp_path):
     assert "Hosts in use" in (tmp_path / "runs.svg").read_text()
 
     table = simulate(*arguments[:3]).out.splitlines()
-    assert table[1].split() == ["|", "|", "spread", "|", "pack", "|"]
-    assert table[-1].startswith("First refusal under spread: ")
+    assert [line.split() for line in table[:2]] == [
+        ["config", "spread", "pack"],
+        ["placed", "2", "3"],
+    ]
+    assert any(line.startswith("First refusal under spread: ") for line in table)
+    assert table[-1] == "Every request was placed under pack."
 
 
 def test_a_deletion_frees_room_and_a_place_in_the_group(outcome):

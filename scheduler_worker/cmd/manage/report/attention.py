@@ -72,29 +72,35 @@ def is_over_its_limit(row: Json) -> bool:
 def _failures(survey: Survey) -> Iterator[Finding]:
     scope, domains, tried, losses, _ = survey.survival
     command = f"survive --scope {shlex.quote(scope)}"
+    is_short = bool(survey.reserve and survey.reserve.short_domains)
+    effect = " The reserve is short, so hosts that those could use take no new instance." * (
+        is_short and survey.is_reserve_kept
+    )
     if losses:
         worst, names = losses[0], some_of([each.domain for each in losses])
         yield Finding(
-            "warning",
+            "urgent" if effect else "warning",
             f"{counted(len(losses), scope)} cannot be lost: {names}.",
             f"If {worst.domain} failed, {worst.total:,} of its "
-            f"{counted(worst.running, 'instance')} could not be built again elsewhere.",
+            f"{counted(worst.running, 'instance')} could not be built again elsewhere.{effect}",
             command,
             f"{scope}={worst.domain}",
         )
-    if tried < domains:
-        headline = f"There was time to try the loss of only {tried:,} of {counted(domains, scope)}."
-        yield Finding("note", headline, command=command)
-    if (reserve := survey.reserve) and reserve.short_domains:
-        effect = " Hosts that those could use take no new instance." * survey.is_reserve_kept
+    elif is_short and (reserve := survey.reserve):
         detail = (
             f"If {reserve.worst_domain} failed, there would be no room for "
             f"{reserve.short_instances:,} of its instances.{effect}"
         )
         yield Finding("urgent", "The reserve for failures is short.", detail, "plan repair")
+    if tried < domains:
+        headline = f"There was time to try the loss of only {tried:,} of {counted(domains, scope)}."
+        yield Finding("note", headline, command=command)
 
 
 def _groups(survey: Survey) -> Iterator[Finding]:
+    if names := [each.name or each.uuid for each in survey.misplaced]:
+        headline = f"{_are(names, 'instance')} outside the zone that was asked for."
+        yield Finding("warning", headline, some_of(names, 3), "plan repair")
     if ids := [each.group.id for each in survey.broken_groups]:
         headline = f"{_are(ids, 'server group')} broken."
         yield Finding("warning", headline, some_of(ids, 3), "plan repair")

@@ -1,13 +1,14 @@
 """Packs the hosts for the page's script. What many hosts share is written only once."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from scheduler_worker.cmd.manage.flavors import name_of
 from scheduler_worker.cmd.manage.narration import other_nodename
 from scheduler_worker.cmd.manage.report.attention import is_over_its_limit
 from scheduler_worker.cmd.manage.report.survey import Json, Survey
-from scheduler_worker.model.report import Instance
+from scheduler_worker.model.report import Shape
 from scheduler_worker.model.text import abridged
 from scheduler_worker.plugin import HostState
 
@@ -26,12 +27,13 @@ class _Words(dict[str, int]):
 
 def packed(survey: Survey) -> Json:
     """`templates/report.js` unpacks this, in `unpack`."""
-    words = _Words()
+    words, names = _Words(), defaultdict[Shape | None, str](lambda: "of unknown size")
+    names |= {shape: name_of(spec.flavor) for shape, spec in survey.specs.items() if spec}
     listed = (each for node in survey.nodes for each in node.listed.items())
     size = sum(len(uuid) + len(ascii(each.name)) + len('["",,1]') for uuid, each in listed)
     lists_instances = size <= _INSTANCES_BYTES
     hosts = [
-        _host(node, row, words, lists_instances)
+        _host(node, row, words, names, lists_instances)
         for node, row in zip(survey.nodes, survey.rows, strict=True)
     ]
     return {
@@ -44,11 +46,19 @@ def packed(survey: Survey) -> Json:
     }
 
 
-def _host(node: HostState, row: Json, words: _Words, lists_instances: bool) -> list[Any]:
+def _host(
+    node: HostState,
+    row: Json,
+    words: _Words,
+    names: Mapping[Shape | None, str],
+    lists_instances: bool,
+) -> list[Any]:
     metadata = {key: ",".join(sorted(node.metadata_values(key))) for key in node.metadata_keys()}
+    free_devices = sum(pool.count for pool in node.hardware.pools)
     tags = [
         *(f"{key}={value}" for key, value in sorted(metadata.items())),
         *(f"aggregate={name}" for name in sorted(each.name for each in node.aggregates)),
+        *([f"free PCI devices={free_devices}"] if node.hardware.pools else ()),
         *(["hot=yes"] if row["is_hot"] else ()),
         *(["overfull=yes"] if is_over_its_limit(row) else ()),
     ]
@@ -57,7 +67,7 @@ def _host(node: HostState, row: Json, words: _Words, lists_instances: bool) -> l
         for name, each in row["resources"].items()
         if each["limit"]
     ]
-    sizes = {uuid: words[_size_of(each)] for uuid, each in node.listed.items()}
+    sizes = {uuid: words[names[each.shape]] for uuid, each in node.listed.items()}
     return [
         _text(node.host),
         _text(other_nodename(node.host, node.nodename) or ""),
@@ -76,11 +86,6 @@ def _kept(row: Json, resource: str) -> list[int]:
     """The held and the reserved amount. Most nodes have neither, and then nothing is written."""
     amounts = [row[key].get(resource, 0) for key in ("held_resources", "reserved")]
     return amounts if any(amounts) else []
-
-
-def _size_of(instance: Instance) -> str:
-    spec = instance.shape and instance.shape.spec
-    return name_of(spec.flavor) if spec else "of unknown size"
 
 
 def _text(text: str) -> str:

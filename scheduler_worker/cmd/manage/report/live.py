@@ -1,7 +1,7 @@
 """What a worker knows and a snapshot does not: its health, its history and maintenance runs."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +22,8 @@ class Refusals:
     flavor: str
     zone: str | None
     step: str | None
+    # Each of them asked for more than one instance.
+    is_multiple: bool
     latest: Json
     count: int = 0
     projects: set[str | None] = dataclasses.field(default_factory=set)
@@ -61,11 +63,12 @@ def ask_worker(workers: Workers, since: float) -> Live:
 
 
 def _grouped(decisions: Iterable[Json]) -> list[Refusals]:
-    groups: dict[tuple[str, str | None, str | None], Refusals] = {}
+    groups: dict[Hashable, Refusals] = {}
     for decision in decisions:
         spec, steps = decision["spec"], decision["steps"]
         name = name_of(msgspec.convert(spec["flavor"], Flavor))
-        key = name, spec.get("availability_zone"), steps[-1]["name"] if steps else None
+        step = steps[-1]["name"] if steps else None
+        key = name, spec.get("availability_zone"), step, len(decision["instance_uuids"]) > 1
         group = groups.setdefault(key, Refusals(*key, decision))
         group.latest = decision
         group.count += 1

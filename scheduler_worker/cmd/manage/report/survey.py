@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.instances import spec_of
 from scheduler_worker.cmd.manage.flavors import Flavors, commonest_flavors
 from scheduler_worker.cmd.manage.report.live import Live
 from scheduler_worker.cmd.manage.snapshots import mover_for, reserve_for
@@ -21,9 +22,10 @@ from scheduler_worker.planning.failover.survival import Loss, survive
 from scheduler_worker.planning.moves import facts
 from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.moving import Mover
+from scheduler_worker.planning.moves.repairing import outside_their_zones
 from scheduler_worker.planning.moves.restrictions import Restrictions
 from scheduler_worker.service import listings
-from scheduler_worker.service.configuration import failover_scope
+from scheduler_worker.service.configuration import failover_scope, request_reader
 from scheduler_worker.service.holds import describing
 from scheduler_worker.state.snapshot import Snapshot
 from scheduler_worker.state.topology.domains import RACK_KEY
@@ -54,8 +56,8 @@ class Survival(NamedTuple):
     tried: int
     # These are the domains that cannot be lost, the worst first.
     losses: list[Loss]
-    # So many others run instances of which too little is known to tell.
-    unsure: int
+    # These others run instances of which too little is known to tell.
+    unsure: list[str]
 
 
 class Survey:
@@ -72,12 +74,10 @@ class Survey:
         self.is_reserve_kept = bool(reserve and conf.failover.enforce)
 
         fleet = mover.fleet
-        is_hot = fleet.loads.are_hot(fleet.settings.load, self.taken_at)
         # These are as `list_hosts` gives them, in the order of `nodes`.
         self.nodes = sorted(fleet.nodes, key=lambda node: node.key)
         self.rows: list[Json] = [
             listings.summary(node, self.cache, self.taken_at)
-            | {"is_hot": bool(is_hot[node.row] and mover.usable[node.row])}
             | {"reserved": reserved_on(reserve, node) if reserve and self.is_reserve_kept else {}}
             for node in self.nodes
         ]
@@ -92,8 +92,13 @@ class Survey:
         self.unknowns = facts.unknown_requests(mover, fleet.nodes)
         self.holds = live.holds if live else _holds(mover)
 
+        self.misplaced = [guest for guest, _ in outside_their_zones(mover)]
+        reader = request_reader(conf)
+        self.specs = {shape: spec_of(shape, reader) for shape in fleet.shapes}
         self.has_own_flavors = flavors is not None
-        self.flavors = flavors or commonest_flavors(fleet.shapes)
+        self.flavors = flavors or commonest_flavors(
+            (self.specs[x], count) for x, count in fleet.shapes.items()
+        )
         self.room = StandIn(conf, mover.engine, mover.draft).room(self.flavors)
         self.survival = _survival(conf, mover)
 
@@ -130,6 +135,6 @@ def _survival(conf: cfg.ConfigOpts, mover: Mover) -> Survival:
         if time.monotonic() > deadline:
             break
     losses = sorted((each for each in tried if each.is_certain), key=lambda each: -each.total)
-    unsure = sum(bool(each.total) for each in tried) - len(losses)
+    unsure = [each.domain for each in tried if each.total and not each.is_certain]
     count = len({name for node in fleet.nodes for name in domains.of(node)})
     return Survival(scope, count, len(tried), losses, unsure)

@@ -54,6 +54,7 @@ function unpack([name, node, state, why, zone, rack, count, load, resources, tag
     return pair.slice(at).split(",").map((value) => pair.slice(0, at) + value.trim());
   };
   host.pairs = new Set([...pairs, ...pairs.flatMap(items)].map((pair) => pair.toLowerCase()));
+  host.names = new Set([name, ...host.instances.map((each) => each.title)].map((x) => x.toLowerCase()));
   host.searchText = [
     host.title, host.why, ...pairs.map((pair) => pair.slice(pair.indexOf("=") + 1)),
     ...host.sizes.map(([size]) => size), ...host.instances.flatMap((each) => [each.uuid, each.title]),
@@ -226,7 +227,9 @@ function search() {
   const query = $("#search").value.trim().toLowerCase();
   const matches = (host, term) => host.pairs.has(term) || host.searchText.includes(term);
   const terms = query.split(/\s+/);
-  found = hosts.filter((host) => matches(host, query) || terms.every((x) => matches(host, x)));
+  // A whole name finds only its host, and not those with a name or a UUID that contains it.
+  found = hosts.filter((host) => query && host.names.has(query));
+  if (!found.length) found = hosts.filter((x) => matches(x, query) || terms.every((term) => matches(x, term)));
   $("#matches").value = query ? `${number(found.length)} of ${counted(hosts.length, "host")}` : "";
   const lit = new Set(found);
   for (const host of hosts) host.cell.classList.toggle("dim", !lit.has(host));
