@@ -117,7 +117,7 @@ def _summary(answers: Sequence[Answer]) -> Iterator[str]:
     if any(each.get("reserve") for each in answers):
         yield "That is besides the room that is kept for a failure."
     if any(each.get("is_estimate") for each in answers):
-        yield 'Where it says "about", all of the figures are estimates, which err low.'
+        yield 'Where it says "about", the figures of the zones are estimates too.'
 
 
 def _is_compared(answers: Sequence[Answer]) -> bool:

@@ -71,7 +71,7 @@ class Comparison(StandIn):
     unchanged: StandIn
 
     def count(self, request: Request, seconds: float | None = None) -> Answer:
-        # An estimate errs low, so only another estimate can be compared with it.
+        # An estimate's error may be larger than the change, but two estimates err alike.
         old = self.unchanged.count(request, seconds)
         new = super().count(request, 0 if old.get("is_estimate") else seconds)
         if new.get("is_estimate") and old["is_exact"]:

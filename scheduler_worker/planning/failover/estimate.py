@@ -16,7 +16,7 @@ from scheduler_worker.state.columns.table import Rows
 
 
 class RoomBesideReserve:
-    """It leaves every fallback where it is. The scheduler can move them, so this errs low."""
+    """It is low where the scheduler would find better fallbacks, and high where it packs worse."""
 
     def __init__(self, reserve: Reserve, request: Request, room: Column) -> None:
         """`room` is how many each node could take with no reserve, which must be up to date."""
@@ -33,18 +33,18 @@ class RoomBesideReserve:
             for node, load in each.fallbacks.loads.items()
         ]
         self._senders, self._receivers = _pairs([each[:2] for each in sent])
-        kept = reserve.reserved.columns
-        loads = {name: np.array([each[2].get(name, 0) for each in sent]) for name in kept}
+        resources = reserve.reserved.columns.keys()
+        loads = {name: np.array([each[2].get(name, 0) for each in sent]) for name in resources}
         self._lost_to_fallbacks = room[self._receivers] - self._room_less(loads, self._receivers)
         # While the reserve is short, nothing grows on the nodes that the homeless could use.
-        self._outside = self._room_less(kept, np.arange(len(room))) * ~reserve.wanted
+        self._open = room * ~reserve.wanted
 
     def on(self, nodes: Mask) -> int:
         """The estimate for instances that may use only these nodes, such as those of a zone."""
         room, count = self._room * nodes, self._domain_count
         own = np.bincount(self._member_domains, room[self._member_rows], count)
         lost = np.bincount(self._senders, self._lost_to_fallbacks * nodes[self._receivers], count)
-        return int(max(min(self._outside[nodes].sum(), room.sum() - (own + lost).max()), 0))
+        return int(max(min(self._open[nodes].sum(), room.sum() - (own + lost).max()), 0))
 
     def _room_less(self, kept: Mapping[str, Column], rows: Rows) -> Column:
         """Returns the room of these nodes, if each of them kept those amounts."""

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from scheduler_worker.client import NoValidHost
+from scheduler_worker.cmd.manage import stand_in
 from scheduler_worker.cmd.manage.workers import Workers
 from tests.support import made_up_cloud as cloud
 from tests.support.builders import instance, report, running
@@ -91,7 +92,9 @@ def test_an_instance_is_found_by_its_name(browser, tmp_path):
         assert [wanted["name"], "r1.huge", wanted["uuid"]] in table(page, "host")
 
 
-def test_the_room_is_that_of_capacity_and_can_be_sorted(browser, tmp_path):
+def test_the_room_is_that_of_capacity_and_can_be_sorted(browser, tmp_path, monkeypatch):
+    # On a slow machine, a count would otherwise give way to an estimate.
+    monkeypatch.setattr(stand_in, "_SECONDS_FOR_A_LIST", 3600)
     flavors, hosts = tmp_path / "flavors.json", cloud.made_up_cloud(12)
     flavors.write_text(json.dumps(cloud.flavor_list()))
     config = {"capacity": {"flavors_file": flavors}, "failover": {"scope": "host"}}
