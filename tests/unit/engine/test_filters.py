@@ -503,4 +503,4 @@ def test_a_plain_filter_holds_a_host_to_its_own_ratio_beside_the_aggregate_form(
     )
     cloud.aggregate("all", ["a"], ram_allocation_ratio="2")
     assert cloud.why_not("a") == "RamFilter: has 384 MiB free, but the instance needs 1 GiB of RAM"
-    assert "RamFilter removed the last host (needs 1024 MB)" in cloud.refusal()
+    assert "RamFilter removed the last host (needs 1 GiB of RAM)" in cloud.refusal()
