@@ -1,6 +1,7 @@
 """Text for people: untrusted text made safe, amounts in words, and the name behind a typo."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 from scheduler_worker.model.limits import MAX_MESSAGE_LENGTH
@@ -55,10 +56,11 @@ def how_it_ended(status: int) -> str:
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """Returns the known name that was probably meant, ignoring case and the kind of separator."""
+    """Returns the known name that was probably meant. Case, separators and padding may differ."""
 
     def folded(text: str) -> str:
-        return "_".join(text.casefold().replace("-", " ").split())
+        unpadded = re.sub(r"(?<!\d)0+(?=\d)", "", text)
+        return "_".join(unpadded.casefold().replace("-", " ").split())
 
     by_folded = {folded(each): each for each in sorted(known)}
     close = difflib.get_close_matches(folded(name), by_folded, 1, cutoff)

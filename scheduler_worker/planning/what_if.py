@@ -12,7 +12,7 @@ from scheduler_worker.model.holds import Slot
 from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
 from scheduler_worker.model.report import DISK_GB, MEMORY_MB, VCPU, HostReport
 from scheduler_worker.model.value import NodeKey
-from scheduler_worker.state.fleet.state import HostState
+from scheduler_worker.state.fleet.state import ZONE_KEY, HostState
 from scheduler_worker.state.snapshot import NodeSnapshot, Snapshot
 
 # Each of these names is both a config option and a field of a report.
@@ -24,20 +24,40 @@ RATIO_NAMES = {
 _ON_A_NODE = Claim, Membership, HostType
 
 
-def with_copies(fleet: Snapshot, model: HostState, empty: HostReport, count: int) -> Snapshot:
-    """Adds hosts that report as `empty` does, and are in the model's aggregates."""
+def with_copies(
+    fleet: Snapshot, model: HostState, empty: HostReport, count: int, place: Mapping[str, str]
+) -> Snapshot:
+    """Adds hosts that report as `empty` does, and are in the model's aggregates.
+
+    `place` has the labels or metadata in which they differ from the model, such as their rack.
+    """
     if len(fleet.nodes) + count > limits.MAX_NODES:
         raise InvalidRequest(f"--add-hosts: a fleet has at most {limits.MAX_NODES:,} nodes.")
     taken = {name for node in fleet.nodes for name in node.report.key}
     unused = (name for n in itertools.count(1) if (name := f"{model.host}-new-{n}") not in taken)
     names = list(itertools.islice(unused, count))
+    facts = replace(empty.facts, labels={**empty.facts.labels, **place})
+    empty = replace(
+        empty, facts=replace(facts, placement_zones=None) if ZONE_KEY in place else facts
+    )
     copies = [NodeSnapshot(replace(empty, host=x, node=x), fleet.taken_at) for x in names]
-    joined = {each.id for each in model.aggregates}
+    joined = {each.id for each in model.aggregates if place.keys().isdisjoint(each.metadata)}
     records = [
         replace(each, hosts=each.hosts.union(names))
         if isinstance(each, Aggregate) and each.id in joined
         else each
         for each in fleet.records
+    ]
+    # An aggregate that names the model's place may say more, and the rest holds for the copies too.
+    records += [
+        replace(
+            each,
+            id=f"{each.id} for {names[0]}",
+            hosts=frozenset(names),
+            metadata={key: place.get(key, value) for key, value in each.metadata.items()},
+        )
+        for each in model.aggregates
+        if each.id not in joined
     ]
     return replace(fleet, nodes=[*fleet.nodes, *copies], records=records)
 

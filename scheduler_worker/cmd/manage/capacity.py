@@ -92,7 +92,7 @@ def _table(answers: Sequence[Answer], width: int) -> Iterator[str]:
         [
             each["flavor"],
             room_in_words(each),
-            *([f"{each.get('before', 0):,}", _change(each)] if is_compared else ()),
+            *([_before(each), _change(each)] if is_compared else ()),
             *(f"{each['zones'].get(zone, 0):,}" for zone in zones),
             each.get("reason", ""),
         ]
@@ -108,7 +108,7 @@ def _summary(answers: Sequence[Answer]) -> Iterator[str]:
         (only,) = answers
         yield f"There is room for {room_in_words(only)} more."
         if "before" in only:
-            yield f"Without the change it is {only['before']:,}, so the change is {_change(only)}."
+            yield f"Without the change it is {_before(only)}, so the change is {_change(only)}."
     else:
         full = [each["flavor"] for each in answers if not each["instances"]]
         yield f"There is room for {len(answers) - len(full)} of {counted(len(answers), 'flavor')}."
@@ -122,6 +122,10 @@ def _summary(answers: Sequence[Answer]) -> Iterator[str]:
 
 def _is_compared(answers: Sequence[Answer]) -> bool:
     return any("before" in each for each in answers)
+
+
+def _before(answer: Answer) -> str:
+    return room_in_words(answer | {"instances": answer.get("before", 0)})
 
 
 def _change(answer: Answer) -> str:

@@ -109,7 +109,7 @@ class Demo(Command):
                 live = ask_worker(workers, began_at)
         self._drain(mover_for(conf, snapshot))
         path = parsed_args.html or Path(tempfile.mkdtemp(prefix="scheduler-demo-"), "report.html")
-        page.write(path, Survey(conf, snapshot, None, live))
+        page.write(path, Survey(conf, snapshot, None, live), page.Origin())
         self.say("", "`scheduler-manage report` shows the whole cloud on one page. Open this one:")
         self.say(f"  {path.absolute().as_uri()}")
 

@@ -10,7 +10,7 @@ from oslo_config import cfg
 from scheduler_worker.bus.wire.instances import spec_of
 from scheduler_worker.cmd.manage.base import Arguments
 from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
-from scheduler_worker.engine.filters.where import nodes_where
+from scheduler_worker.engine.filters.where import Conditions, hint_of_key, metadata_key, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.options import is_set
 from scheduler_worker.model.report import HostReport
@@ -34,6 +34,8 @@ def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
     """
     if len(args.add_hosts) != len(args.like):
         raise InvalidRequest("Give --add-hosts N and --like HOST together.")
+    if args.into and not args.like:
+        raise InvalidRequest("--into is for new hosts, so give --add-hosts N and --like HOST too.")
     ratios = dict(args.ratio)
     for resource in RATIO_NAMES:
         if resource not in ratios:
@@ -41,9 +43,10 @@ def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
     if args.like or args.without:
         # Names are looked up in the fleet as it is, so a host can be replaced by its own copies.
         as_it_is = fleet.restore(cache_settings(confs[0])).fleet
+        place = _place(as_it_is, args.into)
         for count, name in zip(args.add_hosts, args.like, strict=True):
             model = _model(as_it_is, name)
-            fleet = what_if.with_copies(fleet, model, _emptied(model, confs[0]), count)
+            fleet = what_if.with_copies(fleet, model, _emptied(model, confs[0]), count, place)
         gone = {node for each in args.without for node in _to_leave_out(as_it_is, each)}
         fleet = what_if.without_nodes(fleet, {node.key for node in gone})
         if not fleet.nodes:
@@ -58,6 +61,16 @@ def nodes_of_host(fleet: Fleet, name: str) -> Sequence[HostState]:
         return nodes
     hint = did_you_mean(suggest([name], {node.host for node in fleet.nodes}))
     raise InvalidRequest(f"No host is named {name!r}.{hint}")
+
+
+def _place(fleet: Fleet, into: Conditions) -> dict[str, str]:
+    place = {metadata_key(fleet, key): value for key, value in into}
+    for key, value in place.items():
+        if not value.strip():
+            raise InvalidRequest(f"--into: {key} needs a value.")
+        if not fleet.has_scope(key):
+            raise InvalidRequest(f"--into: no host has the key {key!r}.{hint_of_key(fleet, key)}")
+    return place
 
 
 def _model(fleet: Fleet, name: str) -> HostState:

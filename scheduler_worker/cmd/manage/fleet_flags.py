@@ -1,6 +1,7 @@
 """The flags that say which fleet a question is about. `fleet_changes.py` acts on them."""
 
 import argparse
+from pathlib import Path
 
 from scheduler_worker.cmd.manage.base import Arguments, counting_number, key_value
 from scheduler_worker.cmd.manage.inputs.cells import decimal_number
@@ -18,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, kind, text in (
         ("--add-hosts", "N", counting_number, "Suppose N more hosts, which are empty."),
         ("--like", "HOST", str, "The host that those are copies of, in its rack and zone."),
+        ("--into", "KEY=VALUE", key_value, "Put the new hosts elsewhere, as in rack=r31."),
         (
             "--without",
             "HOST|KEY=VALUE",
@@ -36,12 +38,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def has_changes(args: Arguments) -> bool:
-    return bool(args.add_hosts or args.like or args.without or args.ratio)
+    return bool(args.add_hosts or args.like or args.into or args.without or args.ratio)
 
 
 def is_supposed(args: Arguments) -> bool:
     """Tells whether the question is about any other fleet than the real one, as it is now."""
     return bool(args.fleet) or has_changes(args)
+
+
+def as_typed(args: Arguments) -> list[str]:
+    """Returns the flags that put another question to the same fleet, with the file's bare name."""
+    flags = [("--fleet", Path(args.fleet).name)] if args.fleet else []
+    for count, name in zip(args.add_hosts, args.like, strict=True):
+        flags += [("--add-hosts", str(count)), ("--like", name)]
+    flags += [("--into", "=".join(each)) for each in args.into]
+    flags += [("--without", each) for each in args.without]
+    flags += [("--ratio", f"{resource}={ratio:g}") for resource, ratio in args.ratio]
+    return [word for flag in flags for word in flag]
 
 
 def _ratio(text: str) -> tuple[str, float]:

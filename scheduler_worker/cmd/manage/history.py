@@ -6,11 +6,12 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.base import Arguments, Command, Narrated, Row, moment
 from scheduler_worker.cmd.manage.listing import (
+    Choices,
     Column,
     Conditions,
     FilteredListing,
@@ -23,6 +24,8 @@ from scheduler_worker.model import progress
 from scheduler_worker.model.text import counted, some_of
 
 LOG = logging.getLogger(__name__)
+
+_OUTCOMES = "placed", "refused", "failed"
 
 
 def add_since(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +40,7 @@ def add_since(parser: argparse.ArgumentParser) -> None:
 def _add_filters(parser: argparse.ArgumentParser) -> None:
     add_since(parser)
     parser.add_argument("--project", help="Only this project's requests. A name needs --os-cloud.")
-    parser.add_argument("--outcome", choices=("placed", "refused", "failed"), help="Only these.")
+    parser.add_argument("--outcome", choices=_OUTCOMES, help="Only these.")
 
 
 def _decisions(
@@ -110,6 +113,7 @@ class ListHistory(FilteredListing):
         Column("instance_uuids", "instance", lambda uuids: some_of(uuids, 1)),
         Column("result"),
     )
+    choices: ClassVar[Choices] = {"outcome": _OUTCOMES}
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         _add_filters(parser)

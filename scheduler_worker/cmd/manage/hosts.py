@@ -5,11 +5,13 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from scheduler_worker.client import InvalidRequest
+from scheduler_worker.cmd.manage import fleet_flags
 from scheduler_worker.cmd.manage.base import Arguments, Command, Row, Showing
 from scheduler_worker.cmd.manage.listing import (
+    Choices,
     Column,
     FilteredListing,
     percent,
@@ -43,7 +45,7 @@ class ListHosts(FilteredListing):
         *(f"{prefix}_{figure}" for prefix in _PREFIXES.values() for figure in ("used", "limit")),
         *("report_age", "load", "rack"),
         *(f"{prefix}_used_percent" for prefix in _PREFIXES.values()),
-        *("held", "why_not_up", "hot"),
+        *("held", "why_not_up", "hot", "overfull"),
     )
     table = (
         Column("host"),
@@ -59,20 +61,33 @@ class ListHosts(FilteredListing):
         Column("held", "held", _held),
         Column("why_not_up", "why not up"),
     )
+    choices: ClassVar[Choices] = {"state": HOST_STATES}
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--state", choices=HOST_STATES, help="Only these.")
         parser.add_argument("--availability-zone", metavar="ZONE", help="Only this zone.")
+        fleet_flags.add_flags(parser)
 
     def rows(self, args: Arguments) -> Iterator[Row]:
-        with connect(self.app) as workers:
-            nodes = workers.hosts_where(args.where)
+        nodes = self._nodes(args)
         zone, zones = args.availability_zone, {each for node in nodes for each in node["zones"]}
         if zone and zone not in zones:
             LOG.warning("No host is in the zone %r.%s", zone, did_you_mean(suggest([zone], zones)))
         for node in nodes:
             if args.state in (None, node["state"]) and zone in (None, *node["zones"]):
                 yield _row(node)
+
+    def _nodes(self, args: Arguments) -> list[dict[str, Any]]:
+        if not fleet_flags.is_supposed(args):
+            with connect(self.app) as workers:
+                return workers.hosts_where(args.where)
+        # The engine is slow to import, and a question to a worker does not need it.
+        from scheduler_worker.cmd.manage import fleet_changes, snapshots
+        from scheduler_worker.cmd.manage.stand_in import StandIn
+
+        conf = snapshots.planning_conf(self.app)
+        fleet = fleet_changes.apply(snapshots.fleet_from(self.app, args.fleet, conf), args, conf)
+        return StandIn.of(conf, fleet).hosts_where(args.where)
 
     def summary(self, rows: Sequence[Row]) -> Iterator[str]:
         states = Counter(row["state"] for row in rows)
@@ -90,12 +105,19 @@ class ListHosts(FilteredListing):
             yield f"In use on those that are up: {', '.join(shares)}."
 
 
+def is_overfull(node: Row) -> bool:
+    """Whether the node is up, and has more of some resource in use than its ratio allows."""
+    amounts = node["resources"].values()
+    return node["state"] == "up" and any(x["limit"] and x["used"] > x["limit"] for x in amounts)
+
+
 def _row(node: dict[str, Any]) -> Row:
     row = node | {
         "other_nodename": other_nodename(node["host"], node["nodename"]),
         "rack": ",".join(node["racks"]) or None,
         "held": node["held_resources"],
         "hot": node["is_hot"],
+        "overfull": is_overfull(node),
     }
     for resource, prefix in _PREFIXES.items():
         used, limit = (node["resources"][resource][each] for each in ("used", "limit"))

@@ -6,8 +6,9 @@ People get a table that fits the terminal, and a summary. With -f, a program get
 import abc
 import argparse
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from cliff import lister
 
@@ -15,11 +16,16 @@ from scheduler_worker.cmd.manage.base import Arguments, Command, Row, cell, flat
 from scheduler_worker.cmd.manage.tables import fitted, terminal_width, wrapped
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.model import progress
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.text import printable, some_of
 
+LOG = logging.getLogger(__name__)
+
 Conditions = list[tuple[str, str]]
+Choices = Mapping[str, Sequence[str]]
 
 _ITEMS_SHOWN = 3
+_YES_OR_NO = "yes", "no", "true", "false"
 
 
 def in_brief(value: Any) -> str:
@@ -114,6 +120,9 @@ class FilteredListing(Listing):
     them as `args.where`, and must give only the rows that concern such a host.
     """
 
+    # These columns have one of a few fixed values.
+    choices: ClassVar[Choices] = {}
+
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         add_where(
@@ -128,7 +137,7 @@ class FilteredListing(Listing):
         named = [(keys.get(key, key), value) for key, value in args.where]
         on_columns, on_hosts = split(named, self.columns)
         rows = self.rows(Arguments(**vars(args) | {"where": on_hosts}))
-        return [row for row in rows if meets(row, on_columns)]
+        return rows_where(rows, on_columns, self.choices)
 
 
 def add_where(parser: argparse.ArgumentParser, help: str) -> None:
@@ -142,8 +151,26 @@ def split(where: Conditions, columns: Sequence[str]) -> tuple[Conditions, Condit
     return [x for x in where if x[0] in columns], [x for x in where if x[0] not in columns]
 
 
-def meets(row: Row, conditions: Conditions) -> bool:
-    return all(_has(row.get(key), value) for key, value in conditions)
+def rows_where(rows: Iterable[Row], conditions: Conditions, choices: Choices) -> list[Row]:
+    """Returns the rows that meet every condition. A slip must not pass for an empty answer."""
+    chosen, unmet, examples = [], dict.fromkeys(conditions), dict[str, Any]()
+    for row in rows:
+        met = [each for each in conditions if _has(row.get(each[0]), each[1])]
+        if len(met) == len(conditions):
+            chosen.append(row)
+        for each in met:
+            unmet.pop(each, None)
+        examples |= {key: row[key] for key, _ in unmet if row.get(key) not in (None, "", [], {})}
+    for key, wanted in unmet:
+        example = examples.get(key)
+        allowed = _YES_OR_NO if isinstance(example, bool) else choices.get(key)
+        if allowed and wanted.lower() not in allowed:
+            raise InvalidRequest(f"--where {key}={wanted}: give one of {', '.join(allowed)}.")
+        if not allowed and example is not None:
+            LOG.warning(
+                "No row has %s=%s. One has, for example, %s.", key, wanted, in_brief(example)
+            )
+    return chosen
 
 
 def host_test(workers: Workers, where: Conditions) -> Callable[[Iterable[str]], bool]:

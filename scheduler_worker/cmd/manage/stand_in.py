@@ -13,8 +13,10 @@ from scheduler_worker.client.request import to_arguments
 from scheduler_worker.cmd.manage.flavors import Answer, Flavors, count_each
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.load import IoOpsFilter
+from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.planning import capacity
 from scheduler_worker.planning.explain.explanation import explain
+from scheduler_worker.service import listings
 from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
@@ -26,7 +28,7 @@ _SECONDS_FOR_A_LIST = 40
 
 
 class StandIn:
-    """Its `explain` and `capacity` are those of the client."""
+    """Its `hosts_where`, `explain` and `capacity` are those of `Workers`."""
 
     def __init__(self, conf: cfg.ConfigOpts, engine: Engine, draft: Draft) -> None:
         self.engine, self.draft = engine, draft
@@ -36,6 +38,12 @@ class StandIn:
     def of(cls, conf: cfg.ConfigOpts, snapshot: Snapshot) -> Self:
         draft = Draft(snapshot.restore(cache_settings(conf)), snapshot.taken_at)
         return cls(conf, load_engine(conf, random.Random(0)), draft)
+
+    def hosts_where(self, conditions: Conditions) -> list[dict[str, Any]]:
+        cache = self.draft.cache
+        wanted = nodes_where(cache.fleet, conditions)
+        nodes = sorted((x for x in cache.fleet.nodes if wanted[x.row]), key=lambda node: node.key)
+        return [listings.summary(node, cache, self.draft.now) for node in nodes]
 
     def explain(self, *, host: str | None = None, **request: Unpack[Request]) -> dict[str, Any]:
         read = self._reader.read(**to_arguments(request))

@@ -7,6 +7,7 @@ from scheduler_worker.cmd.manage.base import Arguments, Row
 from scheduler_worker.cmd.manage.listing import Column, FilteredListing
 from scheduler_worker.cmd.manage.snapshots import SnapshotCommand, mover_for, reserve_for
 from scheduler_worker.engine.filters.rules import division
+from scheduler_worker.engine.filters.where import hint_of_key, metadata_key
 from scheduler_worker.model.amounts import all_needed
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.text import counted, some_of
@@ -47,16 +48,20 @@ class Survive(SnapshotCommand, FilteredListing):
         restrictions = Restrictions(crosses_zones=True, where=args.where)
         mover = mover_for(self.conf, self.snapshot(args), restrictions)
         self._scope = scope = args.scope or failover_scope(self.conf) or "host"
-        domains = division("" if scope == "host" else scope)(mover.fleet)
+        key = metadata_key(mover.fleet, scope)
+        domains = division("" if key == "host" else key)(mover.fleet)
         if not domains.has_any.any():
             given_by = "--scope" if args.scope else "[failover] scope"
-            raise InvalidRequest(f"{given_by}: no host has the metadata key {scope!r}")
+            hint = hint_of_key(mover.fleet, scope)
+            raise InvalidRequest(f"{given_by}: no host has the metadata key {scope!r}.{hint}")
+        placed_by = {metadata_key(mover.fleet, each) for each, _ in args.into}
+        self._copies_fail_too = bool(args.like) and key not in {"host", *placed_by}
         self._has_racks = mover.fleet.has_scope(RACK_KEY) and not args.scope
         self._without_key = sorted({x.host for x in mover.nodes_in_scope if not domains.of(x)})
         self._has_stale = "stale" in mover.outages.values()
         self.report_unknowns(facts.unknown_requests(mover, mover.fleet.nodes))
         names = {name for node in mover.nodes_in_scope for name in domains.of(node)}
-        for loss in survive(mover, domains, reserve_for(self.conf, mover, scope), names):
+        for loss in survive(mover, domains, reserve_for(self.conf, mover, key), names):
             self.exit_status |= bool(loss.total)
             unknown = f"at least {loss.unlisted} whose names and sizes are not known"
             yield {
@@ -85,6 +90,11 @@ class Survive(SnapshotCommand, FilteredListing):
             yield (
                 f"If {scope} {worst['domain']} failed, {worst['homeless']:,} of its "
                 f"{counted(worst['running'], 'instance')} could not be built again."
+            )
+        if lost and self._copies_fail_too:
+            yield (
+                f"A new host is in the {scope} of its model, and fails with it. To put it in "
+                f"another, give --into {scope}=NAME."
             )
         if unsure:
             yield f"For {len(unsure):,} of {every}, too little is known to tell: {some_of(unsure)}."

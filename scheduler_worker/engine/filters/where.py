@@ -30,12 +30,20 @@ def nodes_where(fleet: Fleet, conditions: Conditions) -> Mask:
     return found
 
 
+def metadata_key(fleet: Fleet, typed: str) -> str:
+    return ZONE_KEY if typed == _SHORT_ZONE_KEY and not fleet.has_scope(typed) else typed
+
+
+def hint_of_key(fleet: Fleet, typed: str) -> str:
+    """Returns a question to end a message about a key that no host has, or an empty string."""
+    keys = {*fleet.metadata_keys(), ZONE_KEY, _SHORT_ZONE_KEY, _HOST_KEY}
+    return did_you_mean(suggest([typed], keys))
+
+
 def _nodes_with(fleet: Fleet, key: str, value: str) -> Mask:
     if key == _HOST_KEY and not fleet.has_scope(key):
         return fleet.mask_of(fleet.nodes_of(value))
-    if key == _SHORT_ZONE_KEY and not fleet.has_scope(key):
-        key = ZONE_KEY
-    if not fleet.has_scope(key):
+    if not fleet.has_scope(key := metadata_key(fleet, key)):
         return fleet.mask_of(())
     domains = Domains.by_metadata(fleet, key)
     chosen = np.zeros(domains.size, np.bool_)
@@ -44,8 +52,7 @@ def _nodes_with(fleet: Fleet, key: str, value: str) -> Mask:
 
 
 def _hint(fleet: Fleet, key: str, value: str) -> str:
-    if fleet.has_scope(key):
-        values = set[str]().union(*map(Domains.by_metadata(fleet, key).of, fleet.nodes))
-        return did_you_mean(suggest([value], values))
-    keys = {*fleet.metadata_keys(), ZONE_KEY, _SHORT_ZONE_KEY, _HOST_KEY}
-    return "" if key in keys else did_you_mean(suggest([key], keys))
+    if not fleet.has_scope(key := metadata_key(fleet, key)):
+        return hint_of_key(fleet, key)
+    values = set[str]().union(*map(Domains.by_metadata(fleet, key).of, fleet.nodes))
+    return did_you_mean(suggest([value], values))

@@ -15,7 +15,7 @@ from scheduler_worker.model.amounts import available
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.fleet.fleet import Change
+from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.hardware.fit import consume
 from scheduler_worker.state.hardware.release import without_guests
 
@@ -24,8 +24,7 @@ def why_never(engine: Engine, draft: Draft, request: Request) -> str:
     """Returns sentences that say why freeing room would not help, or "" if it might."""
     search = engine.search(draft, request)
     chain, fleet = engine.chain(search), search.fleet
-    # A spare host has other figures once it is given a type.
-    if not len(fleet) or any(node.spare for node in fleet.nodes):
+    if not len(fleet) or _has_spares(fleet):
         return ""
     for step in chain.steps:
         if step.once_per_request and step in always_on.CHECKS:
@@ -42,6 +41,18 @@ def why_never(engine: Engine, draft: Draft, request: Request) -> str:
                 return f"{_needs(step, search)}{hosts} {lack}, even when empty."
             nodes = left
     return ""
+
+
+def why_too_large(step: ResourceFilter, search: Search, nodes: Mask) -> str:
+    """Returns a phrase like "has more than 64 GiB", if none of the nodes ever has enough."""
+    if not nodes.any() or _when_empty(step, search, nodes).any() or _has_spares(search.fleet):
+        return ""
+    return _lack(step, search, nodes)
+
+
+def _has_spares(fleet: Fleet) -> bool:
+    """A spare host has other figures once it is given a type."""
+    return any(node.spare for node in fleet.nodes)
 
 
 def _when_empty(step: Filter, search: Search, nodes: Mask) -> Mask:

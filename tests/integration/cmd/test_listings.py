@@ -144,6 +144,26 @@ def test_where_takes_the_words_that_the_product_shows(run):
     assert [x["id"] for x in as_json(run, "group", "list", "--where", "kept=no")] == ["payments-db"]
 
 
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("host list --where state=donw", 1, "state=donw: give one of up,"),
+        ("host list --where hot=jes", 1, "hot=jes: give one of yes, no,"),
+        ("history list --where outcome=refuse", 1, "give one of placed, refused, failed."),
+        ("maintenance show all --where state=faild", 1, "state=faild: give one of"),
+        ("host list --where zone=south", 0, "=south. One has, for example, west."),
+    ],
+)
+def test_a_mistyped_value_does_not_pass_for_good_news(run, command, status, message):
+    result = run(*command.split())
+    assert (result.status, message in result.err) == (status, True), result
+
+
+def test_a_proper_value_that_no_row_has_is_no_mistake(run):
+    assert run("host", "list", "--where", "overfull=yes") == (0, "No hosts.\n", "")
+    assert run("history", "list", "--where", "outcome=failed") == (0, "No decisions.\n", "")
+
+
 def test_a_boot_that_is_under_way_is_not_homeless(run):
     assert [x["homeless"] for x in as_json(run, "survive", "--where", "host=cn-0003")] == [0]
 

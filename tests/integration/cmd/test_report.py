@@ -1,6 +1,7 @@
 """The page of `report`, in a real browser with no network."""
 
 import json
+import shlex
 
 import pytest
 
@@ -135,6 +136,41 @@ def test_what_is_not_known_is_not_shown_as_safe(browser, tmp_path):
         assert "For 2 racks it cannot be told" in page.inner_text("#failures")
         assert "could be lost" not in page.inner_text("#failures")
         assert "Some facts are lacking" in page.inner_text("#attention")
+
+
+def test_hosts_with_no_rack_are_not_shown_as_safe(browser, tmp_path):
+    hosts = [report(x, instances=[], labels={"rack": x}) for x in "ab"]
+    hosts.append(running("loose", instance("db", 30_000), memory_mb=65536))
+    with support.opened(browser, page_of(tmp_path, hosts)) as page:
+        assert "no rack, and were not tried: loose." in page.inner_text("#failures")
+        assert "1 host is in no rack" in page.inner_text("#attention")
+        assert "Nothing needs attention" not in page.inner_text("#attention")
+
+
+def test_the_commands_on_a_page_ask_about_the_fleet_that_it_shows(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, what_if = tmp_path / "report.html", ("--ratio", "VCPU=2")
+    out = manage_fleet(tmp_path, cloud.made_up_cloud(12), "report", "--html", path, *what_if).out
+    assert out.startswith("This is a what-if: the cloud with a VCPU ratio of 2.\n")
+
+    with support.opened(browser, path) as page:
+        commands = page.locator("#attention code").all_inner_texts()
+        overfull = found(page, "overfull=true")
+        assert page.locator("#map i.fill-4").count() == len(overfull) > 0
+    assert len(commands) > 5
+    for command in commands:
+        assert command.endswith("--ratio VCPU=2")
+        assert manage(*shlex.split(command)[1:]).out, command
+    (listing,) = (shlex.split(each)[1:] for each in commands if "overfull" in each)
+    assert manage(*listing, "-f", "value", "-c", "host").out.split() == overfull
+
+
+def test_it_fits_a_phone_where_a_search_brings_its_racks_into_view(browser, tmp_path):
+    path = page_of(tmp_path, cloud.made_up_cloud(600))
+    with support.opened(browser, path, viewport={"width": 375, "height": 700}) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert found(page, "cn-0599") == ["cn-0599"]
+        assert page.locator("#map .rack:visible h4 button").all_inner_texts() == ["r30"]
 
 
 def test_a_live_cloud_shows_its_refusals_holds_and_runs_and_names_stay_text(

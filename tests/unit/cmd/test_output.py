@@ -71,6 +71,37 @@ def test_a_table_fits_any_width_and_loses_nothing(rows, width):
     assert "".join(lines).replace(" ", "").replace(";", "") == letters
 
 
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        pytest.param([], "more than 16 GiB, even when empty", id="all are too small"),
+        pytest.param(
+            [host("off", memory_mb=64 * GB, enabled=False)],
+            "more than 16 GiB, even when empty",
+            id="a large one is disabled",
+        ),
+        pytest.param(
+            [host("busy", instance("x", vcpus=4), memory_mb=64 * GB, vcpus=1)],
+            "more than 16 GiB free",
+            id="a large one has no vCPU left",
+        ),
+    ],
+)
+def test_survive_tells_hosts_that_are_too_small_from_full_ones(tmp_path, others, cause):
+    hosts = [host("big", instance("db", 32 * GB), memory_mb=64 * GB), host("small"), *others]
+    config = {"DEFAULT": {"cpu_allocation_ratio": 4}}
+    _, (row,) = run_on_fleet(tmp_path, hosts, "survive", "--where", "host=big", config=config)
+    assert f"no host that it may use has {cause} (step MEMORY_MB)" in row["why"]
+
+
+@pytest.mark.parametrize("key", ["state", "State"])
+def test_a_typed_report_may_give_its_state_as_a_table_does(tmp_path, key):
+    states = ["disabled", "down", "stale", "up"]
+    hosts = [host(each) | {key: each.title()} for each in states]
+    status, out, err = manage_fleet(tmp_path, hosts, "host", "list", "-f", "value", "-c", "state")
+    assert (status, out.split(), err) == (0, states, "")
+
+
 def test_survive_lists_only_what_cannot_be_lost_with_why_and_how_much(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     large = [instance(f"db-{n}", 12 * GB, vcpus=2) for n in range(3)]

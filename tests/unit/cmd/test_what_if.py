@@ -41,6 +41,33 @@ def test_a_flag_may_stand_between_the_files_of_simulate(tmp_path):
 def test_a_copy_is_in_the_rack_of_its_model_and_so_fails_with_it(tmp_path):
     _, rows = run_on_fleet(tmp_path, FULL, "survive", "--scope", "rack", *ONE_MORE)
     assert {row["domain"]: row["homeless"] for row in rows} == {"r-a": 1, "r-b": 0}
+    out = manage_fleet(tmp_path, FULL, "survive", "--scope", "rack", *ONE_MORE).out
+    assert "give --into rack=NAME" in out
+
+
+@pytest.mark.parametrize("key", ["rack", "zone"])
+@pytest.mark.parametrize("by_aggregate", [False, True])
+def test_copies_can_go_elsewhere_and_keep_their_other_metadata(tmp_path, key, by_aggregate):
+    hosts, aggregates = [], []
+    for name in "ab":
+        metadata = {"rack": name, "availability_zone": name, "ssd": name}
+        guest = instance(f"on-{name}", 16 * GB)
+        hosts.append(host(name, guest) | ({} if by_aggregate else {"labels": metadata}))
+        aggregates += [{"name": name, "hosts": [name], "metadata": metadata}] * by_aggregate
+    fleet = {"hosts": hosts, "aggregates": aggregates}
+    flags = *ONE_MORE, *ONE_MORE, "--into", f"{key}=new"
+
+    status, rows = run_on_fleet(tmp_path, fleet, "survive", "--scope", key, *flags)
+    assert (status, [row["domain"] for row in rows]) == (0, ["a", "b", "new"])
+    _, rows = run_on_fleet(tmp_path, fleet, "host", "list", "--where", "ssd=a", *flags)
+    place = ("new", ["a"]) if key == "rack" else ("a", ["new"])
+    assert [(x["rack"], x["zones"]) for x in rows] == [("a", ["a"]), place, place]
+
+
+def test_a_name_without_its_padding_is_taken_for_the_padded_one(tmp_path):
+    hosts = [host("cmp-r1-01"), host("cmp-r1-19")]
+    err = manage_fleet(tmp_path, hosts, "capacity", *LARGE, "--without", "cmp-r1-1").err
+    assert "Did you mean 'cmp-r1-01'" in err
 
 
 @pytest.mark.parametrize(
@@ -138,6 +165,9 @@ def test_a_list_of_flavors_shows_what_a_ratio_would_give(tmp_path):
         (["--like", "a"], "--add-hosts N and --like HOST together"),
         (["--add-hosts", 1, "--like", "c"], "No host is named 'c'"),
         (["--add-hosts", 10**9, "--like", "a"], "at most 250,000 nodes"),
+        (["--into", "rack=r9"], "give --add-hosts N and --like HOST too"),
+        ([*ONE_MORE, "--into", "rak=r9"], "Did you mean 'rack' for 'rak'?"),
+        ([*ONE_MORE, "--into", "rack="], "rack needs a value"),
         (["--without", "rack=R-A"], "No host has rack=R-A. Did you mean 'r-a'"),
         (["--without", "r-a"], "Did you mean rack=r-a?"),
         (["--without", "a", "--without", "b"], "leaves no host"),
@@ -167,8 +197,9 @@ def test_beside_a_reserve_both_sides_are_counted_in_one_way(tmp_path, monkeypatc
     flags = "capacity", "--vcpus", 1, "--ram", GB, *ONE_MORE
     _, answer = run_on_fleet(tmp_path, hosts, *flags, config=config)
     assert (answer["before"], answer["instances"]) == (64, 128)
-    change = "+64" if per_second > 7 else "about +64"
-    assert f"so the change is {change}." in manage_fleet(tmp_path, hosts, *flags, config=config).out
+    about = "" if per_second > 7 else "about "
+    out = manage_fleet(tmp_path, hosts, *flags, config=config).out
+    assert f"it is {about}64, so the change is {about}+64." in " ".join(out.split())
 
 
 def test_a_copy_gets_back_the_devices_of_its_model_and_says_how_many_it_has(tmp_path):

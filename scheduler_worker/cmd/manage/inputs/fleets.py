@@ -162,6 +162,9 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     if "host" not in fields:
         raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
     check_plain(fields)
+    for name in [each for each in fields if each.lower() == "state"]:
+        if (of_state := host_tables.fields_of_state(fields[name])) is not None:
+            fields = {key: value for key, value in fields.items() if key != name} | of_state
     fields = instances.normalise(host_tables.with_text_read(fields), warn)
     if isinstance(fields.get("load"), dict):
         fields["load"] = _LOAD_VOCABULARY.respelt(fields["load"])

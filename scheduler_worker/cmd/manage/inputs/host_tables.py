@@ -101,8 +101,8 @@ def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
     report = with_text_read({name: given[name] for name in given if name in _READERS})
     as_written = {name: value for name, value in given.items() if name not in _READERS}
     labels = cells.unique_keys([(_label(name), value) for name, value in as_written.items()])
-    if (state := labels.get("state", "").lower()) in _STATES:
-        report, columns = report | _STATES[state], columns | {"enabled"}
+    if (of_state := fields_of_state(labels.get("state"))) is not None:
+        report, columns = report | of_state, columns | {"enabled"}
     for warning in _warnings(as_written, columns | labels.keys()):
         warn(warning)
     # A table cannot list instances, but a host that uses nothing is known to have none.
@@ -111,6 +111,11 @@ def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
         report["instances"] = []
     # A request or a rule may spell a label as the header does.
     return report | {"labels": labels | as_written}
+
+
+def fields_of_state(state: Any) -> dict[str, Any] | None:
+    """Returns the fields of a report that a host's state stands for, or None if it is no state."""
+    return _STATES.get(str(state).lower())
 
 
 def with_text_read(fields: dict[str, Any]) -> dict[str, Any]:

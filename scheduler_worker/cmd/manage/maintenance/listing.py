@@ -9,7 +9,7 @@ from scheduler_worker.cmd.manage.listing import (
     FilteredListing,
     add_where,
     host_test,
-    meets,
+    rows_where,
     split,
 )
 from scheduler_worker.cmd.manage.tables import columns
@@ -60,7 +60,8 @@ class ShowRun(OfOneRun, Narrated):
         with connect(self.app) as workers:
             is_chosen = host_test(workers, on_hosts)
             hosts = [x for x in workers.show_maintenance(args.name) if is_chosen([x["host"]])]
-        rows = [{name: x[name] for name in _FIELDS} for x in hosts if meets(x, on_fields)]
+        chosen = rows_where(hosts, on_fields, {"state": get_args(HostStage)})
+        rows = [{name: x[name] for name in _FIELDS} for x in chosen]
         return {"name": args.name, "hosts": rows}
 
     def lines(self, args: Arguments) -> Iterator[str]:

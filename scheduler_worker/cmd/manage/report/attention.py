@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, get_args
 
+from scheduler_worker.cmd.manage.hosts import is_overfull
 from scheduler_worker.cmd.manage.maintenance.listing import tally
 from scheduler_worker.cmd.manage.report.survey import Json, Survey
 from scheduler_worker.model.text import counted, some_of
@@ -55,23 +56,19 @@ def _hosts(survey: Survey) -> Iterator[Finding]:
     if hot := those(lambda row: row["is_hot"]):
         headline = f"{_are(hot, 'host')} hot, at over {survey.hot_percent:g}% CPU."
         yield Finding("warning", headline, some_of(hot), "plan relieve", "hot=yes")
-    if over := those(is_over_its_limit):
+    if over := those(is_overfull):
         headline = f"{_are(over, 'host')} filled beyond the allocation ratio."
-        yield Finding("warning", headline, some_of(over), "plan balance", "overfull=yes")
+        command = "host list --where overfull=yes"
+        yield Finding("warning", headline, some_of(over), command, "overfull=yes")
     if disabled := [row for row in survey.rows if row["state"] == "disabled"]:
         reasons = list(dict.fromkeys(f"{x['host']} ({x['why_not_up']})" for x in disabled))
         headline, command = f"{_are(reasons, 'host')} disabled.", "host list --state disabled"
         yield Finding("note", headline, some_of(reasons, 3), command, "state=disabled")
 
 
-def is_over_its_limit(row: Json) -> bool:
-    amounts = row["resources"].values()
-    return row["state"] == "up" and any(x["limit"] and x["used"] > x["limit"] for x in amounts)
-
-
 def _failures(survey: Survey) -> Iterator[Finding]:
-    scope, domains, tried, losses, _ = survey.survival
-    command = f"survive --scope {shlex.quote(scope)}"
+    scope, domains, tried, losses, _, outside = survey.survival
+    command = survive_command(scope)
     is_short = bool(survey.reserve and survey.reserve.short_domains)
     effect = " The reserve is short, so hosts that those could use take no new instance." * (
         is_short and survey.is_reserve_kept
@@ -94,7 +91,14 @@ def _failures(survey: Survey) -> Iterator[Finding]:
         yield Finding("urgent", "The reserve for failures is short.", detail, "plan repair")
     if tried < domains:
         headline = f"There was time to try the loss of only {tried:,} of {counted(domains, scope)}."
-        yield Finding("note", headline, command=command)
+        yield Finding("warning", headline, command=command)
+    if outside:
+        headline = f"{_are(outside, 'host')} in no {scope}, and might not be safe to lose."
+        yield Finding("warning", headline, some_of(outside), survive_command("host"))
+
+
+def survive_command(scope: str) -> str:
+    return f"survive --scope {shlex.quote(scope)}"
 
 
 def _groups(survey: Survey) -> Iterator[Finding]:
@@ -150,7 +154,7 @@ def _maintenance(survey: Survey) -> Iterator[Finding]:
 def _unknowns(survey: Survey) -> Iterator[Finding]:
     if survey.unknowns:
         headline = "Some facts are lacking, so groups and failures may be worse than shown."
-        yield Finding("note", headline, " ".join(survey.unknowns))
+        yield Finding("warning", headline, " ".join(survey.unknowns))
 
 
 def _are(things: list[str], noun: str) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from scheduler_worker.cmd.manage import fleet_flags
 from scheduler_worker.cmd.manage.base import Arguments, moment
 from scheduler_worker.cmd.manage.flavors import read_flavors
 from scheduler_worker.cmd.manage.report import page
@@ -48,17 +49,25 @@ class Report(SnapshotCommand):
                 live = ask_worker(workers, args.since or time.time() - _DAY)
         survey = Survey(self.conf, snapshot, flavors, live)
         source = Path(args.fleet).name if args.fleet else ""
-        page.write(args.html, survey, source, list(_suppositions(args)))
+        what_if = _what_if(args)
+        page.write(args.html, survey, page.Origin(source, what_if, fleet_flags.as_typed(args)))
         pressing = [each for each in findings(survey) if each.level != "note"]
         self.say(
+            *filter(None, [what_if]),
             *(each.headline for each in pressing),
             f"Wrote {args.html}: {counted(survey.host_count, 'host')}, and "
             f"{counted(len(pressing), 'thing')} to look into.",
         )
 
 
+def _what_if(args: Arguments) -> str:
+    changes = ", ".join(_suppositions(args))
+    return changes and f"This is a what-if: the cloud {changes}."
+
+
 def _suppositions(args: Arguments) -> Iterator[str]:
+    place = "".join(f" in {key} {value}" for key, value in args.into)
     for count, name in zip(args.add_hosts, args.like, strict=True):
-        yield f"with {counted(count, 'more host')} like {name}"
+        yield f"with {counted(count, 'more host')} like {name}{place}"
     yield from (f"without {each}" for each in args.without)
     yield from (f"with a {resource} ratio of {ratio:g}" for resource, ratio in args.ratio)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from scheduler_worker.cmd.manage.flavors import name_of
+from scheduler_worker.cmd.manage.hosts import is_overfull
 from scheduler_worker.cmd.manage.narration import other_nodename
-from scheduler_worker.cmd.manage.report.attention import is_over_its_limit
 from scheduler_worker.cmd.manage.report.survey import Json, Survey
 from scheduler_worker.model.report import Shape
 from scheduler_worker.model.text import abridged
@@ -60,7 +60,7 @@ def _host(
         *(f"aggregate={name}" for name in sorted(each.name for each in node.aggregates)),
         *([f"free PCI devices={free_devices}"] if node.hardware.pools else ()),
         *(["hot=yes"] if row["is_hot"] else ()),
-        *(["overfull=yes"] if is_over_its_limit(row) else ()),
+        *(["overfull=yes"] if is_overfull(row) else ()),
     ]
     resources = [
         [words[name], round(each["used"]), round(each["limit"]), *_kept(row, name)]

@@ -4,10 +4,11 @@ import argparse
 import base64
 import hashlib
 import importlib.resources
+import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -24,6 +25,23 @@ from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB
 from scheduler_worker.model.text import counted, printable, some_of
 
 _TEMPLATES = importlib.resources.files(__package__) / "templates"
+# These commands can be asked about a fleet file, or about a fleet as it might be.
+_TAKE_FLEET_FLAGS = "plan", "survive", "explain", "host list", "group list"
+
+
+class Origin(NamedTuple):
+    """Where the fleet came from. By default, it is a worker's, unchanged."""
+
+    file: str = ""
+    # This sentence says what was changed.
+    what_if: str = ""
+    flags: Sequence[str] = ()
+
+    def command(self, arguments: str) -> str:
+        """Returns a command that asks about the same fleet, or "" if there is none."""
+        if self.flags and arguments.startswith(_TAKE_FLEET_FLAGS):
+            return f"scheduler-manage {arguments} {shlex.join(self.flags)}"
+        return "" if self.file else f"scheduler-manage {arguments}"
 
 
 def path_for(text: str) -> Path:
@@ -35,8 +53,7 @@ def path_for(text: str) -> Path:
     return path
 
 
-def write(path: Path, survey: Survey, source: str = "", suppositions: Sequence[str] = ()) -> None:
-    """`source` names the fleet file, if any. The `suppositions` are phrases like "without cn-1"."""
+def write(path: Path, survey: Survey, origin: Origin) -> None:
     template, style, script = (
         (_TEMPLATES / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
@@ -46,8 +63,7 @@ def write(path: Path, survey: Survey, source: str = "", suppositions: Sequence[s
             .from_string(template)
             .render(
                 survey=survey,
-                source=source,
-                suppositions=suppositions,
+                origin=origin,
                 findings=attention.findings(survey),
                 data=hosts.packed(survey),
                 style=style,
@@ -78,7 +94,7 @@ def _environment() -> jinja2.Environment:
     }
     for each in (
         *(counted, some_of, all_needed, amount, tally, room_in_words, to_the_second),
-        *(hosts_concerned, attention.explain_command),
+        *(hosts_concerned, attention.explain_command, attention.survive_command),
     ):
         environment.filters[each.__name__] = each
     return environment

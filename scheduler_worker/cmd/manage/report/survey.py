@@ -58,6 +58,8 @@ class Survival(NamedTuple):
     losses: list[Loss]
     # These others run instances of which too little is known to tell.
     unsure: list[str]
+    # These hosts are in no domain, so their loss was not tried.
+    outside: list[str]
 
 
 class Survey:
@@ -137,4 +139,5 @@ def _survival(conf: cfg.ConfigOpts, mover: Mover) -> Survival:
     losses = sorted((each for each in tried if each.is_certain), key=lambda each: -each.total)
     unsure = [each.domain for each in tried if each.total and not each.is_certain]
     count = len({name for node in fleet.nodes for name in domains.of(node)})
-    return Survival(scope, count, len(tried), losses, unsure)
+    outside = sorted({node.host for node in fleet.nodes if not domains.of(node)})
+    return Survival(scope, count, len(tried), losses, unsure, outside)

@@ -69,7 +69,7 @@ let found = hosts;
 // The map
 
 // A measure's `steps` are the percentages at which its colour changes.
-const FILL_STEPS = [50, 75, 90];
+const FILL_STEPS = [50, 75, 90, 100];
 const LOAD_STEPS = [data.hotPercent / 2, (data.hotPercent * 3) / 4, data.hotPercent];
 const MEASURES = [
   { key: "fill", title: "Fullest resource", steps: FILL_STEPS },
@@ -225,7 +225,8 @@ function showRows(count) {
 
 function search() {
   const query = $("#search").value.trim().toLowerCase();
-  const matches = (host, term) => host.pairs.has(term) || host.searchText.includes(term);
+  const hasPair = (host, term) => host.pairs.has(term) || host.pairs.has(term.replace(/=true$/, "=yes"));
+  const matches = (host, term) => hasPair(host, term) || host.searchText.includes(term);
   const terms = query.split(/\s+/);
   // A whole name finds only its host, and not those with a name or a UUID that contains it.
   found = hosts.filter((host) => query && host.names.has(query));
@@ -239,9 +240,11 @@ function search() {
 // One host
 
 function resourceBar({ name, used, limit, held, reserved }) {
-  const parts = { used: used - held, held, reserved, free: limit - used - reserved };
+  const over = Math.max(used - limit, 0);
+  const parts = { used: used - held - over, held, "fill-4": over, reserved, free: limit - used - reserved };
   const kept = [held && `${amount(name, held)} of that held`, reserved && `${amount(name, reserved)} more kept for a failure`];
-  const words = [`${amount(name, used)} of ${amount(name, limit)}`, ...kept.filter(Boolean)].join(", ");
+  const notes = [...kept, over && `${amount(name, over)} over the limit`].filter(Boolean);
+  const words = [`${amount(name, used)} of ${amount(name, limit)}`, ...notes].join(", ");
   const bar = element("div", { className: "bar" });
   for (const [part, figure] of Object.entries(parts)) {
     if (figure > 0) bar.appendChild(text("i", "", part)).style.flexGrow = (1000 * figure) / limit;
