@@ -87,6 +87,7 @@ def test_every_query_of_the_dashboard_returns_data(site, options):
         expected = {("small", "east"): 19, ("large", "east"): 4, ("giant", "east"): 0}
         wait_until(lambda: scrape(address, "room_instances") == expected)
 
+        # A scrape that is late on a busy machine hides every series until the next one.
         def has_data(query):
             with contextlib.suppress(NoValidHost):
                 client.select(vcpus=1, memory_mb=99999)
@@ -99,7 +100,8 @@ def test_every_query_of_the_dashboard_returns_data(site, options):
             metric, label = re.fullmatch(
                 r"label_values\((\w+), (\w+)\)", variable["query"]
             ).groups()
-            assert prometheus.query(metric)[0]["metric"][label]
+            series = wait_until(lambda metric=metric: has_data(metric), metric)
+            assert series[0]["metric"][label]
 
         def running_out():
             days = prometheus.query(days_left())
