@@ -19,6 +19,7 @@ from oslo_config import cfg
 
 from benchmarks import workload
 from benchmarks.measure import timed
+from scheduler_worker.bus.wire.changes import ChangeWriter
 from scheduler_worker.client import Publisher
 from tests.support import wire
 from tests.support.processes import Daemon, script, write_config
@@ -26,6 +27,7 @@ from tests.support.waiting import wait_until
 
 NO_OP_TOPIC = "no-op"
 REPORT_TOPIC = "scheduler-reports"
+PUBLISHER = {"exchange": "nova", "topic": "scheduler-agent", "server": "benchmark"}
 LISTENING = f"Listening on topic {REPORT_TOPIC}"
 
 # Children start clean, with none of the benchmark's connections or fleets.
@@ -118,16 +120,17 @@ def no_op_server(url):
         yield caller
 
 
-def _casts(indexes, minute, per_cast, report=workload.report):
+def _casts(indexes, minute, per_cast, report, changes):
+    """As a `Publisher` sends them. With no `changes`, as that of an earlier release does."""
     for start in range(0, len(indexes), per_cast):
         reports = [report(index, minute) for index in indexes[start : start + per_cast]]
-        arguments = {"service_name": "compute", "host": reports[0]["host"], "capabilities": reports}
-        message = {
-            "method": "update_service_capabilities",
-            "version": "2.4",
-            "args": arguments,
-            "_unique_id": uuid.uuid4().hex,
-        }
+        if changes:
+            message = {"method": "update_reports", "namespace": "worker", "version": "1.7"}
+            arguments = {"publisher": PUBLISHER, "reports": list(map(changes.write, reports))}
+        else:
+            message = {"method": "update_service_capabilities", "version": "2.4"}
+            arguments = {"service_name": "compute", "host": "any", "capabilities": reports}
+        message |= {"args": arguments, "_unique_id": uuid.uuid4().hex}
         yield json.dumps({"oslo.version": "2.0", "oslo.message": json.dumps(message)}).encode()
 
 
@@ -146,7 +149,7 @@ def _publish(url, casts, interval=0.0):
             )
 
 
-def _report(url, hosts, per_cast, seconds, first_minute, report, ready):
+def _report(url, hosts, per_cast, seconds, first_minute, report, changes, ready):
     """Every host once a minute. All casts are made beforehand, to keep that out of the way."""
     casts = [
         cast
@@ -156,6 +159,7 @@ def _report(url, hosts, per_cast, seconds, first_minute, report, ready):
             first_minute + start // 60,
             per_cast,
             report,
+            changes,
         )
     ]
     ready.set()
@@ -165,27 +169,38 @@ def _report(url, hosts, per_cast, seconds, first_minute, report, ready):
 class Rig:
     """A worker on its durable SQLite ledger, with a full cache."""
 
-    def __init__(self, url, worker, caller, hosts, report, config):
+    def __init__(self, url, worker, caller, hosts, report, config, changes):
         self._report, self.config = report, config
         self.url, self.caller, self.hosts = url, caller, hosts
         self.worker = worker
         self.process = psutil.Process(worker.pid)
-        self._minute = 1
+        self._minute = 0
+        self._changes = changes
+        # A reporter has its own copy of `_changes`, and is stopped wherever it has got to.
+        self._is_in_step = True
 
     @contextlib.contextmanager
     def reports_arriving(self, seconds, per_cast=100):
         """By default in batches, as a bridge sends them. An agent sends one to a cast."""
-        first_minute, self._minute = self._minute, self._minute + 1 + seconds // 60
-        arguments = self.url, self.hosts, per_cast, seconds, first_minute, self._report
-        with child(_report, *arguments) as reporter:
+        if not self._is_in_step:
+            self._report_all(self._minute + 1)
+        first_minute, self._minute = self._minute + 1, self._minute + 1 + seconds // 60
+        self._is_in_step = not self._changes
+        arguments = self.hosts, per_cast, seconds, first_minute, self._report, self._changes
+        with child(_report, self.url, *arguments) as reporter:
             yield reporter
             if not reporter.is_alive():
                 raise RuntimeError("the reports ran out before the measuring did")
 
     def change_every_host(self):
-        self._minute += workload.MINUTES_PER_CHANGE
-        _publish(self.url, _casts(range(self.hosts), self._minute, 100, self._report))
-        last = workload.report(self.hosts - 1, self._minute)
+        self._report_all(self._minute + workload.MINUTES_PER_CHANGE)
+
+    def _report_all(self, minute):
+        if not self._is_in_step:
+            self._changes.forget_all()
+        self._minute, self._is_in_step = minute, True
+        _publish(self.url, _casts(range(self.hosts), minute, 100, self._report, self._changes))
+        last = workload.report(self.hosts - 1, minute)
 
         def is_applied():
             (node,) = self.caller.operate("show_host", host=last["host"])
@@ -204,9 +219,8 @@ class Rig:
             stack.callback(worker.close)
             worker.start(wait=False)
             worker.wait_for_log(LISTENING)
-        self._minute += 1
-        _publish(self.url, _casts(range(self.hosts), self._minute, 100, self._report))
-        self._minute += 1
+        self._is_in_step = False  # The new workers need whole reports.
+        self._report_all(self._minute + 1)
 
         def are_all_warm():
             workers = self.caller.operate("status")["workers"]
@@ -242,10 +256,11 @@ def rig(broker, hosts, config=None, report=workload.report, **options):
     ):
         # The worker warms up on these, as it would on hosts that answer its request for reports.
         worker.start(wait=False)
-        casts = list(_casts(range(hosts), 0, 100, report))
+        changes = None if "release" in options else ChangeWriter()
+        casts = list(_casts(range(hosts), 0, 100, report, changes))
         worker.wait_for_log(LISTENING)
         publisher.sync_aggregates(workload.racks(hosts))
         _publish(url, casts)
         worker.wait_ready()
         wait_until(lambda: caller.operate("status")["hosts"] == hosts)
-        yield Rig(url, worker, caller, hosts, report, config)
+        yield Rig(url, worker, caller, hosts, report, config, changes)

@@ -12,6 +12,7 @@ from oslo_config import cfg
 
 from scheduler_worker.bus.rpc import broker
 from scheduler_worker.bus.rpc.transport import create_transport, fanout, rpc_url
+from scheduler_worker.bus.wire.changes import Address
 from scheduler_worker.conf import register
 from scheduler_worker.model.errors import NoValidHost, SchedulerError, SchedulerUnavailable
 
@@ -49,8 +50,8 @@ class Bus:
         with _translated_errors():
             fanout(self._prepare({}), method, arguments, **target)
 
-    def listen(self, topic: str, name: str, endpoints: list[Any]) -> None:
-        """Serves the endpoints on another thread until `close`."""
+    def listen(self, topic: str, name: str, endpoints: list[Any]) -> Address:
+        """Serves the endpoints on another thread until `close`, and returns where."""
         self._has_connected = False
         self._check_connection(topic)
         server = oslo_messaging.get_rpc_server(
@@ -60,6 +61,7 @@ class Bus:
         )
         server.start(override_pool_size=1)
         self._servers.append(server)
+        return Address(self._exchange, topic, name)
 
     def queue_state(self, topic: str) -> tuple[int, int]:
         """Returns how many calls wait in the topic's queue, and how many servers read it."""

@@ -2,6 +2,7 @@
 
 import datetime
 import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import msgspec
 import oslo_messaging
 from oslo_config import cfg
 
+from scheduler_worker.bus.wire.changes import Address, ChangeWriter
 from scheduler_worker.bus.wire.load import read_node_load
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size
@@ -23,6 +25,7 @@ _REPORT_TOPIC = cfg.StrOpt("report_topic", default="scheduler-reports")
 _AGENT_TOPIC = "scheduler-agent"
 # A batch is large enough to spread the cost of a message, yet too small to hold up calls.
 BATCH_BYTES = 256 * 1024
+BATCH_ENTRIES = 500
 # This malformed aggregate is sent in place of those that could not be. A worker that cannot read
 # all of a set deletes no aggregate, so the ones that were left out survive.
 _LEFT_OUT_MARKER = {"name": "(left out by the publisher)", "hosts": 0}
@@ -38,21 +41,30 @@ class Publisher(BusUser):
     def __init__(self, transport: str | cfg.ConfigOpts, *, topic: str | None = None) -> None:
         super().__init__(transport)
         self._topic = topic or self._bus.setting("host_cache", _REPORT_TOPIC)
+        # Only a publisher that listens sends changes, as a worker must be able to ask for the rest.
+        self._address: Address | None = None
+        self._changes = ChangeWriter()
+        # Changes must leave in the order in which they were worked out.
+        self._lock = threading.RLock()
 
     def publish(self, reports: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Send one host report or many. One with no `timestamp` is taken as measured now.
 
         Reports that no message can carry are left out, and named by InvalidRequest at the end.
+        After `on_resync`, only what has changed since a host's last report is sent.
         """
         now, given = _iso_time(None), [reports] if isinstance(reports, Mapping) else reports
-        valid, faults = _prepare_each(given, lambda report: _stamped(report, now), "report", "host")
-        for batch in _batches(valid):
-            self._bus.fanout(
-                "update_service_capabilities",
-                {"service_name": "compute", "host": batch[0]["host"], "capabilities": batch},
-                topic=self._topic,
-                version="2.4",
-            )
+        with self._lock:
+            write = self._changes.write if self._address else _whole_report
+            try:
+                valid, faults = _prepare_each(
+                    given, lambda report: write(_stamped(report, now)), "report", "host"
+                )
+                for batch in _batches(valid):
+                    self._send_reports(batch)
+            except BaseException:
+                self._changes.forget_all()  # Workers may have some of these reports, or none.
+                raise
         _raise_if_left_out(faults, len(valid), "reports")
 
     def publish_load(self, hosts: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
@@ -69,6 +81,8 @@ class Publisher(BusUser):
     def remove_nodes(self, nodes: Iterable[tuple[str, str]]) -> None:
         """Have the workers forget these (host, node) pairs."""
         valid, faults = _prepare_each(nodes, _node_key, "node")
+        with self._lock:
+            self._changes.forget({host for host, _ in valid})
         self._fanout("remove_nodes", {"nodes": valid})
         _raise_if_left_out(faults, len(valid), "nodes")
 
@@ -88,12 +102,23 @@ class Publisher(BusUser):
     def on_resync(
         self, callback: Callable[[], object], *, name: str | None = None, topic: str = _AGENT_TOPIC
     ) -> None:
-        """Until `close`, run `callback` on another thread when a worker asks for all reports.
+        """Until `close`, run `callback` on another thread when a worker asks for reports.
 
         `name` (by default the machine's) names this listener's queue on the broker.
         `topic` is one of the workers' `[host_cache] resync_topics`.
         """
-        self._bus.listen(topic, name or socket.gethostname(), [_ResyncEndpoint(callback)])
+        endpoint = _ResyncEndpoint(callback, self._changes, self._lock)
+        with self._lock:
+            self._address = self._bus.listen(topic, name or socket.gethostname(), [endpoint])
+
+    def _send_reports(self, batch: list[dict[str, Any]]) -> None:
+        if self._address:
+            arguments = {"publisher": msgspec.to_builtins(self._address), "reports": batch}
+            self._fanout("update_reports", arguments, version="1.7")
+        else:
+            arguments = {"service_name": "compute", "host": batch[0]["host"], "capabilities": batch}
+            method = "update_service_capabilities"
+            self._bus.fanout(method, arguments, topic=self._topic, version="2.4")
 
     def _fanout(self, method: str, arguments: dict[str, Any], version: str = "1.0") -> None:
         # The cast goes to the reports' topic, so that it stays in order with them.
@@ -103,11 +128,24 @@ class Publisher(BusUser):
 class _ResyncEndpoint:
     target = oslo_messaging.Target(version="2.0")
 
-    def __init__(self, callback: Callable[[], object]) -> None:
+    def __init__(
+        self, callback: Callable[[], object], changes: ChangeWriter, lock: threading.RLock
+    ) -> None:
         self._callback = callback
+        self._changes = changes
+        self._lock = lock
 
     def publish_service_capabilities(self, context: object, **unused: object) -> None:
+        with self._lock:
+            self._changes.forget_all()
         self._callback()
+
+    def send_whole(self, context: object, hosts: Any) -> None:
+        """A worker lacks the reports that these hosts' changes build on."""
+        with self._lock:
+            is_news = self._changes.forget(parse(hosts, set[str], "hosts"))
+        if is_news:
+            self._callback()
 
 
 def _iso_time(moment: datetime.datetime | str | None) -> str:
@@ -145,19 +183,21 @@ def _node_key(node: Any) -> list[str]:
     return list(parse(node, tuple[str, str], ""))
 
 
-def _stamped(report: Mapping[str, Any], now: str) -> tuple[dict[str, Any], int]:
-    """Returns the report as it will be sent, with a timestamp, and its size in bytes."""
+def _stamped(report: Mapping[str, Any], now: str) -> dict[str, Any]:
     # In a batch, a worker would take a nameless report for one of the batch's first host.
     if not isinstance(report, Mapping) or not report.get("host"):
         raise InvalidRequest("must be a mapping with a host")
-    stamped = _plain({**report, "timestamp": report.get("timestamp") or now})
-    return stamped, check_report_size(stamped)
+    return {**report, "timestamp": report.get("timestamp") or now}
 
 
-def _load_entry(entry: Any) -> tuple[dict[str, Any], int]:
-    """Returns the entry as it will be sent, and its size in bytes."""
-    read_node_load(fields := _plain(entry))
-    return fields, check_report_size(fields)
+def _whole_report(report: Mapping[str, Any]) -> dict[str, Any]:
+    check_report_size(fields := _plain(report))
+    return fields
+
+
+def _load_entry(entry: Any) -> dict[str, Any]:
+    read_node_load(fields := _whole_report(entry))
+    return fields
 
 
 def _plain(fields: Any) -> dict[str, Any]:
@@ -167,11 +207,12 @@ def _plain(fields: Any) -> dict[str, Any]:
     return dict(msgspec.to_builtins(fields))
 
 
-def _batches(reports: list[tuple[dict[str, Any], int]]) -> Iterator[list[dict[str, Any]]]:
+def _batches(reports: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     batch: list[dict[str, Any]] = []
     room = BATCH_BYTES
-    for report, size in reports:
-        if batch and size > room:
+    for report in reports:
+        size = len(msgspec.json.encode(report))
+        if batch and (size > room or len(batch) == BATCH_ENTRIES):
             yield batch
             batch, room = [], BATCH_BYTES
         batch.append(report)

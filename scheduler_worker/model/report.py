@@ -1,6 +1,5 @@
 """What a compute node says about itself."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from scheduler_worker.model.hardware import HostHardware
@@ -86,20 +85,6 @@ class Instance(Value, frozen=True):
     moved_at: float | None = None
     # This is false if its owner has asked that it is not moved for the sake of load.
     may_relieve: bool = True
-
-
-class InstanceListing(dict[str, Instance]):
-    """A report's instances by UUID, with a hash of the JSON text that each was read from.
-
-    With the hashes, the reader of the node's next report can skip the entries that are unchanged.
-    """
-
-    __slots__ = ("__weakref__", "hashes")
-
-    def __init__(self, entries: Iterable[tuple[str, Instance]], hashes: Sequence[int]) -> None:
-        super().__init__(entries)
-        # If a UUID was listed twice, the hashes no longer line up with the entries.
-        self.hashes = hashes if len(self) == len(hashes) else ()
 
 
 class HostFacts(Value, frozen=True):

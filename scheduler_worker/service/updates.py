@@ -1,15 +1,18 @@
 """News from casts, on its way into the cache. The ledger hears of it at the next transaction."""
 
-from collections.abc import Mapping, Sequence
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from scheduler_worker.bus.wire.dialects import missing_figures
+from scheduler_worker.bus.wire.load import why_load_is_ignored
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.records import Aggregate
-from scheduler_worker.model.report import HostReport, Instance, InstanceListing
+from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.text import abridged
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.model.value import NodeKey
+from scheduler_worker.service.change_inbox import ChangeInbox
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
@@ -17,16 +20,42 @@ from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
 # By instance UUID, the instance and the name of its node, if that is known.
 Announced = Mapping[str, tuple[Instance, str | None]]
 
+# A call that arrives in the middle of a long cast waits for no more reports than this.
+_REPORTS_AT_A_TIME = 25
+
+
+def in_portions(entries: list[Any]) -> Iterator[list[Any]]:
+    for start in range(0, len(entries), _REPORTS_AT_A_TIME):
+        yield entries[start : start + _REPORTS_AT_A_TIME]
+
 
 class Updates:
     """Each method queues its change for the owner of the cache, and does not wait for it."""
 
     def __init__(self, owner: Owner) -> None:
-        # Each node's instances as the cache has them. A listing is immutable, so the thread that
-        # reads the node's next report may use it, and need not parse what has stayed the same.
-        self.listings = WeakValueDictionary[NodeKey, InstanceListing]()
+        self.changes = ChangeInbox()
         self._post = owner.post
         self._throttle = Throttle()
+
+    def read_reports(
+        self, entries: list[Any], read: Callable[[Any], HostReport | None], sender: Any
+    ) -> None:
+        """Applies what `read` makes of each entry. One that it refuses is dropped alone."""
+        for some in in_portions(entries):
+            self.apply_reports([x for entry in some if (x := self._read(entry, read, sender))])
+
+    def _read(
+        self, entry: Any, read: Callable[[Any], HostReport | None], sender: Any
+    ) -> HostReport | None:
+        try:
+            report = read(entry)
+        except InvalidRequest as fault:
+            host = entry.get("host", sender) if isinstance(entry, dict) else sender
+            self.log_dropped_report(host, fault)
+            return None
+        if report and (lack := missing_figures(report) or why_load_is_ignored(report)):
+            self._throttle.warn(report.key, "Kept a report of host %r, but %s", report.host, lack)
+        return report
 
     def apply_reports(self, reports: Sequence[HostReport]) -> None:
         self._post(self._apply_reports, reports, size=len(reports))
@@ -76,9 +105,6 @@ class Updates:
             except InvalidRequest as fault:
                 self.log_dropped_report(report.host, fault)
                 continue
-            node = cache.fleet.get(report.key)
-            if node and isinstance(listing := node.own_report.instances, InstanceListing):
-                self.listings[node.key] = listing
             # Two publishers of one host overtake each other all the time, but not by this much.
             if behind > CLOCK_STEP_SECONDS and not report.is_summary:
                 self.log_dropped_report(

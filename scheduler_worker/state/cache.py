@@ -11,7 +11,7 @@ from scheduler_worker.model.clock import Reading
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.records import Claim, FleetSize, RecordKey, Update
-from scheduler_worker.model.report import HOST_STATES, HostReport, InstanceListing
+from scheduler_worker.model.report import HOST_STATES, HostReport
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.state.book import RecordTable
 from scheduler_worker.state.charges import Charges
@@ -116,9 +116,9 @@ class HostCache:
         if node is None:
             node = self.fleet.add(report)
             self.aggregates.check_spelling(node)
-            old, change = HostReport(*report.key), Change.FACTS
+            old, change, is_repeat = HostReport(*report.key), Change.FACTS, False
         else:
-            old = node.own_report
+            old, is_repeat = node.own_report, self._only_repeats(report, node)
             change = _change_between(old, report)
 
         self.pool.set_report(node, _sharing_with(old, report), profiles)
@@ -128,7 +128,10 @@ class HostCache:
         self.loads.review(node, report.load, old.instances, now)
         left: list[MemberRecord] = [*self.claims.review(node, now)]
         left += self.memberships.review(report)
-        self.charges.recount(node, change)
+        if is_repeat:
+            self.fleet.write_sign_of_life(node)
+        else:
+            self.charges.recount(node, change)
         for record in left:
             self._follow_if_moved(record, now)
         if (
@@ -139,6 +142,16 @@ class HostCache:
             self.claims.follow(report.instances.keys() - (old.instances or ()), node, now)
         self.pool.review(node)
         return 0
+
+    def _only_repeats(self, report: HostReport, node: HostState) -> bool:
+        """Whether the report can change nothing but the node's load and when it was last heard.
+
+        A later timestamp can end a claim, and a spare's figures depend on more than its report.
+        """
+        old = node.report
+        if node.spare or self.claims.on_node(node.key):
+            return False
+        return old == msgspec.structs.replace(report, timestamp=old.timestamp, load=None)
 
     def suppose(self, node: HostState, report: HostReport) -> None:
         """For a draft, gives a node a report that it has not sent. That confirms no claim."""
@@ -365,16 +378,12 @@ def _change_between(old: HostReport, new: HostReport) -> Change:
 
 
 def _sharing_with(old: HostReport, new: HostReport) -> HostReport:
-    """Returns the new report, reusing the old one's objects for names and unchanged instances.
+    """Returns the new report, reusing the old one's objects for names and an unchanged listing.
 
     The fleet's indexes hold those objects already, and compare them by identity. The load is left
     out, as the node keeps that itself.
     """
     instances = old.instances if new.instances == old.instances else new.instances
-    is_shared = instances is old.instances or isinstance(instances, InstanceListing)
-    if instances and old.instances and not is_shared:
-        known = {each: each for each in old.instances.items()}
-        instances = dict(known.get(each, each) for each in instances.items())
     return msgspec.structs.replace(
         new, host=old.host, node=old.node, instances=instances, load=None
     )

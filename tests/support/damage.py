@@ -10,7 +10,6 @@ import json
 import math
 
 from scheduler_worker.bus.wire.listing import plain, write_report
-from scheduler_worker.bus.wire.plain_json import readable
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests
@@ -140,7 +139,7 @@ def damaged_text(choose, text, junk=BYTES):
 
 
 def as_received(value):
-    return json.loads(readable(json.dumps(value)))
+    return json.loads(json.dumps(value))
 
 
 @contextlib.contextmanager

@@ -1,21 +1,15 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
-import kombu.serialization
-import kombu.utils.json
-import msgspec
 import oslo_messaging
 from oslo_config import cfg
 from oslo_messaging import opts
 
 from scheduler_worker.bus.rpc import tls
-from scheduler_worker.bus.wire.message import read_message
-from scheduler_worker.bus.wire.plain_json import readable
 from scheduler_worker.conf import check_value, register
 from scheduler_worker.model.errors import ConfigError, OptionFault
 from scheduler_worker.model.throttle import Throttle
@@ -119,24 +113,7 @@ def create_transport(conf: cfg.ConfigOpts, url: Any) -> Any:
 def open_transport(conf: cfg.ConfigOpts) -> Any:
     """A transport that has not connected yet, with a worker's defaults."""
     check_config(conf)
-    kombu.serialization.register("json", None, _read_envelope, "application/json")  # type: ignore[no-untyped-call]
     return create_transport(conf, rpc_url(conf))
-
-
-class _Envelope(msgspec.Struct):
-    version: Literal["2.0"] = msgspec.field(name="oslo.version")
-    message: str = msgspec.field(name="oslo.message")
-
-
-def _read_envelope(body: Any) -> Any:
-    """Decode an envelope. The library's own decoder would drop a cast for one bad report in it."""
-    # The library takes a bare message too, and we read strict JSON in a third of its time.
-    with contextlib.suppress(ValueError, RecursionError):
-        return read_message(readable(msgspec.json.decode(body, type=_Envelope).message))
-    envelope = kombu.utils.json.loads(body)  # type: ignore[no-untyped-call]
-    if isinstance(envelope, dict) and isinstance(text := envelope.get("oslo.message"), str):
-        envelope["oslo.message"] = readable(text)
-    return envelope
 
 
 def rabbit_options(conf: cfg.ConfigOpts, url: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ Many instances have the same project, flavor and image, so equal descriptions sh
 import contextlib
 import functools
 import sys
-from array import array
 from typing import Annotated, Any
 from weakref import WeakValueDictionary
 
@@ -14,14 +13,13 @@ import msgspec
 
 from scheduler_worker.bus.wire.keywords import as_list, to_spec
 from scheduler_worker.bus.wire.objects import parse_object
-from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.bus.wire.request import RequestReader
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.hardware import MAX_CELLS, MAX_CPUS
 from scheduler_worker.model.holds import HOLD_HINT
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.policies import Policy
-from scheduler_worker.model.report import Instance, InstanceListing, Mobility, Shape
+from scheduler_worker.model.report import Instance, Mobility, Shape
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import ServerGroup, Spec
 from scheduler_worker.model.value import Count, Identifier, Name, Text, Value
@@ -81,31 +79,8 @@ _FIELD = "instances.request"
 _shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
 
-class UnparsedEntries(list[bytes]):
-    """The entries of `instances`, each still as its JSON text. `message.py` makes these."""
-
-
-def read_instances(entries: Any, earlier: InstanceListing | None = None) -> dict[str, Instance]:
-    """Returns the instances by UUID.
-
-    `earlier` is the node's previous listing. An entry whose text has not changed since then is
-    taken from it, and is not parsed again.
-    """
-    if not isinstance(entries, UnparsedEntries):
-        return dict(map(read_instance, parse(entries, _Entries, "instances")))
-    # An array that is built from a list, unlike one from an iterator, is not over-allocated.
-    hashes = array("q", list(map(hash, entries)))
-    known = dict(zip(earlier.hashes, earlier.items(), strict=False)) if earlier else {}
-    found = list(map(known.get, hashes))
-    # An empty string stands in for each known entry, so that an error names the right index.
-    text = b",".join([b'""' if old else new for old, new in zip(found, entries, strict=True)])
-    try:
-        decoded = msgspec.json.decode(b"[%b]" % text)
-    except ValueError as error:
-        raise InvalidRequest(f"instances: {error}") from None
-    size_as_json({"instances": decoded}, "")
-    pairs = zip(found, parse(decoded, _Entries, "instances"), strict=True)
-    return InstanceListing([old or read_instance(new) for old, new in pairs], hashes)
+def read_instances(entries: Any) -> dict[str, Instance]:
+    return dict(map(read_instance, parse(entries, _Entries, "instances")))
 
 
 def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:

@@ -19,7 +19,6 @@ _TOO_LONG = b"0" * (MAX_DIGITS + 1)
 # This table turns every digit into 0, and braces into square brackets.
 _TO_OUTLINE = bytes.maketrans(b"123456789{}", b"000000000[]")
 _NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[-+.\w]+|.', re.DOTALL)
 
 
 def check_plain(value: Any, field_name: str = "") -> None:
@@ -31,7 +30,11 @@ def check_plain(value: Any, field_name: str = "") -> None:
 
 
 def size_as_json(value: Any, field_name: str) -> int:
-    """Returns the value's size in bytes as JSON, or raises InvalidRequest if it is not plain.
+    return len(encoded(value, field_name))
+
+
+def encoded(value: Any, field_name: str) -> bytes:
+    """Returns the value as JSON, or raises InvalidRequest if it is not plain.
 
     This is far quicker than `check_plain`, but it lets NaN and infinity pass, as if they were null.
     """
@@ -42,25 +45,7 @@ def size_as_json(value: Any, field_name: str) -> int:
         raise InvalidRequest(f"{field_name}: {error}") from None
     if _may_exceed_limits(data):
         check_plain(value, field_name)
-    return len(data)
-
-
-def readable(text: str) -> str:
-    """Cuts overlong numbers and overdeep nesting down to a size that can be parsed.
-
-    What is left is still over the limit. So the message can be read, and only the part at fault is
-    then refused, by name.
-    """
-    if not _may_exceed_limits(text.encode(errors="replace")):
-        return text
-    kept, depth, deepest = [], 0, 2 * MAX_DEPTH
-    for match in _TOKEN.finditer(text):
-        token = match[0]
-        depth -= token in "]}"
-        if depth < deepest:
-            kept.append(token[: MAX_DIGITS + 2] if token.lstrip("-").isdigit() else token)
-        depth += token in "[{"
-    return "".join(kept)
+    return data
 
 
 def _may_exceed_limits(data: bytes) -> bool:

@@ -4,34 +4,30 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Mapping
 from datetime import datetime
-from types import MappingProxyType
 from typing import Annotated, Any
 
 import msgspec
 
 from scheduler_worker.bus.wire.dialects import modernise
 from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
-from scheduler_worker.bus.wire.instances import UnparsedEntries, read_instances
+from scheduler_worker.bus.wire.instances import read_instances
 from scheduler_worker.bus.wire.load import read_load
 from scheduler_worker.bus.wire.objects import as_text, parse_object, seconds
-from scheduler_worker.bus.wire.plain_json import size_as_json
+from scheduler_worker.bus.wire.plain_json import encoded, size_as_json
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES, MAX_RESOURCE_CLASSES
-from scheduler_worker.model.load import Load
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import (
     FLAT_FIGURES,
     FlatUsage,
     HostFacts,
     HostReport,
-    InstanceListing,
     Inventory,
     Outage,
     Workload,
 )
-from scheduler_worker.model.value import Identifier, Name, NodeKey, Text, Value
+from scheduler_worker.model.value import Identifier, Name, Text, Value
 
 # A metric may be any finite number, as counters of nanoseconds pass `LARGEST_FIGURE` in months.
 _Metric = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -56,6 +52,7 @@ class _Report(Value, frozen=True):
     labels: dict[Identifier, Text | int | _Metric | bool | None] = {}
     numa_cells: Any = None
     pci_device_pools: Any = None
+    load: Any = None
 
 
 _KNOWN_KEYS = frozenset(
@@ -68,21 +65,16 @@ _VERSION_TRAIT = re.compile(r"NOVA_VERSION_(\d{1,9})")
 _EMPTY: dict[str, Any] = {}
 
 
-def read_report(
-    capabilities: Any, host: Any, listings: Mapping[NodeKey, InstanceListing] = MappingProxyType({})
-) -> HostReport:
+def read_report(capabilities: Any, host: Any) -> HostReport:
     """Returns the report, or raises InvalidRequest naming the field at fault.
 
     `host` is the sender that the message names. It is used only if the report names no host itself.
-    `listings` has the instances of each node's previous report, so that they are not parsed again.
     """
     given = parse_object(capabilities, _Fields, "capabilities")
     given.setdefault("host", host)
     if given.get("hypervisor_hostname") == "":
         del given["hypervisor_hostname"]
-    # `read_message` leaves instances unparsed only in a report that is well under the size limit.
-    is_unparsed = isinstance(given.get("instances"), UnparsedEntries)
-    check_report_size(given | {"instances": None} if is_unparsed else given)
+    check_report_size(given)
     given = modernise(given)
     report = parse(given, _Report, "")
     if len(report.inventories) > MAX_RESOURCE_CLASSES:
@@ -101,10 +93,9 @@ def read_report(
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidRequest(str(error)) from None
     stats, workload = _stats(report.stats)
-    key, entries = (report.host, report.hypervisor_hostname or report.host), report.instances
-    return HostReport(
-        *key,
-        timestamp=_timestamp(report.timestamp) if report.timestamp else None,
+    undated = HostReport(
+        report.host,
+        report.hypervisor_hostname or report.host,
         enabled=report.enabled and not report.outage,
         disabled_reason=report.disabled_reason,
         outage=report.outage,
@@ -113,31 +104,34 @@ def read_report(
         workload=workload,
         inventories=inventories or _EMPTY,
         hardware=hardware,
-        instances=None if entries is None else read_instances(entries, listings.get(key)),
+        instances=None if report.instances is None else read_instances(report.instances),
         consumers=report.consumers,
         is_summary=report.is_summary,
         stats=stats,
         metrics=report.metrics or _EMPTY,
-        load=_take_load(given) if "load" in given else None,
         extra={name: given[name] for name in given.keys() - _KNOWN_KEYS} or _EMPTY,
     )
+    return dated(undated, report.timestamp, report.load)
 
 
-def check_report_size(report: dict[str, Any]) -> int:
-    """Returns the report's size in bytes, or raises InvalidRequest if it is over the limit."""
-    if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
-        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
-    return size
-
-
-def _take_load(given: dict[str, Any]) -> Load | None:
-    """A bad load must not cost the host its report, so it is left among the unknown keys."""
+def dated(report: HostReport, timestamp: datetime | None, load: Any) -> HostReport:
+    """Adds the two fields that are new in every report, even if nothing else is."""
+    report = msgspec.structs.replace(report, timestamp=timestamp and _timestamp(timestamp))
+    if load is None:
+        return report
     try:
-        load = read_load(given["load"])
+        return msgspec.structs.replace(report, load=read_load(load))
     except InvalidRequest:
-        return None
-    del given["load"]
-    return load
+        # A bad load must not cost the host its report, so it is left among the unknown keys.
+        check_report_size({"load": load})
+        return msgspec.structs.replace(report, extra=report.extra | {"load": load})
+
+
+def check_report_size(report: dict[str, Any]) -> bytes:
+    """Returns the report as JSON, or raises InvalidRequest if it is not plain or is too large."""
+    if (size := len(text := encoded(report, ""))) > MAX_REPORT_BYTES:
+        raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
+    return text
 
 
 def _timestamp(moment: datetime) -> float:

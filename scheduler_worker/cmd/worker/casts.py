@@ -1,12 +1,14 @@
-"""The fanouts that a worker sends: to the hosts, to the Nova bridges and to its peers."""
+"""The casts that a worker sends: to the hosts, to the Nova bridges and to its peers."""
 
 import contextlib
 import time
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from scheduler_worker.bus.rpc.transport import fanout
+from scheduler_worker.bus.wire.changes import Address
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, Peer, PeerApi
 from scheduler_worker.model.throttle import Throttle
 
@@ -30,6 +32,13 @@ class Casts:
     def ask_for_reports(self, topics: list[str]) -> None:
         for topic in topics:
             self._send("publish_service_capabilities", {}, topic=topic, version="2.0")
+
+    def ask_for_whole_reports(self, publisher: Address, hosts: set[str]) -> None:
+        try:
+            client = self._client.prepare(**asdict(publisher), version="2.0", retry=2)
+            client.cast({}, "send_whole", hosts=sorted(hosts))
+        except Exception as error:
+            self._throttle.warn("send_whole", "Could not ask for whole reports: %s", error)
 
     def ask_bridges(self, asker: str, asked_at: float) -> None:
         # The caller asks again each second, and fails its call if no bridge ever answers.

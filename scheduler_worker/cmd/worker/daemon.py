@@ -27,6 +27,7 @@ from scheduler_worker.cmd.worker.housekeeping import (
     HistoryTask,
     LedgerTask,
     UpkeepTask,
+    WholeReportsTask,
 )
 from scheduler_worker.cmd.worker.peers import ANNOUNCE_SECONDS, WARMING_UP, Peer, PeerApi, Peers
 from scheduler_worker.cmd.worker.readiness import ReadinessTask
@@ -96,6 +97,7 @@ class Worker:
         self._ledger_task = LedgerTask(assembly, conf.ledger.timeout)
         self._holds_task = UpkeepTask(assembly.hold_upkeep, self._is_warm)
         self._reserve_task = UpkeepTask(assembly.scheduler.reserve, self._is_warm)
+        self._reports_task = WholeReportsTask(assembly.scheduler.updates.changes, casts)
         self._history_task = HistoryTask(assembly.history)
         self._builds_task = BuildsTask(conf, client, assembly.scheduler)
         self._room_task = RoomTask(assembly, lambda: self.conf, self._is_warm)
@@ -154,6 +156,7 @@ class Worker:
         self._ledger_task.start()
         self._holds_task.start()
         self._reserve_task.start()
+        self._reports_task.start()
         self._history_task.start()
         self._builds_task.start()
         self._room_task.start()
@@ -194,6 +197,7 @@ class Worker:
         self._readiness_task.stop(_GOODBYE_SECONDS)
         self._holds_task.stop(_GOODBYE_SECONDS)
         self._reserve_task.stop(_GOODBYE_SECONDS)
+        self._reports_task.stop(_GOODBYE_SECONDS)
         self._builds_task.stop(_GOODBYE_SECONDS)
         self._room_task.stop(_GOODBYE_SECONDS)
         for server in self._servers:

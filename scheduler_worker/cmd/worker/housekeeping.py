@@ -1,4 +1,4 @@
-"""The periodic tasks that look after the ledger, the history and the claims of slow builds."""
+"""The periodic tasks that look after the ledger, the history, lost reports and slow builds."""
 
 import contextlib
 import threading
@@ -9,10 +9,12 @@ from oslo_config import cfg
 from oslo_messaging import MessagingException
 
 from scheduler_worker.cmd.worker.assembly import Assembly
+from scheduler_worker.cmd.worker.casts import Casts
 from scheduler_worker.cmd.worker.periodic import ROUND_SECONDS, PeriodicTask
 from scheduler_worker.model.bridge import outcome_topic
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.model.parsing import parse
+from scheduler_worker.service.change_inbox import ChangeInbox
 from scheduler_worker.service.history.recorder import History
 from scheduler_worker.service.holds.upkeep import HoldUpkeep
 from scheduler_worker.service.nova.builds import settle_overdue_claims
@@ -80,6 +82,20 @@ class UpkeepTask(PeriodicTask):
             with contextlib.suppress(SchedulerUnavailable):
                 self._upkeep.do_round()
         return ROUND_SECONDS
+
+
+class WholeReportsTask(PeriodicTask):
+    """Asks publishers for the reports whose changes this worker could not read."""
+
+    def __init__(self, inbox: ChangeInbox, casts: Casts) -> None:
+        super().__init__()
+        self._inbox = inbox
+        self._casts = casts
+
+    def _do_round(self) -> float:
+        for publisher, hosts in self._inbox.take_wanted().items():
+            self._casts.ask_for_whole_reports(publisher, hosts)
+        return ROUND_SECONDS / 4
 
 
 class HistoryTask(PeriodicTask):

@@ -6,20 +6,16 @@ from typing import Any
 
 from oslo_messaging import Target
 
-from scheduler_worker.bus.wire.dialects import missing_figures
-from scheduler_worker.bus.wire.load import read_node_load, why_load_is_ignored
+from scheduler_worker.bus.wire.changes import Address, Entry
+from scheduler_worker.bus.wire.load import read_node_load
 from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.bridge import Heartbeat
-from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import HostReport
-from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.api.nova_api import Context, drop_invalid, valid_aggregates
 from scheduler_worker.service.scheduler import Scheduler
-
-# A call that arrives in the middle of a long cast waits for no more reports than this.
-_REPORTS_AT_A_TIME = 25
+from scheduler_worker.service.updates import in_portions
 
 
 class ReportApi:
@@ -27,7 +23,6 @@ class ReportApi:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates
-        self._throttle = Throttle()
 
     def update_service_capabilities(
         self, context: Context, service_name: Any, host: Any, capabilities: Any
@@ -35,27 +30,11 @@ class ReportApi:
         if service_name != "compute":
             return
         entries = capabilities if isinstance(capabilities, list) else [capabilities]
-        for start in range(0, len(entries), _REPORTS_AT_A_TIME):
-            some = entries[start : start + _REPORTS_AT_A_TIME]
-            reports = [report for entry in some if (report := self._read(entry, host))]
-            self._updates.apply_reports(reports)
-
-    def _read(self, entry: Any, host: Any) -> HostReport | None:
-        try:
-            report = read_report(entry, host, self._updates.listings)
-        except InvalidRequest as fault:
-            name = entry.get("host", host) if isinstance(entry, dict) else host
-            self._updates.log_dropped_report(name, fault)
-            return None
-        if missing := missing_figures(report) or why_load_is_ignored(report):
-            self._throttle.warn(
-                report.host, "Kept a report of host %r, but %s", report.host, missing
-            )
-        return report
+        self._updates.read_reports(entries, lambda entry: read_report(entry, host), host)
 
 
 class FleetApi:
-    target = Target(namespace="worker", version="1.5")
+    target = Target(namespace="worker", version="1.7")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._updates = scheduler.updates
@@ -64,10 +43,19 @@ class FleetApi:
     def bridge_heartbeat(self, context: Context, heartbeat: Any) -> None:
         self._bridges.hear(parse(heartbeat, Heartbeat, "heartbeat"))
 
+    def update_reports(self, context: Context, publisher: Any, reports: Any) -> None:
+        sender = parse(publisher, Address, "publisher")
+
+        def read(entry: Any) -> HostReport | None:
+            report = self._updates.changes.read(parse(entry, Entry, ""), sender)
+            if report is None:
+                self._bridges.note_unread_report()
+            return report
+
+        self._updates.read_reports(parse_list(reports, "reports"), read, None)
+
     def update_load(self, context: Context, hosts: Any) -> None:
-        entries = parse_list(hosts, "hosts")
-        for start in range(0, len(entries), _REPORTS_AT_A_TIME):
-            some = entries[start : start + _REPORTS_AT_A_TIME]
+        for some in in_portions(parse_list(hosts, "hosts")):
             self._updates.take_loads(drop_invalid(some, read_node_load, "the load of", "host"))
 
     def remove_nodes(self, context: Context, nodes: Any) -> None:

@@ -41,6 +41,8 @@ class Bridges:
         self._last_beats = cachetools.TLRUCache[str, Heartbeat](
             _MAX_BRIDGES, lambda sender, beat, now: now + beat.longest_silence
         )
+        # A report since the last heartbeat could not be read, and has yet to be sent whole.
+        self._lacks_report = False
         self._owner = owner
         self._ask = ask
         self._name = secrets.token_hex(8)
@@ -80,6 +82,12 @@ class Bridges:
         with self._changed:
             self._followed.clear()
 
+    def note_unread_report(self) -> None:
+        """Changes came to a report that we lack, so the next heartbeat vouches for too much."""
+        with self._changed:
+            self._followed.clear()
+            self._lacks_report = True
+
     def hear(self, beat: Heartbeat) -> None:
         """Note a bridge's heartbeat. The reports before it must have been posted to the owner."""
         with self._changed:
@@ -87,7 +95,9 @@ class Bridges:
             self._silent_at = now + beat.longest_silence
             self.silent_cells = beat.silent_cells
             self._last_beats[beat.sender] = beat
-            self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
+            if not self._lacks_report:
+                self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
+            self._lacks_report = False
             self._changed.notify_all()
             # Of a round that began before this worker was listening, it has only a part.
             has_whole_round = beat.ends_round and beat.sender in self._followed

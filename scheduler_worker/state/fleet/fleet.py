@@ -60,6 +60,7 @@ class Figures(NamedTuple):
 
 # A node has an attribute of each name. One that is None counts as 0.
 _figures_of = operator.attrgetter(*Figures._fields)
+_ALIVE_AT = Figures._fields.index("alive_at")
 
 
 def _lower_names(node: HostState) -> set[str]:
@@ -347,6 +348,14 @@ class Fleet(Store[HostState]):
         for resource, usage in node.resource_usage().items():
             if resource in self._resource_tables or resource in _STANDARD_CLASSES:
                 self._write_resource(node, resource, usage)
+
+    def write_sign_of_life(self, node: HostState) -> None:
+        """A shorter `write`, for a node of which only the load and `reported_at` are new."""
+        self.changes.record(node.row, Change.USAGE)
+        self._figures.data[_ALIVE_AT, node.row] = node.alive_at
+        if node.load:
+            node.count_load()
+            self.write_load(node)
 
     def write_load(self, node: HostState) -> None:
         """A reading is not logged as a change, so no cached column or verdict is computed again."""

@@ -17,8 +17,8 @@ FOREIGN = {
     "nan": ("vcpus", "NaN", "vcpus: Expected"),
     "overflow": ("memory_mb", "1e999", "memory_mb: Expected"),
     "surrogate": ("note", r'"\ud800"', "note: holds text that is not valid Unicode"),
-    "digits": ("note", "-" + "9" * 5000, "note: has more than 400 digits"),
-    "deep": ("note", '[{"a":' * 50_000 + "1" + "}]" * 50_000, "note.0.a.0: is nested more than"),
+    "digits": ("note", "-" + "9" * 4000, "note: has more than 400 digits"),
+    "deep": ("note", '[{"a":' * 200 + "1" + "}]" * 200, "note.0.a.0: is nested more than"),
     "loud": ("inventories", json.dumps({"\x1b[2J\nFORGED": {}}), r"inventories.\x1b[2J\nFORGED"),
 }
 

@@ -13,12 +13,15 @@ from datetime import timedelta
 
 import oslo_messaging
 import pytest
+from msgspec.structs import replace
 from oslo_cache import core as oslo_cache
 from oslo_config import cfg
 
-from scheduler_worker.bus.wire.report import read_report
+from scheduler_worker.bus.wire.changes import Address, ChangeReader, Entry
 from scheduler_worker.client import Client, Group, InvalidRequest, NoValidHost
 from scheduler_worker.engine.prefilters import marks
+from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.report import Inventory
 from scheduler_worker.openstack.bridge import refresh
 from tests.nova.cloud.seeding import BASIC, Database, Providers, utcnow
 from tests.nova.cloud.settings import PROJECT, endpoint, uuid_of
@@ -53,9 +56,7 @@ class Listener:
         conf([], default_config_files=[])
         self._transport = oslo_messaging.get_rpc_transport(conf, transport_url)
         target = oslo_messaging.Target("nova", "scheduler-reports", server="listener")
-        self._server = oslo_messaging.get_rpc_server(
-            self._transport, target, [_Reports(self), _Fleet(self)]
-        )
+        self._server = oslo_messaging.get_rpc_server(self._transport, target, [_Fleet(self)])
         self._server.start(override_pool_size=1)
 
     def close(self):
@@ -73,27 +74,27 @@ class Listener:
         """The host's report, parsed as a worker parses it, once it meets the condition."""
 
         def met():
-            report = host in self.reports and read_report(self.reports[host], None)
+            report = self.reports.get(host)
             return report and condition(report) and report
 
         return wait_until(met, f"the report of {host}")
 
 
-class _Reports:
-    target = oslo_messaging.Target(version="2.4")
+class _Fleet:
+    target = oslo_messaging.Target(namespace="worker", version="1.7")
 
     def __init__(self, listener):
         self._listener = listener
+        self._changes = ChangeReader()
 
-    def update_service_capabilities(self, context, service_name, host, capabilities):
-        # A new bridge's summaries have tests of their own. The detail follows each of them.
-        reports = [report for report in capabilities if "is_summary" not in report]
-        self._listener.reports |= {report["host"]: report for report in reports}
-        self._listener.published += [report["host"] for report in reports]
-
-
-class _Fleet(_Reports):
-    target = oslo_messaging.Target(namespace="worker", version="1.0")
+    def update_reports(self, context, publisher, reports):
+        sender = parse(publisher, Address, "")
+        for entry in reports:
+            report = self._changes.read(parse(entry, Entry, ""), sender)
+            # A new bridge's summaries have tests of their own. The detail follows each of them.
+            if not report.is_summary:
+                self._listener.reports[report.host] = report
+                self._listener.published.append(report.host)
 
     def bridge_heartbeat(self, context, heartbeat):
         """Only a worker has a use for it."""
@@ -198,10 +199,10 @@ def test_a_report_has_the_node_and_its_provider(heard, new_host, api):
     assert report.facts.cpu_info["vendor"] == "Intel"
     assert (report.usage.vcpus, report.usage.disk_available_least) == (16, 0)
     assert report.metrics == {"cpu.percent": 25}
-    assert heard.reports[host]["inventories"] == {
-        "MEMORY_MB": memory | {"used": 0},
-        "VCPU": {"total": 0},
-        "DISK_GB": {"total": 0},
+    assert report.inventories == {
+        "MEMORY_MB": Inventory(**memory),
+        "VCPU": Inventory(total=0),
+        "DISK_GB": Inventory(total=0),
     }
     assert [cell.pinned_cpus for cell in report.hardware.cells] == [(), (24, 25)]
     assert [pool.count for pool in report.hardware.pools] == [0, 0, 1, 1]
@@ -536,7 +537,7 @@ def test_a_second_bridge_agrees_and_discovers_hosts(heard, new_host, start_bridg
 
     heard.until(host, lambda report: report.enabled)
     heard.until(other)
-    assert heard.reports[other] | {"timestamp": None} == before | {"timestamp": None}
+    assert replace(heard.reports[other], timestamp=before.timestamp) == before
     wait_until(lambda: cell.rows("compute_nodes", host=host, mapped=1))
     assert second.stop() == 0
 

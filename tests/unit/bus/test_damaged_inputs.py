@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler_worker.bus.wire.plain_json import readable, size_as_json
+from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_DEPTH
 from tests.support import damage
@@ -64,11 +64,8 @@ def test_brackets_and_digits_in_text_count_for_nothing(text, depth):
     value = text * 500
     for level in range(depth):
         value = {text: value} if level % 2 else [text, value]
-    sent = json.dumps({"deep": value, "next": text})
-    assert json.loads(readable(sent))["next"] == text
     if depth <= MAX_DEPTH:
-        assert readable(sent) == sent
         assert size_as_json(value, "")
     else:
         with pytest.raises(InvalidRequest, match="nested"):
-            size_as_json(json.loads(readable(sent))["deep"], "")
+            size_as_json(value, "")

@@ -102,6 +102,24 @@ def test_a_round_counts_only_if_it_was_heard_from_its_start(heard_before, has_lo
     assert (scheduler.bridges.round_heard_at is not None) == is_whole
 
 
+def test_a_heartbeat_after_changes_that_could_not_be_read_vouches_for_nothing(cloud):
+    publisher = {"exchange": "nova", "topic": "scheduler-agent", "server": "bridge"}
+    api, bridges = FleetApi(cloud.scheduler), cloud.scheduler.bridges
+
+    def answer(asker, asked_at):
+        cloud.questions.append(asked_at)
+        if is_first := len(cloud.questions) == 1:
+            api.update_reports({}, publisher, [{"host": "b", "digest": "unknown"}])
+        beat = {"interval": 0, "answers": {asker: asked_at}, "ends_round": is_first}
+        api.bridge_heartbeat({}, beat)
+
+    cloud.on_asking_bridges = answer
+    bridges.refresh(time.monotonic())
+    cloud.scheduler.owner.wait_for_earlier_work()
+    assert len(cloud.questions) == 2 and bridges.round_heard_at is None
+    assert list(cloud.scheduler.updates.changes.take_wanted().values()) == [{"b"}]
+
+
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(("summarised_at", "winner"), [("01:00", False), ("02:00", True)])
 def test_a_summary_does_not_replace_what_a_running_bridge_reports(order, summarised_at, winner):
