@@ -7,18 +7,18 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-# This is more objects than a cast of a hundred reports holds. If collections began in the middle of
-# casts, their contents would be taken for lasting objects, and set off collections of the cache.
-IN_A_WORKER = 100_000
+# Calls wait during a collection. So a worker collects its young objects a few thousand at a time,
+# which takes a millisecond or two, and walks its whole cache only once in 5,000 of those.
+IN_A_WORKER = 3_000, 2, 2_500
 # A plan's garbage holds arrays with an entry for each host, so less of it may pile up.
-IN_A_COMMAND = 10_000
+IN_A_COMMAND = (10_000,)
 
 
 @contextlib.contextmanager
-def collect_after(objects: int) -> Iterator[None]:
-    """Within the block, a collection starts only once there are that many new objects."""
+def collect_after(thresholds: tuple[int, ...]) -> Iterator[None]:
+    """Within the block, collections go by these arguments of `gc.set_threshold`."""
     usual = gc.get_threshold()
-    gc.set_threshold(objects)
+    gc.set_threshold(*thresholds)
     try:
         yield
     finally:

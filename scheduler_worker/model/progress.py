@@ -11,6 +11,8 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
+from scheduler_worker.model.priority import give_way
+
 T = TypeVar("T")
 
 
@@ -50,11 +52,15 @@ def task(title: str, total: int | None = None) -> Iterator[Task]:
 
 
 def over(items: Collection[T], title: str) -> Iterator[T]:
-    """Yields the items, and counts each as done when the next is asked for."""
+    """Yields the items, and counts each as done when the next is asked for.
+
+    In a worker, calls go first between two items.
+    """
     with task(title, len(items)) as counted:
         for item in items:
             yield item
             counted.done += 1
+            give_way()
 
 
 def hidden() -> contextlib.AbstractContextManager[None]:

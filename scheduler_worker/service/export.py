@@ -16,7 +16,7 @@ import msgspec
 from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
-from scheduler_worker.model.limits import MAX_REPLY_BYTES
+from scheduler_worker.model.priority import give_way
 from scheduler_worker.model.records import Aggregate, Claim, HostType, Record
 from scheduler_worker.service.configuration import rules_of
 from scheduler_worker.service.inspector import Inspector
@@ -37,8 +37,8 @@ RECORD_KEYS: dict[type[Record], str] = {
     Slot: "slots",
     HostType: "host_types",
 }
-# A byte of JSON grows to at most eight in a message, so a page of this size always fits.
-PAGE_BYTES = MAX_REPLY_BYTES // 8
+# No other thread runs while a reply is encoded, which for this size takes about a millisecond.
+PAGE_BYTES = 128 << 10
 # A snapshot keeps old reports in memory, so it is dropped once nobody has asked for it this long.
 _IDLE_SECONDS = 120
 _MOST_UNDER_WAY = 16
@@ -59,6 +59,7 @@ class _Export:
         page: Json = {"format": FORMAT, "taken_at": self._taken_at, "hosts": []}
         page |= {key: [] for key in RECORD_KEYS.values()}
         for position in range(offset, len(self._items)):
+            give_way()
             key, row = self._row(self._items[position])
             room -= len(msgspec.json.encode(row)) + len(",")
             if room < 0 and position > offset:

@@ -72,9 +72,12 @@ class Inspector:
 
         Calls wait meanwhile, so the work must be quick.
         """
+        self.catch_up()
+        return self._scheduler.owner.run(work, *args)
+
+    def catch_up(self) -> None:
         with contextlib.suppress(SchedulerUnavailable):  # The cache is worth showing regardless.
             self._scheduler.committer.catch_up()
-        return self._scheduler.owner.run(work, *args)
 
     def on_cache(self, question: Callable[[Engine, Draft, *Args], T], *args: *Args) -> T:
         """Like `look`, for `question(engine, draft, *args)`. The draft is not kept."""

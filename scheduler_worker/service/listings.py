@@ -13,6 +13,7 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
+from scheduler_worker.model.priority import in_portions
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.text import duration
 from scheduler_worker.model.value import NodeKey
@@ -67,7 +68,10 @@ class _SortedKeys(Generic[Key]):
 
 
 class Listings:
-    """Each page is of its own moment, and may come from another worker. `export.py` is not so."""
+    """Each item is of its own moment, and each page may come from another worker.
+
+    `export.py` is not so.
+    """
 
     def __init__(self, scheduler: Scheduler, inspector: Inspector) -> None:
         self._scheduler = scheduler
@@ -77,7 +81,9 @@ class Listings:
 
     def nodes(self, after: str, size: int, detail: bool, where: Conditions = ()) -> list[Json]:
         """A page of the nodes whose markers sort after `after`, and that meet the conditions."""
-        nodes = self._inspector.look(_node_page, self._node_order.after(after), size, detail, where)
+        wanted = self._inspector.look(_keys_where, where)
+        keys = (x for x in self._node_order.after(after) if wanted is None or x[1] in wanted)
+        nodes = self._page(_node_rows, keys, size, detail)
         return self._redacted(nodes) if detail else nodes
 
     def host(self, name: str) -> list[Json]:
@@ -91,12 +97,21 @@ class Listings:
 
     def open_claims(self, after: str, size: int) -> list[Json]:
         """A page of the claims that no report has confirmed."""
-        return self._inspector.look(_claim_page, self._claim_order.after(after), size)
+        self._inspector.catch_up()
+        return self._page(_claim_rows, self._claim_order.after(after), size)
 
     def aggregates(self) -> list[Json]:
         aggregates = self._inspector.look(_aggregates)
         aggregates.sort(key=lambda each: (each.name, each.id))
         return [write_aggregate(aggregate) for aggregate in aggregates]
+
+    def _page(
+        self, rows_of: Callable[..., list[Json]], keys: Iterator[Any], size: int, *args: object
+    ) -> list[Json]:
+        """The owner describes a few items at a time, so that calls need not wait for all."""
+        run = self._scheduler.owner.run
+        rows = (row for some in in_portions(keys) for row in run(rows_of, some, *args))
+        return list(itertools.islice(rows, size))
 
     def _redacted(self, nodes: list[Json]) -> list[Json]:
         redactor = self._scheduler.redactor()
@@ -114,32 +129,31 @@ def _open_claim_ids(cache: HostCache, now: float) -> dict[str, str]:
     return {f"{claim.instance_uuid}\t{claim.id}": claim.id for claim in cache.claims.open()}
 
 
-def _node_page(
-    cache: HostCache,
-    now: float,
-    keys: Iterator[tuple[str, NodeKey]],
-    size: int,
-    detail: bool,
-    where: Conditions,
+def _keys_where(cache: HostCache, now: float, where: Conditions) -> set[NodeKey] | None:
+    """Returns None if there is no condition."""
+    if not where:
+        return None
+    nodes = itertools.compress(cache.fleet.nodes, nodes_where(cache.fleet, where).tolist())
+    return {node.key for node in nodes}
+
+
+def _node_rows(
+    cache: HostCache, now: float, keys: list[tuple[str, NodeKey]], detail: bool
 ) -> list[Json]:
-    view, wanted = _detail if detail else summary, nodes_where(cache.fleet, where)
-    rows = (
+    view = _detail if detail else summary
+    return [
         view(node, cache, now) | {"marker": marker}
         for marker, key in keys
-        if (node := cache.fleet.get(key)) and wanted[node.row]
-    )
-    return list(itertools.islice(rows, size))
+        if (node := cache.fleet.get(key))
+    ]
 
 
-def _claim_page(
-    cache: HostCache, now: float, ids: Iterator[tuple[str, str]], size: int
-) -> list[Json]:
-    rows = (
+def _claim_rows(cache: HostCache, now: float, ids: list[tuple[str, str]]) -> list[Json]:
+    return [
         _claim(claim, cache) | {"marker": marker}
         for marker, claim_id in ids
         if (claim := cache.claims.get(claim_id)) and not claim.is_confirmed
-    )
-    return list(itertools.islice(rows, size))
+    ]
 
 
 def _claim(claim: Claim, cache: HostCache) -> Json:

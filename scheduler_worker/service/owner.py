@@ -19,6 +19,7 @@ import numpy as np
 from scheduler_worker.model.clock import Clock
 from scheduler_worker.model.errors import SchedulerError
 from scheduler_worker.model.load import LoadSettings
+from scheduler_worker.model.priority import never_give_way
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.plugin import Plugin
 from scheduler_worker.state.cache import HostCache
@@ -98,7 +99,7 @@ class Owner:
     def __init__(self, cache: HostCache, clock: Clock) -> None:
         self._cache = cache
         self._clock = clock
-        self._thread = ThreadPoolExecutor(1, "owner")
+        self._thread = ThreadPoolExecutor(1, "owner", never_give_way)
         self._backlog = _Backlog()
         self._pieces = 0
         self._progress, self._progress_at = (0, 0), time.monotonic()

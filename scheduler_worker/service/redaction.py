@@ -152,7 +152,7 @@ class Redactor:
             entry["request"] = _pruned(entry["request"], self._keywords_outline)
         return entry
 
-    @property
+    @functools.cached_property
     def _spec_outline(self) -> _Outline:
         return {
             **_FIXED_PARTS,
@@ -162,7 +162,7 @@ class Redactor:
             "system_metadata": self._metadata,
         }
 
-    @property
+    @functools.cached_property
     def _keywords_outline(self) -> _Outline:
         return {
             **_FIXED_KEYWORDS,

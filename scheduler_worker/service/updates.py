@@ -1,12 +1,13 @@
 """News from casts, on its way into the cache. The ledger hears of it at the next transaction."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from scheduler_worker.bus.wire.dialects import missing_figures
 from scheduler_worker.bus.wire.load import why_load_is_ignored
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
+from scheduler_worker.model.priority import in_slices
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import HostReport, Instance
 from scheduler_worker.model.text import abridged
@@ -19,14 +20,6 @@ from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
 
 # By instance UUID, the instance and the name of its node, if that is known.
 Announced = Mapping[str, tuple[Instance, str | None]]
-
-# A call that arrives in the middle of a long cast waits for no more reports than this.
-_REPORTS_AT_A_TIME = 25
-
-
-def in_portions(entries: list[Any]) -> Iterator[list[Any]]:
-    for start in range(0, len(entries), _REPORTS_AT_A_TIME):
-        yield entries[start : start + _REPORTS_AT_A_TIME]
 
 
 class Updates:
@@ -41,8 +34,8 @@ class Updates:
         self, entries: list[Any], read: Callable[[Any], HostReport | None], sender: Any
     ) -> None:
         """Applies what `read` makes of each entry. One that it refuses is dropped alone."""
-        for some in in_portions(entries):
-            self.apply_reports([x for entry in some if (x := self._read(entry, read, sender))])
+        for reports in in_slices(self._read(entry, read, sender) for entry in entries):
+            self.apply_reports([report for report in reports if report])
 
     def _read(
         self, entry: Any, read: Callable[[Any], HostReport | None], sender: Any

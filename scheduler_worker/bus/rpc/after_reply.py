@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
+from scheduler_worker.model.priority import in_slices
+
 Job = Callable[[], None]
 
 _jobs: contextvars.ContextVar[list[Job] | None] = contextvars.ContextVar("jobs", default=None)
@@ -25,5 +27,5 @@ def replying() -> Iterator[None]:
         yield
     finally:
         _jobs.reset(token)
-    for job in jobs:
-        job()
+    for _ in in_slices(job() for job in jobs):
+        pass

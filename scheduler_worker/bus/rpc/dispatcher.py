@@ -28,9 +28,12 @@ from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.bus.wire.reply import fits_a_message
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest, SchedulerUnavailable
+from scheduler_worker.model.priority import precedence
 
 # These methods wait for nothing, so they have threads of their own, which decisions cannot use up.
 _QUICK_METHODS = ("status", "ping", "oslo_rpc_server_ping")
+# Somebody is waiting for a server to be built, so other work gives way to these.
+_URGENT_METHODS = ("select_destinations", "select_many")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _TICK_SECONDS = 0.25
 _CLOSED_POLL_SECONDS = 0.05
@@ -198,7 +201,8 @@ class Dispatcher:
         arrived_at.set(accepted_at)
         _tag_log_lines(incoming.ctxt)
         try:
-            with after_reply.replying():
+            is_urgent = incoming.message.get("method") in _URGENT_METHODS
+            with after_reply.replying(), precedence() if is_urgent else contextlib.nullcontext():
                 serve()
         finally:
             del self._calls[incoming]

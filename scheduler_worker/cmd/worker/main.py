@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,8 @@ LOG = logging.getLogger(__name__)
 
 _WATCHDOG_SECONDS = 0.5
 _GATHER_SECONDS = 2.0
+# A call that arrives waits this long for a busy thread to let it in. Python would take 5 ms.
+_TURN_SECONDS = 0.0005
 
 
 def main() -> int:
@@ -53,7 +56,8 @@ def serve(
     worker = Worker(conf, bridge)
     gc.collect()
     gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
-    gc.set_threshold(garbage.IN_A_WORKER)
+    gc.set_threshold(*garbage.IN_A_WORKER)
+    sys.setswitchinterval(_TURN_SECONDS)
     worker.start(wait=False)
     is_ready, pause, gather_at, failure = False, 0.0, 0.0, None
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):

@@ -18,6 +18,7 @@ from scheduler_worker.engine.guard import applicable, ask
 from scheduler_worker.engine.ranking import Ranking
 from scheduler_worker.engine.weighers.least_cost import weigher_names
 from scheduler_worker.model.decision import SHOWN, Decision, Ranked
+from scheduler_worker.model.priority import give_way
 from scheduler_worker.model.refusal import Refusal, Step
 from scheduler_worker.plugin import Filter, HostState, Mask, Search, Weigher
 from scheduler_worker.state.topology.domains import Domains
@@ -87,6 +88,7 @@ class SequentialDriver(Driver):
         leaders: tuple[Ranked, ...] = ()
         before_vetoes = search.candidates
         for turn in range(len(booking.request.instance_uuids)):
+            give_way()  # On a worker's snapshot, a count may place thousands.
             # A node that was vetoed for one instance is tried again for the next, as in a new call.
             search.candidates = before_vetoes
             counts = chain.narrow(search)

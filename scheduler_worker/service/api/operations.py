@@ -24,9 +24,9 @@ from scheduler_worker.storage.history.archive import Query
 
 Json = dict[str, Any]
 
-# Decisions wait while a page is built, and it is sent as one message, so a larger limit is cut.
-PAGE_SIZE = 1000
-DETAILED_PAGE_SIZE = 200
+# Decisions wait while a page is encoded as one message, so a larger limit is cut.
+PAGE_SIZE = 250
+DETAILED_PAGE_SIZE = 25
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
 _Conditions = Annotated[list[tuple[str, str]], msgspec.Meta(max_length=MAX_QUERY_TERMS)]
