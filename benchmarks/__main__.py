@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks import (
+    every_command,
     failover,
     history,
     holds,
@@ -52,6 +53,7 @@ BENCHMARKS = {
         load.load_cost,
         seeing.counting_room,
         seeing.page,
+        every_command.every_command,
     )
 }
 
