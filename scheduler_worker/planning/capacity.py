@@ -17,6 +17,8 @@ from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
+from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.holds.checks import HeldHardwareCheck
 from scheduler_worker.engine.holds.members import free_slots_for
 from scheduler_worker.model import progress
 from scheduler_worker.model.decision import Decision
@@ -132,6 +134,10 @@ def _room_of_nodes(engine: Engine, search: Search) -> tuple[Column | None, Searc
     """Returns how many each node can take, if the steps can tell, and the narrowed search."""
     chain = engine.chain(search)
     chain.narrow(search)
+    # This check cannot count, but it has nothing to say about a node where no hardware is held.
+    guard = next((step for step in chain.steps if isinstance(step, HeldHardwareCheck)), None)
+    if guard and not _holding_hardware(search).any():
+        chain = chain.without(guard)
     # Steps that count by fitting guests stop at the size of the request.
     search = dataclasses.replace(search, request=_resized(search.request, _MAX_COUNT))
     if not chain.has_exact_capacity(search.request):
@@ -149,6 +155,8 @@ def by_placing(
     # The zones together hold about as many as the whole fleet, so they get the other half.
     half = (_SECONDS_WITH_RESERVE if seconds is None else seconds) / 2
     with engine.as_offered(draft, request, every_slot=True) as offered:
+        if counted := _beside_held_hardware(engine, draft, offered, half):
+            return counted
         zones, estimate = _zones(engine.search(draft, offered)), _estimate(engine, draft, offered)
         guess = estimate.on(draft.cache.fleet.everywhere()) if estimate else 0
         placed = None
@@ -160,6 +168,45 @@ def by_placing(
     assert estimate
     by_zone = {name: estimate.on(nodes) for name, nodes in zones.items()}
     return Capacity(guess, by_zone, is_exact=False, is_estimate=True)
+
+
+def _beside_held_hardware(
+    engine: Engine, draft: Draft, request: Request, seconds: float
+) -> Capacity | None:
+    """Places instances only on the nodes where hardware is held, and adds up the others' room.
+
+    Returns None if there are no such nodes, or if the two parts cannot be counted separately.
+    """
+    search = engine.search(draft, _resized(request, 2))
+    chain, holding = engine.chain(search), _holding_hardware(search)
+    if not holding.any() or chain.vetoer or chain.couplings(search):
+        return None
+    if not (added := _sum_of_room(engine.with_last_check(_Among(~holding)), draft, request)):
+        return None
+    there = engine.with_last_check(_Among(holding))
+    placed = _in_each_zone(there, draft, request, _zones(search), seconds)
+    return Capacity(
+        added.instances + placed.instances,
+        {name: added.zones[name] + placed.zones[name] for name in added.zones},
+        added.is_exact and placed.is_exact,
+    )
+
+
+def _holding_hardware(search: Search) -> Mask:
+    """Returns the candidates on which free slots have NUMA cells or PCI devices."""
+    fleet = search.fleet
+    return search.candidates & fleet.mask_of(x for x in fleet.nodes if x.reserved_hardware)
+
+
+class _Among(Check):
+    name = "nodes being counted"
+    objection = "is counted separately"
+
+    def __init__(self, nodes: Mask) -> None:
+        self._nodes = nodes
+
+    def mask(self, search: Search) -> Mask:
+        return self._nodes
 
 
 def _in_each_zone(

@@ -16,6 +16,7 @@ from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, group, new_uuids, report
 from tests.support.hardware import cell
+from tests.support.holds import Site, member
 
 GROUP_FILTERS = ["ServerGroupAntiAffinityFilter", "ServerGroupAffinityFilter"]
 FILTERS = ["ComputeFilter", "NUMATopologyFilter", "NumInstancesFilter", *GROUP_FILTERS]
@@ -121,6 +122,62 @@ def test_arithmetic_and_placing_agree(fleet, fields):
     arguments = cloud.scheduler.engine, Draft(cloud.cache, cloud.clock()), cloud.request(**fields)
     if counted := capacity.by_arithmetic(*arguments):
         assert replace(counted, reason=UNSET) == capacity.by_placing(*arguments)
+
+
+def pinned(vcpus):
+    return {"vcpus": vcpus, "memory_mb": 512, "extra_specs": {"hw:cpu_policy": "dedicated"}}
+
+
+def site_with_cells(hosts, config=None):
+    """Each host is given as the dedicated CPUs of its cells."""
+    reports = [
+        report(
+            f"h{number}",
+            numa_cells=[cell(id, dedicated=count) for id, count in enumerate(cpus)],
+            labels={"availability_zone": ["east", "west"][number % 2]},
+        )
+        for number, cpus in enumerate(hosts)
+    ]
+    return Site(*reports, config=config or {}, enabled_filters=FILTERS)
+
+
+@pytest.mark.parametrize("config", [{}, SOLVER], ids=["filters", "solver"])
+@settings(max_examples=40)
+@given(
+    hosts=st.lists(
+        st.lists(st.sampled_from([4, 6, 8]), min_size=2, max_size=2), min_size=1, max_size=4
+    ),
+    held=st.integers(1, 4),
+    slots=st.integers(1, 2),
+    wanted=st.integers(1, 4),
+)
+def test_capacity_beside_held_cells_is_what_can_then_be_placed(config, hosts, held, slots, wanted):
+    site = site_with_cells(hosts, config)
+    site.holds.create("h", member(count=slots, **pinned(held)))
+    assert_exact(site, **pinned(wanted))
+
+
+def test_a_hold_with_no_hardware_leaves_pinned_guests_to_arithmetic():
+    site = site_with_cells([[4, 4], [6, 4]])
+    site.holds.create("h", member())
+    draft = Draft(site.cache, site.clock())
+
+    counted = capacity.by_arithmetic(site.scheduler.engine, draft, site.request(**pinned(2)))
+
+    assert counted.instances == assert_exact(site, **pinned(2)) == 9
+
+
+def test_only_the_nodes_with_held_cells_are_counted_by_placing(monkeypatch):
+    capacity._placeholder_uuids()  # They are cached, and later tests need all of them.
+    monkeypatch.setattr(capacity, "_MAX_COUNT", 6)
+    site = site_with_cells([[4, 4]] * 3)
+    site.holds.create("h", member(**pinned(4)))
+
+    counted = count(site, **pinned(2))
+
+    # Placing them all would have stopped at the most that one request may have.
+    assert counted.is_exact
+    assert counted.instances == assert_exact(site, **pinned(2)) > 6
 
 
 def spare(name, memory_mb, rack):
