@@ -34,6 +34,8 @@ PendingWrite = Callable[[HostCache], None]
 
 # A transaction starts no more jobs after this long, so that other workers get the lock.
 ADMIT_SECONDS = 0.05
+# A caller whose last job has run waits no longer than this for others' jobs to share its commit.
+LINGER_SECONDS = 0.002
 # Workers whose transactions collided pause for a random time, so as not to collide again.
 _BACK_OFF_SECONDS = 0.01
 # If other workers write faster than this one reads, it has to catch up with the ledger locked.
@@ -58,6 +60,8 @@ class Job(Generic[T]):
     )
     # A conflict after this time fails the job, rather than have it run again.
     deadline: float = dataclasses.field(default=math.inf, init=False)
+    # Its caller has more jobs in the queue, and so is not yet waiting for a commit.
+    has_followers: bool = dataclasses.field(default=False, init=False)
 
 
 @dataclasses.dataclass
@@ -102,6 +106,7 @@ class _FairQueue:
                 return None
             jobs = self._callers.popleft()
             job = jobs.popleft()
+            job.has_followers = bool(jobs)
             self._line_up(jobs)
             return job
 
@@ -272,6 +277,8 @@ class Committer:
                 batch.outcomes[job] = result
             except BaseException as error:
                 batch.outcomes[job] = error
+            if not job.has_followers:
+                admit_until = min(admit_until, time.monotonic() + LINGER_SECONDS)
             if time.monotonic() >= admit_until or not (following := self._queue.take()):
                 break
             batch.jobs.append(job := following)

@@ -55,16 +55,16 @@ class _Export:
         ]
 
     def page(self, offset: int, room: int) -> tuple[Json, int | None]:
-        """The items from `offset` on that fit in `room` bytes, and the next offset, if any."""
+        """The items from `offset` on that fill `room` bytes, and the next offset, if any."""
         page: Json = {"format": FORMAT, "taken_at": self._taken_at, "hosts": []}
         page |= {key: [] for key in RECORD_KEYS.values()}
         for position in range(offset, len(self._items)):
             give_way()
             key, row = self._row(self._items[position])
-            room -= len(msgspec.json.encode(row)) + len(",")
-            if room < 0 and position > offset:
-                return page, position
             page[key].append(row)
+            room -= len(msgspec.json.encode(row))
+            if room <= 0 and position + 1 < len(self._items):
+                return page, position + 1
         return page, None
 
     def _row(self, item: NodeSnapshot | Record) -> tuple[str, Json]:

@@ -4,6 +4,7 @@ Plain JSON has no NaN, no half of a surrogate pair, no very long number and no v
 Python's `json` accepts the first two, and fails a whole message for one of the last two.
 """
 
+import json
 import math
 import re
 from typing import Any
@@ -23,10 +24,11 @@ _NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
 
 def check_plain(value: Any, field_name: str = "") -> None:
     """Raises InvalidRequest, naming the field, unless the value can be written as plain JSON."""
-    if fault := _fault_in(value, MAX_DEPTH):
-        problem, *keys = fault
-        path = ".".join(filter(None, [field_name, *reversed(keys[-4:])]))
-        raise InvalidRequest(f"{path}: {problem}" if path else problem)
+    if b"null" in encoded(value, field_name):
+        try:
+            json.dumps(msgspec.to_builtins(value), allow_nan=False)
+        except (TypeError, ValueError):
+            _raise_any_fault(value, field_name)
 
 
 def size_as_json(value: Any, field_name: str) -> int:
@@ -36,16 +38,24 @@ def size_as_json(value: Any, field_name: str) -> int:
 def encoded(value: Any, field_name: str) -> bytes:
     """Returns the value as JSON, or raises InvalidRequest if it is not plain.
 
-    This is far quicker than `check_plain`, but it lets NaN and infinity pass, as if they were null.
+    Unlike `check_plain`, this lets NaN and infinity pass, as if they were null.
     """
     try:
         data = msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
-        check_plain(value, field_name)
+        _raise_any_fault(value, field_name)
         raise InvalidRequest(f"{field_name}: {error}") from None
     if _may_exceed_limits(data):
-        check_plain(value, field_name)
+        _raise_any_fault(value, field_name)
     return data
+
+
+def _raise_any_fault(value: Any, field_name: str) -> None:
+    """This looks at each item in Python, so it runs only once something seems wrong."""
+    if fault := _fault_in(value, MAX_DEPTH):
+        problem, *keys = fault
+        path = ".".join(filter(None, [field_name, *reversed(keys[-4:])]))
+        raise InvalidRequest(f"{path}: {problem}" if path else problem)
 
 
 def _may_exceed_limits(data: bytes) -> bool:

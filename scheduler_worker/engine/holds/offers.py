@@ -88,7 +88,7 @@ def with_terms(
 
 
 def guarding_hardware(request: Request, cache: HostCache) -> Request:
-    is_needed = request.hardware and cache.slots.any_charged
+    is_needed = request.hardware and cache.slots.keep_hardware
     return _with(request, guards_hardware=True) if is_needed else request
 
 

@@ -45,6 +45,7 @@ class SlotBook(Book[Slot]):
         self._charges = charges
         self._members = members
         self._charge_of: dict[str, Charge] = {}
+        self._hardware_charges = 0
         self._ids_by_hold: Index[str, str] = Index()
         self._short_ids_by_hold: dict[str, dict[str, None]] = {}
         self._short_ids_by_node: dict[NodeKey | None, dict[str, None]] = {}
@@ -96,6 +97,11 @@ class SlotBook(Book[Slot]):
     @property
     def any_charged(self) -> bool:
         return bool(self._charge_of)
+
+    @property
+    def keep_hardware(self) -> bool:
+        """Whether any slot is charged with NUMA cells or devices."""
+        return self._hardware_charges > 0
 
     def free_count(self, tag: Hashable) -> int:
         """Counts the free slots with a tag: a group's id, or (a hold's id, a member's name)."""
@@ -171,6 +177,8 @@ class SlotBook(Book[Slot]):
                         is_reserved=True,
                     )
                     added.append(charge)
+        self._hardware_charges += sum(x.usage.hardware is not None for x in added)
+        self._hardware_charges -= sum(x.usage.hardware is not None for x in removed)
         self._charges.update(removed, added)
 
     def _update_indexes(self, slot: Slot, change: Literal[1, -1]) -> None:

@@ -52,6 +52,7 @@ class Listener:
 
     def __init__(self, transport_url):
         self.reports, self.published, self.aggregates = {}, [], []
+        self.entries = {}
         conf = cfg.ConfigOpts()
         conf([], default_config_files=[])
         self._transport = oslo_messaging.get_rpc_transport(conf, transport_url)
@@ -95,6 +96,7 @@ class _Fleet:
             if not report.is_summary:
                 self._listener.reports[report.host] = report
                 self._listener.published.append(report.host)
+                self._listener.entries[report.host] = entry
 
     def bridge_heartbeat(self, context, heartbeat):
         """Only a worker has a use for it."""
@@ -376,6 +378,7 @@ def test_only_what_changes_is_read_and_published(heard, new_host, cell, provider
         heard.until(busy, lambda report, used=used: report.usage.vcpus_used == used)
 
     assert quiet not in heard.published
+    assert "model" in heard.entries[busy]["kept"]
     assert not [call for call in proxy.calls if uuid_of(quiet) in call]
     assert [call for call in proxy.calls if uuid_of(busy) in call]
 

@@ -95,7 +95,7 @@ def test_an_export_has_every_record_even_of_nodes_that_have_not_reported(worker,
     assert "hunter2" not in str(whole)
 
 
-def test_an_export_reads_the_cache_once_and_writes_no_host_more_than_twice(monkeypatch):
+def test_an_export_reads_the_cache_once_and_writes_each_host_once(monkeypatch):
     monkeypatch.setattr(exports, "PAGE_BYTES", 5000)
     workers = InTurns(Cloud(*(report(f"h{n}") for n in range(200))))
     snapshots = count_calls(monkeypatch, Snapshot, "of")
@@ -103,7 +103,7 @@ def test_an_export_reads_the_cache_once_and_writes_no_host_more_than_twice(monke
 
     assert len(export(workers)["hosts"]) == 200
     assert len(snapshots) == 1
-    assert 200 < len(writes) < 400
+    assert len(writes) == 200
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_waiting_calls_share_a_transaction_and_one_fails_alone(
     worker, database, monkeypatch, admit_seconds, commits
 ):
     monkeypatch.setattr(committer, "ADMIT_SECONDS", admit_seconds)
+    monkeypatch.setattr(committer, "LINGER_SECONDS", 3600)
     cloud = worker(report("a"))
     cloud.scheduler.sync()
     is_free = threading.Event()
@@ -80,6 +81,18 @@ def test_waiting_calls_share_a_transaction_and_one_fails_alone(
     assert gigabytes(cloud) == 4
     stored = database.execute("SELECT count(*), count(DISTINCT sequence) FROM scheduler_records")
     assert stored.fetchone() == (4, commits)
+
+
+def test_a_caller_has_its_answer_before_the_rest_of_a_batch_has_run(monkeypatch):
+    monkeypatch.setattr(committer, "ADMIT_SECONDS", 3600)
+    monkeypatch.setattr(committer, "LINGER_SECONDS", 0)
+    transactions, single = Cloud().scheduler.committer, committer.Job(lambda draft: "answer")
+    batch = [
+        committer.Job(lambda draft: transactions._submit([single])),
+        committer.Job(lambda draft: None),
+        committer.Job(lambda draft: single.outcome.get_nowait()),
+    ]
+    assert transactions.run_each(batch)[-1] == "answer"
 
 
 @pytest.mark.parametrize("backlog", ["a start", "many records", "large records"])

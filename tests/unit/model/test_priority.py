@@ -1,0 +1,50 @@
+"""Long work stands aside for a call, but never for long."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scheduler_worker.model import priority
+from tests.support.builders import Cloud
+from tests.support.waiting import DEADLINE
+
+
+@pytest.fixture
+def thread():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
+
+
+def test_long_work_goes_on_only_when_the_call_has_ended(monkeypatch, thread):
+    monkeypatch.setattr(priority, "_LONGEST_PRECEDENCE", 3600)
+    monkeypatch.setattr(priority, "_SLICE_SECONDS", 0)
+    done, has_begun = [], threading.Event()
+
+    def work():
+        for results in priority.in_slices(range(3)):
+            done.extend(results)
+            has_begun.set()
+
+    with priority.precedence():
+        working = thread.submit(work)
+        assert has_begun.wait(DEADLINE)
+        with pytest.raises(TimeoutError):
+            working.result(0.05)
+        assert done == [0]
+    working.result(DEADLINE)
+    assert done == [0, 1, 2]
+
+
+def test_a_call_that_waits_for_the_work_does_not_hold_it_up_for_ever(thread):
+    with priority.precedence():
+        portions = thread.submit(list, priority.in_portions(range(60))).result(DEADLINE)
+    assert [item for portion in portions for item in portion] == list(range(60))
+
+
+def test_the_owner_of_the_cache_waits_for_no_call(monkeypatch, thread):
+    monkeypatch.setattr(priority, "_LONGEST_PRECEDENCE", 3600)
+    owner = Cloud().scheduler.owner
+    with priority.precedence():
+        asking = thread.submit(owner.run, lambda cache, now: priority.give_way() or "done")
+        assert asking.result(DEADLINE) == "done"
