@@ -12,6 +12,8 @@ from collections.abc import Iterator
 IN_A_WORKER = 100_000
 # A plan's garbage holds arrays with an entry for each host, so less of it may pile up.
 IN_A_COMMAND = 10_000
+# To the collector, a threshold of zero means that it is off.
+NEVER = 0
 
 
 @contextlib.contextmanager

@@ -119,6 +119,9 @@ FAULTS = {
     "a group with no policy": ("requests", "vcpus,ram,group\n1,1,g\n", "line 2: group: needs a"),
     "an unknown deletion": ("requests", '\n{"delete": "x"}', "line 2: delete: no earlier"),
     "broken JSON": ("requests", '{"vcpus": 1, "ram": 1}\n{"vcpus": }', "line 2: is not JSON"),
+    "list with no comma": ("fleet", '[{"host": "a"}\n{"host": "b"}]', "line 2: is not JSON"),
+    "list with a last comma": ("fleet", '[{"host": "a"},\n]', "line 2: is not JSON"),
+    "list with no end": ("fleet", '[\n{"host": "a"}', "line 2: is not JSON"),
     "deep JSON": ("requests", "[" * 100_000, "line 1: is not JSON: too deep"),
     "no header": ("fleet", "a,8192\n", "line 1: is not JSON, and has no header with 'host'"),
     "a header that nearly does": (

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.load import why_load_is_ignored
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import check_plain, encoded
 from scheduler_worker.bus.wire.report import check_report_size, read_report
+from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
@@ -107,10 +108,16 @@ class _Fleet:
 
 
 def read_fleet(path: str) -> Snapshot:
-    fleet = _Fleet(path)
-    for entry in progress.over(tables.read_entries(path, VOCABULARY), "Reading the fleet file"):
-        with entry.locating_errors():
-            _read_entry(entry, fleet)
+    fleet, text = _Fleet(path), tables.read_text(path)
+    with (
+        progress.task("Reading the lines of the fleet file", text.count("\n")) as task,
+        # JSON has no cycles, and collecting would walk all of a large export again and again.
+        garbage.collect_after(garbage.NEVER),
+    ):
+        for entry in tables.entries_in(path, text, VOCABULARY):
+            with entry.locating_errors():
+                _read_entry(entry, fleet)
+            task.done = entry.line
     snapshot = fleet.snapshot()
     lookalikes.warn_of(lookalikes.names_in(snapshot))
     return snapshot
@@ -161,7 +168,9 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     """A report that a person wrote. A worker would pass over its slips, and we must not."""
     if "host" not in fields:
         raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
-    check_plain(fields)
+    # The quick check lets only NaN and infinity pass, and it writes those as null.
+    if b"null" in encoded(fields, ""):
+        check_plain(fields)
     for name in [each for each in fields if each.lower() == "state"]:
         if (of_state := host_tables.fields_of_state(fields[name])) is not None:
             fields = {key: value for key, value in fields.items() if key != name} | of_state

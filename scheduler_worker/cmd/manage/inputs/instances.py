@@ -4,10 +4,9 @@ A worker ignores whatever it does not know in a report. In a file, an ignored ty
 wrong plan, so here each field is understood, refused or warned of.
 """
 
-import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -20,7 +19,7 @@ from scheduler_worker.cmd.manage.inputs import cells, requests
 from scheduler_worker.cmd.manage.inputs.tables import Vocabulary
 from scheduler_worker.engine.drivers.driver import ENFORCERS
 from scheduler_worker.model.errors import InvalidRequest
-from scheduler_worker.model.report import FLAT_FIGURES, PCPU, HostReport, Instance, Shape
+from scheduler_worker.model.report import FLAT_FIGURES, PCPU, HostReport, Shape
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.model.text import closest
 from scheduler_worker.state.departure import flat_usage
@@ -55,10 +54,11 @@ def normalise(report: dict[str, Any], warn: Warn) -> dict[str, Any]:
 
 
 def _entry(given: dict[str, Any], warn: Warn) -> dict[str, Any]:
-    entry = dict(given) if given.keys() <= _FIELDS else _VOCABULARY.respelt(given)
+    is_regular = _FIELDS.issuperset(given)
+    entry = dict(given) if is_regular else _VOCABULARY.respelt(given)
     if "uuid" not in entry:
         raise InvalidRequest(f"uuid: is missing{_VOCABULARY.near_miss('uuid', entry)}")
-    for name in sorted(entry.keys() - _FIELDS):
+    for name in () if is_regular else sorted(entry.keys() - _FIELDS):
         if ":" in name or requests.VOCABULARY.field(name) not in (None, "name"):
             raise InvalidRequest(f"{name!r} belongs in `request`")
         _VOCABULARY.check_spelling(name, entry)
@@ -91,7 +91,7 @@ def _request(text: bytes) -> tuple[dict[str, Any], list[str]]:
         warnings.append(f"ignoring the field {name!r} of an instance's request{guess}")
     keywords: dict[str, Any] = dict(requests.given_keywords(fields))
     if group := keywords.get("group"):
-        keywords["group"] = dataclasses.asdict(group)
+        keywords["group"] = vars(group)
         # An unknown policy is not always a typo, as a site's own plug-in may enforce it.
         if group.policy not in ENFORCERS:
             if meant := closest(group.policy, ENFORCERS):
@@ -114,7 +114,7 @@ def with_usage(report: HostReport, fields: Mapping[str, Any], warn: Warn) -> Hos
     ]
     if not (report.instances and (figures or classes)):
         return report
-    if not all(map(_size_of, report.instances.values())):
+    if not all(_sizes_on(report)):
         lacking = [name for name in figures if name.removesuffix("_used") in fields]
         for name in *lacking, *(f"inventories.{name}.used" for name in classes):
             warn(f"{name} is missing, and not every instance has a request with its size")
@@ -139,7 +139,7 @@ def check_usage(report: HostReport, warn: Warn) -> None:
             warn(f"inventories.{resource}.used is less than the host's instances take")
     numa_cells = report.hardware.cells
     if numa_cells and not any(cell.memory_usage for cell in numa_cells):
-        sizes = map(_size_of, (report.instances or {}).values())
+        sizes = _sizes_on(report)
         if any(size and size.hardware and size.hardware.topology for size in sizes):
             warn("numa_cells have no memory_usage, though instances of the host have NUMA cells")
 
@@ -147,17 +147,25 @@ def check_usage(report: HostReport, warn: Warn) -> None:
 def _used_by_instances(report: HostReport) -> tuple[Counter[str], Counter[str]]:
     """Adds up what the instances use, once by flat figure and once by resource class."""
     flat, by_class = Counter[str](), Counter[str]()
-    for uuid, instance in (report.instances or {}).items():
-        if request := _size_of(instance):
+    kinds = Counter(
+        (instance.shape, report.consumers is None or uuid in report.consumers)
+        for uuid, instance in (report.instances or {}).items()
+    )
+    for (shape, is_consumer), count in kinds.items():
+        if request := _size_of(shape):
             resources = request.demand.on_node(PCPU in report.inventories)
-            flat.update(flat_usage(report, request, resources))
-            if report.consumers is None or uuid in report.consumers:
-                by_class.update(resources)
+            for name, amount in flat_usage(report, request, resources).items():
+                flat[name] += count * amount
+            for name, amount in resources.items() if is_consumer else ():
+                by_class[name] += count * amount
     return flat, by_class
 
 
-def _size_of(instance: Instance) -> Spec | None:
-    shape = instance.shape
+def _sizes_on(report: HostReport) -> Iterator[Spec | None]:
+    return map(_size_of, {each.shape for each in (report.instances or {}).values()})
+
+
+def _size_of(shape: Shape | None) -> Spec | None:
     return (shape.spec or _without_devices(shape)) if shape else None
 
 

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ _HEADER_SEARCH_ROWS = 50
 _MAX_NAMES_TO_GUESS_FROM = 200
 _COLUMN_NAME = re.compile(r"[^=:{}]{1,40}")
 _BLANK = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 # This marks the end of a CSV file. It is a lone surrogate, which no decoded file can hold.
 _END = "\ud800"
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
@@ -153,26 +154,28 @@ def read_text(path: str) -> str:
 
 
 def read_entries(path: str, vocabulary: Vocabulary) -> list[Entry]:
-    """Reads a file in any format.
+    """Reads a file in any format."""
+    return list(entries_in(path, read_text(path), vocabulary))
+
+
+def entries_in(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry]:
+    """Yields a file's entries one by one, as together they take many times the room of its text.
 
     Known fields get their proper names, and empty ones are dropped.
     """
-    text = read_text(path)
-    if not text.strip():
+    if (start := _after_blanks(text, 0)) == len(text):
         raise InvalidRequest(f"{path}: is empty")
-    if text.lstrip().startswith(("{", "[")):
+    if text[start] in "{[":
         found = _json_entries(path, text)
     elif yaml_text.is_yaml(text):
         found = _yaml_entries(path, text)
     else:
         found = _csv_entries(path, text, vocabulary)
-    entries = []
     for entry in found:
         given = {name: value for name, value in entry.fields.items() if value not in (None, "")}
         with entry.locating_errors():
             fields = vocabulary.respelt(given)
-        entries.append(entry._replace(fields=fields, names=entry.names or tuple(entry.fields)))
-    return entries
+        yield entry._replace(fields=fields, names=entry.names or tuple(entry.fields))
 
 
 def _yaml_entries(path: str, text: str) -> Iterator[Entry]:
@@ -204,26 +207,41 @@ def _json_entries(path: str, text: str) -> Iterator[Entry]:
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Yields each value with its offset, so that an error can name the line of a list's member."""
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     position = _after_blanks(text, 0)
     while position < len(text):
-        try:
-            value, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError:
-            raise
-        except InvalidRequest as fault:
-            raise json.JSONDecodeError(str(fault), text, position) from None
-        except (RecursionError, ValueError):
-            raise json.JSONDecodeError("too deep, or a number too long", text, position) from None
-        if isinstance(value, list):
-            for member in value:
-                # The 1 steps over the opening bracket or the comma.
-                position = _after_blanks(text, position + 1)
-                yield position, member
-                position = _after_blanks(text, decoder.raw_decode(text, position)[1])
+        if text[position] == "[":
+            position = yield from _json_members(text, position)
         else:
+            value, after = _json_value(text, position)
             yield position, value
-        position = _after_blanks(text, end)
+            position = after
+
+
+def _json_members(text: str, start: int) -> Generator[tuple[int, Any], None, int]:
+    """Yields the members of the list at `start`, and returns the offset of what follows it."""
+    position = _after_blanks(text, start + 1)
+    is_last = text.startswith("]", position)
+    while not is_last:
+        member, after = _json_value(text, position)
+        yield position, member
+        if not text.startswith((",", "]"), after):
+            raise json.JSONDecodeError("Expecting ',' delimiter", text, after)
+        is_last = text[after] == "]"
+        position = after if is_last else _after_blanks(text, after + 1)
+    return _after_blanks(text, position + 1)
+
+
+def _json_value(text: str, position: int) -> tuple[Any, int]:
+    """Returns the value at this offset, and the offset of what follows it."""
+    try:
+        value, end = _DECODER.raw_decode(text, position)
+    except json.JSONDecodeError:
+        raise
+    except InvalidRequest as fault:
+        raise json.JSONDecodeError(str(fault), text, position) from None
+    except (RecursionError, ValueError):
+        raise json.JSONDecodeError("too deep, or a number too long", text, position) from None
+    return value, _after_blanks(text, end)
 
 
 def _after_blanks(text: str, position: int) -> int:
@@ -284,6 +302,8 @@ def _rows(path: str, text: str, separator: str) -> Iterator[tuple[int, list[str]
         raise _fault(path, line, error) from None
 
 
+# This is cached, because every entry has the same few names.
+@functools.lru_cache(maxsize=1024)
 def _folded(name: str) -> str:
     return re.sub(r"[\s_()-]+", "", name.lower())
 
