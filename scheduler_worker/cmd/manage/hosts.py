@@ -3,7 +3,7 @@
 import argparse
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from scheduler_worker.cmd.manage.listing import (
 from scheduler_worker.cmd.manage.narration import other_nodename
 from scheduler_worker.cmd.manage.workers import Workers, connect
 from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
+from scheduler_worker.model import progress
 from scheduler_worker.model.amounts import all_needed
 from scheduler_worker.model.report import DISK_GB, HOST_STATES, MEMORY_MB, VCPU
 from scheduler_worker.model.text import counted, ram_size
@@ -168,15 +169,24 @@ class ExportHosts(Command):
 
     def take_action(self, parsed_args: Arguments) -> None:
         with connect(self.app) as workers:
-            self.say(json.dumps(export(workers)))
+            pieces = export_text(workers)
+        with progress.hidden():
+            print(*pieces, sep="", file=self.app.stdout, flush=True)
 
 
-def export(workers: Workers) -> dict[str, Any]:
-    """One worker's whole cache, at one moment."""
-    parts = workers.export_parts()
-    whole = next(parts)
-    for part in parts:
+def export_text(workers: Workers) -> list[str]:
+    """Returns one worker's whole cache at one moment, as the pieces of one JSON object in ASCII.
+
+    Each part is encoded as it arrives, since it takes several times more memory until then.
+    """
+    first, items = dict[str, Any](), defaultdict[str, list[str]](list)
+    for part in workers.export_parts():
+        first = first or part
         for key, rows in part.items():
-            if isinstance(rows, list):
-                whole[key] += rows
-    return whole
+            if rows and isinstance(rows, list):
+                items[key] += [", ", json.dumps(rows)[1:-1]]
+    pieces = []
+    for key, value in first.items():
+        text = ["[", *items[key][1:], "]"] if isinstance(value, list) else [json.dumps(value)]
+        pieces += [", ", json.dumps(key), ": ", *text]
+    return ["{", *pieces[1:], "}"]

@@ -1,11 +1,12 @@
 """`host export` and the listings: what they hold, and how much work they take."""
 
 import itertools
+import json
 
 import pytest
 
 from scheduler_worker.bus.wire.listing import plain
-from scheduler_worker.cmd.manage.hosts import export
+from scheduler_worker.cmd.manage.hosts import export_text
 from scheduler_worker.cmd.manage.workers import Workers
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.service import export as exports
@@ -15,6 +16,10 @@ from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, report
 from tests.support.holds import Desk, member
+
+
+def export(workers):
+    return json.loads("".join(export_text(workers)))
 
 
 def api_of(cloud):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from scheduler_worker.bus.wire.listing import plain
-from scheduler_worker.cmd.manage.hosts import export
+from scheduler_worker.cmd.manage.hosts import export_text
 from scheduler_worker.cmd.manage.inputs.fleets import read_export
 from scheduler_worker.cmd.manage.narration import narrate
 from scheduler_worker.service.api.reports import FleetApi, ReportApi
@@ -150,7 +150,7 @@ def test_an_export_has_all_that_the_worker_remembers():
     cloud.wait(20)
     cloud.select(vcpus=4, force_hosts=["a"])
 
-    exported = json.loads(json.dumps(export(Direct(cloud))))
+    exported = json.loads("".join(export_text(Direct(cloud))))
     copy = read_export([exported]).restore(cloud.cache.fleet.settings)
     assert [x.load for x in copy.fleet.nodes] == [x.load for x in cloud.cache.fleet.nodes]
     shown = [copy.fleet.load_in_percent(x, cloud.clock()) for x in copy.fleet.nodes]
