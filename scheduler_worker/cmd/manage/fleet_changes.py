@@ -26,8 +26,10 @@ from scheduler_worker.state.snapshot import Snapshot
 LOG = logging.getLogger(__name__)
 
 
-def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
-    """Returns the fleet as the flags change it.
+def apply(
+    fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts, as_it_is: Fleet | None = None
+) -> Snapshot:
+    """Returns the fleet as the flags change it. Give `as_it_is` if it has been restored already.
 
     It also warns if one of the `confs` sets an allocation ratio that the hosts' own ratios
     overrule.
@@ -42,7 +44,7 @@ def apply(fleet: Snapshot, args: Arguments, *confs: cfg.ConfigOpts) -> Snapshot:
             _warn_if_overruled(resource, [node.report for node in fleet.nodes], confs)
     if args.like or args.without:
         # Names are looked up in the fleet as it is, so a host can be replaced by its own copies.
-        as_it_is = fleet.restore(cache_settings(confs[0])).fleet
+        as_it_is = as_it_is or fleet.restore(cache_settings(confs[0])).fleet
         place = _place(as_it_is, args.into)
         for count, name in zip(args.add_hosts, args.like, strict=True):
             model = _model(as_it_is, name)

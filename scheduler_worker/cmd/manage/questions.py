@@ -33,10 +33,11 @@ class Question(TakesARequest):
 
         conf = snapshots.planning_conf(self.app)
         fleet = snapshots.fleet_from(self.app, args.fleet, conf)
-        changed = fleet_changes.apply(fleet, args, conf)
         if compares and fleet_flags.has_changes(args):
+            unchanged = StandIn.of(conf, fleet)
+            changed = fleet_changes.apply(fleet, args, conf, as_it_is=unchanged.draft.cache.fleet)
             comparison = Comparison.of(conf, changed)
-            comparison.unchanged = StandIn.of(conf, fleet)
+            comparison.unchanged = unchanged
             yield comparison
         else:
-            yield StandIn.of(conf, changed)
+            yield StandIn.of(conf, fleet_changes.apply(fleet, args, conf))
