@@ -1,8 +1,10 @@
 """scheduler-manage: the operator's command line."""
 
 import argparse
+import atexit
 import contextlib
 import functools
+import gc
 import importlib.metadata
 import io
 import logging
@@ -73,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A name may have letters that the locale cannot encode.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # As Python exits it would otherwise collect the whole fleet, only to hand all memory back.
+    atexit.register(gc.freeze)
     with garbage.collect_after(garbage.IN_A_COMMAND):
         return Manage().run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
 

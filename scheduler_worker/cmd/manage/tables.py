@@ -5,8 +5,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from wcwidth import wcswidth
-
 from scheduler_worker.model.text import printable
 
 # A listing that goes to a file or a pipe is kept to this many columns, unless $COLUMNS is set.
@@ -73,4 +71,9 @@ def _padded(text: str, side: str, width: int) -> str:
 
 
 def _width_of(text: str) -> int:
-    return len(text) if text.isascii() else wcswidth(text)
+    if text.isascii():
+        return len(text)
+    # Loading its tables would be a tenth of the time of most commands.
+    from wcwidth import wcswidth
+
+    return wcswidth(text)

@@ -39,7 +39,7 @@ def test_commands_that_only_call_a_worker_leave_the_engine_unloaded():
     code = (
         "import sys; from scheduler_worker.cmd.manage import aggregates, claims, hosts, placing,"
         " capacity, explain, history, holds, status;"
-        " print([name for name in ('numpy', 'sqlalchemy', 'rich') if name in sys.modules])"
+        " print([x for x in ('numpy', 'sqlalchemy', 'rich', 'wcwidth') if x in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
