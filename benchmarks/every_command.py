@@ -6,11 +6,14 @@ their own, as those callers' CPU would otherwise be counted.
 """
 
 import argparse
+import compileall
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
+import scheduler_worker
 from benchmarks.cases import CASES, name_of
 from benchmarks.measure import Result
 from benchmarks.probe import Probe
@@ -63,6 +66,8 @@ class Miss(NamedTuple):
 
 
 def every_command(broker, sizes=SIZES, cases=CASES, limit=LIMIT_SECONDS, with_probe=True):
+    # An installed program has its bytecode, and a checkout may not be allowed to write any.
+    compileall.compile_dir(Path(scheduler_worker.__file__).parent, quiet=1)
     costs = {}
     for hosts in sorted(sizes):
         smaller, costs = costs, {}

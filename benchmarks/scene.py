@@ -73,6 +73,7 @@ def _make_holds(scene):
         scene.client.create_hold(f"plain-{number}", count=10, **SMALL)
     for number in range(max(scene.hosts // 500, 1)):
         scene.client.create_hold(f"stack-{number}", stack=STACK)
+        scene.client.create_hold(f"pinned-{number}", count=2, **untuned_fleet.PINNED[1].request())
 
 
 def _make_history(scene):
