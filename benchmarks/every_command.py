@@ -17,7 +17,7 @@ import scheduler_worker
 from benchmarks.cases import CASES, name_of
 from benchmarks.measure import Result
 from benchmarks.probe import Probe
-from benchmarks.runners import CaseFailed, OutOfTime, runner_for
+from benchmarks.runners import CaseFailed, OutOfTime, runner_for, wait_for_quiet
 from benchmarks.scene import staged
 from tests.support.rabbitmq import RabbitMQ
 
@@ -80,6 +80,7 @@ def every_command(broker, sizes=SIZES, cases=CASES, limit=LIMIT_SECONDS, with_pr
                         costs[name] = cost = _cost(runner, hosts)
                 except (CaseFailed, OutOfTime) as error:
                     yield _miss(work, error, limit)
+                    wait_for_quiet(cloud.process)
                     continue
                 yield Result(work, cost.seconds, limit, " s", str(cost))
                 if name in smaller:
@@ -118,6 +119,7 @@ def _effects_on_others(cases, cloud, scene, limit):
                     runs.append(runner.run())
         except (CaseFailed, OutOfTime) as error:
             yield _miss(work, error, limit)
+            wait_for_quiet(cloud.process)
             continue
         calls = probe.during(runs)
         detail = (

@@ -19,6 +19,7 @@ from benchmarks.scene import Scene
 from tests.support.processes import script
 
 _SAMPLE_SECONDS = 0.01
+_QUIET_PERCENT = 10
 _libc = ctypes.CDLL(None)
 
 
@@ -126,6 +127,12 @@ class CallRunner(Runner):
         if isinstance(message := self._pipe.recv(), CaseFailed):
             raise message
         return message
+
+
+def wait_for_quiet(worker):
+    """The worker may go on with what a killed case asked, and the next case must not pay for it."""
+    while worker.cpu_percent(interval=1) > _QUIET_PERCENT:
+        pass
 
 
 def runner_for(case, scene, worker, limit):
