@@ -155,7 +155,7 @@ def by_placing(
     # The zones together hold about as many as the whole fleet, so they get the other half.
     half = (_SECONDS_WITH_RESERVE if seconds is None else seconds) / 2
     with engine.as_offered(draft, request, every_slot=True) as offered:
-        if counted := _beside_held_hardware(engine, draft, offered, half):
+        if counted := _beside_held_hardware(engine, draft, offered):
             return counted
         zones, estimate = _zones(engine.search(draft, offered)), _estimate(engine, draft, offered)
         guess = estimate.on(draft.cache.fleet.everywhere()) if estimate else 0
@@ -170,26 +170,29 @@ def by_placing(
     return Capacity(guess, by_zone, is_exact=False, is_estimate=True)
 
 
-def _beside_held_hardware(
-    engine: Engine, draft: Draft, request: Request, seconds: float
-) -> Capacity | None:
+def _beside_held_hardware(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
     """Places instances only on the nodes where hardware is held, and adds up the others' room.
 
-    Returns None if there are no such nodes, or if the two parts cannot be counted separately.
+    Returns None if no hardware is guarded, or if the two parts cannot be counted separately.
     """
+    if not (terms := request.hold_terms) or not terms.guards_hardware or terms.offers:
+        return None
     search = engine.search(draft, _resized(request, 2))
     chain, holding = engine.chain(search), _holding_hardware(search)
-    if not holding.any() or chain.vetoer or chain.couplings(search):
+    if chain.vetoer or chain.couplings(search):
         return None
     if not (added := _sum_of_room(engine.with_last_check(_Among(~holding)), draft, request)):
         return None
-    there = engine.with_last_check(_Among(holding))
-    placed = _in_each_zone(there, draft, request, _zones(search), seconds)
-    return Capacity(
-        added.instances + placed.instances,
-        {name: added.zones[name] + placed.zones[name] for name in added.zones},
-        added.is_exact and placed.is_exact,
-    )
+
+    def placed_on(nodes: Mask) -> int:
+        # Nothing ties the picks to each other, so those before the refusal are all that fit.
+        there = engine.with_last_check(_Among(holding & nodes))
+        refusal = there.decide(draft, _resized(request, _MAX_COUNT)).refusal
+        return refusal.placed if refusal else _MAX_COUNT
+
+    placed = placed_on(holding)
+    by_zone = {name: added.zones[name] + placed_on(nodes) for name, nodes in _zones(search).items()}
+    return Capacity(added.instances + placed, by_zone, added.is_exact and placed < _MAX_COUNT)
 
 
 def _holding_hardware(search: Search) -> Mask:
