@@ -6,15 +6,18 @@ their own, as those callers' CPU would otherwise be counted.
 """
 
 import argparse
+import compileall
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
+import scheduler_worker
 from benchmarks.cases import CASES, name_of
 from benchmarks.measure import Result
 from benchmarks.probe import Probe
-from benchmarks.runners import CaseFailed, OutOfTime, runner_for
+from benchmarks.runners import CaseFailed, OutOfTime, runner_for, wait_for_quiet
 from benchmarks.scene import staged
 from tests.support.rabbitmq import RabbitMQ
 
@@ -63,6 +66,8 @@ class Miss(NamedTuple):
 
 
 def every_command(broker, sizes=SIZES, cases=CASES, limit=LIMIT_SECONDS, with_probe=True):
+    # An installed program has its bytecode, and a checkout may not be allowed to write any.
+    compileall.compile_dir(Path(scheduler_worker.__file__).parent, quiet=1)
     costs = {}
     for hosts in sorted(sizes):
         smaller, costs = costs, {}
@@ -75,6 +80,7 @@ def every_command(broker, sizes=SIZES, cases=CASES, limit=LIMIT_SECONDS, with_pr
                         costs[name] = cost = _cost(runner, hosts)
                 except (CaseFailed, OutOfTime) as error:
                     yield _miss(work, error, limit)
+                    wait_for_quiet(cloud.process)
                     continue
                 yield Result(work, cost.seconds, limit, " s", str(cost))
                 if name in smaller:
@@ -113,6 +119,7 @@ def _effects_on_others(cases, cloud, scene, limit):
                     runs.append(runner.run())
         except (CaseFailed, OutOfTime) as error:
             yield _miss(work, error, limit)
+            wait_for_quiet(cloud.process)
             continue
         calls = probe.during(runs)
         detail = (

@@ -13,6 +13,7 @@ from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.load import why_load_is_ignored
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size, read_report
+from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
 from scheduler_worker.cmd.manage.inputs.host_tables import VOCABULARY
 from scheduler_worker.cmd.manage.inputs.instances import Warn
@@ -107,10 +108,16 @@ class _Fleet:
 
 
 def read_fleet(path: str) -> Snapshot:
-    fleet = _Fleet(path)
-    for entry in progress.over(tables.read_entries(path, VOCABULARY), "Reading the fleet file"):
-        with entry.locating_errors():
-            _read_entry(entry, fleet)
+    fleet, text = _Fleet(path), tables.read_text(path)
+    with (
+        progress.task("Reading the lines of the fleet file", text.count("\n")) as task,
+        # JSON has no cycles, and collecting would walk all of a large export again and again.
+        garbage.collect_after(garbage.NEVER),
+    ):
+        for entry in tables.entries_in(path, text, VOCABULARY):
+            with entry.locating_errors():
+                _read_entry(entry, fleet)
+            task.done = entry.line
     snapshot = fleet.snapshot()
     lookalikes.warn_of(lookalikes.names_in(snapshot))
     return snapshot
