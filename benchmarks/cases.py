@@ -150,6 +150,9 @@ def _make_first_reports(scene):
 
 
 def _make_later_reports(scene):
+    """A publisher that listens sends only what has changed, as the bridge and the agent do."""
+    if not scene.entries:
+        scene.publisher.on_resync(lambda: None, name=TRIAL)
     _make_reports(scene)
     _publish(scene)
     _make_reports(scene)

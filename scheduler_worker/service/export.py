@@ -13,7 +13,7 @@ from typing import Any
 import cachetools
 import msgspec
 
-from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
+from scheduler_worker.bus.wire.listing import as_json, write_aggregate
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.priority import give_way
@@ -38,7 +38,7 @@ RECORD_KEYS: dict[type[Record], str] = {
     HostType: "host_types",
 }
 # No other thread runs while a reply is encoded, which for this size takes about a millisecond.
-PAGE_BYTES = 128 << 10
+PAGE_BYTES = 256 << 10
 # A snapshot keeps old reports in memory, so it is dropped once nobody has asked for it this long.
 _IDLE_SECONDS = 120
 _MOST_UNDER_WAY = 16
@@ -54,29 +54,27 @@ class _Export:
             *(record for record in snapshot.records if type(record) in RECORD_KEYS),
         ]
 
-    def page(self, offset: int, room: int) -> tuple[Json, int | None]:
-        """The items from `offset` on that fill `room` bytes, and the next offset, if any."""
-        page: Json = {"format": FORMAT, "taken_at": self._taken_at, "hosts": []}
-        page |= {key: [] for key in RECORD_KEYS.values()}
-        for position in range(offset, len(self._items)):
+    def page(self, offset: int, room: int) -> tuple[bytes, int | None]:
+        """The JSON of the items from `offset` on that fill `room`, and the next offset, if any."""
+        lists: dict[str, list[msgspec.Raw]] = {key: [] for key in ("hosts", *RECORD_KEYS.values())}
+        while room > 0 and offset < len(self._items):
             give_way()
-            key, row = self._row(self._items[position])
-            page[key].append(row)
-            room -= len(msgspec.json.encode(row))
-            if room <= 0 and position + 1 < len(self._items):
-                return page, position + 1
-        return page, None
+            key, row = self._row(self._items[offset])
+            lists[key].append(msgspec.Raw(text := as_json(row)))
+            offset, room = offset + 1, room - len(text)
+        part = {"format": FORMAT, "taken_at": self._taken_at, **lists}
+        return msgspec.json.encode(part), offset if offset < len(self._items) else None
 
-    def _row(self, item: NodeSnapshot | Record) -> tuple[str, Json]:
+    def _row(self, item: NodeSnapshot | Record) -> tuple[str, object]:
         if isinstance(item, NodeSnapshot):
-            report = self._redactor.report(write_report(item.report))
+            report = self._redactor.report(item.report)
             is_stale = self._taken_at - item.reported_at > self._stale_after
             return "hosts", report | {"outage": "stale"} if is_stale else report
         key = RECORD_KEYS[type(item)]
         if isinstance(item, Aggregate):
             return key, write_aggregate(item)
         # A hold that an earlier release stored has each member's whole request.
-        return key, plain(self._redactor.hold(item) if isinstance(item, Hold) else item)
+        return key, self._redactor.hold(item) if isinstance(item, Hold) else item
 
 
 class Exports:
@@ -89,7 +87,7 @@ class Exports:
         self._by_id = cachetools.TTLCache[str, _Export](_MOST_UNDER_WAY, _IDLE_SECONDS)
 
     def begin(self, must_be_fresh: bool = False) -> Json:
-        """Take a snapshot, and return its first page.
+        """Take a snapshot, and return its first page, whose `part` is still JSON text.
 
         Behind Nova, one that `must_be_fresh` shows all that Nova's API had finished by this call.
         """
@@ -98,8 +96,8 @@ class Exports:
         first = self._page(secrets.token_hex(8), self._new_export(), 0)
         return first | {"rules": rules_of(self._scheduler.engine)}
 
-    def parts(self, most_bytes: int) -> Iterator[Json]:
-        """Take a snapshot, and yield all of its parts, for a reader that needs no bus."""
+    def parts(self, most_bytes: int) -> Iterator[bytes]:
+        """Take a snapshot, and yield each part as JSON, for a reader that needs no bus."""
         export = self._new_export()
         offset: int | None = 0
         while offset is not None:

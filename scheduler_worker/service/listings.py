@@ -8,34 +8,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from scheduler_worker.bus.wire.listing import plain, write_aggregate, write_report
+from scheduler_worker.bus.wire.listing import plain, write_aggregate
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.priority import in_portions
 from scheduler_worker.model.records import Aggregate, Claim
-from scheduler_worker.model.text import duration
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover.check import current_reserve
 from scheduler_worker.planning.failover.status import reserved_on
+from scheduler_worker.service.host_summary import host_summary
 from scheduler_worker.service.inspector import Inspector
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
-from scheduler_worker.state.fleet.state import HostState, split_values
-from scheduler_worker.state.topology.domains import RACK_KEY
+from scheduler_worker.state.fleet.state import HostState
 
 Key = TypeVar("Key")
 Json = dict[str, Any]
 
 # A listing that has paused for longer than this has probably been given up.
 _PAUSE_SECONDS = 10.0
-_NO_REASON = {
-    "disabled": "no reason was given",
-    "down": "its compute service is down",
-    "stale": "there is no recent news of it",
-}
 
 
 class _SortedKeys(Generic[Key]):
@@ -115,7 +109,7 @@ class Listings:
 
     def _redacted(self, nodes: list[Json]) -> list[Json]:
         redactor = self._scheduler.redactor()
-        return [node | {"report": redactor.report(node["report"])} for node in nodes]
+        return [node | {"report": plain(redactor.report(node["report"]))} for node in nodes]
 
 
 # The rest runs on the owner's thread.
@@ -140,7 +134,7 @@ def _keys_where(cache: HostCache, now: float, where: Conditions) -> set[NodeKey]
 def _node_rows(
     cache: HostCache, now: float, keys: list[tuple[str, NodeKey]], detail: bool
 ) -> list[Json]:
-    view = _detail if detail else summary
+    view = _detail if detail else host_summary
     return [
         view(node, cache, now) | {"marker": marker}
         for marker, key in keys
@@ -180,44 +174,6 @@ def _aggregates(cache: HostCache, now: float) -> list[Aggregate]:
     return list(cache.aggregates)
 
 
-def summary(node: HostState, cache: HostCache, now: float) -> Json:
-    """Used figures include claims, and limits include overcommit. A null limit is none."""
-    load, expected_load = cache.fleet.load_in_percent(node, now)
-    state = cache.state_of(node, now)
-    is_over_the_limit = cache.fleet.loads.present.item(node.row) > cache.fleet.settings.load.hot
-    return {
-        "host": node.host,
-        "nodename": node.nodename,
-        "state": state,
-        "why_not_up": _why_not_up(node, state, now),
-        "zones": sorted(node.zones),
-        "racks": sorted(split_values(node.metadata_values(RACK_KEY)) - {""}),
-        "report_age": round(now - node.reported_at, 1),
-        "load": load,
-        "expected_load": expected_load,
-        # Nova's own count lags behind the list.
-        "instances": (node.instance_count if node.report.instances else node.num_instances)
-        - node.reserved_count,
-        "resources": {
-            name: {
-                "used": amounts.used,
-                "limit": None if math.isinf(amounts.usable) else amounts.usable * amounts.ratio,
-            }
-            for name, amounts in node.resource_usage().items()
-        },
-        "held_resources": dict(node.reserved),
-        "is_hot": state == "up" and load is not None and is_over_the_limit,
-    }
-
-
-def _why_not_up(node: HostState, state: str, now: float) -> str | None:
-    if state == "up":
-        return None
-    if state == "stale" and node.report.outage != "stale":
-        return f"no report for {duration(now - node.reported_at)}"
-    return node.report.disabled_reason or _NO_REASON[state]
-
-
 def _measured(load: Load, now: float) -> Json:
     """The node's last reading, even if it is too old to count, with the busiest instance first."""
     return {
@@ -229,11 +185,12 @@ def _measured(load: Load, now: float) -> Json:
 
 
 def _detail(node: HostState, cache: HostCache, now: float) -> Json:
-    return summary(node, cache, now) | {
+    return host_summary(node, cache, now) | {
         "aggregates": sorted(aggregate.name for aggregate in node.aggregates),
         "host_type": node.host_type,
         "host_type_record": plain(cache.pool.record_of(node.key)),
-        "report": write_report(node.own_report),
+        # `Listings` writes this, without the secrets in it, once the owner is free again.
+        "report": node.own_report,
         "measured": _measured(node.load, now) if node.load else None,
         "claims": [_claim(claim, cache) for claim in cache.claims.on_node(node.key)],
         "held": cache.holds.amounts_of(cache.slots.charged_to(node.key)),

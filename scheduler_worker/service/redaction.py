@@ -15,9 +15,12 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from scheduler_worker.bus.wire.instances import InstanceWriter
+from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.objects import fields
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.model.holds import Hold
+from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.cache import HostCache
 
@@ -136,15 +139,15 @@ class Redactor:
         members = (replace(each, spec=self.stored_spec(each.spec)) for each in hold.members)
         return replace(hold, members=tuple(members))
 
-    def report(self, report: Json) -> Json:
+    def report(self, report: HostReport) -> Json:
         """A host's report as `write_report` gives it, whose instances may have their requests."""
-        if "instances" not in report:
-            return report
-        return report | {"instances": list(map(self._instance, report["instances"]))}
+        return write_report(report, self._instances)
 
-    def _instance(self, entry: Json | str) -> Json | str:
-        if isinstance(entry, str):
-            return entry
+    @functools.cached_property
+    def _instances(self) -> InstanceWriter:
+        return InstanceWriter(self._instance)
+
+    def _instance(self, entry: Json) -> Json:
         entry = dict(entry)
         if "image_properties" in entry:
             entry["image_properties"] = self._properties(entry["image_properties"])

@@ -9,7 +9,7 @@ import copy
 import json
 import math
 
-from scheduler_worker.bus.wire.listing import plain, write_report
+from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.cmd.manage.inputs.fleets import read_fleet
 from scheduler_worker.cmd.manage.inputs.requests import read_requests
@@ -22,6 +22,7 @@ from scheduler_worker.service.api.reports import ReportApi
 from tests.support import wire
 from tests.support.builders import report, spec
 from tests.support.domains import GROUP_FILTERS, RULE_FILTERS, cloud_of, profile, under
+from tests.support.wire import as_sent
 
 
 def nested(depth):
@@ -172,9 +173,9 @@ class Target:
         assert cloud.node("first").total_usable_ram_mb == 16384
         assert cloud.select(memory_mb=2**39, ignore_hosts=self._others("last")) == ["last"]
         for node in cloud.cache.fleet.nodes[len(self.nodes) :]:
-            listed = json.loads(json.dumps(write_report(node.own_report), allow_nan=False))
+            listed = json.loads(json.dumps(as_sent(node.own_report), allow_nan=False))
             given = {name: value for name, value in listed.items() if value is not None}
-            assert write_report(read_report(listed, None)) == given
+            assert as_sent(read_report(listed, None)) == given
         for extra_specs in {}, {"hw:numa_nodes": "1", "cpu_info:vendor": "Intel"}:
             with clear_errors(NoValidHost):
                 cloud.select(extra_specs=extra_specs)

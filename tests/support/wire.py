@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+from scheduler_worker.bus.wire.instances import InstanceWriter
+from scheduler_worker.bus.wire.listing import plain, write_report
+
 DIRECTORY = Path(__file__).parents[1] / "data" / "wire"
 
 
@@ -35,3 +38,8 @@ def fields(nova_object):
 def opened(message):
     """Not by its `payload`: a worker that has run in this process gave kombu its own decoder."""
     return json.loads(json.loads(message.body)["oslo.message"])
+
+
+def as_sent(report):
+    """A `HostReport` as the plain JSON that a host would send."""
+    return plain(write_report(report, InstanceWriter()))

@@ -5,7 +5,9 @@ Many instances have the same project, flavor and image, so equal descriptions sh
 
 import contextlib
 import functools
+import operator
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 from weakref import WeakValueDictionary
 
@@ -76,6 +78,9 @@ _Entries = list[Identifier | ListedInstance]
 _UNDESCRIBED = Instance()
 _DEFAULT_MOBILITY = Mobility()
 _FIELD = "instances.request"
+# These tell one instance from another. `_kind_of` gives all the other fields but its group.
+_OWN_FIELDS = ("name", "project_id", "numa_cells", "pinned_cpus", "moved_at", "may_relieve")
+_kind_of = operator.attrgetter("shape", "flavor_id", "image_properties", "movable", "mobility")
 _shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
 
@@ -119,28 +124,42 @@ def read_instance(entry: str | ListedInstance) -> tuple[str, Instance]:
     )
 
 
-def write_instance(uuid: str, instance: Instance) -> str | dict[str, Any]:
-    """Returns the shortest entry that `read_instance` reads back as this instance."""
-    request = msgspec.json.decode(instance.shape.keywords) if instance.shape else {}
-    if group := instance.group:
-        request["group"] = {name: getattr(group, name) for name in _Group.__struct_fields__}
+class InstanceWriter:
+    """Writes the shortest entries that `read_instance` reads back as the same instances.
+
+    What many instances have in common is written, and passed through `redact`, only once. Entries
+    share those parts, so they must not be changed.
+    """
+
+    def __init__(self, redact: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
+        self._redact = redact
+        self._common: dict[object, dict[str, Any]] = {}
+
+    def write(self, uuid: str, instance: Instance) -> str | dict[str, Any]:
+        kind = _kind_of(instance)
+        if (common := self._common.get(kind)) is None:
+            common = self._common[kind] = self._redact(_common_fields(instance))
+        entry = {"uuid": uuid, **common}
+        for name in _OWN_FIELDS:
+            if (value := getattr(instance, name)) != getattr(_UNDESCRIBED, name):
+                entry[name] = value
+        if group := instance.group:
+            written = {name: getattr(group, name) for name in _Group.__struct_fields__}
+            entry["request"] = {**common.get("request", {}), "group": written}
+        return entry if len(entry) > 1 else uuid
+
+
+def _common_fields(instance: Instance) -> dict[str, Any]:
     fields = {
-        "name": instance.name,
-        "project_id": instance.project_id,
         "flavor_id": instance.flavor_id,
         "image_properties": dict(instance.image_properties) or None,
-        "request": request or None,
-        "movable": instance.movable if request or instance.movable is not True else None,
-        "numa_cells": instance.numa_cells or None,
-        "pinned_cpus": instance.pinned_cpus or None,
-        "moved_at": instance.moved_at,
-        "may_relieve": None if instance.may_relieve else False,
+        "request": instance.shape and msgspec.json.decode(instance.shape.keywords),
+        "movable": instance.movable if instance.shape or instance.movable is not True else None,
     }
     for name, value in msgspec.structs.asdict(instance.mobility).items():
         if value != getattr(_DEFAULT_MOBILITY, name):
             fields[name] = value
-    described = {name: value for name, value in fields.items() if value is not None}
-    return {"uuid": uuid, **described} if described else uuid
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def request_of(instance: Instance, reader: RequestReader) -> Request:

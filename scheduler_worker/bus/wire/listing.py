@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from scheduler_worker.bus.wire.instances import write_instance
+from scheduler_worker.bus.wire.instances import InstanceWriter
 from scheduler_worker.model.hardware import PciPool
 from scheduler_worker.model.records import Aggregate
 from scheduler_worker.model.report import HostReport
@@ -14,11 +14,15 @@ from scheduler_worker.model.report import HostReport
 
 def plain(value: Any) -> Any:
     """Converts a value to JSON's types. Sets come out sorted, so that output can be compared."""
-    return msgspec.json.decode(msgspec.json.encode(value, order="deterministic"))
+    return msgspec.json.decode(as_json(value))
 
 
-def write_report(report: HostReport) -> dict[str, Any]:
-    """Returns the fields that `read_report` would turn into an equal report."""
+def as_json(value: Any) -> bytes:
+    return msgspec.json.encode(value, order="deterministic")
+
+
+def write_report(report: HostReport, writer: InstanceWriter) -> dict[str, Any]:
+    """Returns the fields that, once they are `plain`, `read_report` turns into an equal report."""
     measured_at = report.timestamp
     instances = report.instances
     fields = {
@@ -33,14 +37,14 @@ def write_report(report: HostReport) -> dict[str, Any]:
         "inventories": report.inventories,
         "numa_cells": report.hardware.cells or None,
         "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
-        "instances": None if instances is None else [*starmap(write_instance, instances.items())],
+        "instances": None if instances is None else [*starmap(writer.write, instances.items())],
         "consumers": report.consumers,
         "is_summary": report.is_summary or None,
         "stats": report.stats,
         "metrics": report.metrics,
         "load": report.load,
     }
-    return dict(plain(report.extra | _without_nulls(fields)))
+    return report.extra | _without_nulls(fields)
 
 
 def write_aggregate(aggregate: Aggregate) -> dict[str, Any]:

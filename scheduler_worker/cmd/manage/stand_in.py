@@ -16,8 +16,8 @@ from scheduler_worker.engine.filters.load import IoOpsFilter
 from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.planning import capacity
 from scheduler_worker.planning.explain.explanation import explain
-from scheduler_worker.service import listings
 from scheduler_worker.service.configuration import cache_settings, load_engine, request_reader
+from scheduler_worker.service.host_summary import host_summary
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.snapshot import Snapshot
 
@@ -43,7 +43,7 @@ class StandIn:
         cache = self.draft.cache
         wanted = nodes_where(cache.fleet, conditions)
         nodes = sorted((x for x in cache.fleet.nodes if wanted[x.row]), key=lambda node: node.key)
-        return [listings.summary(node, cache, self.draft.now) for node in nodes]
+        return [host_summary(node, cache, self.draft.now) for node in nodes]
 
     def explain(self, *, host: str | None = None, **request: Unpack[Request]) -> dict[str, Any]:
         read = self._reader.read(**to_arguments(request))

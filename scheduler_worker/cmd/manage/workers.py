@@ -1,9 +1,11 @@
 """The connection to the running workers."""
 
+import base64
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 from oslo_config import cfg
 
 from scheduler_worker.bus.rpc.transport import rpc_url
@@ -55,15 +57,16 @@ class Workers(Client):
     def export_parts(self, is_fresh: bool = False) -> Iterator[dict[str, Any]]:
         """The parts of one snapshot. Each has the export's keys, and some of each list's items."""
         with progress.task("Fetching hosts from a worker") as task:
-            page = self._call("export", {"fresh": is_fresh}, version="1.4")
+            page = self._call("export", {"fresh": is_fresh, "packed": True}, version="1.7")
             self.rules = page.get("rules")
-            yield page["part"]
-            while page["next"] is not None:
-                task.done += len(page["part"]["hosts"])
-                arguments = {"id": page["id"], "offset": page["next"]}
-                if not (page := self._call_until_answered("export", arguments, version="1.3")):
+            while True:
+                yield (part := msgspec.json.decode(base64.b64decode(page["part"])))
+                if page["next"] is None:
+                    return
+                task.done += len(part["hosts"])
+                arguments = {"id": page["id"], "offset": page["next"], "packed": True}
+                if not (page := self._call_until_answered("export", arguments, version="1.7")):
                     raise SchedulerUnavailable("The worker that began the export no longer has it.")
-                yield page["part"]
 
     def capacities(self, flavors: Flavors) -> list[Answer]:
         return count_each(flavors, lambda request: self.capacity(**request))

@@ -120,7 +120,7 @@ class RoomTask(PeriodicTask, Collector):
         # If the child has given up, its last words will say why.
         with contextlib.suppress(BrokenPipeError):
             for part in self._assembly.exports.parts(_PART_BYTES):
-                child.stdin.write(msgspec.json.encode(part) + b"\n")
+                child.stdin.write(part + b"\n")
                 child.stdin.flush()
                 if self._stopping.wait(_NAP_SECONDS):
                     raise SchedulerError("the worker is stopping")

@@ -1,9 +1,11 @@
 """The calls that operators and their tools make."""
 
+import base64
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 from oslo_messaging import Target
 
 from scheduler_worker.bus.wire.fanouts import read_aggregate
@@ -25,7 +27,7 @@ from scheduler_worker.storage.history.archive import Query
 Json = dict[str, Any]
 
 # Decisions wait while a page is encoded as one message, so a larger limit is cut.
-PAGE_SIZE = 250
+PAGE_SIZE = 200
 DETAILED_PAGE_SIZE = 25
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
@@ -79,7 +81,9 @@ class ExplainApi:
         return {"decisions": within_message_limit(newest_first)[::-1]}
 
     def list_decisions(self, context: Context, **query: Any) -> list[Json]:
-        return within_message_limit(self._history.page(parse(query, Query, "")))
+        asked = parse(query, Query, "")
+        limit = min(asked.limit, DETAILED_PAGE_SIZE if asked.detail else PAGE_SIZE)
+        return within_message_limit(self._history.page(replace(asked, limit=limit)))
 
     def _explain(self, request: Request, host: Any) -> Any:
         return plain(self._inspector.explain(request, parse(host or "", str, "host")))
@@ -88,7 +92,7 @@ class ExplainApi:
 class ListingApi:
     """What the cache holds."""
 
-    target = Target(namespace="worker", version="1.6")
+    target = Target(namespace="worker", version="1.7")
 
     def __init__(self, listings: Listings, exports: Exports) -> None:
         self._listings = listings
@@ -119,12 +123,25 @@ class ListingApi:
         return self._listings.aggregates()
 
     def export(
-        self, context: Context, id: Any = None, offset: Any = 0, fresh: Any = False
+        self,
+        context: Context,
+        id: Any = None,
+        offset: Any = 0,
+        fresh: Any = False,
+        packed: Any = False,
     ) -> Json | None:
         """With no `id`, the first page of a new export. None if this worker does not have `id`."""
+        page: Json | None
         if id is None:
-            return self._exports.begin(parse(fresh, bool, "fresh"))
-        return self._exports.resume(parse(id, str, "id"), parse(offset, _Offset, "offset"))
+            page = self._exports.begin(parse(fresh, bool, "fresh"))
+        elif not (
+            page := self._exports.resume(parse(id, str, "id"), parse(offset, _Offset, "offset"))
+        ):
+            return None
+        # The library would encode the part twice more, and far more slowly than it does Base64.
+        if parse(packed, bool, "packed"):
+            return page | {"part": base64.b64encode(page["part"]).decode()}
+        return page | {"part": msgspec.json.decode(page["part"])}
 
 
 class AggregatesApi:

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.cmd.manage.base import cell
 from tests.support import hardware
 from tests.support.builders import report
 from tests.support.manage import manage
 from tests.support.processes import script, write_config
+from tests.support.wire import as_sent
 
 
 def test_the_demo_places_workloads_and_explains_a_refusal(tmp_path):
@@ -126,4 +126,4 @@ def test_text_stays_text(formatter, value, expected):
 )
 def test_a_listed_report_reads_back_as_it_was(given):
     original = read_report(given, None)
-    assert read_report(json.loads(json.dumps(write_report(original))), None) == original
+    assert read_report(json.loads(json.dumps(as_sent(original))), None) == original

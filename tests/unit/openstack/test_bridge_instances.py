@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 
-from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.objects import versioned
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.openstack.bridge import queries, tables
 from scheduler_worker.openstack.bridge.database import db_time
 from scheduler_worker.openstack.bridge.instances import NodeInstances
 from tests.support.builders import report
+from tests.support.wire import as_sent
 
 NOW = datetime(2030, 1, 1)
 NODE = SimpleNamespace(host="a", hypervisor_hostname="a", updated_at=NOW)
@@ -47,7 +47,7 @@ class Nova:
         """Returns the instance's entry after a worker has read the report and exported it again."""
         with self.engine.connect() as cell:
             entries = NodeInstances(cell, self.engine, ["a"], False).counted_by(NODE, [])
-        (entry,) = write_report(read_report(report("a", instances=entries), None))["instances"]
+        (entry,) = as_sent(read_report(report("a", instances=entries), None))["instances"]
         return {name: entry[name] for name in entry.keys() - {"uuid", "request", "movable"}}
 
 

@@ -13,6 +13,7 @@ from scheduler_worker.service import export as exports
 from scheduler_worker.service import listings
 from scheduler_worker.service.api.operations import ListingApi
 from scheduler_worker.service.inspector import Inspector
+from scheduler_worker.service.redaction import Redactor
 from scheduler_worker.state.snapshot import Snapshot
 from tests.support.builders import Cloud, report
 from tests.support.holds import Desk, member
@@ -104,7 +105,7 @@ def test_an_export_reads_the_cache_once_and_writes_each_host_once(monkeypatch):
     monkeypatch.setattr(exports, "PAGE_BYTES", 5000)
     workers = InTurns(Cloud(*(report(f"h{n}") for n in range(200))))
     snapshots = count_calls(monkeypatch, Snapshot, "of")
-    writes = count_calls(monkeypatch, exports, "write_report")
+    writes = count_calls(monkeypatch, Redactor, "report")
 
     assert len(export(workers)["hosts"]) == 200
     assert len(snapshots) == 1

@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from scheduler_worker.bus.wire.listing import plain
+from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.engine.catalogue import CONSTRAINTS, FILTERS, WEIGHERS, entry_points
 from scheduler_worker.engine.drivers.solver_plugins import COSTS
 from scheduler_worker.model.holds import Hold, Member
@@ -12,6 +14,7 @@ from scheduler_worker.service.holds.operations import Holds
 from tests.support import wire
 from tests.support.builders import Cloud, Service, instance, report, running
 from tests.support.holds import Desk, member
+from tests.support.wire import as_sent
 
 RECORDED = [
     path.stem
@@ -97,8 +100,8 @@ def test_what_is_kept_of_a_reported_instance_asks_the_same():
         spec={"pci_requests": [{"count": 1, "spec": [{"vendor_id": "10de"}]}]},
         entry={"movable": "it is shelved", "image_properties": {"hw_numa_cpus.0": "0"}},
     )
-    given = running("a", entry, "db")
-    assert Cloud().scheduler.redactor().report(given) == given
+    given = read_report(running("a", entry, "db"), None)
+    assert plain(Cloud().scheduler.redactor().report(given)) == as_sent(given)
 
 
 def test_a_hold_of_an_earlier_release_is_exported_without_its_secrets():

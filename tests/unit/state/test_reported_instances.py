@@ -5,13 +5,13 @@ import json
 import pytest
 
 from scheduler_worker.bus.wire.instances import request_of
-from scheduler_worker.bus.wire.listing import write_report
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.state.draft import Draft
 from tests.support.builders import Cloud, group, instance, report, running
 from tests.support.hardware import cell, devices, pool
 from tests.support.manage import manage
+from tests.support.wire import as_sent
 
 DB = {"id": "db", "policy": "anti-affinity", "max_server_per_host": 1, "scope": "rack"}
 PINNED = {"hw:cpu_policy": "dedicated", "hw:mem_page_size": "2048"}
@@ -20,7 +20,7 @@ PINNED = {"hw:cpu_policy": "dedicated", "hw:mem_page_size": "2048"}
 def test_an_export_keeps_all_of_an_entry():
     known = {"project_id": "p1", "flavor_id": "5", "movable": "licensed", "numa_cells": [1]}
     entries = [instance("vm", entry=known, hints={}, availability_zone=None, group=DB), "bare"]
-    assert write_report(read_report(running("a", *entries), None))["instances"] == entries
+    assert as_sent(read_report(running("a", *entries), None))["instances"] == entries
 
 
 def test_equal_requests_are_stored_once_and_counted():

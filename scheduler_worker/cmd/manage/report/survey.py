@@ -24,9 +24,9 @@ from scheduler_worker.planning.moves.groups import Groups
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.repairing import outside_their_zones
 from scheduler_worker.planning.moves.restrictions import Restrictions
-from scheduler_worker.service import listings
 from scheduler_worker.service.configuration import failover_scope, request_reader
 from scheduler_worker.service.holds import describing
+from scheduler_worker.service.host_summary import host_summary
 from scheduler_worker.state.snapshot import Snapshot
 from scheduler_worker.state.topology.domains import RACK_KEY
 
@@ -79,7 +79,7 @@ class Survey:
         # These are as `list_hosts` gives them, in the order of `nodes`.
         self.nodes = sorted(fleet.nodes, key=lambda node: node.key)
         self.rows: list[Json] = [
-            listings.summary(node, self.cache, self.taken_at)
+            host_summary(node, self.cache, self.taken_at)
             | {"reserved": reserved_on(reserve, node) if reserve and self.is_reserve_kept else {}}
             for node in self.nodes
         ]
