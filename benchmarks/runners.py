@@ -9,9 +9,8 @@ import resource
 import shlex
 import subprocess
 import time
+from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from benchmarks.bus import processes
 from benchmarks.cases import CASES, Command, name_of
@@ -59,9 +58,9 @@ class Runner(contextlib.ExitStack):
 
     def _watch(self, pid, is_over):
         """`is_over` waits for at most the seconds that it is given."""
-        process, deadline = psutil.Process(pid), time.monotonic() + self._limit
+        deadline = time.monotonic() + self._limit
         while time.monotonic() < deadline:
-            self.own_memory = max(self.own_memory, process.memory_info().rss)
+            self.own_memory = max(self.own_memory, _peak_memory(pid))
             rise = self._worker.memory_info().rss - self._worker_at_first
             self.worker_rise = max(self.worker_rise, rise)
             if is_over(_SAMPLE_SECONDS):
@@ -163,6 +162,12 @@ def _call_when_asked(index, address, worker_pid, pipe):
 def _has_ended(command, seconds):
     time.sleep(seconds)
     return command.poll() is not None
+
+
+def _peak_memory(pid):
+    """Unlike psutil's figure, this has any peak between two samples. It is 0 after the end."""
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[1]) << 10 if peak else 0
 
 
 def _children_cpu():
