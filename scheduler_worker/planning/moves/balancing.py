@@ -1,9 +1,10 @@
 """Finds moves that take load from a full host to an emptier one."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, HostState, Mask, Search
-from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.fleet import Change, Fleet
 
 # A move must leave its target less loaded than its source was, by at least this share of a host.
 _MIN_GAIN = 0.05
@@ -28,17 +29,56 @@ _Vetoes = Mapping[Hashable, tuple[HostState, ...]]
 _NO_VETOES: _Vetoes = {}
 
 
-def loads(fleet: Fleet, guest: Guest | None = None, more: int = 0) -> Column:
-    """Returns the used share of each node's fullest resource, given `more` copies of the guest."""
-    load = np.zeros(len(fleet))
-    for resource in _RESOURCES:
-        usage = fleet.resource_usage(resource)
-        used = usage.used
-        if guest:
-            amounts = (guest.request.demand.on_node(has).get(resource, 0) for has in (True, False))
-            used = used + more * np.where(fleet.resource_usage(PCPU).limit > 0, *amounts)
-        np.maximum(load, used / np.where(usage.limit > 0, usage.limit, np.inf), out=load)
-    return load
+class _Size(NamedTuple):
+    """What a guest takes of each of `_RESOURCES`, on a node with a PCPU inventory and without."""
+
+    with_pcpu: tuple[int, ...]
+    without_pcpu: tuple[int, ...]
+
+    @classmethod
+    def of(cls, guest: Guest) -> Self:
+        on_nodes = map(guest.request.demand.on_node, (True, False))
+        return cls(*(tuple([amounts.get(x, 0) for x in _RESOURCES]) for amounts in on_nodes))
+
+
+class _Fullness:
+    """How full the nodes are. Call `update` after each move."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._facts_seen = -1
+        self.update()
+
+    def update(self) -> None:
+        fleet = self._fleet
+        usages = [fleet.resource_usage(resource) for resource in _RESOURCES]
+        # A move alters a limit only if it gives a spare host a type, which changes its facts.
+        if self._facts_seen != fleet.changes.latest[Change.FACTS]:
+            self._facts_seen = fleet.changes.latest[Change.FACTS]
+            self._limits = [np.where(each.limit > 0, each.limit, np.inf) for each in usages]
+            self._has_pcpu = fleet.resource_usage(PCPU).limit > 0
+        self._used = [each.used for each in usages]
+        self.loads: Column = functools.reduce(np.maximum, map(np.divide, self._used, self._limits))
+
+    def loads_with(self, size: _Size) -> Column:
+        """Returns the load that each node would have with one more guest of this size."""
+        loads = self.loads
+        for used, limit, *amounts in zip(self._used, self._limits, *size, strict=True):
+            if any(amounts):
+                taken = amounts[0] if len({*amounts}) == 1 else np.where(self._has_pcpu, *amounts)
+                loads = np.maximum(loads, (used + taken) / limit)
+        return loads
+
+    def load_without(self, size: _Size, row: int) -> float:
+        """Returns the load that one node would have with one guest of this size fewer."""
+        amounts = size.with_pcpu if self._has_pcpu[row] else size.without_pcpu
+        resources = zip(self._used, self._limits, amounts, strict=True)
+        return max(0.0, *((used.item(row) - x) / limit.item(row) for used, limit, x in resources))
+
+
+def loads(fleet: Fleet) -> Column:
+    """Returns the used share of each node's fullest resource."""
+    return _Fullness(fleet).loads
 
 
 def level_all(mover: Mover, allows_penalty: bool) -> bool:
@@ -47,92 +87,105 @@ def level_all(mover: Mover, allows_penalty: bool) -> bool:
     A node for which no move is found is not looked at again.
     """
     before, unsettled = len(mover.moves), mover.usable.copy()
+    fullness = _Fullness(mover.fleet)
     with progress.task("Finding moves that even out the load") as task:
         while unsettled.any() and mover.moves_left >= 1:
-            row = np.where(unsettled, loads(mover.fleet), -1).argmax()
-            unsettled[row] = _level(mover, mover.fleet.nodes[row], allows_penalty)
+            row = np.where(unsettled, fullness.loads, -1).argmax()
+            if _level(mover, fullness, mover.fleet.nodes[row], allows_penalty):
+                fullness.update()
+            else:
+                unsettled[row] = False
             task.done = len(mover.moves)
     return len(mover.moves) > before
 
 
 def level_any(mover: Mover) -> bool:
     """Makes one move, off the fullest node that has one, and tells whether it did."""
-    fullest = np.argsort(-loads(mover.fleet))
-    return any(_level(mover, mover.fleet.nodes[row], True) for row in fullest if mover.usable[row])
+    fullness = _Fullness(mover.fleet)
+    nodes = (mover.fleet.nodes[row] for row in np.argsort(-fullness.loads) if mover.usable[row])
+    return any(_level(mover, fullness, node, True) for node in nodes)
 
 
 class _Option(NamedTuple):
-    """A guest whose leaving would lower its host's load."""
+    """The guests of one size, the leaving of any of which would lower their host's load."""
 
-    guest: Guest
-    # This is the load that each node would have if it took the guest.
+    guests: list[Guest]
+    # This is the load that each node would have if it took one of them.
     after: Column
+    # These nodes could take one and still be far enough below the source's present load.
+    targets: Mask
     # This is how much nearer to the mean load the source and each such target would come.
     gain: Column
-    # These nodes could take the guest and still be far enough below the source's present load.
-    targets: Mask
-
-    @property
-    def best_gain(self) -> float:
-        return float(self.gain[self.targets].max())
+    # This is the highest gain at any of the targets.
+    best_gain: float
+    # No target would be less loaded than this.
+    lowest_load: float
 
 
 def _level(
-    mover: Mover, node: HostState, allows_penalty: bool, vetoes: _Vetoes = _NO_VETOES
+    mover: Mover,
+    fullness: _Fullness,
+    node: HostState,
+    allows_penalty: bool,
+    vetoes: _Vetoes = _NO_VETOES,
 ) -> bool:
     """Makes the move that brings both hosts nearest to the mean, if there is one.
 
     A move that adds a soft penalty is the last choice, and is made only with `allows_penalty`.
     """
-    load, peers = loads(mover.fleet), mover.usable & mover.reachable_from(node)
-    if load[node.row] - _MIN_GAIN < load[peers].min():
+    load, peers = fullness.loads, mover.usable & mover.reachable_from(node)
+    if not (peers & (load <= load[node.row] - _MIN_GAIN)).any():
         return False
+    mean = float(load[peers].mean())
+    options = sorted(_options(mover, fullness, node, peers, mean), key=lambda x: -x.best_gain)
     best, best_rank = None, (math.inf if allows_penalty else 0, math.inf, 0)
-    # Searching for targets takes most of the time, so it is skipped for a guest that cannot win.
-    for option in sorted(_options(mover, node, load, peers), key=lambda each: -each.best_gain):
-        guest, after = option.guest, option.after
-        if (0, -option.best_gain, guest.ram) >= best_rank:
-            continue
-        vetoed = mover.fleet.mask_of(vetoes.get(guest.placement_key, ()))
-        search = mover.search(MoveRequest(guest, "", option.targets & ~vetoed))
-        if search.candidates.any():
+    for guests, after, targets, gain, best_gain, lowest_load in options:
+        for guest in guests:
+            # Searching takes most of the time, so it is skipped for a guest that cannot win.
+            if (0, -best_gain, guest.ram) >= best_rank:
+                continue
+            vetoed = mover.fleet.mask_of(vetoes.get(guest.placement_key, ()))
+            search = mover.search(MoveRequest(guest, "", targets & ~vetoed))
+            if not search.candidates.any():
+                continue
             penalty = _narrow_to_least_penalty(mover, guest, node, search)
-            row = np.where(search.candidates, after, np.inf).argmin()
+            rows = search.candidates.nonzero()[0]
+            row = rows[after[rows].argmin()]
             search.candidates = search.candidates & (after <= after[row] + _LOAD_TOLERANCE)
-            if (rank := (penalty, -option.gain[row], guest.ram)) < best_rank:
+            if (rank := (penalty, -gain[row], guest.ram)) < best_rank:
                 best, best_rank = (guest, search), rank
+            # The other guests of this size cannot find an emptier target.
+            if not penalty and after[row] == lowest_load:
+                break
     if not best:
         return False
-    reason = f"{node.host} is {load[node.row]:.0%} full, and the mean is {load[peers].mean():.0%}"
+    reason = f"{node.host} is {load[node.row]:.0%} full, and the mean is {mean:.0%}"
     (target,) = best_targets(mover, *best)
     if mover.move(MoveRequest(best[0], reason), target):
         return True
     # The target's room is kept for a failure. Another node, or a smaller guest, may do.
     vetoes = {**vetoes, best[0].placement_key: (*vetoes.get(best[0].placement_key, ()), target)}
     return sum(map(len, vetoes.values())) < FEW_VETOES and _level(
-        mover, node, allows_penalty, vetoes
+        mover, fullness, node, allows_penalty, vetoes
     )
 
 
-def _options(mover: Mover, node: HostState, load: Column, peers: Mask) -> Iterator[_Option]:
-    """Yields an option for each kind of guest on the node, by load alone, without any filter."""
-    ours, mean = load[node.row], load[peers].mean()
-    guests = {
-        each.placement_key: each
-        for each in mover.guests.on([node])
-        if not mover.why_immovable(each)
-    }
+def _options(
+    mover: Mover, fullness: _Fullness, node: HostState, peers: Mask, mean: float
+) -> Iterator[_Option]:
+    """Yields an option for each size of guest on the node, by load alone, without any filter."""
+    load, ours = fullness.loads, fullness.loads.item(node.row)
+    distance = abs(load - mean)
+    movable = (each for each in mover.guests.on([node]) if not mover.why_immovable(each))
     by_size = defaultdict(list)
-    for guest in guests.values():
-        demand = guest.request.demand
-        sizes = (demand.on_node(has).get(each) for each in _RESOURCES for has in (True, False))
-        by_size[tuple(sizes)].append(guest)
-    for alike in by_size.values():
-        left, after = loads(mover.fleet, alike[0], -1)[node.row], loads(mover.fleet, alike[0], 1)
+    for guest in {each.placement_key: each for each in movable}.values():
+        by_size[_Size.of(guest)].append(guest)
+    for size, guests in by_size.items():
+        left, after = fullness.load_without(size, node.row), fullness.loads_with(size)
         targets = peers & (after <= ours - _MIN_GAIN)
-        if left < ours and targets.any():
-            gain = abs(ours - mean) - abs(left - mean) + abs(load - mean) - abs(after - mean)
-            yield from (_Option(guest, after, gain.round(6), targets) for guest in alike)
+        if left < ours and (rows := targets.nonzero()[0]).size:
+            gain = (abs(ours - mean) - abs(left - mean) + distance - abs(after - mean)).round(6)
+            yield _Option(guests, after, targets, gain, gain[rows].max(), after[rows].min())
 
 
 def _narrow_to_least_penalty(

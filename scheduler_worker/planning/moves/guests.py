@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
@@ -59,7 +61,8 @@ class Guest:
     def placement_key(self) -> Hashable:
         """A key that two guests share only if they ask exactly the same of a target."""
         request = replace(self.request, instance_uuids=(), nova_spec=None)
-        return repr(request), self.move_kind, self.server
+        digest = hashlib.blake2b(msgspec.json.encode(request), digest_size=16).digest()
+        return digest, self.move_kind, self.is_new, self.server
 
 
 class Guests:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -134,7 +134,7 @@ class Mover:
         self._heeds_reserve = True
         # This is true once a move has been left out for the sake of the reserve.
         self.has_met_reserve = False
-        self._cached_chain = functools.lru_cache(1024)(self._build_chain)
+        self._chains: dict[Hashable, FilterChain] = {}
 
     # The limits of the plan
 
@@ -238,7 +238,9 @@ class Mover:
 
     def chain(self, guest: Guest) -> FilterChain:
         """Returns the checks and filters that the guest's target must pass."""
-        return self._cached_chain(guest)
+        if (chain := self._chains.get(guest.placement_key)) is None:
+            chain = self._chains[guest.placement_key] = self._build_chain(guest)
+        return chain
 
     def _build_chain(self, guest: Guest) -> FilterChain:
         self.engine.driver.check_policy(guest.request)
