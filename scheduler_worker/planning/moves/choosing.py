@@ -43,10 +43,13 @@ def best_targets(
     found: list[HostState] = []
     candidates = left = search.candidates
     while len(found) < count and left.any():
-        search.candidates = left.copy()
+        search.candidates, rows = left, left.nonzero()[0]
         for preference in preferences:
-            scores = preference(search)
-            search.candidates[search.candidates] = scores == scores.max()
+            if len(rows) > 1:
+                scores = preference(search)
+                rows = rows[scores == scores.max()]
+                search.candidates = np.zeros_like(left)
+                search.candidates[rows] = True
         mover.narrow_for_reserve(guest, search)
         found += _best_by_weight(mover, search, count - len(found))
         left = left & ~search.candidates

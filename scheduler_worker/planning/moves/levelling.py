@@ -11,6 +11,7 @@ from scheduler_worker.planning.moves.base import Distance, Goal
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.plan import Plan, in_waves
 from scheduler_worker.planning.moves.pursuit import general_problems, pursue
+from scheduler_worker.planning.moves.repacking import nodes_in_use
 
 LOG = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class _Balance(Goal):
 
 def consolidate(mover: Mover) -> Plan:
     """Plans to empty as many hosts as possible. Every move helps to empty one."""
-    in_use = consolidating.nodes_in_use(mover)
+    in_use = nodes_in_use(mover)
     # The operator may switch off the hosts that are emptied, so the reserve must not count on them.
     with mover.withholding(lambda: in_use & (mover.fleet.figures.num_instances == 0)):
         return _plan(_Consolidate(mover), consolidating.empty_any, "More hosts can be emptied.")
@@ -49,7 +50,7 @@ class _Consolidate(Goal):
         consolidating.pack(self.mover)
 
     def distance(self) -> Distance:
-        return (consolidating.nodes_in_use(self.mover).sum(),)
+        return (nodes_in_use(self.mover).sum(),)
 
 
 def _plan(goal: Goal, take_step: Callable[[Mover], bool], if_cut_short: str) -> Plan:

@@ -140,7 +140,10 @@ class Mover:
 
     @property
     def nodes_in_scope(self) -> list[HostState]:
-        return [self.fleet.nodes[row] for row in np.flatnonzero(self.scope)]
+        return self.nodes_in(self.scope)
+
+    def nodes_in(self, mask: Mask) -> list[HostState]:
+        return [self.fleet.nodes[row] for row in np.flatnonzero(mask).tolist()]
 
     @property
     def usable(self) -> Mask:

@@ -1,7 +1,7 @@
 """Finds targets for many guests: directly where it can, and otherwise by moving bystanders."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,11 +32,13 @@ class _Strategy(NamedTuple):
 
 def roomiest(search: Search) -> Column:
     """Scores each candidate by how many such guests its free vCPUs and RAM would hold."""
-    room = np.full(len(search.fleet), 1e9)
+    rows = search.candidates.nonzero()[0]
+    room = np.full(len(rows), 1e9)
     for resource in VCPU, MEMORY_MB:
         if amount := search.request.demand.resources.get(resource):
-            np.minimum(room, search.fleet.resource_usage(resource).free / amount, out=room)
-    return room[search.candidates]
+            free = search.fleet.resource_usage(resource).free[rows]
+            np.minimum(room, free / amount, out=room)
+    return room
 
 
 def tightest(search: Search) -> Column:
@@ -44,22 +46,35 @@ def tightest(search: Search) -> Column:
     return -roomiest(search)
 
 
+class Difficulty(NamedTuple):
+    """Sorts guests by how hard they are to move. The hardest has the highest."""
+
+    has_affinity: bool
+    # This is the negated count of the nodes that might take the guest if others made room.
+    scarcity: int
+    has_constraints: bool
+    ram: int
+    vcpus: int
+
+    @classmethod
+    def of(cls, mover: Mover, move_request: MoveRequest, known: dict[Hashable, int]) -> Self:
+        """`known` keeps the counts of targets, so that identical guests share one search."""
+        guest, request = move_request.guest, move_request.guest.request
+        has_affinity = bool(request.group and not request.group.policy.keeps_apart)
+        source = mover.node_of(guest)
+        is_unique = has_affinity or move_request.within is not None or move_request.crosses_zones
+        key = guest if is_unique else (guest.placement_key, source and source.zones)
+        if key not in known:
+            search = mover.search(move_request, if_cleared=True)
+            known[key] = int(np.count_nonzero(search.candidates))
+        has_constraints = bool(request.group or request.hardware)
+        return cls(has_affinity, -known[key], has_constraints, guest.ram, request.flavor.vcpus)
+
+
 def hardest_first(mover: Mover, move_requests: Sequence[MoveRequest]) -> list[MoveRequest]:
     """Sorts the moves: members of affinity groups first, then by fewest targets, then by size."""
-
-    def difficulty(move_request: MoveRequest) -> tuple[int, ...]:
-        request = move_request.guest.request
-        has_affinity = bool(request.group and not request.group.policy.keeps_apart)
-        targets = mover.search(move_request, if_cleared=True).candidates.sum()
-        return (
-            has_affinity,
-            -targets,
-            bool(request.group or request.hardware),
-            move_request.guest.ram,
-            request.flavor.vcpus,
-        )
-
-    return sorted(move_requests, key=difficulty, reverse=True)
+    known: dict[Hashable, int] = {}
+    return sorted(move_requests, key=lambda each: Difficulty.of(mover, each, known), reverse=True)
 
 
 def move_directly(
