@@ -1,8 +1,14 @@
 """Plans, on hosts that say what they run."""
 
+import json
 import random
+import resource
 import statistics
+import subprocess
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +24,8 @@ from scheduler_worker.planning.moves import goals, levelling
 from scheduler_worker.service.configuration import failover_judge
 from scheduler_worker.state.topology.domains import Domains
 from tests.support.builders import load_conf
+from tests.support.old_release import SECOND_RELEASE, OldRelease
+from tests.support.processes import program
 
 
 def _fleet(hosts, **how):
@@ -87,6 +95,79 @@ def consolidate(broker):
     )
     detail = f"{in_use} against {fewest}, by {moves:,} moves found in {seconds:.1f} s"
     yield Result("Consolidate 200 hosts, against the fewest", in_use / fewest, 1.05, "x", detail)
+
+
+class Outcome(NamedTuple):
+    """What a plan took to make, and what it leads to."""
+
+    cpu_seconds: float
+    moves: int
+    hosts_in_use: int
+    # This is the standard deviation of the hosts' loads.
+    spread: float
+
+
+def plans_of_last_release(broker, hosts=4000):
+    """Whole commands, on a fleet file whose hosts are from 30% to 90% full."""
+    rng = random.Random(12)
+    reports = [workload.inhabited(index, full=rng.uniform(0.3, 0.9)) for index in range(hosts)]
+    with tempfile.TemporaryDirectory() as folder:
+        releases = None, OldRelease(SECOND_RELEASE, Path(folder))
+        (fleet := Path(folder, "fleet.json")).write_text(json.dumps({"hosts": reports}))
+        balanced, packed = (
+            [_outcome(release, goal, fleet, reports) for release in releases]
+            for goal in ("balance", "consolidate")
+        )
+
+    def compared(work, outcomes, field, target):
+        ours, theirs = (getattr(each, field) for each in outcomes)
+        return Result(work, ours / theirs, target, "x", f"{ours:,.5g} against {theirs:,.5g}")
+
+    work = f"{hosts:,} hosts, CPU seconds against the last release"
+    yield compared(f"Balance {work}", balanced, "cpu_seconds", 0.5)
+    # Both releases stop by the same rule, so their spreads differ only by chance, and by under 1%.
+    yield compared("The same, spread of the loads", balanced, "spread", 1.01)
+    yield compared("The same, moves", balanced, "moves", 1.03)
+    yield compared(f"Consolidate {work}", packed, "cpu_seconds", 0.33)
+    yield compared("The same, hosts left in use", packed, "hosts_in_use", 1)
+    # A plan that empties more hosts has to move their instances too.
+    yield compared("The same, moves", packed, "moves", 1.03)
+
+
+def _outcome(release, goal, fleet, reports):
+    command = *program("scheduler-manage", release), "plan", goal, "--fleet", fleet, "-f", "json"
+    before = _cpu_of_children()
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=900).stdout
+    seconds, moves = _cpu_of_children() - before, json.loads(printed)["moves"]
+    running = _carry_out(moves, reports)
+    loads = [_load(report, running[report["host"]].values()) for report in reports]
+    if max(loads) > 1:
+        raise RuntimeError(f"`plan {goal}` overfills a host")
+    return Outcome(seconds, len(moves), sum(map(bool, running.values())), statistics.pstdev(loads))
+
+
+def _cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _carry_out(moves, reports):
+    """Each host's requests by their instances, after the moves. This uses none of the planner."""
+    running = {x["host"]: {e["uuid"]: e["request"] for e in x["instances"]} for x in reports}
+    for move in moves:
+        running[move["to"]][move["instance"]] = running[move["from"]].pop(move["instance"])
+    return running
+
+
+def _load(report, requests):
+    """The allocated share of the host's shared CPUs, dedicated CPUs or RAM, whichever is most."""
+    vcpus, memory_mb = (sum(each[size] for each in requests) for size in ("vcpus", "memory_mb"))
+    dedicated = report["inventories"]["PCPU"]
+    return max(
+        vcpus / (report["vcpus"] * report["cpu_allocation_ratio"]),
+        dedicated["used"] / dedicated["total"],
+        memory_mb / report["memory_mb"],
+    )
 
 
 def crowded_report(index, minute):
