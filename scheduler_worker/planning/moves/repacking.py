@@ -67,7 +67,9 @@ def repack(mover: Mover, needed: Mask, order: Rows, max_nodes: float) -> None:
             if packing.run(may_stop_early=turn < _EXCHANGES):
                 trial.keep()
                 return
-        needed = needed | (packing.kept & ~kept) if turn < _EXCHANGES else packing.kept
+        # An exchange is a gamble, which is not worth a second loss of most of a long packing.
+        is_cheap = len(trial.moves) <= max(SHORT_PACKING, leaving / 2)
+        needed = needed | (packing.kept & ~kept) if turn < _EXCHANGES and is_cheap else packing.kept
 
 
 class _Packing:
@@ -108,24 +110,28 @@ class _Packing:
     def _in_order(self) -> tuple[list[MoveRequest], list[MoveRequest]]:
         """Returns the moves of the choosy guests, and then those of the others, hardest first.
 
-        Among guests with as many targets, a long packing takes the least wanted nodes first. The
-        nodes that may yet be needed are then untouched until the end. The batches also mix large
-        and small guests, which leaves less of one resource stranded for lack of another.
+        Among guests with as many targets, a long packing takes a batch of nodes at a time, which
+        mixes large guests with small ones. Less of one resource is then stranded for lack of
+        another. The last batches are the nodes that would best be kept, should more be needed.
         """
-        mover, few = self._mover, self.kept.sum() * _FEW_TARGETS
-        batches = (np.argsort(self._order[::-1]) // _BATCH).tolist()
-        requests = [MoveRequest(x, f"empties {node.host}") for x, node in self._sources.items()]
+        mover, sources = self._mover, self._sources
+        requests = [MoveRequest(guest, f"empties {node.host}") for guest, node in sources.items()]
         with mover.with_limits(usable=self.kept):
             rated = {x.guest: Difficulty.of(mover, x, self._target_counts) for x in requests}
+        few = self.kept.sum() * _FEW_TARGETS
+        choosy = [guest for guest, x in rated.items() if x.has_affinity or -x.scarcity < few]
+        # A node is no use as a last resort if one of its guests leaves at the very start.
+        is_touched = mover.fleet.mask_of(sources[guest] for guest in choosy)
+        last_first = self._order[np.argsort(is_touched[self._order], kind="stable")]
+        batches = (np.argsort(last_first) // _BATCH).tolist()
 
         def urgency(move_request: MoveRequest) -> tuple[bool, int, int, Difficulty]:
             guest, difficulty = move_request.guest, rated[move_request.guest]
-            batch = batches[self._sources[guest].row] if self._is_long else 0
-            return difficulty.has_affinity, difficulty.scarcity, -batch, difficulty
+            batch = batches[sources[guest].row] if self._is_long else 0
+            return difficulty.has_affinity, difficulty.scarcity, batch, difficulty
 
         requests.sort(key=urgency, reverse=True)
-        choosy = sum(each.has_affinity or -each.scarcity < few for each in rated.values())
-        return requests[:choosy], requests[choosy:]
+        return requests[: len(choosy)], requests[len(choosy) :]
 
     def _move_all(self, move_requests: Sequence[MoveRequest]) -> None:
         mover, pending = self._mover, deque(move_requests)
