@@ -173,7 +173,7 @@ def _remove_from(mover: Mover, guest: Guest, nodes: list[HostState]) -> None:
         return
     # Only an instance with a group, a hint or a hold affects where others may go, so only those
     # are removed from the failed nodes.
-    if guest.request.group or guest.request.hints or guest.request.hold_terms:
+    if guest.has_ties:
         for node in mover.fleet.locate(guest.uuid):
             if node in nodes:
                 mover.draft.lift(guest.uuid, node, guest.request)

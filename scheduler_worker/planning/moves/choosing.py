@@ -1,14 +1,14 @@
 """Puts the possible targets of a move in order, in the same way for every goal."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Mover
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
-from scheduler_worker.plugin import Column, HostState, Search
+from scheduler_worker.plugin import Column, HostState, Mask, Search
 
 # A preference gives a score to each of a search's candidates. Higher is better.
 Preference = Callable[[Search], Column]
@@ -29,27 +29,22 @@ def best_targets(
     load, the reserve for failures, and the weighers. Without `soft_first`, the first two come after
     `prefer`.
     """
-    soft = [_by(-mover.soft_penalties(guest))] if has_soft_rule(guest.request) else []
-    goals = ([] if mover.ranks is None else [_by(mover.ranks)]) + ([prefer] if prefer else [])
+    soft = [-mover.soft_penalties(guest)] if has_soft_rule(guest.request) else []
+    goals = [each for each in (mover.ranks, prefer) if each is not None]
     tie_breaks = []
     if mover.crosses_zones and (source := mover.node_of(guest)):
-        tie_breaks.append(_by(mover.own_zone(guest.request, source).astype(np.float64)))
+        tie_breaks.append(mover.own_zone(guest.request, source))
     # A goal that sets `max_load` has no hot candidates to avoid.
     if mover.knows_load and mover.max_load == math.inf:
-        soft.append(_by(-mover.loads_with(guest).clip(min=mover.fleet.settings.load.hot)))
-        tie_breaks.append(_by(mover.has_known_load.astype(np.float64)))
-    preferences = (soft + goals if soft_first else goals + soft) + tie_breaks
+        soft.append(-np.maximum(mover.loads_with(guest), mover.fleet.settings.load.hot))
+        tie_breaks.append(mover.has_known_load)
+    criteria = [*soft, *goals, *tie_breaks] if soft_first else [*goals, *soft, *tie_breaks]
 
     found: list[HostState] = []
     candidates = left = search.candidates
     while len(found) < count and left.any():
-        search.candidates, rows = left, left.nonzero()[0]
-        for preference in preferences:
-            if len(rows) > 1:
-                scores = preference(search)
-                rows = rows[scores == scores.max()]
-                search.candidates = np.zeros_like(left)
-                search.candidates[rows] = True
+        search.candidates = left
+        _narrow_to_best(search, criteria)
         mover.narrow_for_reserve(guest, search)
         found += _best_by_weight(mover, search, count - len(found))
         left = left & ~search.candidates
@@ -57,8 +52,17 @@ def best_targets(
     return found
 
 
-def _by(scores: Column) -> Preference:
-    return lambda search: scores[search.candidates]
+def _narrow_to_best(search: Search, criteria: Sequence[Preference | Column | Mask]) -> None:
+    """Keeps the candidates that score highest by each criterion in turn."""
+    rows = search.candidates.nonzero()[0]
+    for criterion in criteria:
+        if len(rows) == 1:
+            return
+        scores = criterion(search) if callable(criterion) else criterion[rows]
+        if not (is_best := scores == scores.max()).all():
+            rows = rows[is_best]
+            search.candidates = np.zeros_like(search.candidates)
+            search.candidates[rows] = True
 
 
 def _best_by_weight(mover: Mover, search: Search, count: int) -> list[HostState]:

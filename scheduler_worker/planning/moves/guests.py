@@ -57,6 +57,11 @@ class Guest:
     def ram(self) -> int:
         return self.request.flavor.memory_mb
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether a group, a hint or a hold may tie the guest's place to that of other guests."""
+        return bool(self.request.group or self.request.hints or self.request.hold_terms)
+
     @functools.cached_property
     def placement_key(self) -> Hashable:
         """A key that two guests share only if they ask exactly the same of a target."""

@@ -136,3 +136,28 @@ def test_no_round_leaves_a_hold_short(slots, stuck):
 def test_flags_that_make_no_sense_are_refused(roll, flags, said):
     status, text = roll(fleet("ab"), *flags, form="table")
     assert status == 1 and said in text
+
+
+def test_guests_stay_on_older_hypervisors_so_that_the_newer_hosts_can_be_emptied_too(roll):
+    old, new = {"hypervisor_version": 8000000}, {"hypervisor_version": 9000000}
+    hosts = [
+        host("new-1", **new),
+        host("new-2", instance("n1", 5 * GB), instance("n2", 5 * GB), **new),
+        host("old-1", memory_mb=12 * GB, **old),
+        host("old-2", instance("o1", 8 * GB), **old),
+    ]
+
+    status, plan = roll(hosts)
+
+    targets = {move["instance"]: move["to"] for each in plan["rounds"] for move in each["moves"]}
+    assert (status, targets) == (0, {"o1": "old-1", "n1": "new-1", "n2": "new-1"})
+
+
+def test_a_host_that_a_group_binds_does_not_split_the_round_of_its_rack(roll):
+    group = {"id": "pair", "policy": "affinity"}
+    bound = host("a0", *(instance(x, group=group) for x in "xy"), rack="a")
+
+    status, plan = roll([bound, *fleet(["a1", "a2", "b1", "b2"], each=1)], "--by", "rack")
+
+    assert (status, hosts_of(plan)) == (1, [["a1", "a2"], ["b1", "b2"]])
+    assert {each["host"] for each in plan["stuck"]} == {"a0"}
