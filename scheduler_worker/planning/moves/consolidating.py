@@ -10,7 +10,8 @@ import numpy as np
 from scheduler_worker.model import progress
 from scheduler_worker.planning.moves.clearing import clear_way, exceeds_free_room
 from scheduler_worker.planning.moves.goals import requests_to_empty
-from scheduler_worker.planning.moves.moving import Move, Mover, cost
+from scheduler_worker.planning.moves.guests import Guest
+from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, cost
 from scheduler_worker.planning.moves.relocation import (
     FEW_GUESTS,
     hardest_first,
@@ -19,14 +20,12 @@ from scheduler_worker.planning.moves.relocation import (
 )
 from scheduler_worker.planning.moves.repacking import (
     SHORT_PACKING,
+    Repacker,
     cannot_be_emptied,
     capacity_shares,
     nodes_in_use,
-    nodes_to_keep,
-    repack,
 )
 from scheduler_worker.planning.moves.restoring import shortfall
-from scheduler_worker.planning.moves.soft_rules import has_soft_rule
 from scheduler_worker.plugin import Column, HostState
 from scheduler_worker.state.columns.table import Rows
 
@@ -74,14 +73,13 @@ def _make_best_packing(mover: Mover) -> None:
     count = mover.fleet.figures.num_instances
     size, soft = capacity_shares(mover), _soft_member_counts(mover)
     fullest, largest = np.lexsort((-soft, -size, -count)), np.lexsort((-soft, -count, -size))
-    in_use = mover.nodes_in(nodes_in_use(mover))
-    needed = mover.fleet.mask_of(node for node in in_use if cannot_be_emptied(mover, node))
-    largest_kept, fullest_kept = (nodes_to_keep(mover, needed, x) for x in (largest, fullest))
+    in_use, repacker = int(nodes_in_use(mover).sum()), Repacker(mover)
+    largest_kept, fullest_kept = map(repacker.nodes_to_keep, (largest, fullest))
 
     def try_packing(order: Rows, max_nodes: int, rival: _Outcome) -> _Outcome:
         """Returns the better of this packing and the rival, and keeps the moves if it is this."""
         with mover.trial() as trial:
-            repack(mover, needed, order, max_nodes)
+            repacker.repack(order, max_nodes)
             outcome = _Outcome(int(nodes_in_use(mover).sum()), trial.moves)
             if outcome.rank >= rival.rank:
                 return rival
@@ -89,9 +87,9 @@ def _make_best_packing(mover: Mover) -> None:
         return outcome
 
     start = len(mover.moves)
-    first = try_packing(largest, len(in_use) - 1, _Outcome(len(in_use), []))
+    first = try_packing(largest, in_use - 1, _Outcome(in_use, []))
     # Keeping the fullest nodes may take fewer moves, but it must not take more nodes.
-    max_nodes = min(first.nodes_in_use, len(in_use) - 1)
+    max_nodes = min(first.nodes_in_use, in_use - 1)
     # A long packing is not worth making again from the same nodes, only to add others in the end.
     is_same = (
         fullest_kept == largest_kept if len(first.moves) > SHORT_PACKING else fullest == largest
@@ -110,8 +108,9 @@ def _soft_member_counts(mover: Mover) -> Column:
     Of two nodes that are otherwise equal, the one with more such guests is kept.
     """
     counts = np.zeros(len(mover.fleet))
-    for node in mover.nodes_in(mover.usable):
-        counts[node.row] = sum(has_soft_rule(each.request) for each in mover.guests.on([node]))
+    for uuid in mover.guests.soft_members:
+        for node in mover.fleet.locate(uuid):
+            counts[node.row] += 1
     return counts
 
 
@@ -122,7 +121,7 @@ def _emptiest_first(mover: Mover) -> list[HostState]:
 
 def _empty(mover: Mover, node: HostState) -> bool:
     """Moves all of the node's guests or none of them, and tells whether any moved."""
-    if not (mover.usable[node.row] and node.num_instances) or cannot_be_emptied(mover, node):
+    if not (mover.usable[node.row] and node.num_instances and node.instances):
         return False
     before = len(mover.moves)
     if moves := _way_to_empty(mover, node):
@@ -143,14 +142,26 @@ def _unless_unsafe(mover: Mover) -> Iterator[None]:
             mover.has_met_reserve = True
 
 
+def _has_no_target(mover: Mover, guest: Guest) -> bool:
+    if mover.why_immovable(guest):
+        return True
+    return not mover.search(MoveRequest(guest, "")).candidates.any()
+
+
 def _way_to_empty(mover: Mover, node: HostState) -> list[Move]:
     """Returns moves that take all the node's guests to other nodes in use, or no moves."""
     itself = mover.fleet.mask_of([node])
-    pending = requests_to_empty(mover, [node])
     with mover.with_limits(usable=nodes_in_use(mover) & mover.reachable_from(node) & ~itself):
-        if len(pending) > mover.moves_left or not mover.search(pending[0]).candidates.any():
+        # Once the fleet is packed, one guest is enough to rule out most nodes.
+        if _has_no_target(mover, mover.guests.get(min(node.instances), node)):
             return []
-        if exceeds_free_room(mover, pending):
+        pending = requests_to_empty(mover, [node])
+        if cannot_be_emptied(mover, node) or len(pending) > mover.moves_left:
+            return []
+        largest = max((each.guest for each in pending), key=lambda guest: guest.ram)
+        if exceeds_free_room(mover, pending) or (
+            not largest.has_ties and _has_no_target(mover, largest)
+        ):
             return []
         pending = hardest_first(mover, pending)
         with mover.trial() as trial:

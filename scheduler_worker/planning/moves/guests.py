@@ -178,6 +178,13 @@ class Guests:
             self._groups[group.id] = replace(group, scope=self._locator.scope(group.id) or "host")
         return self._groups[group.id]
 
+    @functools.cached_property
+    def soft_members(self) -> list[str]:
+        """The UUIDs of the instances whose server group has a soft policy. No request is read."""
+        nodes = self._cache.fleet.nodes
+        groups = {uuid: self.group(uuid, node) for node in nodes for uuid in node.instances}
+        return [uuid for uuid, group in groups.items() if group and group.policy.is_soft]
+
     def _request(self, uuid: str, node: HostState) -> Request:
         """Returns the request that would place the instance again, in its present Nova cell."""
         # Without their names, many instances are equal, and only one of them has to be read.

@@ -1,5 +1,6 @@
 """Chooses the nodes that are to stay in use, and moves the guests of all the others onto them."""
 
+import functools
 from collections import deque
 from collections.abc import Hashable, Sequence
 
@@ -41,35 +42,53 @@ def capacity_shares(mover: Mover) -> Column:
     return np.array(shares).min(axis=0)  # type: ignore[no-any-return]
 
 
-def nodes_to_keep(mover: Mover, needed: Mask, order: Rows) -> Mask:
-    """Returns the needed nodes, and as many of the first in `order` as the whole load requires."""
-    others, size = order[(mover.usable & ~needed)[order]], capacity_shares(mover)
-    lack = 1 - 1e-9 - size[needed].sum()
-    count = int(np.searchsorted(size[others].cumsum(), lack)) + 1 if lack > 0 else 0
-    return needed | np.isin(np.arange(len(needed)), others[:count])
+class Repacker:
+    """Packs the usable nodes. Each call must find the draft as it was when this was built."""
 
+    def __init__(self, mover: Mover) -> None:
+        self._mover = mover
+        self._in_use = nodes_in_use(mover)
+        self._size = capacity_shares(mover)
+        self._cannot_be_emptied = functools.cache(functools.partial(cannot_be_emptied, mover))
 
-def repack(mover: Mover, needed: Mask, order: Rows, max_nodes: float) -> None:
-    """Keeps the needed nodes, and the first in `order` that can hold the rest. Empties the others.
+    def nodes_to_keep(self, order: Rows, needed: Mask | None = None) -> Mask:
+        """Returns the needed nodes, those that cannot be emptied, and enough others in order."""
+        mover = self._mover
+        needed = mover.fleet.mask_of(()) if needed is None else needed
+        # Reading guests takes time, so only the nodes that would be emptied are looked at.
+        while True:
+            others = order[(mover.usable & ~needed)[order]]
+            lack = 1 - 1e-9 - self._size[needed].sum()
+            count = int(np.searchsorted(self._size[others].cumsum(), lack)) + 1 if lack > 0 else 0
+            kept = needed.copy()
+            kept[others[:count]] = True
+            leaving = mover.nodes_in(self._in_use & ~kept)
+            if not (stuck := list(filter(self._cannot_be_emptied, leaving))):
+                return kept
+            needed = needed | mover.fleet.mask_of(stuck)
 
-    It makes no moves if it finds no way, or would start by keeping more than `max_nodes`.
-    """
-    in_use = nodes_in_use(mover)
-    # The counts only put the guests in order, so those of the first try will do for the others.
-    target_counts: dict[Hashable, int] = {}
-    for turn in range(_TRIES):
-        kept = nodes_to_keep(mover, needed, order)
-        leaving = mover.fleet.figures.num_instances[in_use & ~kept].sum()
-        if kept.sum() > max_nodes or leaving > mover.moves_left:
-            return
-        with mover.trial() as trial:
-            packing = _Packing(mover, kept, order, target_counts)
-            if packing.run(may_stop_early=turn < _EXCHANGES):
-                trial.keep()
+    def repack(self, order: Rows, max_nodes: float) -> None:
+        """Keeps the first nodes in `order` that can hold everything, and empties all the others.
+
+        It makes no moves if it finds no way, or would start by keeping more than `max_nodes`.
+        """
+        mover, needed = self._mover, self._mover.fleet.mask_of(())
+        # The counts only put the guests in order, so those of the first try will do for the others.
+        target_counts: dict[Hashable, int] = {}
+        for turn in range(_TRIES):
+            kept = self.nodes_to_keep(order, needed)
+            leaving = mover.fleet.figures.num_instances[self._in_use & ~kept].sum()
+            if kept.sum() > max_nodes or leaving > mover.moves_left:
                 return
-        # An exchange is a gamble, which is not worth a second loss of most of a long packing.
-        is_cheap = len(trial.moves) <= max(SHORT_PACKING, leaving / 2)
-        needed = needed | (packing.kept & ~kept) if turn < _EXCHANGES and is_cheap else packing.kept
+            with mover.trial() as trial:
+                packing = _Packing(mover, kept, order, target_counts)
+                if packing.run(may_stop_early=turn < _EXCHANGES):
+                    trial.keep()
+                    return
+            # An exchange is a gamble, which is not worth losing most of a long packing again.
+            is_cheap = len(trial.moves) <= max(SHORT_PACKING, leaving / 2)
+            exchanges = turn < _EXCHANGES and is_cheap
+            needed = needed | (packing.kept & ~kept) if exchanges else packing.kept
 
 
 class _Packing:
