@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from scheduler_worker.engine.engine import Engine
@@ -55,11 +57,17 @@ class Guest:
     def ram(self) -> int:
         return self.request.flavor.memory_mb
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether a group, a hint or a hold may tie the guest's place to that of other guests."""
+        return bool(self.request.group or self.request.hints or self.request.hold_terms)
+
     @functools.cached_property
     def placement_key(self) -> Hashable:
         """A key that two guests share only if they ask exactly the same of a target."""
         request = replace(self.request, instance_uuids=(), nova_spec=None)
-        return repr(request), self.move_kind, self.server
+        digest = hashlib.blake2b(msgspec.json.encode(request), digest_size=16).digest()
+        return digest, self.move_kind, self.is_new, self.server
 
 
 class Guests:
@@ -169,6 +177,13 @@ class Guests:
         if not (known and known.policy) or group.policy.is_hard > known.policy.is_hard:
             self._groups[group.id] = replace(group, scope=self._locator.scope(group.id) or "host")
         return self._groups[group.id]
+
+    @functools.cached_property
+    def soft_members(self) -> list[str]:
+        """The UUIDs of the instances whose server group has a soft policy. No request is read."""
+        nodes = self._cache.fleet.nodes
+        groups = {uuid: self.group(uuid, node) for node in nodes for uuid in node.instances}
+        return [uuid for uuid, group in groups.items() if group and group.policy.is_soft]
 
     def _request(self, uuid: str, node: HostState) -> Request:
         """Returns the request that would place the instance again, in its present Nova cell."""
