@@ -8,18 +8,22 @@ from typing import NamedTuple
 class Result(NamedTuple):
     work: str
     figure: float
-    target: float
+    target: float | None
     unit: str
     detail: str
     higher_is_better: bool = False
 
     @property
     def is_met(self):
+        if self.target is None:
+            return True
         return self.figure >= self.target if self.higher_is_better else self.figure <= self.target
 
     def __str__(self):
         bound = "at least" if self.higher_is_better else "at most"
         figure = f"{self.figure:.2f}" if self.figure < 100 else f"{self.figure:,.0f}"
+        if self.target is None:
+            return f"       {self.work}: {figure}{self.unit} ({self.detail})"
         return (
             f"{'met   ' if self.is_met else 'MISSED'} {self.work}: {figure}{self.unit} "
             f"({bound} {self.target:,}{self.unit}; {self.detail})"

@@ -34,19 +34,20 @@ def large_fleet(broker):
     rng = random.Random(2)
     with rig(broker, 100_000) as cloud:
         yield first_call(cloud, lambda: workload.call(rng), "100,000 hosts")
-        with cloud.reports_arriving(seconds=40):
-            ours, no_op = against_no_op(cloud.caller, lambda: workload.call(rng), rounds=20)
-        yield ratio("One instance, 100,000 hosts, median", ours.median, no_op.median, 2.5)
-        yield _ingest(cloud, per_cast=100, target=0.25)
         for _ in range(2):
             cloud.change_every_host()
         cloud.caller.select(workload.call(rng))
         megabytes = cloud.process.memory_info().rss / 1e6
         detail = "resident, once every host has changed twice"
         yield Result("Memory, 100,000 hosts", megabytes, 700, " MB", detail)
+        with cloud.reports_arriving(seconds=40):
+            ours, no_op = against_no_op(cloud.caller, lambda: workload.call(rng), rounds=20)
+        yield ratio("One instance, 100,000 hosts, median", ours.median, no_op.median, 2.5)
+        yield _ingest(cloud, per_cast=100)
+        yield _ingest(cloud, per_cast=1)
 
 
-def _ingest(cloud, per_cast, target, seconds=15):
+def _ingest(cloud, per_cast, seconds=15):
     with cloud.reports_arriving(seconds + 2, per_cast):
         before = cloud.cpu_seconds()
         time.sleep(seconds)
@@ -57,7 +58,7 @@ def _ingest(cloud, per_cast, target, seconds=15):
         time.sleep(0.5)
     each = f"{used / (cloud.hosts * seconds / 60) * 1e6:.0f} µs a report"
     work = f"Reports of 100,000 hosts, {per_cast} per cast"
-    return Result(work, used / seconds, target, " of a core", each)
+    return Result(work, used / seconds, 0.15, " of a core", each)
 
 
 def pinned(broker):

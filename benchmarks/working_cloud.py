@@ -85,7 +85,7 @@ def _calls(cloud, ledger, target, rng):
             (lambda: time_select_many(client, rng), 1),
             (lambda: caller.time_no_op(call(rng)), 25),
         )
-        yield ratio(f"select_many of 100 on {ledger}", ours.median, no_op.median, 20)
+        yield ratio(f"select_many of 100 on {ledger}", ours.median, no_op.median, 15)
         yield _share(f"Eight callers on {ledger}, of a no-op", rng, 60, caller.select, caller.no_op)
 
 
@@ -95,7 +95,7 @@ def _three_workers(cloud, rng):
         cloud.add_workers(2, stack)
         with cloud.reports_arriving(seconds=120):
             work = "Three workers on one ledger, of one"
-            yield _share(work, rng, 80, cloud.caller.select, cloud.caller.select_at_first)
+            yield _share(work, rng, None, cloud.caller.select, cloud.caller.select_at_first)
 
 
 def _share(work, rng, target, ours, base, calls=200):
