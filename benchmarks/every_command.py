@@ -28,7 +28,10 @@ GROWTH_PER_HOST = 1.4
 SLOWDOWN_OF_OTHERS = 2
 # A short case is repeated for this long, and until it has met this many calls of the probe.
 _LEAST_SECONDS = 0.3
-_LEAST_CALLS = 300
+_LEAST_CALLS = 600
+# A long command is stopped after this time with the probe. It needs no worker after its snapshot,
+# and the calls that met the rest of it would hide the slow ones.
+_PROBE_SECONDS = 12
 
 
 class Cost(NamedTuple):
@@ -87,7 +90,7 @@ def every_command(broker, sizes=SIZES, cases=CASES, limit=LIMIT_SECONDS, with_pr
                     yield from _growth(name, smaller[name], cost)
             if with_probe and hosts == max(sizes):
                 finished = [case for case in cases if name_of(case) in costs]
-                yield from _effects_on_others(finished, cloud, scene, limit)
+                yield from _effects_on_others(finished, cloud, scene)
 
 
 def _cost(runner, hosts):
@@ -109,24 +112,37 @@ def _growth(name, small, large):
         yield Result(work, after / before, target, "x", f"{text(after)} against {text(before)}")
 
 
-def _effects_on_others(cases, cloud, scene, limit):
+def _effects_on_others(cases, cloud, scene):
     probe = Probe(cloud.caller)
     for case in cases:
-        work, idle, runs = f"{name_of(case)}: others' 99th percentile", probe.idle(), []
+        work, idle = f"{name_of(case)}: others' 99th percentile", probe.idle()
         try:
-            with runner_for(case, scene, cloud.process, limit) as runner, probe.calling():
-                while len(probe.during(runs)) < _LEAST_CALLS:
-                    runs.append(runner.run())
-        except (CaseFailed, OutOfTime) as error:
-            yield _miss(work, error, limit)
-            wait_for_quiet(cloud.process)
+            with runner_for(case, scene, cloud.process, _PROBE_SECONDS) as runner, probe.calling():
+                spans = _keep_running(runner, probe)
+        except CaseFailed as error:
+            yield Miss(work, f"FAILED: {error}")
             continue
-        calls = probe.during(runs)
+        finally:
+            wait_for_quiet(cloud.process)
+        calls = probe.during(spans)
         detail = (
             f"{_time(calls.p99)} against {_time(idle.p99)} when idle; "
             f"the longest of {len(calls):,} calls took {_time(max(calls))}"
         )
         yield Result(work, calls.p99 / idle.p99, SLOWDOWN_OF_OTHERS, "x", detail)
+
+
+def _keep_running(runner, probe):
+    """Repeats the case until it has met enough calls. Returns when each run began and ended."""
+    spans = []
+    while len(probe.during(spans)) < _LEAST_CALLS:
+        until = time.monotonic() + _LEAST_SECONDS
+        while (start := time.monotonic()) < until:
+            try:
+                spans.append(runner.run()[:2])
+            except OutOfTime:
+                return [*spans, (start, time.monotonic())]
+    return spans
 
 
 def _miss(work, error, limit):

@@ -1,5 +1,6 @@
 """Another caller of the worker, who makes single calls and notes how long each takes."""
 
+import bisect
 import contextlib
 import random
 import threading
@@ -11,8 +12,8 @@ from benchmarks.measure import Times
 
 # Claims are given back after this many calls, so that the fleet does not fill.
 _CALLS_PER_RELEASE = 20
-_IDLE_CALLS = 1000
-_FRESH_IDLE_CALLS = 100
+_IDLE_CALLS = 2000
+_FRESH_IDLE_CALLS = 200
 
 
 class Probe:
@@ -44,13 +45,16 @@ class Probe:
                 is_over.set()
                 calls.result()
 
-    def during(self, runs):
-        """Returns the calls that have ended so far, and that overlapped one of the runs."""
-        return Times(
-            end - start
-            for start, end in self._calls[:]
-            if any(start < run.end and run.start < end for run in runs)
-        )
+    def during(self, spans):
+        """Returns the calls that have ended so far, and that overlapped one of these spans of time.
+
+        This is quick, or it would itself hold up the probe's thread.
+        """
+        calls, overlapping = self._calls[:], set()
+        for start, end in spans:
+            first = bisect.bisect(calls, start, key=lambda call: call[1])
+            overlapping.update(range(first, bisect.bisect(calls, (end,))))
+        return Times(calls[at][1] - calls[at][0] for at in overlapping)
 
     def _call(self):
         if len(self._claimed) == _CALLS_PER_RELEASE:
