@@ -19,7 +19,7 @@ from oslo_config import cfg
 
 from benchmarks import workload
 from benchmarks.measure import timed
-from scheduler_worker.bus.wire.changes import ChangeWriter
+from scheduler_worker.bus.wire.changes import ChangeWriter, Outgoing
 from scheduler_worker.client import Publisher
 from tests.support import wire
 from tests.support.processes import Daemon, script, write_config
@@ -126,7 +126,10 @@ def _casts(indexes, minute, per_cast, report, changes):
         reports = [report(index, minute) for index in indexes[start : start + per_cast]]
         if changes:
             message = {"method": "update_reports", "namespace": "worker", "version": "1.7"}
-            arguments = {"publisher": PUBLISHER, "reports": list(map(changes.write, reports))}
+            arguments = {
+                "publisher": PUBLISHER,
+                "reports": [changes.write(Outgoing.of(x)) for x in reports],
+            }
         else:
             message = {"method": "update_service_capabilities", "version": "2.4"}
             arguments = {"service_name": "compute", "host": "any", "capabilities": reports}

@@ -10,7 +10,7 @@ import msgspec
 import oslo_messaging
 from oslo_config import cfg
 
-from scheduler_worker.bus.wire.changes import Address, ChangeWriter
+from scheduler_worker.bus.wire.changes import Address, ChangeWriter, Outgoing
 from scheduler_worker.bus.wire.load import read_node_load
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size
@@ -45,7 +45,7 @@ class Publisher(BusUser):
         self._address: Address | None = None
         self._changes = ChangeWriter()
         # Changes must leave in the order in which they were worked out.
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def publish(self, reports: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Send one host report or many. One with no `timestamp` is taken as measured now.
@@ -54,17 +54,13 @@ class Publisher(BusUser):
         After `on_resync`, only what has changed since a host's last report is sent.
         """
         now, given = _iso_time(None), [reports] if isinstance(reports, Mapping) else reports
+        # The caller's generator may take locks of its own, so it must not run under ours.
+        valid, faults = _prepare_each(given, lambda report: _stamped(report, now), "report", "host")
         with self._lock:
-            write = self._changes.write if self._address else _whole_report
-            try:
-                valid, faults = _prepare_each(
-                    given, lambda report: write(_stamped(report, now)), "report", "host"
-                )
-                for batch in _batches(valid):
-                    self._send_reports(batch)
-            except BaseException:
-                self._changes.forget_all()  # Workers may have some of these reports, or none.
-                raise
+            if self._address:
+                self._send_changes(valid)
+            else:
+                self._send_whole(valid)
         _raise_if_left_out(faults, len(valid), "reports")
 
     def publish_load(self, hosts: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
@@ -111,14 +107,23 @@ class Publisher(BusUser):
         with self._lock:
             self._address = self._bus.listen(topic, name or socket.gethostname(), [endpoint])
 
-    def _send_reports(self, batch: list[dict[str, Any]]) -> None:
-        if self._address:
-            arguments = {"publisher": msgspec.to_builtins(self._address), "reports": batch}
-            self._fanout("update_reports", arguments, version="1.7")
-        else:
-            arguments = {"service_name": "compute", "host": batch[0]["host"], "capabilities": batch}
-            method = "update_service_capabilities"
-            self._bus.fanout(method, arguments, topic=self._topic, version="2.4")
+    def _send_changes(self, reports: list[Outgoing]) -> None:
+        try:
+            for batch in _batches(map(self._changes.write, reports)):
+                arguments = {"publisher": msgspec.to_builtins(self._address), "reports": batch}
+                self._fanout("update_reports", arguments, version="1.7")
+        except BaseException:
+            self._changes.forget_all()  # Workers may have some of these reports, or none.
+            raise
+
+    def _send_whole(self, reports: list[Outgoing]) -> None:
+        for batch in _batches(map(Outgoing.whole, reports)):
+            self._bus.fanout(
+                "update_service_capabilities",
+                {"service_name": "compute", "host": batch[0]["host"], "capabilities": batch},
+                topic=self._topic,
+                version="2.4",
+            )
 
     def _fanout(self, method: str, arguments: dict[str, Any], version: str = "1.0") -> None:
         # The cast goes to the reports' topic, so that it stays in order with them.
@@ -129,7 +134,7 @@ class _ResyncEndpoint:
     target = oslo_messaging.Target(version="2.0")
 
     def __init__(
-        self, callback: Callable[[], object], changes: ChangeWriter, lock: threading.RLock
+        self, callback: Callable[[], object], changes: ChangeWriter, lock: threading.Lock
     ) -> None:
         self._callback = callback
         self._changes = changes
@@ -183,20 +188,16 @@ def _node_key(node: Any) -> list[str]:
     return list(parse(node, tuple[str, str], ""))
 
 
-def _stamped(report: Mapping[str, Any], now: str) -> dict[str, Any]:
+def _stamped(report: Mapping[str, Any], now: str) -> Outgoing:
     # In a batch, a worker would take a nameless report for one of the batch's first host.
     if not isinstance(report, Mapping) or not report.get("host"):
         raise InvalidRequest("must be a mapping with a host")
-    return {**report, "timestamp": report.get("timestamp") or now}
-
-
-def _whole_report(report: Mapping[str, Any]) -> dict[str, Any]:
-    check_report_size(fields := _plain(report))
-    return fields
+    return Outgoing.of({**report, "timestamp": report.get("timestamp") or now})
 
 
 def _load_entry(entry: Any) -> dict[str, Any]:
-    read_node_load(fields := _whole_report(entry))
+    read_node_load(fields := _plain(entry))
+    check_report_size(fields)
     return fields
 
 
@@ -207,7 +208,7 @@ def _plain(fields: Any) -> dict[str, Any]:
     return dict(msgspec.to_builtins(fields))
 
 
-def _batches(reports: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def _batches(reports: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     batch: list[dict[str, Any]] = []
     room = BATCH_BYTES
     for report in reports:

@@ -8,7 +8,7 @@ alone, which says that the host is still so. The reader makes a whole report of 
 import hashlib
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import cachetools
 import msgspec
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.plain_json import check_plain
 from scheduler_worker.bus.wire.report import check_report_size, dated, read_report
+from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_NODES
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.value import Identifier, Name, NodeKey, Value
@@ -61,29 +62,50 @@ class _Sent(NamedTuple):
     instances: dict[str, int] | None
 
 
+class Outgoing(NamedTuple):
+    """A report that a message can carry, as it was when the publisher was given it."""
+
+    key: NodeKey
+    # This has the `host`, and the fields that the digest leaves out.
+    heading: Json
+    # All the rest is kept as JSON, which is small, and need not be read if it has not changed.
+    text: bytes
+
+    @classmethod
+    def of(cls, report: Mapping[str, Any]) -> Self:
+        """The report must have a `host`. Raises InvalidRequest."""
+        check_plain(fields := dict(report))
+        check_report_size(fields)
+        host = fields["host"]
+        heading = {"host": host} | {name: fields.pop(name) for name in _MOMENT if name in fields}
+        key = str(host), str(fields.get("hypervisor_hostname") or host)
+        return cls(key, msgspec.to_builtins(heading), msgspec.json.encode(fields))
+
+    def whole(self) -> Json:
+        return msgspec.json.decode(self.text, type=Json) | self.heading
+
+
 class ChangeWriter:
     """Turns reports into entries. Have it `forget` the hosts of any that were not sent."""
 
     def __init__(self) -> None:
         self._sent: dict[NodeKey, _Sent] = {}
 
-    def write(self, report: Mapping[str, Any]) -> Json:
-        """Returns the entry for a report that has a `host`. Raises InvalidRequest."""
-        fields = dict(report)
-        entry = {name: fields.pop(name) for name in _MOMENT if name in fields}
-        check_plain(entry)
-        check_report_size(entry)
-        digest = hashlib.sha256(check_report_size(fields)).hexdigest()[:32]
-        host = fields["host"]
-        key = str(host), str(fields.get("hypervisor_hostname") or host)
-        entry |= {"host": host, "digest": digest}
-        before = self._sent.get(key)
-        if before is None or before.digest != digest:
-            sent = _Sent(digest, _hash_parts(fields), _hash_instances(fields.get("instances")))
-            entry |= _changes(fields, before, sent) if before else {"report": fields}
-            check_plain(entry["report"])
-            self._sent[key] = sent
-        return dict(msgspec.to_builtins(entry))
+    def write(self, report: Outgoing) -> Json:
+        digest, before = hashlib.sha256(report.text).hexdigest()[:32], self._sent.get(report.key)
+        entry = report.heading | {"digest": digest}
+        if before and before.digest == digest:
+            return entry
+        fields = msgspec.json.decode(report.text)
+        after = _Sent(digest, _hash_parts(fields), _hash_instances(fields.get("instances")))
+        changes = _changes(fields, before, after) if before else {"report": fields}
+        try:
+            read_report(changes["report"] | report.heading, None)
+        except InvalidRequest:
+            # Workers will drop it and log why, so the next report must not build on it.
+            return entry | {"report": fields}
+        self._sent[report.key] = after
+        return entry | changes
 
     def forget(self, hosts: Collection[str]) -> bool:
         """Has these hosts' next reports sent whole. Returns whether any of them had been sent."""
@@ -106,7 +128,7 @@ def _hash_parts(fields: Json) -> dict[Part, int]:
 
 def _hash_instances(entries: Any) -> dict[str, int] | None:
     """Returns None unless this is a list of instances with a different UUID each."""
-    if not isinstance(entries, list | tuple):
+    if not isinstance(entries, list):
         return None
     hashes = {
         uuid: hash(msgspec.json.encode(entry))

@@ -24,7 +24,7 @@ _NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
 
 def check_plain(value: Any, field_name: str = "") -> None:
     """Raises InvalidRequest, naming the field, unless the value can be written as plain JSON."""
-    if b"null" in encoded(value, field_name):
+    if b"null" in _encoded(value, field_name):
         try:
             json.dumps(msgspec.to_builtins(value), allow_nan=False)
         except (TypeError, ValueError):
@@ -32,14 +32,14 @@ def check_plain(value: Any, field_name: str = "") -> None:
 
 
 def size_as_json(value: Any, field_name: str) -> int:
-    return len(encoded(value, field_name))
-
-
-def encoded(value: Any, field_name: str) -> bytes:
-    """Returns the value as JSON, or raises InvalidRequest if it is not plain.
+    """Returns the value's size in bytes as JSON, or raises InvalidRequest if it is not plain.
 
     Unlike `check_plain`, this lets NaN and infinity pass, as if they were null.
     """
+    return len(_encoded(value, field_name))
+
+
+def _encoded(value: Any, field_name: str) -> bytes:
     try:
         data = msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:

@@ -14,7 +14,7 @@ from scheduler_worker.bus.wire.host_hardware import parse_host_hardware
 from scheduler_worker.bus.wire.instances import read_instances
 from scheduler_worker.bus.wire.load import read_load
 from scheduler_worker.bus.wire.objects import as_text, parse_object, seconds
-from scheduler_worker.bus.wire.plain_json import encoded, size_as_json
+from scheduler_worker.bus.wire.plain_json import size_as_json
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_REPORT_BYTES, MAX_RESOURCE_CLASSES
 from scheduler_worker.model.parsing import parse
@@ -127,11 +127,10 @@ def dated(report: HostReport, timestamp: datetime | None, load: Any) -> HostRepo
         return msgspec.structs.replace(report, extra=report.extra | {"load": load})
 
 
-def check_report_size(report: dict[str, Any]) -> bytes:
-    """Returns the report as JSON, or raises InvalidRequest if it is not plain or is too large."""
-    if (size := len(text := encoded(report, ""))) > MAX_REPORT_BYTES:
+def check_report_size(report: dict[str, Any]) -> None:
+    """Raises InvalidRequest if the report is too large, or is not plain JSON."""
+    if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
         raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
-    return text
 
 
 def _timestamp(moment: datetime) -> float:

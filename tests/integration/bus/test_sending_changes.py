@@ -1,10 +1,12 @@
 """A publisher that sends only changes, and workers that lack what they build on."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from scheduler_worker.client import SchedulerUnavailable
 from tests.support.builders import instance, report
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 # These workers ask no host for its report when they start.
 DEAF = {"host_cache": {"warmup_time": 0, "resync_topics": "nobody"}}
@@ -54,6 +56,24 @@ def test_a_host_is_heard_again_after_a_bad_report_or_its_removal(site):
     wait_until(lambda: not instances_by_host(client))
     fleet.publish()
     wait_until(lambda: instances_by_host(client) == {"a": 1})
+    assert not fleet.times_asked
+
+
+def test_a_generator_may_wait_for_another_thread_that_publishes_and_reuse_its_dict(site):
+    site.worker(**DEAF)
+    client, publisher = site.client(), Fleet(site).publisher
+
+    def inventory():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(publisher.publish, report("a", instances=[])).result(DEADLINE)
+        reused = report("b", instances=["one"])
+        yield reused
+        reused["host"] = "c"
+        reused["instances"].append("two")
+        yield reused
+
+    publisher.publish(inventory())
+    wait_until(lambda: instances_by_host(client) == {"a": 0, "b": 1, "c": 2})
 
 
 def test_changes_that_could_not_be_sent_are_not_built_on(site, monkeypatch):

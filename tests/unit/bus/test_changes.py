@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduler_worker.bus.wire.changes import Address, ChangeReader, ChangeWriter, Entry
+from scheduler_worker.bus.wire.changes import Address, ChangeReader, ChangeWriter, Entry, Outgoing
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
@@ -36,13 +36,18 @@ FIELDS = st.fixed_dictionaries(
 )
 
 
+class Writer(ChangeWriter):
+    def write(self, report):
+        return super().write(Outgoing.of(report))
+
+
 def read(reader, entry, sender=ONE):
     return reader.read(parse(json.loads(json.dumps(entry)), Entry, ""), sender)
 
 
 @given(st.lists(st.tuples(st.sampled_from([ONE, OTHER]), FIELDS, st.booleans()), max_size=8))
 def test_each_report_of_two_publishers_is_read_as_if_it_had_been_sent_whole(series):
-    reader, writers, fields = ChangeReader(), {ONE: ChangeWriter(), OTHER: ChangeWriter()}, {}
+    reader, writers, fields = ChangeReader(), {ONE: Writer(), OTHER: Writer()}, {}
     for sender, changed, builds_on_the_last in series:
         fields = fields | changed if builds_on_the_last else changed
         whole = {"host": "a", "memory_mb": 4096, **fields}
@@ -55,7 +60,7 @@ def busy_host(*more):
 
 
 def test_only_what_has_changed_is_sent():
-    writer = ChangeWriter()
+    writer = Writer()
     writer.write(busy_host(instance("gone")))
     changes = writer.write(busy_host(instance("new")))
     assert (changes["report"]["instances"], changes["left"]) == ([instance("new")], ["gone"])
@@ -68,7 +73,7 @@ def test_only_what_has_changed_is_sent():
     "later", [busy_host(), busy_host(instance("new"))], ids=["same", "changed"]
 )
 def test_nothing_is_made_of_a_report_that_was_lost_until_it_is_sent_whole(later):
-    writer, reader = ChangeWriter(), ChangeReader()
+    writer, reader = Writer(), ChangeReader()
     writer.write(busy_host())
     assert read(reader, writer.write(later)) is None
     assert writer.forget({"a"}) and not writer.forget({"a", "b"})
@@ -76,7 +81,7 @@ def test_nothing_is_made_of_a_report_that_was_lost_until_it_is_sent_whole(later)
 
 
 def test_a_replaced_report_is_kept_only_while_another_publisher_builds_on_it():
-    one, other, reader = ChangeWriter(), ChangeWriter(), ChangeReader()
+    one, other, reader = Writer(), Writer(), ChangeReader()
     read(reader, one.write(busy_host()), ONE)
     read(reader, other.write(busy_host()), OTHER)
     still_so = other.write(busy_host())
@@ -87,8 +92,18 @@ def test_a_replaced_report_is_kept_only_while_another_publisher_builds_on_it():
 
 
 def test_a_report_that_cannot_be_sent_is_not_built_on():
-    writer, reader = ChangeWriter(), ChangeReader()
+    writer, reader = Writer(), ChangeReader()
     read(reader, writer.write(busy_host()))
     with pytest.raises(InvalidRequest, match="finite"):
         writer.write(busy_host("new") | {"vcpus": math.nan})
+    assert "new" in read(reader, writer.write(busy_host("new"))).instances
+
+
+@pytest.mark.parametrize("fault", [{"vcpus": -1}, {"timestamp": "noon", "vcpus": 2}])
+def test_a_report_that_workers_drop_is_not_built_on(fault):
+    writer, reader = Writer(), ChangeReader()
+    read(reader, writer.write(busy_host()))
+    for _ in range(2):
+        with pytest.raises(InvalidRequest, match=next(iter(fault))):
+            read(reader, writer.write(busy_host("new") | fault))
     assert "new" in read(reader, writer.write(busy_host("new"))).instances
