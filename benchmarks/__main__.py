@@ -45,6 +45,7 @@ BENCHMARKS = {
         rolls.roll,
         plans.survive,
         plans.consolidate,
+        plans.plans_of_last_release,
         plans.inventory,
         packing.packing,
         load.against_watcher,
