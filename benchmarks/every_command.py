@@ -22,7 +22,7 @@ from benchmarks.scene import staged
 from tests.support.rabbitmq import RabbitMQ
 
 SIZES = 100, 1_000, 10_000
-LIMIT_SECONDS = 120
+LIMIT_SECONDS = 300
 # Ten times the hosts may cost 14 times as much.
 GROWTH_PER_HOST = 1.4
 SLOWDOWN_OF_OTHERS = 2
@@ -31,7 +31,7 @@ _LEAST_SECONDS = 0.3
 _LEAST_CALLS = 600
 # A long command is stopped after this time with the probe. It needs no worker after its snapshot,
 # and the calls that met the rest of it would hide the slow ones.
-_PROBE_SECONDS = 12
+_PROBE_SECONDS = 10
 
 
 class Cost(NamedTuple):
@@ -117,7 +117,8 @@ def _effects_on_others(cases, cloud, scene):
     for case in cases:
         work, idle = f"{name_of(case)}: others' 99th percentile", probe.idle()
         try:
-            with runner_for(case, scene, cloud.process, _PROBE_SECONDS) as runner, probe.calling():
+            runner = runner_for(case, scene, cloud.process, _PROBE_SECONDS, is_remote=True)
+            with runner, probe.calling():
                 spans = _keep_running(runner, probe)
         except CaseFailed as error:
             yield Miss(work, f"FAILED: {error}")

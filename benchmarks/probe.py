@@ -23,6 +23,8 @@ class Probe:
 
     def idle(self):
         """Returns the last calls to the idle worker. Some are new, as speed drifts over time."""
+        for _ in range(_CALLS_PER_RELEASE):  # The first calls after a pause are slower.
+            self._call()
         for _ in range(_FRESH_IDLE_CALLS if self._idle else _IDLE_CALLS + _FRESH_IDLE_CALLS):
             start, end = self._call()
             self._idle.append(end - start)

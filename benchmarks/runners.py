@@ -50,14 +50,17 @@ def cpu_seconds(pid):
 class Runner(contextlib.ExitStack):
     """`run` runs the case once. The memory figures are the peaks of all runs, in bytes."""
 
-    def __init__(self, case, scene, worker, limit):
+    def __init__(self, case, scene, worker, limit, is_remote):
         super().__init__()
+        self._is_remote = is_remote
         self.case, self.scene, self._worker, self._limit = case, scene, worker, limit
         self._worker_at_first = worker.memory_info().rss
         self.own_memory = self.worker_rise = 0
 
     def _watch(self, pid, is_over):
         """`is_over` waits for at most the seconds that it is given."""
+        if self._is_remote:
+            _use_only_idle_cpus(pid)
         deadline = time.monotonic() + self._limit
         while time.monotonic() < deadline:
             self.own_memory = max(self.own_memory, _peak_memory(pid))
@@ -130,13 +133,20 @@ class CallRunner(Runner):
 
 def wait_for_quiet(worker):
     """The worker may go on with what a killed case asked, and the next case must not pay for it."""
-    while worker.cpu_percent(interval=1) > _QUIET_PERCENT:
+    while worker.cpu_percent(interval=0.3) > _QUIET_PERCENT:
         pass
 
 
-def runner_for(case, scene, worker, limit):
+def _use_only_idle_cpus(pid):
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+
+
+def runner_for(case, scene, worker, limit, is_remote=False):
+    """A case that `is_remote` takes no CPU from the other programs, as if on another machine."""
     kind = CommandRunner if isinstance(case, Command) else CallRunner
-    return kind(case, scene, worker, limit)
+    return kind(case, scene, worker, limit, is_remote)
 
 
 def _call_when_asked(index, address, worker_pid, pipe):

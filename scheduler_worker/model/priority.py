@@ -18,7 +18,7 @@ T = TypeVar("T")
 _LONGEST_PRECEDENCE = 0.02
 # When calls overlap without a pause, long work gets this much time after each wait.
 _GUARANTEED_RUN = 0.01
-_SLICE_SECONDS = 0.001
+_SLICE_SECONDS = 0.0005
 _PORTION = 25
 
 # When each call that is under way began. This is global, as all threads share one interpreter.
@@ -71,7 +71,7 @@ def in_portions(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def in_slices(results: Iterable[T]) -> Iterator[list[T]]:
-    """Yields what lazy work produces in each millisecond, and gives way between those slices."""
+    """Yields what lazy work produces in half a millisecond, and gives way between those slices."""
     taken: list[T] = []
     ends_at = time.monotonic() + _SLICE_SECONDS
     for result in results:

@@ -1,7 +1,7 @@
 """News from casts, on its way into the cache. The ledger hears of it at the next transaction."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from scheduler_worker.bus.wire.dialects import missing_figures
 from scheduler_worker.bus.wire.load import why_load_is_ignored
@@ -18,6 +18,8 @@ from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
 
+T = TypeVar("T")
+
 # By instance UUID, the instance and the name of its node, if that is known.
 Announced = Mapping[str, tuple[Instance, str | None]]
 
@@ -28,14 +30,23 @@ class Updates:
     def __init__(self, owner: Owner) -> None:
         self.changes = ChangeInbox()
         self._post = owner.post
+        self._wait_for_owner = owner.wait_for_earlier_work
         self._throttle = Throttle()
 
     def read_reports(
         self, entries: list[Any], read: Callable[[Any], HostReport | None], sender: Any
     ) -> None:
         """Applies what `read` makes of each entry. One that it refuses is dropped alone."""
-        for reports in in_slices(self._read(entry, read, sender) for entry in entries):
-            self.apply_reports([report for report in reports if report])
+        reports = (self._read(entry, read, sender) for entry in entries)
+        for some in self._paced(reports):
+            self.apply_reports([report for report in some if report])
+
+    def _paced(self, results: Iterable[T]) -> Iterator[list[T]]:
+        """Keeps a long cast from running ahead of the owner, as calls would queue behind it all."""
+        for number, some in enumerate(in_slices(results)):
+            if number:
+                self._wait_for_owner()
+            yield some
 
     def _read(
         self, entry: Any, read: Callable[[Any], HostReport | None], sender: Any
@@ -53,8 +64,9 @@ class Updates:
     def apply_reports(self, reports: Sequence[HostReport]) -> None:
         self._post(self._apply_reports, reports, size=len(reports))
 
-    def take_loads(self, readings: Sequence[tuple[NodeKey, Load]]) -> None:
-        self._post(lambda cache, now: cache.loads.take_readings(readings, now), size=len(readings))
+    def take_loads(self, readings: Iterable[tuple[NodeKey, Load]]) -> None:
+        for some in self._paced(readings):
+            self._post(_take_loads, some, size=len(some))
 
     def log_dropped_report(self, host: object, fault: object) -> None:
         name = abridged(repr(host), 300)
@@ -103,3 +115,7 @@ class Updates:
                 self.log_dropped_report(
                     report.host, f"it is {behind:.0f} s older than the last: check its clock"
                 )
+
+
+def _take_loads(cache: HostCache, now: float, readings: list[tuple[NodeKey, Load]]) -> None:
+    cache.loads.take_readings(readings, now)

@@ -1,6 +1,6 @@
 """Nova's scheduler API, versions 4.0 to 4.5."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from oslo_messaging import Target
@@ -49,15 +49,17 @@ def request_in(arguments: dict[str, Any], reader: RequestReader, context: Contex
 
 
 def drop_invalid(entries: list[Any], read: Callable[[Any], T], kind: str, key: str = "") -> list[T]:
+    return list(valid_among(entries, read, kind, key))
+
+
+def valid_among(entries: list[Any], read: Callable[[Any], T], kind: str, key: str) -> Iterator[T]:
     """Read each entry of a cast. One that is invalid is left out, and logged by its field `key`."""
-    kept = []
     for entry in entries:
         try:
-            kept.append(read(entry))
+            yield read(entry)
         except InvalidRequest as fault:
             name = data.get(key) if isinstance(data := fields(entry), dict) else entry
             _throttle.warn(f"{kind} {name!r:.300}", "Dropped %s %.300r: %s", kind, name, fault)
-    return kept
 
 
 def valid_aggregates(entries: list[Any]) -> list[Aggregate]:

@@ -12,9 +12,13 @@ from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.bridge import Heartbeat
 from scheduler_worker.model.parsing import parse
-from scheduler_worker.model.priority import in_portions
 from scheduler_worker.model.report import HostReport
-from scheduler_worker.service.api.nova_api import Context, drop_invalid, valid_aggregates
+from scheduler_worker.service.api.nova_api import (
+    Context,
+    drop_invalid,
+    valid_aggregates,
+    valid_among,
+)
 from scheduler_worker.service.scheduler import Scheduler
 
 
@@ -55,8 +59,8 @@ class FleetApi:
         self._updates.read_reports(parse_list(reports, "reports"), read, None)
 
     def update_load(self, context: Context, hosts: Any) -> None:
-        for entries in in_portions(parse_list(hosts, "hosts")):
-            self._updates.take_loads(drop_invalid(entries, read_node_load, "the load of", "host"))
+        entries = parse_list(hosts, "hosts")
+        self._updates.take_loads(valid_among(entries, read_node_load, "the load of", "host"))
 
     def remove_nodes(self, context: Context, nodes: Any) -> None:
         keys = drop_invalid(
