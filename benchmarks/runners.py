@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from benchmarks.bus import processes
 from benchmarks.cases import CASES, Command, name_of
 from benchmarks.scene import Scene
