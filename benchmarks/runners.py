@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import resource
+import select
 import shlex
 import subprocess
 import time
@@ -62,7 +63,11 @@ class Runner(contextlib.ExitStack):
     def _watch(self, pid, is_over):
         """`is_over` waits for at most the seconds that it is given."""
         if self._is_remote:
+            # Sampling its memory would hold up the probe, which is a thread of this process.
             _use_only_idle_cpus(pid)
+            if is_over(self._limit):
+                return
+            raise OutOfTime
         deadline = time.monotonic() + self._limit
         while time.monotonic() < deadline:
             self.own_memory = max(self.own_memory, _peak_memory(pid))
@@ -172,8 +177,8 @@ def _call_when_asked(index, address, worker_pid, pipe):
 
 
 def _has_ended(command, seconds):
-    time.sleep(seconds)
-    return command.poll() is not None
+    with open(os.pidfd_open(command.pid), "rb") as ending:
+        return bool(select.select([ending], [], [], seconds)[0])
 
 
 def _peak_memory(pid):

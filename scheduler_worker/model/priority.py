@@ -6,7 +6,6 @@ Where no such call is under way, as in `scheduler-manage`, that costs next to no
 """
 
 import contextlib
-import itertools
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,7 @@ _LONGEST_PRECEDENCE = 0.02
 # When calls overlap without a pause, long work gets this much time after each wait.
 _GUARANTEED_RUN = 0.01
 _SLICE_SECONDS = 0.0005
-_PORTION = 25
+_SLICE_ITEMS = 20
 
 # When each call that is under way began. This is global, as all threads share one interpreter.
 _calls: dict[object, float] = {}
@@ -62,21 +61,16 @@ def give_way() -> None:
             _this_thread.may_run_until = time.monotonic() + _GUARANTEED_RUN
 
 
-def in_portions(items: Iterable[T]) -> Iterator[list[T]]:
-    """For work that another thread does: yields a few items at a time, and gives way between."""
-    rest = iter(items)
-    while portion := list(itertools.islice(rest, _PORTION)):
-        yield portion
-        give_way()
-
-
 def in_slices(results: Iterable[T]) -> Iterator[list[T]]:
-    """Yields what lazy work produces in half a millisecond, and gives way between those slices."""
+    """Yields a few results of lazy work at a time, and gives way between those slices.
+
+    A slice is short in items as well as in time, since the owner of the cache may get it next.
+    """
     taken: list[T] = []
     ends_at = time.monotonic() + _SLICE_SECONDS
     for result in results:
         taken.append(result)
-        if time.monotonic() >= ends_at:
+        if len(taken) == _SLICE_ITEMS or time.monotonic() >= ends_at:
             yield taken
             give_way()
             taken, ends_at = [], time.monotonic() + _SLICE_SECONDS

@@ -13,7 +13,7 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.where import Conditions, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.load import Load
-from scheduler_worker.model.priority import in_portions
+from scheduler_worker.model.priority import in_slices
 from scheduler_worker.model.records import Aggregate, Claim
 from scheduler_worker.model.value import NodeKey
 from scheduler_worker.planning.failover.check import current_reserve
@@ -104,7 +104,7 @@ class Listings:
     ) -> list[Json]:
         """The owner describes a few items at a time, so that calls need not wait for all."""
         run = self._scheduler.owner.run
-        rows = (row for some in in_portions(keys) for row in run(rows_of, some, *args))
+        rows = (row for some in in_slices(keys) for row in run(rows_of, some, *args))
         return list(itertools.islice(rows, size))
 
     def _redacted(self, nodes: list[Json]) -> list[Json]:

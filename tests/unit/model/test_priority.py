@@ -38,7 +38,7 @@ def test_long_work_goes_on_only_when_the_call_has_ended(monkeypatch, thread):
 
 def test_a_call_that_waits_for_the_work_does_not_hold_it_up_for_ever(thread):
     with priority.precedence():
-        portions = thread.submit(list, priority.in_portions(range(60))).result(DEADLINE)
+        portions = thread.submit(list, priority.in_slices(range(60))).result(DEADLINE)
     assert [item for portion in portions for item in portion] == list(range(60))
 
 
