@@ -203,7 +203,7 @@ class Rig:
             self._changes.forget_all()
         self._minute, self._is_in_step = minute, True
         _publish(self.url, _casts(range(self.hosts), minute, 100, self._report, self._changes))
-        last = workload.report(self.hosts - 1, minute)
+        last = self._report(self.hosts - 1, minute)
 
         def is_applied():
             (node,) = self.caller.operate("show_host", host=last["host"])
