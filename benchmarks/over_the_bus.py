@@ -10,6 +10,7 @@ from benchmarks import workload
 from benchmarks.bus import rig
 from benchmarks.growth import tenfold
 from benchmarks.measure import Result, Times, in_turns, ratio
+from scheduler_worker.client.publisher import BATCH_ENTRIES
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from tests.support.old_release import FIRST_RELEASE, OldRelease
 
@@ -40,25 +41,21 @@ def large_fleet(broker):
         megabytes = cloud.process.memory_info().rss / 1e6
         detail = "resident, once every host has changed twice"
         yield Result("Memory, 100,000 hosts", megabytes, 700, " MB", detail)
-        with cloud.reports_arriving(seconds=40):
-            ours, no_op = against_no_op(cloud.caller, lambda: workload.call(rng), rounds=20)
+        # A bridge fills its casts, and an agent has only one report to send.
+        with cloud.reports_arriving(seconds=30, per_cast=BATCH_ENTRIES):
+            yield _ingest(cloud, "from bridges")
+            ours, no_op = against_no_op(cloud.caller, lambda: workload.call(rng), rounds=40)
         yield ratio("One instance, 100,000 hosts, median", ours.median, no_op.median, 2.5)
-        yield _ingest(cloud, per_cast=100)
-        yield _ingest(cloud, per_cast=1)
+        with cloud.reports_arriving(seconds=20, per_cast=1):
+            yield _ingest(cloud, "from an agent each")
 
 
-def _ingest(cloud, per_cast, seconds=15):
-    with cloud.reports_arriving(seconds + 2, per_cast):
-        before = cloud.cpu_seconds()
-        time.sleep(seconds)
-    # Count the backlog too, if there is one.
-    used = -1.0
-    while (now := cloud.cpu_seconds() - before) > used + 0.05:
-        used = now
-        time.sleep(0.5)
+def _ingest(cloud, senders, seconds=15):
+    before = cloud.cpu_seconds()
+    time.sleep(seconds)
+    used = cloud.cpu_seconds() - before
     each = f"{used / (cloud.hosts * seconds / 60) * 1e6:.0f} µs a report"
-    work = f"Reports of 100,000 hosts, {per_cast} per cast"
-    return Result(work, used / seconds, 0.15, " of a core", each)
+    return Result(f"Reports of 100,000 hosts, {senders}", used / seconds, 0.15, " of a core", each)
 
 
 def pinned(broker):

@@ -17,8 +17,7 @@ T = TypeVar("T")
 _LONGEST_PRECEDENCE = 0.02
 # When calls overlap without a pause, long work gets this much time after each wait.
 _GUARANTEED_RUN = 0.01
-_SLICE_SECONDS = 0.0005
-_SLICE_ITEMS = 20
+_SLICE_SECONDS = 0.001
 
 # When each call that is under way began. This is global, as all threads share one interpreter.
 _calls: dict[object, float] = {}
@@ -61,16 +60,16 @@ def give_way() -> None:
             _this_thread.may_run_until = time.monotonic() + _GUARANTEED_RUN
 
 
-def in_slices(results: Iterable[T]) -> Iterator[list[T]]:
+def in_slices(results: Iterable[T], most: int = 20) -> Iterator[list[T]]:
     """Yields a few results of lazy work at a time, and gives way between those slices.
 
-    A slice is short in items as well as in time, since the owner of the cache may get it next.
+    A slice ends after a millisecond, or at `most` results, as the cache's owner may get it next.
     """
     taken: list[T] = []
     ends_at = time.monotonic() + _SLICE_SECONDS
     for result in results:
         taken.append(result)
-        if len(taken) == _SLICE_ITEMS or time.monotonic() >= ends_at:
+        if len(taken) == most or time.monotonic() >= ends_at:
             yield taken
             give_way()
             taken, ends_at = [], time.monotonic() + _SLICE_SECONDS

@@ -20,6 +20,9 @@ from scheduler_worker.state.claims.tracked import CLOCK_STEP_SECONDS
 
 T = TypeVar("T")
 
+# Most reports only repeat the last, and the owner takes in this many of those in a millisecond.
+_REPORTS_AT_A_TIME = 100
+
 # By instance UUID, the instance and the name of its node, if that is known.
 Announced = Mapping[str, tuple[Instance, str | None]]
 
@@ -38,12 +41,12 @@ class Updates:
     ) -> None:
         """Applies what `read` makes of each entry. One that it refuses is dropped alone."""
         reports = (self._read(entry, read, sender) for entry in entries)
-        for some in self._paced(reports):
+        for some in self._paced(in_slices(reports, _REPORTS_AT_A_TIME)):
             self.apply_reports([report for report in some if report])
 
-    def _paced(self, results: Iterable[T]) -> Iterator[list[T]]:
+    def _paced(self, slices: Iterable[T]) -> Iterator[T]:
         """Keeps a long cast from running ahead of the owner, as calls would queue behind it all."""
-        for number, some in enumerate(in_slices(results)):
+        for number, some in enumerate(slices):
             if number:
                 self._wait_for_owner()
             yield some
@@ -65,7 +68,7 @@ class Updates:
         self._post(self._apply_reports, reports, size=len(reports))
 
     def take_loads(self, readings: Iterable[tuple[NodeKey, Load]]) -> None:
-        for some in self._paced(readings):
+        for some in self._paced(in_slices(readings)):
             self._post(_take_loads, some, size=len(some))
 
     def log_dropped_report(self, host: object, fault: object) -> None:
