@@ -77,6 +77,7 @@ class Publisher(BusUser):
     def remove_nodes(self, nodes: Iterable[tuple[str, str]]) -> None:
         """Have the workers forget these (host, node) pairs."""
         valid, faults = _prepare_each(nodes, _node_key, "node")
+        # Workers soon forget a report that nobody names, so a node that returns is sent whole.
         with self._lock:
             self._changes.forget({host for host, _ in valid})
         self._fanout("remove_nodes", {"nodes": valid})

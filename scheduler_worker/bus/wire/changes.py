@@ -14,8 +14,8 @@ import cachetools
 import msgspec
 from msgspec.structs import replace
 
-from scheduler_worker.bus.wire.plain_json import check_plain
-from scheduler_worker.bus.wire.report import check_report_size, dated, read_report
+from scheduler_worker.bus.wire.plain_json import as_plain_json
+from scheduler_worker.bus.wire.report import check_report_bytes, dated, read_report
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.limits import MAX_NODES
 from scheduler_worker.model.report import HostReport
@@ -74,12 +74,13 @@ class Outgoing(NamedTuple):
     @classmethod
     def of(cls, report: Mapping[str, Any]) -> Self:
         """The report must have a `host`. Raises InvalidRequest."""
-        check_plain(fields := dict(report))
-        check_report_size(fields)
-        host = fields["host"]
-        heading = {"host": host} | {name: fields.pop(name) for name in _MOMENT if name in fields}
+        fields, host = dict(report), report["host"]
+        moment = {name: fields.pop(name) for name in _MOMENT if name in fields}
+        text = as_plain_json(fields)
+        # When the two objects are joined, a comma takes the place of two braces.
+        check_report_bytes(len(text) + len(as_plain_json(moment)) - 1)
         key = str(host), str(fields.get("hypervisor_hostname") or host)
-        return cls(key, msgspec.to_builtins(heading), msgspec.json.encode(fields))
+        return cls(key, msgspec.to_builtins({"host": host} | moment), text)
 
     def whole(self) -> Json:
         return msgspec.json.decode(self.text, type=Json) | self.heading

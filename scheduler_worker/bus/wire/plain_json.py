@@ -24,11 +24,17 @@ _NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
 
 def check_plain(value: Any, field_name: str = "") -> None:
     """Raises InvalidRequest, naming the field, unless the value can be written as plain JSON."""
-    if b"null" in _encoded(value, field_name):
+    as_plain_json(value, field_name)
+
+
+def as_plain_json(value: Any, field_name: str = "") -> bytes:
+    """Returns the value as JSON, or raises InvalidRequest as `check_plain` does."""
+    if b"null" in (data := _encoded(value, field_name)):
         try:
             json.dumps(msgspec.to_builtins(value), allow_nan=False)
         except (TypeError, ValueError):
             _raise_any_fault(value, field_name)
+    return data
 
 
 def size_as_json(value: Any, field_name: str) -> int:

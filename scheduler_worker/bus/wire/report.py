@@ -129,7 +129,12 @@ def dated(report: HostReport, timestamp: datetime | None, load: Any) -> HostRepo
 
 def check_report_size(report: dict[str, Any]) -> None:
     """Raises InvalidRequest if the report is too large, or is not plain JSON."""
-    if (size := size_as_json(report, "")) > MAX_REPORT_BYTES:
+    check_report_bytes(size_as_json(report, ""))
+
+
+def check_report_bytes(size: int) -> None:
+    """Raises InvalidRequest if a report of this many bytes is too large."""
+    if size > MAX_REPORT_BYTES:
         raise InvalidRequest(f"capabilities: {size} bytes is over the limit of {MAX_REPORT_BYTES}")
 
 

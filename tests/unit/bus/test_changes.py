@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scheduler_worker.bus.wire.changes import Address, ChangeReader, ChangeWriter, Entry, Outgoing
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.limits import MAX_REPORT_BYTES
 from scheduler_worker.model.parsing import parse
 from tests.support.builders import instance, report
 from tests.support.hardware import cell
@@ -97,6 +98,20 @@ def test_a_report_that_cannot_be_sent_is_not_built_on():
     with pytest.raises(InvalidRequest, match="finite"):
         writer.write(busy_host("new") | {"vcpus": math.nan})
     assert "new" in read(reader, writer.write(busy_host("new"))).instances
+
+
+def test_a_publisher_and_a_worker_agree_to_the_byte_on_which_report_is_too_large():
+    fields = {"host": "a", "timestamp": "2027-01-01T00:00:00Z", "load": {"cpu": 1}, "note": ""}
+    room = MAX_REPORT_BYTES - len(json.dumps(fields, separators=(",", ":")))
+    for check in Outgoing.of, lambda whole: read_report(whole, None):
+        check(fields | {"note": "x" * room})
+        with pytest.raises(InvalidRequest, match=f"{MAX_REPORT_BYTES + 1} bytes is over"):
+            check(fields | {"note": "x" * (room + 1)})
+
+
+def test_a_load_that_no_message_can_carry_is_named():
+    with pytest.raises(InvalidRequest, match=r"^load\.cpu: is not a finite number"):
+        Outgoing.of({"host": "a", "load": {"cpu": math.nan}})
 
 
 @pytest.mark.parametrize("fault", [{"vcpus": -1}, {"timestamp": "noon", "vcpus": 2}])
