@@ -113,22 +113,24 @@ class HostCache:
         if node is None:
             self._check_room_for(report.host)
         profiles = self.pool.profiles_for(report, node)
+        old = node.own_report if node else HostReport(*report.key)
+        new = _sharing_with(old, report)
+        # It is None for a report that only repeats the last.
+        change: Change | None
         if node is None:
-            node = self.fleet.add(report)
+            node, change = self.fleet.add(report), Change.FACTS
             self.aggregates.check_spelling(node)
-            old, change, is_repeat = HostReport(*report.key), Change.FACTS, False
         else:
-            old, is_repeat = node.own_report, self._only_repeats(report, node)
-            change = _change_between(old, report)
+            change = None if self._only_repeats(new, node) else _change_between(old, new)
 
-        self.pool.set_report(node, _sharing_with(old, report), profiles)
+        self.pool.set_report(node, new, profiles)
         node.note_report(now, has_failed=report.workload.failed_builds > old.workload.failed_builds)
         if report.instances is None:
             node.announced = self.announcements.on(node)
         self.loads.review(node, report.load, old.instances, now)
         left: list[MemberRecord] = [*self.claims.review(node, now)]
         left += self.memberships.review(report)
-        if is_repeat:
+        if change is None:
             self.fleet.write_sign_of_life(node)
         else:
             self.charges.recount(node, change)
@@ -151,7 +153,7 @@ class HostCache:
         old = node.report
         if node.spare or self.claims.on_node(node.key):
             return False
-        return old == msgspec.structs.replace(report, timestamp=old.timestamp, load=None)
+        return old == msgspec.structs.replace(report, timestamp=old.timestamp)
 
     def suppose(self, node: HostState, report: HostReport) -> None:
         """For a draft, gives a node a report that it has not sent. That confirms no claim."""
