@@ -161,3 +161,31 @@ def test_a_host_that_a_group_binds_does_not_split_the_round_of_its_rack(roll):
 
     assert (status, hosts_of(plan)) == (1, [["a1", "a2"], ["b1", "b2"]])
     assert {each["host"] for each in plan["stuck"]} == {"a0"}
+
+
+@pytest.mark.parametrize(("count", "also_listed"), [(10, []), (11, ["medium"])])
+def test_the_reasons_are_true_even_if_too_many_hosts_are_stuck_to_search_for_each(
+    roll, count, also_listed
+):
+    # Each host has 3 GiB free. Only a search finds that a medium one fits if a small one makes way.
+    sizes = {"large": 32, "medium": 4, "small": 2}
+    names = [f"h{number:02}" for number in range(count)]
+    hosts = [
+        host(
+            name,
+            *(instance(f"{name}-{size}", gigabytes * GB) for size, gigabytes in sizes.items()),
+            memory_mb=41 * GB,
+        )
+        for name in names
+    ]
+
+    status, plan = roll(hosts)
+
+    reasons = {(each["host"], each["instance"]): each["reason"] for each in plan["stuck"]}
+    assert (status, plan["rounds"]) == (1, [])
+    assert reasons == {
+        (name, f"{name}-{size}"): f"it needs {sizes[size]} GiB of RAM, and no host that it may use "
+        "has more than 3 GiB free (step MEMORY_MB)."
+        for name in names
+        for size in ["large", *also_listed]
+    }
