@@ -53,7 +53,7 @@ class FleetApi:
         def read(entry: Any) -> HostReport | None:
             report = self._updates.changes.read(parse(entry, Entry, ""), sender)
             if report is None:
-                self._bridges.note_unread_report()
+                self._bridges.note_lost_casts()
             return report
 
         self._updates.read_reports(parse_list(reports, "reports"), read, None)

@@ -41,7 +41,7 @@ class Bridges:
         self._last_beats = cachetools.TLRUCache[str, Heartbeat](
             _MAX_BRIDGES, lambda sender, beat, now: now + beat.longest_silence
         )
-        # A report since the last heartbeat could not be read, and has yet to be sent whole.
+        # A report since the last heartbeat was lost or unreadable, and has yet to be sent whole.
         self._lacks_report = False
         self._owner = owner
         self._ask = ask
@@ -79,11 +79,10 @@ class Bridges:
         self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
 
     def note_lost_casts(self) -> None:
-        with self._changed:
-            self._followed.clear()
+        """We may lack a report that a bridge has sent, so its next heartbeat vouches for too much.
 
-    def note_unread_report(self) -> None:
-        """Changes came to a report that we lack, so the next heartbeat vouches for too much."""
+        Either the connection broke, or changes came to a report that we do not have.
+        """
         with self._changed:
             self._followed.clear()
             self._lacks_report = True

@@ -120,6 +120,19 @@ def test_a_heartbeat_after_changes_that_could_not_be_read_vouches_for_nothing(cl
     assert list(cloud.scheduler.updates.changes.take_wanted().values()) == [{"b"}]
 
 
+def test_a_refusal_does_not_rest_on_a_refresh_whose_reports_were_lost_with_the_connection(cloud):
+    def answer(asker, asked_at):
+        cloud.questions.append(asked_at)
+        if len(cloud.questions) == 1:
+            cloud.scheduler.bridges.note_lost_casts()
+        else:
+            cloud.report(report("a"))
+        cloud.beat(**{asker: asked_at})
+
+    cloud.on_asking_bridges = answer
+    assert cloud.select() == ["a"]
+
+
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(("summarised_at", "winner"), [("01:00", False), ("02:00", True)])
 def test_a_summary_does_not_replace_what_a_running_bridge_reports(order, summarised_at, winner):
