@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.model import progress
 from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.text import counted
 from scheduler_worker.model.value import Name, Value
 from scheduler_worker.planning.moves import facts, goals
 from scheduler_worker.planning.moves.clearing import exceeds_free_room
@@ -125,16 +126,24 @@ class Roll:
 
     def stuck(self) -> list[Stuck]:
         """Says why each host that has had no round cannot be emptied."""
-        mover, found = self._mover, list[Stuck]()
+        found = list[Stuck]()
         # A search has failed for each host already. Another would only shorten its list of reasons.
         effort = _ROUND_EFFORT if self._able.sum() <= _FEW_STUCK_HOSTS else 0
         for host in progress.over(sorted(self._waiting), "Finding why hosts are stuck"):
             if not (reasons := self._obstacles.get(host)):
-                with mover.trial():
-                    reasons = goals.drain(mover, _nodes_of(mover, [host]), effort).stuck
+                reasons = self._stuck_in_a_drain(host, effort)
             unexplained = [Stuck("", f"No way was found to empty {host}. Try `plan drain`.")]
             found += (replace(each, host=host) for each in reasons or unexplained)
         return found
+
+    def _stuck_in_a_drain(self, host: str, effort: int) -> list[Stuck]:
+        with self._mover.trial():
+            drain = goals.drain(self._mover, _nodes_of(self._mover, [host]), effort)
+        if not drain.moves:
+            return list(drain.stuck)
+        # These moves are not printed, but the reasons count the room that they took.
+        caveat = f"That is after {counted(len(drain.moves), 'move')} towards emptying {host}."
+        return [replace(x, reason=f"{x.reason.removesuffix('.')}. {caveat}") for x in drain.stuck]
 
     def _obstacles_on(self, host: str) -> list[Stuck]:
         mover = self._mover

@@ -163,9 +163,11 @@ def test_a_host_that_a_group_binds_does_not_split_the_round_of_its_rack(roll):
     assert {each["host"] for each in plan["stuck"]} == {"a0"}
 
 
-@pytest.mark.parametrize(("count", "also_listed"), [(10, []), (11, ["medium"])])
+@pytest.mark.parametrize(
+    ("count", "also_listed", "moves"), [(10, [], "3 moves"), (11, ["medium"], "1 move")]
+)
 def test_the_reasons_are_true_even_if_too_many_hosts_are_stuck_to_search_for_each(
-    roll, count, also_listed
+    roll, count, also_listed, moves
 ):
     # Each host has 3 GiB free. Only a search finds that a medium one fits if a small one makes way.
     sizes = {"large": 32, "medium": 4, "small": 2}
@@ -185,7 +187,7 @@ def test_the_reasons_are_true_even_if_too_many_hosts_are_stuck_to_search_for_eac
     assert (status, plan["rounds"]) == (1, [])
     assert reasons == {
         (name, f"{name}-{size}"): f"it needs {sizes[size]} GiB of RAM, and no host that it may use "
-        "has more than 3 GiB free (step MEMORY_MB)."
+        f"has more than 3 GiB free (step MEMORY_MB). That is after {moves} towards emptying {name}."
         for name in names
         for size in ["large", *also_listed]
     }
