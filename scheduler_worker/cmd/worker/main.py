@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -26,6 +27,8 @@ _WATCHDOG_SECONDS = 0.5
 _GATHER_SECONDS = 2.0
 # A call that arrives waits this long for a busy thread to let it in. Python would take 5 ms.
 _TURN_SECONDS = 0.0005
+# This leaves time to answer the accepted calls, and is less than systemd's units allow.
+_STOP_SECONDS = 40.0
 
 
 def main() -> int:
@@ -79,15 +82,24 @@ def serve(
             systemd.notify("WATCHDOG=1")
     LOG.info("Stopping")
     systemd.notify("STOPPING=1")
+    status = 1 if failure else 0
+    # A library or a plug-in may wait for ever for a server that goes away just now.
+    time_limit = threading.Timer(_STOP_SECONDS, _exit_at_once, [status])
+    time_limit.daemon = True
+    time_limit.start()
     has_stopped = worker.stop()
     if bridge:  # It has run until now, as the last calls may have needed a refresh.
         bridge.stop()
     if not has_stopped:
-        # Python would wait for the threads that wait for a dead broker, or for a plug-in.
-        logging.shutdown()
-        os._exit(1 if failure else 0)
+        _exit_at_once(status)
     if failure:
         raise ConfigError(failure)
+
+
+def _exit_at_once(status: int) -> None:
+    """Python's own exit would wait for the threads that are stuck."""
+    logging.shutdown()
+    os._exit(status)
 
 
 def _reload(worker: Worker, load_again: Callable[[], cfg.ConfigOpts], is_ready: bool) -> None:

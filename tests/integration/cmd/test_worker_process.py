@@ -322,3 +322,18 @@ def test_with_no_broker_it_waits_unready_starves_the_watchdog_and_still_stops(
 
     assert wait_until(lambda: worker.notifications) == ["STOPPING=1"]
     assert "hunter2" not in worker.log
+
+
+def test_a_thread_that_never_ends_does_not_keep_a_stopped_worker_alive(tmp_path, transport_url):
+    with contextlib.closing(Daemon("scheduler-worker", tmp_path, transport_url)) as worker:
+        program = """
+import threading
+from scheduler_worker.cmd.worker import main
+threading.Thread(target=threading.Event().wait).start()
+main._STOP_SECONDS = 1
+raise SystemExit(main.main())
+"""
+        worker.command[:1] = [sys.executable, "-c", program]
+        worker.start()
+
+        assert worker.stop() == 0
