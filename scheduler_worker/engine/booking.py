@@ -141,7 +141,8 @@ class Booking:
         The slots that the picks use are marked as taken.
         """
         self._is_accepted = True
-        if self._earlier or self.request.hold_terms:
+        has_taken_out = self._earlier or self._start > self._with_slots
+        if has_taken_out or any(pick.slot_id for pick in self.claims):
             picks, self.claims = self.claims, []
             self.draft.roll_back(self._with_slots)
             slots = ((self.draft.cache.slots.get(pick.slot_id or ""), pick) for pick in picks)
