@@ -6,6 +6,7 @@ Where no such call is under way, as in `scheduler-manage`, that costs next to no
 """
 
 import contextlib
+import enum
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -19,12 +20,23 @@ _LONGEST_PRECEDENCE = 0.02
 _GUARANTEED_RUN = 0.01
 _SLICE_SECONDS = 0.001
 
-# When each call that is under way began. This is global, as all threads share one interpreter.
-_calls: dict[object, float] = {}
+
+class Urgency(enum.IntEnum):
+    """Work gives way to the calls that are more urgent than itself."""
+
+    NONE = 0
+    MANY_REQUESTS = 1
+    ONE_REQUEST = 2
+
+
+# The urgency of each call that is under way, and when its precedence ends. This is global, as all
+# threads share one interpreter.
+_calls: dict[object, tuple[Urgency, float]] = {}
 _call_ended = threading.Condition()
 
 
 class _Thread(threading.local):
+    urgency = Urgency.NONE
     may_run_until = 0.0
 
 
@@ -32,31 +44,38 @@ _this_thread = _Thread()
 
 
 @contextlib.contextmanager
-def precedence() -> Iterator[None]:
-    """Long work gives way to this block, at least to its beginning."""
+def precedence(urgency: Urgency) -> Iterator[None]:
+    """Less urgent work gives way to this block, at least to its beginning."""
+    usual, _this_thread.urgency = _this_thread.urgency, urgency
     with _call_ended:
-        _calls[call := object()] = time.monotonic()
+        _calls[call := object()] = urgency, time.monotonic() + _LONGEST_PRECEDENCE
     try:
         yield
     finally:
+        _this_thread.urgency = usual
         with _call_ended:
             del _calls[call]
-            if not _calls:
-                _call_ended.notify_all()
+            _call_ended.notify_all()
 
 
 def never_give_way() -> None:
     """For a thread that calls wait for."""
-    _this_thread.may_run_until = float("inf")
+    _this_thread.urgency = max(Urgency)
+
+
+def seconds_to_give(urgency: Urgency) -> float:
+    """How much longer the calls that are under way take precedence over work of this urgency."""
+    ends = [end for theirs, end in _calls.copy().values() if theirs > urgency]
+    return max(max(ends) - time.monotonic(), 0) if ends else 0
 
 
 def give_way() -> None:
-    """Waits, for a few milliseconds at most, until no call is under way."""
-    if not _calls or (now := time.monotonic()) < _this_thread.may_run_until:
+    """Waits, for a few milliseconds at most, until no more urgent call is under way."""
+    if not _calls or time.monotonic() < _this_thread.may_run_until:
         return
+    urgency = _this_thread.urgency
     with _call_ended:
-        latest = max(_calls.values(), default=now)
-        if not _call_ended.wait_for(lambda: not _calls, latest + _LONGEST_PRECEDENCE - now):
+        if not _call_ended.wait_for(lambda: not seconds_to_give(urgency), seconds_to_give(urgency)):
             _this_thread.may_run_until = time.monotonic() + _GUARANTEED_RUN
 
 

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from scheduler_worker.model.errors import SchedulerUnavailable, outcome_of
+from scheduler_worker.model.priority import Urgency, seconds_to_give
 from scheduler_worker.model.records import Update
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.service.waiting import result_if_started_within
@@ -36,6 +37,9 @@ PendingWrite = Callable[[HostCache], None]
 ADMIT_SECONDS = 0.05
 # A caller whose last job has run waits no longer than this for others' jobs to share its commit.
 LINGER_SECONDS = 0.002
+# One caller's run of jobs ends its transaction this soon after a more urgent call has arrived.
+# That call's thread would otherwise get no turn in which to queue its own job.
+STEP_ASIDE_SECONDS = 0.0005
 # Workers whose transactions collided pause for a random time, so as not to collide again.
 _BACK_OFF_SECONDS = 0.01
 # If other workers write faster than this one reads, it has to catch up with the ledger locked.
@@ -86,6 +90,10 @@ class _FairQueue:
     def __len__(self) -> int:
         with self._lock:
             return len(self._retries) + sum(map(len, self._callers))
+
+    @property
+    def has_one_caller(self) -> bool:
+        return len(self._callers) == 1
 
     def add(self, jobs: Iterable[Job[Any]]) -> None:
         """Queue the jobs of one caller."""
@@ -279,6 +287,8 @@ class Committer:
                 batch.outcomes[job] = error
             if not job.has_followers:
                 admit_until = min(admit_until, time.monotonic() + LINGER_SECONDS)
+            elif self._queue.has_one_caller and seconds_to_give(Urgency.MANY_REQUESTS):
+                admit_until = min(admit_until, time.monotonic() + STEP_ASIDE_SECONDS)
             if time.monotonic() >= admit_until or not (following := self._queue.take()):
                 break
             batch.jobs.append(job := following)

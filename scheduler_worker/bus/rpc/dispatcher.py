@@ -28,12 +28,12 @@ from scheduler_worker.bus.wire.objects import seconds
 from scheduler_worker.bus.wire.reply import fits_a_message
 from scheduler_worker.model import limits
 from scheduler_worker.model.errors import InvalidRequest, SchedulerUnavailable
-from scheduler_worker.model.priority import precedence
+from scheduler_worker.model.priority import Urgency, give_way, precedence
 
 # These methods wait for nothing, so they have threads of their own, which decisions cannot use up.
 _QUICK_METHODS = ("status", "ping", "oslo_rpc_server_ping")
 # Somebody is waiting for a server to be built, so other work gives way to these.
-_URGENT_METHODS = ("select_destinations", "select_many")
+_URGENCY = {"select_destinations": Urgency.ONE_REQUEST, "select_many": Urgency.MANY_REQUESTS}
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _TICK_SECONDS = 0.25
 _CLOSED_POLL_SECONDS = 0.05
@@ -201,8 +201,9 @@ class Dispatcher:
         arrived_at.set(accepted_at)
         _tag_log_lines(incoming.ctxt)
         try:
-            is_urgent = incoming.message.get("method") in _URGENT_METHODS
-            with after_reply.replying(), precedence() if is_urgent else contextlib.nullcontext():
+            urgency = _URGENCY.get(str(incoming.message.get("method")), Urgency.NONE)
+            with after_reply.replying(), precedence(urgency):
+                give_way()
                 serve()
         finally:
             del self._calls[incoming]

@@ -13,6 +13,7 @@ from scheduler_worker.model import limits
 from scheduler_worker.model.decision import Decision
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost, outcome_of
 from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.priority import in_slices
 from scheduler_worker.model.request import Request
 from scheduler_worker.model.value import Value
 from scheduler_worker.service.api.nova_api import Context, read_request
@@ -51,7 +52,8 @@ class BatchApi:
         entries = parse(requests, list[Any], "requests")
         if len(entries) > limits.MAX_REQUESTS_PER_CALL:
             raise InvalidRequest(f"requests: more than {limits.MAX_REQUESTS_PER_CALL} in one call")
-        read = [outcome_of(self._read, entry, context, is_brief) for entry in entries]
+        reading = (outcome_of(self._read, entry, context, is_brief) for entry in entries)
+        read = [each for taken in in_slices(reading) for each in taken]
         valid = {at: each for at, each in enumerate(read) if isinstance(each, _Entry)}
         total = sum(len(each.request.instance_uuids) for each in valid.values())
         if total > limits.MAX_INSTANCES_PER_REQUEST:

@@ -8,7 +8,9 @@ from unittest import mock
 
 import pytest
 
+from scheduler_worker.model import priority
 from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.model.priority import Urgency
 from scheduler_worker.model.records import Claim
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.service import committer
@@ -93,6 +95,25 @@ def test_a_caller_has_its_answer_before_the_rest_of_a_batch_has_run(monkeypatch)
         committer.Job(lambda draft: single.outcome.get_nowait()),
     ]
     assert transactions.run_each(batch)[-1] == "answer"
+
+
+@pytest.mark.parametrize(
+    ("under_way", "commits"), [(Urgency.ONE_REQUEST, 3), (Urgency.MANY_REQUESTS, 1)]
+)
+def test_a_batch_steps_aside_for_a_single_call_that_has_yet_to_queue_its_job(
+    worker, database, monkeypatch, under_way, commits
+):
+    monkeypatch.setattr(committer, "ADMIT_SECONDS", 3600)
+    monkeypatch.setattr(committer, "STEP_ASIDE_SECONDS", 0)
+    monkeypatch.setattr(priority, "_LONGEST_PRECEDENCE", 3600)
+    cloud = worker(report("a"))
+    cloud.scheduler.sync()
+
+    with priority.precedence(under_way):
+        cloud.scheduler.select_many([cloud.request() for _ in range(3)])
+
+    stored = database.execute("SELECT count(*), count(DISTINCT sequence) FROM scheduler_records")
+    assert stored.fetchone() == (3, commits)
 
 
 @pytest.mark.parametrize("backlog", ["a start", "many records", "large records"])
