@@ -41,6 +41,11 @@ def available(resource: str, amount: float) -> str:
     return f"{math.floor(amount):,}{' GiB' if resource == DISK_GB else ''}"
 
 
+def upper_limit(resource: str, amount: float) -> str:
+    """Words to follow "no more than", which would be untrue of a size that was rounded down."""
+    return exact_size(math.floor(amount)) if resource == MEMORY_MB else available(resource, amount)
+
+
 def all_needed(amounts: Mapping[str, int]) -> str:
     """Words such as "4 vCPUs, 8 GiB of RAM, 1 VGPU"."""
     resources = *_IN_ORDER, *sorted(amounts.keys() - set(_IN_ORDER))

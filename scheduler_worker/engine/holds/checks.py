@@ -77,7 +77,7 @@ class StackCheck(Check, RuleFilter, AmendsClaims, VetoesAlternates):
             f"{group.policy} by {_PUBLIC_SCOPES.get(group.scope, 'domain')}"
             for group in _stack_groups(request)
         }
-        return f"its stack's {' and '.join(sorted(needs))}"
+        return f"its hold's {' and '.join(sorted(needs))}"
 
     def why_not(self, host: HostState, search: Search) -> str:
         return RuleFilter.why_not(self, host, search)

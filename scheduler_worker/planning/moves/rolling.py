@@ -142,7 +142,8 @@ class Roll:
         if not drain.moves:
             return list(drain.stuck)
         # These moves are not printed, but the reasons count the room that they took.
-        caveat = f"That is after {counted(len(drain.moves), 'move')} towards emptying {host}."
+        moves = counted(len(drain.moves), "move")
+        caveat = f"That supposes {moves} towards emptying {host}, which the plan leaves out."
         return [replace(x, reason=f"{x.reason.removesuffix('.')}. {caveat}") for x in drain.stuck]
 
     def _obstacles_on(self, host: str) -> list[Stuck]:

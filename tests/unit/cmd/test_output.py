@@ -76,6 +76,11 @@ def test_a_table_fits_any_width_and_loses_nothing(rows, width):
     [
         pytest.param([], "more than 16 GiB, even when empty", id="all are too small"),
         pytest.param(
+            [host("odd", memory_mb=16 * GB + 288)],
+            "more than 16672 MiB, even when empty",
+            id="a size is not rounded down",
+        ),
+        pytest.param(
             [host("off", memory_mb=64 * GB, enabled=False)],
             "more than 16 GiB, even when empty",
             id="a large one is disabled",
@@ -84,6 +89,11 @@ def test_a_table_fits_any_width_and_loses_nothing(rows, width):
             [host("busy", instance("x", vcpus=4), memory_mb=64 * GB, vcpus=1)],
             "more than 16 GiB free",
             id="a large one has no vCPU left",
+        ),
+        pytest.param(
+            [host("used", instance("x", 44 * GB - 288), memory_mb=64 * GB)],
+            "more than 20768 MiB free",
+            id="what is free is not rounded down",
         ),
     ],
 )

@@ -90,5 +90,5 @@ def test_a_refusal_does_not_name_the_metadata_key_of_a_stacks_rule():
     own, _ = cloud.select(uuids=["first", "second"], **hint("shop"))
 
     refusal = cloud.refusal(uuids=["first"], ignore_hosts=[own], requested_destination=IN_ITS_CELL)
-    assert "its stack's anti-affinity" in refusal
+    assert "its hold's anti-affinity" in refusal
     assert "power_feed" not in refusal

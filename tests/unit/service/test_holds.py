@@ -286,7 +286,7 @@ def test_the_policy_of_a_plain_request_binds_its_slots_and_their_instances():
     site.holds.create("h", member(count=2, instance_group=group("anti-affinity", "db")))
     assert "AntiAffinity" in site.refusal(instance_group=group("anti-affinity", "db"))
     uuid, source = site.build(**hint("h"))
-    assert "stack's anti-affinity" in site.refusal(uuids=[uuid], ignore_hosts=[source])
+    assert "hold's anti-affinity" in site.refusal(uuids=[uuid], ignore_hosts=[source])
     site.select(instance_group=group("anti-affinity", "db"), **hint("h"))
 
 

@@ -45,7 +45,7 @@ def test_a_host_that_is_off_for_days_comes_back_with_its_groups_slots_and_rules(
     assert "AntiAffinity" in site.refusal(ignore_hosts=["b"], **APART)
     other, _ = site.build(**hint("h"))
     assert "no free slot" in site.refusal(**hint("h"))
-    assert "stack's anti-affinity" in site.refusal(uuids=[other], ignore_hosts=["b"], **MOVE)
+    assert "hold's anti-affinity" in site.refusal(uuids=[other], ignore_hosts=["b"], **MOVE)
 
 
 @pytest.mark.parametrize("days", [2, 20])
@@ -167,7 +167,7 @@ def test_after_a_restore_an_instances_hint_brings_its_slot_and_its_rule_back(url
     )
 
     assert (restored.holds.hosts("h"), restored.holds.hosts("h", "taken")) == (["a"], ["b"])
-    assert "stack's anti-affinity" in restored.refusal(uuids=[uuid], ignore_hosts=["b"], **MOVE)
+    assert "hold's anti-affinity" in restored.refusal(uuids=[uuid], ignore_hosts=["b"], **MOVE)
     restored.report(running("b"))
     assert restored.holds.hosts("h") == ["a", "b"]
 
