@@ -1,5 +1,5 @@
 # A site's Nova image, with scheduler-nova in the place of nova-scheduler.
-# See docs/deployment-tools.rst.
+# See docs/build-the-image.rst.
 ARG NOVA_IMAGE
 
 FROM ${NOVA_IMAGE} AS build

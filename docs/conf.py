@@ -47,7 +47,7 @@ def follow_links(app, doctree, docname):
             continue
         source = next(each.source for each in ancestry(link) if each.source)
         path = (Path(source).parent / url.path).resolve()
-        page = app.env.path2doc(path) if path.parent == Path(app.srcdir) else None
+        page = app.env.path2doc(path) if path.is_relative_to(app.srcdir) else None
         if not path.exists() or (url.fragment and url.fragment not in anchors(app, page)):
             LOG.warning("%s does not exist", link["refuri"], location=link)
         elif page:

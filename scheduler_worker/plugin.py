@@ -2,7 +2,7 @@
 
 Subclass `HostFilter` or `HostWeigher` to look at one host at a time, or `Filter` or `Weigher`
 to compute on whole columns. A plug-in is built at start and on each reload. It must not change
-what it is given, nor keep anything of one request for the next. docs/plugins.rst lists the
+what it is given, nor keep anything of one request for the next. docs/develop/plugins.rst lists the
 attributes that are public; the others may change in any release.
 """
 

@@ -1,6 +1,6 @@
 """Random settings, fleets and requests that give each of Nova's plug-ins something to decide.
 
-They stay clear of the inputs on docs/differences-from-nova.rst.
+They stay clear of the inputs on docs/reference/differences-from-nova.rst.
 """
 
 import json

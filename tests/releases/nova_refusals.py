@@ -80,7 +80,7 @@ REVIEWED = {
     "LiveMigrationTask._find_destination": "MigrationSchedulerRPCError",
     "LiveMigrationTask._call_livem_checks_on_host": "MigrationPreCheckError",
     "ComputeManager.check_can_live_migrate_destination": "MigrationPreCheckError " * 2,
-    # Only the hosts or Neutron know. docs/what-can-move.rst lists these.
+    # Only the hosts or Neutron know. docs/reference/what-can-move.rst lists these.
     "LiveMigrationTask._bind_ports_on_destination": "MigrationPreCheckError",
     "LibvirtDriver.check_can_live_migrate_source": "InvalidLocalStorage InvalidSharedStorage "
     "MigrationPreCheckError",

@@ -19,7 +19,7 @@ from tests.support.site import SMALL, status
 from tests.support.waiting import wait_until
 
 RABBIT = "oslo_messaging_rabbit"
-MANUAL = TOP / "docs" / "deploying.rst"
+MANUAL = TOP / "docs/install.rst"
 
 
 @pytest.fixture

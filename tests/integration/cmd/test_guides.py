@@ -22,11 +22,11 @@ from tests.support.project import TOP
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
-PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob("docs/*.rst"))}
+PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob("docs/**/*.rst"))}
 GUIDES = [
-    *("troubleshooting", "history-and-shadow", "moving", "holds"),
+    *("find-out-why", "history", "plans", "holds"),
     *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures", "hot-hosts"),
-    *("seeing", "what-if"),
+    *("seeing", "plan-a-purchase"),
 ]
 # These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
 # the first two, and those of ratios the last.

@@ -23,7 +23,7 @@ from tests.support.servers import find_program
 from tests.support.site import SMALL
 from tests.support.waiting import wait_until
 
-MANUAL = TOP / "docs" / "backup-and-upgrade.rst"
+MANUAL = TOP / "docs/back-up.rst"
 
 
 def test_an_operators_change_is_synced_before_the_answer_and_a_boot_waits_for_no_sync(

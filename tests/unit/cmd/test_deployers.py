@@ -17,7 +17,7 @@ KOLLA, HELM, ANSIBLE = TOOLS = [
     TOP / "etc" / name for name in ("kolla-ansible", "openstack-helm", "openstack-ansible")
 ]
 FILES = sorted(path for folder in TOOLS for path in folder.iterdir())
-PAGE = (TOP / "docs/deployment-tools.rst").read_text()
+PAGE = (TOP / "docs/build-the-image.rst").read_text()
 NOVA_CONF = "[DEFAULT]\ntransport_url = rabbit://broker.invalid/\nlog_dir = /var/log/nova\n"
 
 

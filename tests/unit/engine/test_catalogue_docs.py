@@ -11,7 +11,7 @@ from tests.support.manage import manage
 from tests.support.project import TOP
 
 DOCS = TOP / "docs"
-PAGE = (DOCS / "filters-and-weighers.rst").read_text()
+PAGE = (DOCS / "reference/filters-and-weighers.rst").read_text()
 FILTER_PART, WEIGHER_PART = PAGE.partition("\nFilters\n---")[2].split("\nWeighers\n---")
 
 
@@ -47,7 +47,7 @@ def test_the_defaults_are_marked():
 def test_an_example_that_is_copied_breaks_nothing(page, tmp_path):
     (tmp_path / "rules.json").write_text("[]")
     (tmp_path / "host-types.json").write_text("{}")
-    text = (DOCS / f"{page}.rst").read_text().replace("/etc/scheduler-worker", str(tmp_path))
+    text = next(DOCS.rglob(f"{page}.rst")).read_text().replace("/etc/scheduler-worker", str(tmp_path))
     examples = re.findall(r"( *)\.\. code-block:: ini\n((?:\n|\1   .*\n)+)", text)
     assert examples
     for _, example in examples:

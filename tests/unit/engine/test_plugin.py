@@ -1,4 +1,4 @@
-"""The public plug-in interface, tried with the examples of docs/plugins.rst."""
+"""The public plug-in interface, tried with the examples of docs/develop/plugins.rst."""
 
 import configparser
 import re
@@ -20,7 +20,7 @@ from scheduler_worker.state.draft import Draft
 from tests.support.builders import Cloud, group, report
 from tests.support.project import TOP
 
-PAGE = (TOP / "docs/plugins.rst").read_text()
+PAGE = (TOP / "docs/develop/plugins.rst").read_text()
 
 MORE = """
 import numpy as np

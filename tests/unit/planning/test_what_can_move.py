@@ -319,7 +319,7 @@ def test_use_that_no_listed_instance_explains_is_not_called_safe(run, fields, hi
 
 
 def test_the_manual_has_the_same_table():
-    page = (TOP / "docs/what-can-move.rst").read_text()
+    page = (TOP / "docs/reference/what-can-move.rst").read_text()
     rows = [re.split(r"  +", line) for line in page.splitlines() if line.startswith("``")]
     printed = {row[0].strip("`"): row[2:] for row in rows if len(row) == 5}
     assert printed == {
