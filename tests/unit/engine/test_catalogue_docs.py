@@ -42,7 +42,10 @@ def test_the_defaults_are_marked():
 
 @pytest.mark.parametrize(
     "page",
-    ["drivers", "filters-and-weighers", "numa-and-pci", "spare-pool", "spreading-over-racks"],
+    [
+        *("drivers", "filters-and-weighers", "groups-and-rules", "numa-and-pci"),
+        *("spare-pool", "spreading-over-racks"),
+    ],
 )
 def test_an_example_that_is_copied_breaks_nothing(page, tmp_path):
     (tmp_path / "rules.json").write_text("[]")
