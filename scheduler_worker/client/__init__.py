@@ -7,6 +7,7 @@ from scheduler_worker.client.caller import Client, Selection
 from scheduler_worker.client.publisher import Publisher
 from scheduler_worker.client.request import Group, Request
 from scheduler_worker.model.errors import (
+    AllocationUpdateFailed,
     ConfigError,
     InvalidRequest,
     NoValidHost,
@@ -18,6 +19,7 @@ from scheduler_worker.model.errors import (
 )
 
 __all__ = [
+    "AllocationUpdateFailed",
     "Client",
     "ConfigError",
     "Group",

@@ -230,9 +230,10 @@ def test_a_host_that_is_down_is_listed_so_and_is_not_drained(admin, run):
     admin.wait_for_claims()
     admin.set_forced_down("compute4", True)
     try:
+        # A plan does not wait for the bridge's next poll to learn of it.
+        status, out, _ = run("plan", "drain", "compute4")
         admin.wait_for_hosts(len(HOSTS) - 1)
         listed = run("host", "list", "--state", "down", "-f", "value", "-c", "host")
-        status, out, _ = run("plan", "drain", "compute4")
     finally:
         admin.set_forced_down("compute4", False)
     assert listed.out.split() == ["compute4"]
@@ -258,6 +259,15 @@ def test_a_servers_name_finds_its_history(admin, run):
     assert run("why", "web-1").status == 1
     assert run("why", "web-1", "--os-cloud", "prod") == run("why", server["id"])
     assert server["id"] in run("history", "list", "--project", "admin", "--os-cloud", "prod").out
+
+
+def test_a_servers_name_finds_its_request(admin, run):
+    placed = admin.boot(name="web-2")
+    refused = admin.boot(admin.flavor(ram=2**20), status="ERROR", name="big-1")
+    wait_until(lambda: run("why", refused["id"]).status == 0, "the history")
+    for flag, server in ("--instance", placed), ("--refused", refused):
+        by_name = run("explain", flag, server["name"], "--os-cloud", "prod")
+        assert by_name.status == 0 and by_name == run("explain", flag, server["id"])
 
 
 def test_a_flavor_is_looked_up_with_its_extra_specs(admin, run):

@@ -114,7 +114,7 @@ def _summary(answers: Sequence[Answer]) -> Iterator[str]:
         yield f"There is room for {len(answers) - len(full)} of {counted(len(answers), 'flavor')}."
         yield from [f"There is none for {some_of(full)}."] if full else ()
         yield "Each figure is for that flavor alone, as they all share the same room."
-    if any(each.get("reserve") for each in answers):
+    if any(each["instances"] < each.get("without_reserve", 0) for each in answers):
         yield "That is besides the room that is kept for a failure."
     if any(each.get("is_estimate") for each in answers):
         yield 'Where it says "about", the figures of the zones are estimates too.'

@@ -14,7 +14,8 @@ from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 class Explain(Question, Narrated):
     """Say where a request would go and why, or why it cannot be placed. Claims nothing.
 
-    With `--instance` and no sizes, the request is that instance's latest in the history.
+    With `--instance` and no sizes, the request is that instance's latest in the history. With
+    --os-cloud, the instance may then be given by its name.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -37,8 +38,7 @@ class Explain(Question, Narrated):
                         return explanation
             request = placing.refused_request(self.app, args.refused)
         elif args.instance_uuids and lacks_size:
-            stored = placing.stored_request(self.app, args.instance_uuids[0])
-            request = placing.request_from(args, stored)
+            request = placing.stored_request(self.app, args)
         else:
             request = placing.request_from(args)
         with self.answerer(args) as answerer:

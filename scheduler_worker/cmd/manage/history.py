@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.base import Arguments, Command, Narrated, Row, moment
+from scheduler_worker.cmd.manage.decisions import HOW_TO_NAME, Found, decisions_on
 from scheduler_worker.cmd.manage.listing import (
     Choices,
     Column,
@@ -26,6 +27,10 @@ from scheduler_worker.model.text import counted, some_of
 LOG = logging.getLogger(__name__)
 
 _OUTCOMES = "placed", "refused", "failed"
+_WHY_NONE = (
+    "Perhaps another scheduler made it, or it is older than `[history]` allows. "
+    "A malformed request leaves none."
+)
 
 
 def add_since(parser: argparse.ArgumentParser) -> None:
@@ -60,39 +65,23 @@ class Why(Narrated):
         parser.add_argument(
             "id",
             metavar="ID",
-            help="An instance's UUID or a request id. With --os-cloud, a server's name.",
+            help=f"Give {HOW_TO_NAME}.",
         )
 
     def fields(self, args: Arguments) -> Row:
-        _, found = self._look_up(args)
-        return found
+        return {"decisions": self._look_up(args).decisions}
 
     def lines(self, args: Arguments) -> list[str]:
-        asked, found = self._look_up(args)
-        return [
-            line for each in found["decisions"] for line in ("", *narrate_decision(each, asked))
-        ][1:]
+        asked, decisions = self._look_up(args)
+        return [line for each in decisions for line in ("", *narrate_decision(each, asked))][1:]
 
-    def _look_up(self, args: Arguments) -> tuple[str, Row]:
-        """Returns the id that the operator's argument stands for, and the worker's answer."""
-        with connect(self.app) as workers:
-            # Nova's ids are in lower case, but the operator may have copied one in capitals.
-            for asked in dict.fromkeys([args.id, args.id.lower()]):
-                if (found := workers.why(asked))["decisions"]:
-                    break
-            may_be_a_name = not found["decisions"] and names.may_be_a_server_name(args.id)
-            if may_be_a_name and self.app.credentials.are_given and workers.is_behind_nova():
-                asked = self.app.credentials.cloud().server_id(args.id)
-                found = workers.why(asked)
-        if not found["decisions"]:
-            LOG.error(
-                "No decision on %s is known. Give a whole UUID or request id, or a server's name "
-                "with --os-cloud. "
-                "[history] sets how long they are kept, and a malformed request leaves none.",
-                args.id,
-            )
+    def _look_up(self, args: Arguments) -> Found:
+        found = decisions_on(self.app, args.id)
+        if not found.decisions:
+            advice = f"Give {HOW_TO_NAME}." if names.may_be_a_server_name(found.id) else _WHY_NONE
+            LOG.error("No decision on %s is known. %s", args.id, advice)
             self.exit_status = 1
-        return asked, found
+        return found
 
 
 class ListHistory(FilteredListing):

@@ -13,6 +13,7 @@ from scheduler_worker.cmd.manage.base import (
     Row,
     key_value,
 )
+from scheduler_worker.cmd.manage.decisions import HOW_TO_NAME, decisions_on
 from scheduler_worker.cmd.manage.inputs.requests import (
     POLICIES,
     missing_size,
@@ -109,9 +110,9 @@ def gives_a_request(args: Arguments) -> bool:
     return bool(args.request or args.flavor)
 
 
-def request_from(args: Arguments, stored: dict[str, Any] | None = None) -> Request:
-    """Returns the request of the --request file, or else the `stored` one, with flags applied."""
-    return with_flags(args, read_request_file(args.request) if args.request else stored or {})
+def request_from(args: Arguments) -> Request:
+    """Returns the request of the flags, laid over that of any --request file."""
+    return with_flags(args, read_request_file(args.request) if args.request else {})
 
 
 def with_flags(args: Arguments, fields: dict[str, Any]) -> Request:
@@ -137,7 +138,7 @@ def add_refused(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--refused",
         metavar="ID",
-        help="In place of a request: the instance UUID or request id of a refusal.",
+        help=f"Take the request from a refusal in the history. Give {HOW_TO_NAME}.",
     )
 
 
@@ -146,26 +147,26 @@ def check_refused_stands_alone(args: Arguments) -> None:
         raise InvalidRequest("Give either --refused or a request, not both.")
 
 
-def refused_request(app: Manage, id: str) -> Request:
-    """Returns the latest refused request that has this request id or instance UUID."""
-    for decision in _newest_first(app, id):
+def refused_request(app: Manage, given: str) -> Request:
+    """Returns the latest refused request of the instance or request that was named."""
+    found = decisions_on(app, given)
+    for decision in reversed(found.decisions):
         if decision["outcome"] == "refused":
             return {"spec": decision["spec"], "instance_uuids": decision["instance_uuids"]}
     raise InvalidRequest(
-        f"The history has no refusal of {id}. `history list --outcome refused` lists those that it "
-        "has. For any other, give the request by flags."
+        f"The history has no refusal of {given}. `history list --outcome refused` lists those that "
+        f"it has, and you can name one by {HOW_TO_NAME}. For any other, give the request by flags."
     )
 
 
-def stored_request(app: Manage, instance_uuid: str) -> dict[str, Any]:
-    for decision in _newest_first(app, instance_uuid):
-        return {"spec": decision["spec"]}
-    raise InvalidRequest(f"The history has no request for {instance_uuid}: give --vcpus and --ram.")
-
-
-def _newest_first(app: Manage, id: str) -> list[dict[str, Any]]:
-    with connect(app, DECISION_SECONDS) as workers:
-        return list(reversed(workers.why(id)["decisions"]))
+def stored_request(app: Manage, args: Arguments) -> Request:
+    """Returns the latest request for the first --instance, with the other flags applied."""
+    given, *others = args.instance_uuids
+    found = decisions_on(app, given)
+    if not found.decisions:
+        raise InvalidRequest(f"The history has no request for {given}: give --vcpus and --ram.")
+    request = with_flags(args, {"spec": found.decisions[-1]["spec"]})
+    return request | {"instance_uuids": [found.id, *others]}
 
 
 class Select(TakesARequest, Listing):

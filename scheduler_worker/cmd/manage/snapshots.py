@@ -66,12 +66,14 @@ def fresh_snapshot(workers: Workers) -> Snapshot:
     return read_export(workers.export_parts(is_fresh=True))
 
 
-def fleet_from(app: Manage, path: str | None, conf: cfg.ConfigOpts | None = None) -> Snapshot:
+def fleet_from(
+    app: Manage, path: str | None, conf: cfg.ConfigOpts | None = None, is_fresh: bool = False
+) -> Snapshot:
     """Reads a fleet file or, with no path, the cache of a worker, which should go by `conf` too."""
     if path:
         return read_fleet(path)
     with connect(app, DECISION_SECONDS) as workers:
-        fleet = read_export(workers.export_parts())
+        fleet = read_export(workers.export_parts(is_fresh))
     if conf is not None and workers.rules is not None:
         _warn_of_differences(set(rules_of(load_engine(conf))), set(workers.rules))
     return fleet
@@ -100,6 +102,9 @@ class PlanningCommand(Command):
 class SnapshotCommand(PlanningCommand):
     """A command that can also work on a fleet file, or on a fleet as it might be."""
 
+    # An operator often plans straight after a change in Nova, such as enabling a host.
+    waits_for_nova = True
+
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         fleet_flags.add_flags(parser)
@@ -108,7 +113,8 @@ class SnapshotCommand(PlanningCommand):
     def snapshot(self, args: Arguments) -> Snapshot:
         """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""
         conf = self.conf  # A bad config is reported before any worker is called.
-        return fleet_changes.apply(fleet_from(self.app, args.fleet, conf), args, conf)
+        fleet = fleet_from(self.app, args.fleet, conf, is_fresh=self.waits_for_nova)
+        return fleet_changes.apply(fleet, args, conf)
 
     def report_unknowns(self, sentences: Iterable[str]) -> None:
         """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""

@@ -22,6 +22,9 @@ _DAY = 86_400
 class Report(SnapshotCommand):
     """Write the state of the cloud as one web page, which needs no server and no network."""
 
+    # The page must be written even if no bridge answers, as that is one thing that it tells.
+    waits_for_nova = False
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             "--html", metavar="FILE", type=page.path_for, required=True, help="The page to write."
