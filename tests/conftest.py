@@ -24,7 +24,8 @@ gc.set_threshold(100_000)
 os.environ["COLUMNS"] = ""
 
 # Each of these has a tox environment of its own.
-collect_ignore = ["install", "releases", *([] if importlib.util.find_spec("nova") else ["nova"])]
+collect_ignore = ["install", "practice", "releases"]
+collect_ignore += [] if importlib.util.find_spec("nova") else ["nova"]
 
 hypothesis.settings.register_profile(
     "seeded",

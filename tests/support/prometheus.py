@@ -118,7 +118,7 @@ class Prometheus(Server):
 
 
 @contextlib.contextmanager
-def scraping(exporters, targets):
+def scraping(exporters, targets, every=SCRAPE_SECONDS):
     """`targets` has a (host, exporter, value of the label `instance`) for each thing to scrape."""
     with WebServer(exporters) as server:
         address = server.url.removeprefix("http://")
@@ -126,6 +126,7 @@ def scraping(exporters, targets):
             {
                 "job_name": f"{exporter}-{number}",
                 "metrics_path": f"/{host}/{exporter}",
+                "scrape_interval": f"{every * 1000:.0f}ms",
                 "static_configs": [{"targets": [address], "labels": {"instance": label}}],
             }
             for number, (host, exporter, label) in enumerate(targets)

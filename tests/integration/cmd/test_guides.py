@@ -1,14 +1,12 @@
-"""Runs the manual's console examples on a worker, and compares what they print.
+"""Runs the manual's examples that need no Nova on a worker, and compares what they print.
 
 `$ cat FILE` and a code block's `:name:` make that file. The page's ini blocks are the config.
+tests/practice runs the other pages.
 """
 
-import doctest
 import itertools
-import json
 import re
 import shlex
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -17,39 +15,24 @@ from scheduler_worker.client import Client, NoValidHost, Publisher
 from scheduler_worker.cmd.manage import Manage
 from tests.support.builders import report
 from tests.support.manage import manage
+from tests.support.manual import PAGES, blocks, examples
 from tests.support.processes import Daemon
-from tests.support.project import TOP
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
-PAGES = {path.stem: path.read_text() for path in (TOP / "README.rst", *TOP.glob("docs/**/*.rst"))}
 GUIDES = [
-    *("find-out-why", "history", "plans", "holds"),
-    *("spreading-over-racks", "spare-pool", "simulating", "room-for-failures", "hot-hosts"),
-    *("seeing", "plan-a-purchase"),
+    *("without-nova", "spreading-over-racks", "spare-pool", "simulating"),
+    *("reference/history", "reference/holds", "reference/reserve", "reference/what-if"),
 ]
-# These need Nova, an outside data set or the reader's own files. The tests of whole clouds run
-# the first two, and those of ratios the last.
-ONLY_PARSED = ("--apply", "shadow report", "--compare spread.conf", "simulate fleet.json")
+NOT_JOBS = {"README", "index", "overview", "changelog", "how-it-works", "comparison"}
+JOBS = [page for page in PAGES if "/" not in page and page not in NOT_JOBS]
 REFUSED = "6f1c2a9e-53b7-4d08-9a41-7e0c8d2b35f6"
 PLACED = "884b382a-6d1e-4f0b-8c55-2a9e7b3f41d0"
 
 
-def blocks(page, language):
-    found = re.findall(
-        rf"^( *)\.\. code(?:-block)?:: {language}\n(?: +:name: (\S+)\n)?((?:\n|\1   .*\n)+)",
-        PAGES[page],
-        re.MULTILINE,
-    )
-    return [(name, textwrap.dedent(text).strip()) for _, name, text in found]
-
-
-def examples(page):
-    """Each command's words, and the output under it."""
-    for _, text in blocks(page, "console"):
-        for example in re.split(r"^[$#] ", text.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-            line, _, output = example.partition("\n")
-            yield shlex.split(line.rpartition("| ")[2], comments=True), output
+def words_of(example):
+    """Of a pipeline, those of the last command."""
+    return shlex.split(example.command.rpartition("| ")[2], comments=True)
 
 
 def arguments(words):
@@ -61,7 +44,7 @@ def guest(name, gigabytes, **more):
     return {"uuid": name, "request": {"vcpus": 2, "memory_mb": 1024 * gigabytes}, **more}
 
 
-def fleet(with_load):
+def fleet():
     guests = {
         1: [guest("web-3", 8)],
         2: [guest("db-1", 64), guest("render-1", 8, features=["pci_device"])],
@@ -70,8 +53,6 @@ def fleet(with_load):
     }
     for number in range(1, 13):
         running = guests.get(number, [])
-        cpus = {each["uuid"]: 14 if number == 3 else 0.5 for each in running}
-        load = {"cpu": 58.24 if number == 3 else number, "instances": cpus}
         yield report(
             f"cn-{number}",
             vcpus=64,
@@ -80,7 +61,6 @@ def fleet(with_load):
             vcpus_used=2 * len(running),
             memory_mb_used=sum(each["request"]["memory_mb"] for each in running),
             instances=running,
-            load=load if with_load else None,
             enabled=number != 12,
             disabled_reason="replacing a fan" if number == 12 else None,
             labels={
@@ -93,7 +73,7 @@ def fleet(with_load):
 @pytest.mark.parametrize("page", PAGES)
 def test_each_command_has_flags_that_exist(page, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda program: program)  # The reader writes the hooks.
-    for words, _ in examples(page):
+    for words in map(words_of, examples(page)):
         if words[0] == "scheduler-manage":
             app = Manage()
             _, rest = app.parser.parse_known_args(arguments(words))
@@ -104,10 +84,10 @@ def test_each_command_has_flags_that_exist(page, monkeypatch):
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_prints_what_it_shows(page, shared_server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, text in blocks(page, "(?:json|yaml)"):
-        if name:
-            Path(name).write_text(text)
-    config = "\n".join(text for _, text in blocks(page, "ini"))
+    for block in blocks(page, "json", "yaml"):
+        if block.name:
+            Path(block.name).write_text(block.text)
+    config = "".join(each.text for each in blocks(page, "ini") if "example.org" not in each.text)
     Path("page.conf").write_text(config.replace("/etc/scheduler-worker", str(tmp_path)))
     with (
         shared_server(RabbitMQ).virtual_host() as url,
@@ -115,7 +95,7 @@ def test_a_guide_prints_what_it_shows(page, shared_server, tmp_path, monkeypatch
         Publisher(url) as publisher,
         Client(url) as client,
     ):
-        publisher.publish(fleet(with_load=page == "hot-hosts"))
+        publisher.publish(fleet())
         wait_until(lambda: client.status()["hosts"] == 12)
         client.select(vcpus=2, memory_mb=4096, instance_uuids=[PLACED])
         client.release([PLACED])
@@ -128,15 +108,16 @@ def test_a_guide_prints_what_it_shows(page, shared_server, tmp_path, monkeypatch
 
 
 def run(page, *options):
-    for words, shown in examples(page):
+    for example in examples(page):
+        words = words_of(example)
         if words[0] == "cat":
-            Path(words[1]).write_text(shown)
-        elif words[0] == "scheduler-manage" and not any(x in " ".join(words) for x in ONLY_PARSED):
+            Path(words[1]).write_text(example.shown)
+        elif words[0] == "scheduler-manage":
             status, out, err = manage(*options, *arguments(words))
-            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-            if shown:
-                assert doctest.OutputChecker().check_output(shown, out, flags), f"{out}{err}"
-            elif "json" in words:  # a plan that leaves something stuck exits 1
-                assert json.loads(out)["moves"]
-            else:
-                assert status == 0, f"{words}: {out}{err}"
+            assert status == example.status, f"{words}: {out}{err}"
+            assert example.matches(out), f"{words}: {out}{err}"
+
+
+@pytest.mark.parametrize("page", JOBS)
+def test_a_job_ends_with_how_to_check_it(page):
+    assert re.findall(r"^(.*)\n-{4,}$", PAGES[page], re.M)[-1] == "Check it"

@@ -1,4 +1,4 @@
-"""Nova's fake hypervisor, given NUMA cells, huge pages, PCI devices, a vTPM and child providers."""
+"""Nova's fake hypervisor: plain, or with NUMA, huge pages, PCI, a vTPM and child providers."""
 
 import json
 
@@ -41,9 +41,8 @@ def _pci_device(number):
     }
 
 
-class Hypervisor(fake.FakeDriver):
+class PlainHypervisor(fake.FakeDriver):
     vcpus, memory_mb, local_gb = 16, 65536, 1000
-    capabilities = fake.FakeDriver.capabilities | {"supports_pcpus": True, "supports_vtpm": True}
 
     def get_host_ip_addr(self):
         return LOOPBACK
@@ -52,9 +51,16 @@ class Hypervisor(fake.FakeDriver):
         return {uuid_of(name): name for name in self.get_available_nodes()}
 
     def get_available_resource(self, nodename):
+        own = {"uuid": uuid_of(nodename), "disk_available_least": None}
+        return super().get_available_resource(nodename) | own
+
+
+class Hypervisor(PlainHypervisor):
+    capabilities = fake.FakeDriver.capabilities | {"supports_pcpus": True, "supports_vtpm": True}
+
+    def get_available_resource(self, nodename):
         topology = objects.NUMATopology(cells=[_numa_cell(0), _numa_cell(1)])
         return super().get_available_resource(nodename) | {
-            "uuid": uuid_of(nodename),
             "disk_available_least": self.local_gb - self.resources.local_gb_used,
             "numa_topology": topology._to_json(),
             "pci_passthrough_devices": json.dumps([_pci_device(number) for number in range(4)]),

@@ -125,10 +125,10 @@ def compute(*config_files):
     importlib.import_module("nova.objects").register_all()
     from nova.virt import fake
 
-    from tests.nova.cloud.hypervisor import Hypervisor
+    from tests.nova.cloud.hypervisor import Hypervisor, PlainHypervisor
 
     # Nova loads drivers from its own package only.
-    fake.Hypervisor = Hypervisor
+    fake.Hypervisor, fake.PlainHypervisor = Hypervisor, PlainHypervisor
     _add_config_files(config_files)
     command.main()
 

@@ -17,7 +17,7 @@ KOLLA, HELM, ANSIBLE = TOOLS = [
     TOP / "etc" / name for name in ("kolla-ansible", "openstack-helm", "openstack-ansible")
 ]
 FILES = sorted(path for folder in TOOLS for path in folder.iterdir())
-PAGE = (TOP / "docs/build-the-image.rst").read_text()
+PAGES = "".join(path.read_text() for path in TOP.glob("docs/switch-*.rst"))
 NOVA_CONF = "[DEFAULT]\ntransport_url = rabbit://broker.invalid/\nlog_dir = /var/log/nova\n"
 
 
@@ -109,7 +109,7 @@ def test_a_file_parses_and_is_in_the_manual(path):
         assert load(path)
     elif path.suffix == ".conf":
         assert configparser.ConfigParser(interpolation=None).read(path)
-    assert path.name in PAGE
+    assert path.name in PAGES
 
 
 @pytest.mark.parametrize("settings", SHADOWS + SWITCHES)
@@ -127,7 +127,7 @@ def test_a_shadow_has_a_ledger_of_its_own(settings, arguments):
 @pytest.mark.parametrize("settings", SWITCHES)
 def test_a_switch_serves_on_the_database_that_the_manual_creates(settings, arguments):
     options = conf.load(arguments(*settings()))
-    (created,) = set(re.findall(r"CREATE DATABASE (\w+)", PAGE))
+    (created,) = set(re.findall(r"CREATE DATABASE (\w+)", PAGES))
     assert not options.scheduler.shadow
     assert options.ledger.connection.endswith(f"@db.invalid/{created}")
 

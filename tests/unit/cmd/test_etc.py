@@ -49,8 +49,8 @@ def test_the_sample_config_gives_the_defaults_in_force():
     assert conf.load(["--config-file", str(SAMPLE)]).scheduler.topic == "scheduler"
 
 
-def test_the_migration_guide_has_the_file_that_the_unit_reads(tmp_path):
-    guide = (TOP / "docs/switch.rst").read_text()
+def test_the_installation_page_has_the_file_that_the_unit_reads(tmp_path):
+    guide = (TOP / "docs/install.rst").read_text()
     blocks = re.findall(r"^``(/etc/\S+)``:\n\n.. code:: \w+\n((?:\n| {4}.*\n)+)", guide, re.M)
     files = {path: textwrap.dedent(text) for path, text in blocks}
     unit = (TOP / "etc/systemd/scheduler-nova.service").read_text()

@@ -50,7 +50,9 @@ def test_the_defaults_are_marked():
 def test_an_example_that_is_copied_breaks_nothing(page, tmp_path):
     (tmp_path / "rules.json").write_text("[]")
     (tmp_path / "host-types.json").write_text("{}")
-    text = next(DOCS.rglob(f"{page}.rst")).read_text().replace("/etc/scheduler-worker", str(tmp_path))
+    text = (
+        next(DOCS.rglob(f"{page}.rst")).read_text().replace("/etc/scheduler-worker", str(tmp_path))
+    )
     examples = re.findall(r"( *)\.\. code-block:: ini\n((?:\n|\1   .*\n)+)", text)
     assert examples
     for _, example in examples:
