@@ -1,8 +1,8 @@
 """How many requests FragmentationWeigher places before the first refusal, against plain packing.
 
 PACKING_DATA names a directory with the "Dataset for Topology-Aware VM Placement" (CC0, by GitHub
-user mdl1104) as `huawei-topo-hosts.csv.gz` and `huawei-topo-requests.csv.gz`. Without it, only
-the made-up fleet is tried.
+user mdl1104, at its commit 28c01120) as `huawei-topo-hosts.csv.gz` and
+`huawei-topo-requests.csv.gz`. Without it, only the made-up fleet is tried.
 """
 
 import csv
