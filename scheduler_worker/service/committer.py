@@ -157,22 +157,6 @@ class Committer:
         self._submit([job])
         return self._result(job)
 
-    def run_durably(
-        self, work: Callable[[Draft, *Args], T], *args: *Args, undo: PendingWrite | None = None
-    ) -> T:
-        """Like `run`, but return only once the change would outlast a power cut.
-
-        This is for an operator's changes, which no report from a host would bring back.
-        """
-        result = self.run(work, *args, undo=undo)
-        try:
-            self._ledger.flush()
-        except SchedulerUnavailable:
-            if undo:
-                self.write_later(undo)
-            raise
-        return result
-
     def run_each(self, jobs: Sequence[Job[T]]) -> list[T | Exception]:
         """Run jobs in order, each to succeed or fail alone. Other callers' jobs run in between."""
         self._submit(jobs)

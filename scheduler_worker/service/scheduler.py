@@ -220,7 +220,7 @@ class Scheduler:
         instance_uuids: Iterable[str],
         give_back: Callable[[list[Claim]], None] | None = None,
     ) -> list[Claim]:
-        """End the instances' unconfirmed claims durably, and return them.
+        """End the instances' unconfirmed claims, and return them.
 
         `give_back` gets the claims even if the commit fails, as they have ended in the cache.
         """
@@ -230,8 +230,6 @@ class Scheduler:
         finally:
             if give_back:
                 give_back(list(ended.values()))
-        if ended:
-            self.ledger.flush()
         return list(ended.values())
 
     def forget_instances(self, instance_uuids: Iterable[str]) -> dict[str, Fate]:
@@ -240,7 +238,7 @@ class Scheduler:
         This is for those whose host will never say so: it is gone, or it lists no instances.
         """
         fates: dict[str, Fate] = {}
-        self.committer.run_durably(_forget_instances, list(dict.fromkeys(instance_uuids)), fates)
+        self.committer.run(_forget_instances, list(dict.fromkeys(instance_uuids)), fates)
         return fates
 
     def renew(self, instance_uuids: Iterable[str]) -> list[str]:
@@ -269,10 +267,10 @@ class Scheduler:
     # Other changes that return only once they are stored
 
     def store_aggregate(self, aggregate: Aggregate) -> None:
-        self.committer.run_durably(_store_aggregate, aggregate)
+        self.committer.run(_store_aggregate, aggregate)
 
     def remove_aggregate(self, aggregate_id: str) -> None:
-        self.committer.run_durably(_remove_aggregate, aggregate_id)
+        self.committer.run(_remove_aggregate, aggregate_id)
 
     def record_ticket(self, ticket: str) -> None:
         """Write the ticket by which this worker proves to others that it shares their ledger."""

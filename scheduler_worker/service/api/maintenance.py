@@ -76,7 +76,7 @@ class MaintenanceApi:
     def create_maintenance(
         self, context: Context, holder: Any, name: Any, hosts: Any, where: Any
     ) -> None:
-        self._committer.run_durably(
+        self._committer.run(
             maintenance.create_run,
             parse(holder, Name, "holder"),
             parse(name, Name, "name"),
@@ -91,10 +91,10 @@ class MaintenanceApi:
             for each in parse(hosts, list[_News], "hosts")
         ]
         holder = parse(holder, Name, "holder")
-        self._committer.run_durably(maintenance.note_progress, holder, name, news)
+        self._committer.run(maintenance.note_progress, holder, name, news)
 
     def delete_maintenance(self, context: Context, name: Any) -> None:
-        self._committer.run_durably(maintenance.delete_run, parse(name, Name, "name"), [])
+        self._committer.run(maintenance.delete_run, parse(name, Name, "name"), [])
 
     def list_maintenance(self, context: Context) -> list[Json]:
         return self._inspector.look(_summaries)

@@ -88,9 +88,9 @@ class Holds:
         self._judge(name)  # so that a hold that shrinks gives up its short slots first
         if self._scheduler.bridges.are_expected:
             with contextlib.suppress(NoValidHost):
-                return self._scheduler.committer.run_durably(self._change, change, undo=change.undo)
+                return self._scheduler.committer.run(self._change, change, undo=change.undo)
             self._scheduler.bridges.refresh(arrival.of_this_call())
-        return self._scheduler.committer.run_durably(self._change, change, undo=change.undo)
+        return self._scheduler.committer.run(self._change, change, undo=change.undo)
 
     def delete(self, name: str) -> None:
         ended: list[Hold] = []  # if the transaction is tried again, the hold has gone already
@@ -99,7 +99,7 @@ class Holds:
             ended[:] = ended or [_named(name, draft.cache)]
             draft.remove(ended)
 
-        self._scheduler.committer.run_durably(end)
+        self._scheduler.committer.run(end)
 
     def show(self, name: str) -> Json:
         self._judge(name)
@@ -146,9 +146,7 @@ class Holds:
         for searches_left in reversed(range(1 + _LONG_SEARCHES)):
             with contextlib.suppress(_NeedsLongSearch):
                 undo = functools.partial(_undo_creation, hold)
-                return self._scheduler.committer.run_durably(
-                    self._begin, hold, found, dry_run, undo=undo
-                )
+                return self._scheduler.committer.run(self._begin, hold, found, dry_run, undo=undo)
             if searches_left:
                 found = self._inspector.on_snapshot(_search_at_length, hold)
         raise SchedulerUnavailable("Other requests keep taking the room that the stack needs.")

@@ -136,7 +136,8 @@ class Archive:
         if isinstance(database, SQLite) and (path := database.path):
             # SQLite has one lock for a whole file, so the history gets a file of its own.
             beside = path.with_name(f"{path.stem}-history{path.suffix}")
-            database = SQLite(database.url.set(database=str(beside)), timeout)
+            # No decision rests on the history, so its commits need not wait for the disk.
+            database = SQLite(database.url.set(database=str(beside)), timeout, is_durable=False)
             self.file = SQLiteFile(beside)
         self._database = database
         self._lock = threading.Lock()

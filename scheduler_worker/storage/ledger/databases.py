@@ -6,7 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -71,12 +71,6 @@ class Database(ABC):
         """The time by the server's clock, in seconds since the epoch. SQLite has no clock."""
         return None
 
-    def flush(self) -> None:  # noqa: B027
-        """Wait until all that was committed is on the disk. A server sees to that in each commit.
-
-        Any thread may call it. Raises OSError.
-        """
-
     def vacuum(self, tables: Sequence[str]) -> None:  # noqa: B027
         """Let new rows take the space of deleted ones, where that does not happen at once."""
 
@@ -108,7 +102,13 @@ class Database(ABC):
 
 
 class SQLite(Database):
+    """A commit waits for the disk if it `is_durable`. Otherwise a power cut may undo it."""
+
     DRIVER = "sqlite+pysqlite"
+
+    def __init__(self, url: sa.URL, timeout: float, is_durable: bool = True) -> None:
+        super().__init__(url, timeout)
+        self._is_durable = is_durable
 
     @functools.cached_property
     def path(self) -> Path | None:
@@ -125,18 +125,10 @@ class SQLite(Database):
     def session_settings(self) -> list[str]:
         return [
             "PRAGMA journal_mode = WAL",
-            # A commit does not wait for the disk. What must outlast a power cut calls `flush`.
-            "PRAGMA synchronous = NORMAL",
+            f"PRAGMA synchronous = {'FULL' if self._is_durable else 'NORMAL'}",
             # The write-ahead log would otherwise keep the largest size that it ever had.
             f"PRAGMA journal_size_limit = {_USUAL_LOG_BYTES}",
         ]
-
-    def flush(self) -> None:
-        """Sync the log ourselves. SQLite would hold the write lock meanwhile, and delay calls."""
-        if self.path:
-            # If there is no log, SQLite has moved it into the database, and has synced that.
-            with suppress(FileNotFoundError), open(f"{self.path.resolve()}-wal", "rb") as log:
-                os.fsync(log.fileno())
 
     def upsert(self) -> sa.Insert:
         return _on_conflict_replace(sqlite.insert(records))

@@ -114,14 +114,6 @@ class Ledger:
             self._check_role(_read_head(connection))
             connection.rollback()
 
-    def flush(self) -> None:
-        """Wait until every commit so far would outlast a power cut. This takes no lock."""
-        try:
-            self._database.flush()
-        except OSError as error:
-            message = "The change could not be written to the disk."
-            raise LedgerUnavailable(message, detail_of(error)) from None
-
     def read(self) -> Update:
         """What has been written since this worker last looked. This takes no lock."""
         with self._connected() as connection:

@@ -1,7 +1,6 @@
 """What survives a power cut or a lost disk: SQLite's syncs, and the manual's backup."""
 
 import contextlib
-import os
 import re
 import sqlite3
 import subprocess
@@ -13,7 +12,6 @@ import psutil
 import pytest
 
 from scheduler_worker.storage.history.archive import Archive, Row
-from scheduler_worker.storage.ledger import LedgerUnavailable
 from tests.support.builders import Cloud, report
 from tests.support.holds import Desk, member
 from tests.support.manage import manage
@@ -26,9 +24,7 @@ from tests.support.waiting import wait_until
 MANUAL = TOP / "docs/back-up.rst"
 
 
-def test_an_operators_change_is_synced_before_the_answer_and_a_boot_waits_for_no_sync(
-    transport_url, tmp_path, client, publisher
-):
+def test_every_change_is_synced_before_the_answer(transport_url, tmp_path, client, publisher):
     trace = tmp_path / "trace"
     worker = Daemon("scheduler-worker", tmp_path / "worker", transport_url)
     worker.command[:0] = [
@@ -53,7 +49,8 @@ def test_an_operators_change_is_synced_before_the_answer_and_a_boot_waits_for_no
     with worker:
         publisher.publish(report("a"))
         wait_until(lambda: client.status()["hosts"])
-        assert calls_during(lambda: client.select(**SMALL, instance_uuids=["web"])) == "write "
+        boot = calls_during(lambda: client.select(**SMALL, instance_uuids=["web"]))
+        assert "write sync" in boot
         for line in (
             "hold create sale --vcpus 1 --ram 1024",
             "hold delete sale",
@@ -64,17 +61,18 @@ def test_an_operators_change_is_synced_before_the_answer_and_a_boot_waits_for_no
             assert "write sync" in command(line), line
 
 
-def test_a_hold_that_cannot_be_synced_is_refused_and_not_kept(tmp_path, monkeypatch):
-    cloud = Cloud(report("a"), ledger_url=f"sqlite:///{tmp_path}/ledger.sqlite")
-    desk = Desk(cloud.scheduler, cloud.reader)
+def test_neither_an_idle_worker_nor_the_history_waits_for_the_disk(tmp_path):
+    url = f"sqlite:///{tmp_path}/ledger.sqlite"
+    cloud = Cloud(report("a"), ledger_url=url)
+    cloud.scheduler.sync()
+    log = tmp_path / "ledger.sqlite-wal"
+    before = log.read_bytes()
+    cloud.scheduler.sync()
+    assert log.read_bytes() == before
 
-    def failing(descriptor):
-        raise OSError("Input/output error")
-
-    monkeypatch.setattr(os, "fsync", failing)
-    with pytest.raises(LedgerUnavailable, match="could not be written to the disk"):
-        desk.create("sale", member())
-    assert desk.names() == []
+    normal = 1
+    with contextlib.closing(Archive(url, timeout=60)) as archive, archive.writing() as connection:
+        assert connection.exec_driver_sql("PRAGMA synchronous").scalar_one() == normal
 
 
 def backup_script(state, backup):
