@@ -90,7 +90,7 @@ def _check_pitfalls(conf: cfg.ConfigOpts, written: Written) -> str | None:
         case "oslo_messaging_rabbit", "ssl_enforce_hostname_verification":
             if not bool_from_string(written.value, default=True):
                 return (
-                    "is ignored: with ssl_ca_file, transport_url must call each broker "
+                    "is ignored: transport_url must call each broker "
                     "by a name that is in its certificate"
                 )
         case "load", "prometheus_url" if written.value:

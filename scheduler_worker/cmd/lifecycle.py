@@ -11,7 +11,7 @@ import oslo_messaging
 from oslo_config import cfg
 from oslo_log import log
 
-from scheduler_worker.bus.rpc.transport import is_worth_logging
+from scheduler_worker.bus.rpc.transport import check_brokers_by_default, is_worth_logging
 from scheduler_worker.cmd.safe_log import SafeFormatter
 from scheduler_worker.conf import PROJECT, file_arguments
 from scheduler_worker.model.errors import ConfigError
@@ -54,6 +54,7 @@ def set_up_logging(conf: cfg.ConfigOpts) -> None:
     # oslo's `publish_errors` handler and `routing` notifier read the global `cfg.CONF`, so the same
     # files are loaded into that too.
     cfg.CONF(file_arguments(conf), project=PROJECT)
+    check_brokers_by_default(cfg.CONF)
     oslo_messaging.set_transport_defaults(conf.control_exchange)
     if conf.use_journal and not importlib.util.find_spec("systemd"):
         # A nova.conf may ask for the journal although only Nova's environment has the Python

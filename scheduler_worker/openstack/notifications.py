@@ -55,8 +55,9 @@ def _are_on(conf: cfg.ConfigOpts) -> bool:
 
 
 def _channels(conf: cfg.ConfigOpts) -> list[_Channel]:
+    url = transport.parse_url(conf, conf[SECTION].transport_url, SECTION)
     try:
-        bus = messaging.get_notification_transport(conf)
+        bus = messaging.get_notification_transport(conf, url)
     except messaging.DriverLoadFailure as error:
         problem = f"no driver for {error.driver!r}"
         raise ConfigError(OptionFault(SECTION, "transport_url", problem)) from None

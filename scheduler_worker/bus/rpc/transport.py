@@ -1,5 +1,6 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Mapping
@@ -51,6 +52,7 @@ def check_config(conf: cfg.ConfigOpts) -> None:
     """Register the transport's options, and raise ConfigError for those that cannot work."""
     # This registers two options, whose defaults an embedding Nova may yet change.
     oslo_messaging.TransportURL(conf)
+    _register_rabbit_options(conf)
     check_options(conf, {section: library_options()[section] for section in _DEFAULTS})
     _check_tls(conf, rpc_url(conf))
     # A stream is shared with Nova, and cannot be declared with another figure.
@@ -59,6 +61,18 @@ def check_config(conf: cfg.ConfigOpts) -> None:
         for name, value in defaults.items():
             if not (has_streams and name == "rabbit_transient_queues_ttl"):
                 conf.set_default(name, value, section)
+
+
+def _register_rabbit_options(conf: cfg.ConfigOpts) -> None:
+    """Has the library register its own options, as it could not do so after our copies.
+
+    oslo.config marks a deprecated option once it has read a value for it, and then takes the
+    library's unmarked one for a clash. The unknown option in this URL stops the library as soon as
+    it has registered them.
+    """
+    if RABBIT not in conf or "ssl" not in conf[RABBIT]:
+        with contextlib.suppress(cfg.Error, ValueError):
+            oslo_messaging.get_rpc_transport(conf, "rabbit:///?only_register=true")
 
 
 def _check_tls(conf: cfg.ConfigOpts, url: Any) -> None:
@@ -80,19 +94,50 @@ def check_options(conf: cfg.ConfigOpts, groups: Mapping[str | None, Iterable[cfg
 
 
 def parse_url(conf: cfg.ConfigOpts, url: str | None, section: str) -> Any:
-    """`url`, or else the one in `[DEFAULT]`. Raises ConfigError, which blames `section`."""
+    """`url`, or else the one in `[DEFAULT]`. Raises ConfigError, which blames `section`.
+
+    A connection that is made from the result checks the broker's certificate, if it uses TLS.
+    """
     try:
-        return oslo_messaging.TransportURL.parse(conf, url)
+        parsed = oslo_messaging.TransportURL.parse(conf, url)
     except (oslo_messaging.MessagingException, ValueError, cfg.Error):
         # The library's own words quote the password.
         raise ConfigError(OptionFault(section, "transport_url", _BAD_URL)) from None
+    # These two spellings would choose a transport of kombu's own, in place of the one in `tls`.
+    if parsed.transport == "kombu+amqps":
+        parsed.query["ssl"] = "true"
+    if parsed.transport in ("kombu+amqps", "kombu+pyamqp"):
+        parsed.transport = "rabbit"
+    if _is_rabbit(parsed) and _needs_system_authorities(conf, parsed.query):
+        parsed.query["ssl_ca_file"] = tls.SYSTEM_AUTHORITIES
+    return parsed
+
+
+def check_brokers_by_default(conf: cfg.ConfigOpts) -> None:
+    """Does what `parse_url` does for TLS, where a library reads the URL from `conf` by itself."""
+    if _needs_system_authorities(conf, {}):
+        conf.set_override("ssl_ca_file", tls.SYSTEM_AUTHORITIES, RABBIT)
+
+
+def _is_rabbit(url: Any) -> bool:
+    return url.transport.partition("+")[0] in ("rabbit", "kombu")
+
+
+def _needs_system_authorities(conf: cfg.ConfigOpts, query: Mapping[str, str]) -> bool:
+    _register_rabbit_options(conf)
+    names = "ssl_ca_file", "ssl_version"
+    try:
+        ca_file, version = (query.get(name, conf[RABBIT][name]) for name in names)
+    except cfg.Error as error:
+        raise ConfigError(f"[{RABBIT}] {error}") from None
+    return tls.needs_system_authorities(ca_file, version)
 
 
 def rpc_url(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
     """Like `parse_url`, for the one driver that is supported."""
     parsed = parse_url(conf, url, "DEFAULT")
     # The library would take an empty URL for none.
-    if url == "" or parsed.transport.partition("+")[0] not in ("rabbit", "kombu"):
+    if url == "" or not _is_rabbit(parsed):
         raise ConfigError(OptionFault("DEFAULT", "transport_url", _BAD_URL))
     # The queue manager numbers queues within a process group, so it gives two programs of one
     # machine the same names. A URL overrides the option and leaves a caller's ConfigOpts alone.

@@ -2,10 +2,14 @@
 
 import contextlib
 import re
+import shutil
+import subprocess
+import sys
 
 import kombu.connection
 import oslo_messaging
 import pytest
+from kombu.exceptions import OperationalError
 
 from scheduler_worker.bus.rpc import broker
 from scheduler_worker.bus.rpc.transport import check_config, create_transport, rpc_url
@@ -13,13 +17,38 @@ from scheduler_worker.client import Client, ConfigError, SchedulerUnavailable
 from tests.support.builders import load_conf, report
 from tests.support.certificates import certificate
 from tests.support.manage import manage
+from tests.support.processes import write_config
 from tests.support.project import TOP
-from tests.support.servers import LOOPBACK
+from tests.support.servers import LOOPBACK, find_program
 from tests.support.site import SMALL, status
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 RABBIT = "oslo_messaging_rabbit"
 MANUAL = TOP / "docs/install.rst"
+WRONG_NAME = "IP address mismatch.* Call the broker in transport_url by a name"
+SENDERS = {
+    "notifications": """
+import sys, types
+from scheduler_worker import conf
+from scheduler_worker.openstack import notifications, payloads
+payloads.legacy_payload = dict
+request = types.SimpleNamespace(nova_spec={}, request_id="r", project_id="p", user_id="u")
+notifications.Notifications(conf.load(sys.argv[1:])).send("start", request)
+""",
+    "publish_errors": """
+import logging, sys
+from oslo_config import cfg
+from oslo_messaging import Notifier, get_notification_transport
+from scheduler_worker import conf
+from scheduler_worker.bus.rpc.transport import check_config
+from scheduler_worker.cmd import lifecycle
+lifecycle.set_up_logging(conf.load(sys.argv[1:], check_config))
+# Our log leaves out the text of the library's exceptions.
+logging.getLogger("oslo_messaging.notify.messaging").addFilter(lambda each: print(each.exc_info))
+# This is how the library's handler sends an error.
+Notifier(get_notification_transport(cfg.CONF), "error.publisher").error({}, "error", {})
+""",
+}
 
 
 @pytest.fixture
@@ -65,9 +94,65 @@ def assert_none_connects(site, complaint):
     assert re.search(complaint, error)
 
 
+@pytest.fixture
+def trusted(authority, monkeypatch, tmp_path):
+    """An authority that the system trusts. As on some systems, there is only a directory."""
+    directory = tmp_path / "authorities"
+    directory.mkdir()
+    shutil.copy(authority.path, directory)
+    subprocess.run([find_program("openssl"), "rehash", directory], check=True)
+    monkeypatch.setenv("SSL_CERT_DIR", str(directory))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    return authority
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"ssl_version": "TLSv1_2"}, {"ssl_version": "TLSv1_2", "ssl_ca_file": ""}],
+    ids=["by default", "with ssl_version", "with ssl_version and an empty ssl_ca_file"],
+)
+@pytest.mark.parametrize("is_signed", [True, False], ids=["wrong name", "self-signed"])
+def test_with_no_ca_file_the_name_and_the_signature_are_checked(
+    listen, site, trusted, options, is_signed
+):
+    url = listen("DNS:elsewhere.invalid", trusted) if is_signed else listen(f"IP:{LOOPBACK}")
+    use(site, url, **options)
+    complaint = WRONG_NAME if is_signed else "self.signed certificate.* ssl_ca_file"
+    assert_none_connects(site, complaint)
+    with pytest.raises(OperationalError, match=complaint):
+        broker.queue_state(site.conf(), "scheduler")
+
+
+@pytest.mark.parametrize("spelling", ["rabbit://{}?ssl=true", "kombu+amqps://{}"])
+def test_a_client_with_only_a_url_checks_the_name(listen, trusted, spelling):
+    url = spelling.format(listen("DNS:elsewhere.invalid", trusted).removeprefix("rabbit://"))
+    with pytest.raises(SchedulerUnavailable, match=WRONG_NAME), Client(url) as client:
+        client.status()
+
+
+def test_a_workers_log_says_what_to_do_about_a_wrong_name(listen, trusted, start_worker):
+    url = listen("DNS:elsewhere.invalid", trusted)
+    worker = start_worker({"DEFAULT": {"transport_url": url}, RABBIT: {"ssl": True}}, wait=False)
+    wait_until(lambda: re.search(WRONG_NAME, worker.log))
+
+
+@pytest.mark.parametrize("sender", ["notifications", "publish_errors"])
+def test_a_broker_for_notifications_has_its_name_checked(listen, trusted, tmp_path, sender):
+    url = listen("DNS:elsewhere.invalid", trusted)
+    sections = {
+        RABBIT: {"ssl": True},
+        "oslo_messaging_notifications": {"driver": "messagingv2", "transport_url": url, "retry": 0},
+    }
+    path = write_config(tmp_path / "notifying.conf", sections)
+    command = [sys.executable, "-c", SENDERS[sender], "--config-file", path]
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False)
+    assert re.search(WRONG_NAME, ran.stdout + ran.stderr), ran.stdout + ran.stderr
+
+
 @pytest.mark.filterwarnings("ignore:ssl.PROTOCOL_TLSv1_2 is deprecated")
-def test_a_self_signed_broker_is_reached_under_ssl_version(listen, site, tmp_path):
-    use(site, listen("DNS:elsewhere.invalid"), ssl_version="TLSv1_2")
+@pytest.mark.parametrize("options", [{}, {"ssl_version": "TLSv1_2"}], ids=str)
+def test_a_broker_that_the_system_trusts_is_reached(listen, site, trusted, options, tmp_path):
+    use(site, listen(f"IP:{LOOPBACK}", trusted), **options)
     assert_all_connect(site)
 
     shadow = site.worker(DEFAULT={"state_path": tmp_path / "shadow"}, scheduler={"shadow": True})
@@ -184,3 +269,18 @@ def test_our_own_connections_have_the_settings_of_the_librarys(url, options, mon
 def test_a_tls_option_that_cannot_work_is_named_at_the_start(options):
     with pytest.raises(ConfigError, match=rf"\[{RABBIT}\] {next(iter(options))}: "):
         check_config(load_conf({RABBIT: {"ssl": True} | options}))
+
+
+@pytest.mark.parametrize(
+    "options", [{"ssl_version": "TLSv1_2"}, {"ssl_enforce_hostname_verification": False}], ids=str
+)
+def test_a_deprecated_option_does_not_stop_a_program(options, tmp_path):
+    """This needs a new process, as the library's options remember having been read."""
+    program = """
+import sys
+from scheduler_worker import conf
+from scheduler_worker.bus.rpc import transport
+transport.open_transport(conf.load(sys.argv[1:], transport.check_config))
+"""
+    path = write_config(tmp_path / "old.conf", {RABBIT: {"ssl": True} | options})
+    subprocess.run([sys.executable, "-c", program, "--config-file", path], check=True)
