@@ -46,7 +46,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
     "agent": [
         cfg.BoolOpt(
             "use_libvirt",
-            help="Count libvirt's domains. Unset, they are counted if libvirt-python is installed.",
+            help="Count libvirt's domains. Unset, they are counted if libvirt-python is installed. "
+            "Without that, an agent refuses a host that has libvirt, unless this is false.",
         ),
         cfg.ListOpt("traits", default=[], help="Traits to report besides those of the CPU."),
         cfg.DictOpt(

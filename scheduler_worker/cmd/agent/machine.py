@@ -1,4 +1,4 @@
-"""Reads the host's CPUs, memory, disk space and PCI devices from the kernel."""
+"""Reads the host's CPUs, memory, disk space and PCI devices, and looks for libvirt."""
 
 import mmap
 import os
@@ -11,6 +11,14 @@ from scheduler_worker.model.numa_specs import parse_cpu_set
 from scheduler_worker.model.value import Value
 
 SMALL_PAGE_KB = mmap.PAGESIZE // 1024
+# libvirt's daemons count as well as their sockets, since its guests may start after the agent.
+_SIGNS_OF_LIBVIRT = (
+    "run/libvirt",
+    "usr/sbin/libvirtd",
+    "usr/sbin/virtqemud",
+    "usr/bin/libvirtd",
+    "usr/bin/virtqemud",
+)
 
 
 class Pages(Value, frozen=True):
@@ -62,6 +70,8 @@ class Machine(Value, frozen=True):
     devices: dict[str, Device]
     # A guest that asks for huge pages without naming a size gets this size.
     default_huge_page_kb: int
+    # This path shows that libvirt is on the host. It is None if there is no such path.
+    sign_of_libvirt: str | None
 
 
 def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
@@ -82,6 +92,9 @@ def read_machine(instances_path: Path, root: Path = Path("/")) -> Machine:
         cells=tuple(sorted(cells, key=lambda cell: cell.id)),
         devices={path.name: _device(path) for path in sorted(passthrough)},
         default_huge_page_kb=_default_huge_page_kb(root / "proc/meminfo"),
+        sign_of_libvirt=next(
+            (f"/{path}" for path in _SIGNS_OF_LIBVIRT if os.path.exists(root / path)), None
+        ),
     )
 
 

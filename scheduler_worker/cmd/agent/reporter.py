@@ -15,7 +15,7 @@ from scheduler_worker.cmd.agent.hypervisor import HypervisorUnreachable, read_hy
 from scheduler_worker.cmd.agent.load import LoadMeter, read_counters
 from scheduler_worker.cmd.agent.machine import read_machine
 from scheduler_worker.cmd.agent.report import build_report
-from scheduler_worker.cmd.agent.settings import AgentSettings
+from scheduler_worker.cmd.agent.settings import AgentSettings, libvirt_is_unread
 
 LOG = logging.getLogger(__name__)
 
@@ -38,7 +38,11 @@ def measure(
         meter.add(
             read_counters(hypervisor.cpu_seconds if hypervisor else {}), settings.average_over
         )
-    return build_report(settings, read_machine(settings.instances_path), hypervisor)
+    machine = read_machine(settings.instances_path)
+    # libvirt may have been installed since the agent started.
+    if settings.assumes_no_libvirt and machine.sign_of_libvirt:
+        raise HypervisorUnreachable(libvirt_is_unread(f"{machine.sign_of_libvirt} exists"))
+    return build_report(settings, machine, hypervisor)
 
 
 class Reporter:

@@ -25,6 +25,8 @@ class AgentSettings(Value, frozen=True):
     disabled_reason: str | None = None
     # The URI is None if the agent does not use libvirt.
     libvirt_uri: str | None = None
+    # The agent cannot read libvirt, and nobody has said that the host has no guests of libvirt's.
+    assumes_no_libvirt: bool = False
     instances_path: Path = Path("/")
     # None stands for every CPU that is online.
     shared_cpus: frozenset[int] | None = None
@@ -71,8 +73,9 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> Agent
         host_ip=conf.my_ip or None,
         disabled_reason=conf.agent.disabled_reason or None,
         libvirt_uri=checked(
-            "agent", "use_libvirt", lambda: _libvirt_uri(conf) if machine else None, None
+            "agent", "use_libvirt", lambda: _libvirt_uri(conf, machine) if machine else None, None
         ),
+        assumes_no_libvirt=conf.agent.use_libvirt is None and not HAS_LIBVIRT,
         instances_path=Path(conf.instances_path),
         shared_cpus=shared if shared or dedicated else None,
         dedicated_cpus=dedicated,
@@ -97,11 +100,27 @@ def read_settings(conf: cfg.ConfigOpts, machine: Machine | None = None) -> Agent
     return settings
 
 
-def _libvirt_uri(conf: cfg.ConfigOpts) -> str | None:
-    wanted = HAS_LIBVIRT if conf.agent.use_libvirt is None else conf.agent.use_libvirt
-    if wanted and not HAS_LIBVIRT:
+def libvirt_is_unread(sign: str) -> str:
+    """Says why the agent does not report a host whose guests it would overlook."""
+    return (
+        f"this host has libvirt ({sign}), but libvirt-python is not installed, so its guests "
+        "would not be counted. Install scheduler-worker[libvirt] and restart the agent or, if the "
+        "host runs no libvirt guests, set [agent] use_libvirt = false"
+    )
+
+
+def _libvirt_uri(conf: cfg.ConfigOpts, machine: Machine) -> str | None:
+    if conf.agent.use_libvirt is False:
+        return None
+    if HAS_LIBVIRT:
+        return str(conf.libvirt.connection_uri or "qemu:///system")
+    if conf.agent.use_libvirt:
         raise ValueError("libvirt-python is not installed")
-    return (conf.libvirt.connection_uri or "qemu:///system") if wanted else None
+    if machine.sign_of_libvirt:
+        raise ValueError(libvirt_is_unread(f"{machine.sign_of_libvirt} exists"))
+    if conf.libvirt.connection_uri and is_set(conf, "libvirt", "connection_uri"):
+        raise ValueError(libvirt_is_unread("[libvirt] connection_uri is set"))
+    return None
 
 
 def _cpus(text: str | None, machine: Machine | None) -> frozenset[int]:

@@ -12,7 +12,12 @@ from oslo_utils.units import Gi, Mi
 from scheduler_worker import conf
 from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.client import ConfigError, SchedulerUnavailable
-from scheduler_worker.cmd.agent.hypervisor import Guest, Hypervisor, read_hypervisor
+from scheduler_worker.cmd.agent.hypervisor import (
+    Guest,
+    Hypervisor,
+    HypervisorUnreachable,
+    read_hypervisor,
+)
 from scheduler_worker.cmd.agent.machine import SMALL_PAGE_KB, Capacity, Processor, read_machine
 from scheduler_worker.cmd.agent.report import build_report
 from scheduler_worker.cmd.agent.reporter import Reporter, measure
@@ -361,3 +366,42 @@ def test_a_silent_libvirt_disables_the_host_and_frees_nothing(bench):
     assert "libvirt" in during["disabled_reason"]
     libvirt_node(bench.node, domain(FIRST))
     assert bench.poll()["enabled"]
+
+
+class TestWithoutTheBinding:
+    @pytest.fixture(autouse=True)
+    def no_binding(self, monkeypatch):
+        monkeypatch.setattr("scheduler_worker.cmd.agent.settings.HAS_LIBVIRT", False)
+
+    @pytest.fixture
+    def read(self, tmp_path, monkeypatch):
+        """Reads the settings on a machine whose files are under `read.root`."""
+
+        def machine(*_):
+            return read_machine(tmp_path, root)
+
+        def read(*layers):
+            path = write_config(tmp_path / "agent.conf", {"DEFAULT": {"host": "cn-1"}}, *layers)
+            return read_settings(conf.load(["--config-file", str(path)]), machine())
+
+        read.root = root = two_socket_tree(tmp_path)
+        monkeypatch.setattr("scheduler_worker.cmd.agent.reporter.read_machine", machine)
+        return read
+
+    @pytest.mark.parametrize("sign", ["run/libvirt", "usr/sbin/libvirtd", "usr/sbin/virtqemud"])
+    def test_a_host_with_libvirt_is_refused_unless_it_is_said_to_have_no_guests(self, read, sign):
+        (read.root / sign).mkdir(parents=True)
+        with pytest.raises(ConfigError, match=f"/{sign} exists.*use_libvirt = false"):
+            read()
+        assert "inventories" in measure(read({"agent": {"use_libvirt": False}}))
+
+    def test_a_hypervisor_that_the_options_name_is_not_overlooked(self, read):
+        with pytest.raises(ConfigError, match="connection_uri is set"):
+            read({"libvirt": {"connection_uri": "test:///default"}})
+
+    def test_a_host_is_reported_only_until_libvirt_is_installed(self, read):
+        settings = read()
+        assert "inventories" in measure(settings)
+        (read.root / "run/libvirt").mkdir(parents=True)
+        with pytest.raises(HypervisorUnreachable, match="libvirt-python is not installed"):
+            measure(settings)
