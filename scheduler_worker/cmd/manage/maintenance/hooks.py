@@ -2,18 +2,18 @@
 
 import argparse
 import contextlib
-import ctypes
-import functools
 import itertools
+import multiprocessing
 import shlex
 import shutil
-import signal
 import subprocess
+import sys
 from collections.abc import Iterable, Sequence
+from typing import Self
 
+from scheduler_worker.cmd.manage.maintenance import keeper
 from scheduler_worker.model import progress
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.5
 
 
@@ -28,24 +28,73 @@ def command_line(text: str) -> list[str]:
     return words
 
 
-def start(words: Sequence[str]) -> subprocess.Popen[bytes]:
-    """Starts a program that writes where we do, and that gets SIGTERM if we are killed.
+class Program:
+    """A running program, under a `keeper` process. The end of a `with` block waits for it.
 
-    Otherwise it might reboot its host after the next command has put servers there again.
+    Unless it has succeeded by then, all its processes are ended, as they are if we are killed.
+    Otherwise one might reboot its host after the next command has put servers there again.
     """
-    prctl = ctypes.CDLL(None).prctl
-    end_with_parent = functools.partial(prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
-    return subprocess.Popen(words, stdin=subprocess.DEVNULL, preexec_fn=end_with_parent)
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._status: int | None = None
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            # With -P, the files beside the script cannot hide the modules that it imports.
+            script = [sys.executable, "-P", keeper.__file__]
+            self._keeper = subprocess.Popen([*script, *words], stdin=theirs.fileno())
+        try:
+            with contextlib.suppress(EOFError):  # `wait` will tell how the keeper has ended.
+                if error := self._connection.recv():
+                    raise error
+        except BaseException:
+            self._close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is KeyboardInterrupt:
+                self.poll(_POLL_SECONDS)  # The program has had the Ctrl-C too, and may act on it.
+            elif self.wait() == 0:
+                # What it has left running is meant to run, as a shared ssh connection is.
+                with contextlib.suppress(ConnectionError):
+                    self._connection.send(True)
+        finally:
+            self._close()
+
+    def wait(self) -> int:
+        status = self.poll(None)
+        assert status is not None
+        return status
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        """Returns the exit status, or None if the program is still running after `seconds`."""
+        if self._status is None and self._connection.poll(seconds):
+            try:
+                self._status = self._connection.recv()
+            except EOFError:
+                self._status = self._keeper.wait() or 1
+        return self._status
+
+    def _close(self) -> None:
+        self._connection.close()
+        self._keeper.wait()
+
+
+def start(words: Sequence[str]) -> Program:
+    """Starts a program that writes where we do. Raises OSError."""
+    return Program(words)
 
 
 def run(words: Sequence[str]) -> int:
     """Runs a program to its end, with the terminal to itself, and returns its exit status."""
-    with progress.hidden():
-        return start(words).wait()
+    with progress.hidden(), start(words) as program:
+        return program.wait()
 
 
-def wait_briefly(programs: Iterable[subprocess.Popen[bytes]]) -> None:
+def wait_briefly(programs: Iterable[Program]) -> None:
     """Returns when the first of the programs has ended, or after a moment."""
     for program in itertools.islice(programs, 1):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            program.wait(_POLL_SECONDS)
+        program.poll(_POLL_SECONDS)

@@ -97,7 +97,7 @@ class Steps:
                     self.fail({host: f"The command could not be started: {error.strerror}."})
             while running:
                 for host in [host for host, each in running.items() if each.poll() is not None]:
-                    if status := running.pop(host).returncode:
+                    if status := running.pop(host).wait():
                         self.fail({host: f"The command {how_it_ended(status)}."})
                     else:
                         self._record.note_all("running", [host], has_run=True)
