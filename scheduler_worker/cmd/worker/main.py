@@ -29,6 +29,8 @@ _GATHER_SECONDS = 2.0
 _TURN_SECONDS = 0.0005
 # This leaves time to answer the accepted calls, and is less than systemd's units allow.
 _STOP_SECONDS = 40.0
+# The last part of that time is for writing out the log.
+_LOG_SECONDS = 0.5
 
 
 def main() -> int:
@@ -56,6 +58,7 @@ def serve(
     bridge: BridgeProcess | None = None,
 ) -> None:
     """Runs a worker until a signal stops it. If its own `bridge` ends, raises ConfigError."""
+    signals = _limiting_the_stop(signals)
     worker = Worker(conf, bridge)
     gc.collect()
     gc.freeze()  # Walking the imported modules would stall calls for a tenth of a second.
@@ -65,6 +68,7 @@ def serve(
     is_ready, pause, gather_at, failure = False, 0.0, 0.0, None
     while (received := lifecycle.next_signal(signals, pause)) in (None, signal.SIGHUP):
         if bridge and (failure := bridge.why_ended()):
+            _start_time_limit(status=1)
             LOG.error("Cannot go on: %s", failure)
             break
         if received:
@@ -82,24 +86,47 @@ def serve(
             systemd.notify("WATCHDOG=1")
     LOG.info("Stopping")
     systemd.notify("STOPPING=1")
-    status = 1 if failure else 0
-    # A library or a plug-in may wait for ever for a server that goes away just now.
-    time_limit = threading.Timer(_STOP_SECONDS, _exit_at_once, [status])
-    time_limit.daemon = True
-    time_limit.start()
     has_stopped = worker.stop()
     if bridge:  # It has run until now, as the last calls may have needed a refresh.
         bridge.stop()
     if not has_stopped:
-        _exit_at_once(status)
+        _exit_at_once(status=1 if failure else 0)
     if failure:
         raise ConfigError(failure)
 
 
+def _limiting_the_stop(signals: lifecycle.Signals) -> lifecycle.Signals:
+    """Passes the signals on, and starts the time limit at the first that stops the worker.
+
+    This has a thread of its own, as the main thread may be stuck already, for example in the log.
+    """
+    passed_on = lifecycle.Signals()
+
+    def pass_on() -> None:
+        while (received := signals.get()) == signal.SIGHUP:
+            passed_on.put(received)
+        _start_time_limit(status=0)
+        passed_on.put(received)
+
+    threading.Thread(target=pass_on, name="signals", daemon=True).start()
+    return passed_on
+
+
+def _start_time_limit(status: int) -> None:
+    """A library or a plug-in may wait for ever for a server that goes away just now."""
+    time_limit = threading.Timer(_STOP_SECONDS - _LOG_SECONDS, _exit_at_once, [status])
+    time_limit.daemon = True
+    time_limit.start()
+
+
 def _exit_at_once(status: int) -> None:
-    """Python's own exit would wait for the threads that are stuck."""
-    logging.shutdown()
-    os._exit(status)
+    """Python's own exit would wait for the threads that are stuck, and for a log that is."""
+    try:
+        closing_log = threading.Thread(target=logging.shutdown, daemon=True)
+        closing_log.start()
+        closing_log.join(_LOG_SECONDS)
+    finally:  # No thread can be started once Python has begun its own exit.
+        os._exit(status)
 
 
 def _reload(worker: Worker, load_again: Callable[[], cfg.ConfigOpts], is_ready: bool) -> None:

@@ -337,3 +337,32 @@ raise SystemExit(main.main())
         worker.start()
 
         assert worker.stop() == 0
+
+
+@pytest.mark.parametrize("sticks_at", ["Stopping", "Reloaded the settings"])
+def test_a_log_that_is_stuck_does_not_keep_a_stopped_worker_alive(
+    tmp_path, transport_url, sticks_at
+):
+    with contextlib.closing(Daemon("scheduler-worker", tmp_path, transport_url)) as worker:
+        program = f"""
+import logging, sys, threading
+from scheduler_worker.cmd.worker import main
+
+class Stuck(logging.Handler):
+    def emit(self, record):
+        if record.msg == {sticks_at!r}:
+            print("The log is stuck.", file=sys.stderr, flush=True)
+            threading.Event().wait()
+
+main.LOG.addHandler(Stuck())
+main._STOP_SECONDS = 1
+raise SystemExit(main.main())
+"""
+        worker.command[:1] = [sys.executable, "-c", program]
+        worker.start()
+        if sticks_at != "Stopping":
+            worker.send_signal(signal.SIGHUP)
+            worker.wait_for_log("The log is stuck.")
+
+        assert worker.stop() == 0
+        assert "The log is stuck." in worker.log
