@@ -29,6 +29,8 @@ class Urgency(enum.IntEnum):
     ONE_REQUEST = 2
 
 
+_MOST_URGENT = max(Urgency)
+
 # The urgency of each call that is under way, and when its precedence ends. This is global, as all
 # threads share one interpreter.
 _calls: dict[object, tuple[Urgency, float]] = {}
@@ -47,20 +49,24 @@ _this_thread = _Thread()
 def precedence(urgency: Urgency) -> Iterator[None]:
     """Less urgent work gives way to this block, at least to its beginning."""
     usual, _this_thread.urgency = _this_thread.urgency, urgency
-    with _call_ended:
-        _calls[call := object()] = urgency, time.monotonic() + _LONGEST_PRECEDENCE
+    call = object()
+    # Nothing gives way to a call of no urgency, so nothing needs to know of its start or its end.
+    if urgency is not Urgency.NONE:
+        with _call_ended:
+            _calls[call] = urgency, time.monotonic() + _LONGEST_PRECEDENCE
     try:
         yield
     finally:
         _this_thread.urgency = usual
-        with _call_ended:
-            del _calls[call]
-            _call_ended.notify_all()
+        if urgency is not Urgency.NONE:
+            with _call_ended:
+                del _calls[call]
+                _call_ended.notify_all()
 
 
 def never_give_way() -> None:
     """For a thread that calls wait for."""
-    _this_thread.urgency = max(Urgency)
+    _this_thread.urgency = _MOST_URGENT
 
 
 def seconds_to_give(urgency: Urgency) -> float:
@@ -71,9 +77,11 @@ def seconds_to_give(urgency: Urgency) -> float:
 
 def give_way() -> None:
     """Waits, for a few milliseconds at most, until no more urgent call is under way."""
-    if not _calls or time.monotonic() < _this_thread.may_run_until:
+    if not _calls:
         return
     urgency = _this_thread.urgency
+    if urgency is _MOST_URGENT or time.monotonic() < _this_thread.may_run_until:
+        return
     with _call_ended:
         if not _call_ended.wait_for(lambda: not seconds_to_give(urgency), seconds_to_give(urgency)):
             _this_thread.may_run_until = time.monotonic() + _GUARANTEED_RUN

@@ -65,3 +65,15 @@ def test_a_call_gives_way_only_to_a_more_urgent_one(monkeypatch, thread, ours, t
         done, _ = wait([calling], 0.05 if theirs > ours else DEADLINE)
         assert bool(done) == (theirs <= ours)
     calling.result(DEADLINE)
+
+
+def test_the_most_urgent_call_takes_no_lock_to_give_way(monkeypatch):
+    with priority.precedence(Urgency.ONE_REQUEST), monkeypatch.context() as patch:
+        patch.setattr(priority, "_call_ended", None)
+        priority.give_way()
+
+
+def test_a_call_of_no_urgency_takes_no_lock_and_wakes_nobody(monkeypatch):
+    monkeypatch.setattr(priority, "_call_ended", None)
+    with priority.precedence(Urgency.NONE):
+        priority.give_way()
