@@ -12,7 +12,7 @@ from oslo_config import cfg
 
 from scheduler_worker.bus.wire.changes import Address, ChangeWriter, Outgoing
 from scheduler_worker.bus.wire.load import read_node_load
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.bus.wire.report import check_report_size
 from scheduler_worker.client.bus import BusUser
 from scheduler_worker.model.errors import InvalidRequest
@@ -185,7 +185,7 @@ def _raise_if_left_out(faults: list[str], sent: int, kinds: str) -> None:
 
 
 def _node_key(node: Any) -> list[str]:
-    check_plain(node)
+    as_plain_json(node)
     return list(parse(node, tuple[str, str], ""))
 
 
@@ -205,7 +205,7 @@ def _load_entry(entry: Any) -> dict[str, Any]:
 def _plain(fields: Any) -> dict[str, Any]:
     if not isinstance(fields, Mapping):
         raise InvalidRequest("must be a mapping")
-    check_plain(fields := dict(fields))
+    as_plain_json(fields := dict(fields))
     return dict(msgspec.to_builtins(fields))
 
 

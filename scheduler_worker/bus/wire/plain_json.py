@@ -22,13 +22,8 @@ _TO_OUTLINE = bytes.maketrans(b"123456789{}", b"000000000[]")
 _NOT_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]"'))
 
 
-def check_plain(value: Any, field_name: str = "") -> None:
-    """Raises InvalidRequest, naming the field, unless the value can be written as plain JSON."""
-    as_plain_json(value, field_name)
-
-
 def as_plain_json(value: Any, field_name: str = "") -> bytes:
-    """Returns the value as JSON, or raises InvalidRequest as `check_plain` does."""
+    """Returns the value as JSON. Raises InvalidRequest, naming the field, if it is not plain."""
     if b"null" in (data := _encoded(value, field_name)):
         try:
             json.dumps(msgspec.to_builtins(value), allow_nan=False)
@@ -40,7 +35,7 @@ def as_plain_json(value: Any, field_name: str = "") -> bytes:
 def size_as_json(value: Any, field_name: str) -> int:
     """Returns the value's size in bytes as JSON, or raises InvalidRequest if it is not plain.
 
-    Unlike `check_plain`, this lets NaN and infinity pass, as if they were null.
+    Unlike `as_plain_json`, this lets NaN and infinity pass, as if they were null.
     """
     return len(_encoded(value, field_name))
 

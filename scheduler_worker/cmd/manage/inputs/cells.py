@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.parsing import parse
 
@@ -61,7 +61,7 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
         value = _python_literal(value) if value.startswith("{") else _quoted_pairs(value)
         if value is None:
             raise InvalidRequest(f"{name}: is not keys with values; write them as in a='1', b='2'")
-        check_plain(value, name)
+        as_plain_json(value, name)
     return parse(value, dict[str, Any], name)
 
 

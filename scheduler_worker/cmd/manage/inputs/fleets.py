@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from scheduler_worker.bus.wire.fanouts import read_aggregate
 from scheduler_worker.bus.wire.load import why_load_is_ignored
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.bus.wire.report import check_report_size, read_report
 from scheduler_worker.cmd import garbage
 from scheduler_worker.cmd.manage.inputs import host_tables, instances, lookalikes, tables
@@ -168,7 +168,7 @@ def _typed_host(fields: dict[str, Any], warn: Warn) -> HostReport:
     """A report that a person wrote. A worker would pass over its slips, and we must not."""
     if "host" not in fields:
         raise InvalidRequest(f"host: is missing{VOCABULARY.near_miss('host', fields)}")
-    check_plain(fields)
+    as_plain_json(fields)
     for name in [each for each in fields if each.lower() == "state"]:
         if (of_state := host_tables.fields_of_state(fields[name])) is not None:
             fields = {key: value for key, value in fields.items() if key != name} | of_state

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from scheduler_worker.bus.wire.objects import text
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.cmd.manage.inputs import cells
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary, first_match
 from scheduler_worker.model.errors import InvalidRequest
@@ -90,7 +90,7 @@ def is_row(entry: Entry) -> bool:
 
 def report_of(row: Entry, warn: Callable[[str], None]) -> dict[str, Any]:
     """Returns the report's fields. Columns that are not fields, such as `rack`, become labels."""
-    check_plain(row.fields)
+    as_plain_json(row.fields)
     given = {name: text(value) for name, value in row.fields.items()}
     columns = _fields_among(tuple(row.names))
     if "host" not in columns and "hypervisor_hostname" in given:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, cast
 
 from scheduler_worker.bus.wire.objects import DATA, text
-from scheduler_worker.bus.wire.plain_json import check_plain
+from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.client import Group, InvalidRequest, Request
 from scheduler_worker.cmd.manage.inputs import cells, tables
 from scheduler_worker.cmd.manage.inputs.tables import Entry, Vocabulary
@@ -80,7 +80,7 @@ def read_requests(path: str) -> list[Entry]:
     for entry in tables.read_entries(path, VOCABULARY):
         with entry.locating_errors():
             _require_long_flavor_list(entry.names)
-            check_plain(entry.fields)
+            as_plain_json(entry.fields)
             fields, unknown = split_fields(entry.fields)
             for name in sorted(unknown - ignored):
                 guess = VOCABULARY.guess(name, entry.names)
