@@ -25,6 +25,7 @@ from scheduler_worker.engine.filters import destination, inventory
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
 from scheduler_worker.engine.filters.maintenance import MaintenanceCheck
+from scheduler_worker.engine.filters.pools import PoolCheck
 from scheduler_worker.engine.filters.providers import ProviderCheck
 from scheduler_worker.engine.guard import applicable
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck, SlotCheck, StackCheck
@@ -46,7 +47,7 @@ CHECKS: tuple[Check, ...] = (
     MaintenanceCheck(),
 )
 _HOLD_CHECKS = (SlotCheck(), StackCheck(), HeldHardwareCheck())
-_PROVIDER_CHECKS = (ProviderCheck(),)
+_PROVIDER_CHECKS = (ProviderCheck(), PoolCheck())
 
 
 def checks_for(request: Request, filters: Sequence[Filter]) -> list[Filter]:

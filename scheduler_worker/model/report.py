@@ -33,6 +33,22 @@ class Inventory(Value, frozen=True):
     max_unit: Figure | None = None
 
 
+class SharedPool(Value, frozen=True, omit_defaults=True):
+    """One resource class of a provider that several nodes share.
+
+    The inventory of each of those nodes includes its `size`, and none of its use.
+    """
+
+    uuid: Identifier
+    resource: Identifier
+    size: Count
+    free: Count
+    # The pool was first seen to have that much free at this time, in seconds since the epoch.
+    read_at: Figure = 0
+    # In a draft, instances that have left this node have given back this much since.
+    freed: Count = 0
+
+
 class Shape(Value, frozen=True, eq=False, gc=True, weakref=True):
     """The request that a reported instance was built from, without its server group.
 
@@ -151,6 +167,7 @@ class HostReport(Value, frozen=True):
     usage: FlatUsage = FlatUsage()
     workload: Workload = Workload()
     inventories: dict[str, Inventory] = {}
+    shared_pools: tuple[SharedPool, ...] = ()
     hardware: HostHardware = HostHardware()
     # None means that the node does not list its instances, and an empty dict that it has none.
     instances: dict[str, Instance] | None = None

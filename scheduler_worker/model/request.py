@@ -98,6 +98,8 @@ class Request(Spec, frozen=True, kw_only=True):
     # If this is true, providers other than the node's own may serve the request, so `demand` leaves
     # out the traits of its request groups.
     spans_providers: bool = False
+    # Some nodes take these of its resource classes from a shared pool, whose room must be checked.
+    pooled_classes: tuple[str, ...] = ()
     hold_terms: HoldTerms | None = None
     slot_move: SlotMove | None = None
 

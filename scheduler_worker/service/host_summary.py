@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.model.text import duration
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.state import HostState, split_values
@@ -20,6 +21,7 @@ def host_summary(node: HostState, cache: HostCache, now: float) -> dict[str, Any
     load, expected_load = cache.fleet.load_in_percent(node, now)
     state = cache.state_of(node, now)
     is_over_the_limit = cache.fleet.loads.present.item(node.row) > cache.fleet.settings.load.hot
+    pools = node.report.shared_pools
     return {
         "host": node.host,
         "nodename": node.nodename,
@@ -35,14 +37,14 @@ def host_summary(node: HostState, cache: HostCache, now: float) -> dict[str, Any
         - node.reserved_count,
         "resources": {
             name: {
-                "used": amounts.used,
+                "used": amounts.used + sum(x.size - x.free for x in node.pools_of(name)),
                 "limit": None if math.isinf(amounts.usable) else amounts.usable * amounts.ratio,
             }
             for name, amounts in node.resource_usage().items()
         },
         "held_resources": dict(node.reserved),
         "is_hot": state == "up" and load is not None and is_over_the_limit,
-    }
+    } | ({"shared_pools": plain(pools)} if pools else {})
 
 
 def _why_not_up(node: HostState, state: str, now: float) -> str | None:

@@ -41,6 +41,19 @@ def without(report: HostReport, uuid: str, spec: Spec, resources: Mapping[str, i
     )
 
 
+def with_pools_freed(report: HostReport, resources: Mapping[str, int]) -> HostReport:
+    """Returns the report once an instance that it lists has given its room in shared pools back.
+
+    A report does not say whether that room is in a pool or is the node's own. So the pool gets the
+    part that the node's own use, which `without` lowers, cannot account for.
+    """
+    left, pools = dict(resources), []
+    for pool in report.shared_pools:
+        freed = left.pop(pool.resource, 0) - int(report.inventories[pool.resource].used)
+        pools.append(replace(pool, freed=pool.freed + max(freed, 0)))
+    return replace(report, shared_pools=tuple(pools))
+
+
 def flat_usage(report: HostReport, spec: Spec, resources: Mapping[str, int]) -> dict[str, int]:
     """Returns one instance's share of the report's flat figures, such as `vcpus_used`."""
     flavor = spec.flavor

@@ -8,7 +8,7 @@ from scheduler_worker.model.records import Changes, Claim, Record
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.model.spec import Spec
 from scheduler_worker.state.cache import HostCache
-from scheduler_worker.state.departure import without
+from scheduler_worker.state.departure import with_pools_freed, without
 from scheduler_worker.state.fleet.state import HostState
 
 
@@ -61,6 +61,14 @@ class Draft:
             self.suppose(
                 node, without(report, instance_uuid, spec, node.resources_for(spec.demand))
             )
+
+    def free_pools(self, node: HostState, spec: Spec) -> None:
+        """Gives back what an instance that the node has reported takes from shared pools.
+
+        `lift` does not, as an instance that is to be evacuated keeps that room until it has moved.
+        """
+        if (report := node.own_report).shared_pools:
+            self.suppose(node, with_pools_freed(report, node.resources_for(spec.demand)))
 
     def cancel(self, claims: list[Claim]) -> None:
         """Remove claims as if they had failed, so that the slots which they took are free again."""

@@ -35,6 +35,7 @@ def write_report(report: HostReport, writer: InstanceWriter) -> dict[str, Any]:
         **msgspec.structs.asdict(report.facts),
         **msgspec.structs.asdict(report.usage),
         "inventories": report.inventories,
+        "shared_pools": report.shared_pools or None,
         "numa_cells": report.hardware.cells or None,
         "pci_device_pools": [_pool(pool) for pool in report.hardware.pools] or None,
         "instances": None if instances is None else [*starmap(writer.write, instances.items())],

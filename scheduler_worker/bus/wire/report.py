@@ -25,6 +25,7 @@ from scheduler_worker.model.report import (
     HostReport,
     Inventory,
     Outage,
+    SharedPool,
     Workload,
 )
 from scheduler_worker.model.value import Identifier, Name, Text, Value
@@ -44,6 +45,7 @@ class _Report(Value, frozen=True):
     disabled_reason: Text | None = None
     outage: Outage | None = None
     inventories: dict[Identifier, Any] = {}
+    shared_pools: tuple[SharedPool, ...] = ()
     instances: Any = None
     consumers: frozenset[Identifier] | None = None
     is_summary: bool = False
@@ -83,6 +85,8 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         resource: parse_object(inventory, Inventory, f"inventories.{resource}")
         for resource, inventory in report.inventories.items()
     }
+    if strays := {pool.resource for pool in report.shared_pools} - inventories.keys():
+        raise InvalidRequest(f"shared_pools: `inventories` lacks {min(strays)}")
     # Filters and weighers read flat figures such as `vcpus`,
     # so missing ones are filled in from the inventories.
     for resource, flat in FLAT_FIGURES.items():
@@ -103,6 +107,7 @@ def read_report(capabilities: Any, host: Any) -> HostReport:
         usage=parse(given, FlatUsage, ""),
         workload=workload,
         inventories=inventories or _EMPTY,
+        shared_pools=report.shared_pools,
         hardware=hardware,
         instances=None if report.instances is None else read_instances(report.instances),
         consumers=report.consumers,

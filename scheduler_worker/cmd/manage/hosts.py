@@ -98,12 +98,25 @@ class ListHosts(FilteredListing):
         listed = f"{len(rows):,} nodes of {hosts}" if has_more_nodes else hosts
         yield f"{listed}: {by_state}." if rows else "No hosts."
         shares = []
-        for prefix, noun in zip(_PREFIXES.values(), ("vCPUs", "RAM", "disk"), strict=True):
-            up = [row for row in rows if row["state"] == "up" and row[f"{prefix}_limit"]]
-            used, limit = (sum(row[f"{prefix}_{x}"] for row in up) for x in ("used", "limit"))
+        up = [row for row in rows if row["state"] == "up"]
+        for resource, noun in zip(_PREFIXES, ("vCPUs", "RAM", "disk"), strict=True):
+            used, limit = used_and_limit(up, resource)
             shares += [f"{used / limit:.0%} of the {noun}"] if limit else []
         if shares:
             yield f"In use on those that are up: {', '.join(shares)}."
+
+
+def used_and_limit(nodes: Sequence[Row], resource: str) -> tuple[float, float]:
+    """Adds up the nodes that have a limit on the resource. A pool that they share counts once."""
+    amounts = [x for node in nodes if (x := node["resources"].get(resource)) and x["limit"]]
+    used, limit = (sum(each[key] for each in amounts) for key in ("used", "limit"))
+    pools = (x for node in nodes for x in node.get("shared_pools", ()) if x["resource"] == resource)
+    seen = set()
+    for pool in sorted(pools, key=lambda each: -each.get("read_at", 0)):
+        if pool["uuid"] in seen:
+            used, limit = used - (pool["size"] - pool["free"]), limit - pool["size"]
+        seen.add(pool["uuid"])
+    return used, limit
 
 
 def is_overfull(node: Row) -> bool:

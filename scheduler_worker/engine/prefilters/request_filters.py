@@ -20,6 +20,7 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import GranularDemand
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.pools import pooled_classes
 from scheduler_worker.state.fleet.state import HostState
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
@@ -72,6 +73,9 @@ class RequestFilters:
         if marks.owner_is_declared(cache.fleet):
             required.add(os_traits.OWNER_NOVA)
         request = constrain(request, required=required)
+        if cache.fleet.may_have_pools:
+            pooled = filter(request.demand.resources.get, sorted(pooled_classes(cache.fleet)))
+            request = replace(request, pooled_classes=tuple(pooled))
         if self._uses_placement and _spans_providers(request, cache.fleet):
             return _across_providers(request)
         return request

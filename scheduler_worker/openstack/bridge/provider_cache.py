@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.openstack.bridge import storm
 from scheduler_worker.openstack.bridge.backlog import Backlog
@@ -105,7 +106,10 @@ class ProviderCache:
             uuid in each for each in (self._backlog.urgent, self._recheck_at, self._put_off)
         )
         checked_at = 0.0 if may_be_outdated else self._providers.scanned_at
-        return node.fields, max(node.tree.read_at, checked_at)
+        # A node that has just joined a pool lacks its inventory until it has been read again.
+        pools = self._providers.pools.of_node(uuid, node.fields["inventories"])
+        fields = node.fields | {"shared_pools": plain(pools)} if pools else node.fields
+        return fields, max(node.tree.read_at, checked_at)
 
     def load(self) -> bool:
         """Does a portion of the first reading. Returns whether every node can be described.
@@ -138,7 +142,10 @@ class ProviderCache:
             self._is_failing = True
             self._next_scan = time.time() + self._interval
             self._backlog.postpone_first()
-        return changed
+        return changed | self._providers.pools.take_messengers(self._is_described)
+
+    def _is_described(self, uuid: str) -> bool:
+        return uuid in self._nodes and self._nodes[uuid].tree is not None
 
     def _wait_for_summaries(self) -> dict[str, ProviderTree]:
         """Raises TimeoutError after a moment, so that the bridge's heartbeats go on meanwhile."""

@@ -16,6 +16,7 @@ from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model import providers as model
 from scheduler_worker.model.value import LARGEST_FIGURE, Value
+from scheduler_worker.openstack.bridge.pools import PoolReadings
 from scheduler_worker.openstack.placement.api import Placement, allocations_of
 
 # A node without an inventory of one of these has none of it, whatever its row in the cell says.
@@ -98,8 +99,9 @@ class Providers:
         # This maps each root's UUID to the generations of the providers in its tree.
         self._listing: dict[str, dict[str, int]] = {}
         self._parent_of: dict[str, str | None] = {}
-        # This maps each root's UUID to the sharing providers that it can use.
-        self._shared: dict[str, list[Provider]] = {}
+        # This maps each root's UUID to the sharing providers that it can use, by their UUIDs.
+        self._shared: dict[str, dict[str, Provider]] = {}
+        self.pools = PoolReadings(placement)
         self.scanned_at = 0.0
 
     def scan(self) -> set[str]:
@@ -117,6 +119,8 @@ class Providers:
         if parent_of != self._parent_of:  # A new parent does not raise the generation.
             moved = _differences(self._parent_of, parent_of)
             changed.update(each["root_provider_uuid"] for each in found if each["uuid"] in moved)
+        # Deleting an allocation changes no generation, so the pools are read in any case.
+        self.pools.read()
         if changed:
             changed |= self.scan_shared()
             self._listing, self._parent_of = dict(listing), parent_of
@@ -125,8 +129,12 @@ class Providers:
 
     def scan_shared(self) -> set[str]:
         """Reads the sharing providers again, and returns the roots for which they have changed."""
-        before, self._shared = self._shared, self._read_shared()
-        return _differences(before, self._shared)
+        shared = self._read_shared()
+        self.pools.follow(
+            {root: {x: pools[x].capacities() for x in pools} for root, pools in shared.items()}
+        )
+        before, self._shared = self._shared, shared
+        return _differences(before, shared)
 
     def members_of(self, aggregate_uuid: str) -> set[str]:
         return {each["uuid"] for each in self._placement.providers(member_of=aggregate_uuid)}
@@ -153,7 +161,7 @@ class Providers:
         rule a node out. Traits from `marks` tell the worker when it must check each provider.
         """
         root, *children = tree.providers.values()
-        sharing = self._shared.get(tree.root_uuid, [])
+        sharing = list(self._shared.get(tree.root_uuid, {}).values())
         inventories, traits = root.inventories_with_usage(), set(root.traits)
         traits.update(marks.shared(name) for each in sharing for name in each.inventories)
         for provider in (*children, *sharing):
@@ -208,12 +216,12 @@ class Providers:
         traits = frozenset(self._get(uuid, "traits"))
         return Provider(inventories=self._get(uuid, "inventories"), traits=traits)
 
-    def _read_shared(self) -> dict[str, list[Provider]]:
+    def _read_shared(self) -> dict[str, dict[str, Provider]]:
         """Returns the sharing providers of each root.
 
-        Their usage is left out, or each claim on a shared disk would change every node's report.
+        Their usage is left to `pools`, or each claim on a shared disk would change every node.
         """
-        shared = defaultdict(list)
+        shared = defaultdict[str, dict[str, Provider]](dict)
         for sharer in self._placement.providers(required=os_traits.MISC_SHARES_VIA_AGGREGATE):
             if aggregates := self._placement.aggregates_of(sharer["uuid"]):
                 offer = self._read_inventories_and_traits(sharer["uuid"])
@@ -221,7 +229,7 @@ class Providers:
                 for root_uuid in {member["root_provider_uuid"] for member in members} - {
                     sharer["root_provider_uuid"]
                 }:
-                    shared[root_uuid].append(offer)
+                    shared[root_uuid][sharer["uuid"]] = offer
         return dict(shared)
 
     def _get(self, uuid: str, name: str) -> Any:

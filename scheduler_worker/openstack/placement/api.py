@@ -62,7 +62,7 @@ class Placement:
         return {provider["uuid"] for provider in marked}
 
     def provider(self, uuid: str, aspect: str) -> dict[str, Any] | None:
-        """A provider's `inventories`, `traits`, `aggregates` or `allocations`. None if gone."""
+        """A provider's `inventories`, `usages`, `traits` or the like. None if it is gone."""
         reply = self._call(
             "GET", f"/resource_providers/{uuid}/{aspect}", expected=[HTTPStatus.NOT_FOUND]
         )

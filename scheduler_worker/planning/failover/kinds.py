@@ -17,6 +17,7 @@ from scheduler_worker.engine.filters.inventory import OpenNodeCheck, ResourceFil
 from scheduler_worker.engine.filters.load import IoOpsFilter, NumInstancesFilter
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.filters.pci import PciPassthroughFilter
+from scheduler_worker.engine.filters.pools import PoolCheck
 from scheduler_worker.engine.filters.providers import ProviderCheck
 from scheduler_worker.engine.filters.rule_filter import RuleFilter
 from scheduler_worker.engine.guard import applicable, passing
@@ -49,8 +50,15 @@ from scheduler_worker.state.hardware.release import without_guests
 INSTANCES = "instances"
 
 # `room.py` and `needs.py` do the work of these steps. Builds under way soon end, so IoOpsFilter has
-# no say at all.
-_SKIPPED_STEPS = ComputeFilter, OpenNodeCheck, NumInstancesFilter, RuleFilter, IoOpsFilter
+# no say at all. Nor has a shared pool, in which an evacuated instance keeps the room that it has.
+_SKIPPED_STEPS = (
+    ComputeFilter,
+    OpenNodeCheck,
+    NumInstancesFilter,
+    RuleFilter,
+    IoOpsFilter,
+    PoolCheck,
+)
 _HARDWARE_STEPS = NUMATopologyFilter, PciPassthroughFilter
 _PASSING_HINTS = frozenset({HOLD_HINT, MEMBER_HINT, CHECK_TYPE_HINT, "group", "group_scope"})
 _ANY_UUID = "fa110fe2-0000-4000-8000-000000000000"

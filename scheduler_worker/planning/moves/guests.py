@@ -48,6 +48,8 @@ class Guest:
     is_busy: bool = False
     name: str | None = None
     project: str | None = None
+    # This node has reported the guest, wherever the draft has it now.
+    home: HostState | None = None
 
     @property
     def uuid(self) -> str:
@@ -115,7 +117,9 @@ class Guests:
                 guest = Guest(placeholder, why, is_known=False, is_busy=self._is_in_transit(uuid))
             listed = node.listed.get(uuid, Instance())
             project = listed.project_id or guest.request.project_id
-            self._by_uuid[uuid] = dataclasses.replace(guest, name=listed.name, project=project)
+            self._by_uuid[uuid] = dataclasses.replace(
+                guest, name=listed.name, project=project, home=node
+            )
         return self._by_uuid[uuid]
 
     def _to_migrate(self, request: Request, node: HostState) -> Guest:
@@ -140,6 +144,7 @@ class Guests:
                 is_new=True,
                 move_kind="evacuate",
                 server=rebuilt(guest.server),
+                home=guest.home,
             )
         return self._evacuees[guest]
 

@@ -433,6 +433,9 @@ class Mover:
             self.draft.roll_back(savepoint)
             self.has_met_reserve = True
             return False
+        # After its first move a guest has only a claim, whose room `lift` gives back.
+        if guest.home and (source is None or guest.uuid in source.listed):
+            self.draft.free_pools(guest.home, guest.request)
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
         self.moves.append(Move(move_request, source, target, penalty, savepoint))

@@ -7,13 +7,14 @@ from typing import Annotated
 import msgspec
 
 from scheduler_worker.engine.filters.load import IoOpsFilter
+from scheduler_worker.engine.filters.pools import pool_rooms
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.report import MoveKind
 from scheduler_worker.model.value import Count, Name, Value
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.moving import Move, Mover, MoveRequest, groups_of, zones_of
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule
-from scheduler_worker.plugin import HostState
+from scheduler_worker.plugin import HostState, Request
 
 
 class PlannedMove(Value, frozen=True, rename={"source": "from", "target": "to"}):
@@ -69,6 +70,7 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
     # For each node, guest and group, this is the first wave in which a move may involve it again.
     next_wave: dict[object, int] = defaultdict(lambda: 1)
     arrivals: Counter[tuple[HostState, int]] = Counter()
+    pools = _PoolsInWaves(mover)
     first = last = 0
     for move_request, source, target, *_ in _without_detours(mover.moves):
         if source is None:
@@ -84,7 +86,8 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
         # Other hints may tie the guest to any instance, so its move has a wave to itself.
         if request.hints.keys() - {HOLD_HINT, MEMBER_HINT}:
             wave, first = last + 1, last + 2
-        while arrivals[target, wave] >= _arrivals_at_once(mover, move_request, target):
+        at_once = _arrivals_at_once(mover, move_request, target)
+        while arrivals[target, wave] >= at_once or not pools.take(request, target, wave):
             wave += 1
         arrivals[target, wave] += 1
         last = max(last, wave)
@@ -106,6 +109,29 @@ def in_waves(mover: Mover) -> list[PlannedMove]:
             )
         )
     return sorted(planned, key=lambda move: move.wave)
+
+
+class _PoolsInWaves:
+    """Until a migration ends, Placement counts its disk twice, even within one shared pool."""
+
+    def __init__(self, mover: Mover) -> None:
+        self._fleet = mover.fleet
+        self._taken: Counter[tuple[str, tuple[str, ...], int]] = Counter()
+
+    def take(self, request: Request, target: HostState, wave: int) -> bool:
+        """Adds a move to the wave, unless the target's pools lack room for it beside the others."""
+        wanted = {}
+        for resource, room in pool_rooms(self._fleet, request).items():
+            if pools := room.pools_of(target):
+                key, amount = (resource, pools, wave), request.demand.resources[resource]
+                # The planner has checked each move alone, so a wave's first always fits.
+                if self._taken[key] and self._taken[key] + amount > sum(
+                    map(room.free.__getitem__, pools)
+                ):
+                    return False
+                wanted[key] = amount
+        self._taken.update(wanted)
+        return True
 
 
 def _arrivals_at_once(mover: Mover, move_request: MoveRequest, node: HostState) -> float:

@@ -99,6 +99,7 @@ class Replay:
                 draft.remove(self._cache.records_of(uuid))
                 if deletion.request:
                     for node in self._cache.fleet.locate(uuid):
+                        draft.free_pools(node, deletion.request)
                         draft.lift(uuid, node, deletion.request)
             draft.keep()
 

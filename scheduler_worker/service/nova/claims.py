@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from concurrent.futures import Future
 
+from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.model.decision import Decision
@@ -68,7 +69,9 @@ class PlacementClaims:
         self.audit.start()
 
     def _prefilter(self, cache: HostCache, now: float, request: Request) -> Request:
-        return self._scheduler.engine.prefilter(request, cache)
+        request = self._scheduler.engine.prefilter(request, cache)
+        # Placement will judge the room in a shared pool, and its figure is newer than ours.
+        return replace(request, pooled_classes=()) if request.pooled_classes else request
 
     def _try_once(self, request: Request) -> Decision:
         if request.is_rebuild:  # The instance keeps the allocation that it has.

@@ -125,6 +125,8 @@ class Fleet(Store[HostState]):
         self.shapes: Counter[Shape] = Counter()
         # These nodes can take no instance, however small. Most fleets have none.
         self.closed: set[HostState] = set()
+        # This stays false until some node reports a shared pool, which in most fleets none does.
+        self.may_have_pools = False
         self._by_key: dict[NodeKey, HostState] = {}
         self._by_name: Index[str, HostState] = Index()
         self._by_listed: Index[str, HostState] = Index()
@@ -341,6 +343,8 @@ class Fleet(Store[HostState]):
             self.closed.discard(node)
         else:
             self.closed.add(node)
+        if node.report.shared_pools:
+            self.may_have_pools = True
         self.write_load(node)
         if change is Change.FACTS:  # The node may have lost a resource class.
             for table in self._resource_tables.values():

@@ -17,6 +17,7 @@ from scheduler_worker.model.report import (
     VCPU,
     HostReport,
     Instance,
+    SharedPool,
 )
 from scheduler_worker.model.spec import Demand
 from scheduler_worker.model.usage import Usage
@@ -262,6 +263,9 @@ class HostState:
     def resources_for(self, demand: Demand) -> dict[str, int]:
         """What one instance takes from this node."""
         return demand.on_node(self.has_pcpu)
+
+    def pools_of(self, resource: str) -> list[SharedPool]:
+        return [pool for pool in self.report.shared_pools if pool.resource == resource]
 
     def resource_usage(self) -> dict[str, ResourceUsage[float]]:
         """Returns the usage of each of the node's resource classes.

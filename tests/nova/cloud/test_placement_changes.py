@@ -80,6 +80,27 @@ def test_a_sharing_provider_that_joins_a_nodes_aggregate_is_noticed(cloud, provi
     wait_until(lambda: fields()["inventories"]["DISK_GB"]["total"] == 100)
 
 
+def test_the_use_of_a_sharing_provider_is_sent_with_one_of_its_nodes(cloud, providers):
+    providers.add("other", {"VCPU": 4, "MEMORY_MB": 64})
+    providers.add("ceph", {"DISK_GB": 100}, ["MISC_SHARES_VIA_AGGREGATE"])
+    for name in "host", "other", "ceph":
+        set_aggregates(cloud, name, uuid_of("storage"))
+    cache, _ = follow(cloud)
+    cache.follow(uuid_of("other"), set(), {})
+    cache.update()
+
+    def news():
+        pools = (x for node in cache.update() for x in cache.describe(node)[0]["shared_pools"])
+        return [(pool["size"], pool["free"]) for pool in pools]
+
+    consumer = providers.allocate(ceph={"DISK_GB": 70})
+    cache.refresh()
+    assert (news(), news()) == ([(100, 30)], [])
+    cloud.placement("DELETE", f"/allocations/{consumer}")
+    cache.refresh()
+    assert news() == [(100, 100)]
+
+
 @pytest.fixture
 def in_a_storm(cloud, providers, monkeypatch):
     """The host has taken an instance, and the cache has put off reading it."""

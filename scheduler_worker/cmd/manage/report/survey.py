@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from scheduler_worker.bus.wire.instances import spec_of
 from scheduler_worker.cmd.manage.flavors import Flavors, commonest_flavors
+from scheduler_worker.cmd.manage.hosts import used_and_limit
 from scheduler_worker.cmd.manage.report.live import Live
 from scheduler_worker.cmd.manage.snapshots import mover_for, reserve_for
 from scheduler_worker.cmd.manage.stand_in import StandIn
@@ -108,9 +109,7 @@ class Survey:
 def _totals(rows: list[Json]) -> Iterator[Total]:
     for resource in VCPU, PCPU, MEMORY_MB, DISK_GB:
         if having := [row for row in rows if row["resources"].get(resource, {}).get("limit")]:
-            limit, used = (
-                sum(row["resources"][resource][key] for row in having) for key in ("limit", "used")
-            )
+            used, limit = used_and_limit(having, resource)
             held, reserved = (
                 sum(row[key].get(resource, 0) for row in having)
                 for key in ("held_resources", "reserved")

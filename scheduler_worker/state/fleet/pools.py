@@ -1,0 +1,122 @@
+"""The room in the pools that several nodes share, such as one Ceph cluster's disk.
+
+A node's inventory includes the whole size of its pools, as if they were empty and its own. That
+keeps one claim from changing every node. What a pool really has left is worked out here, on demand.
+"""
+
+import functools
+
+import numpy as np
+
+from scheduler_worker.state.columns.table import Column, Mask
+from scheduler_worker.state.fleet.fleet import Change, Fleet
+from scheduler_worker.state.fleet.state import HostState
+
+
+def pooled_classes(fleet: Fleet) -> set[str]:
+    """Returns the resource classes that some node can take from a pool."""
+    found = fleet.categories(_classes_of, _classes_of, Change.USAGE)
+    return set[str]().union(*(found.values[code] for code in np.unique(found.codes).tolist()))
+
+
+class PoolRoom:
+    """How many instances, each taking `amount` of one class, the pools have room for just now.
+
+    A node that also has some of the class to itself is taken to use that first.
+    """
+
+    def __init__(self, fleet: Fleet, resource: str, amount: int) -> None:
+        self._amount = amount
+        groups = fleet.categories(
+            ("pools", resource), functools.partial(_pool_ids, resource), Change.USAGE
+        )
+        read_at, size, freed, claimed = fleet.derive(
+            ("pools", resource), functools.partial(_figures, resource), Change.USAGE, width=4
+        )
+        # Nodes that have the same pools have the same code, and form one group.
+        self._codes, self._groups = groups.codes, list(groups.values)
+        self._members: Mask = ~groups.among([()])
+
+        own = np.where(self._members, fleet.resource_usage(resource).free + claimed - size, 0)
+        own = np.maximum(own, 0)
+        claimed_own = np.where(claimed <= own, claimed, own // amount * amount)
+        self._own_room = np.where(self._members, (own - claimed_own) // amount, np.inf)
+
+        # This has what each pool has left, by its UUID.
+        self.free = self._latest_readings(fleet, resource, read_at)
+        for pools, taken in self._by_group(claimed - claimed_own - freed):
+            # What fits in no pool has been promised all the same, so the last one goes below zero.
+            excess = self._draw(self.free, pools, taken)
+            self.free[pools[-1]] -= excess
+
+    def pools_of(self, node: HostState) -> tuple[str, ...]:
+        return self._groups[int(self._codes[node.row])]
+
+    @property
+    def offers_a_choice(self) -> bool:
+        """Whether some node has several pools."""
+        return any(len(pools) > 1 for pools, _ in self._by_group(self._own_room))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two nodes have some of their pools in common, but not all."""
+        return sum(len(pools) for pools, _ in self._by_group(self._own_room)) > len(self.free)
+
+    def of_each_node(self) -> Column:
+        """Returns how many each node could take if no other node took any."""
+        counts = [
+            sum(max(self.free.get(pool, 0), 0) // self._amount for pool in pools)
+            for pools in self._groups
+        ]
+        room: Column = self._own_room + np.array(counts, np.float64)[self._codes]
+        return room
+
+    def total(self, room: Column) -> float:
+        """Returns how many the nodes can take together, if each alone could take its `room`."""
+        free, count = dict(self.free), float(room.sum())
+        for pools, wanted in self._by_group(np.maximum(room - self._own_room, 0)):
+            count -= self._draw(free, pools, wanted * self._amount) / self._amount
+        return count
+
+    def _latest_readings(self, fleet: Fleet, resource: str, read_at: Column) -> dict[str, float]:
+        """A pool's nodes report at different times, so the newest figure among them counts."""
+        newest = np.full(len(self._groups), -np.inf)
+        np.maximum.at(newest, self._codes, read_at)
+        rows = np.flatnonzero(self._members & (read_at == newest[self._codes]))
+        _, firsts = np.unique(self._codes[rows], return_index=True)
+        pools = (x for row in rows[firsts].tolist() for x in fleet.nodes[row].pools_of(resource))
+        return {pool.uuid: pool.free for pool in sorted(pools, key=lambda pool: pool.read_at)}
+
+    def _by_group(self, column: Column) -> list[tuple[tuple[str, ...], float]]:
+        """Adds the column up for each group that has pools. Those with the fewest come first."""
+        codes = self._codes[self._members]
+        sums = np.bincount(codes, column[self._members])
+        found = ((self._groups[code], sums.item(code)) for code in np.unique(codes).tolist())
+        return sorted(found, key=lambda each: (len(each[0]), each[0]))
+
+    def _draw(self, free: dict[str, float], pools: tuple[str, ...], wanted: float) -> float:
+        """Takes an amount from the pools in turn, and returns the part that none had room for."""
+        for pool in pools:
+            left = max(free[pool], 0)
+            taken = wanted if wanted <= left else left // self._amount * self._amount
+            free[pool] -= taken
+            wanted -= taken
+        return wanted
+
+
+def _classes_of(node: HostState) -> frozenset[str]:
+    return frozenset(pool.resource for pool in node.report.shared_pools)
+
+
+def _pool_ids(resource: str, node: HostState) -> tuple[str, ...]:
+    return tuple(sorted(pool.uuid for pool in node.pools_of(resource)))
+
+
+def _figures(resource: str, node: HostState) -> tuple[float, float, float, float]:
+    pools = node.pools_of(resource)
+    return (
+        max((pool.read_at for pool in pools), default=0),
+        sum(pool.size for pool in pools),
+        sum(pool.freed for pool in pools),
+        node.claimed.get(resource, 0),
+    )
