@@ -128,7 +128,11 @@ class Publisher(BusUser):
 
     def _fanout(self, method: str, arguments: dict[str, Any], version: str = "1.0") -> None:
         # The cast goes to the reports' topic, so that it stays in order with them.
-        self._bus.fanout(method, arguments, topic=self._topic, namespace="worker", version=version)
+        target = {"topic": self._topic, "namespace": "worker", "version": version}
+        self._bus.fanout(method, arguments, context=self._next_context(method), **target)
+
+    def _next_context(self, method: str) -> dict[str, Any]:
+        return {}
 
 
 class _ResyncEndpoint:

@@ -17,6 +17,14 @@ def outcome_topic(report_topic: str) -> str:
     return f"{report_topic}-outcomes"
 
 
+class CastNumber(Value, frozen=True):
+    """A bridge puts this in the context of each cast, so that a worker can tell if one is lost."""
+
+    # This is the `sender` of its heartbeats. It is empty if the cast is not a bridge's.
+    bridge: str = ""
+    cast_number: int = 0
+
+
 class Heartbeat(Value, frozen=True):
     """The bridge's heartbeat."""
 

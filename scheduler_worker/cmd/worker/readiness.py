@@ -114,15 +114,14 @@ class ReadinessTask(PeriodicTask):
         # Old hosts report on the topic of the calls, so it may be the first to bring any report.
         is_first_chance = before[1] < self._connections[1] and not hosts_up
         has_lost_casts = before[0] < self._connections[0] or 0 < before[1] < self._connections[1]
-        if has_lost_casts and before[0]:
-            self._scheduler.bridges.note_lost_casts()
         has_met_bridge = self._warmup is None and self._awaits_first_round()
         if has_lost_casts or has_met_bridge or (is_first_chance and expected):
             self._warmup = Warmup(options.warmup_time, now)
         elif is_first_chance:
             self._ask_for_reports()
         if self._warmup is None:
-            if self._stale_watch.should_ask(hosts_down, options.stale_after, now):
+            has_gone_stale = self._stale_watch.should_ask(hosts_down, options.stale_after, now)
+            if self._scheduler.bridges.take_need_of_round() or has_gone_stale:
                 self._ask_for_reports()
             self._note_fleet_size(hosts_up)
             return

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import queue
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -91,7 +90,7 @@ class Bridge:
         self._publisher = publisher
         self._on_beat = on_beat
         self.name = f"nova-bridge.{conf.host}"
-        self._id = secrets.token_hex(8)
+        self._id = publisher.id
         self._listens_for_resyncs = self._listens_for_refreshes = False
         self._republish_interval = conf.host_cache.stale_after / REPORTS_PER_STALE_PERIOD
         self._provider_cache = ProviderCache(

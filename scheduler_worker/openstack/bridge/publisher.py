@@ -1,13 +1,16 @@
 """The bridge's end of the message bus."""
 
+import itertools
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 import oslo_messaging
+from oslo_config import cfg
 
 from scheduler_worker.bus.wire.listing import plain
 from scheduler_worker.client import Publisher
-from scheduler_worker.model.bridge import Heartbeat, outcome_topic, refresh_topic
+from scheduler_worker.model.bridge import CastNumber, Heartbeat, outcome_topic, refresh_topic
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.value import Name, Value
 
@@ -23,6 +26,12 @@ class RefreshRequest(Value, frozen=True):
 class BridgePublisher(Publisher):
     """A publisher of reports that also sends beats and listens to the workers."""
 
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        super().__init__(conf)
+        # This tells one running bridge from another.
+        self.id = secrets.token_hex(8)
+        self._cast_numbers = itertools.count()
+
     def on_refresh_request(self, callback: Callable[[RefreshRequest], object], name: str) -> None:
         """Calls `callback` on another thread for each request. `name` names the queue."""
         self._bus.listen(refresh_topic(self._topic), name, [_RefreshEndpoint(callback)])
@@ -34,6 +43,12 @@ class BridgePublisher(Publisher):
     def beat(self, beat: Heartbeat) -> None:
         """Sends a beat on the reports' topic, so that it stays in order with the reports."""
         self._fanout("bridge_heartbeat", {"heartbeat": plain(beat)})
+
+    def _next_context(self, method: str) -> dict[str, Any]:
+        # Load is sent by another thread, and so in no fixed order. No refusal rests on it.
+        if method == "update_load":
+            return {}
+        return dict(plain(CastNumber(self.id, next(self._cast_numbers))))
 
 
 class _RefreshEndpoint:

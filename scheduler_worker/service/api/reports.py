@@ -10,7 +10,7 @@ from scheduler_worker.bus.wire.changes import Address, Entry
 from scheduler_worker.bus.wire.load import read_node_load
 from scheduler_worker.bus.wire.objects import parse_list, seconds
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.model.bridge import Heartbeat
+from scheduler_worker.model.bridge import CastNumber, Heartbeat
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import HostReport
 from scheduler_worker.service.api.nova_api import (
@@ -45,15 +45,16 @@ class FleetApi:
         self._bridges = scheduler.bridges
 
     def bridge_heartbeat(self, context: Context, heartbeat: Any) -> None:
+        self._note_cast(context)
         self._bridges.hear(parse(heartbeat, Heartbeat, "heartbeat"))
 
     def update_reports(self, context: Context, publisher: Any, reports: Any) -> None:
-        sender = parse(publisher, Address, "publisher")
+        cast, sender = self._note_cast(context), parse(publisher, Address, "publisher")
 
         def read(entry: Any) -> HostReport | None:
             report = self._updates.changes.read(parse(entry, Entry, ""), sender)
             if report is None:
-                self._bridges.note_lost_casts()
+                self._bridges.note_unknown_report(cast)
             return report
 
         self._updates.read_reports(parse_list(reports, "reports"), read, None)
@@ -63,12 +64,14 @@ class FleetApi:
         self._updates.take_loads(valid_among(entries, read_node_load, "the load of", "host"))
 
     def remove_nodes(self, context: Context, nodes: Any) -> None:
+        self._note_cast(context)
         keys = drop_invalid(
             parse_list(nodes, "nodes"), lambda key: parse(key, tuple[str, str], ""), "node"
         )
         self._updates.remove_nodes(keys)
 
     def sync_aggregates(self, context: Context, aggregates: Any, timestamp: Any = None) -> None:
+        self._note_cast(context)
         entries = parse_list(aggregates, "aggregates")
         snapshot = valid_aggregates(entries)
         has_gaps = len(snapshot) < len(entries)
@@ -76,3 +79,8 @@ class FleetApi:
             math.inf if timestamp is None else seconds(parse(timestamp, datetime, "timestamp"))
         )
         self._updates.replace_aggregates(snapshot, taken_at, has_gaps)
+
+    def _note_cast(self, context: Context) -> CastNumber:
+        cast = parse(context, CastNumber, "context")
+        self._bridges.note_cast(cast)
+        return cast

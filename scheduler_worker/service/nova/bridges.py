@@ -1,5 +1,6 @@
 """What a worker knows of the Nova bridges, and how it has them bring its cache up to date."""
 
+import dataclasses
 import math
 import secrets
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Callable
 
 import cachetools
 
-from scheduler_worker.model.bridge import Heartbeat
+from scheduler_worker.model.bridge import CastNumber, Heartbeat
 from scheduler_worker.model.errors import SchedulerUnavailable
 from scheduler_worker.service.owner import Owner
 from scheduler_worker.state.cache import HostCache
@@ -23,6 +24,22 @@ _MAX_BRIDGES = 1_000
 AskBridges = Callable[[str, float], None]
 
 
+@dataclasses.dataclass
+class _Stream:
+    """How much of one bridge's casts has arrived."""
+
+    next_number: int = 0
+    # Something was lost, and no whole round has come since. Its heartbeats vouch for nothing.
+    has_gap: bool = False
+    # Nobody has asked yet for the round that would close the gap.
+    needs_asking: bool = False
+    # Nothing has been missed since its last heartbeat.
+    is_followed: bool = False
+
+    def open_gap(self) -> None:
+        self.has_gap, self.is_followed = True, False
+
+
 class Bridges:
     """Any thread may use it. Times are this process's `time.monotonic`."""
 
@@ -35,14 +52,11 @@ class Bridges:
         self.silent_cells: frozenset[str] = frozenset()
         # When the cache last took in a round, in which a bridge publishes the whole cloud.
         self.round_heard_at: float | None = None
-        # The bridges of which nothing has been missed since their last heartbeat.
-        self._followed = cachetools.LRUCache[str, None](_MAX_BRIDGES)
+        self._streams = cachetools.LRUCache[str, _Stream](_MAX_BRIDGES)
         # This has the last heartbeat of each running bridge.
         self._last_beats = cachetools.TLRUCache[str, Heartbeat](
             _MAX_BRIDGES, lambda sender, beat, now: now + beat.longest_silence
         )
-        # A report since the last heartbeat was lost or unreadable, and has yet to be sent whole.
-        self._lacks_report = False
         self._owner = owner
         self._ask = ask
         self._name = secrets.token_hex(8)
@@ -78,14 +92,29 @@ class Bridges:
     def note_aggregate_change(self) -> None:
         self._outdated_until = time.monotonic() + _MIRRORING_SECONDS
 
-    def note_lost_casts(self) -> None:
-        """We may lack a report that a bridge has sent, so its next heartbeat vouches for too much.
+    def note_cast(self, cast: CastNumber) -> None:
+        """Call this for each cast, before acting on it. A skipped number is a lost cast."""
+        if cast.bridge:
+            with self._changed:
+                stream = self._stream_of(cast.bridge)
+                if cast.cast_number > stream.next_number:
+                    stream.open_gap()
+                    stream.needs_asking = True
+                stream.next_number = max(stream.next_number, cast.cast_number + 1)
 
-        Either the connection broke, or changes came to a report that we do not have.
-        """
+    def note_unknown_report(self, cast: CastNumber) -> None:
+        """The cast has changes to a report that we lack. Asking for that brings a round too."""
+        if cast.bridge:
+            with self._changed:
+                self._stream_of(cast.bridge).open_gap()
+
+    def take_need_of_round(self) -> bool:
+        """Whether the bridges should be asked to publish everything. It says so once per loss."""
         with self._changed:
-            self._followed.clear()
-            self._lacks_report = True
+            lacking = [x for x in self._streams.values() if x.has_gap and x.needs_asking]
+            for stream in lacking:
+                stream.needs_asking = False
+        return bool(lacking)
 
     def hear(self, beat: Heartbeat) -> None:
         """Note a bridge's heartbeat. The reports before it must have been posted to the owner."""
@@ -94,13 +123,14 @@ class Bridges:
             self._silent_at = now + beat.longest_silence
             self.silent_cells = beat.silent_cells
             self._last_beats[beat.sender] = beat
-            if not self._lacks_report:
-                self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
-            self._lacks_report = False
-            self._changed.notify_all()
+            stream = self._stream_of(beat.sender)
             # Of a round that began before this worker was listening, it has only a part.
-            has_whole_round = beat.ends_round and beat.sender in self._followed
-            self._followed[beat.sender] = None
+            has_whole_round = beat.ends_round and stream.is_followed
+            stream.is_followed = True
+            stream.has_gap &= not has_whole_round
+            if not stream.has_gap:
+                self.fresh_as_of = max(self.fresh_as_of, beat.answers.get(self._name, -math.inf))
+            self._changed.notify_all()
         if has_whole_round:
             self._owner.post(self._note_round)
         if not self._owner.summary.has_bridge:
@@ -121,6 +151,9 @@ class Bridges:
                     continue
                 self._asked_at = now
             self._ask(self._name, now)
+
+    def _stream_of(self, sender: str) -> _Stream:
+        return self._streams.setdefault(sender, _Stream())
 
     def _note_round(self, cache: HostCache, now: float) -> None:
         """The owner runs this, so the round's reports are in the cache by then."""

@@ -1,6 +1,7 @@
 """A worker behind a bridge, which is played here by hand."""
 
 import contextvars
+import itertools
 import time
 
 import pytest
@@ -88,49 +89,68 @@ def test_a_change_to_an_aggregate_is_followed_into_placement_before_the_next_dec
     assert cloud.select(availability_zone="east") == ["b"]
 
 
+class Numbered:
+    """Casts to a worker as a bridge does, each with the next number."""
+
+    def __init__(self, cloud, name="ours"):
+        self.api, self.name, self.numbers = FleetApi(cloud.scheduler), name, itertools.count()
+
+    def context(self):
+        return {"bridge": self.name, "cast_number": next(self.numbers)}
+
+    def lose_a_cast(self):
+        self.context()
+
+    def beat(self, **fields):
+        self.api.bridge_heartbeat(self.context(), {"interval": 0, "sender": self.name, **fields})
+
+
 @pytest.mark.parametrize(
     ("heard_before", "has_lost_casts", "is_whole"),
     [("ours", False, True), ("ours", True, False), ("another", False, False)],
 )
 def test_a_round_counts_only_if_it_was_heard_from_its_start(heard_before, has_lost_casts, is_whole):
-    scheduler = Cloud().scheduler
-    scheduler.bridges.hear(bridge.Heartbeat(1, sender=heard_before))
+    cloud = Cloud()
+    senders = {name: Numbered(cloud, name) for name in ("ours", "another")}
+    senders[heard_before].beat()
     if has_lost_casts:
-        scheduler.bridges.note_lost_casts()
-    scheduler.bridges.hear(bridge.Heartbeat(1, sender="ours", ends_round=True))
-    scheduler.owner.wait_for_earlier_work()
-    assert (scheduler.bridges.round_heard_at is not None) == is_whole
+        senders["ours"].lose_a_cast()
+    senders["ours"].beat(ends_round=True)
+    cloud.scheduler.owner.wait_for_earlier_work()
+    assert (cloud.scheduler.bridges.round_heard_at is not None) == is_whole
 
 
 def test_a_heartbeat_after_changes_that_could_not_be_read_vouches_for_nothing(cloud):
     publisher = {"exchange": "nova", "topic": "scheduler-agent", "server": "bridge"}
-    api, bridges = FleetApi(cloud.scheduler), cloud.scheduler.bridges
+    sender = Numbered(cloud)
 
-    def answer(asker, asked_at):
-        cloud.questions.append(asked_at)
-        if is_first := len(cloud.questions) == 1:
-            api.update_reports({}, publisher, [{"host": "b", "digest": "unknown"}])
-        beat = {"interval": 0, "answers": {asker: asked_at}, "ends_round": is_first}
-        api.bridge_heartbeat({}, beat)
-
-    cloud.on_asking_bridges = answer
-    bridges.refresh(time.monotonic())
-    cloud.scheduler.owner.wait_for_earlier_work()
-    assert len(cloud.questions) == 2 and bridges.round_heard_at is None
-    assert list(cloud.scheduler.updates.changes.take_wanted().values()) == [{"b"}]
-
-
-def test_a_refusal_does_not_rest_on_a_refresh_whose_reports_were_lost_with_the_connection(cloud):
     def answer(asker, asked_at):
         cloud.questions.append(asked_at)
         if len(cloud.questions) == 1:
-            cloud.scheduler.bridges.note_lost_casts()
-        else:
+            sender.api.update_reports(sender.context(), publisher, [{"host": "b", "digest": "?"}])
+        sender.beat(answers={asker: asked_at}, ends_round=True)
+
+    cloud.on_asking_bridges = answer
+    cloud.scheduler.bridges.refresh(time.monotonic())
+    assert len(cloud.questions) == 2
+    assert list(cloud.scheduler.updates.changes.take_wanted().values()) == [{"b"}]
+
+
+def test_after_a_lost_cast_no_refusal_is_given_until_a_whole_round_has_come(cloud):
+    sender, needs = Numbered(cloud), []
+
+    def answer(asker, asked_at):
+        if not needs:
+            sender.lose_a_cast()
+        elif len(needs) == 2:
             cloud.report(report("a"))
-        cloud.beat(**{asker: asked_at})
+            sender.beat(ends_round=True)
+        sender.beat(answers={asker: asked_at})
+        needs.append(cloud.scheduler.bridges.take_need_of_round())
 
     cloud.on_asking_bridges = answer
     assert cloud.select() == ["a"]
+    assert needs == [True, False, False]
 
 
 @pytest.mark.parametrize("order", [1, -1])
