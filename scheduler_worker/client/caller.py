@@ -88,7 +88,12 @@ class Client(BusUser):
 
     def release(self, instance_uuids: str | Iterable[str]) -> int:
         """Give up the claims of instances that will not be built. Returns how many there were."""
-        return int(self._call("release_claims", {"instance_uuids": as_list(instance_uuids)}))
+        arguments = {"instance_uuids": as_list(instance_uuids)}
+        # A release that times out may still arrive, after the caller has selected again. So it
+        # names the calls whose claims it means, and cannot end a later one's.
+        if not (attempts := self._call("list_attempts", arguments, version="1.8")):
+            return 0
+        return int(self._call("release_claims", arguments | {"attempts": attempts}, version="1.8"))
 
     def forget(self, instance_uuids: str | Iterable[str]) -> dict[str, str]:
         """Say that these instances no longer exist, where their hosts never will.

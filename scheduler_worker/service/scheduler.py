@@ -5,7 +5,7 @@ It knows nothing of Placement or of the history. `select.py` puts those around i
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -215,18 +215,24 @@ class Scheduler:
         if any(each.owned_allocation for each in got.values()):
             self.committer.store_pending_writes()
 
+    def attempts_on(self, instance_uuids: Iterable[str]) -> list[str]:
+        """Returns the ids of the calls that the instances' unconfirmed claims belong to."""
+        return self.committer.run(_attempts_on, set(instance_uuids))
+
     def release(
         self,
         instance_uuids: Iterable[str],
+        only_attempts: Set[str] | None = None,
         give_back: Callable[[list[Claim]], None] | None = None,
     ) -> list[Claim]:
         """End the instances' unconfirmed claims durably, and return them.
 
+        With `only_attempts`, a claim that any other call has been given stays.
         `give_back` gets the claims even if the commit fails, as they have ended in the cache.
         """
         ended: dict[str, Claim] = {}
         try:
-            self.committer.run(_release, set(instance_uuids), ended)
+            self.committer.run(_release, set(instance_uuids), only_attempts, ended)
         finally:
             if give_back:
                 give_back(list(ended.values()))
@@ -298,9 +304,18 @@ def _note_allocations(
             cache.claims.amend(noted)
 
 
-def _release(draft: Draft, instance_uuids: set[str], ended: dict[str, Claim]) -> None:
+def _attempts_on(draft: Draft, instance_uuids: set[str]) -> list[str]:
+    claims = draft.cache.claims.unconfirmed(instance_uuids)
+    return sorted({id for claim in claims for id in attempts.ids_of(claim)})
+
+
+def _release(
+    draft: Draft, instance_uuids: set[str], only_attempts: Set[str] | None, ended: dict[str, Claim]
+) -> None:
     """`ended` outlasts a retry of the transaction, which would not find the claims again."""
     claims = draft.cache.claims.unconfirmed(instance_uuids)
+    if only_attempts is not None:
+        claims = [each for each in claims if set(attempts.ids_of(each)) <= only_attempts]
     draft.remove(claims)
     ended.update((claim.id, claim) for claim in claims)
 

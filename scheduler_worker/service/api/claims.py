@@ -13,16 +13,20 @@ if TYPE_CHECKING:
 
 
 class ClaimsApi:
-    target = Target(namespace="worker", version="1.3")
+    target = Target(namespace="worker", version="1.8")
 
     def __init__(self, scheduler: Scheduler, placement: "PlacementClaims | None") -> None:
         self._scheduler = scheduler
         self._placement = placement
 
-    def release_claims(self, context: Context, instance_uuids: Any) -> int:
-        """Returns how many claims have ended."""
+    def list_attempts(self, context: Context, instance_uuids: Any) -> list[str]:
+        return self._scheduler.attempts_on(parse(instance_uuids, list[str], "instance_uuids"))
+
+    def release_claims(self, context: Context, instance_uuids: Any, attempts: Any = None) -> int:
+        """Returns how many claims have ended. `attempts` is an answer of `list_attempts`."""
+        only = None if attempts is None else parse(attempts, set[str], "attempts")
         uuids = parse(instance_uuids, list[str], "instance_uuids")
-        return len((self._placement or self._scheduler).release(uuids))
+        return len((self._placement or self._scheduler).release(uuids, only))
 
     def forget_instances(self, context: Context, instance_uuids: Any) -> dict[str, Fate]:
         return self._scheduler.forget_instances(parse(instance_uuids, list[str], "instance_uuids"))

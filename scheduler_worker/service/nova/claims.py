@@ -1,7 +1,7 @@
 """Claiming in Placement what the scheduler has chosen. Nobody else waits while Placement works."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from concurrent.futures import Future
 
 from msgspec.structs import replace
@@ -58,10 +58,12 @@ class PlacementClaims:
         # A contended call holds no claim while it waits, or two calls might wait for each other.
         return retrying(functools.partial(self._try_once, request), Contended, CONTENTION_SECONDS)
 
-    def release(self, instance_uuids: Iterable[str]) -> list[Claim]:
+    def release(
+        self, instance_uuids: Iterable[str], only_attempts: Set[str] | None = None
+    ) -> list[Claim]:
         """As `Scheduler.release`, and delete the allocations that were made for our own client."""
         give_back = functools.partial(self.cleanup.give_back, now=True)
-        return self._scheduler.release(instance_uuids, give_back)
+        return self._scheduler.release(instance_uuids, only_attempts, give_back)
 
     def keep_up(self, expired: list[Claim]) -> None:
         """Call this with what each `Scheduler.sync` returns. It does not wait for Placement."""

@@ -33,6 +33,11 @@ def is_same_claim(one: Claim, other: Claim) -> bool:
     )
 
 
+def ids_of(claim: Claim) -> tuple[str, ...]:
+    """Returns ids for the claim's attempts. Any call that is given the claim later adds another."""
+    return claim.attempts or (claim.id,)
+
+
 def joined(claim: Claim, attempt_id: str, expires_at: float) -> Claim:
     """Returns the claim with one more attempt, and lasting at least until `expires_at`."""
     attempts = dict.fromkeys((*(claim.attempts or _UNKNOWN), attempt_id))
