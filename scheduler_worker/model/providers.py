@@ -71,6 +71,10 @@ class Packing:
         }
         self._parts = [part for group in demand.groups for part in self._parts_of(group)]
         self._tries_left = MAX_DEAD_ENDS
+        # This is true once the search has left out a way that it had no tries left for.
+        self._has_run_out = False
+        # After `count`, this is true if more instances may fit than it found.
+        self.has_given_up = False
 
     def count(self, most: int) -> int:
         """Returns how many instances fit at once, up to `most`.
@@ -88,6 +92,7 @@ class Packing:
                     best = len(instances)
                     self._tries_left += len(self._parts)
                 instances.append(self._place(()))
+        self.has_given_up = self._has_run_out and best < most
         return best
 
     def _parts_of(self, group: ResourceGroup) -> Iterator[_Part]:
@@ -136,6 +141,7 @@ class Packing:
         part = self._parts[len(chosen)]
         for index in self._worth_trying(part, chosen):
             if self._tries_left <= 0:
+                self._has_run_out = True
                 return
             self._tries_left -= 1
             self._take(index, part, 1)

@@ -28,6 +28,7 @@ from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.text import sentence
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.explain.cause import why_none_passes
+from scheduler_worker.planning.explain.doubts import why_maybe_fewer, why_maybe_more
 from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.failover.check import current_reserve, without_failover
 from scheduler_worker.planning.failover.estimate import RoomBesideReserve
@@ -61,6 +62,8 @@ class Capacity(Value, frozen=True):
     without_reserve: int | UnsetType = UNSET
     # This is given, and true, if the figures come from `failover/estimate.py`.
     is_estimate: bool | UnsetType = UNSET
+    # This is given only if facts are lacking that could change the figures, and says which.
+    doubts: list[str] | UnsetType = UNSET
 
 
 class Ask(Protocol):
@@ -89,7 +92,17 @@ def count(request: Request, quickly: Ask, slowly: Ask, seconds: float | None = N
     if status:
         unreserved = counted(without_failover).instances
         answer = replace(answer, reserve=status, without_reserve=unreserved)
-    return replace(answer, held=held)
+    return quickly(functools.partial(_with_doubts, replace(answer, held=held), request))
+
+
+def _with_doubts(answer: Capacity, request: Request, engine: Engine, draft: Draft) -> Capacity:
+    try:
+        search = engine.search(draft, _resized(request, _MAX_COUNT))
+        fewer = list(why_maybe_fewer(engine, search)) if answer.instances else []
+        more = list(why_maybe_more(engine, search))
+    except NoValidHost:  # The request itself is at fault, whatever the hosts have.
+        return answer
+    return replace(answer, is_exact=answer.is_exact and not more, doubts=fewer + more or UNSET)
 
 
 def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:

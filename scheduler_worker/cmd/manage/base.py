@@ -7,6 +7,7 @@ whatever will read it: a terminal, a spreadsheet or a shell.
 import abc
 import argparse
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,8 @@ from scheduler_worker.cmd.manage import Manage
 from scheduler_worker.cmd.manage.tables import terminal_width
 from scheduler_worker.model import progress
 from scheduler_worker.model.text import printable
+
+LOG = logging.getLogger(__name__)
 
 Arguments = argparse.Namespace
 Row = Mapping[str, Any]
@@ -67,6 +70,12 @@ class Command(command.Command):
 
     def _run(self, args: Arguments) -> int:
         return super().run(args)
+
+    def report_unknowns(self, sentences: Iterable[str]) -> None:
+        """Logs each fact that the answer lacks. The command goes on, but exits with 1."""
+        for sentence in sentences:
+            LOG.error("%s", sentence)
+            self.exit_status = 1
 
     def say(self, *lines: str) -> None:
         stream = self.app.stderr if self.prose_goes_to_stderr else self.app.stdout

@@ -78,6 +78,8 @@ class Capacity(Question, Showing):
                 self.formatter.emit_list(header, rows, self.app.stdout, parsed_args)
         if is_for_people:
             self.say(*wrapped(printable(" ".join(_summary(self._answers))), width))
+        doubts = (sentence for each in self._answers for sentence in each.get("doubts", ()))
+        self.report_unknowns(dict.fromkeys(doubts))
         return 0
 
 

@@ -25,6 +25,11 @@ class Explain(Question, Narrated):
         return narrate(self.fields(args))
 
     def fields(self, args: Arguments) -> Row:
+        explanation = self._explanation(args)
+        self.report_unknowns(explanation.get("doubts", ()))
+        return explanation
+
+    def _explanation(self, args: Arguments) -> Row:
         lacks_size = not placing.gives_a_request(args) and missing_size(
             placing.flagged_fields(args)
         )

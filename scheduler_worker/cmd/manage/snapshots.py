@@ -4,7 +4,6 @@ import argparse
 import functools
 import logging
 import random
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 from oslo_config import cfg
@@ -109,9 +108,3 @@ class SnapshotCommand(PlanningCommand):
         """Reads the fleet from --fleet or else from a worker, and applies the what-if flags."""
         conf = self.conf  # A bad config is reported before any worker is called.
         return fleet_changes.apply(fleet_from(self.app, args.fleet, conf), args, conf)
-
-    def report_unknowns(self, sentences: Iterable[str]) -> None:
-        """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""
-        for sentence in sentences:
-            LOG.error("%s", sentence)
-            self.exit_status = 1

@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from scheduler_worker.engine.filters.base import Check
 from scheduler_worker.model.providers import Packing, Provider, Supply
 from scheduler_worker.model.report import MEMORY_MB, PCPU
 from scheduler_worker.plugin import Column, HostState, Mask, Request, Search
 from scheduler_worker.state.fleet.fleet import Change
+
+# For each node, how many instances were found to fit, and whether the search stopped early.
+_OUTCOME = np.dtype([("count", np.float64), ("has_given_up", np.bool_)])
 
 
 class _Tree(NamedTuple):
@@ -36,26 +40,32 @@ class ProviderCheck(Check):
         return request.spans_providers and request.offered_nodes is None
 
     def mask(self, search: Search) -> Mask:
-        return _capacity(search, 1) >= 1
+        return _outcomes(search, 1)["count"] >= 1
 
     def capacity(self, search: Search) -> Column:
-        """Counting is slow, so stop at the request's size or at what the free RAM allows."""
-        limit = len(search.request.instance_uuids)
-        if memory := search.request.demand.resources.get(MEMORY_MB):
-            limit = int(
-                min(limit, search.fleet.resource_usage(MEMORY_MB).free.max(initial=0) / memory)
-            )
-        return _capacity(search, max(limit, 1))
+        return _outcomes(search, _most_needed(search))["count"]
+
+    def given_up_on(self, search: Search) -> Mask:
+        """Returns the nodes that may have room for more than `capacity` says."""
+        return _outcomes(search, _most_needed(search))["has_given_up"]
 
     def requirement(self, request: Request) -> str:
         return "a resource provider with the room and the traits for each request group"
 
 
-def _capacity(search: Search, limit: int) -> Column:
+def _most_needed(search: Search) -> int:
+    """Counting is slow, so it stops at the request's size or at what the free RAM allows."""
+    limit = len(search.request.instance_uuids)
+    if memory := search.request.demand.resources.get(MEMORY_MB):
+        limit = int(min(limit, search.fleet.resource_usage(MEMORY_MB).free.max(initial=0) / memory))
+    return max(limit, 1)
+
+
+def _outcomes(search: Search, limit: int) -> NDArray[np.void]:
     request = search.request
     question = ascii((request.granular, request.demand.resources_without_pcpu)), limit
     trees = search.fleet.categories("provider trees", _tree_of, Change.USAGE)
-    return trees.judge(question, lambda tree: _count(tree, request, limit), np.float64)
+    return trees.judge(question, lambda tree: _count(tree, request, limit), _OUTCOME)
 
 
 def _tree_of(node: HostState) -> _Tree:
@@ -66,8 +76,8 @@ def _tree_of(node: HostState) -> _Tree:
     return _Tree(providers, node.traits, PCPU in node.report.inventories, claimed)
 
 
-def _count(tree: _Tree, request: Request, limit: int) -> int:
-    """Return how many more instances of the request fit the providers, up to `limit`."""
+def _count(tree: _Tree, request: Request, limit: int) -> tuple[int, bool]:
+    """Return an `_OUTCOME` for the request's instances, counting no more than `limit`."""
     demand = request.granular if tree.has_pcpu else request.granular_without_pcpu
     asked = {name for group in demand.groups for name in group.resources}
     own, *others = tree.providers or [Provider(tuple(map(Supply, asked)))]
@@ -76,4 +86,4 @@ def _count(tree: _Tree, request: Request, limit: int) -> int:
     amounts = request.demand.resources
     taken = max((math.ceil(n / amounts[x]) for x, n in tree.claimed if x in amounts), default=0)
     packing = Packing([replace(own, traits=tree.traits), *others], demand)
-    return max(packing.count(limit + taken) - taken, 0)
+    return max(packing.count(limit + taken) - taken, 0), packing.has_given_up

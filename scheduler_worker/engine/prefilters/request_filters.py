@@ -50,6 +50,8 @@ class RequestFilters:
         self._checks_image_type: bool = options.query_placement_for_image_type_support
         self._checks_devices: bool = options.image_metadata_prefilter
         self._uses_placement = claims_in_placement(conf)
+        # If this is true, a call also asks Neutron which hosts can reach its networks.
+        self.follows_segments: bool = options.query_placement_for_routed_network_aggregates
 
     def apply(self, request: Request, cache: HostCache) -> Request:
         """Return the request with what it implies added. Raise NoValidHost if no host can do."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from scheduler_worker.engine.booking import Booking
@@ -20,6 +21,7 @@ from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.spec import CHECK_TYPE_HINT
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.capacity import first_instances, most_that_fit
+from scheduler_worker.planning.explain.doubts import why_maybe_fewer, why_maybe_more
 from scheduler_worker.planning.explain.misses import Miss, Reason, Verdicts
 from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.failover.check import FEW_VETOES
@@ -66,6 +68,8 @@ class Explanation(Value, frozen=True):
     holds: list[str] = []
     # If no host could take one of the instances even when empty, this says so, and why.
     never_fits: str | None = None
+    # This is given only if facts are lacking that could change the outcome, and says which.
+    doubts: list[str] | UnsetType = UNSET
 
 
 def explain(engine: Engine, draft: Draft, request: Request, host: str | None = None) -> Explanation:
@@ -79,6 +83,9 @@ def explain(engine: Engine, draft: Draft, request: Request, host: str | None = N
     try:
         with engine.as_offered(draft, request) as offered:
             found = _explain(engine, draft, offered, named)
+            why_wrong = why_maybe_fewer if found.refusal is None else why_maybe_more
+            if found.steps and (doubts := list(why_wrong(engine, engine.search(draft, offered)))):
+                found = replace(found, doubts=doubts)
             if found.refusal is None:
                 return found
             holds = list(holds_in_the_way(engine, draft, offered))
