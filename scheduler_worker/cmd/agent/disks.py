@@ -6,6 +6,7 @@ while the guest migrates in, and for ever if QEMU or its storage hangs.
 
 import contextlib
 import os
+import struct
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -22,6 +23,8 @@ WAIT_SECONDS = 5
 # Each query that hangs occupies one of libvirt's threads, of which it has twenty by default.
 _MAX_THREADS = 4
 _STAT_BLOCK_BYTES = 512
+# A qcow2 file starts with these four bytes, and has its virtual size at offset 24.
+_QCOW2_MAGIC, _QCOW2_HEADER = b"QFI\xfb", struct.Struct(">4s20xQ")
 
 
 class DiskUsage(Value, frozen=True):
@@ -41,6 +44,8 @@ class _File(Value, frozen=True):
     # The target is the disk's device name in the guest, such as `vda`.
     target: str
     path: str
+    # This is what the guest's XML says. The contents cannot tell, as a guest writes a raw disk's.
+    is_qcow2: bool
 
 
 class DiskUsageReader:
@@ -110,15 +115,16 @@ def _files(connection: Any, xml: Element) -> Iterator[_File]:
         target, source = disk.find("target"), disk.find("source")
         if target is None or source is None:
             continue
+        is_qcow2 = disk.find("driver[@type='qcow2']") is not None
         if disk.get("type") == "file" and "file" in source.attrib:
-            yield _File(target.attrib["dev"], source.attrib["file"])
+            yield _File(target.attrib["dev"], source.attrib["file"], is_qcow2)
         elif "pool" in source.attrib:
             # A missing pool takes no space, and must not hide the guest's other disks.
             with contextlib.suppress(libvirt.libvirtError):
                 pool = fromstring(connection.storagePoolLookupByName(source.get("pool")).XMLDesc())
                 if pool.get("type") in _LOCAL_FILE_POOLS:
                     path = os.path.join(pool.findtext("target/path", ""), source.attrib["volume"])
-                    yield _File(target.attrib["dev"], path)
+                    yield _File(target.attrib["dev"], path, is_qcow2)
 
 
 def _is_arriving(domain: Any) -> bool:
@@ -158,5 +164,14 @@ def _size_without_qemu(connection: Any, file: _File) -> tuple[int, int]:
         return capacity, allocation
     with contextlib.suppress(OSError):
         status = os.stat(file.path)
-        return status.st_size, status.st_blocks * _STAT_BLOCK_BYTES
+        return _size_in_header(file) or status.st_size, status.st_blocks * _STAT_BLOCK_BYTES
     return 0, 0
+
+
+def _size_in_header(file: _File) -> int | None:
+    """Returns the virtual size of a qcow2 file that the agent may read."""
+    if file.is_qcow2:
+        with contextlib.suppress(OSError, struct.error), open(file.path, "rb") as stream:
+            magic, size = _QCOW2_HEADER.unpack(stream.read(_QCOW2_HEADER.size))
+            return size if magic == _QCOW2_MAGIC else None
+    return None
