@@ -1,5 +1,6 @@
 """oslo.messaging's RabbitMQ transport, with the defaults that a scheduler needs."""
 
+import contextvars
 import functools
 import logging
 from collections.abc import Iterable, Mapping
@@ -30,8 +31,10 @@ _DEFAULTS: dict[str | None, dict[str, Any]] = {
 }
 # The library has a connection for each thread, and each learns by itself that an exchange is gone.
 _FANOUT_TRIES = 3
+_DRIVER_LOGGER = "oslo.messaging._drivers.impl_rabbit"
 
 _throttle = Throttle()
+_is_in_fanout = contextvars.ContextVar("is_in_fanout", default=False)
 
 
 @functools.cache
@@ -107,6 +110,7 @@ def create_transport(conf: cfg.ConfigOpts, url: Any) -> Any:
     except (oslo_messaging.MessagingException, RuntimeError, ValueError, cfg.Error) as error:
         raise ConfigError(f"[{RABBIT}] {error}") from None
     _check_tls(conf, url)
+    logging.getLogger(_DRIVER_LOGGER).addFilter(_is_not_retried)
     return transport
 
 
@@ -139,12 +143,20 @@ def fanout(
     The exchange goes with its last listener, and the library declares it anew after a failure.
     """
     for tries_left in reversed(range(_FANOUT_TRIES)):
+        token = _is_in_fanout.set(True)
         try:
             client.prepare(fanout=True, **target).cast(context or {}, method, **arguments)
             return
         except oslo_messaging.MessageDeliveryFailure as error:
             if not (tries_left and "NOT_FOUND" in str(error)):
                 raise
+        finally:
+            _is_in_fanout.reset(token)
+
+
+def _is_not_retried(record: logging.LogRecord) -> bool:
+    """The library logs a missing exchange as "Unable to connect", but `fanout` just tries again."""
+    return not (_is_in_fanout.get() and "NOT_FOUND - no exchange" in record.getMessage())
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
@@ -155,8 +167,6 @@ def is_worth_logging(record: logging.LogRecord) -> bool:
         ("oslo.messaging", "oslo_messaging")
     ):
         return True
-    if "NOT_FOUND - no exchange" in record.getMessage():  # `fanout` tries again.
-        return False
     if not hasattr(record, "is_worth_logging"):  # Every handler asks, so decide only once.
         record.is_worth_logging = _throttle.admits((record.pathname, record.lineno))
         if record.exc_info and record.exc_info[0]:

@@ -130,3 +130,13 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(ConfigError, match="must look like") as caught:
         Client(url)
     assert "hunter2" not in str(caught.value)
+
+
+def test_publishing_after_the_last_worker_has_gone_logs_no_error(site, caplog):
+    publisher = site.publisher()
+    publisher.publish({"host": "a"})
+    # The broker does this when the last worker stops listening.
+    site.channel().exchange_delete("scheduler-reports_fanout")
+    for _ in range(3):
+        publisher.publish({"host": "a"})
+    assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
