@@ -303,7 +303,8 @@ class Mover:
         guest, source = move_request.guest, self.node_of(move_request.guest)
         may_cross = self.crosses_zones or move_request.crosses_zones
         if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
-            yield self.own_zone(guest.request, source), "another host in the zone that it is in"
+            zones = " and ".join(sorted(zones_of(guest.request, source)))
+            yield self.own_zone(guest.request, source), f"another host in zone {zones}"
         yield from self._rules.requirements(search, guest, source)
 
     def _narrow_by_load(self, guest: Guest, search: Search) -> None:

@@ -22,6 +22,7 @@ from scheduler_worker.planning.moves.clearing import exceeds_free_room
 from scheduler_worker.planning.moves.guests import Guest
 from scheduler_worker.planning.moves.host_order import HostOrder
 from scheduler_worker.planning.moves.moving import Mover, MoveRequest
+from scheduler_worker.planning.moves.obstacles import how_to_evacuate
 from scheduler_worker.planning.moves.plan import Plan, PlannedMove, Stuck, in_waves
 from scheduler_worker.planning.moves.pursuit import pursue, stuck_entry
 from scheduler_worker.planning.moves.relocation import (
@@ -150,9 +151,10 @@ class Roll:
         mover = self._mover
         if not (nodes := mover.fleet.nodes_of(host)):
             return [Stuck("", f"The scheduler no longer knows {host}.")]
-        problems = facts.unknown_instances(mover, nodes)
         if any(mover.outages.get(node) == "down" for node in nodes):
-            problems.append(f"{host} is down.")
+            advice = f": {how_to_evacuate(host)}" if any(node.listed for node in nodes) else "."
+            return [Stuck("", f"{host} is down{advice}")]
+        problems = facts.unknown_instances(mover, nodes)
         reasons = {x.guest: mover.why_immovable(x.guest) for x in self._move_requests([host])}
         return [
             *(Stuck("", sentence) for sentence in problems),

@@ -192,3 +192,16 @@ def test_the_reasons_are_true_even_if_too_many_hosts_are_stuck_to_search_for_eac
         for name in names
         for size in ["large", *also_listed]
     }
+
+
+@pytest.mark.parametrize("instances", [None, [], [instance("x"), instance("y")]])
+def test_a_host_that_is_down_is_listed_once(roll, instances):
+    _, plan = roll([host("a", outage="down") | {"instances": instances}, host("b")])
+    (stuck,) = plan["stuck"]
+    assert stuck["reason"].startswith("a is down")
+    assert ("plan evacuate a" in stuck["reason"]) == bool(instances)
+
+
+def test_an_instance_that_its_zone_keeps_in_place_is_told_which_zone(roll):
+    _, plan = roll([host("a", instance("x"), zone="east"), host("b", zone="west")])
+    assert "needs another host in zone east" in plan["stuck"][0]["reason"]
