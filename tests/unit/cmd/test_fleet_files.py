@@ -259,3 +259,9 @@ def test_reports_in_yaml_are_read_like_those_in_json(reports):
     member = guest("010", {"movable": True}, is_bfv=False, group=DB | {"max_server_per_host": 2})
     fleet = [host(member, enabled=False, cpu_allocation_ratio=1.5, numa_cells=[cell(0, 4)])]
     assert reports(yaml.safe_dump(json.loads(json.dumps(fleet)))) == reports(json.dumps(fleet))
+
+
+@pytest.mark.parametrize("content", ["host,ram\na,1024", "- host: a\n  memory_mb: 1024", "[]"])
+def test_a_markdown_fence_is_named(reports, content):
+    with pytest.raises(InvalidRequest, match="line 2: is a Markdown fence"):
+        reports(f"Here it is:\n```text\n{content}\n```\n")

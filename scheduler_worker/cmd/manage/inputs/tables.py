@@ -33,6 +33,7 @@ _END = "\ud800"
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 # This matches the lines that frame a table of `openstack`, or underline a header in Markdown.
 _BORDER_LINE = re.compile(r"(?=.*---)[-+:| ]+")
+_FENCE = re.compile(r"^(```|~~~)[`~]*\w*[ \t\r]*$", re.MULTILINE)
 _FORMAT_ADVICE = "; if `openstack` printed it, add -f json"
 
 
@@ -167,6 +168,9 @@ def entries_in(path: str, text: str, vocabulary: Vocabulary) -> Iterator[Entry]:
         raise InvalidRequest(f"{path}: is empty")
     if text[start] in "{[":
         found = _json_entries(path, text)
+    elif fence := _FENCE.search(text):
+        line = text.count("\n", 0, fence.start()) + 1
+        raise _fault(path, line, "is a Markdown fence: keep only what is between the fences")
     elif yaml_text.is_yaml(text):
         found = _yaml_entries(path, text)
     else:
