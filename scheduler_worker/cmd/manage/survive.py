@@ -59,6 +59,10 @@ class Survive(SnapshotCommand, FilteredListing):
         self._has_racks = mover.fleet.has_scope(RACK_KEY) and not args.scope
         self._without_key = sorted({x.host for x in mover.nodes_in_scope if not domains.of(x)})
         self._has_stale = "stale" in mover.outages.values()
+        claimed = {claim.instance_uuid for claim in mover.draft.cache.claims.open()}
+        self._boots = sum(
+            all(uuid not in node.listed for node in mover.fleet.locate(uuid)) for uuid in claimed
+        )
         self.report_unknowns(facts.unknown_requests(mover, mover.fleet.nodes))
         names = {name for node in mover.nodes_in_scope for name in domains.of(node)}
         for loss in survive(mover, domains, reserve_for(self.conf, mover, key), names):
@@ -105,6 +109,8 @@ class Survive(SnapshotCommand, FilteredListing):
             yield f"If {which} failed, all of its instances could be built again elsewhere."
         if self._without_key:
             yield f"These hosts have no {scope}, and were not tried: {some_of(self._without_key)}."
+        if self._boots:
+            yield f"That leaves out {counted(self._boots, 'boot')} that no host has reported yet."
         if self._has_stale:
             yield "Stale hosts are taken to run what they last reported, which may have changed."
         if scope == "host" and self._has_racks:

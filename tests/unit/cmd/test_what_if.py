@@ -214,3 +214,10 @@ def test_a_copy_gets_back_the_devices_of_its_model_and_says_how_many_it_has(tmp_
     _, out, err = manage_fleet(tmp_path, [model], "capacity", *flags, config=config)
     assert "so the change is +4." in out
     assert "Each copy is given 4" in err
+
+
+def test_survive_says_how_many_boots_it_leaves_out(tmp_path):
+    times = {"created_at": 0, "expires_at": 1e10}
+    claim = {"id": "c", "instance_uuid": "new", "host": "a", "node": "a", **times}
+    fleet = {"format": 3, "hosts": [host("a"), host("b")], "claims": [claim]}
+    assert "leaves out 1 boot that" in manage_fleet(tmp_path, fleet, "survive").out
