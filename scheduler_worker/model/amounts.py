@@ -41,9 +41,13 @@ def available(resource: str, amount: float) -> str:
     return f"{math.floor(amount):,}{' GiB' if resource == DISK_GB else ''}"
 
 
-def upper_limit(resource: str, amount: float) -> str:
-    """Words to follow "no more than", which would be untrue of a size that was rounded down."""
-    return exact_size(math.floor(amount)) if resource == MEMORY_MB else available(resource, amount)
+def more_than(resource: str, most: float) -> str:
+    """Words to follow "no host has", such as "more than 64 GiB" or "any"."""
+    if most < 1:
+        return "any"
+    # The words would be untrue of a size that was rounded down.
+    limit = exact_size(math.floor(most)) if resource == MEMORY_MB else available(resource, most)
+    return f"more than {limit}"
 
 
 def all_needed(amounts: Mapping[str, int]) -> str:

@@ -5,7 +5,7 @@ import dataclasses
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters.inventory import ResourceFilter
 from scheduler_worker.engine.guard import ask
-from scheduler_worker.model.amounts import upper_limit
+from scheduler_worker.model.amounts import more_than
 from scheduler_worker.model.refusal import FAILOVER_STEP
 from scheduler_worker.planning.explain.when_empty import why_too_large
 from scheduler_worker.plugin import Filter, Mask, Search
@@ -27,7 +27,7 @@ def why_none_passes(culprit: Filter, chain: FilterChain, search: Search) -> str:
     earlier = chain.steps[: chain.steps.index(culprit)]
     chain.only(earlier.__contains__).narrow(search)
     most = culprit.resource_usage(search.fleet).largest[search.candidates].max(initial=0)
-    free = f"more than {upper_limit(culprit.resource, most)}" if most >= 1 else "any"
+    free = more_than(culprit.resource, most)
     return f"it needs {need}, and no host that it may use has {free} free (step {culprit.name})."
 
 

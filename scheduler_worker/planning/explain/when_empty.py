@@ -11,7 +11,7 @@ from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters.inventory import ResourceFilter
 from scheduler_worker.engine.filters.numa import NUMATopologyFilter
 from scheduler_worker.engine.guard import ask, passing
-from scheduler_worker.model.amounts import upper_limit
+from scheduler_worker.model.amounts import more_than
 from scheduler_worker.model.hardware import FitRules, HardwareDemand, HostHardware
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
@@ -85,5 +85,4 @@ def _needs(step: Filter, search: Search) -> str:
 def _lack(step: Filter, search: Search, nodes: Mask) -> str:
     if not isinstance(step, ResourceFilter):
         return "has NUMA cells that could hold it"
-    most = _most(step, search)[nodes].max()
-    return f"has more than {upper_limit(step.resource, most)}" if most >= 1 else "has any"
+    return f"has {more_than(step.resource, _most(step, search)[nodes].max())}"
