@@ -51,7 +51,7 @@ def _terms(request: Request) -> HoldTerms:
 class StackCheck(Check, RuleFilter, AmendsClaims, VetoesAlternates):
     """An instance that belongs to a hold still does after a move, even after a forced one."""
 
-    name = "stack rules"
+    name = "hold rules"
     once_per_request = False
 
     def applies(self, request: Request) -> bool:

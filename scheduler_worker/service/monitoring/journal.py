@@ -104,8 +104,9 @@ class Journal:
             self._refusals.note_logged(project_id, text)
             _log(request, text)
         else:
-            message = "Project %s is refused too often to log each time: see 'history list'"
-            self._throttle.warn(("refusals", project_id), message, project_id)
+            who = f"Project {project_id} is" if project_id else "Requests with no project are"
+            message = "%s refused too often to log each time: see 'history list'"
+            self._throttle.warn(("refusals", project_id), message, who)
 
     def _warn_of_ignored_parts(self, request: Request) -> None:
         """Nova too ignores a misspelt hint or extra spec, but it leaves the operator guessing."""

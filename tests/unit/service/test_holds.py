@@ -381,3 +381,11 @@ def test_a_plan_names_the_hold_in_the_way_of_another_holds_instance():
     (stuck,) = drain(mover, mover.fleet.named("a")).stuck
 
     assert stuck.reason.endswith("kept by hold big.")
+
+
+def test_a_plain_holds_refusal_speaks_of_no_stack():
+    site = Site(host("a"), host("b"))
+    apart = {"uuid": "g", "policy": "anti-affinity"}
+    site.holds.create("h", member(count=2, instance_group=apart))
+    with pytest.raises(NoValidHost, match="hold rules removed"):
+        site.holds.set("h", count=3)

@@ -241,15 +241,18 @@ def journal():
     return journal, refuse
 
 
-def test_one_projects_refusals_do_not_fill_the_log(journal, caplog):
+@pytest.mark.parametrize(
+    ("project", "who"), [("flood", "Project flood is"), (None, "Requests with no project are")]
+)
+def test_one_projects_refusals_do_not_fill_the_log(journal, caplog, project, who):
     _, refuse = journal
     caplog.set_level(logging.INFO)
     for _ in range(200):
-        refuse(project_id="flood", uuids=[str(number) * 250 for number in range(5)])
+        refuse(project_id=project, uuids=[str(number) * 250 for number in range(5)])
     refuse(project_id="shop")
 
     assert len(caplog.text) < 150_000
-    assert "Project flood is refused too often" in caplog.text
+    assert f"{who} refused too often" in caplog.text
     assert "of project shop" in caplog.text
 
 
