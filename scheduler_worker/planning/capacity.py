@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.filters.pools import PoolCheck, pool_rooms
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck
 from scheduler_worker.engine.holds.members import free_slots_for
 from scheduler_worker.model import progress
@@ -171,7 +172,7 @@ def by_placing(
         if counted := _beside_held_hardware(engine, draft, offered):
             return counted
         zones, estimate = _zones(engine.search(draft, offered)), _estimate(engine, draft, offered)
-        guess = estimate.on(draft.cache.fleet.everywhere()) if estimate else 0
+        guess = estimate(draft.cache.fleet.everywhere()) if estimate else 0
         placed = None
         if guess <= half * _PLACED_PER_SECOND:
             placed = _in_each_zone(engine, draft, offered, zones, half)
@@ -179,7 +180,7 @@ def by_placing(
     if placed and (placed.is_exact or not (estimate and guess)):
         return placed
     assert estimate
-    by_zone = {name: estimate.on(nodes) for name, nodes in zones.items()}
+    by_zone = {name: estimate(nodes) for name, nodes in zones.items()}
     return Capacity(guess, by_zone, is_exact=False, is_estimate=True)
 
 
@@ -241,14 +242,22 @@ def _in_each_zone(
     )
 
 
-def _estimate(engine: Engine, draft: Draft, request: Request) -> RoomBesideReserve | None:
-    """Returns None unless it is only the reserve that keeps the nodes' room from being added up."""
+def _estimate(engine: Engine, draft: Draft, request: Request) -> Callable[[Mask], int] | None:
+    """Returns a function that estimates the room on some nodes.
+
+    Returns None unless it is only the reserve that keeps the nodes' room from being added up.
+    """
     if not _can_place_in_parts(engine, draft, request):
         return None
     one, unreserved = _resized(request, 1), without_failover(engine)
     room, _ = _room_of_nodes(unreserved, unreserved.search(draft, one))
     reserve = current_reserve(engine, draft)
-    return RoomBesideReserve(reserve, one, room) if reserve and room is not None else None
+    if not reserve or room is None:
+        return None
+    beside, pools = RoomBesideReserve(reserve, one, room), pool_rooms(draft.cache.fleet, one)
+    return lambda nodes: int(
+        min([beside.on(nodes), *(x.total(room * nodes) for x in pools.values())])
+    )
 
 
 def _can_place_in_parts(engine: Engine, draft: Draft, request: Request) -> bool:
@@ -281,7 +290,9 @@ def _is_plain_with_reserve(engine: Engine, draft: Draft, request: Request) -> bo
     """
     search = engine.search(draft, request)
     chain = engine.chain(search)
-    return chain.vetoer is not None and not chain.couplings(search)
+    return chain.vetoer is not None and all(
+        isinstance(step, PoolCheck) for step in chain.couplings(search).values()
+    )
 
 
 def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:

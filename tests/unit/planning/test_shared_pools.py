@@ -3,9 +3,11 @@
 import pytest
 
 from scheduler_worker.bus.wire.report import read_report
-from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.model.errors import InvalidRequest, NoValidHost
+from scheduler_worker.planning import capacity
 from scheduler_worker.service.nova.claims import PlacementClaims
 from tests.support.builders import Cloud, instance
+from tests.support.holds import Site, hint, member
 from tests.support.plans import host, manage_fleet, moves, run_on_fleet
 
 SMALL = "--vcpus", 1, "--ram", 512, "--disk", 40
@@ -68,6 +70,25 @@ def test_a_pool_and_a_group_both_limit_the_count(tmp_path):
     hosts = [pooled(x, free=80) for x in "abc"]
     flags = *SMALL, "--policy", "anti-affinity", "--scope", "rack"
     assert run_on_fleet(tmp_path, hosts, "capacity", *flags)[1]["instances"] == 2
+
+
+@pytest.mark.parametrize("seconds", [20, 0])
+def test_beside_a_reserve_the_pool_limits_counts_and_estimates(tmp_path, monkeypatch, seconds):
+    monkeypatch.setattr(capacity, "_SECONDS_WITH_RESERVE", seconds)
+    hosts, config = [pooled(x, free=130) for x in "abc"], {"failover": {"scope": "host"}}
+    _, answer = run_on_fleet(tmp_path, hosts, "capacity", *SMALL, config=config)
+    assert (answer["instances"], answer["is_exact"]) == (3, bool(seconds))
+
+
+def test_a_hold_keeps_no_more_than_the_pool_has():
+    site = Site(*(pooled(x, free=80) for x in "abc"))
+    with pytest.raises(NoValidHost, match="shared pool"):
+        site.holds.create("h", member(count=3, root_gb=40))
+    with pytest.raises(NoValidHost):
+        site.holds.create("h", *(member(x, root_gb=40) for x in "xyz"))
+    site.holds.create("h", member(count=2, root_gb=40))
+    assert len(site.holds.hosts("h")) == 2
+    assert site.select(root_gb=40, **hint("h"))
 
 
 @pytest.mark.parametrize("driver", ["filter_scheduler", "solver_scheduler"])
