@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.filters.base import Check
+from scheduler_worker.engine.filters.pools import PoolCheck, pool_rooms
 from scheduler_worker.engine.holds.checks import HeldHardwareCheck
 from scheduler_worker.engine.holds.members import free_slots_for
 from scheduler_worker.model import progress
@@ -28,6 +29,7 @@ from scheduler_worker.model.refusal import Refusal
 from scheduler_worker.model.text import sentence
 from scheduler_worker.model.value import Value
 from scheduler_worker.planning.explain.cause import why_none_passes
+from scheduler_worker.planning.explain.doubts import why_maybe_fewer, why_maybe_more
 from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.failover.check import current_reserve, without_failover
 from scheduler_worker.planning.failover.estimate import RoomBesideReserve
@@ -61,6 +63,8 @@ class Capacity(Value, frozen=True):
     without_reserve: int | UnsetType = UNSET
     # This is given, and true, if the figures come from `failover/estimate.py`.
     is_estimate: bool | UnsetType = UNSET
+    # This is given only if facts are lacking that could change the figures, and says which.
+    doubts: list[str] | UnsetType = UNSET
 
 
 class Ask(Protocol):
@@ -89,7 +93,17 @@ def count(request: Request, quickly: Ask, slowly: Ask, seconds: float | None = N
     if status:
         unreserved = counted(without_failover).instances
         answer = replace(answer, reserve=status, without_reserve=unreserved)
-    return replace(answer, held=held)
+    return quickly(functools.partial(_with_doubts, replace(answer, held=held), request))
+
+
+def _with_doubts(answer: Capacity, request: Request, engine: Engine, draft: Draft) -> Capacity:
+    try:
+        search = engine.search(draft, _resized(request, _MAX_COUNT))
+        fewer = list(why_maybe_fewer(engine, search)) if answer.instances else []
+        more = list(why_maybe_more(engine, search))
+    except NoValidHost:  # The request itself is at fault, whatever the hosts have.
+        return answer
+    return replace(answer, is_exact=answer.is_exact and not more, doubts=fewer + more or UNSET)
 
 
 def by_arithmetic(engine: Engine, draft: Draft, request: Request) -> Capacity | None:
@@ -158,7 +172,7 @@ def by_placing(
         if counted := _beside_held_hardware(engine, draft, offered):
             return counted
         zones, estimate = _zones(engine.search(draft, offered)), _estimate(engine, draft, offered)
-        guess = estimate.on(draft.cache.fleet.everywhere()) if estimate else 0
+        guess = estimate(draft.cache.fleet.everywhere()) if estimate else 0
         placed = None
         if guess <= half * _PLACED_PER_SECOND:
             placed = _in_each_zone(engine, draft, offered, zones, half)
@@ -166,7 +180,7 @@ def by_placing(
     if placed and (placed.is_exact or not (estimate and guess)):
         return placed
     assert estimate
-    by_zone = {name: estimate.on(nodes) for name, nodes in zones.items()}
+    by_zone = {name: estimate(nodes) for name, nodes in zones.items()}
     return Capacity(guess, by_zone, is_exact=False, is_estimate=True)
 
 
@@ -228,14 +242,22 @@ def _in_each_zone(
     )
 
 
-def _estimate(engine: Engine, draft: Draft, request: Request) -> RoomBesideReserve | None:
-    """Returns None unless it is only the reserve that keeps the nodes' room from being added up."""
+def _estimate(engine: Engine, draft: Draft, request: Request) -> Callable[[Mask], int] | None:
+    """Returns a function that estimates the room on some nodes.
+
+    Returns None unless it is only the reserve that keeps the nodes' room from being added up.
+    """
     if not _can_place_in_parts(engine, draft, request):
         return None
     one, unreserved = _resized(request, 1), without_failover(engine)
     room, _ = _room_of_nodes(unreserved, unreserved.search(draft, one))
     reserve = current_reserve(engine, draft)
-    return RoomBesideReserve(reserve, one, room) if reserve and room is not None else None
+    if not reserve or room is None:
+        return None
+    beside, pools = RoomBesideReserve(reserve, one, room), pool_rooms(draft.cache.fleet, one)
+    return lambda nodes: int(
+        min([beside.on(nodes), *(x.total(room * nodes) for x in pools.values())])
+    )
 
 
 def _can_place_in_parts(engine: Engine, draft: Draft, request: Request) -> bool:
@@ -268,7 +290,9 @@ def _is_plain_with_reserve(engine: Engine, draft: Draft, request: Request) -> bo
     """
     search = engine.search(draft, request)
     chain = engine.chain(search)
-    return chain.vetoer is not None and not chain.couplings(search)
+    return chain.vetoer is not None and all(
+        isinstance(step, PoolCheck) for step in chain.couplings(search).values()
+    )
 
 
 def most_that_fit(engine: Engine, draft: Draft, request: Request) -> int:

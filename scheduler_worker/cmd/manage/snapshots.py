@@ -4,7 +4,6 @@ import argparse
 import functools
 import logging
 import random
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 from oslo_config import cfg
@@ -115,9 +114,3 @@ class SnapshotCommand(PlanningCommand):
         conf = self.conf  # A bad config is reported before any worker is called.
         fleet = fleet_from(self.app, args.fleet, conf, is_fresh=self.waits_for_nova)
         return fleet_changes.apply(fleet, args, conf)
-
-    def report_unknowns(self, sentences: Iterable[str]) -> None:
-        """Logs each fact that the snapshot lacks. The command goes on, but exits with 1."""
-        for sentence in sentences:
-            LOG.error("%s", sentence)
-            self.exit_status = 1

@@ -20,6 +20,7 @@ from scheduler_worker.model.request import Request
 from scheduler_worker.model.spec import GranularDemand
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.pools import pooled_classes
 from scheduler_worker.state.fleet.state import HostState
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
@@ -49,6 +50,8 @@ class RequestFilters:
         self._checks_image_type: bool = options.query_placement_for_image_type_support
         self._checks_devices: bool = options.image_metadata_prefilter
         self._uses_placement = claims_in_placement(conf)
+        # If this is true, a call also asks Neutron which hosts can reach its networks.
+        self.follows_segments: bool = options.query_placement_for_routed_network_aggregates
 
     def apply(self, request: Request, cache: HostCache) -> Request:
         """Return the request with what it implies added. Raise NoValidHost if no host can do."""
@@ -72,6 +75,9 @@ class RequestFilters:
         if marks.owner_is_declared(cache.fleet):
             required.add(os_traits.OWNER_NOVA)
         request = constrain(request, required=required)
+        if cache.fleet.may_have_pools:
+            pooled = filter(request.demand.resources.get, sorted(pooled_classes(cache.fleet)))
+            request = replace(request, pooled_classes=tuple(pooled))
         if self._uses_placement and _spans_providers(request, cache.fleet):
             return _across_providers(request)
         return request

@@ -303,7 +303,8 @@ class Mover:
         guest, source = move_request.guest, self.node_of(move_request.guest)
         may_cross = self.crosses_zones or move_request.crosses_zones
         if source and self.has_zones and not may_cross and guest.move_kind != "evacuate":
-            yield self.own_zone(guest.request, source), "another host in the zone that it is in"
+            zones = " and ".join(sorted(zones_of(guest.request, source)))
+            yield self.own_zone(guest.request, source), f"another host in zone {zones}"
         yield from self._rules.requirements(search, guest, source)
 
     def _narrow_by_load(self, guest: Guest, search: Search) -> None:
@@ -433,6 +434,9 @@ class Mover:
             self.draft.roll_back(savepoint)
             self.has_met_reserve = True
             return False
+        # After its first move a guest has only a claim, whose room `lift` gives back.
+        if guest.home and (source is None or guest.uuid in source.listed):
+            self.draft.free_pools(guest.home, guest.request)
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
         self.moves.append(Move(move_request, source, target, penalty, savepoint))

@@ -1,9 +1,10 @@
 """Claiming in Placement what the scheduler has chosen. Nobody else waits while Placement works."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from concurrent.futures import Future
 
+from msgspec.structs import replace
 from oslo_config import cfg
 
 from scheduler_worker.model.decision import Decision
@@ -57,10 +58,12 @@ class PlacementClaims:
         # A contended call holds no claim while it waits, or two calls might wait for each other.
         return retrying(functools.partial(self._try_once, request), Contended, CONTENTION_SECONDS)
 
-    def release(self, instance_uuids: Iterable[str]) -> list[Claim]:
+    def release(
+        self, instance_uuids: Iterable[str], only_attempts: Set[str] | None = None
+    ) -> list[Claim]:
         """As `Scheduler.release`, and delete the allocations that were made for our own client."""
         give_back = functools.partial(self.cleanup.give_back, now=True)
-        return self._scheduler.release(instance_uuids, give_back)
+        return self._scheduler.release(instance_uuids, only_attempts, give_back)
 
     def keep_up(self, expired: list[Claim]) -> None:
         """Call this with what each `Scheduler.sync` returns. It does not wait for Placement."""
@@ -68,7 +71,9 @@ class PlacementClaims:
         self.audit.start()
 
     def _prefilter(self, cache: HostCache, now: float, request: Request) -> Request:
-        return self._scheduler.engine.prefilter(request, cache)
+        request = self._scheduler.engine.prefilter(request, cache)
+        # Placement will judge the room in a shared pool, and its figure is newer than ours.
+        return replace(request, pooled_classes=()) if request.pooled_classes else request
 
     def _try_once(self, request: Request) -> Decision:
         if request.is_rebuild:  # The instance keeps the allocation that it has.
