@@ -72,8 +72,11 @@ class PlacementClaims:
 
     def _prefilter(self, cache: HostCache, now: float, request: Request) -> Request:
         request = self._scheduler.engine.prefilter(request, cache)
-        # Placement will judge the room in a shared pool, and its figure is newer than ours.
-        return replace(request, pooled_classes=()) if request.pooled_classes else request
+        # Placement will judge the room in a shared pool, and its figure is newer than ours. But it
+        # does not know what holds keep there.
+        if request.pooled_classes and not cache.holds:
+            return replace(request, pooled_classes=())
+        return request
 
     def _try_once(self, request: Request) -> Decision:
         if request.is_rebuild:  # The instance keeps the allocation that it has.

@@ -107,6 +107,16 @@ def test_a_call_that_claims_in_placement_leaves_the_pool_to_placement():
     assert claims.select(cloud.request(root_gb=40)).selections
 
 
+def test_a_call_that_claims_in_placement_leaves_a_hold_its_part_of_the_pool():
+    site = Site(*(pooled(x, free=80) for x in "ab"))
+    site.holds.create("h", member(count=2, root_gb=40))
+    claims = PlacementClaims(site.conf, None, site.scheduler)
+    claims._try_once = site.scheduler.select
+    with pytest.raises(NoValidHost, match="shared pool"):
+        claims.select(site.request(root_gb=40))
+    assert claims.select(site.request(root_gb=40, **hint("h"))).selections
+
+
 @pytest.mark.parametrize(("free", "waves"), [(39, []), (40, [1, 2, 3]), (80, [1, 1, 2])])
 def test_a_migration_needs_its_disk_a_second_time_until_it_ends(tmp_path, free, waves):
     hosts = [pooled("a", *map(guest, "xyz"), free=free), pooled("b", free=free)]
