@@ -63,7 +63,8 @@ def find_images(app, doctree):
     """The README is included from another folder, and its images are relative to that."""
     for image in doctree.findall(nodes.image):
         source = next(each.source for each in ancestry(image) if each.source)
-        image["uri"] = str((Path(source).parent / image["uri"]).resolve().relative_to(app.srcdir))
+        path = (Path(source).parent / image["uri"]).resolve()
+        image["uri"] = f"/{path.relative_to(app.srcdir)}"
 
 
 def ancestry(node):

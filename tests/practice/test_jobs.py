@@ -20,15 +20,8 @@ from tests.support.waiting import wait_until
 BEFORE_THE_SWITCH = "try-it", "shadow", "switch"
 AFTER_IT = [
     *("find-out-why", "seeing", "plan-a-purchase", "holds", "room-for-failures", "back-up"),
-    *(
-        "upgrade",
-        "monitoring",
-        "troubleshooting",
-        "hot-hosts",
-        "empty-a-host",
-        "dead-host",
-        "patch-the-fleet",
-    ),
+    *("upgrade", "monitoring", "troubleshooting", "hot-hosts", "empty-a-host", "dead-host"),
+    "patch-the-fleet",
 ]
 # These install software, or need another database or a timer. tools/demo has a test of its own.
 NOT_HERE = re.compile(r"^(tools/|source |install |apt-get |pg_|mariadb)|pip install|\.timer")

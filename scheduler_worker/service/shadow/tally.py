@@ -10,6 +10,7 @@ from oslo_messaging import Target
 from prometheus_client import CollectorRegistry, Counter
 
 from scheduler_worker.model.parsing import parse
+from scheduler_worker.model.text import counted
 from scheduler_worker.model.throttle import Throttle
 from scheduler_worker.service.monitoring.metrics import PREFIX
 from scheduler_worker.service.shadow.call import Call
@@ -132,4 +133,5 @@ def _in_words(same: int, tied: int, different: int, unknown: int) -> str:
         return f"Too early to tell: {why}"
     if different:
         return f"Read the differences before you switch: {different} of {compared} calls differ."
-    return f"No difference in {compared} calls: Nova chose only what this worker could have."
+    calls = counted(compared, "call")
+    return f"No difference in {calls}: Nova chose only what this worker could have."

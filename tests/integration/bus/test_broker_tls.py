@@ -24,7 +24,7 @@ from tests.support.site import SMALL, status
 from tests.support.waiting import DEADLINE, wait_until
 
 RABBIT = "oslo_messaging_rabbit"
-MANUAL = TOP / "docs/install.rst"
+MANUAL = TOP / "docs/reference/tls.rst"
 WRONG_NAME = "IP address mismatch.* Call the broker in transport_url by a name"
 SENDERS = {
     "notifications": """
@@ -195,7 +195,7 @@ def test_the_manuals_way_round_a_wrong_name_still_checks_the_signature(
     url = listen("DNS:elsewhere.invalid", authority if is_signed else None)
     use(site, url, ssl_ca_file=authority.path, ssl_version="TLSv1_2")
 
-    advice = MANUAL.read_text().partition("\nTLS\n---\n")[2].partition("\n---")[0]
+    advice = MANUAL.read_text()
     for name, value in re.findall(r"^    (\w+) = ?(.*)$", advice, re.MULTILINE):
         site.options[RABBIT][name] = value
     for name, value in re.findall(r"^    (\w+)=(.*)$", advice, re.MULTILINE):

@@ -79,9 +79,7 @@ def backup_script(state, backup):
     """The commands under "Back up" in the manual, for other directories."""
     block = re.search(r"^Back up\n.*?console\n\n(.*?)\n\n", MANUAL.read_text(), re.S | re.M)[1]
     script = re.sub(r"^# ", "", textwrap.dedent(block), flags=re.M)
-    return script.replace("/var/lib/scheduler-worker", str(state)).replace(
-        "/srv/backup", str(backup)
-    )
+    return script.replace("/var/lib/scheduler-nova", str(state)).replace("/srv/backup", str(backup))
 
 
 def test_the_manuals_backup_ends_under_steady_writes(tmp_path):

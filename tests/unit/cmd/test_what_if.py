@@ -202,6 +202,13 @@ def test_beside_a_reserve_both_sides_are_counted_in_one_way(tmp_path, monkeypatc
     assert f"it is {about}64, so the change is {about}+64." in " ".join(out.split())
 
 
+@pytest.mark.parametrize("enforce", [True, False])
+def test_a_count_is_said_to_leave_out_the_reserve_only_if_it_does(tmp_path, enforce):
+    hosts, config = [host(x) for x in "ab"], {"failover": {"scope": "host", "enforce": enforce}}
+    out = manage_fleet(tmp_path, hosts, "capacity", "--vcpus", 1, "--ram", GB, config=config).out
+    assert ("besides the room that is kept" in out) == enforce
+
+
 def test_a_copy_gets_back_the_devices_of_its_model_and_says_how_many_it_has(tmp_path):
     alias = '{"name": "nic", "vendor_id": "8086", "product_id": "1520"}'
     config = {
