@@ -166,7 +166,8 @@ def stored_request(app: Manage, args: Arguments) -> Request:
     if not found.decisions:
         raise InvalidRequest(f"The history has no request for {given}: give --vcpus and --ram.")
     request = with_flags(args, {"spec": found.decisions[-1]["spec"]})
-    return request | {"instance_uuids": [found.id, *others]}
+    request["instance_uuids"] = [found.id, *others]
+    return request
 
 
 class Select(TakesARequest, Listing):
