@@ -148,7 +148,8 @@ def _from_remote_error(name: str, text: str) -> SchedulerError:
     if name == NoValidHost.__name__:
         return NoValidHost.from_message(text)
     if name == oslo_messaging.UnsupportedVersion.__name__:
-        return SchedulerError(f"{name}: {text}. The worker is of an older release: upgrade it.")
+        cause = "Either nova-scheduler has answered, or a worker of an older release."
+        return SchedulerError(f"{name}: {text}. {cause}")
     for known in SchedulerError.__subclasses__():
         if known.__name__ == name:
             return known(text)

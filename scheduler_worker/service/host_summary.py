@@ -32,8 +32,8 @@ def host_summary(node: HostState, cache: HostCache, now: float) -> dict[str, Any
         "report_age": round(now - node.reported_at, 1),
         "load": load,
         "expected_load": expected_load,
-        # Nova's own count lags behind the list.
-        "instances": (node.instance_count if node.report.instances else node.num_instances)
+        # Nova's own count lags behind the list, and stands still while a host is down.
+        "instances": (node.num_instances if node.report.instances is None else node.instance_count)
         - node.reserved_count,
         "resources": {
             name: {

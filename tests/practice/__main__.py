@@ -41,7 +41,7 @@ def main():
 
 def run(is_switched):
     find_program("prometheus")
-    print("Starting Nova, Placement and Keystone. This takes a minute or two.", flush=True)
+    print("Starting Nova, Placement and Keystone. This takes a few minutes.", flush=True)
     with PracticeCloud(ROOT) as cloud, serving(cloud):
         cloud.start_everything()
         cloud.reset(is_switched)

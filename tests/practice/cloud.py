@@ -45,7 +45,7 @@ SERVERS = {
 CONFIG = {"DEFAULT": {"compute_driver": "fake.PlainHypervisor", "report_interval": 2}}
 _CPUS_OF_A_HOST = 16
 # The share of its vCPUs that a server keeps busy.
-_QUIET, _BUSY = 0.125, 1.0
+_QUIET, _BUSY = 0.125, 0.97
 
 
 class PracticeCloud(KeystoneCloud):

@@ -12,7 +12,7 @@ from multiprocessing.connection import Listener
 from tests.practice.cloud import HOSTS, quoted, write_program
 from tests.practice.units import Refused
 
-_NO_EFFECT = "daemon-reload", "enable", "disable"
+_NO_EFFECT = "daemon-reload", "enable", "disable", "mask", "unmask"
 _CALLER = """
 import sys
 from multiprocessing.connection import Client

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from scheduler_worker.cmd.manage import Manage, names
 from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
 
-HOW_TO_NAME = "an instance's UUID, a request id or, with --os-cloud, a server's name"
+HOW_TO_NAME = "an instance's UUID, a request id or, with credentials, a server's name"
 
 
 class Found(NamedTuple):

@@ -15,7 +15,7 @@ class Explain(Question, Narrated):
     """Say where a request would go and why, or why it cannot be placed. Claims nothing.
 
     With `--instance` and no sizes, the request is that instance's latest in the history. With
-    --os-cloud, the instance may then be given by its name.
+    credentials, the instance may then be given by its name.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

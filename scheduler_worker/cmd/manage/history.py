@@ -44,7 +44,7 @@ def add_since(parser: argparse.ArgumentParser) -> None:
 
 def _add_filters(parser: argparse.ArgumentParser) -> None:
     add_since(parser)
-    parser.add_argument("--project", help="Only this project's requests. A name needs --os-cloud.")
+    parser.add_argument("--project", help="Only this project's requests. A name needs credentials.")
     parser.add_argument("--outcome", choices=_OUTCOMES, help="Only these.")
 
 

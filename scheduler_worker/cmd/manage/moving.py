@@ -65,7 +65,8 @@ class MovesServers(Command):
         self.check(plan, args)
         self.say(*describe_plan(plan))
         if plan.drain:
-            self.say(f"These hosts will be disabled first: {', '.join(plan.drain)}")
+            hosts = ", ".join(plan.drain)
+            self.say(f"These hosts will be disabled first, if they are not already: {hosts}")
         if not args.yes:
             self.ask()
 

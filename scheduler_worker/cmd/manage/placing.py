@@ -31,17 +31,17 @@ _UUIDS: dict[str, Any] = {"action": "append", "metavar": "UUID"}
 # Each row has a flag, the field of a request file that it sets, its help, and argparse's settings.
 _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--vcpus", "vcpus", "vCPUs of each instance.", _NUMBER),
-    ("--ram", "memory_mb", "Memory in MB.", _NUMBER),
-    ("--disk", "root_gb", "Root disk in GB.", _NUMBER),
-    ("--ephemeral", "ephemeral_gb", "Ephemeral disk in GB.", _NUMBER),
-    ("--swap", "swap", "Swap in MB.", _NUMBER),
+    ("--ram", "memory_mb", "Memory in MiB.", _NUMBER),
+    ("--disk", "root_gb", "Root disk in GiB.", _NUMBER),
+    ("--ephemeral", "ephemeral_gb", "Ephemeral disk in GiB.", _NUMBER),
+    ("--swap", "swap", "Swap in MiB.", _NUMBER),
     ("--property", "extra_specs", "An extra spec of the flavor.", _PAIRS),
     ("--image-property", "image_properties", "A property of the image.", _PAIRS),
     ("--boot-from-volume", "is_bfv", "Charge no root disk.", {"action": "store_true"}),
     ("--count", "count", "How many instances, all or none.", _NUMBER),
     ("--instance", "instance_uuids", "An instance to place. Made up if not given.", _UUIDS),
     ("--availability-zone", "availability_zone", "Only this zone.", {"metavar": "ZONE"}),
-    ("--project", "project_id", "An id or, with --os-cloud, a name.", {"metavar": "PROJECT"}),
+    ("--project", "project_id", "An id or, with credentials, a name.", {"metavar": "PROJECT"}),
     ("--hint", "hints", "A scheduler hint.", _PAIRS),
     ("--group", "group", "A server group. Without it, --policy makes one.", {"metavar": "ID"}),
     ("--policy", "policy", f"The group's policy, such as {', '.join(POLICIES)}.", {}),
@@ -75,7 +75,7 @@ class TakesARequest(Command):
             help="JSON, YAML or CSV; - is standard input. Flags override it.",
         )
         source.add_argument(
-            "--flavor", help="A flavor's name or id, which needs --os-cloud. Flags override it."
+            "--flavor", help="A flavor's name or id, which needs credentials. Flags override it."
         )
         for flag, field, text, details in _REQUEST_FLAGS:
             text += " May be repeated." * (details.get("action") == "append")

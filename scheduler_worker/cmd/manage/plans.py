@@ -43,6 +43,8 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     gives_way = False
     # This says what `charted` returns.
     chart_meaning = "the used share of their RAM or CPUs"
+    # These are the `_routes` that --apply has shown, until it has said that they have changed.
+    _shown: set[tuple[str, str]] | None = None
 
     @abc.abstractmethod
     def plan(self, mover: Mover, args: Arguments) -> Plan:
@@ -131,6 +133,7 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
             self.show_and_ask(first, args)
             command = str(self.cmd_name)
             with taking_turn(workers, command, self.say, gives_way=self.gives_way) as turn:
+                self._shown = _routes(first)
                 planner = functools.partial(self._plan_again, workers, turn, restrictions, args)
                 outcome = self.executor(self.conf, turn, args).pursue(planner, first.drain)
         self.say(f"Made {counted(len(outcome.moves), 'move')}.")
@@ -152,4 +155,11 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
         plan = self.plan(mover_for(self.conf, fresh_snapshot(workers), now), args)
         if plan.moves and self.gives_way and turn.is_wanted():
             return Plan([], [Stuck("", "It has given way to another command that moves servers.")])
+        if self._shown is not None and not _routes(plan) <= self._shown:
+            self.say("The cloud has changed, so some moves will differ from the plan above.")
+            self._shown = None
         return plan
+
+
+def _routes(plan: Plan) -> set[tuple[str, str]]:
+    return {(move.instance, move.target) for move in plan.moves}

@@ -9,13 +9,15 @@ from scheduler_worker.cmd.worker.peers import WARMING_UP
 
 _TOTALS = ("hosts", "hosts_up", "aggregates", "claims")
 _SILENCE_SECONDS = 5
+_ONLY_WATCHES = "This worker only watches. It places no servers."
 
 
 class Status(Showing):
     """Show the cache, the queue of calls and every worker. Exits 1 if a worker is unhealthy."""
 
     def fields(self, args: Arguments) -> Row:
-        with connect(self.app) as workers:
+        conf = self.app.load_config()
+        with connect(self.app, conf=conf) as workers:
             status = workers.status()
             # The broker notices a dead worker at once, but its peers do so only after it has been
             # silent for a while. We wait until they agree,
@@ -27,6 +29,7 @@ class Status(Showing):
         peers = sorted(status["workers"], key=lambda peer: peer["name"])
         self.exit_status = int(any(map(problems_of, peers)))
         return {name: status[name] for name in _TOTALS} | {
+            **({"shadow": _ONLY_WATCHES} if conf.scheduler.shadow else {}),
             **_load(status),
             "queue_depth": workers.queue_depth,
             "queue_consumers": workers.count,

@@ -33,6 +33,8 @@ def named_members(spec: Spec, cache: HostCache) -> list[HoldMember]:
     name, member_name = spec.hint(HOLD_HINT), spec.hint(MEMBER_HINT)
     # Another project's hold gets the same words as none, so that its name cannot be guessed.
     if not (hold := named_hold(spec, cache)):
+        if spec.project_id is None:
+            raise NoValidHost(f"No hold named {name!r} is open to a request that has no project.")
         raise NoValidHost(f"The project has no hold named {name!r}.")
     if member_name and all(member.name != member_name for member in hold.members):
         raise NoValidHost(f"Hold {name!r} has no member {member_name!r}.")

@@ -103,7 +103,9 @@ def room(mover: Mover, request: Request) -> Plan:
     with mover.with_limits(max_moves=mover.max_moves + len(guests)):
         pursue(goal)
         if goal.pending():
-            return Plan([], stuck_guests(goal) + general_problems(problems))
+            # The request's instances do not exist yet, so their UUIDs would tell nobody anything.
+            reasons = dict.fromkeys(each.reason for each in stuck_guests(goal))
+            return Plan([], general_problems([*reasons, *problems]))
     mover.draft.remove(mover.draft.cache.claims.unconfirmed(uuids))
     return Plan(in_waves(mover))
 

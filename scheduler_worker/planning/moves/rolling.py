@@ -63,6 +63,15 @@ def drain_in_roll(mover: Mover, hosts: Sequence[str], unfinished: Iterable[str])
         return goals.drain(mover, _nodes_of(mover, hosts))
 
 
+def one_round_of(mover: Mover, hosts: list[str], by: str | None, at_once: int | None) -> list[str]:
+    """Returns the first of the hosts, with as many of the others as may share its round."""
+    return _by_domain(mover, hosts, by)[0][: _most_in_a_round(by, at_once)]
+
+
+def _most_in_a_round(by: str | None, at_once: int | None) -> int | None:
+    return at_once or (None if by else 1)
+
+
 class Roll:
     """Chooses each round from the draft as the rounds before it have left it."""
 
@@ -83,7 +92,7 @@ class Roll:
         """
         self._mover = mover
         self._waits_for_busy = waits_for_busy
-        self._at_once = at_once or (None if by else 1)
+        self._at_once = _most_in_a_round(by, at_once)
         self._waiting = set(hosts)
         self._unfinished = _mask_of(mover, {*self._waiting, *left_out})
         # This says what keeps each host from being emptied, however much room there is.
@@ -144,7 +153,7 @@ class Roll:
             return list(drain.stuck)
         # These moves are not printed, but the reasons count the room that they took.
         moves = counted(len(drain.moves), "move")
-        caveat = f"That supposes {moves} towards emptying {host}, which the plan leaves out."
+        caveat = f"The room was counted after {moves} for {host} that the plan does not make."
         return [replace(x, reason=f"{x.reason.removesuffix('.')}. {caveat}") for x in drain.stuck]
 
     def _obstacles_on(self, host: str) -> list[Stuck]:

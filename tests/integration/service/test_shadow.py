@@ -117,6 +117,7 @@ def test_it_takes_no_call_and_follows_novas_choice(nova):
     assert report["decision_ms"]["median"] > 0
     assert "Placed on a.\nThat was only a shadow's decision" in nova.run("why", uuid).out
     assert nova.run("shadow", "report").out.endswith("1 of 3 calls differ.\n")
+    assert "It places no servers." in nova.run("status").out
     assert status(worker)["claims"] == 0
     registry = worker.assembly.journal.metrics.registry
     labels = {"verdict": "tied"}

@@ -209,6 +209,12 @@ def test_a_count_is_said_to_leave_out_the_reserve_only_if_it_does(tmp_path, enfo
     assert ("besides the room that is kept" in out) == enforce
 
 
+def test_a_host_that_lists_no_instances_has_none_whatever_its_last_count_was(tmp_path):
+    hosts = [host("a", stats={"num_instances": 3})]
+    _, (row,) = run_on_fleet(tmp_path, hosts, "host", "list")
+    assert row["instances"] == 0
+
+
 def test_a_copy_gets_back_the_devices_of_its_model_and_says_how_many_it_has(tmp_path):
     alias = '{"name": "nic", "vendor_id": "8086", "product_id": "1520"}'
     config = {

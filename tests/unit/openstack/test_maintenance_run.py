@@ -126,6 +126,20 @@ def test_a_server_that_is_being_built_does_not_split_a_round(cloud):
     assert cloud.hooks_saw[0][2] == {"a1", "a2"}
 
 
+@pytest.mark.parametrize("flags", [["--by", "rack"], []])
+def test_hosts_that_failed_in_different_rounds_are_not_tried_again_together(make, flags):
+    cloud = make()
+    for host in "a1", "b1":
+        (cloud.folder / host).touch()
+    assert cloud.run(*flags).status == cloud.run(*flags, "--skip", "a1").status == 1
+    assert cloud.disabled == {"a1", "b1"}
+
+    for host in "a1", "b1":
+        (cloud.folder / host).unlink()
+    status, out, _ = cloud.run(*flags)
+    assert status == 0 and "Next round: a1. " in out and "Next round: b1. " in out
+
+
 def test_a_move_that_ruins_its_server_stops_the_run(cloud):
     cloud.outcomes["x"] = "ruin"
     assert (cloud.run().status, cloud.hooked, cloud.disabled) == (1, [], {"a1"})

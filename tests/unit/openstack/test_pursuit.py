@@ -57,6 +57,14 @@ def test_boots_and_deletions_on_the_way_are_ordinary(live_cloud):
     assert (drain(cloud).status, cloud.on("b")) == (0, ["x", "late"])
 
 
+@pytest.mark.parametrize("newcomers", ["", "vw"])
+def test_it_says_once_if_its_moves_differ_from_the_plan_that_it_showed(live_cloud, newcomers):
+    cloud = live_cloud("ab", x="a", y="a")
+    once(cloud, lambda: [cloud.add(each, "a") for each in newcomers])
+    status, out, _ = drain(cloud)
+    assert (status, out.count("will differ from the plan above")) == (0, bool(newcomers))
+
+
 def test_a_server_that_is_deleted_as_it_moves_does_not_stop_the_others(live_cloud):
     def delete():
         cloud.migrations[0]["status"] = "error"

@@ -112,7 +112,7 @@ def test_room_for_a_pinned_guest_is_made_within_one_numa_cell(run):
     config = {"filter_scheduler": {"enabled_filters": "NUMATopologyFilter"}}
     assert moves(run(hosts, "plan", "room", *request, config=config)[1]) == [("in-1", "b", 1)]
     status, plan = run(hosts, "plan", "room", *request, "--count", 2, config=config)
-    assert (status, plan["moves"], len(plan["stuck"])) == (1, [], 2)
+    assert (status, plan["moves"], len(plan["stuck"])) == (1, [], 1)
 
 
 def test_room_for_a_large_flavor_may_take_many_moves(run):
@@ -121,6 +121,8 @@ def test_room_for_a_large_flavor_may_take_many_moves(run):
     status, plan = run(hosts, "plan", "room", "--vcpus", 1, "--ram", 15 * GB)
     assert (status, [move["from"] for move in plan["moves"]]) == (0, ["b"] * 6)
     assert run(hosts, "plan", "room", "--vcpus", 1, "--ram", 15 * GB, "--max-moves", 5)[0] == 1
+    _, plan = run(hosts, "plan", "room", "--vcpus", 1, "--ram", 15 * GB, "--count", 3)
+    assert [each["instance"] for each in plan["stuck"]] == [""]
 
 
 def test_a_wave_keeps_to_the_limit_on_io(run):

@@ -188,7 +188,7 @@ def test_the_reasons_are_true_even_if_too_many_hosts_are_stuck_to_search_for_eac
     assert reasons == {
         (name, f"{name}-{size}"): f"it needs {sizes[size]} GiB of RAM, and no host that it may use "
         "has more than 3 GiB free (step MEMORY_MB). "
-        f"That supposes {moves} towards emptying {name}, which the plan leaves out."
+        f"The room was counted after {moves} for {name} that the plan does not make."
         for name in names
         for size in ["large", *also_listed]
     }

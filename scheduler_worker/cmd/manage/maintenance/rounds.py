@@ -97,7 +97,7 @@ class Rounds:
         while self._ours("waiting", *OUT_OF_SERVICE):
             if why := self._wait_for_gate():
                 return why
-            if not (hosts := self._ours(*OUT_OF_SERVICE) or self._choose_round()):
+            if not (hosts := self._unfinished_round() or self._choose_round()):
                 break
             if why := self._is_too_late() or self._do_round(hosts):
                 return why
@@ -117,6 +117,16 @@ class Rounds:
     def _is_too_late(self) -> str:
         is_late = time.time() >= self._args.until
         return "It is past --until, so no round was started." if is_late else ""
+
+    def _unfinished_round(self) -> list[str]:
+        """Returns the next of the hosts that earlier commands have left out of service.
+
+        After a --skip they may be of several rounds, which must not be rebooted together.
+        """
+        if not (hosts := self._ours(*OUT_OF_SERVICE)):
+            return []
+        mover = self._retry(self._mover, Setbacks())
+        return rolling.one_round_of(mover, hosts, self._args.by, self._args.at_once)
 
     def _choose_round(self) -> list[str]:
         """Returns the hosts of the next round. If there can be none, it skips all that wait."""
@@ -153,7 +163,7 @@ class Rounds:
             self._put_back(host, reason, is_alone=len(hosts) == 1)
         emptied = [host for host in hosts if host not in not_empty]
         steps.return_to_service(steps.run_command(emptied, self._args.hook), self._args.up_timeout)
-        return "A host has failed." if self._ours("failed") else ""
+        return "A host has failed." if set(hosts).intersection(record.in_state("failed")) else ""
 
     def _put_back(self, host: str, reason: str, is_alone: bool) -> None:
         """Deals with a host that could not be emptied."""
