@@ -48,6 +48,8 @@ def follow_links(app, doctree, docname):
         source = next(each.source for each in ancestry(link) if each.source)
         path = (Path(source).parent / url.path).resolve()
         page = app.env.path2doc(path) if path.is_relative_to(app.srcdir) else None
+        if path.name == "CHANGELOG.rst":  # A page of the manual includes it.
+            page = "changelog"
         if not path.exists() or (url.fragment and url.fragment not in anchors(app, page)):
             LOG.warning("%s does not exist", link["refuri"], location=link)
         elif page:

@@ -1,21 +1,18 @@
 """A real Nova cloud in which to practise the manual's jobs. docs/try-it.rst describes it."""
 
 import contextlib
-import shlex
-import shutil
 import sqlite3
 
 import amqp
 import kombu
-import yaml
 from keystoneauth1 import identity, session
 
+from tests.practice import controller
 from tests.practice.glance import Glance
 from tests.practice.units import Units
 from tests.releases.admin import HOST, Admin
 from tests.releases.keystone_cloud import KeystoneCloud
 from tests.releases.keystone_service import REGION
-from tests.support.processes import script, write_config
 from tests.support.prometheus import Exporters, as_in_kolla, scraping
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
@@ -64,7 +61,7 @@ class PracticeCloud(KeystoneCloud):
         targets = [target for host in HOSTS for target in as_in_kolla(host, host)]
         exporters = Exporters(_CPUS_OF_A_HOST, self._busy_cpus)
         super().start_everything()
-        self._prometheus = self.enter_context(scraping(exporters, targets, every=1))
+        load = self.enter_context(scraping(exporters, targets, every=1)).options()
         self.manage("cell_v2 discover_hosts")
         self._add_glance()
         self._work_in_the_shop()
@@ -76,13 +73,15 @@ class PracticeCloud(KeystoneCloud):
         self.units = self.enter_context(
             Units(self.root, self._process("nova-scheduler", "scheduler", ()))
         )
-        self._write_operators_files()
+        controller.write_operators_files(
+            self.root, self.conf_path, self.login(project="shop"), load
+        )
 
     def reset(self, is_switched):
         """Put the hosts, the servers and the scheduler as the manual's examples find them."""
         self.units.stop_all()
         self.busy.clear()
-        self._install_scheduler()
+        controller.install_scheduler(self.root)
         for host in HOSTS:
             self.services[host].start()
         self.units.start("scheduler-nova" if is_switched else "nova-scheduler")
@@ -92,12 +91,11 @@ class PracticeCloud(KeystoneCloud):
         self._put_servers_back()
 
     def wait_for_computes(self, hosts):
-        def providers():
-            return self.placement("GET", "/resource_providers?resources=VCPU:1")[
-                "resource_providers"
-            ]
+        def count():
+            found = self.placement("GET", "/resource_providers?resources=VCPU:1")
+            return len(found["resource_providers"])
 
-        self.wait_for(lambda: len(providers()) == len(hosts), "the compute nodes")
+        self.wait_for(lambda: count() == len(hosts), "the compute nodes")
 
     def _has_scheduler(self):
         with kombu.Connection(self.transport_url.replace("rabbit:", "amqp:")) as broker:
@@ -132,41 +130,6 @@ class PracticeCloud(KeystoneCloud):
         for host in hosts:
             self.nova("POST", path, {"add_host": {"host": host}})
 
-    def _write_operators_files(self):
-        home, login = self.root / "home", self.login(project="shop")
-        (self.root / "etc/nova/nova.conf").symlink_to(self.conf_path)
-        (home / ".scheduler-worker").symlink_to(self.root / "etc/scheduler-worker")
-        (home / "clouds.yaml").write_text(yaml.safe_dump({"clouds": {"practice": {"auth": login}}}))
-        seconds = {"average_over": 5, "poll_interval": 1, "hot_for": 5}
-        write_config(home / "load.conf", {"load": self._prometheus.options() | seconds})
-        write_program(home / "patch-host", 'echo "Pretending to patch $1."')
-        # It looks for its files in ~/.scheduler-worker before /etc/scheduler-worker.
-        manage = f'HOME={quoted(home)} exec {quoted(script("scheduler-manage"))} "$@"'
-        write_program(self.root / "bin/scheduler-manage", manage)
-        write_program(self.root / "bin/openstack", f'exec {quoted(script("openstack"))} "$@"')
-        variables = {"OS_CLOUD": "practice", "OS_CLIENT_CONFIG_FILE": home / "clouds.yaml"}
-        settings = [f"{name}={quoted(value)}" for name, value in variables.items()]
-        (self.root / "etc/default/scheduler-relieve").write_text("\n".join([*settings, ""]))
-        lines = [
-            # Variables of a real cloud must not lead a command there.
-            "unset $(env | grep -o '^OS_[A-Z0-9_]*')",
-            f"export CLOUD={quoted(self.root)} {' '.join(settings)}",
-            'export PATH="$CLOUD/bin:$PATH"',
-            'cd "$CLOUD/home"',
-        ]
-        (self.root / "env").write_text("\n".join([*lines, ""]))
-
-    def _install_scheduler(self):
-        """Leave the files as docs/install.rst does, with an empty ledger."""
-        etc, state = self.root / "etc/scheduler-worker", self.root / "var/lib/scheduler-nova"
-        for folder in etc, state:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-        ledger = {"ledger": {"connection": f"sqlite:///{state}/ledger.sqlite"}}
-        write_config(etc / "scheduler-nova.conf", ledger)
-        (etc / "scheduler-worker.conf").symlink_to(self.root / "etc/nova/nova.conf")
-        (etc / "scheduler-manage.conf").symlink_to("scheduler-nova.conf")
-
     def _enable_hosts(self):
         def services():
             return self.nova("GET", "/os-services?binary=nova-compute")["services"]
@@ -186,27 +149,13 @@ class PracticeCloud(KeystoneCloud):
         missing = dict(SERVERS)
         for server in self.nova("GET", "/servers/detail")["servers"]:
             place = server["flavor"]["original_name"], server[HOST]
-            # A server that has moved lately is left alone by `plan relieve`, so it is replaced.
-            has_moved = self.nova("GET", f"/os-migrations?instance_uuid={server['id']}")[
-                "migrations"
-            ]
-            if (
-                missing.get(server["name"]) == place
-                and server["status"] == "ACTIVE"
-                and not has_moved
-            ):
+            is_as_it_was = missing.get(server["name"]) == place and server["status"] == "ACTIVE"
+            # `plan relieve` would pass over a server that has moved and come back.
+            moves = self.nova("GET", f"/os-migrations?instance_uuid={server['id']}")["migrations"]
+            if is_as_it_was and not moves:
                 del missing[server["name"]]
             else:
                 self.admin.delete(server)
         for name, (flavor, host) in missing.items():
             hints = self._apart if name.startswith("db-") else None
             self.admin.boot(flavor, hints, name=name, host=host)
-
-
-def quoted(value):
-    return shlex.quote(str(value))
-
-
-def write_program(path, line):
-    path.write_text(f"#!/bin/sh\n{line}\n")
-    path.chmod(0o755)

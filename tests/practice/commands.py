@@ -9,7 +9,8 @@ import sys
 import threading
 from multiprocessing.connection import Listener
 
-from tests.practice.cloud import HOSTS, quoted, write_program
+from tests.practice.cloud import HOSTS
+from tests.practice.controller import quoted, write_program
 from tests.practice.units import Refused
 
 _NO_EFFECT = "daemon-reload", "enable", "disable", "mask", "unmask"

@@ -67,9 +67,7 @@ class Units(contextlib.ExitStack):
 
     def _read_unit_file(self, unit, process):
         """Give the process its unit's command and variables, and those of /etc/default."""
-        text = (
-            (TOP / f"etc/systemd/{unit}.service").read_text().replace("/etc/", f"{self._root}/etc/")
-        )
+        text = (TOP / f"etc/systemd/{unit}.service").read_text()
         variables = dict(re.findall('^Environment="(.*?)=(.*)"$', text, re.M))
         with contextlib.suppress(FileNotFoundError):
             own = (self._root / "etc/default" / unit).read_text()
@@ -77,5 +75,6 @@ class Units(contextlib.ExitStack):
                 variables[name] = " ".join(shlex.split(value))
         line = re.search("^ExecStart=/usr/bin/env (.*)$", text, re.M)[1]
         program, *words = re.sub(r"\$(\w+)", lambda found: variables[found[1]], line).split()
+        words = [f"{self._root}{word}" if word.startswith("/etc/") else word for word in words]
         process.command = [str(script(program)), *words]
         process.env |= variables
