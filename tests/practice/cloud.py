@@ -39,7 +39,11 @@ SERVERS = {
     "web-3": ("small", "cn-5"),
     "cache-2": ("large", "cn-6"),
 }
-CONFIG = {"DEFAULT": {"compute_driver": "fake.PlainHypervisor", "report_interval": 2}}
+CONFIG = {
+    "DEFAULT": {"compute_driver": "fake.PlainHypervisor", "report_interval": 2},
+    # A host goes on counting a finished build for up to a minute, which would sway the examples.
+    "filter_scheduler": {"io_ops_weight_multiplier": 0},
+}
 _CPUS_OF_A_HOST = 16
 # The share of its vCPUs that a server keeps busy.
 _QUIET, _BUSY = 0.125, 0.97

@@ -11,6 +11,7 @@ from scheduler_worker.engine.booking import Booking
 from scheduler_worker.engine.engine import Engine
 from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters import near_names
+from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
 from scheduler_worker.engine.filters.spelling import Suggestion
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.engine.standings import Standings
@@ -109,7 +110,9 @@ def _explain(
     fitting = most_that_fit(engine, draft, request) if is_refused else wanted
 
     chain = engine.chain(start)
-    suspects = chain.steps if is_refused else []
+    # The check of a group's scope refuses no node. A request may fit without it only because its
+    # instances then join no group, which is nothing that an operator could arrange.
+    suspects = [x for x in chain.steps if is_refused and not isinstance(x, GroupScopeCheck)]
     blocking = [step for step in suspects if _fits(engine, draft, request, chain.without(step))]
     with _search_after(fitting if is_refused else 0, engine, draft, request) as search:
         vetoed = _vetoed(engine, draft, search, decision, named) if chain.vetoer else None

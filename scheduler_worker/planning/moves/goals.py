@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from scheduler_worker.engine.filters.compute import ComputeFilter
 from scheduler_worker.model.refusal import Refusal
+from scheduler_worker.model.text import sentence
 from scheduler_worker.planning.explain.when_empty import why_never
 from scheduler_worker.planning.holds.relocation import move_slots_off
 from scheduler_worker.planning.moves import facts
@@ -145,7 +147,13 @@ class _MakeRoom(Goal):
             if never := why_never(mover.engine, mover.draft, request):
                 self._reason = f"No move would help. {never}"
             else:
-                cause = self._first_refusal.in_words(with_preamble=False, with_counts=False)
-                holds = mover.holds_in_the_way(request)
-                self._reason = f"No moves were found that help. {cause}{holds}"
+                self._reason = f"No moves were found that help. {self._cause(move_request)}"
         return self._reason
+
+    def _cause(self, move_request: MoveRequest) -> str:
+        refusal = self._first_refusal
+        # Only hosts that are down had the room, so what matters is what the others lack.
+        if refusal.step and refusal.step.name == ComputeFilter.__name__ and not refusal.placed:
+            return sentence(self.mover.why_stuck(move_request))
+        cause = refusal.in_words(with_preamble=False, with_counts=False)
+        return cause + self.mover.holds_in_the_way(self._request)

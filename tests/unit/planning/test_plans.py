@@ -125,6 +125,14 @@ def test_room_for_a_large_flavor_may_take_many_moves(run):
     assert [each["instance"] for each in plan["stuck"]] == [""]
 
 
+def test_room_says_what_the_hosts_that_are_up_lack_if_only_a_dead_one_has_it(run):
+    hosts = [host("a", instance("x", 12 * GB)), host("dead", outage="down")]
+    status, plan = run(hosts, "plan", "room", "--vcpus", 1, "--ram", 8 * GB)
+    (stuck,) = plan["stuck"]
+    assert status == 1
+    assert "It needs 8 GiB of RAM, and no host that it may use has more than 4" in stuck["reason"]
+
+
 def test_a_wave_keeps_to_the_limit_on_io(run):
     hosts = [host("a", *map(instance, "xyz")), host("b")]
     config = {"filter_scheduler": {"enabled_filters": "IoOpsFilter", "max_io_ops_per_host": 2}}

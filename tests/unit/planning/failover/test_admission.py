@@ -304,6 +304,14 @@ def test_explain_does_not_rank_a_host_that_would_be_vetoed():
     assert "could not all be built again" in explanation.named[0].reasons[0].reason
 
 
+def test_explain_offers_no_remedy_that_only_keeps_an_instance_out_of_its_group():
+    cloud = site(small("a"), small("b"))
+    cloud.select(**APART)
+    explanation = cloud.holds.inspector.explain(cloud.request(**APART), "")
+    steps = [each.step for each in explanation.relaxations]
+    assert "failover" in steps and "group scope" not in steps
+
+
 def test_capacity_and_host_show_say_how_much_is_reserved():
     cloud = site(small("a"), small("b", 3), small("c", 1))
     counted = cloud.holds.inspector.capacity(cloud.request())
