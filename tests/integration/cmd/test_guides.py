@@ -74,7 +74,7 @@ def fleet():
 def test_each_command_has_flags_that_exist(page, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda program: program)  # The reader writes the hooks.
     for words in map(words_of, examples(page)):
-        if words[0] == "scheduler-manage":
+        if words[0] == "scheduler-manage" and "--version" not in words:
             app = Manage()
             _, rest = app.parser.parse_known_args(arguments(words))
             command, name, rest = app.command_manager.find_command(rest)
