@@ -101,6 +101,31 @@ class Claim(Value, frozen=True, omit_defaults=True):
         return bool(self.attempts) and set(self.attempts) <= set(self.allocated_by)
 
 
+class Watch(Value, frozen=True, omit_defaults=True):
+    """A write to Placement that may have left an instance with allocations that it will not use.
+
+    It is stored so that the workers go on checking it even if the one that wrote it has stopped.
+    """
+
+    id: str
+    instance_uuid: str
+    node_key: NodeKey
+    # These three are as in `OwnedAllocation`.
+    allocations: dict[str, dict[str, int]]
+    generation: int
+    before: dict[str, dict[str, int]] = {}
+    # This has the node of each provider that is held only for the sake of a claim.
+    nodes: dict[str, NodeKey] = {}
+    # If this is true, a caller was given the answer, and will use one of those nodes.
+    has_succeeded: bool = False
+    # If this is false, Placement may not have received the write yet.
+    has_arrived: bool = False
+
+    @property
+    def node_keys(self) -> set[NodeKey]:
+        return {self.node_key, *self.nodes.values()}
+
+
 class Aggregate(Value, frozen=True, omit_defaults=True):
     """A host aggregate, as in Nova."""
 
@@ -146,6 +171,7 @@ Record = (
     | Turn
     | MaintenanceRun
     | HostProgress
+    | Watch
 )
 RecordKey = tuple[type[Record], str]
 # This maps each record's key to its new value, or to None if the record was deleted.

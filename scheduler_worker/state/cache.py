@@ -31,6 +31,7 @@ from scheduler_worker.state.loads import LoadTracker
 from scheduler_worker.state.maintenance import Maintenance
 from scheduler_worker.state.spares.pool import Pool
 from scheduler_worker.state.topology.aggregates import AggregateBook
+from scheduler_worker.state.watches import WatchBook
 
 
 class HostCache:
@@ -56,10 +57,11 @@ class HostCache:
         self.slots = SlotBook(unsaved, fleet, charges, members)
         self.fleet_sizes = FleetSizeBook(unsaved)
         self.maintenance = Maintenance(unsaved, fleet)
+        self.watches = WatchBook(unsaved)
         # Groups come last, because whether one may be deleted depends on the others.
         self.records = RecordTable(
             unsaved,
-            *(self.fleet_sizes, self.aggregates, self.pool, *self.maintenance.books),
+            *(self.fleet_sizes, self.aggregates, self.pool, self.watches, *self.maintenance.books),
             *(self.holds, self.slots, self.claims, self.memberships, self.groups),
         )
         self.settler = Settler(fleet, self.holds, self.slots, members)
@@ -185,6 +187,7 @@ class HostCache:
                 }
             )
             self.memberships.end(memberships)
+            self.watches.write({x.id: None for x in self.watches if key in x.node_keys})
             slot_ids = [x.slot_id for x in claims] + [x.slot_id for x in memberships]
             slots = (*self.slots.charged_to(key), *map(self.slots.get, filter(None, slot_ids)))
             self.slots.write({x.id: msgspec.structs.replace(x, node_key=None) for x in slots if x})

@@ -68,6 +68,7 @@ class PlacementClaims:
     def keep_up(self, expired: list[Claim]) -> None:
         """Call this with what each `Scheduler.sync` returns. It does not wait for Placement."""
         self.cleanup.give_back(expired, now=False)
+        self.cleanup.start()
         self.audit.start()
 
     def _prefilter(self, cache: HostCache, now: float, request: Request) -> Request:

@@ -17,7 +17,15 @@ from alembic.util import CommandError
 from scheduler_worker.model.groups import Group, Membership
 from scheduler_worker.model.holds import Hold, Slot
 from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, Turn
-from scheduler_worker.model.records import Aggregate, Changes, Claim, FleetSize, HostType, Record
+from scheduler_worker.model.records import (
+    Aggregate,
+    Changes,
+    Claim,
+    FleetSize,
+    HostType,
+    Record,
+    Watch,
+)
 from scheduler_worker.storage.ledger.errors import (
     LedgerUnavailable,
     UnreadableRecord,
@@ -61,6 +69,7 @@ KINDS: dict[str, type[Record]] = {
     "turn": Turn,
     "maintenance_run": MaintenanceRun,
     "host_progress": HostProgress,
+    "watch": Watch,
 }
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 

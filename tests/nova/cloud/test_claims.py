@@ -15,8 +15,7 @@ from scheduler_worker.openstack.bridge import providers as bridge
 from scheduler_worker.openstack.placement import api as placement
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service.inspector import Inspector
-from scheduler_worker.service.nova import batcher, candidates, claims, shared_writes
-from scheduler_worker.service.nova.cleanup import Cleanup
+from scheduler_worker.service.nova import batcher, candidates, claims, cleanup, shared_writes
 from tests.nova.cloud.cloud import Cloud
 from tests.nova.cloud.seeding import BASIC
 from tests.nova.cloud.settings import endpoint, placement_conf, uuid_of
@@ -44,8 +43,8 @@ def cloud(tmp_path_factory):
 class Worker(builders.Cloud):
     """Its hosts are alike, so they rank by name."""
 
-    def __init__(self, providers, config):
-        super().__init__(config=config)
+    def __init__(self, providers, config, ledger_url):
+        super().__init__(config=config, ledger_url=ledger_url)
         self.providers = providers
         self.placement = self.selector.placement
         self._inspector = Inspector(self.scheduler)
@@ -71,6 +70,12 @@ class Worker(builders.Cloud):
         self.clock.now += seconds
         self.placement.keep_up(self.scheduler.sync())
 
+    def stop_watching(self):
+        """Its own cache forgets the watches, and the ledger keeps them."""
+        self.scheduler.owner.run(
+            lambda cache, now: cache.watches.apply({watch.id: None for watch in cache.watches})
+        )
+
     def capacity(self, **fields):
         found = self._inspector.capacity(self.request(**fields))
         assert found.is_exact
@@ -86,29 +91,28 @@ class Worker(builders.Cloud):
 
 @pytest.fixture
 def start(cloud, providers, proxy, monkeypatch):
-    cleanups, start_looking = [], Cleanup._start_looking
+    workers = []
 
-    def note_and_start_looking(cleanup):
-        cleanups.append(cleanup)
-        start_looking(cleanup)
-
-    def start_worker(*hosts, timeout=DEADLINE, **scheduler_options):
+    def start_worker(*hosts, timeout=DEADLINE, ledger_url="sqlite://", **scheduler_options):
         config = {
             "placement": endpoint(proxy.url) | {"timeout": timeout},
             "neutron": endpoint(cloud.stub.url),
             "scheduler": scheduler_options,
         }
-        worker = Worker(providers, config)
+        workers.append(worker := Worker(providers, config, ledger_url))
         for host in hosts:
             worker.host(host)
         return worker
 
-    monkeypatch.setattr(Cleanup, "_start_looking", note_and_start_looking)
     monkeypatch.setattr(retry, "OUTAGE_SECONDS", 0)
     yield start_worker
     # Or they would go on calling the proxy's port after the test.
-    for cleanup in cleanups:
-        cleanup.watches = []
+    for worker in workers:
+        worker.stop_watching()
+
+
+def wait_for_cleanup():
+    wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
 
 
 def conflict(detail):
@@ -223,7 +227,7 @@ def end_claims(worker, instances, how):
         worker.placement.release(instances)
     else:
         worker.wait(worker.conf.ledger.claim_ttl + 1)
-        wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
+        wait_for_cleanup()
     assert worker.claims == 0
 
 
@@ -387,8 +391,11 @@ class LateWrite:
         self.is_first = True
         proxy.intercept = self._intercept
 
-    def land(self):
+    def wait_for_a_look(self):
         wait_until(lambda: self._proxy.calls[-1].startswith("GET /allocations"))
+
+    def land(self):
+        self.wait_for_a_look()
         self.may_land.set()
         assert self.has_landed.wait(DEADLINE)
 
@@ -411,6 +418,51 @@ def test_a_write_that_lands_after_its_time_out_is_taken_back(start, providers, p
 
     wait_until(lambda: not providers.consumers())
     assert worker.claims == 0
+
+
+@pytest.fixture
+def restart(start, proxy, tmp_path, monkeypatch):
+    """A write times out, its worker stops, and the write lands. Returns the next worker."""
+    monkeypatch.setattr(cleanup, "HEAD_START_SECONDS", 0)
+    url = f"sqlite:///{tmp_path / 'ledger'}"
+
+    def restart(instance):
+        first, late = start("a", timeout=1, ledger_url=url), LateWrite(proxy)
+        with pytest.raises(SchedulerUnavailable):
+            first.select(uuids=[instance])
+        late.wait_for_a_look()
+        first.stop_watching()
+        wait_for_cleanup()
+        late.land()
+        return start(ledger_url=url)
+
+    return restart
+
+
+def test_a_late_write_is_taken_back_after_a_restart(restart, providers):
+    [instance] = builders.new_uuids(1)
+    worker = restart(instance)
+    assert providers.held_by(instance) == {"a": SMALL}
+
+    worker.hear_of("a")
+    worker.wait(1)
+
+    wait_for_cleanup()
+    assert (providers.consumers(), len(worker.cache.watches)) == (set(), 0)
+
+
+def test_a_worker_that_restarts_waits_to_hear_whether_the_instance_runs(restart, providers):
+    [instance] = builders.new_uuids(1)
+    worker = restart(instance)
+    worker.wait(1)
+    wait_for_cleanup()
+    assert len(worker.cache.watches) == 1
+
+    worker.hear_of("a", instances=[instance])
+    worker.wait(1)
+
+    wait_for_cleanup()
+    assert (providers.held_by(instance), len(worker.cache.watches)) == ({"a": SMALL}, 0)
 
 
 def test_an_evacuation_whose_answer_is_lost_is_left_with_its_source(start, providers, proxy):
@@ -464,7 +516,7 @@ def test_a_call_that_fails_slowly_leaves_its_retry_the_claim_and_the_allocation(
     with pytest.raises(SchedulerUnavailable):
         worker.select(uuids=[instance])
 
-    wait_until(lambda: not any(each.name == "cleanup" for each in threading.enumerate()))
+    wait_for_cleanup()
     assert (retries, worker.claims, providers.held_by(instance)) == (["a"], 1, {"a": SMALL})
 
 

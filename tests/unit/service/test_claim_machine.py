@@ -40,7 +40,7 @@ from scheduler_worker.model.errors import (
 from scheduler_worker.model.records import Update
 from scheduler_worker.openstack.placement import retry
 from scheduler_worker.service import configuration
-from scheduler_worker.service.nova import claims
+from scheduler_worker.service.nova import claims, cleanup
 from scheduler_worker.service.scheduler import Scheduler
 from scheduler_worker.state.claims.tracked import TrackedClaim
 from scheduler_worker.storage.ledger import Ledger, LedgerUnavailable
@@ -177,7 +177,7 @@ class Cloud(RuleBasedStateMachine):
             seeded_configuration(self.options()), Ledger(self.url), self.ask_bridges, clock=clock
         )
         worker.claiming = claiming = claims.PlacementClaims(options(), self.placement, worker)
-        claiming.cleanup._start_looking = claiming.audit.start = lambda: None  # rules do that
+        claiming.cleanup.start = claiming.audit.start = lambda: None  # rules do that
         return worker
 
     def ask_bridges(self, asker, asked_at):
@@ -399,10 +399,7 @@ class Cloud(RuleBasedStateMachine):
 
     @rule(worker=workers)
     def clean_up_placement(self, worker):
-        cleanup = self.workers[worker].claiming.cleanup
-        for watch in cleanup.watches:
-            watch.due = 0
-        cleanup.watches = cleanup.look(cleanup.watches)
+        self.workers[worker].claiming.cleanup.look()
 
     @precondition(lambda self: self.late_writes)
     @rule()
@@ -700,6 +697,8 @@ def no_waiting(monkeypatch):
     """Nothing else happens while a call waits."""
     monkeypatch.setattr(retry, "OUTAGE_SECONDS", 0)
     monkeypatch.setattr(claims, "CONTENTION_SECONDS", 0)
+    monkeypatch.setattr(cleanup, "HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(cleanup, "PAUSES", [0] * len(cleanup.PAUSES))
 
 
 def sqlite_files(directory):

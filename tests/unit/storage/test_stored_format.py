@@ -20,7 +20,14 @@ from scheduler_worker.model.hardware import (
 from scheduler_worker.model.holds import Hold, Member, StackRule
 from scheduler_worker.model.maintenance import HostProgress, MaintenanceRun, StartedMove, Turn
 from scheduler_worker.model.policies import Policy
-from scheduler_worker.model.records import Aggregate, Claim, FleetSize, HostType, OwnedAllocation
+from scheduler_worker.model.records import (
+    Aggregate,
+    Claim,
+    FleetSize,
+    HostType,
+    OwnedAllocation,
+    Watch,
+)
 from scheduler_worker.model.spec import Demand, Flavor, Image, ServerGroup, Spec
 from scheduler_worker.model.usage import Usage
 from scheduler_worker.storage.ledger import Ledger
@@ -154,6 +161,17 @@ LOAD = [
     Claim("moving", "vm-1", "cn-2", "cn-2", 1.5, 301.5, measured_cpus=1.7),
     Turn("a2", gives_way=True, is_wanted=True),
 ]
+WATCH = Watch(
+    id="w1",
+    instance_uuid="vm-1",
+    node_key=("cn-2", "cn-2"),
+    allocations={"p1": {"VCPU": 1}, "p2": {"VCPU": 1}},
+    generation=2,
+    before={"p1": {"VCPU": 1}},
+    nodes={"p2": ("cn-2", "cn-2")},
+    has_succeeded=True,
+    has_arrived=True,
+)
 # Each of these samples adds to those before it.
 SAMPLES = {
     "ledger-0001.sql": RECORDS,
@@ -177,7 +195,9 @@ def test_each_stored_format_is_read_as_it_was_meant(tmp_path, count):
         assert ledger.read().changes == {(type(each), each.id): each for each in meant}
 
 
-@pytest.mark.parametrize(("sample", "added"), [("maintenance", MAINTENANCE), ("load", LOAD)])
+@pytest.mark.parametrize(
+    ("sample", "added"), [("maintenance", MAINTENANCE), ("load", LOAD), ("watch", [WATCH])]
+)
 def test_the_tables_of_revision_0002_are_read_as_they_were_meant(tmp_path, sample, added):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
         database.executescript((DATA / "ledger-0002.sql").read_text())

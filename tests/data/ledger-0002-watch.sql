@@ -1,0 +1,2 @@
+-- A write to Placement that is being watched, added to ledger-0002.sql. Never change this file.
+INSERT INTO "scheduler_records" VALUES('watch',X'87E637370B4957ECD43EFE7FD11DB6C0',X'7731',2,'{"id":"w1","instance_uuid":"vm-1","node_key":["cn-2","cn-2"],"allocations":{"p1":{"VCPU":1},"p2":{"VCPU":1}},"generation":2,"before":{"p1":{"VCPU":1}},"nodes":{"p2":["cn-2","cn-2"]},"has_succeeded":true,"has_arrived":true}',1.7987802e+09);
