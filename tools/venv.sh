@@ -15,3 +15,7 @@ fi
 pip_install() {
     .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"
 }
+
+install_tox() {
+    [ -x .venv/bin/tox ] || pip_install 'tox>=4.21'
+}

@@ -217,7 +217,8 @@ class Scheduler:
 
     def attempts_on(self, instance_uuids: Iterable[str]) -> list[str]:
         """Returns the ids of the calls that the instances' unconfirmed claims belong to."""
-        return self.committer.run(_attempts_on, set(instance_uuids))
+        self.committer.catch_up()
+        return self.owner.run(_attempts_on, set(instance_uuids))
 
     def release(
         self,
@@ -302,8 +303,8 @@ def _note_allocations(
             cache.claims.amend(noted)
 
 
-def _attempts_on(draft: Draft, instance_uuids: set[str]) -> list[str]:
-    claims = draft.cache.claims.unconfirmed(instance_uuids)
+def _attempts_on(cache: HostCache, now: float, instance_uuids: set[str]) -> list[str]:
+    claims = cache.claims.unconfirmed(instance_uuids)
     return sorted({id for claim in claims for id in attempts.ids_of(claim)})
 
 

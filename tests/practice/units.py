@@ -6,7 +6,7 @@ import shlex
 import signal
 
 from tests.support.processes import Process, Service, script
-from tests.support.project import TOP
+from tests.support.systemd import command_of
 
 
 class Refused(Exception):
@@ -67,14 +67,12 @@ class Units(contextlib.ExitStack):
 
     def _read_unit_file(self, unit, process):
         """Give the process its unit's command and variables, and those of /etc/default."""
-        text = (TOP / f"etc/systemd/{unit}.service").read_text()
-        variables = dict(re.findall('^Environment="(.*?)=(.*)"$', text, re.M))
+        own = {}
         with contextlib.suppress(FileNotFoundError):
-            own = (self._root / "etc/default" / unit).read_text()
-            for name, value in re.findall(r"^(\w+)=(.*)$", own, re.M):
-                variables[name] = " ".join(shlex.split(value))
-        line = re.search("^ExecStart=/usr/bin/env (.*)$", text, re.M)[1]
-        program, *words = re.sub(r"\$(\w+)", lambda found: variables[found[1]], line).split()
+            text = (self._root / "etc/default" / unit).read_text()
+            for name, value in re.findall(r"^(\w+)=(.*)$", text, re.M):
+                own[name] = " ".join(shlex.split(value))
+        (program, *words), variables = command_of(unit, own)
         words = [f"{self._root}{word}" if word.startswith("/etc/") else word for word in words]
         process.command = [str(script(program)), *words]
         process.env |= variables

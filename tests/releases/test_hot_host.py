@@ -1,7 +1,6 @@
 """The timer's command cools a host of a real cloud, going by a real Prometheus."""
 
 import json
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +12,9 @@ from tests.releases.conftest import CONFIG
 from tests.releases.environments import LATEST, OLDEST
 from tests.releases.keystone_cloud import with_one_replica
 from tests.support.manage import manage
-from tests.support.project import TOP
 from tests.support.prometheus import Exporters, as_in_kolla, scraping
 from tests.support.rabbitmq import RabbitMQ
+from tests.support.systemd import command_of
 from tests.support.waiting import wait_until
 
 ONLY_RELEASES = OLDEST, LATEST
@@ -31,11 +30,11 @@ TARGETS = [
 
 def timers_command(config_path):
     """The words that the shipped unit gives to scheduler-manage."""
-    unit = (TOP / "etc/systemd/scheduler-relieve.service").read_text()
-    variables = dict(re.findall('^Environment="(.*?)=(.*)"$', unit, re.M))
-    variables["OPTIONS"] = f"--config-file {config_path}"
-    line = re.search("^ExecStart=/usr/bin/env scheduler-manage (.*)$", unit, re.M)[1]
-    return re.sub(r"\$(\w+)", lambda found: variables[found[1]], line).split()
+    (program, *words), _ = command_of(
+        "scheduler-relieve", {"OPTIONS": f"--config-file {config_path}"}
+    )
+    assert program == "scheduler-manage"
+    return words
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from scheduler_worker.cmd.manage import Manage, names
-from scheduler_worker.cmd.manage.workers import DECISION_SECONDS, connect
+from scheduler_worker.cmd.manage.workers import connect
 
 HOW_TO_NAME = "an instance's UUID, a request id or, with credentials, a server's name"
 
@@ -16,7 +16,7 @@ class Found(NamedTuple):
 
 
 def decisions_on(app: Manage, given: str) -> Found:
-    with connect(app, DECISION_SECONDS) as workers:
+    with connect(app) as workers:
         # Nova's ids are in lower case, but the operator may have copied one in capitals.
         for id in dict.fromkeys([given, given.lower()]):
             if decisions := workers.why(id)["decisions"]:

@@ -1,18 +1,15 @@
 """Runs the Python examples of docs/develop/client.rst against a worker process."""
 
 import contextlib
-import re
-import textwrap
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support.project import TOP
+from tests.support import manual
 from tests.support.waiting import wait_until
 
-PAGE = (TOP / "docs/develop/client.rst").read_text()
 # If the page gains an example, this fails until a test runs it.
-SELECTING, PUBLISHING = map(textwrap.dedent, re.findall(r":: python\n((?:\n|    .*\n)+)", PAGE))
+SELECTING, PUBLISHING = (block.text for block in manual.blocks("develop/client", "python"))
 
 # The first rack has the most free RAM, so only the group's rule takes instances elsewhere.
 MACHINES = [

@@ -1,17 +1,15 @@
 """The reference tables against what is really there."""
 
 import re
-import textwrap
 
 import pytest
 
 from scheduler_worker.conf.filter_scheduler import DEFAULT_FILTERS
 from scheduler_worker.engine.catalogue import FILTERS, STANDARD_WEIGHERS, WEIGHERS, entry_points
+from tests.support import manual
 from tests.support.manage import manage
-from tests.support.project import TOP
 
-DOCS = TOP / "docs"
-PAGE = (DOCS / "reference/filters-and-weighers.rst").read_text()
+PAGE = manual.PAGES["reference/filters-and-weighers"]
 FILTER_PART, WEIGHER_PART = PAGE.partition("\nFilters\n---")[2].split("\nWeighers\n---")
 
 
@@ -43,19 +41,21 @@ def test_the_defaults_are_marked():
 @pytest.mark.parametrize(
     "page",
     [
-        *("drivers", "filters-and-weighers", "groups-and-rules", "numa-and-pci"),
-        *("spare-pool", "spreading-over-racks"),
+        "reference/drivers",
+        "reference/filters-and-weighers",
+        "reference/groups-and-rules",
+        "reference/numa-and-pci",
+        "spare-pool",
+        "spreading-over-racks",
     ],
 )
 def test_an_example_that_is_copied_breaks_nothing(page, tmp_path):
     (tmp_path / "rules.json").write_text("[]")
     (tmp_path / "host-types.json").write_text("{}")
-    text = (
-        next(DOCS.rglob(f"{page}.rst")).read_text().replace("/etc/scheduler-worker", str(tmp_path))
-    )
-    examples = re.findall(r"( *)\.\. code-block:: ini\n((?:\n|\1   .*\n)+)", text)
+    examples = manual.blocks(page, "ini")
     assert examples
-    for _, example in examples:
-        (tmp_path / "example.conf").write_text(textwrap.dedent(example))
+    for example in examples:
+        text = example.text.replace("/etc/scheduler-worker", str(tmp_path))
+        (tmp_path / "example.conf").write_text(text)
         status, out, _ = manage("--config-file", tmp_path / "example.conf", "config", "check")
         assert status == 0, out

@@ -3,7 +3,6 @@
 import configparser
 import re
 import sys
-import textwrap
 import tomllib
 from operator import attrgetter
 from types import SimpleNamespace
@@ -17,10 +16,10 @@ from scheduler_worker.engine.catalogue import entry_points
 from scheduler_worker.model.errors import ConfigError, PluginFailed
 from scheduler_worker.plugin import Weigher
 from scheduler_worker.state.draft import Draft
+from tests.support import manual
 from tests.support.builders import Cloud, group, report
-from tests.support.project import TOP
 
-PAGE = (TOP / "docs/develop/plugins.rst").read_text()
+PAGE = manual.PAGES["develop/plugins"]
 
 MORE = """
 import numpy as np
@@ -66,8 +65,7 @@ def noted(host):
 
 
 def examples(language):
-    blocks = re.findall(rf"code-block:: {language}\n((?:\n|   .*\n)+)", PAGE)
-    return [textwrap.dedent(block) for block in blocks]
+    return [block.text for block in manual.blocks("develop/plugins", language)]
 
 
 def sections(text):
