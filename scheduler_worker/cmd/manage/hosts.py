@@ -107,7 +107,10 @@ class ListHosts(FilteredListing):
 
 
 def used_and_limit(nodes: Sequence[Row], resource: str) -> tuple[float, float]:
-    """Adds up the nodes that have a limit on the resource. A pool that they share counts once."""
+    """Adds up the nodes that have a limit on the resource. A pool that they share counts once.
+
+    `totals_of` does this for a cache, but a listing from a worker has only these rows.
+    """
     amounts = [x for node in nodes if (x := node["resources"].get(resource)) and x["limit"]]
     used, limit = (sum(each[key] for each in amounts) for key in ("used", "limit"))
     pools = (x for node in nodes for x in node.get("shared_pools", ()) if x["resource"] == resource)

@@ -16,6 +16,7 @@ from scheduler_worker.planning.failover.status import ReserveStatus, status_of
 from scheduler_worker.plugin import Mask
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.pools import pooled_classes, totals_of
 
 RESOURCES = (VCPU, MEMORY_MB, DISK_GB)
 SAMPLES = 100
@@ -69,7 +70,7 @@ class Replay:
 
     def run(self, events: Sequence[Event]) -> Iterator[Sample]:
         """Yields a sample at the start, at the end, and evenly between."""
-        probes = _commonest_flavors(events)
+        probes = _commonest_flavors(events, pooled_classes(self._cache.fleet))
         stride = max(len(events) // SAMPLES, 1)
         yield self._sample(0, probes)
         in_turn = progress.over(events, "Replaying the requests")
@@ -123,12 +124,11 @@ class Replay:
         is_full = np.logical_and.reduce([is_up, *(~self._fitting(probe) for probe in probes)])
         used, stranded = {}, {}
         for resource in RESOURCES:
-            usage = fleet.resource_usage(resource)
-            counted = is_up & np.isfinite(usage.limit)
-            if total := usage.limit[counted].sum():
-                used[resource] = float(usage.used[counted].sum() / total)
-                free = np.maximum(usage.free, 0)
-                stranded[resource] = float(free[counted & is_full].sum() / total)
+            counted = is_up & np.isfinite(fleet.resource_usage(resource).limit)
+            totals = totals_of(fleet, resource, counted, is_full)
+            if totals.limit:
+                used[resource] = totals.used / totals.limit
+                stranded[resource] = totals.stranded / totals.limit
         in_use = int(np.count_nonzero(fleet.figures.num_instances))
         return Sample(events, self._placed, self._refused, in_use, used, stranded)
 
@@ -139,7 +139,7 @@ class Replay:
             return self._cache.fleet.mask_of([])
 
 
-def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
+def _commonest_flavors(events: Sequence[Event], pooled: set[str]) -> list[Request]:
     """Returns a request for one instance of each common flavor, with no group, hint or zone."""
     requests = [action for _, action, _ in events if isinstance(action, Request)]
     shapes = [repr((request.flavor, request.demand)) for request in requests]
@@ -152,6 +152,7 @@ def _commonest_flavors(events: Sequence[Event]) -> list[Request]:
             granular=like.granular,
             hardware=like.hardware,
             image=like.image,
+            pooled_classes=tuple(filter(like.demand.resources.get, sorted(pooled))),
             is_prefiltered=True,
         )
         for shape, _ in collections.Counter(shapes).most_common(PROBED_FLAVORS)

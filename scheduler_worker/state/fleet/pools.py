@@ -5,9 +5,11 @@ keeps one claim from changing every node. What a pool really has left is worked 
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_worker.model.report import SharedPool
 from scheduler_worker.state.columns.table import Column, Mask
 from scheduler_worker.state.fleet.fleet import Change, Fleet
 from scheduler_worker.state.fleet.state import HostState
@@ -19,6 +21,37 @@ def pooled_classes(fleet: Fleet) -> set[str]:
     return set[str]().union(*(found.values[code] for code in np.unique(found.codes).tolist()))
 
 
+class Totals(NamedTuple):
+    """The figures of one resource class on some nodes together."""
+
+    limit: float
+    used: float
+    # This much is free, but only nodes that are full could use it.
+    stranded: float
+
+
+def totals_of(fleet: Fleet, resource: str, nodes: Mask, is_full: Mask) -> Totals:
+    """Adds up what the nodes have to themselves, and each of their pools once."""
+    usage = fleet.resource_usage(resource)
+    limit, used, shared = usage.limit, usage.used, Totals(0, 0, 0)
+    if fleet.may_have_pools:
+        room = PoolRoom(fleet, resource, 1)
+        limit, used = limit - room.size, used - room.claimed
+        pools = room.pools_among(nodes)
+        size = sum(room.readings[uuid].size for uuid in pools)
+        cut_off = pools - room.pools_among(nodes & ~is_full)
+        shared = Totals(
+            size,
+            size - sum(room.free[uuid] for uuid in pools),
+            sum(max(room.free[uuid], 0) for uuid in cut_off),
+        )
+    return Totals(
+        shared.limit + float(limit[nodes].sum()),
+        shared.used + float(used[nodes].sum()),
+        shared.stranded + float(np.maximum(limit - used, 0)[nodes & is_full].sum()),
+    )
+
+
 class PoolRoom:
     """How many instances, each taking `amount` of one class, the pools have room for just now.
 
@@ -26,7 +59,7 @@ class PoolRoom:
     """
 
     def __init__(self, fleet: Fleet, resource: str, amount: int) -> None:
-        self._amount = amount
+        self._fleet, self._resource, self._amount = fleet, resource, amount
         groups = fleet.categories(
             ("pools", resource), functools.partial(_pool_ids, resource), Change.USAGE
         )
@@ -41,10 +74,13 @@ class PoolRoom:
         own = np.maximum(own, 0)
         claimed_own = np.where(claimed <= own, claimed, own // amount * amount)
         self._own_room = np.where(self._members, (own - claimed_own) // amount, np.inf)
+        # These have the size of each node's pools, and what the node's claims take from them.
+        self.size, self.claimed = size, np.where(self._members, claimed - claimed_own, 0)
 
-        # This has what each pool has left, by its UUID.
-        self.free = self._latest_readings(fleet, resource, read_at)
-        for pools, taken in self._by_group(claimed - claimed_own - freed):
+        # These have the newest report of each pool and what it has left now, by its UUID.
+        self.readings = self._latest_readings(read_at)
+        self.free: dict[str, float] = {uuid: pool.free for uuid, pool in self.readings.items()}
+        for pools, taken in self._by_group(self.claimed - freed):
             # What fits in no pool has been promised all the same, so the last one goes below zero.
             excess = self._draw(self.free, pools, taken)
             self.free[pools[-1]] -= excess
@@ -78,14 +114,18 @@ class PoolRoom:
             count -= self._draw(free, pools, wanted * self._amount) / self._amount
         return count
 
-    def _latest_readings(self, fleet: Fleet, resource: str, read_at: Column) -> dict[str, float]:
+    def pools_among(self, nodes: Mask) -> set[str]:
+        return {x for code in np.unique(self._codes[nodes]).tolist() for x in self._groups[code]}
+
+    def _latest_readings(self, read_at: Column) -> dict[str, SharedPool]:
         """A pool's nodes report at different times, so the newest figure among them counts."""
         newest = np.full(len(self._groups), -np.inf)
         np.maximum.at(newest, self._codes, read_at)
         rows = np.flatnonzero(self._members & (read_at == newest[self._codes]))
         _, firsts = np.unique(self._codes[rows], return_index=True)
-        pools = (x for row in rows[firsts].tolist() for x in fleet.nodes[row].pools_of(resource))
-        return {pool.uuid: pool.free for pool in sorted(pools, key=lambda pool: pool.read_at)}
+        nodes = (self._fleet.nodes[row] for row in rows[firsts].tolist())
+        pools = (pool for node in nodes for pool in node.pools_of(self._resource))
+        return {pool.uuid: pool for pool in sorted(pools, key=lambda pool: pool.read_at)}
 
     def _by_group(self, column: Column) -> list[tuple[tuple[str, ...], float]]:
         """Adds the column up for each group that has pools. Those with the fewest come first."""

@@ -6,25 +6,12 @@ from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.planning import capacity
 from scheduler_worker.service.nova.claims import PlacementClaims
-from tests.support.builders import Cloud, instance
+from tests.support.builders import Cloud
 from tests.support.holds import Site, hint, member
 from tests.support.plans import host, manage_fleet, moves, run_on_fleet
+from tests.support.pools import guest, pooled
 
 SMALL = "--vcpus", 1, "--ram", 512, "--disk", 40
-
-
-def pooled(name, *instances, free, own=0, read_at=1, uuids=("ceph",), **fields):
-    """A host with `own` GB of disk to itself, and pools of 1,000 GB."""
-    pools = [
-        {"uuid": x, "resource": "DISK_GB", "size": 1000, "free": free, "read_at": read_at}
-        for x in uuids
-    ]
-    disk = {"total": own + 1000 * len(pools), "used": 0, "allocation_ratio": 1}
-    return host(name, *instances, inventories={"DISK_GB": disk}, shared_pools=pools, **fields)
-
-
-def guest(name):
-    return instance(name, root_gb=40)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +131,52 @@ def test_a_deletion_in_a_simulation_frees_the_pool(tmp_path):
     hosts = [pooled("a", guest("x"), free=0), pooled("b", free=0)]
     _, (run,) = run_on_fleet(tmp_path, hosts, "simulate", tmp_path / "boots")
     assert (run["placed"], run["refused"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "used", "stranded"),
+    [
+        pytest.param([pooled(x, free=240) for x in "abc"], 80, 0, id="one pool"),
+        pytest.param([pooled(x, free=70) for x in "abc"], 97, 3, id="too little is left"),
+        pytest.param(
+            [pooled("a", free=900), pooled("b", free=240, read_at=2, enabled=False)],
+            80,
+            0,
+            id="the newest figure counts",
+        ),
+        pytest.param([pooled(x, free=200, own=500) for x in "ab"], 42, 0, id="local disks as well"),
+        pytest.param(
+            [pooled("a", free=240, memory_mb=512), pooled("b", free=240, memory_mb=256)],
+            80,
+            20,
+            id="all of its hosts are full",
+        ),
+        pytest.param(
+            [pooled("a", free=240), pooled("b", free=240, memory_mb=256)],
+            80,
+            0,
+            id="one of its hosts is full",
+        ),
+        pytest.param(
+            [pooled("a", free=240), pooled("b", free=0, uuids=["nfs"], enabled=False)],
+            80,
+            0,
+            id="no host of a pool is up",
+        ),
+    ],
+)
+def test_a_simulation_counts_a_pool_once_by_what_it_has_left(tmp_path, hosts, used, stranded):
+    (tmp_path / "boots").write_text('{"vcpus": 1, "ram": 512, "disk": 40}\n')
+    _, (run,) = run_on_fleet(tmp_path, hosts, "simulate", tmp_path / "boots")
+    assert (run["disk_used_percent"], run["disk_stranded_percent"]) == (used, stranded)
+
+
+def test_a_simulation_and_the_list_of_hosts_agree(tmp_path):
+    (tmp_path / "boots").write_text('{"delete": "x"}\n{"vcpus": 1, "ram": 512, "disk": 40}\n')
+    hosts = [pooled("a", guest("x"), free=200), pooled("b", free=200), host("c")]
+    _, (run,) = run_on_fleet(tmp_path, hosts, "simulate", tmp_path / "boots")
+    listed = manage_fleet(tmp_path, hosts, "host", "list").out
+    assert f"{run['disk_used_percent']:.0f}% of the disk" in listed
 
 
 def test_the_totals_count_a_pool_once(tmp_path):
