@@ -255,6 +255,9 @@ def _estimate(engine: Engine, draft: Draft, request: Request) -> Callable[[Mask]
     if not reserve or room is None:
         return None
     beside, pools = RoomBesideReserve(reserve, one, room), pool_rooms(draft.cache.fleet, one)
+    for pool, kept in reserve.kept_in_pools(one.demand.resources).items():
+        if pool.resource in pools:
+            pools[pool.resource].free[pool.uuid] -= kept
     return lambda nodes: int(
         min([beside.on(nodes), *(x.total(room * nodes) for x in pools.values())])
     )

@@ -9,6 +9,7 @@ from scheduler_worker.planning.failover.fallbacks import Domain
 from scheduler_worker.planning.failover.needs import Census, Need
 from scheduler_worker.plugin import HostState
 from scheduler_worker.state.cache import HostCache
+from scheduler_worker.state.fleet.pools import pool_ids, sole_pools
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,7 +33,8 @@ def _whereabouts(node: HostState) -> object:
         facts.cpu_info,
         bool(node.report.hardware.cells),
     )
-    return facts.labels, node.aggregates, node.zones, machine
+    pools = node.report.shared_pools and (pool_ids(node), sole_pools(node))
+    return facts.labels, node.aggregates, node.zones, machine, pools
 
 
 class DomainBook:
@@ -55,7 +57,7 @@ class DomainBook:
         return self._counted[node].domains
 
     def has_moved(self, node: HostState) -> bool:
-        """Whether the node may now be in other domains, be they ours or those of a group's rule."""
+        """Whether the node may now be in other pools, or in other domains of ours or of a rule."""
         return node not in self._counted or self._counted[node].whereabouts != _whereabouts(node)
 
     def need_of(self, uuid: str, node: HostState) -> Need | None:

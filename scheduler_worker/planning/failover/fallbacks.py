@@ -20,8 +20,10 @@ import numpy as np
 from scheduler_worker.engine.filters.rules import Division
 from scheduler_worker.planning.failover.kinds import INSTANCES, Kind
 from scheduler_worker.planning.failover.needs import Census, Need, Ties
+from scheduler_worker.planning.failover.pools import PoolLoads
 from scheduler_worker.planning.failover.room import NO_LOAD, Load, Room
 from scheduler_worker.plugin import HostState, Mask
+from scheduler_worker.state.fleet.pools import nodes_sharing
 
 _FEW_NODES = 200
 
@@ -59,6 +61,11 @@ class Fallbacks:
         """Of two sets of fallbacks for the same instances, that of lower rank is better."""
         count, ram = self.shortfall
         return count + len(self.crowded_out), ram
+
+    def pool_loads(self) -> PoolLoads:
+        """This is worked out afresh, as a node may have changed its pools since it was chosen."""
+        placed = self.placed.items()
+        return PoolLoads((need.kind, *each) for need, nodes in placed for each in nodes.items())
 
     def is_worse_than(self, other: "Fallbacks") -> bool:
         (count, ram), (their_count, their_ram) = self.shortfall, other.shortfall
@@ -132,6 +139,7 @@ class Packer:
     def __init__(self, domain: Domain, room: Room, census: Census, fallbacks: Fallbacks) -> None:
         self.fallbacks = fallbacks
         self._domain, self._room, self._census = domain, room, census
+        self._pools = fallbacks.pool_loads() if room.pools else None
 
     def place(self, need: Need, count: int) -> None:
         """Gives so many more instances of the need a fallback, or notes that they have none."""
@@ -179,6 +187,8 @@ class Packer:
     def _count_fitting(self, need: Need, wanted: int, node: HostState) -> int:
         load = self.fallbacks.loads.get(node, NO_LOAD)
         has = self.fallbacks.placed.get(need, {}).get(node, 0) if need.kind.live_steps else 0
+        if self._pools:
+            wanted = self._pools.count_fitting(need.kind, wanted, node, self._room.pools)
         return self._room.count_fitting(need.kind, wanted, node, load, has)
 
     def _open_nodes(self, kind: Kind, allowed: Mask | None) -> Iterator[HostState]:
@@ -189,6 +199,10 @@ class Packer:
         # One of the first few nearly always has room, so the others are looked at only if needed.
         for stop in start + _FEW_NODES, len(ranks):
             rows = room.by_name[ranks[start:stop]]
+            # This only saves time, as thousands of nodes may share a pool that has no room left.
+            if self._pools and (filled := self._pools.filled(kind, room.pools)):
+                others = ~nodes_sharing(room.fleet, filled)
+                allowed = others if allowed is None else allowed & others
             for at in range(len(rows)) if allowed is None else np.flatnonzero(allowed[rows]):
                 # A node that a rule has skipped may still have room for the next of the kind.
                 if start + at == expected:
@@ -232,6 +246,7 @@ class Packer:
         here = [need for need, nodes in placed.items() if node in nodes]
         if (
             self._room.holds(node, self.fallbacks.loads[node])
+            and not (self._pools and self._pools.overdraws(node, self._room.pools))
             and node not in self._domain.nodes
             and all(need.kind.suitable[node.row] for need in here)
         ):
@@ -261,6 +276,8 @@ class Packer:
         load = fallbacks.loads[node] = fallbacks.loads.get(node, NO_LOAD).plus(
             need.kind, count, node
         )
+        if self._pools:
+            self._pools.add(need.kind, node, count)
         if count > 0:
             return
         fallbacks.first_open.clear()

@@ -42,6 +42,7 @@ from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.columns.table import Rows
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.fleet import Change
+from scheduler_worker.state.fleet.pools import PoolId
 from scheduler_worker.state.hardware.fit import consume
 from scheduler_worker.state.hardware.pci import serves
 from scheduler_worker.state.hardware.release import without_guests
@@ -49,8 +50,8 @@ from scheduler_worker.state.hardware.release import without_guests
 # Limits on the number of a node's instances are counted as if this were a resource class.
 INSTANCES = "instances"
 
-# `room.py` and `needs.py` do the work of these steps. Builds under way soon end, so IoOpsFilter has
-# no say at all. Nor has a shared pool, in which an evacuated instance keeps the room that it has.
+# `room.py`, `needs.py` and `pools.py` do the work of these steps. Builds under way soon end, so
+# IoOpsFilter has no say at all.
 _SKIPPED_STEPS = (
     ComputeFilter,
     OpenNodeCheck,
@@ -91,6 +92,7 @@ class Sample(NamedTuple):
     node: HostState
     # The ids of the placement rules' groups that it is in.
     rule_ids: tuple[str, ...]
+    home_pools: tuple[PoolId, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,6 +108,8 @@ class Kind:
     live_steps: tuple[Filter, ...] = ()
     # Those parts of the request that the live steps and the rules may read, in words.
     particulars: str = ""
+    # The instances have their room in these shared pools already.
+    home_pools: tuple[PoolId, ...] = ()
 
     def __post_init__(self) -> None:
         self.amounts = amounts_of(self.request)
@@ -118,7 +122,7 @@ class Kind:
         by_name = np.empty_like(nodes)
         by_name[name_rank] = nodes
         # Two kinds with the same key are one.
-        self.key = self.size, self.particulars, np.packbits(by_name).tobytes()
+        self.key = self.size, self.particulars, self.home_pools, np.packbits(by_name).tobytes()
         # Kinds get their fallbacks in this order, the hardest first. It depends on nothing that
         # differs from one worker to the next.
         count, cpus = int(np.count_nonzero(nodes)), self.amounts[False].get(VCPU, 0)
@@ -203,6 +207,7 @@ class Kinds:
 
     def _kind_of(self, sample: Sample, now: float) -> Kind | None:
         if kind := self._judge_sample(sample, now):
+            kind.home_pools = sample.home_pools
             kind.suit(kind.suitable, self._cache.fleet.name_rank)
             self._all.add(kind)
         return kind

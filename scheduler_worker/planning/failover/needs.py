@@ -32,6 +32,7 @@ from scheduler_worker.planning.moves.guests import server_group_of
 from scheduler_worker.plugin import HostState, Mask
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.pools import sole_pools
 from scheduler_worker.state.groups.members import MemberRecord
 
 
@@ -84,7 +85,7 @@ class Census:
             )
             self._last_place = (
                 node.report,
-                (machine.cell, machine.hypervisor, machine.cpu.arch, has_cells),
+                (machine.cell, machine.hypervisor, machine.cpu.arch, has_cells, sole_pools(node)),
             )
         return self._last_place[1]
 
@@ -107,7 +108,7 @@ class Census:
         try:
             kind = self.kinds.by_description[key]
         except KeyError:
-            kind = self.kinds.add(key, Sample(description, node, rule_ids), now)
+            kind = self.kinds.add(key, Sample(description, node, rule_ids, sole_pools(node)), now)
         if kind is None:
             return None
         if not (groups or (listed and listed.group)):

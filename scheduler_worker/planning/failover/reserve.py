@@ -10,7 +10,7 @@ import heapq
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import os_traits
@@ -27,6 +27,7 @@ from scheduler_worker.plugin import HostState, Mask
 from scheduler_worker.state.cache import HostCache
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.fleet import Change
+from scheduler_worker.state.fleet.pools import PoolId, pool_ids
 
 # When a node's facts change, so many samples are judged again at once. `tidy` does the others.
 _REVIEWS_AT_ONCE = 100
@@ -102,6 +103,11 @@ class Reserve:
             self._wanted = functools.reduce(np.logical_or, masks.values(), self._fleet.mask_of(()))
         return self._wanted
 
+    def kept_in_pools(self, amounts: Mapping[str, int]) -> dict[PoolId, int]:
+        """Returns what each pool must keep free once an instance with these amounts is in it."""
+        kept = self.reserved.in_pools
+        return {x: max(kept.get(x, 0), amounts.get(x.resource, 0)) for x in self.room.pools}
+
     @contextlib.contextmanager
     def withholding(self, nodes: Callable[[], Mask]) -> Iterator[None]:
         """For a plan: within the block, the nodes that the function returns count as disabled."""
@@ -173,17 +179,32 @@ class Reserve:
         for node in map(fleet.nodes.__getitem__, rows):
             self._uncounted.setdefault(node, False)
             self.domains.doubt_node(node, self.reserved.spoiled_on(node, self.room))
+        if fleet.may_have_pools:
+            self._notice_pools(rows)
         if changes.latest[Change.FACTS] != self._facts_tick:
             self._notice_facts()
         self._tick = tick
+
+    def _notice_pools(self, rows: list[int]) -> None:
+        """A change on any node of a pool may spoil the fallbacks on all its other nodes."""
+        # A node's pools are not among its facts, and another pool may mean more room.
+        self.growths += sum(self._notice_move(self._fleet.nodes[row]) for row in rows)
+        for pool, domain in self.reserved.spoiled_pools(self.room):
+            for node in domain.fallbacks.loads:
+                if pool in pool_ids(node):
+                    self.domains.doubt_node(node, [domain])
+
+    def _notice_move(self, node: HostState) -> bool:
+        if has_moved := self.domains.has_moved(node):
+            self._uncounted[node] = True
+            self.domains.doubt_node(node, self.reserved.senders(node))
+        return has_moved
 
     def _notice_facts(self) -> None:
         """Some hosts' facts change with every report, so this must not cost much each time."""
         fleet, kinds = self._fleet, self.census.kinds
         for row in fleet.changes.rows_since(self._facts_tick, Change.FACTS, len(fleet)).tolist():
-            if self.domains.has_moved(node := fleet.nodes[row]):
-                self._uncounted[node] = True
-                self.domains.doubt_node(node, self.reserved.senders(node))
+            self._notice_move(fleet.nodes[row])
         self._facts_tick = fleet.changes.latest[Change.FACTS]
         if len(kinds.by_description) <= _FEW_SAMPLES or abs(self.now - self._reviewed_at) >= 1:
             kinds.begin_review()
@@ -259,6 +280,8 @@ class Reserve:
 
     def _install(self, domain: Domain, fallbacks: Fallbacks, is_packed: bool) -> None:
         self.reserved.replace(domain, domain.fallbacks.loads, fallbacks.loads)
+        if self._fleet.may_have_pools:
+            self.reserved.replace_in_pools(domain, fallbacks.pool_loads().needs)
         self.unrebuildable += sum(fallbacks.unrebuildable.values())
         self.unrebuildable -= sum(domain.fallbacks.unrebuildable.values())
         if fallbacks.homeless or domain in self.short:

@@ -1,7 +1,7 @@
-"""The room that each node keeps: the most that any one domain would send it."""
+"""The room that each node or shared pool keeps: the most that any one domain would send it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from scheduler_worker.planning.failover.fallbacks import Domain
 from scheduler_worker.planning.failover.room import Load, Room
 from scheduler_worker.plugin import Column, HostState, Mask
 from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.pools import PoolId
 from scheduler_worker.state.hardware.any_order import GuestCounts, fit_in_any_order
 
 T = TypeVar("T")
@@ -53,6 +54,26 @@ class Reserved:
         self._loads: dict[HostState, _Loads] = {}
         # For each resource, this has what every node keeps.
         self.columns: dict[str, Column] = {}
+        self._pool_loads: dict[PoolId, _Loads] = {}
+
+    @property
+    def in_pools(self) -> dict[PoolId, int]:
+        return {pool: loads.largest[pool.resource] for pool, loads in self._pool_loads.items()}
+
+    def spoiled_pools(self, room: Room) -> Iterator[tuple[PoolId, Domain]]:
+        """Yields each pool with each domain for which it no longer has the room."""
+        for pool, kept in self.in_pools.items():
+            if (free := room.pools.get(pool, 0)) < kept:
+                loads = self._pool_loads[pool].by_domain.items()
+                yield from ((pool, x) for x, load in loads if free < load.amounts[pool.resource])
+
+    def replace_in_pools(self, domain: Domain, needs: Mapping[PoolId, int]) -> None:
+        for pool in {*needs, *self._pool_loads}:
+            loads = self._pool_loads.get(pool) or self._pool_loads.setdefault(pool, _Loads())
+            load = Load({pool.resource: needs[pool]}, frozenset()) if pool in needs else None
+            loads.replace(domain, load)
+            if not loads.by_domain:
+                del self._pool_loads[pool]
 
     def on(self, node: HostState) -> Mapping[str, int]:
         return self._loads[node].largest if node in self._loads else {}

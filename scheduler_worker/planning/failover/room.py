@@ -14,10 +14,12 @@ from scheduler_worker.engine.filters.pci import PciPassthroughFilter
 from scheduler_worker.engine.filters.providers import ProviderCheck
 from scheduler_worker.engine.guard import capacity_under, passing
 from scheduler_worker.planning.failover.kinds import INSTANCES, Amounts, Kind
+from scheduler_worker.planning.failover.pools import free_in_pools
 from scheduler_worker.plugin import Column, Filter, HostState, Mask
 from scheduler_worker.state.columns.table import Rows
 from scheduler_worker.state.draft import Draft
 from scheduler_worker.state.fleet.fleet import Fleet
+from scheduler_worker.state.fleet.pools import PoolId, nodes_sharing
 from scheduler_worker.state.hardware.any_order import GuestCounts, fit_in_any_order, with_more
 
 # These steps are asked only whether one guest fits, since counting would take them too long.
@@ -80,6 +82,8 @@ class Room:
         self.fleet = draft.cache.fleet
         self.usable = usable
         self.by_name = by_name
+        # This has what each shared pool has left. In most fleets it is empty.
+        self.pools = free_in_pools(draft) if self.fleet.may_have_pools else {}
         self._limits = limits
         self._free: dict[str, Column] = {}
         self._open: dict[Kind, Rows] = {}
@@ -91,7 +95,9 @@ class Room:
         return self._free[resource]
 
     def has_grown_from(self, earlier: "Room", rows: list[int]) -> bool:
-        """Whether any of these nodes has more of something free. The rows must mean the same."""
+        """Whether a pool or one of these nodes has more free. The rows must mean the same."""
+        if any(free > earlier.pools.get(pool, 0) for pool, free in self.pools.items()):
+            return True
         gained = self.usable[rows] > earlier.usable[rows]
         for resource, before in earlier._free.items():
             gained |= self.free(resource)[rows] > before[rows]
@@ -109,11 +115,23 @@ class Room:
             nodes &= (free - kept[resource] if resource in kept else free) >= amount
         return nodes
 
+    def with_pool_room(
+        self, nodes: Mask, amounts: Mapping[str, int], kept: Mapping[PoolId, int]
+    ) -> Mask:
+        """Returns those of the nodes whose pools have the amounts free, besides what is `kept`."""
+        full = [
+            pool
+            for pool, free in self.pools.items()
+            if (amount := amounts.get(pool.resource)) and free - kept.get(pool, 0) < amount
+        ]
+        return nodes & ~nodes_sharing(self.fleet, full) if full else nodes
+
     def open_to(self, kind: Kind) -> Rows:
         """Returns the nodes that have room for one of the kind, as ascending ranks by name."""
         if kind not in self._open:
             search = start_search(self.draft, kind.request)
-            search.candidates = kind.suitable & self.nodes_with(kind.amounts, {})
+            nodes = kind.suitable & self.nodes_with(kind.amounts, {})
+            search.candidates = self.with_pool_room(nodes, kind.request.demand.resources, {})
             for step in kind.live_steps:
                 search.candidates = passing(step, search)
                 if not isinstance(step, _SLOW_TO_COUNT):

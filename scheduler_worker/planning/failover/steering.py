@@ -20,6 +20,9 @@ _MANY_NODES, _MANY_NODES_WITH_HARDWARE, _MANY_RESERVES = 4, 32, 2
 def outside_the_reserve(reserve: Reserve, request: Request) -> Mask:
     """Returns the nodes that could take the instance and still keep all of their reserve."""
     nodes = reserve.room.nodes_with(amounts_of(request), reserve.reserved.columns)
+    if reserve.room.pools:
+        amounts = request.demand.resources
+        nodes = reserve.room.with_pool_room(nodes, amounts, reserve.kept_in_pools(amounts))
     if request.hardware:
         nodes &= ~reserve.reserved.nodes_keeping_hardware()
     for group_id in _group_ids(request):
@@ -37,7 +40,8 @@ def has_plenty(reserve: Reserve, request: Request, outside: Mask) -> bool:
             enough = _MANY_RESERVES * kept.sum()
             if count * amount < enough > (reserve.room.free(resource) - kept)[outside].sum():
                 return False
-    return True
+    pools = reserve.reserved.in_pools.items()
+    return all(reserve.room.pools.get(x, 0) - kept >= _MANY_RESERVES * kept for x, kept in pools)
 
 
 def failed_domain(reserve: Reserve, node: HostState) -> Domain:
@@ -94,7 +98,9 @@ def _beside(reserve: Reserve, request: Request, domain: Domain) -> Mask:
     loads = domain.fallbacks.loads.items()
     full = (node for node, load in loads if not reserve.room.holds(node, load.plus(kind, 1, node)))
     kept = _kept_for_members(reserve, [domain], _group_ids(request))
-    return ~(reserve.cache.fleet.mask_of(full) | kept)
+    nodes = ~(reserve.cache.fleet.mask_of(full) | kept)
+    needs = domain.fallbacks.pool_loads().needs if reserve.room.pools else {}
+    return reserve.room.with_pool_room(nodes, request.demand.resources, needs)
 
 
 def _kept_for_members(

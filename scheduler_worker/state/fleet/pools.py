@@ -5,6 +5,7 @@ keeps one claim from changing every node. What a pool really has left is worked 
 """
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,30 @@ def pooled_classes(fleet: Fleet) -> set[str]:
     """Returns the resource classes that some node can take from a pool."""
     found = fleet.categories(_classes_of, _classes_of, Change.USAGE)
     return set[str]().union(*(found.values[code] for code in np.unique(found.codes).tolist()))
+
+
+class PoolId(NamedTuple):
+    resource: str
+    uuid: str
+
+
+def pool_ids(node: HostState) -> tuple[PoolId, ...]:
+    return tuple(PoolId(pool.resource, pool.uuid) for pool in node.report.shared_pools)
+
+
+def sole_pools(node: HostState) -> tuple[PoolId, ...]:
+    """Returns the pools that the node's instances are sure to be in, as it has no other supply."""
+    return tuple(
+        PoolId(pool.resource, pool.uuid)
+        for pool in node.report.shared_pools
+        if node.resource_usage()[pool.resource].limit - pool.size < 1
+    )
+
+
+def nodes_sharing(fleet: Fleet, pools: Iterable[PoolId]) -> Mask:
+    """Returns the nodes that have any of these pools."""
+    wanted, groups = frozenset(pools), fleet.categories(pool_ids, pool_ids, Change.USAGE)
+    return groups.among(each for each in groups.values if not wanted.isdisjoint(each))
 
 
 class Totals(NamedTuple):
@@ -61,7 +86,7 @@ class PoolRoom:
     def __init__(self, fleet: Fleet, resource: str, amount: int) -> None:
         self._fleet, self._resource, self._amount = fleet, resource, amount
         groups = fleet.categories(
-            ("pools", resource), functools.partial(_pool_ids, resource), Change.USAGE
+            ("pools", resource), functools.partial(_uuids_of, resource), Change.USAGE
         )
         read_at, size, freed, claimed = fleet.derive(
             ("pools", resource), functools.partial(_figures, resource), Change.USAGE, width=4
@@ -148,7 +173,7 @@ def _classes_of(node: HostState) -> frozenset[str]:
     return frozenset(pool.resource for pool in node.report.shared_pools)
 
 
-def _pool_ids(resource: str, node: HostState) -> tuple[str, ...]:
+def _uuids_of(resource: str, node: HostState) -> tuple[str, ...]:
     return tuple(sorted(pool.uuid for pool in node.pools_of(resource)))
 
 

@@ -61,10 +61,11 @@ def test_a_pool_and_a_group_both_limit_the_count(tmp_path):
 
 @pytest.mark.parametrize("seconds", [20, 0])
 def test_beside_a_reserve_the_pool_limits_counts_and_estimates(tmp_path, monkeypatch, seconds):
+    """The pool has room for three, and keeps that of one for an evacuation."""
     monkeypatch.setattr(capacity, "_SECONDS_WITH_RESERVE", seconds)
     hosts, config = [pooled(x, free=130) for x in "abc"], {"failover": {"scope": "host"}}
     _, answer = run_on_fleet(tmp_path, hosts, "capacity", *SMALL, config=config)
-    assert (answer["instances"], answer["is_exact"]) == (3, bool(seconds))
+    assert (answer["instances"], answer["is_exact"]) == (2, bool(seconds))
 
 
 def test_a_hold_keeps_no_more_than_the_pool_has():
