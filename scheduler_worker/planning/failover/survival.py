@@ -1,7 +1,7 @@
 """Finds the instances that could not be evacuated if a host, or a whole domain, failed."""
 
 from collections import Counter
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterator
 from typing import NamedTuple
 
 from scheduler_worker.model import progress
@@ -85,7 +85,7 @@ def survive(
     title = f"Trying the loss of each {domains.noun}"
     for name, nodes in progress.over(sorted(by_domain.items()), title):
         # Slots and claims are on the nodes too, but Nova evacuates only what has been built.
-        listed = {uuid for node in nodes for uuid in node.listed}
+        listed = {uuid for node in nodes for uuid in to_rebuild(mover, node)}
         running = [each for each in mover.guests.on(nodes) if each.uuid in listed]
         guests = list(map(mover.guests.to_evacuate, running))
         # A guest is sure to find a target if it has more than can fail or be filled by other
@@ -110,6 +110,17 @@ def survive(
             name, homeless, unrebuildable, undescribed, not_listed, len(running) + not_listed, {}
         )
         yield loss._replace(lacking=_total_demand(guests, loss.no_room))
+
+
+def to_rebuild(mover: Mover, node: HostState) -> Collection[str]:
+    """Returns the instances that the node lists, except those evacuated since it fell silent."""
+    if node not in mover.outages:
+        return node.listed
+    return [
+        uuid
+        for uuid in node.listed
+        if not any(uuid in x.listed and x not in mover.outages for x in mover.fleet.locate(uuid))
+    ]
 
 
 def _total_demand(guests: list[Guest], uuids: set[str]) -> dict[str, int]:

@@ -146,6 +146,28 @@ def test_survive_does_not_call_a_lack_of_facts_a_loss(tmp_path):
     assert out.endswith("For 2 of 2 hosts, too little is known to tell: a, b.\n")
 
 
+def test_survive_says_that_it_leaves_no_room_for_the_instances_of_a_host_that_is_down(tmp_path):
+    """Either instance would fit on c, but not both. The empty host is no room either."""
+    down = {"enabled": False, "outage": "down"}
+    hosts = [host("a", instance("x", 12 * GB), **down), host("b", instance("y", 12 * GB))]
+    hosts += [host("empty", **down)]
+    assert "2 of 3 hosts cannot be lost: a, b." in manage_fleet(tmp_path, hosts, "survive").out
+    out = manage_fleet(tmp_path, [*hosts, host("c")], "survive").out
+    assert (
+        "These hosts are down already, with 1 instance still to evacuate: a. The loss of any other "
+        "host was tried without leaving room for that."
+    ) in " ".join(out.split())
+
+
+@pytest.mark.parametrize("outage", ["down", "stale"])
+def test_survive_does_not_evacuate_again_what_a_dead_host_still_lists(tmp_path, outage):
+    hosts = [host("a", instance("x", 12 * GB), enabled=False, outage=outage)]
+    hosts += [host("b", instance("x", 12 * GB))]
+    _, rows = run_on_fleet(tmp_path, hosts, "survive")
+    assert [(row["running"], row["homeless"]) for row in rows] == [(0, 0), (1, 1)]
+    assert "down already" not in manage_fleet(tmp_path, hosts, "survive").out
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
