@@ -145,7 +145,8 @@ class FailoverCheck(Check, AmendsClaims, OpensReserve, VetoesPicks):
         vetoed = search.fleet.mask_of(domain.nodes if is_alike else [host])
         # A domain that cannot spare its room on one node can seldom spare that on another.
         if np.count_nonzero(search.candidates) > FEW_VETOES:
-            vetoed |= search.fleet.mask_of(domain.fallbacks.loads) & ~outside
+            others = ~search.fleet.mask_of(domain.fallbacks.loads)
+            vetoed |= ~(steering.sparing_pools(reserve, search.request, domain, others) | outside)
         return vetoed
 
     def amend(self, claim: Claim, host: HostState, search: Search) -> Claim:

@@ -98,7 +98,11 @@ def _beside(reserve: Reserve, request: Request, domain: Domain) -> Mask:
     loads = domain.fallbacks.loads.items()
     full = (node for node, load in loads if not reserve.room.holds(node, load.plus(kind, 1, node)))
     kept = _kept_for_members(reserve, [domain], _group_ids(request))
-    nodes = ~(reserve.cache.fleet.mask_of(full) | kept)
+    return sparing_pools(reserve, request, domain, ~(reserve.cache.fleet.mask_of(full) | kept))
+
+
+def sparing_pools(reserve: Reserve, request: Request, domain: Domain, nodes: Mask) -> Mask:
+    """Returns those of the nodes whose pools have room for the instance and for the domain."""
     needs = domain.fallbacks.pool_loads().needs if reserve.room.pools else {}
     return reserve.room.with_pool_room(nodes, request.demand.resources, needs)
 

@@ -1,11 +1,14 @@
 """The reserve, where hosts take their disk from shared pools."""
 
 import contextlib
+import os
 import random
+from unittest import mock
 
 import pytest
 
 from scheduler_worker.model.errors import NoValidHost
+from scheduler_worker.planning.failover.reserve import Reserve
 from scheduler_worker.service.nova.claims import PlacementClaims
 from scheduler_worker.service.scheduler import RefusedDecision
 from tests.support.builders import Service, instance, new_uuids
@@ -130,6 +133,15 @@ def test_the_hosts_of_a_full_pool_do_not_use_up_the_tries_of_a_boot():
     assert cloud.select(root_gb=40)[0].startswith("b")
 
 
+def test_one_try_refuses_all_the_hosts_of_a_pool_that_is_down_to_its_reserve(monkeypatch):
+    cloud = site(*(pooled(f"h{n}", guest(f"x{n}"), free=60) for n in range(20)))
+    tries = mock.create_autospec(Reserve.first_to_suffer, side_effect=Reserve.first_to_suffer)
+    monkeypatch.setattr(Reserve, "first_to_suffer", tries)
+    with pytest.raises(NoValidHost):
+        cloud.select(root_gb=40)
+    assert 0 < tries.call_count < 5
+
+
 def test_the_reserve_follows_a_pool_that_only_some_other_host_reports_on():
     cloud = site(three(free=40), pooled("b", free=40), pooled("c", free=40))
     assert short(cloud) == 0
@@ -160,7 +172,7 @@ def test_an_evacuee_leaves_a_pool_to_the_instance_that_needs_it():
     assert cloud.select(uuids=["small"], root_gb=40, ignore_hosts=["a"]) == ["d"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FAILOVER_SEEDS", 8))))
 def test_a_fleet_that_was_filled_to_refusal_passes_survive(tmp_path, seed):
     rng = random.Random(seed)
     scope, names = rng.choice(["host", "rack"]), [f"h{n}" for n in range(rng.randint(4, 9))]
