@@ -36,6 +36,7 @@ from scheduler_worker.planning.moves.restrictions import FillCheck, Restrictions
 from scheduler_worker.planning.moves.soft_rules import has_soft_rule, soft_penalties
 from scheduler_worker.plugin import Column, Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
+from scheduler_worker.state.fleet.pools import pool_ids
 from scheduler_worker.state.topology.occupancy import Locator
 
 # These errors concern one instance, so the plan goes on without it. Any other error, such as that
@@ -435,7 +436,8 @@ class Mover:
             self.has_met_reserve = True
             return False
         # After its first move a guest has only a claim, whose room `lift` gives back.
-        if guest.home and (source is None or guest.uuid in source.listed):
+        is_first_move = source is None or guest.uuid in source.listed
+        if guest.home and is_first_move and _frees_pools(guest, guest.home, target):
             self.draft.free_pools(guest.home, guest.request)
         if source:
             self.draft.lift(guest.uuid, source, guest.request)
@@ -516,3 +518,8 @@ def total_penalty(moves: Iterable[Move]) -> float:
 def cost(moves: list[Move]) -> tuple[int, float, int]:
     """Returns a key that sorts plans by number of moves, then soft penalty, then RAM moved."""
     return len(moves), max(total_penalty(moves), 0), sum(move.guest.ram for move in moves)
+
+
+def _frees_pools(guest: Guest, home: HostState, target: HostState) -> bool:
+    """A server that is evacuated out of a pool leaves its disk there until its old host is back."""
+    return guest.move_kind != "evacuate" or set(pool_ids(home)) <= set(pool_ids(target))

@@ -6,7 +6,7 @@ from scheduler_worker.bus.wire.report import read_report
 from scheduler_worker.model.errors import InvalidRequest, NoValidHost
 from scheduler_worker.planning import capacity
 from scheduler_worker.service.nova.claims import PlacementClaims
-from tests.support.builders import Cloud
+from tests.support.builders import Cloud, instance
 from tests.support.holds import Site, hint, member
 from tests.support.plans import host, manage_fleet, moves, run_on_fleet
 from tests.support.pools import guest, pooled
@@ -124,6 +124,22 @@ def test_an_evacuation_within_a_pool_needs_room_but_takes_none(tmp_path, free, h
     hosts = [pooled("a", *map(guest, "xyz"), free=free), *(pooled(x, free=free) for x in "bcdefg")]
     _, rows = run_on_fleet(tmp_path, hosts, "survive")
     assert rows[0]["homeless"] == homeless
+
+
+def test_an_evacuation_out_of_a_pool_gives_it_no_room_back(tmp_path):
+    """Only `c` has room for a disk, and only `b` has the RAM for the smaller guest afterwards."""
+    large, small = (instance(x, root_gb=40, memory_mb=ram) for x, ram in [("x", 2048), ("y", 512)])
+    hosts = [
+        pooled("a", large, small, free=0),
+        pooled("b", free=0, memory_mb=512),
+        host("c", memory_mb=2048),
+    ]
+    _, rows = run_on_fleet(tmp_path, hosts, "survive")
+    assert rows[0]["homeless"] == 1
+
+
+def test_a_host_whose_disks_are_all_in_a_pool_draws_no_warning(tmp_path):
+    assert not manage_fleet(tmp_path, [pooled("a", guest("x"), free=960)], "host", "list").err
 
 
 def test_a_deletion_in_a_simulation_frees_the_pool(tmp_path):

@@ -134,8 +134,10 @@ def check_usage(report: HostReport, warn: Warn) -> None:
         is_a_limit = getattr(report.usage, name) and resource not in report.inventories
         if is_a_limit and getattr(report.usage, f"{name}_used") < flat[f"{name}_used"]:
             warn(f"{name}_used is less than the host's instances take")
+    # What instances take from a shared pool shows in the pool's figures, and not in the host's.
+    pooled = {pool.resource for pool in report.shared_pools}
     for resource, inventory in report.inventories.items():
-        if inventory.used < by_class[resource]:
+        if inventory.used < by_class[resource] and resource not in pooled:
             warn(f"inventories.{resource}.used is less than the host's instances take")
     numa_cells = report.hardware.cells
     if numa_cells and not any(cell.memory_usage for cell in numa_cells):
