@@ -57,7 +57,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             default=["scheduler-agent"],
             help="Where a worker asks for fresh reports. Add `compute` only for Nova 2013.1 hosts.",
         ),
-        number("stale_after", 180, "Seconds without a report until a host is down.", minimum=0.01),
+        number("stale_after", 180, "Seconds without a report until a host is stale.", minimum=0.01),
         number(
             "forget_after",
             86400,
