@@ -10,8 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from scheduler_worker.bus.wire.listing import plain, write_aggregate
 from scheduler_worker.engine.engine import Engine
-from scheduler_worker.engine.filters.where import Conditions, nodes_where
-from scheduler_worker.model.errors import InvalidRequest
+from scheduler_worker.engine.filters.where import Conditions, nodes_named, nodes_where
 from scheduler_worker.model.load import Load
 from scheduler_worker.model.priority import in_slices
 from scheduler_worker.model.records import Aggregate, Claim
@@ -82,12 +81,7 @@ class Listings:
 
     def host(self, name: str) -> list[Json]:
         """Each node of a host, in detail. `name` may also be that of a node."""
-        if nodes := self._inspector.on_cache(_nodes_named, name):
-            return self._redacted(nodes)
-        raise InvalidRequest(
-            f"host: {name!r} has not reported to the scheduler, "
-            "or not for so long that it has left the cache"
-        )
+        return self._redacted(self._inspector.on_cache(_nodes_named, name))
 
     def open_claims(self, after: str, size: int) -> list[Json]:
         """A page of the claims that no report has confirmed."""
@@ -161,7 +155,7 @@ def _claim(claim: Claim, cache: HostCache) -> Json:
 
 
 def _nodes_named(engine: Engine, draft: Draft, name: str) -> list[Json]:
-    nodes = sorted(draft.cache.fleet.named(name), key=lambda node: node.key)
+    nodes = sorted(nodes_named(draft.cache.fleet, name), key=lambda node: node.key)
     reserve = current_reserve(engine, draft)
     return [
         _detail(node, draft.cache, draft.now)

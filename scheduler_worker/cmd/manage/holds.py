@@ -63,9 +63,12 @@ class CreateHold(placing.TakesARequest, _OfOneHold, Showing):
             wanted["project_id"] = names.project_id(
                 wanted.get("project_id"), self.app.credentials, workers.is_behind_nova
             )
-            return workers.create_hold(
+            hold = workers.create_hold(
                 args.name, until=args.until, open=args.open, dry_run=args.dry_run, **wanted
             )
+        if args.dry_run:
+            print("The hold would fit. It has not been made.", file=self.app.stderr)
+        return hold
 
 
 class SetHold(_OfOneHold, Showing):

@@ -42,7 +42,7 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     # A goal that a timer pursues must not keep an operator's command from moving servers.
     gives_way = False
     # This says what `charted` returns.
-    chart_meaning = "the used share of their RAM or CPUs"
+    chart_meaning = "RAM or CPUs in use, whichever is fuller"
     # These are the `_routes` that --apply has shown, until it has said that they have changed.
     _shown: set[tuple[str, str]] | None = None
 
@@ -68,7 +68,7 @@ class PlanCommand(MovesServers, SnapshotCommand, Narrated):
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         plan_flags.add_restrictions(parser)
-        parser.add_argument("--chart", metavar="FILE", help="Draw the load before and after.")
+        parser.add_argument("--chart", metavar="FILE", help="Draw the hosts before and after.")
         parser.add_argument(
             "--apply",
             action="store_true",

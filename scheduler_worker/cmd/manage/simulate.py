@@ -139,8 +139,10 @@ class Simulate(Listing):
 
 def load_chart_module(path: str) -> ModuleType:
     """Imports the module that draws. Call it first, so that a bad --chart fails before the work."""
-    if Path(path).suffix.lower() not in _CHART_FORMATS or not Path(path).parent.is_dir():
-        raise InvalidRequest(f"--chart: name a {', '.join(_CHART_FORMATS)} file in a directory")
+    if Path(path).suffix.lower() not in _CHART_FORMATS:
+        raise InvalidRequest(f"--chart: the name must end in one of {', '.join(_CHART_FORMATS)}")
+    if not (directory := Path(path).parent).is_dir():
+        raise InvalidRequest(f"--chart: there is no directory {str(directory)!r}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--chart needs scheduler-worker[chart] installed")
     from scheduler_worker.planning.simulation import chart

@@ -59,8 +59,9 @@ class Survive(SnapshotCommand, FilteredListing):
         self._has_racks = mover.fleet.has_scope(RACK_KEY) and not args.scope
         self._without_key = sorted({x.host for x in mover.nodes_in_scope if not domains.of(x)})
         self._has_stale = "stale" in mover.outages.values()
-        down = (node for node, state in mover.outages.items() if state == "down")
-        self._waiting = {uuid: node.host for node in down for uuid in to_rebuild(mover, node)}
+        down = [node for node, state in mover.outages.items() if state == "down"]
+        self._down = sorted({node.host for node in down})
+        self._waiting = {uuid for node in down for uuid in to_rebuild(mover, node)}
         claimed = {claim.instance_uuid for claim in mover.draft.cache.claims.open()}
         self._boots = sum(
             all(uuid not in node.listed for node in mover.fleet.locate(uuid)) for uuid in claimed
@@ -109,11 +110,12 @@ class Survive(SnapshotCommand, FilteredListing):
         elif not (lost or unsure):
             which = f"any one of {every}" if len(rows) > 1 else f"{scope} {rows[0]['domain']}"
             yield f"If {which} failed, all of its instances could be built again elsewhere."
+        if self._down:
+            yield f"These hosts are down already, and gave no room: {some_of(self._down)}."
         if self._waiting:
             yield (
-                f"These hosts are down already, with {counted(len(self._waiting), 'instance')} "
-                f"still to evacuate: {some_of(sorted(set(self._waiting.values())))}. The loss of "
-                f"any other {scope} was tried without leaving room for that."
+                f"They have {counted(len(self._waiting), 'instance')} still to evacuate. The loss "
+                f"of any other {scope} was tried without leaving room for that."
             )
         if self._without_key:
             yield f"These hosts have no {scope}, and were not tried: {some_of(self._without_key)}."

@@ -34,6 +34,10 @@ class Workers(Client):
         super().__init__(conf, topic=topic, timeout=timeout)
         if not names_a_broker(conf):
             raise ConfigError("[DEFAULT] transport_url is not set: pass a worker's --config-file")
+        self.read_queue()
+
+    def read_queue(self) -> None:
+        """Asks the broker how many calls are waiting, and how many programs take them."""
         self.queue_depth, self.count = self._bus.queue_state(self._topic)
 
     def check_running(self) -> None:

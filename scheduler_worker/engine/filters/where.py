@@ -8,13 +8,21 @@ from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.state.columns.table import Mask
 from scheduler_worker.state.fleet.fleet import Fleet
-from scheduler_worker.state.fleet.state import ZONE_KEY
+from scheduler_worker.state.fleet.state import ZONE_KEY, HostState
 from scheduler_worker.state.topology.domains import Domains
 
 Conditions = Sequence[tuple[str, str]]
 
 # These keys work too, unless a label or an aggregate gives them a meaning of its own.
 _HOST_KEY, _SHORT_ZONE_KEY = "host", "zone"
+
+
+def nodes_named(fleet: Fleet, name: str) -> tuple[HostState, ...]:
+    """Returns the nodes of the host or node with this name. Raises InvalidRequest."""
+    if nodes := fleet.named(name):
+        return nodes
+    hint = did_you_mean(suggest([name], {node.host for node in fleet.nodes}))
+    raise InvalidRequest(f"No host is named {name!r}.{hint}")
 
 
 def nodes_where(fleet: Fleet, conditions: Conditions) -> Mask:

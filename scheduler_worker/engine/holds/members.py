@@ -34,7 +34,7 @@ def named_members(spec: Spec, cache: HostCache) -> list[HoldMember]:
     # Another project's hold gets the same words as none, so that its name cannot be guessed.
     if not (hold := named_hold(spec, cache)):
         if spec.project_id is None:
-            raise NoValidHost(f"No hold named {name!r} is open to a request that has no project.")
+            raise NoValidHost(f"The request has no project, and so no hold named {name!r}.")
         raise NoValidHost(f"The project has no hold named {name!r}.")
     if member_name and all(member.name != member_name for member in hold.members):
         raise NoValidHost(f"Hold {name!r} has no member {member_name!r}.")

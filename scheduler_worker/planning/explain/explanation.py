@@ -13,10 +13,11 @@ from scheduler_worker.engine.filter_chain import FilterChain
 from scheduler_worker.engine.filters import near_names
 from scheduler_worker.engine.filters.group_scope import GroupScopeCheck
 from scheduler_worker.engine.filters.spelling import Suggestion
+from scheduler_worker.engine.filters.where import nodes_named
 from scheduler_worker.engine.guard import ask
 from scheduler_worker.engine.standings import Standings
 from scheduler_worker.model.decision import SHOWN, Decision, Ranked
-from scheduler_worker.model.errors import InvalidRequest, NoValidHost, PluginFailed
+from scheduler_worker.model.errors import NoValidHost, PluginFailed
 from scheduler_worker.model.holds import HOLD_HINT, MEMBER_HINT
 from scheduler_worker.model.refusal import Step
 from scheduler_worker.model.spec import CHECK_TYPE_HINT
@@ -75,12 +76,7 @@ class Explanation(Value, frozen=True):
 
 def explain(engine: Engine, draft: Draft, request: Request, host: str | None = None) -> Explanation:
     """Explains the request, in the time of a few decisions. The draft is left as it was."""
-    named = draft.cache.fleet.named(host) if host else ()
-    if host and not named:
-        raise InvalidRequest(
-            f"host: {host!r} has not reported to the scheduler, "
-            "or not for so long that it has left the cache"
-        )
+    named = nodes_named(draft.cache.fleet, host) if host else ()
     try:
         with engine.as_offered(draft, request) as offered:
             found = _explain(engine, draft, offered, named)

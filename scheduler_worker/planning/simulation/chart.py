@@ -59,17 +59,20 @@ def draw_loads(
     """Draws loads before and after a plan, each with a caption. Hosts go by their load before."""
     figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
     order = np.argsort(-before[0], kind="stable")
-    panels = figure.subplots(2, sharex=True, sharey=True)
+    panels = figure.subplots(2, sharey=True)
     for panel, title, (load, caption) in zip(
         panels, ("Before", "After"), (before, after), strict=True
     ):
-        panel.stairs(load[order], np.arange(len(order) + 1) - 0.5, fill=True)
+        if len(hosts) <= _NAMED_HOSTS:
+            panel.bar(range(len(hosts)), load[order])
+            panel.set_xticks(range(len(hosts)), [_label(hosts[row]) for row in order], rotation=90)
+        else:  # Thousands of bars would be slow to draw, and too thin to tell apart.
+            panel.stairs(load[order], np.arange(len(order) + 1) - 0.5, fill=True)
         panel.set_title(f"{title}: {caption}", loc="left", fontsize=11)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.spines[["top", "right"]].set_visible(False)
-    if len(hosts) <= _NAMED_HOSTS:
-        panel.set_xticks(range(len(hosts)), [_label(hosts[row]) for row in order], rotation=90)
-    figure.supxlabel(f"Hosts, by {meaning}", fontsize=10)
+    figure.supxlabel("Hosts", fontsize=10)
+    figure.supylabel(meaning, fontsize=10)
     figure.savefig(path)
 
 

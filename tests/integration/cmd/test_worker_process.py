@@ -12,6 +12,7 @@ import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import kombu
 import oslo_messaging
 import psutil
 import pytest
@@ -132,6 +133,17 @@ def test_status_gets_past_a_frozen_worker(start_worker, client, tmp_path):
             assert "queue_consumers" in shown.out, shown.err
     finally:
         frozen.send_signal(signal.SIGCONT)
+
+
+def test_status_fails_if_another_program_takes_calls_too(start_worker, transport_url):
+    worker = start_worker()
+    # It has a low priority, so the broker gives all the calls to the worker.
+    with kombu.Connection(transport_url.replace("rabbit:", "amqp:")) as connection:
+        channel = connection.channel()
+        channel.basic_consume("scheduler", arguments={"x-priority": -1}, callback=print)
+        shown = manage("--config-file", worker.config_path, "status", "-f", "yaml")
+    assert shown.status == 1 and "nova-scheduler still running" in " ".join(shown.out.split())
+    assert manage("--config-file", worker.config_path, "status").status == 0
 
 
 def test_the_threads_keep_to_one_cpu_until_that_is_turned_off(start_worker):

@@ -154,8 +154,8 @@ def test_survive_says_that_it_leaves_no_room_for_the_instances_of_a_host_that_is
     assert "2 of 3 hosts cannot be lost: a, b." in manage_fleet(tmp_path, hosts, "survive").out
     out = manage_fleet(tmp_path, [*hosts, host("c")], "survive").out
     assert (
-        "These hosts are down already, with 1 instance still to evacuate: a. The loss of any other "
-        "host was tried without leaving room for that."
+        "These hosts are down already, and gave no room: a, empty. They have 1 instance still to "
+        "evacuate. The loss of any other host was tried without leaving room for that."
     ) in " ".join(out.split())
 
 
@@ -165,7 +165,7 @@ def test_survive_does_not_evacuate_again_what_a_dead_host_still_lists(tmp_path, 
     hosts += [host("b", instance("x", 12 * GB))]
     _, rows = run_on_fleet(tmp_path, hosts, "survive")
     assert [(row["running"], row["homeless"]) for row in rows] == [(0, 0), (1, 1)]
-    assert "down already" not in manage_fleet(tmp_path, hosts, "survive").out
+    assert "still to evacuate" not in manage_fleet(tmp_path, hosts, "survive").out
 
 
 class Terminal(io.StringIO):

@@ -128,7 +128,7 @@ def test_a_build_failure_penalty_shows_in_the_explanation():
 
 
 def test_an_unknown_host_is_an_error(cloud):
-    with pytest.raises(InvalidRequest, match="'nowhere' has not reported"):
+    with pytest.raises(InvalidRequest, match="No host is named 'nowhere'"):
         explain(cloud, "nowhere")
 
 

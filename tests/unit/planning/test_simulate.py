@@ -229,10 +229,11 @@ def test_an_export_opens_though_it_holds_what_is_now_past_a_limit(simulate):
     assert "Leaving 'b' of the export out: traits" in err
 
 
-def test_a_bad_chart_name_fails_before_the_run(simulate):
-    status, _, err = simulate("--chart", "runs.txt")
+@pytest.mark.parametrize(("name", "cause"), [("runs.txt", ".png"), ("no/runs.png", "directory")])
+def test_a_bad_chart_name_fails_before_the_run(simulate, name, cause):
+    status, _, err = simulate("--chart", name)
     assert status == 1
-    assert err.startswith("--chart: ")
+    assert err.startswith("--chart: ") and cause in err
 
 
 def test_a_name_that_looks_like_a_formula_stays_text_in_csv(simulate, tmp_path):

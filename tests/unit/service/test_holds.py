@@ -77,7 +77,7 @@ def test_a_hold_ends_at_its_time_and_outlives_its_worker_until_then(tmp_path):
 def test_a_request_with_no_project_is_told_that_this_keeps_it_out_of_a_hold():
     site = Site(host("a"))
     site.holds.create("sale", member(), project_id="shop")
-    assert "a request that has no project" in site.refusal(project_id=None, **hint("sale"))
+    assert "The request has no project" in site.refusal(project_id=None, **hint("sale"))
     assert "The project has no hold" in site.refusal(project_id="other", **hint("sale"))
 
 

@@ -27,8 +27,9 @@ from scheduler_worker.planning.moves.plan import Plan
 class Run(MovesServers, PlanningCommand, OfOneRun):
     """Empty each host in turn, run a command for it, and put it back in service.
 
-    The same command goes on with a run that has been stopped, from any machine. It exits 0 only if
-    every host is done. It needs an administrator's credentials.
+    A new run asks first at a terminal, and otherwise starts at once; `plan roll` shows what it
+    would do. The same command goes on with a run that has been stopped, from any machine. It exits
+    0 only if every host is done. It needs an administrator's credentials.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

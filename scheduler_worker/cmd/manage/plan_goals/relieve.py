@@ -20,7 +20,7 @@ class Relieve(PlanCommand):
     """Plan to cool the hosts whose CPUs are measured to be hot: these, or all."""
 
     gives_way = True
-    chart_meaning = "their expected CPU load"
+    chart_meaning = "Expected CPU load"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         plan_flags.add_hosts(parser)
