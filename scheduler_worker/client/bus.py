@@ -148,8 +148,10 @@ def _from_remote_error(name: str, text: str) -> SchedulerError:
     if name == NoValidHost.__name__:
         return NoValidHost.from_message(text)
     if name == oslo_messaging.UnsupportedVersion.__name__:
-        cause = "Either nova-scheduler has answered, or a worker of an older release."
-        return SchedulerError(f"{name}: {text}. {cause}")
+        return SchedulerError(
+            "The program that answered does not know this call. If nova-scheduler is still "
+            f"running, stop it. Otherwise upgrade the workers. ({name}: {text})"
+        )
     for known in SchedulerError.__subclasses__():
         if known.__name__ == name:
             return known(text)

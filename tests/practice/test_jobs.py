@@ -94,3 +94,15 @@ def test_a_job_can_be_done_as_its_page_says(page, cloud):
                 for example in manual.examples_in(block):
                     if not NOT_HERE.search(example.command):
                         type_in(terminal, example)
+
+
+@pytest.mark.parametrize("flag", ["--hint group=", "--group "])
+def test_a_server_group_is_looked_up_in_nova(cloud, flag):
+    """The group has no members, so only Nova knows its policy."""
+    cloud.reset(is_switched=True)
+    rule = "--policy anti-affinity --rule max_server_per_host=2"
+    create = f"openstack --os-compute-api-version 2.64 server group create {rule} pairs"
+    with Terminal(cloud.root) as terminal:
+        _, group = terminal.run(f"{create} -f value -c id")
+        capacity = f"scheduler-manage capacity --flavor small {flag}{group.strip()}"
+        type_in(terminal, manual.Example(f"{capacity} -f yaml -c instances", "instances: 12"))

@@ -1,4 +1,4 @@
-"""Looks up projects and flavors by name, because Nova tells the scheduler only ids."""
+"""Looks up projects, flavors and server groups in OpenStack, where they have names."""
 
 import re
 from collections.abc import Callable
@@ -49,4 +49,15 @@ def flavor_fields(name: str, credentials: Credentials) -> dict[str, Any]:
         "ephemeral_gb": flavor.ephemeral,
         "swap": flavor.swap or 0,
         "extra_specs": flavor.extra_specs,
+    }
+
+
+def group_fields(name: str, credentials: Credentials) -> dict[str, Any]:
+    """Looks up a server group in Nova, and returns its fields as a request file would name them."""
+    group = credentials.cloud().server_group(name)
+    return {
+        "group": group.id,
+        "policy": group.policy,
+        "members": group.member_ids,
+        "max_server_per_host": (group.rules or {}).get("max_server_per_host"),
     }

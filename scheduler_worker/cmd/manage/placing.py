@@ -43,8 +43,8 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("--availability-zone", "availability_zone", "Only this zone.", {"metavar": "ZONE"}),
     ("--project", "project_id", "An id or, with credentials, a name.", {"metavar": "PROJECT"}),
     ("--hint", "hints", "A scheduler hint.", _PAIRS),
-    ("--group", "group", "A server group. Without it, --policy makes one.", {"metavar": "ID"}),
-    ("--policy", "policy", f"The group's policy, such as {', '.join(POLICIES)}.", {}),
+    ("--group", "group", "A server group, as with --hint group=ID.", {"metavar": "ID"}),
+    ("--policy", "policy", f"The group's policy, or a new group's: {', '.join(POLICIES)}.", {}),
     ("--scope", "scope", "Apply the policy by this key, such as rack.", {"metavar": "KEY"}),
     (
         "--max-per-host",
@@ -61,8 +61,8 @@ _REQUEST_FLAGS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
 class TakesARequest(Command):
     """A command that takes a request by flags or from a file.
 
-    `run` looks up names first, so a subclass finds an id in `args.project_id`, and the flavor's
-    fields in `args.flavor`.
+    `run` looks up names first, so a subclass finds an id in `args.project_id`, the flavor's fields
+    in `args.flavor`, and the policy of a server group of Nova's in `args.policy`.
     """
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
@@ -90,7 +90,17 @@ class TakesARequest(Command):
             "flavor": args.flavor and names.flavor_fields(args.flavor, credentials),
             "project_id": names.project_id(args.project_id, credentials, is_behind_nova),
         }
-        return super().run(Arguments(**vars(args) | looked_up))
+        return super().run(Arguments(**vars(args) | self._group_in_nova(args) | looked_up))
+
+    def _group_in_nova(self, args: Arguments) -> dict[str, Any]:
+        """Returns what the flags leave out of a server group that they only name."""
+        name, credentials = args.group or dict(args.hints or ()).get("group"), self.app.credentials
+        if not name or args.policy or args.request:
+            return {}
+        if not (credentials.are_given and self.is_behind_nova(args)):
+            return {}
+        found = names.group_fields(name, credentials)
+        return found | flagged_fields(args) | {"group": found["group"]}
 
     def is_behind_nova(self, args: Arguments) -> bool:
         if getattr(args, "fleet", None):

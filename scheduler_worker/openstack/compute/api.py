@@ -13,6 +13,7 @@ from keystoneauth1.identity import BaseIdentityPlugin
 from openstack.compute.v2.flavor import Flavor
 from openstack.compute.v2.migration import Migration
 from openstack.compute.v2.server import Server
+from openstack.compute.v2.server_group import ServerGroup
 from openstack.compute.v2.service import Service
 from openstack.connection import Connection
 from openstack.exceptions import (
@@ -198,6 +199,12 @@ class CloudApi:
         find = self._connection.compute.find_flavor
         flavor: Flavor = _find_unique("flavor", name, find, get_extra_specs=True, is_public="None")
         return flavor
+
+    @translate_errors()
+    def server_group(self, name: str) -> ServerGroup:
+        find = self._connection.compute.find_server_group
+        group: ServerGroup = _find_unique("server group", name, find, all_projects=True)
+        return group
 
 
 def _find_unique(kind: str, name: str, find: Any, **options: Any) -> Any:

@@ -61,7 +61,7 @@ class Progress:
     def _outlook(self) -> str:
         parts = []
         if self._to_copy_mb >= 1:
-            parts.append(f"{ram_size(self._to_copy_mb)} of memory to copy")
+            parts.append(f"{ram_size(self._to_copy_mb)} left to copy in all")
         if self._done_mb and self._left_mb >= 1:
             seconds = (self._now() - self._began_at) * self._left_mb / self._done_mb
             parts.append(f"about {duration(seconds)} to go")

@@ -32,9 +32,9 @@ from scheduler_worker.plugin import Filter, HostState, Mask, Request, Search
 from scheduler_worker.state.draft import Draft
 
 # No plug-in declares these hints. The scheduler itself reads them, or Nova's API does.
-_OTHER_HINTS = frozenset(
-    {"group", "group_scope", "target_cell", CHECK_TYPE_HINT, HOLD_HINT, MEMBER_HINT}
-)
+_OTHER_HINTS = frozenset({"target_cell", CHECK_TYPE_HINT, HOLD_HINT, MEMBER_HINT})
+# These mean nothing unless the request has a server group too.
+_GROUP_HINTS = frozenset({"group", "group_scope"})
 
 
 class Relaxation(Value, frozen=True):
@@ -172,7 +172,7 @@ def last_to_go(engine: Engine, draft: Draft, request: Request) -> list[Miss]:
 
 def unread_hints(engine: Engine, request: Request) -> list[str]:
     """Returns the request's hints that neither the scheduler nor an enabled plug-in reads."""
-    unread = request.hints.keys() - _OTHER_HINTS
+    unread = request.hints.keys() - _OTHER_HINTS - (_GROUP_HINTS if request.group else set())
     if unread:
         own_filters = engine.driver.chain(request).steps if request.filter_names else ()
         unread.difference_update(*(plugin.hints for plugin in (*engine.plugins, *own_filters)))

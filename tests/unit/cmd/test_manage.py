@@ -73,6 +73,7 @@ def test_db_sync_can_be_run_again(tmp_path):
         (["explain", "--vcpus", "1"], "--vcpus and --ram"),
         (["explain", "--refused", "req-1", "--ram", "1"], "not both"),
         (["select", "--vcpus", "1", "--ram", "1", "--scope", "rack"], "scope: needs a policy"),
+        (["select", "--vcpus", "1", "--ram", "1", "--hint", "group=g"], "group: needs a policy"),
         (["capacity", "--request", "absent\x1b.json"], r"absent\x1b.json: No such file"),
     ],
 )

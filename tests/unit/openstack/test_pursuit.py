@@ -38,9 +38,9 @@ def test_progress_gives_the_memory_left_and_an_estimate(live_cloud):
     cloud = live_cloud("ab", x="a", y="a", z="a")
     status, out, err = drain(cloud)
     assert (status, err, cloud.disabled, cloud.on("a")) == (0, "", {"a"}, [])
-    assert "[0/3] vm-x (x) a -> b: moving [6 GiB of memory to copy]" in out
+    assert "[0/3] vm-x (x) a -> b: moving [6 GiB left to copy in all]" in out
     # Each move takes ten seconds here.
-    assert "[1/3] vm-x (x) a -> b: done [4 GiB of memory to copy, about 20 s to go]" in out
+    assert "[1/3] vm-x (x) a -> b: done [4 GiB left to copy in all, about 20 s to go]" in out
     assert out.endswith("Made 3 moves.\nNova lists no server on a.\n")
 
 

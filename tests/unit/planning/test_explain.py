@@ -178,7 +178,9 @@ def test_a_bad_query_does_not_hide_that_no_host_has_room():
 def test_only_hints_that_nothing_reads_are_listed():
     cloud = Cloud(report("a"), enabled_filters=["DifferentHostFilter"])
     hints = {"same_host": new_uuids(1), "different_host": new_uuids(1), "group": "g"}
-    assert explain(cloud, scheduler_hints=hints)["unread_hints"] == ["same_host"]
+    assert explain(cloud, scheduler_hints=hints)["unread_hints"] == ["group", "same_host"]
+    in_group = explain(cloud, scheduler_hints=hints, instance_group=group("soft-affinity", "g"))
+    assert in_group["unread_hints"] == ["same_host"]
 
 
 GPU = {"resources:VGPU": "1"}

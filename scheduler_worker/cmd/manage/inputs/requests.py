@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, cast
 
+from scheduler_worker.bus.wire.keywords import as_list
 from scheduler_worker.bus.wire.objects import DATA, text
 from scheduler_worker.bus.wire.plain_json import as_plain_json
 from scheduler_worker.client import Group, InvalidRequest, Request
@@ -140,6 +141,9 @@ def missing_size(fields: dict[str, Any]) -> list[str]:
 def to_keywords(fields: dict[str, Any]) -> Request:
     if missing := missing_size(fields):
         raise InvalidRequest(f"{missing[0]}: is missing")
+    # Nova's users name a server group by this hint, and it is nova-api that looks the group up.
+    if hinted := as_list(fields.get("hints", {}).get("group") or ()):
+        fields = {"group": text(hinted[0])} | fields
     return given_keywords(fields)
 
 
