@@ -101,6 +101,17 @@ def test_only_a_program_that_succeeds_may_leave_something_running(start, status)
     assert has_ended(child) == bool(status)
 
 
+def test_the_end_of_a_program_sends_no_hangup_to_the_commands_group(start):
+    """The command leads its own session, as under systemd or cron."""
+    command = start(f"{CHILD} & read answer </dev/tty")
+    child = command.child()
+    child.suspend()
+    wait_until(lambda: child.status() == psutil.STATUS_STOPPED)
+    os.write(command.keyboard, b"\n")
+    assert command.process.wait(DEADLINE) == 0
+    assert child.status() == psutil.STATUS_STOPPED
+
+
 def test_programs_that_run_at_once_can_each_be_waited_for():
     with hooks.start(["sh", "-c", "kill -9 $$"]) as killed, hooks.start(["true"]) as sound:
         assert (killed.wait(), sound.wait()) == (-9, 0)

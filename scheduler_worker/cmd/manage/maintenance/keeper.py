@@ -54,8 +54,10 @@ def _start(words: Sequence[str], command: Connection) -> None:
     except OSError as error:
         command.send(error)
         return
-    # The keeper alone leaves the group, so that Ctrl-C or a kill of the whole job spares it.
-    os.setpgid(0, 0)
+    # The keeper alone leaves the group, so that Ctrl-C or a kill of the whole job spares it. It
+    # leaves the session too, or the kernel would take the program's end for the orphaning of its
+    # group, and hang up on a group that has a stopped process.
+    os.setsid()
     command.send(None)
     threading.Thread(target=_reap, args=[program, command], daemon=True).start()
 
