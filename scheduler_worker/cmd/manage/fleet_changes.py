@@ -9,13 +9,8 @@ from oslo_config import cfg
 
 from scheduler_worker.bus.wire.instances import spec_of
 from scheduler_worker.cmd.manage.base import Arguments
-from scheduler_worker.engine.filters.where import (
-    Conditions,
-    hint_of_key,
-    metadata_key,
-    nodes_named,
-    nodes_where,
-)
+from scheduler_worker.engine.filters.spelling import did_you_mean, suggest
+from scheduler_worker.engine.filters.where import Conditions, hint_of_key, metadata_key, nodes_where
 from scheduler_worker.model.errors import InvalidRequest
 from scheduler_worker.model.options import is_set
 from scheduler_worker.model.report import HostReport
@@ -64,7 +59,10 @@ def apply(
 
 def nodes_of_host(fleet: Fleet, name: str) -> Sequence[HostState]:
     """Returns the nodes of a host, or the node of this name. Raises InvalidRequest."""
-    return fleet.nodes_of(name) or nodes_named(fleet, name)
+    if nodes := fleet.nodes_of(name) or fleet.named(name):
+        return nodes
+    hint = did_you_mean(suggest([name], {node.host for node in fleet.nodes}))
+    raise InvalidRequest(f"No host is named {name!r}.{hint}")
 
 
 def _place(fleet: Fleet, into: Conditions) -> dict[str, str]:

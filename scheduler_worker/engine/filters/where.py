@@ -18,11 +18,13 @@ _HOST_KEY, _SHORT_ZONE_KEY = "host", "zone"
 
 
 def nodes_named(fleet: Fleet, name: str) -> tuple[HostState, ...]:
-    """Returns the nodes of the host or node with this name. Raises InvalidRequest."""
+    """Returns the nodes of the host or node with this name. Raises InvalidRequest.
+
+    It suggests no other name, as comparing with every host would keep a worker's calls waiting.
+    """
     if nodes := fleet.named(name):
         return nodes
-    hint = did_you_mean(suggest([name], {node.host for node in fleet.nodes}))
-    raise InvalidRequest(f"No host is named {name!r}.{hint}")
+    raise InvalidRequest(f"No host is named {name!r}, or it has not reported for a long time.")
 
 
 def nodes_where(fleet: Fleet, conditions: Conditions) -> Mask:
