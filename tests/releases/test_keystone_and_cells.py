@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import create_autospec
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ from keystoneauth1.identity import BaseIdentityPlugin
 
 from scheduler_worker import conf
 from scheduler_worker.client import Client
+from scheduler_worker.cmd.manage.workers import Workers
 from tests.nova.cloud.replica import Replica
 from tests.releases.admin import HOST, Admin
 from tests.releases.conftest import CONFIG
@@ -261,13 +263,24 @@ def test_a_servers_name_finds_its_history(admin, run):
     assert server["id"] in run("history", "list", "--project", "admin", "--os-cloud", "prod").out
 
 
-def test_a_servers_name_finds_its_request(admin, run):
-    placed = admin.boot(name="web-2")
-    refused = admin.boot(admin.flavor(ram=2**20), status="ERROR", name="big-1")
-    wait_until(lambda: run("why", refused["id"]).status == 0, "the history")
-    for flag, server in ("--instance", placed), ("--refused", refused):
+@pytest.mark.parametrize(
+    ("flag", "ram", "status"), [("--instance", 1024, "ACTIVE"), ("--refused", 2**20, "ERROR")]
+)
+def test_a_servers_name_finds_its_request(admin, run, monkeypatch, flag, ram, status):
+    server = admin.boot(admin.flavor(ram=ram), status=status, name="web-2")
+    wait_until(lambda: run("why", server["id"]).status == 0, "the history")
+    searches = create_autospec(Workers.explain_refusal, side_effect=Workers.explain_refusal)
+    monkeypatch.setattr(Workers, "explain_refusal", searches)
+
+    def compare():
         by_name = run("explain", flag, server["name"], "--os-cloud", "prod")
         assert by_name.status == 0 and by_name == run("explain", flag, server["id"])
+        return True
+
+    # A host's report may reach the replicas between the two questions, and change its weight.
+    wait_until(compare, ignore=AssertionError)
+    # No worker knows a name, so a search for one would ask each of them many times in vain.
+    assert all(call.args[1] == server["id"] for call in searches.call_args_list)
 
 
 def test_a_flavor_is_looked_up_with_its_extra_specs(admin, run):

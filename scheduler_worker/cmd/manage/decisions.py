@@ -21,8 +21,16 @@ def decisions_on(app: Manage, given: str) -> Found:
         for id in dict.fromkeys([given, given.lower()]):
             if decisions := workers.why(id)["decisions"]:
                 return Found(id, decisions)
-        may_look_up = names.may_be_a_server_name(given) and app.credentials.are_given
-        if may_look_up and workers.is_behind_nova():
+        if _may_look_up(app, given) and workers.is_behind_nova():
             id = app.credentials.cloud().server_id(given)
             return Found(id, workers.why(id)["decisions"])
     return Found(given, [])
+
+
+def id_of(app: Manage, given: str) -> str:
+    """Returns the UUID of the server with this name, or else the id that was given."""
+    return decisions_on(app, given).id if _may_look_up(app, given) else given
+
+
+def _may_look_up(app: Manage, given: str) -> bool:
+    return names.may_be_a_server_name(given) and app.credentials.are_given

@@ -4,6 +4,7 @@ import argparse
 
 from scheduler_worker.cmd.manage import placing
 from scheduler_worker.cmd.manage.base import Arguments, Narrated, Row
+from scheduler_worker.cmd.manage.decisions import id_of
 from scheduler_worker.cmd.manage.fleet_flags import is_supposed
 from scheduler_worker.cmd.manage.inputs.requests import missing_size
 from scheduler_worker.cmd.manage.narration import narrate
@@ -38,8 +39,9 @@ class Explain(Question, Narrated):
             placing.check_refused_stands_alone(args)
             # A worker remembers its latest refusals, even if the history is off.
             if not is_supposed(args):
+                id = id_of(self.app, args.refused)
                 with connect(self.app, DECISION_SECONDS) as workers:
-                    if explanation := workers.explain_refusal(args.refused, args.host):
+                    if explanation := workers.explain_refusal(id, args.host):
                         return explanation
             request = placing.refused_request(self.app, args.refused)
         elif args.instance_uuids and lacks_size:
