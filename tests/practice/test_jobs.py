@@ -14,6 +14,7 @@ import pytest
 from tests.practice.cloud import PracticeCloud
 from tests.practice.commands import serving
 from tests.support import manual
+from tests.support.processes import hurry_descendants
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
@@ -67,6 +68,7 @@ def type_in(terminal, example):
     command = re.sub(r"(?<= )(?=/(etc|var/lib|srv)/)", "$CLOUD", example.command)
 
     def attempt():
+        hurry_descendants()
         status, output = terminal.run(command)
         is_as_shown = status == example.status and example.matches(output)
         assert is_as_shown, f"$ {command}\n{output}[exit {status}]"

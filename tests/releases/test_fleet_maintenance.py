@@ -56,7 +56,8 @@ def test_a_run_that_is_killed_at_each_step_takes_every_host_through_its_hook(
     flavor, is_over, arrivals = admin.flavor(vcpus=1, ram=64, disk=1), threading.Event(), []
 
     def keep_booting():
-        while not is_over.wait(6):
+        # Each server makes the run longer, so on a slow machine they must not keep coming.
+        while len(arrivals) < 15 and not is_over.wait(6):
             arrivals.append(admin.boot(flavor))
 
     def command(number):

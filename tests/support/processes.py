@@ -152,6 +152,17 @@ def is_alive(process):
     return False
 
 
+def hurry_descendants():
+    """Gives all descendants the priority of this process, which only root may do.
+
+    A worker counts the room at the lowest priority, which beside other tests takes many minutes.
+    """
+    own = psutil.Process()
+    for process in own.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.nice(own.nice())
+
+
 class NotifySocket:
     """The socket on which systemd hears a service's READY=1, WATCHDOG=1 and the like."""
 

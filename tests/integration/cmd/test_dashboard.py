@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 
@@ -15,7 +16,7 @@ from scheduler_worker.client import Client, NoValidHost, Publisher
 from scheduler_worker.cmd.worker import room
 from scheduler_worker.cmd.worker.main import load_config
 from tests.support.builders import report
-from tests.support.processes import is_alive
+from tests.support.processes import hurry_descendants, is_alive
 from tests.support.project import TOP
 from tests.support.prometheus import Prometheus
 from tests.support.servers import LOOPBACK, find_program, free_port
@@ -62,6 +63,8 @@ def scrape(address, name):
 
 @pytest.fixture
 def options(tmp_path, monkeypatch):
+    # Beside other tests, a count of the lowest priority takes minutes.
+    monkeypatch.setattr(room, "_LOWEST_PRIORITY", os.nice(0))
     monkeypatch.setattr(room, "_PAUSE_FACTOR", 0)
     monkeypatch.setattr(room, "_SHORTEST_PAUSE_SECONDS", 0.5)
     (tmp_path / "flavors.csv").write_text(FLAVORS)
@@ -144,11 +147,10 @@ def test_a_count_that_never_ends_holds_up_no_call(start_worker, transport_url, o
     worker = start_worker(options | {"filter_scheduler": filters}, env={"PYTHONPATH": tmp_path})
     with Publisher(transport_url) as publisher, Client(transport_url) as client:
         publisher.publish(report("a"))
-        pid = wait_until(
-            lambda: int((tmp_path / "stuck").read_text()), ignore=(OSError, ValueError)
-        )
-        counter = psutil.Process(pid)
-        assert (counter.ppid(), counter.nice()) == (worker.pid, 19)
+        (counter,) = wait_until(psutil.Process(worker.pid).children, "the count")
+        wait_until(lambda: counter.nice() == 19, "the lowest priority")
+        hurry_descendants()
+        wait_until(lambda: (tmp_path / "stuck").read_text() == str(counter.pid), ignore=OSError)
         assert client.select(vcpus=1, memory_mb=512)
         assert client.capacity(vcpus=1, memory_mb=8192)["instances"] == 1
     assert worker.stop() == 0

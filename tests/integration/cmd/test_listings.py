@@ -35,6 +35,7 @@ def run(shared_server, tmp_path_factory):
         site = Site(url, tmp_path_factory.mktemp("site"), stack)
         site.options["host_cache"] |= {"stale_after": 3600}
         site.options["ledger"] = {"claim_ttl": 3600}
+        site.options["load"] = {"stale_after": 3600}
         site.hosts(*HOSTS)
         site.worker()
         with Workers(site.conf(), 60, "scheduler") as workers:

@@ -18,7 +18,13 @@ from oslo_cache import core as oslo_cache
 from oslo_config import cfg
 
 from scheduler_worker.bus.wire.changes import Address, ChangeReader, Entry
-from scheduler_worker.client import Client, Group, InvalidRequest, NoValidHost
+from scheduler_worker.client import (
+    Client,
+    Group,
+    InvalidRequest,
+    NoValidHost,
+    SchedulerUnavailable,
+)
 from scheduler_worker.engine.prefilters import marks
 from scheduler_worker.model.parsing import parse
 from scheduler_worker.model.report import Inventory
@@ -507,15 +513,21 @@ def test_a_build_that_outlasts_its_claim_keeps_its_group_until_it_fails(cloud, n
         Client(cloud.transport_url) as client,
     ):
 
+        def select(**more):
+            """On a busy machine the bridge or its cell may fall silent for a moment."""
+            return wait_until(lambda: client.select(**request, **more), ignore=SchedulerUnavailable)
+
         def assert_is_renewed():
             since = time.time()
             wait_until(lambda: client.list_claims()[0]["expires_at"] > since + 1, "a renewal")
             with pytest.raises(NoValidHost):
-                client.select(**request)
+                select()
 
         wait_until(lambda: client.show_host(host), ignore=InvalidRequest)
+        # Until it has heard a heartbeat, a worker lets so short a claim expire without asking.
+        wait_until(lambda: client.status()["has_bridge"], "the bridge's heartbeat")
         api.insert("build_requests", instance_uuid=slow, project_id=PROJECT)
-        client.select(**request, instance_uuids=[slow])
+        select(instance_uuids=[slow])
         assert_is_renewed()
 
         # The conductor hands it to the host, where it waits for its turn.
@@ -527,7 +539,7 @@ def test_a_build_that_outlasts_its_claim_keeps_its_group_until_it_fails(cloud, n
 
         cell.update("instances", {"uuid": slow}, vm_state="error")
         worker.wait_for_log(f"The claim of instance {slow} on host {host!r} has expired")
-        assert client.select(**request)[0].host == host
+        assert select()[0].host == host
 
 
 def test_a_second_bridge_agrees_and_discovers_hosts(heard, new_host, start_bridge, cell):

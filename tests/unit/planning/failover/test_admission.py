@@ -372,7 +372,9 @@ def test_it_follows_hosts_that_come_go_and_change_their_rack():
     assert status(cloud).unrebuildable == 4
 
 
-def test_it_follows_a_host_that_loses_a_trait_however_many_kinds_there_are():
+def test_it_follows_a_host_that_loses_a_trait_however_many_kinds_there_are(monkeypatch):
+    # A busy machine gets next to nothing done in a round's usual few milliseconds.
+    monkeypatch.setattr(reserve_upkeep, "_TIDYING_SECONDS", 1)
     special = {"extra_specs": {"trait:CUSTOM_X": "required"}}
     sizes = [instance(f"vm{n}", 1 + n, vcpus=0, **special) for n in range(150)]
     able = {"traits": ["CUSTOM_X"]}
