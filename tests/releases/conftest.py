@@ -50,16 +50,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("release", releases, scope="module")
 
 
-def pytest_collection_modifyitems(items):
-    """Unless $RELEASES asks for more, the long scenarios run on the latest release alone."""
-    if "RELEASES" not in os.environ:
-        items[:] = [
-            item
-            for item in items
-            if not item.get_closest_marker("long") or item.callspec.params["release"] == LATEST
-        ]
-
-
 def _machine(stack):
     """A name for Nova's queue manager, which keeps a file under it."""
     name = f"test-{secrets.token_hex(4)}"

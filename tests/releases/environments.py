@@ -3,6 +3,7 @@
 packages/ pins Nova, Placement and their libraries, at versions of that release's time.
 """
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -29,16 +30,20 @@ def python_of(release):
     packages = Path(__file__).with_name("packages") / f"{release}.txt"
     folder = _FOLDER / release
     python, installed = folder / "bin/python", folder / packages.name
-    if not (
-        python.exists() and installed.exists() and installed.read_text() == packages.read_text()
-    ):
-        uv = find_program("uv", str(Path(sys.executable).parent))
-        for step in (
-            ["venv", "--clear", "--python", _interpreter(PYTHONS.get(release)), folder],
-            ["pip", "install", "--no-deps", "--python", python, "--requirements", packages],
+    _FOLDER.mkdir(parents=True, exist_ok=True)
+    # Two tox environments may want the same release at once.
+    with (_FOLDER / f"{release}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (
+            python.exists() and installed.exists() and installed.read_text() == packages.read_text()
         ):
-            subprocess.run([uv, "--quiet", *step], check=True)
-        installed.write_text(packages.read_text())
+            uv = find_program("uv", str(Path(sys.executable).parent))
+            for step in (
+                ["venv", "--clear", "--python", _interpreter(PYTHONS.get(release)), folder],
+                ["pip", "install", "--no-deps", "--python", python, "--requirements", packages],
+            ):
+                subprocess.run([uv, "--quiet", *step], check=True)
+            installed.write_text(packages.read_text())
     return python
 
 

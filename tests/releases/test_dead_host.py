@@ -13,6 +13,8 @@ from tests.support.manage import manage
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 # In this cloud of two cells, on 2025.1 and 2025.2, a scheduled build never reaches nova-compute.
 ONLY_RELEASES = OLDEST, LATEST
 CELLS = {"cell1": ["compute1", "compute2", "compute3"], "cell2": ["compute4"]}
@@ -63,7 +65,6 @@ def test_a_killed_hosts_servers_come_back_in_their_cell_and_within_their_groups(
     assert admin.settled(bound, "ACTIVE")[HOST] in ("compute2", "compute3")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("running", [RESERVE], indirect=True, ids=["reserve"])
 def test_a_cloud_that_was_filled_until_it_refused_gets_back_all_servers_of_a_killed_host(running):
     admin, cloud, rng = running, running.cloud, random.Random(0)
