@@ -150,6 +150,7 @@ def test_a_libvirt_that_hangs_disables_its_host_until_it_answers(host, monkeypat
     wait_until(lambda: agent.poll()["enabled"], "the host to be enabled")
 
 
+@pytest.mark.long
 def test_both_agents_go_on_reporting_while_a_guest_migrates_live(
     host, start_daemon, start_worker, transport_url
 ):
@@ -208,6 +209,7 @@ def test_both_agents_go_on_reporting_while_a_guest_migrates_live(
         wait_until(lambda: wait_for_guests("target", uuid)["instances"][0]["movable"] is True)
 
 
+@pytest.mark.long
 def test_a_busy_guests_load_reaches_the_worker(host, start_daemon, start_worker, transport_url):
     path, disk = host.create_disk("vda.img", "raw", Mi)
     with path.open("r+b") as image:

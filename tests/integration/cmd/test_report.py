@@ -42,7 +42,7 @@ def found(page, query):
     return page.locator("#hosts tbody td:first-child").all_inner_texts()
 
 
-@pytest.mark.parametrize("size", [12, 600, 10_000])
+@pytest.mark.parametrize("size", [12, 600, pytest.param(10_000, marks=pytest.mark.long)])
 def test_a_cloud_of_any_size_can_be_seen_searched_and_sorted(browser, tmp_path, size):
     hosts = cloud.made_up_cloud(size)
     path = page_of(tmp_path, hosts)

@@ -174,6 +174,7 @@ def tables_in(url):
         }
 
 
+@pytest.mark.long
 def test_the_first_migration_can_be_run_again_after_a_kill_at_any_step(mariadb):
     """Only MariaDB keeps what a killed transaction has created."""
     with conversation(KILLER) as migrate_until:
@@ -188,6 +189,7 @@ def test_the_first_migration_can_be_run_again_after_a_kill_at_any_step(mariadb):
     assert step >= 20
 
 
+@pytest.mark.long
 def test_migrations_on_different_nodes_of_galera_take_turns():
     with Galera() as first, Galera(peer=first) as second, contextlib.ExitStack() as stack:
         others = [stack.enter_context(conversation(KILLER)) for _ in range(4)]

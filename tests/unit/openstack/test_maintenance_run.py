@@ -207,6 +207,7 @@ def test_no_round_starts_after_the_time_but_one_that_has_started_ends(cloud, mon
     assert (status, cloud.hooked, cloud.disabled) == (1, ["a1"], set()) and "past --until" in out
 
 
+@pytest.mark.long
 def test_a_run_that_is_killed_at_any_step_is_finished_by_the_same_command(make, monkeypatch):
     def step(name=""):
         if next(steps) >= last_step:

@@ -199,6 +199,7 @@ def test_a_reason_names_the_flag_for_zones_just_where_that_helps(kind, tmp_path)
     assert helped
 
 
+@pytest.mark.long
 def test_a_drain_is_as_calm_as_brute_force_finds(tmp_path):
     with_bystanders = 0
     for seed in seeds(200):
@@ -215,6 +216,7 @@ def test_a_drain_is_as_calm_as_brute_force_finds(tmp_path):
     assert with_bystanders >= 5
 
 
+@pytest.mark.long
 def test_room_is_made_as_calmly_as_brute_force_finds(tmp_path):
     lengths = set()
     for seed in seeds(150):

@@ -34,6 +34,7 @@ def hosts_of(plan):
     return [each["hosts"] for each in plan["rounds"]]
 
 
+@pytest.mark.long
 def test_the_checker_replays_rolls_on_random_fleets(roll):
     seen = collections.Counter()
     for seed in seeds(80):

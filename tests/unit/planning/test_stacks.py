@@ -66,6 +66,7 @@ def is_valid(placement, hosts, members, rules):
 
 
 @pytest.mark.parametrize("on_a_snapshot", [False, True])
+@pytest.mark.long
 def test_a_stack_is_placed_whenever_brute_force_can_place_it(on_a_snapshot, monkeypatch):
     if on_a_snapshot:
         monkeypatch.setattr(operations, "brief_effort", lambda slots: 0)

@@ -718,7 +718,9 @@ def run(new_ledger, machine=Cloud, seed=None, **more):
     run_state_machine_as_test(seeded, settings=settings)
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
+@pytest.mark.parametrize(
+    "database", [pytest.param("sqlite", marks=pytest.mark.long), "postgresql", "mariadb"]
+)
 def test_the_promise_holds_under_any_interleaving(database, request, tmp_path):
     if database == "sqlite":
         new_ledger, examples = sqlite_files(tmp_path), 45

@@ -67,6 +67,7 @@ def size_on_disk(request, url, directory):
     ]
 
 
+@pytest.mark.long
 def test_on_each_database_a_flood_stays_within_the_size_and_pushes_out_only_itself(
     request, database_url, tmp_path
 ):
