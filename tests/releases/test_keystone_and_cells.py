@@ -272,13 +272,13 @@ def test_a_servers_name_finds_its_request(admin, run, monkeypatch, flag, ram, st
     searches = create_autospec(Workers.explain_refusal, side_effect=Workers.explain_refusal)
     monkeypatch.setattr(Workers, "explain_refusal", searches)
 
-    def compare():
+    def answers_agree():
         by_name = run("explain", flag, server["name"], "--os-cloud", "prod")
-        assert by_name.status == 0 and by_name == run("explain", flag, server["id"])
-        return True
+        assert by_name.status == 0, by_name.err
+        return by_name == run("explain", flag, server["id"])
 
     # A host's report may reach the replicas between the two questions, and change its weight.
-    wait_until(compare, ignore=AssertionError)
+    wait_until(answers_agree, "the same answer by name and by id")
     # No worker knows a name, so a search for one would ask each of them many times in vain.
     assert all(call.args[1] == server["id"] for call in searches.call_args_list)
 
